@@ -1,0 +1,96 @@
+"""Runs a table of recorded results through `shunter run`, embedded and on Redis with PostgreSQL.
+
+    python -m benchmarks.whole_batch TABLE.jsonl.gz PRICES.json
+
+Each mode runs once undisturbed, and once with `kill -9` half way and a second start. The exit status is 1
+unless every row comes back once with its own answer and the money adds up.
+"""
+
+import argparse
+import contextlib
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support import servers
+from tests.support.project import Project, answer
+from tests.support.recorded import Recorded
+from tests.support.stand_in import StandIn
+
+CONCURRENCY = 16
+RUN = ("run", "tasks.jsonl", "-o", "out.jsonl", "--json")
+
+
+def measure(table, environment, kill):
+    with contextlib.ExitStack() as stack:
+        stand_in = stack.enter_context(contextlib.closing(StandIn(table.respond)))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        project = stack.enter_context(contextlib.closing(Project(folder, stand_in)))
+        project.environment |= environment
+        table.configure(project, CONCURRENCY)
+        project.write("tasks.jsonl", table.tasks())
+
+        started, in_flight = time.monotonic(), 0
+        if kill:
+            first = project.start(*RUN)
+            servers.until(lambda: len(stand_in.seen) >= len(table.rows) // 2, "half of the calls", 900)
+            first.signal_all()
+            servers.until(lambda: not first.survivors())
+            in_flight = project.shunter("status", "batch_1", "--json").json["running"]
+        receipt = project.start(*RUN).finish(timeout_s=1800).json
+        seconds = time.monotonic() - started
+        learned, lines = project.shunter("models", "--json").json, project.lines()
+
+    repeated = len(stand_in.seen) - len(table.rows)
+    bill, confirmed = float(table.bill(stand_in.seen)), receipt["cost_usd"] - receipt["unconfirmed_cost_usd"]
+    last_calls = {(seen.prompt, seen.model): seen for seen in stand_in.seen}
+    kept = [last_calls[row["prompt"], line["shunter"]["model"]] for row, line in zip(table.rows, lines, strict=True)]
+    checks = {
+        "each row once, in order": [line["custom_id"] for line in lines] == [row["id"] for row in table.rows],
+        "each row has its own answer": all(
+            json.loads(answer(line))["answer"] == row["outcomes"][line["shunter"]["model"]].get("answer")
+            for row, line in zip(table.rows, lines, strict=True)
+        ),
+        "confirmed cost is that of the replies kept": abs(confirmed - float(table.bill(kept))) < 1e-6,
+        "the bill lies within the receipt": confirmed - 1e-6 <= bill <= receipt["cost_usd"] + 1e-6,
+        "only calls in flight were repeated": 0 <= repeated <= in_flight,
+        "every reply was learned": learned["index_size"] == len(table.rows),
+        "every request was well formed": not stand_in.malformed,
+    }
+    print(
+        f"  {'killed' if kill else 'whole '}  {seconds:5.1f} s  rows {len(lines)}  in flight {in_flight}  "
+        f"repeated {repeated}  receipt ${receipt['cost_usd']:.6f} "
+        f"(unconfirmed ${receipt['unconfirmed_cost_usd']:.6f})  "
+        f"stand-in ${bill:.6f}  index {learned['index_size']}  "
+        f"profiled calls {sum(model['calls'] for model in learned['models'])}"
+    )
+    print(f"          score {receipt['mean_score']}  {receipt['models']}")
+    return [name for name, held in checks.items() if not held]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("table")
+    parser.add_argument("prices")
+    arguments = parser.parse_args()
+    table = Recorded.read(arguments.table, arguments.prices)
+
+    print("embedded")
+    broken = [name for kill in (False, True) for name in measure(table, {}, kill)]
+    print("Redis with PostgreSQL")
+    with contextlib.ExitStack() as stack:
+        postgresql, redis = servers.PostgreSQL(durable=True), servers.Redis()
+        stack.callback(postgresql.remove)
+        stack.callback(redis.stop)
+        for kill in (False, True):
+            environment = {"SHUNTER_DATABASE_URL": postgresql.new_database(), "SHUNTER_BROKER_URL": redis.url}
+            broken += measure(table, environment, kill)
+    for name in broken:
+        print(f"FAILED: {name}")
+    return 1 if broken else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

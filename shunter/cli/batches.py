@@ -1,0 +1,178 @@
+"""The commands that start a batch and follow it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import click
+
+from shunter.cli import wording
+from shunter.cli.progress import ProgressLine
+from shunter.cli.signals import announce_stopping
+from shunter.cli.terminal import (
+    OK,
+    PAUSED,
+    SOME_FAILED,
+    deployment,
+    json_option,
+    show,
+    show_json,
+    table,
+    tell,
+)
+from shunter.tasks.money import format_usd
+from shunter.tasks.result import Progress, Receipt, Submission
+
+if TYPE_CHECKING:
+    from shunter.tasks.files.options import BatchOptions
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LISTED = 20
+_JOB_OPTIONS = (
+    click.option("--template", metavar="TEXT", help="The prompt for each row, with {column} for its cells."),
+    click.option("--system", metavar="TEXT", help="A system prompt for every row."),
+    click.option("--schema", metavar="FILE", help="A JSON schema that every reply must fit."),
+    click.option("--labels", metavar="A,B,C", help="The only replies that are allowed."),
+    click.option("--examples", metavar="FILE", help="Rows with 'expected' answers, shown to the model first."),
+    click.option("--max-tokens", type=int, metavar="N", help="The longest reply."),
+    click.option("--model", metavar="NAME", help="Send every row to this model."),
+    click.option("--quality", type=float, metavar="Q", help="The quality to hold, relative to the reference."),
+    click.option("--skip-invalid", is_flag=True, help="Leave out bad rows, and run the rest."),
+    click.option("--encoding", metavar="NAME", help="The file's encoding, where it cannot be told."),
+    click.option("--scope", metavar="NAME", help="Reuse only replies from this scope; a new one asks afresh."),
+)
+_out_option = click.option(
+    "-o",
+    "--out",
+    required=True,
+    metavar="FILE",
+    help="The results: .jsonl, .csv or .parquet, or - for stdout.",
+)
+
+
+def _job_options(command: F) -> F:
+    for option in reversed(_JOB_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("file")
+@_out_option
+@_job_options
+@json_option
+def run(file: str, out: str, as_json: bool, **options: Any) -> int:
+    """Run a batch and write its results.
+
+    It starts and stops its own workers. The same command again resumes, and pays only for rows that are
+    new, changed or unfinished. FILE is JSONL, CSV or Parquet, or - for stdin.
+    """
+    stored: list[Submission] = []
+
+    def on_stored(submission: Submission) -> None:
+        stored.append(submission)
+        _announce(submission)
+        announce_stopping()
+
+    here = deployment()
+    try:
+        receipt = here.run(file, out, cast("BatchOptions", options), on_stored, ProgressLine())
+    except KeyboardInterrupt:
+        if stored:
+            now = here.progress(stored[0].batch)
+            tell(f"{now.batch} is paused with {now.done:,} of {now.total:,} rows done. The same command resumes it.")
+            if as_json and out != "-":
+                show_json(dataclasses.asdict(here.receipt(now.batch)))
+        return PAUSED
+    return _conclude(receipt, as_json, stdout_is_taken=out == "-")
+
+
+@click.command()
+@click.argument("file")
+@_job_options
+@json_option
+def submit(file: str, as_json: bool, **options: Any) -> int:
+    """Enqueue a batch for workers that run elsewhere.
+
+    It prints the batch's id. The same file again gives the same batch.
+    """
+    submission = deployment().submit_batch(file, cast("BatchOptions", options))
+    _announce(submission)
+    if as_json:
+        show_json(dataclasses.asdict(submission))
+    else:
+        show(submission.batch)
+    return OK
+
+
+@click.command()
+@click.argument("batch", required=False)
+@json_option
+def status(batch: str | None, as_json: bool) -> int:
+    """Show how far a batch is, or the latest batches."""
+    here = deployment()
+    found = [here.progress(batch)] if batch else here.latest(_LISTED)
+    if as_json:
+        rows = [dataclasses.asdict(progress) for progress in found]
+        show_json(rows[0] if batch else {"batches": rows})
+    elif found:
+        heading = ("batch", "state", "rows", "succeeded", "failed", "running", "waiting", "cost", "file")
+        show(table([heading, *map(_status_line, found)]))
+    else:
+        tell("There are no batches yet.")
+    return OK
+
+
+@click.command()
+@click.argument("batch")
+@_out_option
+@click.option("--wait", is_flag=True, help="Wait until the batch has finished.")
+@json_option
+def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
+    """Write a batch's results.
+
+    A row that has not finished has the error not_finished.
+    """
+    here = deployment()
+    here.check_destination(batch, out)
+    if wait:
+        here.wait(batch, ProgressLine())
+    # Taken first, so that it never says "finished" of a file that was written a moment too early.
+    receipt = here.receipt(batch)
+    here.write(batch, out)
+    return _conclude(receipt, as_json, stdout_is_taken=out == "-")
+
+
+@click.command()
+@click.argument("batch")
+@json_option
+def report(batch: str, as_json: bool) -> int:
+    """Print a batch's receipt."""
+    return _conclude(deployment().receipt(batch), as_json)
+
+
+def _announce(submission: Submission) -> None:
+    for warning in submission.warnings:
+        tell(f"Warning: {warning}")
+    tell(wording.submission(submission))
+
+
+def _conclude(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) -> int:
+    if stdout_is_taken:
+        tell(wording.receipt(receipt))
+    elif as_json:
+        show_json(dataclasses.asdict(receipt))
+    else:
+        show(wording.receipt(receipt))
+    if receipt.state == "paused":
+        return PAUSED
+    return OK if receipt.succeeded == receipt.total else SOME_FAILED
+
+
+def _status_line(now: Progress) -> tuple[str, ...]:
+    counts = (now.total, now.succeeded, now.failed, now.running, now.waiting)
+    return now.batch, now.state, *(f"{count:,}" for count in counts), format_usd(now.cost_usd), now.source
+
+
+COMMANDS = (run, submit, status, results, report)

@@ -1,0 +1,145 @@
+"""The commands that look at the router and at single tasks."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shunter.cli import wording
+from shunter.cli.terminal import OK, deployment, json_option, show, show_json, table, tell
+from shunter.tasks.model import Model
+from shunter.tasks.text import Json, counted
+
+if TYPE_CHECKING:
+    from shunter.routing.profiles import Profile
+
+
+@click.command()
+@click.argument("prompt")
+@click.option("--quality", type=float, metavar="Q", help="The quality to hold, relative to the reference.")
+@click.option("--system", metavar="TEXT", help="A system prompt.")
+@click.option("--conversation", metavar="NAME", help="Take the prompt as this conversation's next turn.")
+@click.option("--max-tokens", type=int, metavar="N", help="The longest reply.")
+@click.option("--max-cost-usd", type=float, metavar="USD", help="The most that the task may cost.")
+@click.option("--max-latency-s", type=float, metavar="S", help="The longest that a call may take.")
+@click.option("--min-quality", type=float, metavar="Q", help="The lowest mean score that a model may have.")
+@click.option("--capabilities", metavar="A,B", help="What the model must be able to do.")
+@click.option("--exclude-models", metavar="A,B", help="Models that must not be used.")
+@json_option
+def route(prompt: str, quality: float | None, as_json: bool, **fields: Any) -> int:
+    """Show the decision for a prompt, without calling a model.
+
+    PROMPT may be - for stdin.
+    """
+    from shunter.tasks.files.source import read_text
+
+    decision = deployment().route(read_text("-") if prompt == "-" else prompt, fields, quality)
+    if as_json:
+        show_json(decision.to_json())
+    else:
+        show(wording.decision(decision))
+    return OK
+
+
+@click.command()
+@click.argument("task")
+@json_option
+def explain(task: str, as_json: bool) -> int:
+    """Tell a task's story: its decisions, calls and result."""
+    story = deployment().story(task)
+    if as_json:
+        show_json(
+            dataclasses.asdict(story.result)
+            | {
+                "score": story.score,
+                "decisions": [decision.to_json() for decision in story.decisions],
+                "calls": [dataclasses.asdict(call) for call in story.calls],
+            }
+        )
+    else:
+        show(wording.story(story))
+    return OK
+
+
+@click.command()
+@click.argument("task")
+@click.argument("outcome", required=False, type=click.Choice(["success", "corrected", "failed"], case_sensitive=False))
+@click.option("--rating", type=int, metavar="1-5", help="A rating, in place of an outcome.")
+def feedback(task: str, outcome: str | None, rating: int | None) -> int:
+    """Say how good a task's answer was.
+
+    The router learns from it. Later feedback replaces earlier feedback.
+    """
+    deployment().feedback(task, outcome, rating)
+    return OK
+
+
+@click.command()
+@json_option
+def models(as_json: bool) -> int:
+    """List the models, with what has been measured of each."""
+    here = deployment()
+    config, snapshot = here.config, here.snapshot()
+    for warning in config.warnings:
+        tell(f"Warning: {warning}")
+    listed = [_described(model, snapshot.profile(name)) for name, model in config.models.items()]
+    if as_json:
+        learned = {"index_size": len(snapshot.index), "snapshot": snapshot.version}
+        show_json({"models": listed, "reference": config.reference} | learned)
+    else:
+        heading = (
+            "name",
+            "model",
+            "$/Mtok in",
+            "out",
+            "window",
+            "calls",
+            "success",
+            "median",
+            "p95",
+            "quality",
+        )
+        show(table([heading, *map(_line, listed)]))
+        show(f"\nThe reference is {config.reference}. The index holds {counted(len(snapshot.index), 'past task')}.")
+    return OK
+
+
+def _described(model: Model, profile: "Profile") -> dict[str, Json]:
+    scored = {category: mean for category, mean in sorted(profile.quality.items()) if mean.count}
+    return {
+        "name": model.name,
+        "provider": model.provider,
+        "model": model.upstream,
+        "input_per_mtok": float(model.prices.input),
+        "output_per_mtok": float(model.prices.output),
+        "context_window": model.context_window,
+        "max_output_tokens": model.max_output_tokens,
+        "concurrency": model.concurrency,
+        "rpm": model.rpm,
+        "tpm": model.tpm,
+        "capabilities": sorted(model.capabilities),
+        "calls": profile.calls,
+        "success_rate": profile.success_rate,
+        "median_latency_s": profile.median_latency_s,
+        "p95_latency_s": profile.p95_latency_s,
+        "quality": {category: {"mean": mean.value, "scored": mean.count} for category, mean in scored.items()},
+    }
+
+
+def _line(model: dict[str, Json]) -> tuple[str, ...]:
+    quality = ", ".join(f"{name} {q['mean']:.2f} ({q['scored']:,})" for name, q in model["quality"].items())
+    return (
+        model["name"],
+        f"{model['provider']}/{model['model']}",
+        f"{model['input_per_mtok']:g}",
+        f"{model['output_per_mtok']:g}",
+        f"{model['context_window']:,}" if model["context_window"] else "-",
+        f"{model['calls']:,}",
+        f"{model['success_rate']:.0%}" if model["calls"] else "-",
+        wording.seconds(model["median_latency_s"]),
+        wording.seconds(model["p95_latency_s"]),
+        quality or "unmeasured",
+    )
+
+
+COMMANDS = (route, explain, feedback, models)

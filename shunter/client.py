@@ -1,0 +1,104 @@
+"""The Python interface."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Self, Unpack
+
+from shunter.config.settings import Settings
+from shunter.deployment import Deployment
+from shunter.storage import lifecycle, results
+from shunter.tasks.files.options import BatchOptions, single_task
+from shunter.tasks.files.source import File, FileOrRows
+from shunter.tasks.ids import number_of, task_id
+from shunter.tasks.result import Receipt, Result, RowResult
+from shunter.tasks.text import Json
+
+
+class Client:
+    """Submits tasks and reads results. It is safe to share between threads.
+
+    What is not given comes from `SHUNTER_HOME`, `SHUNTER_CONFIG`, `SHUNTER_DATABASE_URL` and
+    `SHUNTER_BROKER_URL`. Tasks reach the workers through SQL, so they need not be running yet.
+    """
+
+    def __init__(
+        self,
+        *,
+        home: File | None = None,
+        config: File | None = None,
+        database_url: str | None = None,
+        broker_url: str | None = None,
+    ) -> None:
+        self._deployment = Deployment(Settings.resolve(home, config, database_url, broker_url))
+
+    def submit(self, prompt: str | None = None, **fields: Json) -> str:
+        """Enqueue one task and return its id. The keywords are those of a short row, `schema` and `labels`."""
+        request, expected = single_task(self._deployment.config.models, prompt, fields)
+        with self._deployment.database.write() as connection:
+            (task,) = lifecycle.create(connection, [lifecycle.NewTask(request.to_json(), expected)])
+        return task_id(task)
+
+    def submit_batch(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> str:
+        """Check a file, or rows in memory, and enqueue them. The same rows again give the same batch id."""
+        return self._deployment.submit_batch(rows, options).batch
+
+    def run(self, rows: FileOrRows, out: File | None = None, **options: Unpack[BatchOptions]) -> Receipt:
+        """Start workers, run the batch or resume it, and write its results to `out`."""
+        return self._deployment.run(rows, out, options)
+
+    def result(self, task: str, *, wait: bool = True, timeout: float | None = None) -> Result:
+        """A task's result. Raises `TimeoutError` if it has not finished within `timeout` seconds."""
+        number, started = number_of("task", task), time.monotonic()
+        while True:
+            with self._deployment.database.read() as connection:
+                result = results.result(connection, number)
+            waited = time.monotonic() - started
+            if result.finished or not wait:
+                return result
+            if timeout is not None and waited >= timeout:
+                raise TimeoutError(f"{result.task} is still {result.state}. Are the workers running ('shunter up')?")
+            time.sleep(min(0.25, 0.005 + waited / 20))
+
+    def results(self, batch: str, *, wait: bool = True) -> Iterator[RowResult]:
+        """The rows of a batch, in input order."""
+        if wait:
+            self._deployment.wait(batch)
+        return self._deployment.rows(batch)
+
+    def report(self, batch: str) -> Receipt:
+        return self._deployment.receipt(batch)
+
+    def feedback(self, task: str, outcome: str | None = None, *, rating: int | None = None) -> None:
+        """Score an answer: `success`, `corrected`, `failed`, or a rating from 1 to 5. The latest counts."""
+        self._deployment.feedback(task, outcome, rating)
+
+    @contextlib.contextmanager
+    def workers(self) -> Iterator[None]:
+        """Run the workers during a `with` block, for a script that has no `shunter up` beside it."""
+        from shunter.workers.supervisor import all_workers
+        from shunter.workers.ticker import Ticker
+
+        here = self._deployment
+        with all_workers(here.settings, here.config, here.database, here.config.models) as workers:
+            workers.keep_running()
+
+            def supervise() -> float:
+                workers.keep_running()
+                return 0.2
+
+            supervision = Ticker("the supervisor", supervise)
+            supervision.start()
+            try:
+                yield
+            finally:
+                supervision.stop()
+
+    def close(self) -> None:
+        self._deployment.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""The operator's settings: the environment and `shunter.yaml`."""

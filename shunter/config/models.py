@@ -1,0 +1,95 @@
+"""A model's section of the config, completed from the catalogue and the providers' defaults."""
+
+import os
+from dataclasses import replace
+from decimal import Decimal
+
+from shunter.config.schema import ModelSection, checked_url
+from shunter.providers import WIRES
+from shunter.providers.catalogue import Listing, look_up
+from shunter.tasks.errors import ConfigError
+from shunter.tasks.model import JSON_OUTPUT, VISION, Model, is_loopback
+from shunter.tasks.money import Prices
+
+_DEFAULT_CONCURRENCY = 16
+
+
+class UnpricedError(Exception):
+    """Neither the config nor the catalogue has the model's price."""
+
+
+def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
+    local = section.provider == "local"
+    base_url, key_env = ("", None) if local else _address(section)
+    listing = Listing(None, None) if local else look_up(section.provider, section.model, base_url)
+    given = (section.input_per_mtok, section.output_per_mtok)
+    if not listing.prices and None in given and not local:
+        if given != (None, None) or not is_loopback(base_url):
+            raise UnpricedError(
+                f"the price of {section.model!r} is not known; set both input_per_mtok and output_per_mtok "
+                "(0 if it is free)"
+            )
+        warnings.append(f"The model {name!r} has no price and runs on this machine, so it counts as free.")
+    if section.rpm or section.tpm:
+        warnings.append(f"rpm and tpm of {name!r} are not enforced; 'concurrency' limits its pace.")
+    usual = {JSON_OUTPUT} if local else {JSON_OUTPUT, VISION}
+    return Model(
+        name=name,
+        provider=section.provider,
+        upstream=section.model,
+        prices=_prices(section, listing.prices),
+        base_url=base_url,
+        api_key_env=key_env,
+        context_window=section.context_window or listing.context_window,
+        max_output_tokens=section.max_output_tokens,
+        capabilities=frozenset(usual if section.capabilities is None else section.capabilities),
+        headers=section.headers,
+        extra_body=section.extra_body,
+        concurrency=section.concurrency or (1 if local else _DEFAULT_CONCURRENCY),
+        timeout_s=section.timeout_s,
+        rpm=section.rpm,
+        tpm=section.tpm,
+    )
+
+
+def _address(section: ModelSection) -> tuple[str, str | None]:
+    """The base URL, and the variable that must hold the key."""
+    wire = WIRES[section.provider]
+    try:
+        base_url = section.base_url or checked_url(os.environ.get(wire.base_url_env) or wire.home)
+    except ValueError as error:
+        raise ConfigError(f"{wire.base_url_env} is wrong: {error}.") from None
+    present = next((name for name in wire.key_envs if os.environ.get(name, "").strip()), None)
+    if section.api_key_env:
+        return base_url, section.api_key_env
+    if base_url.removesuffix("/v1").removesuffix("/v1beta") == wire.home.removesuffix("/v1"):
+        return wire.home, present or wire.key_envs[0]
+    # A provider's key does not go to another company's server unless the config says so.
+    return base_url, present if not section.base_url or is_loopback(base_url) else None
+
+
+def _prices(section: ModelSection, listed: Prices | None) -> Prices:
+    """The config's prices over the catalogue's. Cache prices keep their ratio to the input price."""
+    if listed is None or not listed.input:
+        read, write, hour = ("0.1", "1.25", "2") if section.provider == "anthropic" else ("1", "1", "1")
+        ratios = Decimal(read), Decimal(write), Decimal(hour)
+    else:
+        ratios = (
+            listed.cache_read / listed.input,
+            listed.cache_write / listed.input,
+            listed.cache_write_hour / listed.input,
+        )
+    changes: dict[str, Decimal] = {}
+    if section.input_per_mtok is not None:
+        fresh = Decimal(str(section.input_per_mtok))
+        changes = dict(zip(("cache_read", "cache_write", "cache_write_hour"), (fresh * r for r in ratios), strict=True))
+        changes["input"] = fresh
+    for name in ("output", "cache_read", "cache_write"):
+        if (price := getattr(section, f"{name}_per_mtok")) is not None:
+            changes[name] = Decimal(str(price))
+
+    def overridden(prices: Prices) -> Prices:
+        return replace(prices, **changes, tiers=tuple((start, overridden(p)) for start, p in prices.tiers))
+
+    zero = Decimal(0)
+    return overridden(listed or Prices(zero, zero, zero, zero, zero))

@@ -1,0 +1,75 @@
+"""The keys of `shunter.yaml`."""
+
+import re
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+
+from shunter.config.document import Count, Number, Section, Word
+from shunter.tasks.model import AUTO, ProviderName
+from shunter.tasks.text import fold
+
+
+def checked_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", url):
+        raise ValueError("it should be an address such as http://127.0.0.1:8000/v1")
+    if parts.username:
+        raise ValueError("a login does not belong in the address; use api_key_env or headers")
+    return url.rstrip("/")
+
+
+def _model_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.:/@+-]{0,99}", name) or fold(name) == AUTO:
+        raise ValueError("a model's name is up to 100 letters, digits and . _ - : / @ +, and is not 'auto'")
+    return name
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or (len(name) > 30 and not name.isupper()):
+        raise ValueError("it should be the name of an environment variable, not the key itself")
+    return name
+
+
+def _headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[A-Za-z0-9_-]+", name) or not (value.isascii() and value.isprintable()):
+            raise ValueError(f"the header {name!r} should be one line of ASCII")
+    return headers
+
+
+Price = Annotated[Number, Field(ge=0, le=100_000)]
+
+
+class ModelSection(Section):
+    provider: Annotated[ProviderName, BeforeValidator(lambda name: fold(str(name)))]
+    model: Annotated[str, Field(min_length=1)]
+    base_url: Annotated[str, AfterValidator(checked_url)] | None = None
+    api_key_env: Annotated[str, AfterValidator(_variable_name)] | None = None
+    input_per_mtok: Price | None = None
+    output_per_mtok: Price | None = None
+    cache_read_per_mtok: Price | None = None
+    cache_write_per_mtok: Price | None = None
+    context_window: Count | None = None
+    max_output_tokens: Count | None = None
+    capabilities: list[Word] | None = None
+    headers: Annotated[dict[str, str], AfterValidator(_headers)] = {}
+    extra_body: dict[str, JsonValue] = {}
+    concurrency: Annotated[Count, Field(le=5000)] | None = None
+    timeout_s: Annotated[Number, Field(gt=0, le=86_400)] = 600
+    rpm: Count | None = None
+    tpm: Count | None = None
+    batch_api: bool | None = None
+
+
+class RoutingSection(Section):
+    quality: Annotated[Number, Field(ge=0, le=1)] | None = None
+    reference: str | None = None
+    answer: str | None = None
+
+
+class ConfigFile(Section):
+    models: Annotated[dict[Annotated[str, AfterValidator(_model_name)], ModelSection], Field(min_length=1)]
+    routing: RoutingSection = RoutingSection()
+    history: Annotated[int, Field(ge=0, le=10_000)] = 20

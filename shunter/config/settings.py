@@ -1,0 +1,64 @@
+"""Where things are. Reading this needs no config file, so `status` and `results` work without one."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shunter.tasks.errors import ConfigError
+
+DEFAULT_CONFIG = "shunter.yaml"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    home: Path
+    config_path: Path | None
+    """None when no file was named and the default one does not exist."""
+    database_url: str | None = field(default=None, repr=False)
+    broker_url: str | None = field(default=None, repr=False)
+    lease_s: float = 15
+
+    @classmethod
+    def resolve(
+        cls,
+        home: str | os.PathLike[str] | None = None,
+        config: str | os.PathLike[str] | None = None,
+        database_url: str | None = None,
+        broker_url: str | None = None,
+    ) -> "Settings":
+        """What is not given comes from the environment."""
+        default = next((name for name in (DEFAULT_CONFIG, "shunter.yml") if Path(name).exists()), None)
+        config = config or _variable("SHUNTER_CONFIG") or default
+        broker_url = broker_url or _variable("SHUNTER_BROKER_URL")
+        if broker_url and not broker_url.startswith(("redis://", "rediss://")):
+            raise ConfigError("SHUNTER_BROKER_URL must start with redis:// or rediss://.")
+        return cls(
+            home=Path(home or _variable("SHUNTER_HOME") or ".shunter").expanduser().absolute(),
+            config_path=Path(config).expanduser().absolute() if config else None,
+            database_url=database_url or _variable("SHUNTER_DATABASE_URL"),
+            broker_url=broker_url,
+            lease_s=_lease(),
+        )
+
+    def environment(self) -> dict[str, str]:
+        """The variables that give another process the same settings."""
+        return {
+            "SHUNTER_HOME": str(self.home),
+            "SHUNTER_CONFIG": str(self.config_path or ""),
+            "SHUNTER_DATABASE_URL": self.database_url or "",
+            "SHUNTER_BROKER_URL": self.broker_url or "",
+        }
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _lease() -> float:
+    try:
+        seconds = float(_variable("SHUNTER_LEASE_S") or 15)
+    except ValueError:
+        seconds = 0
+    if not 1 <= seconds <= 3600:
+        raise ConfigError("SHUNTER_LEASE_S must be a number of seconds from 1 to 3600.")
+    return seconds

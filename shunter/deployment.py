@@ -1,0 +1,152 @@
+"""One installation's settings, config and database, and what the front doors do with them.
+
+`Client` is the part of this that is promised to stay. The command line uses the rest as well.
+"""
+
+import functools
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from shunter.config.settings import Settings
+from shunter.storage import batches, conversations, learning, reports, results
+from shunter.storage.database import Database
+from shunter.storage.watching import watch
+from shunter.tasks import parameters
+from shunter.tasks.answers import feedback_score
+from shunter.tasks.decision import Decision
+from shunter.tasks.errors import InputError
+from shunter.tasks.files.intake import check_file
+from shunter.tasks.files.options import BatchOptions, single_task
+from shunter.tasks.files.output import check_output, write_results
+from shunter.tasks.files.source import File, FileOrRows
+from shunter.tasks.ids import batch_id, number_of, task_id
+from shunter.tasks.result import Progress, Receipt, RowResult, Story, Submission
+from shunter.tasks.text import Json
+
+if TYPE_CHECKING:
+    from shunter.config.loading import Config
+    from shunter.routing.snapshot import Snapshot
+
+
+def _ignore(_: object) -> None:
+    pass
+
+
+class Deployment:
+    """Workers, routing and the config are imported where they are used: together they take a second."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @functools.cached_property
+    def config(self) -> "Config":
+        from shunter.config.loading import load_config
+
+        return load_config(self.settings.config_path)
+
+    @functools.cached_property
+    def database(self) -> Database:
+        return Database.open(self.settings.database_url, self.settings.home)
+
+    def close(self) -> None:
+        if database := vars(self).pop("database", None):
+            database.close()
+
+    def submit_batch(self, rows: FileOrRows, options: BatchOptions) -> Submission:
+        submission, _ = self._store(rows, options)
+        with self.database.write() as connection:
+            batches.release(connection, number_of("batch", submission.batch))
+        return submission
+
+    def run(
+        self,
+        rows: FileOrRows,
+        out: File | None,
+        options: BatchOptions,
+        on_stored: Callable[[Submission], None] = _ignore,
+        on_progress: Callable[[Progress], None] = _ignore,
+    ) -> Receipt:
+        if out is not None:
+            inputs = (rows, options.get("schema"), options.get("examples"))
+            check_output(out, [*(file for file in inputs if isinstance(file, str | os.PathLike)), *self._own_files()])
+        submission, models = self._store(rows, options)
+        on_stored(submission)
+        if submission.reused < submission.rows:
+            from shunter.workers.attendance import see_through
+
+            batch = number_of("batch", submission.batch)
+            see_through(self.settings, self.config, self.database, batch, models, on_progress)
+        if out is not None:
+            self.write(submission.batch, out)
+        return self.receipt(submission.batch)
+
+    def wait(self, batch: str, on_progress: Callable[[Progress], None] = _ignore) -> None:
+        watch(self.database, number_of("batch", batch), on_progress)
+
+    def rows(self, batch: str) -> Iterator[RowResult]:
+        if self.progress(batch).state == "loading":
+            raise InputError(f"{batch} is not fully stored yet. If its submit was cut short, submit it again.")
+        return results.rows(self.database, number_of("batch", batch))
+
+    def check_destination(self, batch: str, out: File) -> None:
+        source = self.progress(batch).source
+        check_output(out, [*([source] if source != "-" else []), *self._own_files()])
+
+    def write(self, batch: str, out: File) -> None:
+        with self.database.read() as connection:
+            layout = reports.layout(connection, number_of("batch", batch))
+        write_results(out, layout, self.rows(batch))
+
+    def progress(self, batch: str) -> Progress:
+        with self.database.read() as connection:
+            return reports.progress(connection, number_of("batch", batch))
+
+    def latest(self, count: int) -> list[Progress]:
+        with self.database.read() as connection:
+            return [reports.progress(connection, batch) for batch in reports.latest(connection, count)]
+
+    def receipt(self, batch: str) -> Receipt:
+        with self.database.read() as connection:
+            return reports.receipt(connection, number_of("batch", batch))
+
+    def story(self, task: str) -> Story:
+        with self.database.read() as connection:
+            return results.story(connection, number_of("task", task))
+
+    def feedback(self, task: str, outcome: str | None, rating: int | None) -> None:
+        number, score = number_of("task", task), feedback_score(outcome, rating)
+        with self.database.write() as connection:
+            if not learning.rescore(connection, number, score):
+                state = results.result(connection, number).state
+                raise InputError(f"{task_id(number)} has no answer to judge; it is {state}.")
+
+    def snapshot(self) -> "Snapshot":
+        from shunter.workers.snapshots import LatestSnapshot
+
+        with self.database.read() as connection:
+            return LatestSnapshot().refresh(connection)
+
+    def route(self, prompt: str, fields: Mapping[str, Json], quality: float | None) -> Decision:
+        """The decision that a router would make now. No model is called and nothing is stored."""
+        from shunter.routing.decide import decide
+
+        request, _ = single_task(self.config.models, prompt, fields)
+        with self.database.read() as connection:
+            history = conversations.history(connection, request.conversation, self.config.history)
+        return decide(self.config.situation(request, _quality(quality), history), self.snapshot(), random.Random())
+
+    def _store(self, rows: FileOrRows, options: BatchOptions) -> tuple[Submission, frozenset[str]]:
+        quality = _quality(options.get("quality"))
+        with check_file(rows, self.config.models, options) as file:
+            batch = batch_id(batches.store(self.database, file, quality, self.config.answer_field))
+        warnings = (*self.config.warnings, *file.warnings)
+        return Submission(batch, file.total, self.progress(batch).done, file.skipped, warnings), file.models
+
+    def _own_files(self) -> list[File | None]:
+        return [self.settings.config_path, self.settings.home / "shunter.db"]
+
+
+def _quality(given: float | None) -> float | None:
+    return None if given is None else float(parameters.read("quality", given))

@@ -1,0 +1,67 @@
+"""Structured logs, through the standard library so that a program that embeds Shunter keeps control.
+
+A line about a task carries its id. Prompts, replies and providers' error messages, which can quote a
+prompt, appear only at the debug level. Keys never do.
+"""
+
+import logging
+import sys
+import traceback
+from pathlib import Path
+
+import structlog
+
+from shunter.tasks.errors import ShunterError
+
+_STAMP: list[structlog.typing.Processor] = [
+    structlog.contextvars.merge_contextvars,
+    structlog.stdlib.add_log_level,
+    structlog.processors.TimeStamper(fmt="iso"),
+]
+
+log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
+    logging.getLogger("shunter"),
+    processors=[
+        structlog.stdlib.filter_by_level,
+        *_STAMP,
+        structlog.stdlib.ProcessorFormatter.wrap_for_formatter,
+    ],
+    wrapper_class=structlog.stdlib.BoundLogger,
+    context_class=dict,
+    cache_logger_on_first_use=True,
+)
+
+
+def describe(error: BaseException) -> str:
+    """An unexpected error by its type and place, since its message might hold a user's text."""
+    if isinstance(error, ShunterError):
+        return str(error)
+    log.debug("traceback", exc_info=error)
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    return f"{type(error).__name__} at {' < '.join(f'{Path(f.filename).name}:{f.lineno}' for f in reversed(frames))}"
+
+
+def configure(level: str) -> None:
+    """Log to stderr: aligned for a terminal, and otherwise a line of JSON an event."""
+    render: structlog.typing.Processor = structlog.processors.JSONRenderer()
+    if sys.stderr.isatty():
+        render = structlog.dev.ConsoleRenderer(colors=False)
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            foreign_pre_chain=_STAMP,
+            processors=[
+                structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+                structlog.processors.format_exc_info,
+                render,
+            ],
+        )
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("shunter").setLevel(level.upper())
+    # A closed terminal must not stop the work.
+    logging.raiseExceptions = False
+
+
+def effective_level() -> str:
+    return logging.getLevelName(logging.getLogger("shunter").getEffectiveLevel()).lower()

@@ -1,0 +1,13 @@
+"""One file a provider: translate the prompt, make the call, count the usage, sort the errors."""
+
+from shunter.providers import anthropic, gemini, openai
+from shunter.providers.base import Provider, Wire
+from shunter.providers.local import LocalProvider
+from shunter.providers.remote import RemoteProvider
+from shunter.tasks.model import Model
+
+WIRES: dict[str, Wire] = {"openai": openai.WIRE, "anthropic": anthropic.WIRE, "gemini": gemini.WIRE}
+
+
+def provider_for(model: Model) -> Provider:
+    return LocalProvider(model) if model.provider == "local" else RemoteProvider(model, WIRES[model.provider])

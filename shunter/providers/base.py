@@ -1,0 +1,93 @@
+"""What a provider offers to the workers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from shunter.tasks.model import Model
+from shunter.tasks.outcome import Reply
+from shunter.tasks.prompt import Prompt
+from shunter.tasks.text import Json
+
+
+class Remedy(Enum):
+    WAIT = auto()
+    """Rate limited: the same call will work later."""
+    RETRY = auto()
+    """The server or the network failed."""
+    ADJUST = auto()
+    """The model refused a parameter, which the next call will avoid."""
+    MOVE = auto()
+    """This model will not take this request; another may."""
+    ACCOUNT = auto()
+    """The key, the balance or the model's name is wrong, which only the operator can mend."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    remedy: Remedy
+    code: str
+    message: str
+    wait_s: float | None = None
+    parameter: str | None = None
+    """The parameter at fault, where the provider names it in a field."""
+    maybe_billed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    end: Reply | Fault
+    adjustments: tuple[str, ...]
+
+
+class Provider(Protocol):
+    def prepare(self) -> None:
+        """Get ready to call, or raise `ConfigError`."""
+
+    def call(self, prompt: Prompt) -> Attempt:
+        """Send exactly one request. A retry in here would hide from the ledger."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wire:
+    """A provider's HTTP format."""
+
+    home: str
+    key_envs: tuple[str, ...]
+    base_url_env: str
+    parameters: frozenset[str]
+    url: Callable[[Model], str]
+    headers: Callable[[str | None], Mapping[str, str]]
+    encode: Callable[[Model, Prompt, frozenset[str]], Json]
+    """The last argument is what the model is known to refuse."""
+    decode: Callable[[Json], Reply]
+    """May raise `LookupError`, `TypeError`, `ValueError` or `AttributeError` on a body of another shape."""
+    fault: Callable[[int, Mapping[str, Json], str], Fault]
+    """From the status, the body's `error` object and its message."""
+    max_temperature: float = 2
+
+
+def fault_from_status(status: int, message: str, parameter: str | None = None) -> Fault:
+    """What a status means when the body says nothing more specific."""
+    if status == 429:
+        return Fault(Remedy.WAIT, "rate_limited", message)
+    if status in (408, 409) or status >= 500:
+        return Fault(Remedy.RETRY, "server_error", message)
+    if status in (401, 403):
+        return Fault(Remedy.ACCOUNT, "unauthorized", message)
+    if status == 402:
+        return Fault(Remedy.ACCOUNT, "out_of_quota", message)
+    if status in (404, 405) or status < 400:
+        return Fault(Remedy.ACCOUNT, "not_found", f"{message} (check the model's name and base_url)")
+    return Fault(Remedy.MOVE, "rejected", message, parameter=parameter)
+
+
+def count(usage: Json, *path: str) -> int:
+    """A token count from a provider's usage object, where a missing or null one is zero."""
+    for key in path:
+        usage = (usage or {}).get(key)
+    tokens = int(usage or 0)
+    if not 0 <= tokens < 10**9:
+        raise ValueError("impossible token count")
+    return tokens

@@ -1,0 +1,53 @@
+"""Prices and context windows of well-known models, from the data that ships in genai-prices."""
+
+import contextlib
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
+
+from shunter.tasks.model import ProviderName
+from shunter.tasks.money import Prices
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    prices: Prices | None
+    context_window: int | None
+
+
+def look_up(provider: ProviderName, upstream: str, base_url: str) -> Listing:
+    """A known host, such as OpenRouter, has its own prices. Any other is taken to be a gateway."""
+    # Imported late: it takes 0.4 s, and most commands need no price.
+    from genai_prices.data_snapshot import get_snapshot
+
+    snapshot = get_snapshot()
+    try:
+        seller = snapshot.find_provider(None, None, base_url)
+    except LookupError:
+        seller = snapshot.find_provider(None, "google" if provider == "gemini" else provider, None)
+    with contextlib.suppress(LookupError):
+        _, listed = snapshot.find_provider_model(upstream.removeprefix("models/"), seller, None, None)
+        return Listing(_prices(listed.get_prices(datetime.now(UTC))), listed.context_window)
+    return Listing(None, None)
+
+
+def _prices(listed: Any) -> Prices | None:
+    if listed.input_mtok is None or listed.output_mtok is None:
+        return None
+    write = listed.cache_write_mtok or listed.input_mtok
+    read = listed.input_mtok if listed.cache_read_mtok is None else listed.cache_read_mtok
+    rates = (listed.input_mtok, listed.output_mtok, read, write, listed.cache_write_1h_mtok or write)
+
+    def at(tokens: int, tiers: tuple[tuple[int, Prices], ...] = ()) -> Prices:
+        fresh, output, cache_read, cache_write, for_an_hour = (_rate(rate, tokens) for rate in rates)
+        return Prices(fresh, output, cache_read, cache_write, for_an_hour, tiers)
+
+    starts = sorted({tier.start for rate in rates for tier in getattr(rate, "tiers", ())})
+    return at(0, tuple((start, at(start + 1)) for start in starts))
+
+
+def _rate(rate: Any, tokens: int) -> Decimal:
+    if isinstance(rate, Decimal):
+        return rate
+    return Decimal(next((tier.price for tier in reversed(rate.tiers) if tokens > tier.start), rate.base))

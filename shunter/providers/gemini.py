@@ -1,0 +1,117 @@
+"""Google's Gemini API."""
+
+import mimetypes
+import re
+from collections.abc import Mapping
+from typing import Literal
+from urllib.parse import quote, urlsplit
+
+from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status
+from shunter.tasks.messages import Part, alternating
+from shunter.tasks.model import Model
+from shunter.tasks.money import Usage
+from shunter.tasks.outcome import Reply
+from shunter.tasks.prompt import Prompt
+from shunter.tasks.text import Json
+
+_NAMES = {
+    "temperature": "temperature",
+    "top_p": "topP",
+    "top_k": "topK",
+    "stop": "stopSequences",
+    "seed": "seed",
+    "presence_penalty": "presencePenalty",
+    "frequency_penalty": "frequencyPenalty",
+}
+_FILTERED = ("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
+
+
+def url(model: Model) -> str:
+    base = model.base_url if re.search(r"/v1(alpha|beta)?$", model.base_url) else f"{model.base_url}/v1beta"
+    return f"{base}/models/{quote(model.upstream.removeprefix('models/'), safe='')}:generateContent"
+
+
+def headers(key: str | None) -> dict[str, str]:
+    return {"x-goog-api-key": key} if key else {}
+
+
+def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
+    system, turns = alternating(prompt.messages)
+    contents = [
+        {"role": "user" if turn.role == "user" else "model", "parts": list(map(_part, turn.parts))} for turn in turns
+    ]
+    config = {_NAMES[name]: value for name, value in prompt.sampling.items()}
+    if prompt.max_tokens:
+        config["maxOutputTokens"] = prompt.max_tokens
+    if prompt.format:
+        config["responseMimeType"] = "application/json"
+        if prompt.format.schema is not None:
+            config["responseJsonSchema"] = prompt.format.schema
+    body = {"contents": contents, "generationConfig": config}
+    return body | ({"systemInstruction": {"parts": [{"text": system}]}} if system else {})
+
+
+def decode(body: Json) -> Reply:
+    blocked = (body.get("promptFeedback") or {}).get("blockReason")
+    usage = body.get("usageMetadata")
+    candidate = (body.get("candidates") or [{}])[0] if blocked or usage else body["candidates"][0]
+    parts = (candidate.get("content") or {}).get("parts") or ()
+    reason = str(blocked or candidate.get("finishReason"))
+    finish: Literal["stop", "length", "content_filter"] = "length" if reason == "MAX_TOKENS" else "stop"
+    if blocked or reason.endswith(_FILTERED):
+        finish = "content_filter"
+    thoughts = count(usage, "thoughtsTokenCount")
+    return Reply(
+        text="".join(part.get("text", "") for part in parts if not part.get("thought")) or None,
+        finish=finish,
+        usage=Usage(
+            input=count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
+            output=count(usage, "candidatesTokenCount") + thoughts,
+            cache_read=count(usage, "cachedContentTokenCount"),
+            reasoning=thoughts,
+        ),
+        upstream=str(body.get("modelVersion") or ""),
+        refusal=reason if finish == "content_filter" else None,
+    )
+
+
+def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
+    details = _objects(error.get("details"))
+    if any(str(detail.get("reason")).startswith("API_KEY") for detail in details):
+        return Fault(Remedy.ACCOUNT, "unauthorized", message)
+    if status != 429:
+        return fault_from_status(status, message)
+    quotas = [quota for detail in details for quota in _objects(detail.get("violations"))]
+    # A quota of zero has no value in its fields, since the format leaves zeros out.
+    if re.search(r"\blimit: 0\b", message) or any(
+        "PerDay" in str(quota.get("quotaId")) or str(quota.get("quotaValue")) == "0" for quota in quotas
+    ):
+        return Fault(Remedy.ACCOUNT, "out_of_quota", message)
+    delays = (re.fullmatch(r"(\d+(?:\.\d+)?)s", str(detail.get("retryDelay"))) for detail in details)
+    return Fault(Remedy.WAIT, "rate_limited", message, wait_s=next((float(d[1]) for d in delays if d), None))
+
+
+def _objects(value: Json) -> list[dict[str, Json]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"text": part}
+    if inline := part.inline():
+        return {"inlineData": {"mimeType": inline[0], "data": inline[1]}}
+    media_type = mimetypes.guess_type(urlsplit(part.url).path)[0] or "image/jpeg"
+    return {"fileData": {"mimeType": media_type, "fileUri": part.url}}
+
+
+WIRE = Wire(
+    home="https://generativelanguage.googleapis.com",
+    key_envs=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    base_url_env="GOOGLE_GEMINI_BASE_URL",
+    parameters=frozenset(_NAMES),
+    url=url,
+    headers=headers,
+    encode=encode,
+    decode=decode,
+    fault=fault,
+)

@@ -1,0 +1,127 @@
+"""One HTTP request with a deadline, and no retry."""
+
+import email.utils
+import math
+import socket
+import time
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+import urllib3
+from urllib3 import exceptions
+
+from shunter.providers.base import Fault, Remedy
+from shunter.tasks.errors import UnavailableError
+from shunter.tasks.model import Model, is_loopback
+
+_CONNECT_S = 10
+_MAX_BODY = 64_000_000
+_NEVER_SENT = (exceptions.ConnectTimeoutError, exceptions.ProxyError)
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    def wait_s(self) -> float | None:
+        """How long the server asks us to stay away."""
+        for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+            try:
+                seconds = float(self.headers.get(name, "")) / per_second
+            except ValueError:
+                date = email.utils.parsedate_tz(self.headers.get(name, ""))
+                seconds = email.utils.mktime_tz(date) - time.time() if date else math.nan
+            if math.isfinite(seconds):
+                return max(0.0, seconds)
+        return None
+
+
+class Connections:
+    def __init__(self, model: Model) -> None:
+        self._pool = urllib3.PoolManager(maxsize=model.concurrency)
+        if proxy := _proxy_for(model.base_url):
+            parts = urlsplit(proxy)
+            login = parts.username and f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+            auth = urllib3.make_headers(proxy_basic_auth=login or None)
+            self._pool = urllib3.ProxyManager(proxy, proxy_headers=auth, maxsize=model.concurrency)
+
+    def post(self, url: str, headers: Mapping[str, str], body: bytes, timeout_s: float) -> Response | Fault:
+        deadline = time.monotonic() + timeout_s
+        try:
+            # Redirects are not followed, since they would carry the key to another address.
+            response = self._pool.request(
+                "POST",
+                url,
+                body=body,
+                headers=headers,
+                timeout=urllib3.Timeout(connect=min(_CONNECT_S, timeout_s), read=timeout_s),
+                retries=False,
+                redirect=False,
+                preload_content=False,
+            )
+            return Response(response.status, response.headers, _read(response, deadline))
+        except _NEVER_SENT:
+            return Fault(Remedy.RETRY, "unreachable", f"Cannot connect to {_address(url)}.")
+        except (exceptions.TimeoutError, TimeoutError):
+            return Fault(Remedy.RETRY, "timeout", f"No full reply within {timeout_s:g} s.", maybe_billed=True)
+        except (exceptions.HTTPError, OSError) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error) or "WRONG_VERSION_NUMBER" in str(error):
+                return Fault(Remedy.ACCOUNT, "tls", f"No secure connection to {_address(url)}: {error}")
+            message = f"The connection to {_address(url)} broke ({type(error).__name__})."
+            return Fault(Remedy.RETRY, "connection_lost", message, maybe_billed=True)
+
+
+def check_reachable(model: Model) -> None:
+    """Open a connection and close it again, which costs nothing."""
+    url = _proxy_for(model.base_url) or model.base_url
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    try:
+        socket.create_connection((parts.hostname, port), _CONNECT_S).close()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UnavailableError(
+            f"Cannot reach {_address(url)} for the model {model.name!r} ({cause}); "
+            "start that server or correct its base_url."
+        ) from None
+
+
+def _read(response: urllib3.BaseHTTPResponse, deadline: float) -> bytes:
+    """A socket's timeout starts anew with each byte, so a reply that drips needs a clock of its own."""
+    body = bytearray()
+    try:
+        while True:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise TimeoutError
+            if sock := getattr(response.connection, "sock", None):
+                sock.settimeout(left)
+            chunk = response.read1(1 << 16)
+            if not chunk:
+                return bytes(body)
+            body += chunk
+            if len(body) > _MAX_BODY:
+                raise exceptions.ProtocolError("the reply has no end")
+    except BaseException:
+        response.close()
+        raise
+    finally:
+        response.release_conn()
+
+
+def _proxy_for(url: str) -> str | None:
+    parts = urlsplit(url)
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    if not proxy or is_loopback(url) or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _address(url: str) -> str:
+    """The scheme and host alone, since other parts of a URL can hold a secret."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"

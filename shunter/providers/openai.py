@@ -1,0 +1,106 @@
+"""OpenAI's chat completions, and the many servers that speak the same format."""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status
+from shunter.tasks.model import Model
+from shunter.tasks.money import Usage
+from shunter.tasks.outcome import Reply
+from shunter.tasks.parameters import BOOKKEEPING, SAMPLING
+from shunter.tasks.prompt import Prompt
+from shunter.tasks.request import JsonFormat
+from shunter.tasks.schemas import describes_object, subschemas
+from shunter.tasks.text import Json
+
+HOME = "https://api.openai.com/v1"
+
+
+def url(model: Model) -> str:
+    base = urlsplit(model.base_url)  # Azure's has a query, which must stay at the end.
+    path = base.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+    return base._replace(path=f"{path}/chat/completions").geturl()
+
+
+def headers(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
+    body = {
+        "model": model.upstream,
+        "messages": [message.to_json() for message in prompt.messages],
+        **prompt.sampling,
+    }
+    if prompt.max_tokens:
+        # OpenAI's reasoning models know only the newer name, and many other servers only the older.
+        newer = "max_tokens" in refused or (model.base_url == HOME and "max_completion_tokens" not in refused)
+        body["max_completion_tokens" if newer else "max_tokens"] = prompt.max_tokens
+    if prompt.format:
+        body["response_format"] = _response_format(prompt.format)
+    return body
+
+
+def decode(body: Json) -> Reply:
+    choice = body["choices"][0]
+    message = choice["message"]
+    text = message.get("content")
+    if isinstance(text, list):
+        text = "".join(part["text"] for part in text if part.get("type") == "text")
+    if not isinstance(text, str | None) or choice.get("finish_reason") == "error":
+        raise TypeError("no usable content")
+    usage = body.get("usage")
+    finish = choice.get("finish_reason")
+    return Reply(
+        text=text,
+        finish=finish if finish in ("length", "content_filter") else "stop",
+        usage=Usage(
+            input=count(usage, "prompt_tokens"),
+            output=count(usage, "completion_tokens"),
+            cache_read=count(usage, "prompt_tokens_details", "cached_tokens"),
+            cache_write=count(usage, "prompt_tokens_details", "cache_write_tokens"),
+            reasoning=count(usage, "completion_tokens_details", "reasoning_tokens"),
+        ),
+        upstream=str(body.get("model") or ""),
+        refusal=str(message["refusal"]) if message.get("refusal") else None,
+        logprobs=choice.get("logprobs"),
+    )
+
+
+def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
+    if "insufficient_quota" in (error.get("type"), error.get("code")):
+        return Fault(Remedy.ACCOUNT, "out_of_quota", message)
+    if error.get("code") == "context_length_exceeded":
+        return Fault(Remedy.MOVE, "too_long", message)
+    return fault_from_status(status, message, str(error["param"]) if error.get("param") else None)
+
+
+def _response_format(wanted: JsonFormat) -> Json:
+    if wanted.schema is None:
+        return {"type": "json_object"}
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", wanted.name)[:64]
+    strict = _allows_strict(wanted.schema) if wanted.strict is None else wanted.strict
+    return {"type": "json_schema", "json_schema": {"name": name, "schema": wanted.schema, "strict": strict}}
+
+
+def _allows_strict(schema: Json) -> bool:
+    """Strict mode guarantees the shape, but refuses a schema with optional or open fields."""
+    return describes_object(schema) and all(
+        part.get("additionalProperties") is False and set(part.get("required", ())) == set(part.get("properties", ()))
+        for part in subschemas(schema)
+        if describes_object(part)
+    )
+
+
+WIRE = Wire(
+    home=HOME,
+    key_envs=("OPENAI_API_KEY",),
+    base_url_env="OPENAI_BASE_URL",
+    parameters=frozenset({*SAMPLING, *BOOKKEEPING}),
+    url=url,
+    headers=headers,
+    encode=encode,
+    decode=decode,
+    fault=fault,
+)

@@ -1,0 +1,71 @@
+"""Parameters that a model refuses.
+
+No list of them stays true, so they are learned from the model's own errors, which cost nothing.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+from shunter.providers.base import Fault
+from shunter.tasks.messages import say
+from shunter.tasks.prompt import Prompt
+
+_REFUSES = re.compile(
+    r"unsupported|not support|n't support|deprecated|not (enabled|allowed|permitted|available)"
+    r"|unavailable|unrecogni[sz]ed|unknown|extra_forbidden|cannot both|may only be"
+)
+_LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
+_FORMAT = "response_format"
+_FORMAT_WORDS = re.compile(r"response_?format|json_?(schema|object)|output[_ ](config|format)|json mode|mime")
+_TOP_P_BESIDE_TEMPERATURE = "top_p beside temperature"
+_OTHER_WORDS = {"presence_penalty": "penalty is", "frequency_penalty": "penalty is"}
+
+
+def refused_by(fault: Fault, prompt: Prompt, sent: Collection[str]) -> frozenset[str]:
+    """What the error says the model does not take, out of what was sent. A bad value does not count."""
+    words = f"{fault.parameter or ''} {fault.message}".lower()
+    if prompt.format and _FORMAT_WORDS.search(words):
+        # Often it is this one schema that is refused, so other schemas still go natively.
+        return frozenset({_format_quirk(prompt)})
+    if not _REFUSES.search(words):
+        return frozenset()
+    if "cannot both" in words and {"temperature", "top_p"} <= prompt.sampling.keys():
+        return frozenset({_TOP_P_BESIDE_TEMPERATURE})
+    names = [*prompt.sampling, *(name for name in _LIMIT_NAMES if name in sent)]
+    if fault.parameter in names:
+        return frozenset({fault.parameter})
+    return frozenset(
+        name
+        for name in names
+        if re.search(rf"\b{name.replace('_', '_?')}(_?sequences)?\b", words) or _OTHER_WORDS.get(name, "\0") in words
+    )
+
+
+def adapt(prompt: Prompt, known: Collection[str], refused: Collection[str] = (), max_temperature: float = 2) -> Prompt:
+    """The prompt without what the provider does not know or the model refuses, with each change noted."""
+    notes = list(prompt.adjustments)
+    sampling = {name: value for name, value in prompt.sampling.items() if name in known and name not in refused}
+    if _TOP_P_BESIDE_TEMPERATURE in refused and "temperature" in sampling:
+        sampling.pop("top_p", None)
+    notes += [f"dropped {name}" for name in prompt.sampling if name not in sampling]
+    if sampling.get("temperature", 0) > max_temperature:
+        notes.append(f"lowered temperature from {sampling['temperature']:g} to {max_temperature:g}")
+        sampling["temperature"] = max_temperature
+    prompt = replace(prompt, sampling=sampling, adjustments=tuple(notes))
+    return format_in_words(prompt) if prompt.format and _format_quirk(prompt) in refused else prompt
+
+
+def format_in_words(prompt: Prompt) -> Prompt:
+    """Ask for the JSON in the system prompt. The reply is checked against the schema all the same."""
+    if not prompt.format:
+        return prompt
+    system, rest = prompt.format.instruction(), prompt.messages
+    if rest[0].role == "system":
+        system, rest = f"{rest[0].text}\n\n{system}", rest[1:]
+    notes = (*prompt.adjustments, f"moved {_FORMAT} into the system prompt")
+    return replace(prompt, messages=(say("system", system), *rest), format=None, adjustments=notes)
+
+
+def _format_quirk(prompt: Prompt) -> str:
+    return f"{_FORMAT} {hash(repr(prompt.format))}"

@@ -1,0 +1,107 @@
+"""A call to a model behind HTTP, in any provider's format."""
+
+import json
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+
+from shunter.providers import quirks
+from shunter.providers.base import Attempt, Fault, Remedy, Wire
+from shunter.providers.http import Connections, Response
+from shunter.tasks.errors import ConfigError
+from shunter.tasks.model import Model
+from shunter.tasks.money import Usage
+from shunter.tasks.outcome import Reply
+from shunter.tasks.prompt import Prompt
+from shunter.tasks.text import Json, well_formed
+from shunter.tasks.tokens import text_tokens
+
+
+class RemoteProvider:
+    def __init__(self, model: Model, wire: Wire) -> None:
+        self._model, self._wire = model, wire
+        self._key = os.environ.get(model.api_key_env or "", "").strip() or None
+        self._url = wire.url(model)
+        headers = {"Content-Type": "application/json", "User-Agent": "shunter", **wire.headers(self._key)}
+        self._headers = {name.lower(): value for name, value in (*headers.items(), *model.headers.items())}
+        self._connections = Connections(model)
+        self._refused: frozenset[str] = frozenset()
+        self._learning = threading.Lock()
+
+    def prepare(self) -> None:
+        name, variable = self._model.name, self._model.api_key_env
+        if variable and not self._key:
+            raise ConfigError(f"The model {name!r} needs an API key in {variable}, which is not set.")
+        if self._key and not (self._key.isascii() and self._key.isprintable()):
+            raise ConfigError(f"{variable} holds characters that no API key has; copy the key again.")
+
+    def call(self, prompt: Prompt) -> Attempt:
+        refused = self._refused
+        prompt = quirks.adapt(prompt, self._wire.parameters, refused, self._wire.max_temperature)
+        body = _merged(self._wire.encode(self._model, prompt, refused), self._model.extra_body)
+        notes = prompt.adjustments
+        if prompt.max_tokens and "max_completion_tokens" in body:
+            notes += ("renamed max_tokens to max_completion_tokens",)
+
+        payload = well_formed(json.dumps(body, ensure_ascii=False)).encode()
+        response = self._connections.post(self._url, self._headers, payload, prompt.timeout_s)
+        if isinstance(response, Fault):
+            return Attempt(response, notes)
+        if response.status == 200:
+            return self._replied(response, prompt, notes)
+        fault = self._fault(response)
+        if fault.code == "rejected" and (new := quirks.refused_by(fault, prompt, body) - refused):
+            with self._learning:
+                self._refused |= new
+            fault = replace(fault, remedy=Remedy.ADJUST, code="parameter_refused")
+        return Attempt(fault, notes)
+
+    def _replied(self, response: Response, prompt: Prompt, notes: tuple[str, ...]) -> Attempt:
+        try:
+            reply: Reply = self._wire.decode(_parsed(response.body))
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+            message = f"Status 200, but not a reply: {self._excerpt(response.body.decode(errors='replace'))}"
+            return Attempt(Fault(Remedy.RETRY, "garbled", message, maybe_billed=True), notes)
+        if reply.usage == Usage():
+            reply = replace(reply, usage=Usage(prompt.input_tokens, text_tokens(reply.text or "")))
+            notes += ("estimated the usage, which the server left out",)
+        request_id = response.headers.get("x-request-id") or response.headers.get("request-id")
+        return Attempt(replace(reply, upstream=reply.upstream or self._model.upstream, request_id=request_id), notes)
+
+    def _fault(self, response: Response) -> Fault:
+        body = _parsed(response.body)
+        if isinstance(body, list) and body:
+            body = body[0]
+        error = body.get("error", body) if isinstance(body, dict) else None
+        fields = error if isinstance(error, dict) else {"message": error}
+        words = self._excerpt(str(fields.get("message") or response.body.decode(errors="replace")))
+        fault = self._wire.fault(response.status, fields, f"HTTP {response.status}: {words}".removesuffix(": "))
+        return fault if fault.wait_s is not None else replace(fault, wait_s=response.wait_s())
+
+    def _excerpt(self, text: str) -> str:
+        """Servers echo keys in their errors, and errors are stored and shown."""
+        for secret in (self._key, *self._model.headers.values()):
+            if secret and len(secret) >= 8:
+                text = text.replace(secret, "[hidden]")
+        return " ".join(text[:600].split())
+
+
+def _parsed(body: bytes) -> Json:
+    try:
+        return json.loads(body.decode("utf-8-sig", "replace"), strict=False, parse_constant=lambda _: None)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _merged(body: Json, extra: Mapping[str, Json]) -> Json:
+    """The body with `extra_body` laid over it, object by object. A null removes a key."""
+    merged = dict(body)
+    for name, value in extra.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, dict) and isinstance(merged.get(name), dict):
+            merged[name] = _merged(merged[name], value)
+        else:
+            merged[name] = value
+    return merged

@@ -1,0 +1,53 @@
+"""The reasons for which a model may not take a task."""
+
+from collections.abc import Mapping
+
+from shunter.routing.estimates import Estimate
+from shunter.routing.situation import Situation
+from shunter.tasks.errors import ShunterError
+from shunter.tasks.money import Usage, format_usd, to_usd
+from shunter.tasks.prompt import output_room
+from shunter.tasks.tokens import message_tokens, with_margin
+
+
+class NoModelFitsError(ShunterError):
+    """Every model is ruled out. `ruled_out` gives the constraint for each."""
+
+    def __init__(self, ruled_out: Mapping[str, str]) -> None:
+        super().__init__(f"No model fits: {'; '.join(f'{name} {why}' for name, why in ruled_out.items())}.")
+        self.ruled_out = dict(ruled_out)
+
+
+def objection(situation: Situation, estimate: Estimate) -> str | None:
+    """The first constraint that rules the model out, worded to follow its name."""
+    request, model = situation.request, estimate.model
+    limits = request.constraints
+    if model.name in limits.exclude_models:
+        return "is in exclude_models"
+    if model.name in situation.failed_models:
+        return "has already failed this task"
+    if missing := request.needs - model.capabilities:
+        return f"lacks the capability {', '.join(sorted(missing))}"
+
+    # History is left out here, since it is cut to fit the window. The new turn never is.
+    tokens, room = request.tokens, output_room(request, model)
+    if model.context_window and tokens + room > model.context_window:
+        return f"has a context window of {model.context_window:,} tokens, under the {tokens + room:,} needed"
+
+    if limits.max_cost is not None:
+        output = room if request.max_tokens else estimate.output_tokens
+        cost = situation.spent + model.prices.cost(
+            Usage(with_margin(tokens + message_tokens(situation.history)), output)
+        )
+        if cost > limits.max_cost:
+            return f"could cost {format_usd(to_usd(cost))}, over max_cost_usd of {format_usd(to_usd(limits.max_cost))}"
+
+    if limits.max_latency_s and estimate.p95_latency_s and estimate.p95_latency_s > limits.max_latency_s:
+        return f"takes {estimate.p95_latency_s:.3g} s at p95, over max_latency_s of {limits.max_latency_s:g}"
+
+    if limits.min_quality:
+        if estimate.quality is None and model.name != situation.reference:
+            return f"has too few scored replies to show min_quality of {limits.min_quality:g}"
+        if estimate.quality is not None and estimate.quality < limits.min_quality:
+            return f"has a quality of {estimate.quality:.2f}, under min_quality of {limits.min_quality:g}"
+    return None

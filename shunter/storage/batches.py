@@ -1,0 +1,131 @@
+"""Storing a checked file as a batch. A row whose request is already stored shares that task."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import sqlalchemy as sa
+
+from shunter.storage import dispatch, learning, lifecycle
+from shunter.storage.database import Database, insert_if_absent
+from shunter.storage.sql import Now, Row
+from shunter.storage.tables import batch_rows, batches, requests, tasks
+from shunter.tasks import answers
+from shunter.tasks.files.intake import CheckedFile, CheckedRow
+from shunter.tasks.outcome import Ending
+from shunter.tasks.states import CLASSIFY, UNFINISHED, State
+
+_CHUNK = 500
+
+
+def store(database: Database, file: CheckedFile, quality: float | None, answer_field: str | None) -> int:
+    """Returns the batch's id. It does not start until `release` or `take_over`.
+
+    The rows go in by short transactions. After a crash, or from two processes at once, the same file
+    still makes one batch.
+    """
+    this = batches.c.fingerprint == file.fingerprint
+    with database.write() as connection:
+        if connection.scalar(sa.select(batches.c.id).where(this)) is None:
+            insert_if_absent(
+                connection,
+                batches,
+                fingerprint=file.fingerprint,
+                source=file.source,
+                layout=asdict(file.layout),
+                total=file.total,
+                loaded=0,
+                skipped=file.skipped,
+                submitted=False,
+                attended_until=0,
+                created_at=Now(),
+            )
+        connection.execute(batches.update().where(this).values(quality=quality, skipped=file.skipped))
+    while True:
+        with database.write() as connection:
+            position = sa.select(batches.c.id, batches.c.loaded).where(this).with_for_update(key_share=True)
+            batch, loaded = connection.execute(position).one()
+            if loaded == file.total:
+                _reopen_unanswered(connection, batch)
+                return int(batch)
+            rows = file.rows(loaded, _CHUNK)
+            _store_rows(connection, batch, file.source, rows, answer_field)
+            connection.execute(batches.update().where(this).values(loaded=loaded + len(rows)))
+
+
+def release(connection: sa.Connection, batch: int) -> None:
+    """Let any workers run the batch, with nobody watching."""
+    connection.execute(batches.update().where(batches.c.id == batch).values(submitted=True))
+    dispatch.adopt(connection, batch)
+
+
+def attend(connection: sa.Connection, batch: int, seconds: float) -> None:
+    """Let the batch go on for this long. It is a lease, held by the `run` that waits for the batch."""
+    connection.execute(batches.update().where(batches.c.id == batch).values(attended_until=Now() + seconds))
+
+
+def take_over(connection: sa.Connection, batch: int, seconds: float) -> None:
+    """Attend the batch in place of earlier versions of its file, whose changed rows must not be paid for."""
+    source = connection.scalar(sa.select(batches.c.source).where(batches.c.id == batch))
+    connection.execute(batches.update().where(batches.c.source == source).values(attended_until=0))
+    attend(connection, batch, seconds)
+    dispatch.park(connection)
+    dispatch.adopt(connection, batch)
+
+
+def abandon_all(connection: sa.Connection) -> None:
+    """A `run` that is still alive renews its lease within moments."""
+    connection.execute(batches.update().where(batches.c.attended_until > 0).values(attended_until=0))
+
+
+def _store_rows(
+    connection: sa.Connection, batch: int, source: str, rows: Sequence[CheckedRow], answer_field: str | None
+) -> None:
+    stored = connection.execute(
+        sa.select(*tasks.c["id", "key", "state", "ending", "reply"], requests.c.expected, batches.c.source)
+        .select_from(tasks.join(requests).join(batches))
+        .where(tasks.c.key.in_([row.key for row in rows]))
+        .order_by(tasks.c.ending.is_not_distinct_from(Ending.ANSWERED), tasks.c.id)
+    )
+    shared = {task.key: task for task in stored if _can_serve(task, source)}
+    for row in rows:
+        if (task := shared.get(row.key)) and row.expected is not None and row.expected != task.expected:
+            connection.execute(requests.update().where(requests.c.task_id == task.id).values(expected=row.expected))
+            if task.state == State.SUCCEEDED:
+                learning.rescore(connection, task.id, answers.score(task.reply["text"], row.expected, answer_field))
+
+    fresh = [lifecycle.NewTask(row.request, row.expected, row.key) for row in rows if row.key not in shared]
+    made = iter(lifecycle.create(connection, fresh, batch))
+    links = [
+        {
+            "position": row.position,
+            "task_id": shared[row.key].id if row.key in shared else next(made),
+            "custom_id": row.id,
+            "fields": row.fields,
+        }
+        for row in rows
+    ]
+    connection.execute(batch_rows.insert().values(batch_id=batch), links)
+
+
+def _can_serve(task: Row, source: str) -> bool:
+    """A bad reply is never handed to another file. Its own file keeps it, so an edit pays only for edits."""
+    if task.state in UNFINISHED or task.ending == Ending.ANSWERED:
+        return True
+    return task.reply is not None and bool(task.source == source)
+
+
+def _reopen_unanswered(connection: sa.Connection, batch: int) -> None:
+    """failed → pending, for rows that never got a reply: the key, the server or the config may be mended."""
+    own = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
+    connection.execute(
+        tasks.update()
+        .where(tasks.c.id.in_(own), tasks.c.state == State.FAILED, tasks.c.reply.is_(None))
+        .values(state=State.PENDING, epoch=tasks.c.epoch + 1, batch_id=batch, queue=CLASSIFY, attempts=0)
+        .values(failed_models=None, error_code=None, error=None, finished_at=None)
+    )
+    waiting = sa.select(tasks.c.id).where(tasks.c.id.in_(own), tasks.c.state.in_(UNFINISHED)).limit(1)
+    if connection.scalar(waiting) is not None:
+        connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=None))
+    else:
+        finished_at = sa.func.coalesce(batches.c.finished_at, Now())
+        connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=finished_at))

@@ -1,0 +1,135 @@
+"""Connections and transactions."""
+
+import contextlib
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from shunter.storage import migrations
+from shunter.tasks.errors import ConfigError, UnavailableError
+
+_BUSY_S = 30
+
+
+class Database:
+    """Every failure that may pass, from a lost connection to a full disk, is an `UnavailableError`."""
+
+    def __init__(self, url: sa.URL) -> None:
+        self.is_sqlite = url.get_backend_name() == "sqlite"
+        self.name = str(url.database) if self.is_sqlite else url.set(query={}).render_as_string()
+        self._engine = _sqlite_engine(url) if self.is_sqlite else _postgresql_engine(url)
+        # SQLite's own wait for its one writer is a loop of sleeps, so threads queue here instead.
+        self._writer = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
+
+    @classmethod
+    def open(cls, url: str | None, home: Path) -> "Database":
+        """Connect, and bring the schema up to date."""
+        database = cls(_parsed(url) if url else sa.URL.create("sqlite", database=str(make_home(home) / "shunter.db")))
+        try:
+            with database.read() as connection:
+                current = migrations.is_current(connection)
+            if not current:
+                with database.write() as connection:
+                    migrations.upgrade(connection, database.name)
+        except sa.exc.DatabaseError as error:
+            database.close()
+            raise ConfigError(f"Cannot use the database {database.name}: {_first_line(error)}") from None
+        except BaseException:
+            database.close()
+            raise
+        return database
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        with self._translating(), self._engine.connect() as connection:
+            yield connection
+
+    @contextlib.contextmanager
+    def write(self) -> Iterator[sa.Connection]:
+        with self._translating(), self._writer, self._engine.begin() as connection:
+            if self.is_sqlite:
+                # A transaction that starts as a reader fails at once if it must wait to become a writer.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextlib.contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
+            raise UnavailableError(f"Cannot use the database {self.name}: {_first_line(error)}") from None
+
+
+def insert_if_absent(connection: sa.Connection, table: sa.Table, **values: Any) -> None:
+    insert = sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+    connection.execute(insert.values(**values).on_conflict_do_nothing())
+
+
+def make_home(home: Path) -> Path:
+    """The folder holds prompts and replies, so it is private and keeps itself out of git."""
+    try:
+        if not home.is_dir():
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (home / ".gitignore").write_text("*\n")
+    except OSError as error:
+        raise ConfigError(f"Cannot make the folder {home} (SHUNTER_HOME): {error.strerror}.") from None
+    return home
+
+
+def _parsed(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        url = sa.URL.create("unknown")
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+        return url.set(drivername="sqlite")
+    raise ConfigError("SHUNTER_DATABASE_URL must look like postgresql://user:password@host:5432/database.")
+
+
+def _postgresql_engine(url: sa.URL) -> sa.Engine:
+    # A few connections serve hundreds of threads, since none is held during a call.
+    return sa.create_engine(
+        url.set(query={"connect_timeout": "10", **url.query}),
+        pool_size=4,
+        max_overflow=2,
+        hide_parameters=True,
+    )
+
+
+def _sqlite_engine(url: sa.URL) -> sa.Engine:
+    engine = sa.create_engine(
+        url, connect_args={"timeout": _BUSY_S, "isolation_level": None}, pool_size=8, hide_parameters=True
+    )
+    sa.event.listen(engine, "connect", _prepare_sqlite)
+    return engine
+
+
+def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+    deadline = time.monotonic() + _BUSY_S
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            # The switch to WAL ignores the busy timeout when two processes make a new file at once.
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+    connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA foreign_keys = ON")
+
+
+def _first_line(error: Exception) -> str:
+    """Later lines of a database's error can quote a row."""
+    return f"{str(getattr(error, 'orig', None) or error).partition(chr(10))[0].rstrip('.')}."

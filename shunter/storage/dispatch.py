@@ -1,0 +1,147 @@
+"""The dispatcher's changes of state. Any number of dispatchers may make them at once.
+
+Rows that another transaction holds are skipped, never waited for, so none of this can deadlock.
+"""
+
+from collections.abc import Collection, Sequence
+
+import sqlalchemy as sa
+
+from shunter.storage import ledger
+from shunter.storage.sql import Now, Select, one_of
+from shunter.storage.tables import batch_rows, batches, is_live, is_pending, is_turn, is_unfinished, tasks
+from shunter.tasks.states import CLASSIFY, LIVE, State, Ticket, model_queue
+
+_AT_ONCE = 1000
+_LONGEST_BACKOFF = 16
+
+is_active = (
+    (batches.c.loaded == batches.c.total)
+    & batches.c.finished_at.is_(None)
+    & (batches.c.submitted | (batches.c.attended_until > Now()))
+)
+_active_batches = sa.select(batches.c.id).where(is_active)
+_is_orphan = tasks.c.batch_id.is_not(None) & tasks.c.batch_id.not_in(_active_batches)
+_is_due = is_live & (tasks.c.due_at <= Now())
+
+_other = tasks.alias("other")
+_same_conversation = (_other.c.conversation == tasks.c.conversation) & _other.c.conversation.is_not(None)
+_is_next_turn = ~sa.exists().where(_same_conversation, one_of(_other.c.state, *LIVE)) & ~sa.exists().where(
+    _same_conversation,
+    one_of(_other.c.state, State.PENDING),
+    _other.c.id < tasks.c.id,
+    # A turn in a run that was abandoned must not block its conversation for ever.
+    _other.c.batch_id.is_(None) | _other.c.batch_id.in_(_active_batches),
+)
+
+
+def _select(*conditions: sa.ColumnElement[bool]) -> Select:
+    return sa.select(tasks.c.id).where(*conditions).with_for_update(of=tasks, key_share=True, skip_locked=True)
+
+
+_move = (
+    tasks.update().where(tasks.c.id.in_(sa.bindparam("ids", expanding=True))).values(epoch=tasks.c.epoch + 1, sends=0)
+)
+_enqueue = _move.values(state=State.QUEUED, due_at=Now())
+_admissible = _select(is_pending, ~is_turn | _is_next_turn).order_by(tasks.c.rank).limit(sa.bindparam("room"))
+_admissible_alone = _admissible.where(tasks.c.batch_id.is_(None))
+_admissible_of_batch = _admissible.where(tasks.c.batch_id == sa.bindparam("batch"))
+_windows = _active_batches.with_for_update(key_share=True, skip_locked=True)
+_live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
+_waking = _select(_is_due, tasks.c.state == State.SCHEDULED).limit(_AT_ONCE)
+_unsent = (
+    sa.select(tasks.c.queue, tasks.c.id, tasks.c.epoch)
+    .where(_is_due, tasks.c.state == State.QUEUED)
+    .order_by(tasks.c.due_at)
+    .limit(_AT_ONCE)
+)
+_stampable = _select(tasks.c.id.in_(sa.bindparam("ids", expanding=True))).add_columns(tasks.c.epoch)
+_backoff = sa.case({0: 1, 1: 2, 2: 4, 3: 8}, value=tasks.c.sends, else_=_LONGEST_BACKOFF)
+_stamp = (
+    tasks.update()
+    .where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
+    .values(sends=tasks.c.sends + 1, due_at=Now() + _backoff * sa.bindparam("seconds", type_=sa.Double))
+)
+
+
+def admit(connection: sa.Connection, window: int) -> int:
+    """pending → queued: every task outside a batch, and a batch's tasks up to its window.
+
+    Returns the number of active batches. Raises `IntegrityError` if another dispatcher started a turn of
+    the same conversation at the same moment; the next round then sees that turn.
+    """
+    _change(connection, _enqueue, connection.scalars(_admissible_alone, {"room": _AT_ONCE}).all())
+    active = connection.scalars(_windows).all()
+    live = dict(connection.execute(_live_counts).all()) if active else {}
+    for batch in active:
+        if (room := min(window - live.get(batch, 0), _AT_ONCE)) > 0:
+            admitted = connection.scalars(_admissible_of_batch, {"batch": batch, "room": room}).all()
+            _change(connection, _enqueue, admitted)
+            if not admitted and batch not in live:
+                _finish_or_adopt(connection, batch)
+    return len(active)
+
+
+def wake(connection: sa.Connection) -> None:
+    """scheduled → queued, when its time has come."""
+    _change(connection, _enqueue, connection.scalars(_waking).all())
+
+
+def take_back(connection: sa.Connection, *, everything: bool = False) -> Sequence[int]:
+    """running → queued, when the lease has passed, or at once when every worker is known to be gone."""
+    ids = connection.scalars(_select(is_live if everything else _is_due, tasks.c.state == State.RUNNING)).all()
+    _change(connection, _enqueue, ids)
+    if ids:
+        ledger.write_off(connection, ids)
+    return ids
+
+
+def park(connection: sa.Connection) -> None:
+    """queued or scheduled → pending, when nobody wants the batch to go on for now."""
+    ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, _is_orphan)).all()
+    _change(connection, _move.values(state=State.PENDING, queue=CLASSIFY, due_at=None), ids)
+
+
+def adopt(connection: sa.Connection, batch: int) -> None:
+    """Give the batch the waiting tasks that it shares with batches that are not going on."""
+    shared = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
+    orphans = _select(is_pending, _is_orphan, tasks.c.id.in_(shared)).correlate(None)
+    connection.execute(tasks.update().where(tasks.c.id.in_(orphans)).values(batch_id=batch))
+
+
+def reclassify_strays(connection: sa.Connection, models: Collection[str]) -> None:
+    """Route again the tasks that wait for a model which the config no longer has."""
+    known = [CLASSIFY, *map(model_queue, models)]
+    ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, tasks.c.queue.not_in(known))).all()
+    _change(connection, _enqueue.values(queue=CLASSIFY, attempts=0), ids)
+
+
+def unsent(connection: sa.Connection) -> list[tuple[str, Ticket]]:
+    """The outbox: queued tasks that were never published, or whose message seems lost."""
+    return [(queue, Ticket(task, epoch)) for queue, task, epoch in connection.execute(_unsent)]
+
+
+def stamp(connection: sa.Connection, tickets: Collection[Ticket], resend_s: float) -> None:
+    """Note that the tasks were published. Each is sent again if it stays queued, at doubling intervals."""
+    rows = connection.execute(_stampable, {"ids": [ticket.task for ticket in tickets]})
+    if ids := [ticket.task for ticket in set(tickets) & {Ticket(*row) for row in rows}]:
+        connection.execute(_stamp, {"ids": ids, "seconds": resend_s})
+
+
+def unstamp(connection: sa.Connection, queue: str) -> None:
+    """For a worker that starts: the one before it may have died with messages in hand."""
+    ids = connection.scalars(_select(is_live, tasks.c.state == State.QUEUED, tasks.c.queue == queue)).all()
+    _change(connection, _move.values(epoch=tasks.c.epoch, due_at=Now()), ids)
+
+
+def _finish_or_adopt(connection: sa.Connection, batch: int) -> None:
+    waiting = sa.select(batch_rows.c.task_id).join(tasks).where(batch_rows.c.batch_id == batch, is_unfinished)
+    if connection.scalar(waiting.limit(1)) is None:
+        connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
+    else:
+        adopt(connection, batch)
+
+
+def _change(connection: sa.Connection, statement: sa.Update, ids: Sequence[int]) -> None:
+    for start in range(0, len(ids), _AT_ONCE):
+        connection.execute(statement, {"ids": ids[start : start + _AT_ONCE]})

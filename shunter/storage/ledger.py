@@ -1,0 +1,50 @@
+"""One row for every request to a provider, committed before the request is sent."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import sqlalchemy as sa
+
+from shunter.storage.sql import Now
+from shunter.storage.tables import calls
+from shunter.tasks.money import Nanos, Usage
+from shunter.tasks.outcome import Ending, Failure
+
+_open = calls.insert().values(ending=Ending.OPEN, cost=0, started_at=Now()).returning(calls.c.id)
+_settle = (
+    calls.update().where(calls.c.id == sa.bindparam("call"), calls.c.settled_at.is_(None)).values(settled_at=Now())
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Settlement:
+    ending: Ending
+    cost: Nanos
+    latency_s: float
+    adjustments: tuple[str, ...]
+    usage: Usage | None = None
+    failure: Failure | None = None
+
+
+def open_call(connection: sa.Connection, task: int, model: str, reserved: Nanos) -> int:
+    return int(connection.execute(_open, {"task_id": task, "model": model, "reserved": reserved}).scalar_one())
+
+
+def settle(connection: sa.Connection, call: int, settlement: Settlement) -> bool:
+    """Needs no lease: a worker that lost its task still knows what the call cost. False if already done."""
+    values = {
+        "call": call,
+        "ending": settlement.ending,
+        "cost": settlement.cost,
+        "latency_s": settlement.latency_s,
+        "adjustments": settlement.adjustments or None,
+        "usage": settlement.usage and asdict(settlement.usage),
+        "error": settlement.failure and asdict(settlement.failure),
+    }
+    return bool(connection.execute(_settle, values).rowcount)
+
+
+def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:
+    """Count the open calls of tasks whose worker is gone at their reserved cost."""
+    lost = calls.c.task_id.in_(task_ids) & (calls.c.ending == Ending.OPEN)
+    connection.execute(calls.update().where(lost).values(ending=Ending.UNKNOWN, cost=calls.c.reserved))

@@ -1,0 +1,214 @@
+"""A task's life: every change of its state that a worker makes, in the order in which they happen.
+
+Each is guarded by the epoch and raises it, so a stale message or a lapsed lease changes nothing.
+The dispatcher's changes are in `dispatch.py`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from shunter.storage.sql import Now, Row, total
+from shunter.storage.tables import batches, calls, decisions, requests, tasks
+from shunter.tasks.decision import Decision
+from shunter.tasks.money import Nanos
+from shunter.tasks.outcome import Failure, Verdict
+from shunter.tasks.request import Request
+from shunter.tasks.states import CLASSIFY, State, Ticket, model_queue
+from shunter.tasks.text import Json
+
+# Whoever queues a task publishes it straight after the commit. The dispatcher steps in after this long.
+_GRACE_S = 1.0
+
+_next_epoch = tasks.update().values(epoch=tasks.c.epoch + 1)
+_guarded = _next_epoch.where(tasks.c.id == sa.bindparam("task"), tasks.c.epoch == sa.bindparam("held"))
+_wait = _guarded.values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double), sends=0)
+_end = _guarded.values(due_at=None, finished_at=Now())
+_claim = _wait.where(tasks.c.state == State.QUEUED, tasks.c.queue == sa.bindparam("own")).values(state=State.RUNNING)
+
+_load = (
+    sa.select(
+        *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "signature"],
+        *tasks.c["error_code", "error"],
+        *requests.c["request", "expected"],
+        batches.c.quality,
+        sa.select(total(calls.c.cost)).where(calls.c.task_id == tasks.c.id).scalar_subquery().label("spent"),
+    )
+    .select_from(tasks.join(requests).outerjoin(batches))
+    .where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
+)
+_load_unrouted = _load.where(tasks.c.state == State.QUEUED, tasks.c.queue == CLASSIFY)
+_lock = (
+    sa.select(tasks.c.id, tasks.c.epoch)
+    .where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
+    .order_by(tasks.c.id)
+    .with_for_update(key_share=True)
+)
+
+
+@dataclass(frozen=True, slots=True)
+class NewTask:
+    request: Json
+    expected: Json = None
+    key: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A task as a worker needs it."""
+
+    ticket: Ticket
+    request: Request
+    expected: Json
+    quality: float | None
+    spent: Nanos
+    attempts: int
+    failed_models: tuple[str, ...]
+    last_failure: Failure | None
+    reference: str
+    category: str
+    signature: bytes
+
+
+def create(connection: sa.Connection, new: Sequence[NewTask], batch: int | None = None) -> list[int]:
+    """→ pending. The ids rise in the order given, which is the order of a conversation's turns."""
+    if not new:
+        return []
+    insert = tasks.insert().values(
+        batch_id=batch, state=State.PENDING, epoch=0, queue=CLASSIFY, sends=0, attempts=0, created_at=Now()
+    )
+    # Files are often sorted. A rank from the key makes the early tasks a fair sample of the whole batch.
+    rows = [
+        {
+            "key": task.key,
+            "rank": int((task.key or "0")[:7], 16),
+            "conversation": task.request.get("conversation"),
+        }
+        for task in new
+    ]
+    ids = list(connection.scalars(insert.returning(tasks.c.id, sort_by_parameter_order=True), rows))
+    connection.execute(
+        requests.insert(),
+        [{"task_id": n, "request": task.request, "expected": task.expected} for n, task in zip(ids, new, strict=True)],
+    )
+    return ids
+
+
+def unrouted(connection: sa.Connection, tickets: Sequence[Ticket]) -> list[Task]:
+    """Routing is quick and costs nothing, so it takes no lease: `route` settles any race."""
+    rows = connection.execute(_load_unrouted, {"ids": [ticket.task for ticket in tickets]})
+    return [_task(row) for row in rows if (row.id, row.epoch) in tickets]
+
+
+def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure]) -> list[tuple[str, Ticket]]:
+    """queued on `classify` → queued on a model's queue, or failed. Returns what must be published."""
+    held = [Ticket(*row) for row in connection.execute(_lock, {"ids": [ticket.task for ticket in verdicts]})]
+    routed: dict[Ticket, Decision] = {}
+    for ticket in held:
+        match verdicts.get(ticket):
+            case Decision() as decision:
+                routed[ticket] = decision
+            case Failure() as failure:
+                fail(connection, ticket, failure)
+    if not routed:
+        return []
+    changes = [
+        _guard(ticket)
+        | {
+            "seconds": _GRACE_S,
+            "queue": model_queue(decision.model),
+            "model": decision.model,
+            "reason": decision.reason,
+            "reference": decision.reference,
+            "category": decision.features.category,
+            "signature": decision.signature,
+        }
+        for ticket, decision in routed.items()
+    ]
+    connection.execute(_wait, changes)
+    records = [{"task_id": ticket.task, "decision": decision.to_json()} for ticket, decision in routed.items()]
+    connection.execute(decisions.insert().values(created_at=Now()), records)
+    return [(model_queue(decision.model), Ticket(task, epoch + 1)) for (task, epoch), decision in routed.items()]
+
+
+def claim(connection: sa.Connection, ticket: Ticket, queue: str, lease_s: float) -> Task | None:
+    """queued → running, under a lease. The task that is returned holds the new epoch."""
+    if not connection.execute(_claim, _guard(ticket) | {"own": queue, "seconds": lease_s}).rowcount:
+        return None
+    return _task(connection.execute(_load, {"ids": [ticket.task]}).one())
+
+
+def renew(connection: sa.Connection, tickets: Sequence[Ticket], lease_s: float) -> None:
+    """The heartbeat. It changes no state, and so keeps the epoch."""
+    ids = [ticket.task for ticket in tickets]
+    rows = connection.execute(_lock.with_for_update(key_share=True, skip_locked=True), {"ids": ids})
+    held = [ticket.task for ticket in set(tickets) & {Ticket(*row) for row in rows}]
+    connection.execute(tasks.update().where(tasks.c.id.in_(held)).values(due_at=Now() + lease_s))
+
+
+def succeed(
+    connection: sa.Connection, ticket: Ticket, verdict: Verdict, score: float | None, reference_cost: Nanos
+) -> bool:
+    """running → succeeded."""
+    changes = {"state": State.SUCCEEDED, "score": score, "reference_cost": reference_cost}
+    return _apply(connection, _end, ticket, changes | _what_happened(None, verdict))
+
+
+def postpone(connection: sa.Connection, ticket: Ticket, seconds: float, attempts: int) -> bool:
+    """running → scheduled, to try the same model again."""
+    return _apply(connection, _wait, ticket, {"state": State.SCHEDULED, "seconds": seconds, "attempts": attempts})
+
+
+def reroute(
+    connection: sa.Connection,
+    ticket: Ticket,
+    failed_models: Sequence[str],
+    failure: Failure,
+    verdict: Verdict | None,
+) -> bool:
+    """running → queued on `classify`, for another model."""
+    changes = {
+        "state": State.QUEUED,
+        "queue": CLASSIFY,
+        "seconds": 0,
+        "attempts": 0,
+        "failed_models": failed_models,
+    }
+    return _apply(connection, _wait, ticket, changes | _what_happened(failure, verdict))
+
+
+def fail(connection: sa.Connection, ticket: Ticket, failure: Failure, verdict: Verdict | None = None) -> bool:
+    """queued or running → failed."""
+    return _apply(connection, _end, ticket, {"state": State.FAILED} | _what_happened(failure, verdict))
+
+
+def _apply(connection: sa.Connection, statement: sa.Update, ticket: Ticket, changes: dict[str, Any]) -> bool:
+    return bool(connection.execute(statement, _guard(ticket) | changes).rowcount)
+
+
+def _guard(ticket: Ticket) -> dict[str, Any]:
+    return {"task": ticket.task, "held": ticket.epoch}
+
+
+def _what_happened(failure: Failure | None, verdict: Verdict | None) -> dict[str, Any]:
+    """Without a verdict an earlier reply stays, since it was paid for."""
+    changes = {"error_code": failure and failure.code, "error": failure and failure.message}
+    return changes | ({"ending": verdict.ending, "reply": verdict.reply.to_json()} if verdict else {})
+
+
+def _task(row: Row) -> Task:
+    return Task(
+        ticket=Ticket(row.id, row.epoch),
+        request=Request.from_json(row.request),
+        expected=row.expected,
+        quality=row.quality,
+        spent=row.spent,
+        attempts=row.attempts,
+        failed_models=tuple(row.failed_models or ()),
+        last_failure=Failure(row.error_code, row.error) if row.error_code else None,
+        reference=row.reference or "",
+        category=row.category or "",
+        signature=row.signature or b"",
+    )

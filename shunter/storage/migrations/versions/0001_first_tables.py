@@ -1,0 +1,182 @@
+"""The first tables."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _where(condition: str) -> dict[str, Any]:
+    return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
+
+
+def upgrade() -> None:
+    op.create_table(
+        "batches",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("fingerprint", sa.Text(), nullable=False),
+        sa.Column("source", sa.Text(), nullable=False),
+        sa.Column("layout", sa.Text(), nullable=False),
+        sa.Column("total", sa.Integer(), nullable=False),
+        sa.Column("loaded", sa.Integer(), nullable=False),
+        sa.Column("skipped", sa.Integer(), nullable=False),
+        sa.Column("quality", sa.Double()),
+        sa.Column("submitted", sa.Boolean(), nullable=False),
+        sa.Column("attended_until", sa.Double(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("finished_at", sa.Double()),
+        sa.PrimaryKeyConstraint("id", name="batches_pk"),
+        sa.UniqueConstraint("fingerprint", name="batches_fingerprint_unique"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "leases",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("holder", sa.Text(), nullable=False),
+        sa.Column("until", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name="leases_pk"),
+    )
+    op.create_table(
+        "snapshots",
+        sa.Column("version", ID, autoincrement=False, nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("version", name="snapshots_pk"),
+    )
+    op.create_table(
+        "tasks",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("key", sa.Text()),
+        sa.Column("batch_id", ID),
+        sa.Column("rank", sa.Integer(), nullable=False),
+        sa.Column("conversation", sa.Text()),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("epoch", sa.Integer(), nullable=False),
+        sa.Column("queue", sa.Text(), nullable=False),
+        sa.Column("due_at", sa.Double()),
+        sa.Column("sends", sa.Integer(), nullable=False),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("failed_models", sa.Text()),
+        sa.Column("model", sa.Text()),
+        sa.Column("reason", sa.Text()),
+        sa.Column("reference", sa.Text()),
+        sa.Column("category", sa.Text()),
+        sa.Column("signature", sa.LargeBinary()),
+        sa.Column("ending", sa.Text()),
+        sa.Column("reply", sa.Text()),
+        sa.Column("error_code", sa.Text()),
+        sa.Column("error", sa.Text()),
+        sa.Column("score", sa.Double()),
+        sa.Column("reference_cost", sa.BigInteger()),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("finished_at", sa.Double()),
+        sa.CheckConstraint(
+            "(state IN ('queued', 'running', 'scheduled')) = (due_at IS NOT NULL)",
+            name="tasks_live_ones_are_due",
+        ),
+        sa.CheckConstraint("state <> 'succeeded' OR reply IS NOT NULL", name="tasks_success_has_reply"),
+        sa.CheckConstraint(
+            "state IN ('pending', 'queued', 'running', 'scheduled', 'succeeded', 'failed', 'cancelled', 'expired')",
+            name="tasks_known_state",
+        ),
+        sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="tasks_batch_id_fk"),
+        sa.PrimaryKeyConstraint("id", name="tasks_pk"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("tasks_by_key", "tasks", ["key"])
+    op.create_index("tasks_live", "tasks", ["due_at"], **_where("state IN ('queued', 'running', 'scheduled')"))
+    op.create_index(
+        "tasks_one_live_turn",
+        "tasks",
+        ["conversation"],
+        unique=True,
+        **_where("state IN ('queued', 'running', 'scheduled') AND conversation IS NOT NULL"),
+    )
+    op.create_index("tasks_pending", "tasks", ["batch_id", "rank"], **_where("state IN ('pending')"))
+    op.create_index(
+        "tasks_pending_turns",
+        "tasks",
+        ["conversation", "id"],
+        **_where("state IN ('pending') AND conversation IS NOT NULL"),
+    )
+    op.create_table(
+        "batch_rows",
+        sa.Column("batch_id", ID, nullable=False),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("task_id", ID, nullable=False),
+        sa.Column("custom_id", sa.Text(), nullable=False),
+        sa.Column("fields", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="batch_rows_batch_id_fk"),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="batch_rows_task_id_fk"),
+        sa.PrimaryKeyConstraint("batch_id", "position", name="batch_rows_pk"),
+    )
+    op.create_table(
+        "calls",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("task_id", ID, nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("ending", sa.Text(), nullable=False),
+        sa.Column("reserved", sa.BigInteger(), nullable=False),
+        sa.Column("cost", sa.BigInteger(), nullable=False),
+        sa.Column("usage", sa.Text()),
+        sa.Column("adjustments", sa.Text()),
+        sa.Column("error", sa.Text()),
+        sa.Column("latency_s", sa.Double()),
+        sa.Column("started_at", sa.Double(), nullable=False),
+        sa.Column("settled_at", sa.Double()),
+        sa.CheckConstraint("reserved >= 0 AND cost >= 0", name="calls_cost_is_not_negative"),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="calls_task_id_fk"),
+        sa.PrimaryKeyConstraint("id", name="calls_pk"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("calls_by_task", "calls", ["task_id"])
+    op.create_table(
+        "decisions",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("task_id", ID, nullable=False),
+        sa.Column("decision", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="decisions_task_id_fk"),
+        sa.PrimaryKeyConstraint("id", name="decisions_pk"),
+    )
+    op.create_index("decisions_by_task", "decisions", ["task_id"])
+    op.create_table(
+        "messages",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("conversation", sa.Text(), nullable=False),
+        sa.Column("task_id", ID, nullable=False),
+        sa.Column("message", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="messages_task_id_fk"),
+        sa.PrimaryKeyConstraint("id", name="messages_pk"),
+    )
+    op.create_index("messages_by_conversation", "messages", ["conversation", "id"])
+    op.create_table(
+        "outcomes",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("task_id", ID, nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("category", sa.Text(), nullable=False),
+        sa.Column("signature", sa.LargeBinary(), nullable=False),
+        sa.Column("succeeded", sa.Boolean()),
+        sa.Column("latency_s", sa.Double()),
+        sa.Column("output_tokens", sa.Integer()),
+        sa.Column("score", sa.Double()),
+        sa.Column("previous_score", sa.Double()),
+        sa.Column("consumed_by", sa.BigInteger()),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="outcomes_task_id_fk"),
+        sa.PrimaryKeyConstraint("id", name="outcomes_pk"),
+    )
+    op.create_index("outcomes_unconsumed", "outcomes", ["id"], **_where("consumed_by IS NULL"))
+    op.create_table(
+        "requests",
+        sa.Column("task_id", ID, autoincrement=False, nullable=False),
+        sa.Column("request", sa.Text(), nullable=False),
+        sa.Column("expected", sa.Text()),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="requests_task_id_fk"),
+        sa.PrimaryKeyConstraint("task_id", name="requests_pk"),
+    )

@@ -1,0 +1,107 @@
+"""Reading batches back: progress and receipts."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from shunter.storage.dispatch import is_active
+from shunter.storage.sql import Row, Select, total
+from shunter.storage.tables import batch_rows, batches, calls, tasks
+from shunter.tasks.errors import NotFoundError
+from shunter.tasks.files.layout import Layout
+from shunter.tasks.ids import batch_id
+from shunter.tasks.money import to_usd
+from shunter.tasks.outcome import Ending
+from shunter.tasks.result import FailureGroup, Progress, Quality, Receipt
+from shunter.tasks.states import UNFINISHED, State
+
+
+def latest(connection: sa.Connection, count: int) -> Sequence[int]:
+    return connection.scalars(sa.select(batches.c.id).order_by(batches.c.id.desc()).limit(count)).all()
+
+
+def is_finished(connection: sa.Connection, batch: int) -> bool:
+    return _batch(connection, batch).finished_at is not None
+
+
+def layout(connection: sa.Connection, batch: int) -> Layout:
+    return Layout(**_batch(connection, batch).layout)
+
+
+def progress(connection: sa.Connection, batch: int) -> Progress:
+    row = _batch(connection, batch)
+    counts: dict[str, int] = dict(connection.execute(_over(batch, tasks.c.state, sa.func.count()).group_by(tasks.c.state)).all())
+    succeeded, running = counts.get(State.SUCCEEDED, 0), counts.get(State.RUNNING, 0)
+    done = sum(count for state, count in counts.items() if state not in UNFINISHED)
+    state: Literal["loading", "running", "paused", "finished"] = "running" if row.active else "paused"
+    if done == row.total:
+        state = "finished"
+    elif row.loaded < row.total:
+        state = "loading"
+    return Progress(
+        batch=batch_id(batch),
+        source=row.source,
+        state=state,
+        total=row.total,
+        succeeded=succeeded,
+        failed=done - succeeded,
+        running=running,
+        waiting=row.total - done - running,
+        cost_usd=to_usd(_cost(connection, batch)),
+    )
+
+
+def receipt(connection: sa.Connection, batch: int) -> Receipt:
+    now = progress(connection, batch)
+    succeeded = tasks.c.state == State.SUCCEEDED
+    reference_cost, cut_off, scored, mean_score = connection.execute(
+        _over(
+            batch,
+            total(tasks.c.reference_cost),
+            sa.func.count().filter(tasks.c.ending == Ending.CUT_OFF),
+            sa.func.count(tasks.c.score),
+            sa.func.avg(tasks.c.score),
+        ).where(succeeded)
+    ).one()
+    most_first = sa.func.count().desc()
+    models = _over(batch, tasks.c.model, sa.func.count()).where(succeeded).group_by(tasks.c.model)
+    failures = (
+        _over(batch, tasks.c.error_code, sa.func.count(), sa.func.min(tasks.c.error))
+        .where(tasks.c.state == State.FAILED)
+        .group_by(tasks.c.error_code)
+    )
+    return Receipt(
+        batch=now.batch,
+        state=now.state,
+        total=now.total,
+        succeeded=now.succeeded,
+        failed=now.failed,
+        cut_off=cut_off,
+        skipped=_batch(connection, batch).skipped,
+        cost_usd=now.cost_usd,
+        unconfirmed_cost_usd=to_usd(_cost(connection, batch, calls.c.ending == Ending.UNKNOWN)),
+        reference_cost_usd=to_usd(reference_cost),
+        quality=Quality(),
+        scored=scored,
+        mean_score=mean_score,
+        models=dict(connection.execute(models.order_by(most_first, tasks.c.model)).all()),
+        failures=tuple(FailureGroup(*row) for row in connection.execute(failures.order_by(most_first))),
+    )
+
+
+def _batch(connection: sa.Connection, batch: int) -> Row:
+    row = connection.execute(sa.select(batches, is_active.label("active")).where(batches.c.id == batch)).first()
+    if row is None:
+        raise NotFoundError(f"There is no {batch_id(batch)}; 'shunter status' lists the batches.")
+    return row
+
+
+def _over(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
+    return sa.select(*columns).select_from(batch_rows.join(tasks)).where(batch_rows.c.batch_id == batch)
+
+
+def _cost(connection: sa.Connection, batch: int, *conditions: sa.ColumnElement[bool]) -> int:
+    own = batch_rows.join(calls, calls.c.task_id == batch_rows.c.task_id)
+    query = sa.select(total(calls.c.cost)).select_from(own).where(batch_rows.c.batch_id == batch, *conditions)
+    return connection.execute(query).scalar_one()

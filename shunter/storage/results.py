@@ -1,0 +1,91 @@
+"""Reading tasks back: results, and the story of one task."""
+
+from collections.abc import Iterator
+
+import sqlalchemy as sa
+
+from shunter.storage.database import Database
+from shunter.storage.sql import Row, total
+from shunter.storage.tables import batch_rows, calls, decisions, tasks
+from shunter.tasks.decision import Decision
+from shunter.tasks.errors import NotFoundError
+from shunter.tasks.ids import task_id
+from shunter.tasks.money import Usage, to_usd
+from shunter.tasks.outcome import Ending, Failure, Reply
+from shunter.tasks.result import Call, Result, RowResult, Story
+from shunter.tasks.states import State
+
+_PAGE = 500
+
+_results = sa.select(
+    *tasks.c["id", "state", "model", "reason", "reply", "error_code", "error", "finished_at"],
+    sa.select(total(calls.c.cost)).where(calls.c.task_id == tasks.c.id).scalar_subquery().label("cost"),
+)
+
+
+def result(connection: sa.Connection, task: int) -> Result:
+    row = connection.execute(_results.where(tasks.c.id == task)).first()
+    if row is None:
+        raise NotFoundError(f"There is no {task_id(task)}.")
+    return _result(row)
+
+
+def rows(database: Database, batch: int) -> Iterator[RowResult]:
+    """In input order, a page at a time, so that a slow reader holds no transaction open."""
+    query = (
+        _results.add_columns(*batch_rows.c["position", "custom_id", "fields"])
+        .select_from(batch_rows.join(tasks))
+        .where(batch_rows.c.batch_id == batch, batch_rows.c.position > sa.bindparam("after"))
+        .order_by(batch_rows.c.position)
+        .limit(_PAGE)
+    )
+    after = -1
+    while True:
+        with database.read() as connection:
+            page = connection.execute(query, {"after": after}).all()
+        if not page:
+            return
+        yield from (RowResult(row.custom_id, row.fields, _result(row)) for row in page)
+        after = page[-1].position
+
+
+def story(connection: sa.Connection, task: int) -> Story:
+    made = sa.select(decisions.c.decision).where(decisions.c.task_id == task).order_by(decisions.c.id)
+    return Story(
+        result=result(connection, task),
+        score=connection.scalar(sa.select(tasks.c.score).where(tasks.c.id == task)),
+        decisions=tuple(map(Decision.from_json, connection.scalars(made))),
+        calls=tuple(
+            map(
+                _call,
+                connection.execute(sa.select(calls).where(calls.c.task_id == task).order_by(calls.c.id)),
+            )
+        ),
+    )
+
+
+def _result(row: Row) -> Result:
+    state = State(row.state)
+    return Result(
+        task=task_id(row.id),
+        state=state,
+        model=row.model,
+        cost_usd=to_usd(row.cost),
+        reason=row.reason,
+        reply=row.reply and Reply.from_json(row.reply),
+        error=Failure(row.error_code, row.error) if row.error_code and row.finished_at else None,
+        finished_at=row.finished_at,
+    )
+
+
+def _call(row: Row) -> Call:
+    return Call(
+        model=row.model,
+        ending=Ending(row.ending),
+        cost_usd=to_usd(row.cost),
+        reserved_usd=to_usd(row.reserved),
+        usage=row.usage and Usage(**row.usage),
+        latency_s=row.latency_s,
+        adjustments=tuple(row.adjustments or ()),
+        error=row.error and Failure(**row.error),
+    )

@@ -1,0 +1,186 @@
+"""The schema. A change here needs a migration, and a test holds the two equal."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Column, ForeignKey, Index, Table
+
+from shunter.storage.sql import Id, JsonText, one_of
+from shunter.tasks.states import LIVE, UNFINISHED, State
+
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "%(table_name)s_pk",
+        "fk": "%(table_name)s_%(column_0_name)s_fk",
+        "uq": "%(table_name)s_%(column_0_name)s_unique",
+    }
+)
+
+
+def _where(condition: sa.ColumnElement[bool]) -> dict[str, Any]:
+    return {"sqlite_where": condition, "postgresql_where": condition}
+
+
+def _task() -> Column[int]:
+    return Column("task_id", Id, ForeignKey("tasks.id"), nullable=False)
+
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("fingerprint", sa.Text, nullable=False, unique=True),
+    Column("source", JsonText, nullable=False),
+    Column("layout", JsonText, nullable=False),
+    Column("total", sa.Integer, nullable=False),
+    Column("loaded", sa.Integer, nullable=False),
+    Column("skipped", sa.Integer, nullable=False),
+    Column("quality", sa.Double),
+    # A submitted batch runs wherever there are workers. One that `run` made goes on only while attended.
+    Column("submitted", sa.Boolean, nullable=False),
+    Column("attended_until", sa.Double, nullable=False),
+    Column("created_at", sa.Double, nullable=False),
+    Column("finished_at", sa.Double),
+    sqlite_autoincrement=True,
+)
+
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("key", sa.Text),
+    # The batch through whose window the task goes. Rows of other batches may point at it too.
+    Column("batch_id", Id, ForeignKey("batches.id")),
+    Column("rank", sa.Integer, nullable=False),
+    Column("conversation", JsonText),
+    Column("state", sa.Text, nullable=False),
+    Column("epoch", sa.Integer, nullable=False),
+    Column("queue", sa.Text, nullable=False),
+    # When the dispatcher steps in: to send a queued task, take back a running one or wake a scheduled one.
+    Column("due_at", sa.Double),
+    Column("sends", sa.Integer, nullable=False),
+    Column("attempts", sa.Integer, nullable=False),
+    Column("failed_models", JsonText),
+    Column("model", sa.Text),
+    Column("reason", JsonText),
+    Column("reference", sa.Text),
+    Column("category", sa.Text),
+    Column("signature", sa.LargeBinary),
+    Column("ending", sa.Text),
+    Column("reply", JsonText),
+    Column("error_code", sa.Text),
+    Column("error", JsonText),
+    Column("score", sa.Double),
+    Column("reference_cost", sa.BigInteger),
+    Column("created_at", sa.Double, nullable=False),
+    Column("finished_at", sa.Double),
+    sa.CheckConstraint(one_of(sa.column("state"), *State), name="tasks_known_state"),
+    sa.CheckConstraint(
+        "(state IN ('queued', 'running', 'scheduled')) = (due_at IS NOT NULL)", name="tasks_live_ones_are_due"
+    ),
+    sa.CheckConstraint("state <> 'succeeded' OR reply IS NOT NULL", name="tasks_success_has_reply"),
+    sqlite_autoincrement=True,
+)
+
+is_pending = one_of(tasks.c.state, State.PENDING)
+is_live = one_of(tasks.c.state, *LIVE)
+is_unfinished = one_of(tasks.c.state, *UNFINISHED)
+is_turn = tasks.c.conversation.is_not(None)
+
+Index("tasks_by_key", tasks.c.key)
+Index("tasks_pending", tasks.c.batch_id, tasks.c.rank, **_where(is_pending))
+Index("tasks_live", tasks.c.due_at, **_where(is_live))
+Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live & is_turn))
+Index("tasks_pending_turns", tasks.c.conversation, tasks.c.id, **_where(is_pending & is_turn))
+
+# Apart from `tasks`, so that a change of state does not write a long prompt again.
+requests = Table(
+    "requests",
+    metadata,
+    Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
+    Column("request", JsonText, nullable=False),
+    Column("expected", JsonText),
+)
+
+batch_rows = Table(
+    "batch_rows",
+    metadata,
+    Column("batch_id", Id, ForeignKey("batches.id"), primary_key=True),
+    Column("position", sa.Integer, primary_key=True),
+    _task(),
+    Column("custom_id", JsonText, nullable=False),
+    Column("fields", JsonText, nullable=False),
+)
+
+decisions = Table(
+    "decisions",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _task(),
+    Column("decision", JsonText, nullable=False),
+    Column("created_at", sa.Double, nullable=False),
+    Index("decisions_by_task", "task_id"),
+)
+
+calls = Table(
+    "calls",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _task(),
+    Column("model", sa.Text, nullable=False),
+    Column("ending", sa.Text, nullable=False),
+    Column("reserved", sa.BigInteger, nullable=False),
+    Column("cost", sa.BigInteger, nullable=False),
+    Column("usage", JsonText),
+    Column("adjustments", JsonText),
+    Column("error", JsonText),
+    Column("latency_s", sa.Double),
+    Column("started_at", sa.Double, nullable=False),
+    Column("settled_at", sa.Double),
+    sa.CheckConstraint("reserved >= 0 AND cost >= 0", name="calls_cost_is_not_negative"),
+    Index("calls_by_task", "task_id"),
+    sqlite_autoincrement=True,
+)
+
+messages = Table(
+    "messages",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("conversation", JsonText, nullable=False),
+    _task(),
+    Column("message", JsonText, nullable=False),
+    Index("messages_by_conversation", "conversation", "id"),
+)
+
+outcomes = Table(
+    "outcomes",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _task(),
+    Column("model", sa.Text, nullable=False),
+    Column("category", sa.Text, nullable=False),
+    Column("signature", sa.LargeBinary, nullable=False),
+    Column("succeeded", sa.Boolean),
+    Column("latency_s", sa.Double),
+    Column("output_tokens", sa.Integer),
+    Column("score", sa.Double),
+    Column("previous_score", sa.Double),
+    Column("consumed_by", sa.BigInteger),
+)
+Index("outcomes_unconsumed", outcomes.c.id, **_where(outcomes.c.consumed_by.is_(None)))
+
+snapshots = Table(
+    "snapshots",
+    metadata,
+    Column("version", Id, primary_key=True, autoincrement=False),
+    Column("data", sa.LargeBinary, nullable=False),
+    Column("created_at", sa.Double, nullable=False),
+)
+
+leases = Table(
+    "leases",
+    metadata,
+    Column("name", sa.Text, primary_key=True),
+    Column("holder", sa.Text, nullable=False),
+    Column("until", sa.Double, nullable=False),
+)

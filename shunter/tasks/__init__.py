@@ -1,0 +1,1 @@
+"""What a task is, and how batches of them are read and written."""

@@ -1,0 +1,37 @@
+"""Errors whose message is meant for the user: the cause, the place and, if known, the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShunterError(Exception):
+    """The base of every error that Shunter raises on purpose."""
+
+
+class ConfigError(ShunterError):
+    """The configuration or the environment cannot be used."""
+
+
+class InputError(ShunterError):
+    """A file, a row or an argument cannot be used."""
+
+
+class NotFoundError(ShunterError):
+    """No task or batch has the given id."""
+
+
+class UnavailableError(ShunterError):
+    """The database, the broker or a model's server cannot be reached."""
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """A user's value, short and with control characters escaped, for use in a message."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[:limit]}…"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A bracketed hint at the nearest known word, or at all of them."""
+    words = list(known)
+    near = difflib.get_close_matches(word.casefold(), words, n=1)
+    return f"(did you mean {near[0]!r}?)" if near else f"(known: {', '.join(words)})"

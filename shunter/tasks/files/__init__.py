@@ -1,0 +1,1 @@
+"""Batch files, as people really save them."""

@@ -1,0 +1,146 @@
+"""Checks a whole file before anything is spent, and holds its rows on disk until they are stored.
+
+The rows wait in a scratch database, so that a file of any size takes little memory.
+"""
+
+import contextlib
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.files.encodings import WESTERN
+from shunter.tasks.files.layout import Layout, LayoutBuilder
+from shunter.tasks.files.options import BatchOptions, make_job
+from shunter.tasks.files.rows import Row, Rows
+from shunter.tasks.files.source import FileOrRows, open_source, origin_of
+from shunter.tasks.job import Job
+from shunter.tasks.limits import TOO_LONG
+from shunter.tasks.model import Model
+from shunter.tasks.text import Json, counted, digest
+
+_PROBLEMS_SHOWN = 10
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedRow:
+    position: int
+    id: str
+    key: str
+    """Equal for two rows when the reply to one serves the other."""
+    request: Json
+    expected: Json
+    fields: Json
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedFile:
+    source: str
+    fingerprint: str
+    """Equal for two files that make the same batch."""
+    total: int
+    skipped: int
+    layout: Layout
+    models: frozenset[str]
+    """The models that the rows can reach."""
+    warnings: tuple[str, ...]
+    scratch: sqlite3.Connection
+
+    def rows(self, start: int, count: int) -> list[CheckedRow]:
+        query = "SELECT position, data FROM rows WHERE position >= ? ORDER BY position LIMIT ?"
+        found = self.scratch.execute(query, (start, count))
+        return [CheckedRow(position, *json.loads(data)) for position, data in found]
+
+
+@contextlib.contextmanager
+def check_file(file: FileOrRows, models: Mapping[str, Model], options: BatchOptions) -> Iterator[CheckedFile]:
+    job = make_job(models, options)
+    encoding, skip_invalid = options.get("encoding"), options.get("skip_invalid")
+    # An empty name gives a database on disk that the system removes even after a crash.
+    with contextlib.closing(sqlite3.connect("")) as scratch:
+        origin = origin_of(file)
+        intake = _Intake(scratch, job, origin, options.get("scope"))
+        problems: list[str] = []
+        bad = 0
+        with open_source(file, encoding) as source:
+            rows = Rows(source, options.get("template"))
+            for record in rows.records():
+                try:
+                    intake.add(rows.read(record, job), record.place)
+                except InputError as error:
+                    bad += 1
+                    if bad <= _PROBLEMS_SHOWN:
+                        problems.append(f"{source.name}, {record.place}: {error}")
+                    if record.problem == TOO_LONG and not skip_invalid:
+                        break
+        if bad > len(problems):
+            problems.append(f"{source.name}: {counted(bad - len(problems), 'more bad row')}")
+        if bad and not (skip_invalid and intake.total):
+            advice = " Fix the file, or give --skip-invalid to run the other rows." if intake.total else ""
+            raise InputError("\n".join([*problems, f"Nothing was run.{advice}"]))
+        if not intake.total:
+            raise InputError(f"{source.name} has no rows.")
+
+        warnings = [f"Skipped {problem}" for problem in problems]
+        if source.encoding == WESTERN and not encoding:
+            warnings.append(f"{source.name} is not UTF-8, and was read as Windows-1252 (see --encoding).")
+        for stray in rows.template.strays() if rows.template else ():
+            warnings.append(f"{{{stray}}} in the template names no column, so it stays as text.")
+        yield CheckedFile(
+            source=origin,
+            fingerprint=intake.fingerprint.hexdigest()[:32],
+            total=intake.total,
+            skipped=bad,
+            layout=intake.layout.build(),
+            models=frozenset(intake.models),
+            warnings=tuple(warnings),
+            scratch=scratch,
+        )
+
+
+class _Intake:
+    def __init__(self, scratch: sqlite3.Connection, job: Job, origin: str, scope: str | None) -> None:
+        self._scratch, self._job, self._origin, self._scope = scratch, job, origin, scope
+        self.total = 0
+        self.fingerprint = hashlib.sha256()
+        self.layout = LayoutBuilder()
+        self.models: set[str] = set()
+        scratch.executescript(
+            "PRAGMA journal_mode = OFF;"
+            "CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT UNIQUE, place TEXT, data TEXT);"
+            "CREATE TABLE chains (name TEXT PRIMARY KEY, key TEXT) WITHOUT ROWID;"
+        )
+
+    def add(self, row: Row, place: str) -> None:
+        row_id = json.dumps(row.id)
+        if first := self._scratch.execute("SELECT place FROM rows WHERE id = ?", (row_id,)).fetchone():
+            raise InputError(f"the id {quoted(row.id)} is already used on {first[0]}")
+        request = row.request.to_json()
+        data = json.dumps([row.id, self._key(row, request), request, row.expected, row.fields])
+        self._scratch.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", (self.total, row_id, place, data))
+        self.total += 1
+        self.fingerprint.update(data.encode())
+        self.layout.add(row)
+        if row.request.model:
+            self.models.add(row.request.model)
+        else:
+            self.models.update(self._job.models.keys() - row.request.constraints.exclude_models)
+
+    def _key(self, row: Row, request: Json) -> str:
+        """A row's key comes from its request and not from its place, so rows may move or be renamed.
+
+        Rows that belong together are chained, each key taking in the one before. The second copy of a
+        request thus gets its own reply, and a changed turn changes all later turns of its conversation.
+        """
+        model = self._job.models.get(row.request.model or "")
+        key = digest(request, self._scope, model and [model.provider, model.upstream, dict(model.extra_body)])
+        chain = key
+        if row.request.conversation:
+            # "Go on" in another file is a new turn, not a repeat.
+            chain, key = digest(row.request.conversation), digest(key, self._origin)
+        if before := self._scratch.execute("SELECT key FROM chains WHERE name = ?", (chain,)).fetchone():
+            key = digest(key, before[0])
+        self._scratch.execute("REPLACE INTO chains VALUES (?, ?)", (chain, key))
+        return key

@@ -1,0 +1,127 @@
+"""A job's options as a user gives them, turned into a `Job`."""
+
+import json
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypedDict
+
+from shunter.tasks import answers, parameters
+from shunter.tasks.errors import InputError, suggestion
+from shunter.tasks.files.rows import Rows, folded, is_empty
+from shunter.tasks.files.source import File, json_line, open_source, read_text
+from shunter.tasks.job import Job
+from shunter.tasks.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nesting
+from shunter.tasks.messages import Message, say
+from shunter.tasks.model import AUTO, Model, find_model
+from shunter.tasks.request import JsonFormat, Request
+from shunter.tasks.text import Json, as_text, fold
+
+_ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
+
+
+class BatchOptions(TypedDict, total=False):
+    """The options of `run` and `submit`. None is the same as absent."""
+
+    model: str | None
+    quality: float | None
+    template: str | None
+    system: str | None
+    schema: File | Mapping[str, Json] | None
+    labels: str | Sequence[str] | None
+    examples: File | None
+    max_tokens: int | None
+    skip_invalid: bool
+    encoding: str | None
+    scope: str | None
+
+
+def make_job(models: Mapping[str, Model], options: BatchOptions) -> Job:
+    _refuse_unknown(options, BatchOptions.__annotations__)
+    model, schema, labels = options.get("model"), options.get("schema"), options.get("labels")
+    examples, max_tokens = options.get("examples"), options.get("max_tokens")
+    if schema is not None and labels is not None:
+        raise InputError("Give labels or a schema, not both; a schema can hold the labels as an 'enum'.")
+    if model is not None and fold(model) != AUTO:
+        model = find_model(models, model).name
+    return Job(
+        models=models,
+        model=model,
+        system=options.get("system"),
+        format=None if schema is None else _format(schema),
+        labels=() if labels is None else _labels(labels),
+        examples=() if examples is None else _examples(examples, options.get("template"), models),
+        max_tokens=None if max_tokens is None else parameters.read("max_tokens", max_tokens),
+    )
+
+
+def single_task(models: Mapping[str, Model], prompt: str | None, fields: Mapping[str, Json]) -> tuple[Request, Json]:
+    """The request of a task outside any batch, and its expected answer."""
+    _refuse_unknown(fields, ("messages", "expected", "schema", "labels", *parameters.REQUEST))
+    own = dict(fields, prompt=prompt)
+    job = make_job(models, {"schema": own.pop("schema", None), "labels": own.pop("labels", None)})
+    check_nesting(own)
+    if len(json_line(own)) > MAX_ROW_CHARS:
+        raise InputError(TOO_LONG)
+    expected = own.pop("expected", None)
+    return job.request(own), expected
+
+
+def _refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise InputError(f"There is no option {name!r} {suggestion(name, known)}.")
+
+
+def _labels(given: str | Sequence[str]) -> tuple[str, ...]:
+    labels: tuple[str, ...] = parameters.read("labels", given)
+    if len(labels) < 2 or len({answers.normalised(label) for label in labels}) < len(labels):
+        raise InputError("Give at least two labels, which differ in more than letter case, as in yes,no.")
+    return labels
+
+
+def _format(schema: File | Mapping[str, Json]) -> JsonFormat:
+    where = "The schema" if isinstance(schema, Mapping) else os.fspath(schema)
+    text = json.dumps(dict(schema)) if isinstance(schema, Mapping) else read_text(schema)
+    try:
+        value = json.loads(text)
+        check_nesting(value)
+        if not isinstance(value, dict):
+            raise InputError("a JSON schema must be an object")
+        # OpenAI's docs show a schema inside one or two wrappers, and people save it with them.
+        wrapper = value.get("json_schema", value if "schema" in value and "type" not in value else None)
+        response_format = {"type": "json_schema", "json_schema": wrapper or {"schema": value}}
+        result: JsonFormat = parameters.read("response_format", response_format)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where}, line {error.lineno}: it is not valid JSON ({error.msg}).") from None
+    except RecursionError:
+        raise InputError(f"{where}: {TOO_DEEP}.") from None
+    except InputError as error:
+        raise InputError(f"{where}: {error}.") from None
+    return result
+
+
+def _examples(file: File, template: str | None, models: Mapping[str, Model]) -> tuple[Message, ...]:
+    """Each row becomes a turn of the user and the reply that the model should imitate."""
+    messages: list[Message] = []
+    with open_source(file) as source:
+        try:
+            rows = Rows(source, template)
+        except InputError as unfit:
+            try:
+                rows = Rows(source, None)  # Examples may hold finished prompts, whatever the job's rows do.
+            except InputError:
+                raise unfit from None
+        for record in rows.records():
+            try:
+                turns = rows.read(record, Job(models, model=AUTO)).request.messages
+                used = rows.template.used if rows.template else ()
+                fields = {name: value for name, value in folded(record.fields).items() if name not in used}
+                answer = next((fields[name] for name in _ANSWER_COLUMNS if not is_empty(fields.get(name))), None)
+                if answer is None and turns[-1].role != "assistant":
+                    raise InputError("an example needs its answer under 'expected'")
+            except InputError as error:
+                raise InputError(f"{source.name}, {record.place}: {error}.") from None
+            messages += turns if turns[-1].role == "assistant" else (*turns, say("assistant", as_text(answer)))
+    if not messages:
+        raise InputError(f"{source.name} has no examples.")
+    return tuple(messages)

@@ -1,0 +1,67 @@
+"""Results as lines of OpenAI's batch output."""
+
+import json
+import re
+
+from shunter.tasks.files.rows import IDS, PROMPTS
+from shunter.tasks.outcome import Failure, Reply
+from shunter.tasks.result import Result, RowResult
+from shunter.tasks.text import Json, fold
+
+# Lone surrogates cannot be written as UTF-8, and many readers split lines at the other three.
+_ESCAPED = re.compile("[\ud800-\udfff\x85\u2028\u2029]")
+
+
+def failure_of(result: Result) -> Failure | None:
+    if not result.finished:
+        return Failure("not_finished", f"The task is still {result.state}.")
+    return result.error
+
+
+def result_line(row: RowResult) -> bytes:
+    result = row.result
+    failure = failure_of(result)
+    extra: dict[str, Json] = {
+        "task": result.task,
+        "model": result.model,
+        "cost_usd": result.cost_usd,
+        "reason": result.reason,
+    }
+    if own := {name: value for name, value in row.fields.items() if fold(name) not in (*IDS, *PROMPTS)}:
+        extra["input"] = own
+    if failure and result.reply and result.reply.text:
+        extra["rejected_reply"] = result.reply.text
+    line = {
+        "id": f"batch_req_{result.task}",
+        "custom_id": row.id,
+        "response": _response(result, result.reply) if result.reply and not failure else None,
+        "error": failure and {"code": failure.code, "message": failure.message},
+        "shunter": extra,
+    }
+    text = json.dumps(line, ensure_ascii=False)
+    return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
+
+
+def _response(result: Result, reply: Reply) -> Json:
+    usage = reply.usage
+    choice = {
+        "index": 0,
+        "message": {"role": "assistant", "content": reply.text, "refusal": None},
+        "logprobs": reply.logprobs,
+        "finish_reason": reply.finish,
+    }
+    body = {
+        "id": f"chatcmpl-{result.task}",
+        "object": "chat.completion",
+        "created": int(result.finished_at or 0),
+        "model": reply.upstream,
+        "choices": [choice],
+        "usage": {
+            "prompt_tokens": usage.input,
+            "completion_tokens": usage.output,
+            "total_tokens": usage.input + usage.output,
+            "prompt_tokens_details": {"cached_tokens": usage.cache_read},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        },
+    }
+    return {"status_code": 200, "request_id": reply.request_id or result.task, "body": body}

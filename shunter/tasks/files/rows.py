@@ -1,0 +1,134 @@
+"""What the fields of a row mean: which make the request, and which are the user's own."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from shunter.tasks import parameters
+from shunter.tasks.errors import InputError, quoted, suggestion
+from shunter.tasks.files import json_rows, parquet, table_rows
+from shunter.tasks.files.source import Record, Source
+from shunter.tasks.files.template import Template, mentioned
+from shunter.tasks.job import Job
+from shunter.tasks.request import Request
+from shunter.tasks.text import Json, fold
+
+IDS = ("custom_id", "id")
+PROMPTS = ("prompt", "messages")
+
+# In a spreadsheet that is given a template, these are far more likely a car's model or the weather.
+_EVERYDAY_WORDS = {
+    "model",
+    "system",
+    "conversation",
+    "temperature",
+    "seed",
+    "stop",
+    "capabilities",
+    "verbosity",
+}
+_UNSUPPORTED = ("tools", "tool_choice", "functions", "function_call", "audio")
+_IN_A_BODY = ("messages", *parameters.REQUEST, *parameters.BOOKKEEPING)
+_HARMLESS = (("n", 1), ("stream", False), ("service_tier", "auto"), ("service_tier", "default"))
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    id: str
+    request: Request
+    expected: Json
+    fields: dict[str, Json]
+    """What comes back beside the answer."""
+
+
+class Rows:
+    """The rows of one file."""
+
+    def __init__(self, source: Source, template: str | None) -> None:
+        self.source = source
+        self.template: Template | None = None
+        wanted = PROMPTS if template is None else mentioned(template)
+        self._header = table_rows.find_header(source, wanted) if source.kind == "table" else None
+        if template is not None:
+            self.template = Template.over(template, self._columns(), source.name)
+        elif self._header and not any(fold(column) in PROMPTS for column in self._header.columns):
+            raise InputError(
+                f"{source.name} has no 'prompt' column. Its columns are {quoted(list(self._header.columns), 300)}: "
+                f"add one, or give a --template such as {quoted(f'Summarise: {{{self._header.columns[-1]}}}')}."
+            )
+
+    def records(self) -> Iterator[Record]:
+        if self._header:
+            return table_rows.records(self.source, self._header)
+        return parquet.records(self.source) if self.source.kind == "parquet" else json_rows.records(self.source)
+
+    def read(self, record: Record, job: Job) -> Row:
+        if record.problem:
+            raise InputError(record.problem)
+        fields = folded(record.fields)
+        name = next((name for name in IDS if not is_empty(fields.get(name))), None)
+        row_id = parameters.read(name, fields[name]) if name else record.default_id
+        expected = None if is_empty(fields.get("expected")) else fields["expected"]
+        if not self.template and isinstance(fields.get("body"), dict) and fields.keys().isdisjoint(PROMPTS):
+            own = {key: value for key, value in record.fields.items() if fold(key) not in ("body", "method", "url")}
+            return Row(row_id, job.request(_openai_body(fields)), expected, own)
+        return Row(row_id, job.request(self._short_row(fields)), expected, record.fields)
+
+    def _short_row(self, fields: Mapping[str, Json]) -> dict[str, Json]:
+        own: set[str] = set()
+        if self.template:
+            own = set(self.template.used) | (set() if self.source.kind == "json" else _EVERYDAY_WORDS)
+            request: dict[str, Json] = {"prompt": self.template.fill(fields)}
+        elif fields.keys().isdisjoint(PROMPTS):
+            raise InputError(f"it has no 'prompt' or 'messages', only {quoted(list(fields))} (see --template)")
+        else:
+            request = {name: fields[name] for name in PROMPTS if not is_empty(fields.get(name))}
+            if isinstance(fields.get("tools"), list) and any(isinstance(t, dict) for t in fields["tools"]):
+                raise InputError("'tools' is not supported")
+        for name, value in fields.items():
+            if name in parameters.REQUEST and name not in own and not is_empty(value):
+                request[name] = value
+        return request
+
+    def _columns(self) -> list[str]:
+        if self._header:
+            return list(self._header.columns)
+        columns: dict[str, None] = {}
+        first_problem = None
+        for record in self.records():
+            columns.update(dict.fromkeys(record.fields))
+            if record.problem and not first_problem:
+                first_problem = f"{self.source.name}, {record.place}: {record.problem}"
+        if not columns:
+            raise InputError(first_problem or f"{self.source.name} has no rows.")
+        return list(columns)
+
+
+def folded(fields: Mapping[str, Json]) -> dict[str, Json]:
+    result: dict[str, Json] = {}
+    for key, value in fields.items():
+        name = fold(key)
+        if name in result and (name in parameters.READERS or name in ("messages", "expected")):
+            raise InputError(f"the key {quoted(name)} stands twice, in different spellings")
+        result.setdefault(name, value)
+    return result
+
+
+def is_empty(value: Json) -> bool:
+    return value is None or value == "" or (isinstance(value, str) and not value.strip(" \xa0"))
+
+
+def _openai_body(fields: Mapping[str, Json]) -> dict[str, Json]:
+    if not str(fields.get("url") or "/chat/completions").lower().rstrip("/").endswith("/chat/completions"):
+        raise InputError(f"only /v1/chat/completions is supported, not {quoted(fields['url'])}")
+    body = {}
+    for name, value in folded(fields["body"]).items():
+        if value is None or (name, value) in _HARMLESS:
+            continue
+        if name in _UNSUPPORTED or name in dict(_HARMLESS):
+            raise InputError(f"{name!r} is not supported" + (f" as {quoted(value)}" if name == "n" else ""))
+        if name not in _IN_A_BODY:
+            raise InputError(f"the body has the unknown key {quoted(name)} {suggestion(name, _IN_A_BODY)}")
+        body[name] = value
+    if "messages" not in body:
+        raise InputError("the body has no 'messages'")
+    return body

@@ -1,0 +1,21 @@
+"""Limits on input, far above real use, so that a broken file is refused before it fills memory."""
+
+from shunter.tasks.errors import InputError
+from shunter.tasks.text import Json
+
+MAX_ROW_CHARS = 32_000_000
+MAX_NESTING = 64
+MAX_NAME_CHARS = 200
+
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
+TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_NESTING} levels"
+
+
+def check_nesting(value: Json) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    raise InputError(TOO_DEEP)

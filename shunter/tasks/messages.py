@@ -1,0 +1,132 @@
+"""Chat messages, and their spelling in OpenAI's format, which is also how they are stored."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.text import Json, fold
+
+Role: TypeAlias = Literal["system", "user", "assistant"]
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+}
+_DATA_URL = re.compile(r"data:(image/[\w.+-]+);base64,([A-Za-z0-9+/]+={0,2})")
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    url: str
+    detail: str | None = None
+
+    def inline(self) -> tuple[str, str] | None:
+        """The media type and base64 data, if the URL holds the image itself."""
+        found = _DATA_URL.fullmatch(self.url)
+        return (found[1], found[2]) if found else None
+
+
+Part: TypeAlias = str | Image
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    parts: tuple[Part, ...]
+    name: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> int:
+        return sum(isinstance(part, Image) for part in self.parts)
+
+    @property
+    def blank(self) -> bool:
+        return all(isinstance(part, str) and not part.strip() for part in self.parts)
+
+    def to_json(self) -> Json:
+        plain = len(self.parts) == 1 and isinstance(self.parts[0], str)
+        content = self.parts[0] if plain else [_part_to_json(part) for part in self.parts]
+        return {"role": self.role, "content": content} | ({"name": self.name} if self.name else {})
+
+
+def say(role: Role, text: str) -> Message:
+    return Message(role, (text,))
+
+
+def parse_messages(value: Json) -> tuple[Message, ...]:
+    if not isinstance(value, list):
+        raise InputError(f"'messages' must be a list, not {quoted(value)}")
+    messages = []
+    for number, item in enumerate(value, 1):
+        try:
+            messages.append(parse_message(item))
+        except InputError as error:
+            raise InputError(f"message {number}: {error}") from None
+    return tuple(messages)
+
+
+def parse_message(value: Json) -> Message:
+    if not isinstance(value, dict):
+        raise InputError("it must be an object with 'role' and 'content'")
+    fields = {fold(key): item for key, item in value.items()}
+    role = _ROLES.get(fold(str(fields.get("role"))))
+    if fields.get("tool_calls") or fields.get("role") == "tool":
+        raise InputError("tool calls are not supported")
+    if role is None:
+        raise InputError(f"the role must be system, user or assistant, not {quoted(fields.get('role'))}")
+    content = fields.get("content")
+    if not isinstance(content, str | list):
+        raise InputError(f"'content' must be text or a list of parts, not {quoted(content)}")
+    parts = (content,) if isinstance(content, str) else tuple(_parse_part(part) for part in content)
+    name = fields.get("name")
+    message = Message(role, parts, name if isinstance(name, str) else None)
+    if message.images and role != "user":
+        raise InputError("only a user's message can hold an image")
+    return message
+
+
+def alternating(messages: Iterable[Message]) -> tuple[str, list[Message]]:
+    """The system text, and the other messages with blanks dropped and runs of one role merged."""
+    system: list[str] = []
+    turns: list[Message] = []
+    for message in messages:
+        if message.blank:
+            continue
+        parts = tuple(part for part in message.parts if isinstance(part, Image) or part.strip())
+        if message.role == "system":
+            system.append(message.text)
+        elif turns and turns[-1].role == message.role:
+            turns[-1] = Message(message.role, turns[-1].parts + parts)
+        else:
+            turns.append(Message(message.role, parts))
+    return "\n\n".join(system), turns
+
+
+def _parse_part(value: Json) -> Part:
+    match value:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image_url", "image_url": str(url)}:
+            image = Image(url)
+        case {"type": "image_url", "image_url": {"url": str(url), **rest}}:
+            image = Image(url, str(rest["detail"]) if rest.get("detail") else None)
+        case _:
+            raise InputError(f"a part must be of type 'text' or 'image_url', not {quoted(value)}")
+    if not url.startswith(("https://", "http://")) and not image.inline():
+        raise InputError(f"an image must be an http(s) URL or a base64 data URL, not {quoted(url)}")
+    return image
+
+
+def _part_to_json(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    detail = {"detail": part.detail} if part.detail else {}
+    return {"type": "image_url", "image_url": {"url": part.url} | detail}

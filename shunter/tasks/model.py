@@ -1,0 +1,57 @@
+"""A model as the operator configured it."""
+
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+from urllib.parse import urlsplit
+
+from shunter.tasks.errors import InputError, quoted, suggestion
+from shunter.tasks.money import Prices
+from shunter.tasks.text import Json, fold
+
+ProviderName: TypeAlias = Literal["openai", "anthropic", "gemini", "local"]
+
+AUTO = "auto"
+VISION = "vision"
+JSON_OUTPUT = "json"
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    provider: ProviderName
+    upstream: str
+    """The provider's own name for the model."""
+    prices: Prices
+    base_url: str = ""
+    api_key_env: str | None = None
+    context_window: int | None = None
+    max_output_tokens: int | None = None
+    capabilities: frozenset[str] = frozenset()
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    extra_body: Mapping[str, Json] = field(default_factory=dict)
+    concurrency: int = 1
+    timeout_s: float = 600
+    rpm: int | None = None
+    tpm: int | None = None
+
+
+def find_model(models: Mapping[str, Model], name: str) -> Model:
+    """Look a model up by its configured name or, where only one has it, by the provider's name."""
+    wanted = fold(name)
+    for matches in (
+        [model for model in models.values() if fold(model.name) == wanted],
+        [model for model in models.values() if fold(model.upstream) == wanted],
+    ):
+        if len(matches) == 1:
+            return matches[0]
+    raise InputError(f"the model {quoted(name)} is not configured {suggestion(name, models)}")
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

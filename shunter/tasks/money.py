@@ -1,0 +1,72 @@
+"""Usage and prices. Money is a whole number of nanodollars everywhere but at the edges."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import TypeAlias
+
+Nanos: TypeAlias = int
+
+_NANOS_PER_USD = 10**9
+
+
+def to_usd(amount: Nanos) -> float:
+    return amount / _NANOS_PER_USD
+
+
+def from_usd(dollars: float) -> Nanos:
+    return round(Decimal(str(dollars)) * _NANOS_PER_USD)
+
+
+def format_usd(dollars: float) -> str:
+    """Cents for ordinary sums, and three significant digits for the fractions that one call costs."""
+    if dollars == 0 or abs(dollars) >= 1:
+        return f"${dollars:,.2f}"
+    return f"${Decimal(f'{dollars:#.3g}'):f}"
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Tokens of one call. The cache counts are parts of `input`; `reasoning` is a part of `output`."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_hour: int = 0
+    reasoning: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Prices:
+    """Dollars per million tokens."""
+
+    input: Decimal
+    output: Decimal
+    cache_read: Decimal
+    cache_write: Decimal
+    cache_write_hour: Decimal
+    tiers: tuple[tuple[int, "Prices"], ...] = ()
+    """In rising order: the prices of a whole call whose input has more tokens than the number."""
+
+    def for_input(self, tokens: int) -> "Prices":
+        return next((prices for start, prices in reversed(self.tiers) if tokens > start), self)
+
+    def cost(self, usage: Usage) -> Nanos:
+        prices = self.for_input(usage.input)
+        fresh = max(0, usage.input - usage.cache_read - usage.cache_write - usage.cache_write_hour)
+        millionths = (
+            fresh * prices.input
+            + usage.cache_read * prices.cache_read
+            + usage.cache_write * prices.cache_write
+            + usage.cache_write_hour * prices.cache_write_hour
+            + usage.output * prices.output
+        )
+        return round(millionths * 1000)
+
+    def affordable_output(self, input_tokens: int, budget: Nanos) -> int | None:
+        """How many output tokens the budget buys after the input. None when there is no limit."""
+        left = budget - self.cost(Usage(input=input_tokens))
+        price = self.for_input(input_tokens).output
+        if left < 0:
+            return 0
+        return int(left / (price * 1000)) if price else None

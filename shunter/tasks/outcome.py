@@ -1,0 +1,113 @@
+"""How a call ended."""
+
+from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
+from typing import Literal
+
+from shunter.tasks import answers, schemas
+from shunter.tasks.money import Usage
+from shunter.tasks.request import Request
+from shunter.tasks.text import Json
+
+
+class Ending(StrEnum):
+    """The status of a row in the ledger."""
+
+    OPEN = "open"
+    """Sent, or about to be."""
+    UNKNOWN = "unknown"
+    """No usable word came back, so the provider may have billed it."""
+    ERROR = "error"
+    """Turned down by the provider, or never delivered. It costs nothing."""
+    ANSWERED = "answered"
+    CUT_OFF = "cut_off"
+    EMPTY = "empty"
+    REFUSED = "refused"
+    INVALID = "invalid"
+    """Not one of the labels, or not the JSON that was asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str | None
+    finish: Literal["stop", "length", "content_filter"]
+    usage: Usage
+    upstream: str
+    request_id: str | None = None
+    refusal: str | None = None
+    logprobs: Json = None
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Reply":
+        return cls(**{**data, "usage": Usage(**data["usage"])})
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a task has no answer."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    ending: Ending
+    reply: Reply
+    """With the text cut down to the label or the JSON, where one was asked for."""
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """One piece of evidence for the learner: how a call went, or a score given to it afterwards."""
+
+    task: int
+    model: str
+    category: str
+    signature: bytes
+    succeeded: bool | None
+    """None when this only scores an earlier call."""
+    latency_s: float | None = None
+    output_tokens: int | None = None
+    score: float | None = None
+    previous_score: float | None = None
+    """The score that this one replaces."""
+
+
+def judge(request: Request, reply: Reply) -> Verdict:
+    """Decide whether a reply that came with status 200 is an answer."""
+
+    def failed(ending: Ending, message: str) -> Verdict:
+        return Verdict(ending, reply, Failure(ending.value, message))
+
+    text = reply.text or ""
+    cut_off = reply.finish == "length"
+    if reply.refusal or reply.finish == "content_filter":
+        return failed(Ending.REFUSED, f"The model refused: {reply.refusal or 'its content filter stopped it'}")
+
+    problem = None
+    if not text.strip():
+        problem = Ending.EMPTY, "The reply was empty."
+    elif request.format:
+        found = answers.json_text(text)
+        schema = {"type": "object"} if request.format.schema is None else request.format.schema
+        if found is None:
+            problem = Ending.INVALID, "The reply is not JSON."
+        elif violation := schemas.violation(schema, answers.json_value(found)):
+            problem = Ending.INVALID, f"The reply does not fit the schema at {violation}"
+        else:
+            return Verdict(Ending.ANSWERED, replace(reply, text=found))
+    elif request.labels:
+        if (label := answers.label_of(text, request.labels)) is not None:
+            return Verdict(Ending.ANSWERED, replace(reply, text=label))
+        problem = Ending.INVALID, f"The reply is none of the labels {', '.join(request.labels)}."
+
+    if problem and cut_off:
+        return failed(Ending.CUT_OFF, "The reply reached its token limit before it gave an answer.")
+    if problem:
+        return failed(*problem)
+    return Verdict(Ending.CUT_OFF if cut_off else Ending.ANSWERED, reply)

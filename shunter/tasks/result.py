@@ -1,0 +1,131 @@
+"""What comes back: a task's result and story, and a batch's receipt."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from shunter.tasks.decision import Decision
+from shunter.tasks.money import Usage
+from shunter.tasks.outcome import Ending, Failure, Reply
+from shunter.tasks.states import UNFINISHED, State
+from shunter.tasks.text import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    task: str
+    state: State
+    model: str | None
+    cost_usd: float
+    """Of every call made for the task."""
+    reason: str | None
+    reply: Reply | None
+    """The last reply, also when it was no answer."""
+    error: Failure | None
+    finished_at: float | None
+
+    @property
+    def text(self) -> str | None:
+        """The answer, or None unless the task succeeded."""
+        return self.reply.text if self.reply and self.state is State.SUCCEEDED else None
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in UNFINISHED
+
+
+@dataclass(frozen=True, slots=True)
+class RowResult:
+    id: str
+    fields: Mapping[str, Json]
+    """The input row, as its author spelled it."""
+    result: Result
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A row of the ledger."""
+
+    model: str
+    ending: Ending
+    cost_usd: float
+    reserved_usd: float
+    usage: Usage | None
+    latency_s: float | None
+    adjustments: tuple[str, ...]
+    error: Failure | None
+
+
+@dataclass(frozen=True, slots=True)
+class Story:
+    result: Result
+    score: float | None
+    decisions: tuple[Decision, ...]
+    calls: tuple[Call, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """What submitting a file did."""
+
+    batch: str
+    rows: int
+    reused: int
+    """Rows that already had their result."""
+    skipped: int
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    batch: str
+    source: str
+    state: Literal["loading", "running", "paused", "finished"]
+    total: int
+    succeeded: int
+    failed: int
+    running: int
+    waiting: int
+    cost_usd: float
+
+    @property
+    def done(self) -> int:
+        return self.succeeded + self.failed
+
+
+@dataclass(frozen=True, slots=True)
+class Quality:
+    """Quality relative to the reference model, with its 95% interval and what it rests on."""
+
+    estimate: float | None = None
+    low: float | None = None
+    high: float | None = None
+    basis: str = "unmeasured"
+
+
+@dataclass(frozen=True, slots=True)
+class FailureGroup:
+    code: str
+    rows: int
+    example: str
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    batch: str
+    state: str
+    total: int
+    succeeded: int
+    failed: int
+    cut_off: int
+    """Rows that succeeded with a text that stops at the token limit."""
+    skipped: int
+    cost_usd: float
+    unconfirmed_cost_usd: float
+    """The part of `cost_usd` for calls whose end is unknown, at their reserved cost."""
+    reference_cost_usd: float
+    quality: Quality
+    scored: int
+    mean_score: float | None
+    models: Mapping[str, int]
+    failures: tuple[FailureGroup, ...]

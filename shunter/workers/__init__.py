@@ -1,0 +1,1 @@
+"""The Celery workers, the dispatcher that feeds them, and the means to run them."""

@@ -1,0 +1,98 @@
+"""One Celery worker on one queue, in a thread. Embedded and distributed workers are both this."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from celery.concurrency.thread import TaskPool
+from celery.exceptions import WorkerShutdown
+
+from shunter.logs import describe, log
+from shunter.tasks.ids import task_id
+from shunter.tasks.states import Ticket
+from shunter.workers import memory
+from shunter.workers.broker import make_app, task_name
+
+
+class _Threads(TaskPool):  # type: ignore[misc]
+    """Celery's threads pool. It finds tasks through the current app, and a process here has several."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.executor = ThreadPoolExecutor(self.limit, initializer=self.app.set_current)
+
+
+class Consumer:
+    def __init__(
+        self, broker_url: str | None, queue: str, concurrency: int, handle: Callable[[Sequence[Ticket]], None]
+    ) -> None:
+        self.queue = queue
+        self._handle = handle
+        self._stopping = False
+        self._busy = 0
+        self._idle = threading.Condition()
+        app = make_app(broker_url)
+
+        def receive(pairs: list[list[int]]) -> None:
+            self._receive([Ticket(*pair) for pair in pairs])
+
+        app.task(receive, name=task_name(queue), shared=False, typing=False)
+        self._worker = app.WorkController(
+            hostname=f"{queue.replace('@', '-')}-{os.getpid()}@{socket.gethostname()}",
+            queues=[queue],
+            pool=_Threads,
+            concurrency=concurrency,
+            without_gossip=True,
+            without_heartbeat=True,
+            without_mingle=True,
+        )
+        self._thread = threading.Thread(target=self._worker.start, name=queue, daemon=True)
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def busy(self) -> int:
+        return self._busy
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop_taking(self) -> None:
+        """A message that still arrives is dropped. Its task stays queued in SQL, and is sent again."""
+        with self._idle:
+            self._stopping = True
+
+    def drain(self, timeout_s: float) -> bool:
+        with self._idle:
+            return self._idle.wait_for(lambda: not self._busy, timeout_s)
+
+    def close(self) -> None:
+        # Celery's own flag for this is global, and would stop every worker in the process.
+        self._worker.consumer.call_soon(_shut_down)
+        memory.arrival(self.queue).set()
+        if self.alive:
+            self._thread.join(3)
+
+    def _receive(self, tickets: Sequence[Ticket]) -> None:
+        with self._idle:
+            if self._stopping:
+                return
+            self._busy += 1
+        try:
+            self._handle(tickets)
+        except Exception as error:
+            for ticket in tickets:
+                log.error("step failed; it will be tried again", task=task_id(ticket.task), cause=describe(error))
+        finally:
+            with self._idle:
+                self._busy -= 1
+                self._idle.notify_all()
+
+
+def _shut_down() -> None:
+    raise WorkerShutdown(0)

@@ -1,0 +1,79 @@
+"""Every role as a process of its own, for Redis. They end with their parent, however it ends."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Collection
+
+from shunter.config.loading import Config
+from shunter.config.settings import Settings
+from shunter.logs import effective_level, log
+from shunter.providers import provider_for
+from shunter.tasks.errors import ConfigError
+from shunter.workers.broker import check_broker
+
+_RESTART_AFTER_S = 2.0
+_BAD_CONFIG = 2
+
+
+class WorkerProcesses:
+    def __init__(self, settings: Settings, config: Config, needed: Collection[str]) -> None:
+        self._settings, self._config, self._needed = settings, config, needed
+        self._roles = [
+            ("router",),
+            *(("model", name) for name in config.models if name in needed),
+            ("learner",),
+        ]
+        self._running: dict[tuple[str, ...], tuple[subprocess.Popen[bytes], float]] = {}
+        self._restarted: set[tuple[str, ...]] = set()
+
+    def prepare(self) -> None:
+        """Find here, once and in one sentence, what each process would find by itself."""
+        check_broker(self._settings.broker_url or "")
+        for model in self._config.models.values():
+            if model.name in self._needed and model.provider != "local":
+                provider_for(model).prepare()
+
+    def keep_running(self) -> None:
+        for role in self._roles:
+            if role in self._running:
+                process, started = self._running[role]
+                if process.poll() is None or time.monotonic() < started + _RESTART_AFTER_S:
+                    continue
+                if process.returncode == _BAD_CONFIG and role not in self._restarted:
+                    raise ConfigError(f"'shunter worker {' '.join(role)}' could not start; its reason is above.")
+                log.warning("a worker ended, and is started again", role=" ".join(role), status=process.returncode)
+                self._restarted.add(role)
+                _dismiss(process)
+            self._running[role] = self._spawn(role), time.monotonic()
+
+    def stop(self, patience_s: float) -> bool:
+        """The learner goes last, so that it learns from the calls that the others finish."""
+        deadline = time.monotonic() + patience_s + 5
+        try:
+            for last in (False, True):
+                group = [process for role, (process, _) in self._running.items() if (role == ("learner",)) == last]
+                for process in group:
+                    _dismiss(process)
+                for process in group:
+                    process.wait(max(1, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            return False
+        finally:
+            for process, _ in self._running.values():
+                process.kill()
+                process.wait()
+        return True
+
+    def _spawn(self, role: tuple[str, ...]) -> subprocess.Popen[bytes]:
+        # -P keeps the user's folder, which may have a tasks.py or a celery.py, off the import path.
+        command = [sys.executable, "-P", "-m", "shunter", "worker", *role, "--supervised"]
+        environment = {**os.environ, **self._settings.environment(), "SHUNTER_LOG": effective_level()}
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment)
+
+
+def _dismiss(process: subprocess.Popen[bytes]) -> None:
+    """A supervised worker stops when its standard input closes, which also happens if we are killed."""
+    if process.stdin:
+        process.stdin.close()

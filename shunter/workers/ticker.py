@@ -1,0 +1,36 @@
+"""Work that repeats on a thread of its own, off the broker."""
+
+import threading
+from collections.abc import Callable
+
+from shunter.logs import describe, log
+
+_AFTER_ERROR_S = 1.0
+
+
+class Ticker:
+    """Calls `tick`, waits the seconds that it returns, and calls it again, whatever it raised."""
+
+    def __init__(self, name: str, tick: Callable[[], float]) -> None:
+        self._name, self._tick = name, tick
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join(5)
+
+    def _run(self) -> None:
+        pause, trouble = 0.0, None
+        while not self._stopping.wait(pause):
+            try:
+                pause, trouble = self._tick(), None
+            except Exception as error:
+                cause = describe(error)
+                if cause != trouble:
+                    log.warning(f"{self._name} is stuck, and keeps trying", cause=cause)
+                pause, trouble = _AFTER_ERROR_S, cause

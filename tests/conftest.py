@@ -1,0 +1,88 @@
+import os
+import re
+
+import hypothesis
+import pytest
+
+from shunter import Client
+from shunter.storage.database import Database
+from tests.support import servers
+from tests.support.project import Project
+from tests.support.stand_in import KEY, StandIn
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_paid_calls(monkeypatch):
+    """No test sees the developer's keys, servers or config."""
+    for name in list(os.environ):
+        if re.match(r"SHUNTER_|CELERY_|OPENAI_|ANTHROPIC_|GEMINI_|GOOGLE_|(FAST|REASONING|ROUTER)_MODEL", name):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("STAND_IN_KEY", KEY)
+
+
+@pytest.fixture
+def stand_in():
+    server = StandIn()
+    yield server
+    server.close()
+    assert not server.malformed
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    server = servers.PostgreSQL()
+    yield server
+    server.remove()
+
+
+@pytest.fixture
+def redis():
+    server = servers.Redis()
+    yield server
+    server.stop()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request):
+    return request.getfixturevalue("postgresql").new_database() if request.param == "postgresql" else None
+
+
+@pytest.fixture
+def database(database_url, tmp_path):
+    opened = Database.open(database_url, tmp_path)
+    yield opened
+    opened.close()
+
+
+@pytest.fixture
+def project(tmp_path, stand_in):
+    """Embedded: SQLite, and workers as threads."""
+    made = Project(tmp_path, stand_in)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def distributed(project, postgresql, redis):
+    project.environment |= {
+        "SHUNTER_DATABASE_URL": postgresql.new_database(),
+        "SHUNTER_BROKER_URL": redis.url,
+    }
+    project.environment["SHUNTER_LEASE_S"] = "4"
+    yield project
+    project.close()
+
+
+@pytest.fixture(params=["project", "distributed"], ids=["embedded", "distributed"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def client(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    with Client() as made:
+        yield made

@@ -1,0 +1,116 @@
+"""A user's folder, with a config that points at the stand-in, and the `shunter` command run in it."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+import yaml
+
+from tests.support.stand_in import KEY
+
+PRICES = {"small": (1, 2), "large": (10, 30)}
+"""With the stand-in's usual 100 and 10 tokens, a call costs $0.00012 or $0.0013."""
+
+
+class Command:
+    """A running `shunter`, in a process group of its own."""
+
+    def __init__(self, arguments, folder, environment, stdin=None):
+        self._files = [tempfile.TemporaryFile() for _ in range(3)]  # noqa: SIM115
+        self._files[0].write(stdin or b"")
+        self._files[0].seek(0)
+        streams = dict(zip(("stdin", "stdout", "stderr"), self._files, strict=True))
+        self.process = subprocess.Popen(arguments, cwd=folder, env=environment, start_new_session=True, **streams)
+
+    @property
+    def out(self):
+        return self._text(1)
+
+    @property
+    def err(self):
+        return self._text(2)
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def finish(self, status=0, timeout_s=240):
+        assert self.process.wait(timeout_s) == status, f"exit status {self.process.returncode}\n{self.out}\n{self.err}"
+        assert "Traceback" not in self.err, self.err
+        return self
+
+    def signal_all(self, number=signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def survivors(self):
+        """The living processes of its group, with their command lines."""
+        listed = subprocess.run(["ps", "-Aww", "-o", "pid=,pgid=,stat=,args="], capture_output=True, text=True).stdout
+        rows = (line.split(None, 3) for line in listed.splitlines())
+        return {int(row[0]): row[3] for row in rows if int(row[1]) == self.process.pid and row[2][0] != "Z"}
+
+    def close(self):
+        if self.survivors():
+            self.signal_all()
+        self.process.wait()
+        for file in self._files:
+            file.close()
+
+    def _text(self, stream):
+        return os.pread(self._files[stream].fileno(), 1 << 28, 0).decode()
+
+
+class Project:
+    def __init__(self, folder, stand_in):
+        self.folder, self.stand_in = folder, stand_in
+        self.executable = [sys.executable, "-P", "-m", "shunter"]
+        self.environment = {"STAND_IN_KEY": KEY}
+        self._commands = []
+        self.configure()
+
+    def model(self, name, provider="openai", **settings):
+        prices = dict(zip(("input_per_mtok", "output_per_mtok"), PRICES.get(name, (1, 2)), strict=True))
+        address = {"base_url": self.stand_in.base_url(provider), "api_key_env": "STAND_IN_KEY"}
+        return {"provider": provider, "model": f"{name}-1", "concurrency": 4} | address | prices | settings
+
+    def configure(self, models=None, **sections):
+        models = models or {"small": self.model("small"), "large": self.model("large", "anthropic")}
+        self.write("shunter.yaml", yaml.safe_dump({"models": models, **sections}, sort_keys=False))
+
+    def write(self, name, content):
+        if isinstance(content, list):
+            content = "".join(f"{json.dumps(row)}\n" for row in content)
+        (self.folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return name
+
+    def lines(self, name="out.jsonl"):
+        return [json.loads(line) for line in (self.folder / name).read_text("utf-8").splitlines()]
+
+    def start(self, *arguments, stdin=None, **variables):
+        environment = {**os.environ, **self.environment, **variables}
+        command = Command([*self.executable, *arguments], self.folder, environment, stdin)
+        self._commands.append(command)
+        return command
+
+    def shunter(self, *arguments, status=0, **options):
+        return self.start(*arguments, **options).finish(status)
+
+    def run(self, rows, *arguments, **options):
+        """Run the rows to out.jsonl. The command's `json` is the receipt."""
+        return self.shunter("run", self.write("in.jsonl", rows), "-o", "out.jsonl", "--json", *arguments, **options)
+
+    def close(self):
+        for command in self._commands:
+            command.close()
+
+
+def rows(count, **fields):
+    return [{"id": f"r{n}", "prompt": f"Name thing {n}.", **fields} for n in range(count)]
+
+
+def answer(line):
+    return line["response"]["body"]["choices"][0]["message"]["content"]

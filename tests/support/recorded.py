@@ -1,0 +1,50 @@
+"""A table of recorded model results, served through the stand-in."""
+
+import gzip
+import itertools
+import json
+from decimal import Decimal
+from pathlib import Path
+
+from tests.support.stand_in import Say
+
+
+class Recorded:
+    """`rows` have `id`, `prompt`, `input_tokens`, `outcomes` by model and, optionally, `expected`."""
+
+    def __init__(self, rows, prices):
+        self.rows, self.prices = rows, prices
+        self._by_prompt = {row["prompt"]: row for row in rows}
+
+    @classmethod
+    def read(cls, table, prices):
+        with (gzip.open if str(table).endswith(".gz") else open)(table, "rt", encoding="utf-8") as lines:
+            return cls([json.loads(line) for line in lines], json.loads(Path(prices).read_text()))
+
+    def respond(self, seen):
+        row = self._by_prompt[seen.prompt]
+        outcome = row["outcomes"][seen.model]
+        return Say(
+            json.dumps({"answer": outcome.get("answer")}),
+            tokens=(row["input_tokens"], outcome["output_tokens"]),
+        )
+
+    def tasks(self):
+        return [{name: row[name] for name in ("id", "prompt", "expected") if name in row} for row in self.rows]
+
+    def configure(self, project, concurrency):
+        """The models are spread over the three wire formats."""
+        formats = itertools.cycle(("gemini", "openai", "anthropic"))
+        models = {
+            name: project.model(name, next(formats), model=name, concurrency=concurrency, **price)
+            for name, price in self.prices.items()
+        }
+        project.configure(models, routing={"answer": "answer"})
+
+    def bill(self, requests):
+        """The stand-in's own count, in dollars."""
+        return sum(
+            tokens * Decimal(str(self.prices[seen.model][price])) / 10**6
+            for seen in requests
+            for tokens, price in zip(seen.billed or (0, 0), ("input_per_mtok", "output_per_mtok"), strict=True)
+        )

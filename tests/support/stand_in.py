@@ -1,0 +1,147 @@
+"""An HTTP server that stands in for OpenAI, Anthropic and Gemini, and refuses what they refuse."""
+
+import contextlib
+import json
+import re
+import sys
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support import dialects
+from tests.support.dialects import Refusal
+
+KEY = "sk-stand-in-0123456789"
+
+
+@dataclass
+class Seen:
+    """A request that was well formed."""
+
+    provider: str
+    model: str
+    system: str
+    turns: list[tuple[str, str]]
+    body: dict
+    headers: dict
+    path: str
+    billed: tuple[int, int] | None = None
+
+    @property
+    def prompt(self):
+        return self.turns[-1][1]
+
+
+@dataclass
+class Say:
+    text: str | None
+    finish: str = "stop"
+    """stop, length or refused."""
+    tokens: tuple[int, int] = (100, 10)
+    usage: dict | None = None
+    """The provider's own usage object, in place of one made from `tokens`."""
+
+
+@dataclass
+class Raw:
+    status: int
+    body: object
+    headers: dict = field(default_factory=dict)
+    drip_s: float = 0
+    """A pause before each byte of the body."""
+
+
+class HangUp:
+    """Close the connection without a word."""
+
+
+def echo(seen):
+    return Say(f"re: {seen.prompt}")
+
+
+class StandIn:
+    def __init__(self, respond=echo):
+        self.respond = respond
+        self.seen = []
+        self.malformed = []
+        self.closing = threading.Event()
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.stand_in = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def base_url(self, provider):
+        return f"{self.url}/v1" if provider == "openai" else self.url
+
+    def prompts(self):
+        return sorted(seen.prompt for seen in self.seen)
+
+    def close(self):
+        self.closing.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def answer(self, path, headers, payload):
+        gemini = re.fullmatch(r"/v1beta/models/([^/]+):generateContent", path)
+        routes = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
+        provider = "gemini" if gemini else routes.get(path.partition("?")[0])
+        if provider is None:
+            return Raw(404, {"error": {"message": f"no route {path}"}})
+        dialect = dialects.ALL[provider]
+        if dialect.key(headers) != KEY:
+            return Raw(*dialect.bad_key(dialect.key(headers)))
+        try:
+            dialects.require(headers.get("content-type") == "application/json", "the content type is not JSON")
+            body = json.loads(payload.decode())
+            json.dumps(body, ensure_ascii=False).encode()
+            system, turns = dialect.read(body, headers)
+        except (Refusal, ValueError, LookupError, TypeError) as error:
+            self.malformed.append(f"{provider}: {error!r}")
+            return Raw(400, dialect.error(400, str(error)))
+        seen = Seen(provider, gemini[1] if gemini else body["model"], system, turns, body, headers, path)
+        self.seen.append(seen)
+        answer = self.respond(seen)
+        if isinstance(answer, Say):
+            seen.billed = answer.tokens
+            return Raw(200, dialect.reply(seen.model, answer), {"x-request-id": f"req_{len(self.seen)}"})
+        return answer
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+    def handle_error(self, request, client_address):
+        if not isinstance(error := sys.exception(), ConnectionError):
+            self.stand_in.malformed.append(f"the stand-in itself failed: {error!r}")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        stand_in = self.server.stand_in
+        length = int(self.headers["content-length"])
+        payload = self.rfile.read(length)
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        answer = stand_in.answer(self.path, headers, payload) if len(payload) == length else HangUp()
+        if isinstance(answer, HangUp):
+            self.close_connection = True
+            return
+        body = answer.body if isinstance(answer.body, bytes) else json.dumps(answer.body).encode()
+        with contextlib.suppress(ConnectionError):
+            self.send_response(answer.status)
+            for name, value in {
+                "content-type": "application/json",
+                "content-length": len(body),
+                **answer.headers,
+            }.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            for piece in [body[n : n + 1] for n in range(len(body))] if answer.drip_s else [body]:
+                if answer.drip_s and stand_in.closing.wait(answer.drip_s):
+                    return
+                self.wfile.write(piece)
+
+    def log_message(self, *args):
+        pass
