@@ -98,4 +98,4 @@ class LocalProvider:
         for stop in stops or ():
             text = text.partition(stop)[0]
         ended = text != whole or tokens[-1] in self._tokenizer.all_special_ids or len(tokens) < limit
-        return Reply(text, "stop" if ended else "length", Usage(length, len(tokens)), self._model.upstream)
+        return Reply(text.strip(), "stop" if ended else "length", Usage(length, len(tokens)), self._model.upstream)

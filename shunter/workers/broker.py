@@ -23,7 +23,7 @@ class _Loader(BaseLoader):  # type: ignore[misc]
 def make_app(broker_url: str | None) -> celery.Celery:
     """An app that takes nothing from, and leaves nothing in, a Celery app of the user's."""
     app = celery.Celery("shunter", loader=_Loader, backend="disabled", set_as_current=False, fixups=[])
-    url = broker_url or "memory://"
+    url = broker_url or "memory://localhost/"
     app.conf.update(
         broker_read_url=url,
         broker_write_url=url,
