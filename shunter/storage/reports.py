@@ -31,7 +31,9 @@ def layout(connection: sa.Connection, batch: int) -> Layout:
 
 def progress(connection: sa.Connection, batch: int) -> Progress:
     row = _batch(connection, batch)
-    counts: dict[str, int] = dict(connection.execute(_over(batch, tasks.c.state, sa.func.count()).group_by(tasks.c.state)).all())
+    counts: dict[str, int] = dict(
+        connection.execute(_over(batch, tasks.c.state, sa.func.count()).group_by(tasks.c.state)).all()
+    )
     succeeded, running = counts.get(State.SUCCEEDED, 0), counts.get(State.RUNNING, 0)
     done = sum(count for state, count in counts.items() if state not in UNFINISHED)
     state: Literal["loading", "running", "paused", "finished"] = "running" if row.active else "paused"

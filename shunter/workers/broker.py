@@ -22,7 +22,8 @@ class _Loader(BaseLoader):  # type: ignore[misc]
 
 def make_app(broker_url: str | None) -> celery.Celery:
     """An app that takes nothing from, and leaves nothing in, a Celery app of the user's."""
-    app = celery.Celery("shunter", loader=_Loader, backend="disabled", set_as_current=False, fixups=[])
+    app = celery.Celery("shunter", loader=_Loader, set_as_current=False, fixups=[])
+    app.backend_cls = "disabled"  # CELERY_RESULT_BACKEND would win over a setting.
     url = broker_url or "memory://localhost/"
     app.conf.update(
         broker_read_url=url,

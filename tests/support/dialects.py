@@ -100,7 +100,7 @@ class Anthropic:
     OLDER_KEYS = ("temperature", "top_p", "top_k")
 
     def key(self, headers):
-        return headers.get("x-api-key")
+        return headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
 
     def bad_key(self, key):
         return 401, self.error(401, "invalid x-api-key", type="authentication_error")

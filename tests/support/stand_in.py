@@ -82,7 +82,7 @@ class StandIn:
         self._server.server_close()
 
     def answer(self, path, headers, payload):
-        gemini = re.fullmatch(r"/v1beta/models/([^/]+):generateContent", path)
+        gemini = re.fullmatch(r"/v1(?:beta)?/models/([^/]+):generateContent", path)
         routes = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
         provider = "gemini" if gemini else routes.get(path.partition("?")[0])
         if provider is None:

@@ -1,0 +1,154 @@
+import collections
+import os
+import pty
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.gate import Gate
+from tests.support.project import answer, rows
+from tests.support.servers import until
+
+RUN = ("run", "in.jsonl", "-o", "out.jsonl", "--json", "--model", "small")
+IN_FLIGHT = 4
+
+
+@pytest.fixture
+def half_way(stand_in):
+    """Start a run of 40 rows, and hold it with 20 answered and a call in flight on every thread."""
+    gate = Gate(stand_in, after=20)
+
+    def start(project, *arguments, **variables):
+        project.write("in.jsonl", rows(40))
+        run = project.start(*RUN, *arguments, **variables)
+        gate.wait_until_holding(IN_FLIGHT)
+        return run, gate
+
+    yield start
+    gate.open()
+
+
+def repeated(stand_in):
+    return sorted(prompt for prompt, calls in collections.Counter(stand_in.prompts()).items() if calls > 1)
+
+
+def assert_complete(project):
+    assert [answer(line) for line in project.lines()] == [f"re: {row['prompt']}" for row in rows(40)]
+
+
+def test_after_kill_9_only_the_calls_in_flight_are_repeated(either, stand_in, half_way):
+    run, gate = half_way(either)
+    run.signal_all()
+    until(lambda: not run.survivors())
+    gate.open()
+    again = either.shunter(*RUN)
+    assert "20 already done" in again.err
+    assert_complete(either)
+    assert (repeated(stand_in), len(stand_in.seen)) == (sorted(seen.prompt for seen in gate.held), 44)
+    assert again.json["cost_usd"] - again.json["unconfirmed_cost_usd"] == pytest.approx(40 * 0.00012)
+    assert again.json["unconfirmed_cost_usd"] > IN_FLIGHT * 0.00012
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_keeps_the_calls_in_flight_and_the_same_command_resumes(either, stand_in, half_way, name):
+    run, gate = half_way(either)
+    run.signal_all(getattr(signal, name))
+    until(lambda: "Stopping" in run.err)
+    until(lambda: either.shunter("status", "batch_1", "--json").json["state"] == "paused")
+    gate.open()
+    assert "The same command resumes it" in run.finish(3).err
+    assert (run.survivors(), (either.folder / "out.jsonl").exists()) == ({}, False)
+    assert 24 <= run.json["succeeded"] < 40
+    assert either.shunter(*RUN).json["unconfirmed_cost_usd"] == 0
+    assert_complete(either)
+    assert repeated(stand_in) == []
+
+
+def test_a_second_ctrl_c_does_not_wait(project, half_way):
+    run, _ = half_way(project)
+    run.signal_all(signal.SIGINT)
+    until(lambda: "Stopping" in run.err)
+    run.signal_all(signal.SIGINT)
+    run.finish(3)
+    assert project.shunter("status", "batch_1", "--json").json["running"] == IN_FLIGHT
+
+
+def test_workers_do_not_outlive_a_parent_that_alone_was_killed(distributed, stand_in, half_way):
+    run, gate = half_way(distributed)
+    assert len(run.survivors()) == 4
+    run.process.kill()
+    gate.open()
+    until(lambda: not run.survivors(), "the workers to end")
+    distributed.shunter(*RUN)
+    assert repeated(stand_in) == []
+
+
+def test_rows_that_were_edited_after_a_crash_are_not_paid_for_in_their_old_form(either, stand_in, half_way):
+    run, gate = half_way(either)
+    run.signal_all()
+    until(lambda: not run.survivors())
+    gate.open()
+    stand_in.seen.clear()
+    either.shunter(*RUN, "--template", "Changed: {prompt}")
+    assert stand_in.prompts() == sorted(f"Changed: {row['prompt']}" for row in rows(40))
+
+
+def test_an_interrupted_run_of_another_file_is_not_spent_on(project, stand_in, half_way):
+    run, gate = half_way(project)
+    run.signal_all()
+    run.finish(-signal.SIGKILL)
+    gate.open()
+    stand_in.seen.clear()
+    project.shunter("run", project.write("other.jsonl", [{"prompt": "Other"}]), "-o", "other.csv")
+    assert stand_in.prompts() == ["Other"]
+    project.shunter("results", "batch_1", "-o", "out.jsonl", status=3)
+    assert sum(line["error"] is None for line in project.lines()) == 20
+
+
+def test_a_second_run_shares_the_workers_and_takes_over_when_they_die(project, stand_in, half_way):
+    first, gate = half_way(project)
+    second = project.start(*RUN)
+    until(lambda: "20/40 done" in second.err)
+    assert len(stand_in.seen) == 24
+    first.signal_all()
+    first.finish(-signal.SIGKILL)
+    gate.open()
+    second.finish()
+    assert_complete(project)
+
+
+def test_a_second_run_with_another_config_is_refused(project, half_way):
+    half_way(project)
+    project.configure({"small": project.model("small", model="other")})
+    assert "with another config" in project.shunter(*RUN, status=2).err
+
+
+def test_a_call_that_outlasts_its_lease_many_times_is_made_once(project, stand_in, half_way):
+    run, gate = half_way(project, SHUNTER_LEASE_S="2")
+    until(lambda: run.err.count("20/40 done") >= 2)  # Progress lines come ten seconds apart.
+    gate.open()
+    run.finish()
+    assert len(stand_in.seen) == 40
+
+
+def test_a_terminal_shows_a_progress_bar_and_its_loss_keeps_the_calls_in_flight(project, stand_in):
+    gate = Gate(stand_in, after=20)
+    project.write("in.jsonl", rows(40))
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(
+        [*project.executable, *RUN], cwd=project.folder, preexec_fn=lambda: os.login_tty(terminal)
+    ) as process:
+        try:
+            os.close(terminal)
+            shown = b""
+            while b"\r[##########..........] 20/40 done, $0.00240 spent" not in shown:
+                shown += os.read(screen, 4096)
+            os.close(screen)
+            until(lambda: project.shunter("status", "batch_1", "--json").json["state"] == "paused")
+            gate.open()
+            process.wait(120)
+        finally:
+            process.kill()
+    project.shunter(*RUN)
+    assert len(stand_in.seen) == 40

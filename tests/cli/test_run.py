@@ -1,0 +1,189 @@
+import csv
+import json
+import random
+
+import pytest
+
+from tests.support.project import answer, rows
+from tests.support.recorded import Recorded
+from tests.support.servers import free_port
+from tests.support.stand_in import KEY, Raw, Say, echo
+
+
+def test_a_labelled_batch_comes_back_whole_is_billed_exactly_and_teaches_the_router(either, stand_in):
+    """The cheapest model is bad, and the middle one is as good as the dearest."""
+    rng = random.Random(1)
+    prices = {
+        name: {"input_per_mtok": p, "output_per_mtok": 3 * p}
+        for name, p in (("bad", 0.075), ("good", 0.3), ("dear", 5))
+    }
+    table = Recorded(
+        [
+            {
+                "id": f"q{n}",
+                "prompt": f"Calculate {n} + {n}.",
+                "expected": str(2 * n),
+                "input_tokens": rng.randint(5, 900),
+            }
+            | {"outcomes": {m: {"answer": 2 * n + (m == "bad"), "output_tokens": rng.randint(1, 300)} for m in prices}}
+            for n in range(500)
+        ],
+        prices,
+    )
+    stand_in.respond = table.respond
+    table.configure(either, concurrency=3)
+    run = either.run(table.tasks(), "--quality", "0.8")
+
+    receipt, lines = run.json, either.lines()
+    assert [line["custom_id"] for line in lines] == [row["id"] for row in table.rows]
+    for row, line in zip(table.rows, lines, strict=True):
+        assert json.loads(answer(line))["answer"] == row["outcomes"][line["shunter"]["model"]]["answer"]
+    assert (receipt["succeeded"], receipt["failed"], len(stand_in.seen)) == (500, 0, 500)
+    assert receipt["cost_usd"] == float(table.bill(stand_in.seen))
+    assert sum(line["shunter"]["cost_usd"] for line in lines) == pytest.approx(receipt["cost_usd"])
+    assert receipt["models"]["good"] > 250
+    assert receipt["cost_usd"] < receipt["reference_cost_usd"] / 2
+
+    learned = either.shunter("models", "--json").json
+    assert {model["name"]: model["calls"] for model in learned["models"]} == receipt["models"]
+    assert learned["index_size"] == 500
+    assert either.shunter("route", "Calculate 7 + 7.", "--quality", "0.8", "--json").json["model"] == "good"
+    assert "500/500 done" in run.err
+    assert not run.survivors()
+
+
+def test_a_spreadsheet_and_one_instruction_need_no_script(project, stand_in):
+    stand_in.respond = lambda seen: Say(json.dumps({"mood": "=bad" if "späť" in seen.prompt else "good", "stars": 2}))
+    project.write(
+        "in.csv", "Reviews;\r\nID;Review text;Shop\r\n007;Kaputt, späť;Wien\r\n008;=1+1;Graz\r\n".encode("utf-16")
+    )
+    project.write(
+        "schema.json", '{"type": "object", "properties": {"mood": {"type": "string"}, "stars": {"type": "integer"}}}'
+    )
+    project.write("shots.jsonl", [{"review text": "Super", "expected": {"mood": "good"}}])
+    options = ["--template", "Rate: {review text}", "--system", "Be fair.", "--schema", "schema.json"]
+    run = project.shunter(
+        "run", "in.csv", "-o", "out/new.csv", *options, "--examples", "shots.jsonl", "--max-tokens", "40"
+    )
+
+    with (project.folder / "out/new.csv").open(encoding="utf-8-sig", newline="") as file:
+        table = list(csv.DictReader(file))
+    assert list(table[0]) == ["ID", "Review text", "Shop", "response", "model", "cost_usd", "error", "mood", "stars"]
+    assert [(row["ID"], row["Review text"], row["mood"], row["stars"]) for row in table] == [
+        ("007", "Kaputt, späť", "'=bad", "2"),
+        ("008", "'=1+1", "good", "2"),
+    ]
+    assert stand_in.prompts() == ["Rate: =1+1", "Rate: Kaputt, späť"]
+    for seen in stand_in.seen:
+        assert (seen.system, seen.body["max_tokens"]) == ("Be fair.", 40)
+        assert seen.turns[:2] == [("user", "Rate: Super"), ("assistant", '{"mood": "good"}')]
+    assert "2 succeeded, 0 failed" in run.out
+
+
+def test_it_works_in_a_pipe_with_only_two_variables(project, stand_in):
+    (project.folder / "shunter.yaml").unlink()
+    models = {"FAST_MODEL": "openai/gpt-4o-mini", "REASONING_MODEL": "openai/gpt-4o"}
+    server = {"OPENAI_BASE_URL": stand_in.base_url("openai"), "OPENAI_API_KEY": KEY}
+    line = project.shunter("run", "-", "-o", "-", stdin=b'{"prompt": "Hi", "team": 1}', **models, **server).json
+    assert (answer(line), line["shunter"]["model"], line["shunter"]["input"]) == ("re: Hi", "fast", {"team": 1})
+
+
+def test_only_rows_whose_request_changed_are_paid_for_again(project, stand_in):
+    def run(lines, template="Say {word}", *more):
+        stand_in.seen.clear()
+        project.write("in.csv", "\n".join(["word,note", *lines]))
+        told = project.shunter("run", "in.csv", "-o", "out.jsonl", "--template", template, *more).err
+        return told.splitlines()[0], stand_in.prompts()
+
+    assert run(["a,1", "b,1", "c,1"]) == ("batch_1: 3 rows to run.", ["Say a", "Say b", "Say c"])
+    assert run(["a,1", "b,1", "c,1"]) == ("batch_1: 3 rows, 3 already done and not paid for again, 0 to run.", [])
+    edited = ["new,1", "c,2", "B,1", "a,1"]
+    assert run(edited) == ("batch_2: 4 rows, 2 already done and not paid for again, 2 to run.", ["Say B", "Say new"])
+    assert [(answer(line), line["shunter"]["input"]["note"]) for line in project.lines()][:2] == [
+        ("re: Say new", "1"),
+        ("re: Say c", "2"),
+    ]
+    assert len(run(edited, "Shout {word}")[1]) == 4
+    assert run(edited)[1] == []
+    assert len(run(edited, "Say {word}", "--scope", "again")[1]) == 4
+
+
+def test_expected_answers_added_later_score_the_replies_for_free(project, stand_in):
+    assert project.run(rows(2)).json["mean_score"] is None
+    assert project.run(rows(2, expected="re: name thing 1")).json["mean_score"] == 0.5
+    assert len(stand_in.seen) == 2
+
+
+def test_the_same_id_in_two_files_is_two_tasks(project):
+    for prompt in ("One", "Two"):
+        project.run([{"id": "same", "prompt": prompt}])
+        assert answer(project.lines()[0]) == f"re: {prompt}"
+
+
+def test_failed_rows_keep_their_place_and_only_those_without_a_reply_run_again(project, stand_in):
+    troubles = {"Name thing 1.": Raw(401, {"error": {"message": "Expired."}}), "Name thing 2.": Say(None)}
+    stand_in.respond = lambda seen: troubles.get(seen.prompt) or echo(seen)
+    receipt = project.run(rows(4), "--model", "small", status=1).json
+    assert [line["error"] and line["error"]["code"] for line in project.lines()] == [
+        None,
+        "unauthorized",
+        "empty",
+        None,
+    ]
+    assert (receipt["succeeded"], receipt["failed"], receipt["cost_usd"]) == (2, 2, 0.00036)
+    assert "1 row, unauthorized: small: HTTP 401: Expired." in project.shunter("report", "batch_1", status=1).out
+
+    stand_in.respond, stand_in.seen = echo, []
+    assert project.run(rows(4), "--model", "small", status=1).json["succeeded"] == 3
+    assert stand_in.prompts() == ["Name thing 1."]
+
+
+def test_a_bad_last_row_stops_the_run_before_any_call_unless_it_is_skipped(project, stand_in):
+    content = '{"prompt": "fine"}\n{"prompt": "cut'
+    assert "in.jsonl, line 2" in project.run(content, status=2).err
+    assert (stand_in.seen, (project.folder / "out.jsonl").exists()) == ([], False)
+    run = project.run(content, "--skip-invalid")
+    assert "Warning: Skipped in.jsonl, line 2" in run.err
+    assert (run.json["succeeded"], run.json["skipped"], len(project.lines())) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("out", ["in.jsonl", "./sub/../in.jsonl", "shunter.yaml"])
+def test_it_never_writes_over_its_input(project, out):
+    (project.folder / "sub").mkdir()
+    project.write("in.jsonl", rows(1))
+    before = (project.folder / out).read_bytes()
+    assert "is an input" in project.shunter("run", "in.jsonl", "-o", out, status=2).err
+    assert (project.folder / out).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "variables", "sentence"),
+    [
+        ({"concurency": 2}, {}, "unknown key 'concurency' under models.small (did you mean 'concurrency'?)"),
+        ({}, {"STAND_IN_KEY": ""}, "needs an API key in STAND_IN_KEY, which is not set"),
+        ({"base_url": "http://127.0.0.1:{port}/v1"}, {}, "Cannot reach http://127.0.0.1:{port} for the model 'small'"),
+        ({}, {"SHUNTER_BROKER_URL": "redis://:hunter2@127.0.0.1:{port}"}, "Cannot use Redis at 127.0.0.1:{port}"),
+        ({}, {"SHUNTER_DATABASE_URL": "postgres://me:hunter2@127.0.0.1:{port}/x"}, "Cannot use the database"),
+        ({}, {"SHUNTER_DATABASE_URL": "mysql://me:hunter2@127.0.0.1/x"}, "must look like postgresql://"),
+        ({}, {"SHUNTER_CONFIG": "nowhere.yaml"}, "Cannot read nowhere.yaml"),
+        ({}, {"SHUNTER_HOME": "shunter.yaml/home"}, "Cannot make the folder"),
+    ],
+)
+def test_a_broken_set_up_gets_one_clear_sentence(project, settings, variables, sentence):
+    port = free_port()
+
+    def filled(values):
+        return {name: value.format(port=port) if isinstance(value, str) else value for name, value in values.items()}
+
+    project.configure({"small": project.model("small", **filled(settings))})
+    told = project.run(rows(1), status=2, **filled(variables)).err
+    (line,) = (line for line in told.splitlines() if not line.startswith("batch_1"))
+    assert sentence.format(port=port) in line
+    assert "hunter2" not in told
+
+
+def test_a_users_own_celery_settings_and_modules_are_left_alone(either):
+    for name in ("tasks.py", "celery.py", "celeryconfig.py"):
+        either.write(name, "raise SystemExit('imported the wrong module')")
+    theirs = {"CELERY_BROKER_URL": f"redis://127.0.0.1:{free_port()}", "CELERY_RESULT_BACKEND": "nonsense"}
+    assert either.run(rows(2), CELERY_CONFIG_MODULE="celeryconfig", **theirs).json["succeeded"] == 2

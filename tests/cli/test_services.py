@@ -1,0 +1,96 @@
+"""`submit`, `worker`, `up`, `status` and `results`."""
+
+import base64
+import json
+import os
+import signal
+
+from tests.support.gate import Gate
+from tests.support.project import answer, rows
+from tests.support.servers import until
+from tests.support.stand_in import KEY, Raw, echo
+
+
+def submit(project, content, *options):
+    return project.shunter("submit", project.write("in.jsonl", content), *options).out.strip()
+
+
+def stop(command):
+    command.process.terminate()
+    assert not command.finish().survivors()
+
+
+def test_a_task_moves_from_queue_to_queue_as_each_role_is_started(distributed, redis, stand_in):
+    batch = submit(distributed, rows(3))
+    assert submit(distributed, rows(3)) == batch
+    assert distributed.shunter("status", batch, "--json").json["waiting"] == 3
+
+    router = distributed.start("worker", "router", "--health-file", "healthy")
+    until(lambda: redis.client.llen("model.small") >= 3 and (distributed.folder / "healthy").exists())
+    messages = [json.loads(message) for message in redis.client.lrange("model.small", 0, -1)]
+    assert {tuple(json.loads(base64.b64decode(m["body"]))[0][0][0]) for m in messages} == {(1, 2), (2, 2), (3, 2)}
+    assert "thing" not in str(messages)
+
+    model = distributed.start("worker", "model", "small")
+    distributed.shunter("results", batch, "-o", "out.jsonl", "--wait")
+    assert [answer(line) for line in distributed.lines()] == [f"re: {row['prompt']}" for row in rows(3)]
+    until(lambda: redis.client.llen("learn"))
+    assert distributed.shunter("models", "--json").json["index_size"] == 0
+
+    learner = distributed.start("worker", "learner")
+    until(lambda: distributed.shunter("models", "--json").json["index_size"] == 3)
+    for command in (router, model, learner):
+        stop(command)
+    assert len(stand_in.seen) == 3
+
+
+def test_each_pool_has_its_own_size_and_a_blocked_one_holds_up_no_other(distributed, stand_in):
+    gate = Gate(stand_in, after=0)
+    stand_in.respond = lambda seen: gate(seen) if seen.model == "small-1" else echo(seen)
+    submit(distributed, rows(12), "--model", "small")
+    for role in (
+        ["router"],
+        ["router"],
+        ["model", "large"],
+        ["model", "small"],
+        ["model", "small", "--concurrency", "2"],
+    ):
+        distributed.start("worker", *role)
+    gate.wait_until_holding(6)
+    distributed.shunter("results", submit(distributed, rows(30), "--model", "large"), "-o", "out.jsonl", "--wait")
+    assert len(gate.held) == 6
+    gate.open()
+    distributed.shunter("results", "batch_1", "-o", "out.jsonl", "--wait")
+    assert len(stand_in.seen) == 42
+
+
+def test_up_serves_other_processes_and_logs_each_task_without_its_text(either, stand_in):
+    stand_in.respond = lambda seen: Raw(400, {"error": f"{seen.prompt} {KEY}"}) if "1" in seen.prompt else echo(seen)
+    up = either.start("up")
+    either.shunter("results", submit(either, rows(2), "--model", "small"), "-o", "out.csv", "--wait", status=1)
+    assert "finished" in either.shunter("status").out
+    stop(up)
+    events = [json.loads(line) for line in up.err.splitlines() if line.startswith("{")]
+    assert sorted((event["event"], event["task"]) for event in events if event["event"] != "ready") == [
+        *(("called", "task_1"), ("called", "task_2"), ("routed", "task_1"), ("routed", "task_2")),
+    ]
+    assert "thing" not in up.err
+    assert KEY not in up.err + (either.folder / "out.csv").read_text()
+
+
+def test_losing_redis_and_a_worker_loses_no_task(distributed, redis, stand_in):
+    gate = Gate(stand_in, after=10)
+    up = distributed.start("up")
+    batch = submit(distributed, rows(40), "--model", "small")
+    gate.wait_until_holding(4)
+    redis.stop()
+    redis.start()
+    (worker,) = (pid for pid, command in up.survivors().items() if "model small" in command)
+    os.kill(worker, signal.SIGKILL)
+    gate.open()
+    assert distributed.shunter("results", batch, "-o", "out.jsonl", "--wait", "--json").json["succeeded"] == 40
+    assert len(stand_in.seen) == 44
+
+
+def test_one_role_alone_needs_redis(project):
+    assert "needs Redis" in project.shunter("worker", "router", status=2).err

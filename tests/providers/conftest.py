@@ -1,0 +1,24 @@
+import pytest
+
+from shunter.config.models import complete
+from shunter.config.schema import ModelSection
+from shunter.providers import provider_for
+from shunter.tasks.prompt import fit
+from tests.support.values import request
+
+
+@pytest.fixture
+def connect(project):
+    """A function that calls one model on the stand-in, given a request's fields."""
+
+    def connect(provider, **settings):
+        model = complete("small", ModelSection(**project.model("small", provider, **settings)), [])
+        connected = provider_for(model)
+
+        def call(*prompt, **fields):
+            return connected.call(fit(request(*prompt, **fields), [], model, 0))
+
+        call.model = model
+        return call
+
+    return connect

@@ -1,0 +1,82 @@
+"""The providers' own SDKs are the judges: of what we send, and of what the stand-in answers."""
+
+import base64
+import json
+
+import anthropic
+import openai
+from google import genai
+
+from shunter.tasks.files.result_lines import result_line
+from shunter.tasks.result import Result, RowResult
+from shunter.tasks.states import State
+from tests.support.stand_in import KEY
+from tests.support.values import PIXEL, with_image
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}
+ASKED = {"messages": with_image(), "system": "Be brief.", "schema": SCHEMA, "max_tokens": 30, "stop": ["END"]}
+DATA = PIXEL.partition(",")[2]
+
+
+def assert_same_request(stand_in, header):
+    ours, theirs = stand_in.seen
+    assert (ours.path, ours.body, ours.headers[header]) == (theirs.path, theirs.body, theirs.headers[header])
+
+
+def test_openai(connect, stand_in):
+    connect("openai")(**ASKED, temperature=0.5, seed=3)
+    client = openai.OpenAI(api_key=KEY, base_url=stand_in.base_url("openai"), _strict_response_validation=True)
+    reply = client.chat.completions.create(
+        model="small-1",
+        messages=[{"role": "system", "content": "Be brief."}, *with_image()],
+        response_format={"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA, "strict": True}},
+        max_tokens=30,
+        stop=["END"],
+        temperature=0.5,
+        seed=3,
+    )
+    assert_same_request(stand_in, "authorization")
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("re: What is this?", 10)
+
+
+def test_anthropic(connect, stand_in):
+    connect("anthropic")(**ASKED)
+    client = anthropic.Anthropic(api_key=KEY, base_url=stand_in.url, _strict_response_validation=True)
+    source = anthropic.types.Base64ImageSourceParam(type="base64", media_type="image/png", data=DATA)
+    reply = client.messages.create(
+        model="small-1",
+        system="Be brief.",
+        messages=[
+            {
+                "role": "user",
+                "content": [{"type": "text", "text": "What is this?"}, {"type": "image", "source": source}],
+            }
+        ],
+        output_config={"format": {"type": "json_schema", "schema": anthropic.transform_schema(SCHEMA)}},
+        max_tokens=30,
+        stop_sequences=["END"],
+    )
+    assert_same_request(stand_in, "anthropic-version")
+    assert (reply.content[0].text, reply.usage.output_tokens) == ("re: What is this?", 10)
+
+
+def test_gemini(connect, stand_in):
+    connect("gemini")(**ASKED, temperature=0.5, top_p=0.9, top_k=5, seed=3, presence_penalty=1, frequency_penalty=1)
+    client = genai.Client(api_key=KEY, http_options={"base_url": stand_in.url, "api_version": "v1beta"})
+    reply = client.models.generate_content(
+        model="small-1",
+        contents=["What is this?", genai.types.Part.from_bytes(data=base64.b64decode(DATA), mime_type="image/png")],
+        config={"system_instruction": "Be brief.", "max_output_tokens": 30, "stop_sequences": ["END"]}
+        | {"response_mime_type": "application/json", "response_json_schema": SCHEMA, "temperature": 0.5, "top_p": 0.9}
+        | {"top_k": 5, "seed": 3, "presence_penalty": 1, "frequency_penalty": 1},
+    )
+    del stand_in.seen[1].body["systemInstruction"]["role"]  # The SDK adds it, and the API ignores it.
+    assert_same_request(stand_in, "x-goog-api-key")
+    assert (reply.text, reply.usage_metadata.candidates_token_count) == ("re: What is this?", 10)
+
+
+def test_a_result_line_holds_an_openai_completion_whoever_answered(connect):
+    result = Result("task_1", State.SUCCEEDED, "small", 0, "", connect("gemini")("Hi").end, None, 1)
+    body = json.loads(result_line(RowResult("a", {}, result)))["response"]["body"]
+    completion = openai.types.chat.ChatCompletion.model_validate(body)
+    assert (completion.choices[0].message.content, completion.usage.total_tokens) == ("re: Hi", 110)

@@ -1,0 +1,44 @@
+"""These run a real model, which is downloaded once."""
+
+import pytest
+
+from shunter import ConfigError
+from shunter.providers import provider_for
+from shunter.tasks.prompt import fit
+from tests.support.values import model, request
+
+SMOL = model(provider="local", upstream="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="module")
+def call():
+    provider = provider_for(SMOL)
+    provider.prepare()
+    return lambda *prompt, **fields: provider.call(fit(request(*prompt, **fields), [], SMOL, 0))
+
+
+def test_it_answers_and_counts_its_tokens(call):
+    reply = call("What is the capital of France?", max_tokens=30, stop=["."]).end
+    assert "Paris" in reply.text
+    assert (reply.finish, "." in reply.text) == ("stop", False)
+    assert reply.usage.input > 20 > reply.usage.output > 0
+
+
+def test_it_says_when_it_was_cut_off(call):
+    attempt = call("Tell a long story. \x00\ud83d", max_tokens=3, presence_penalty=1)
+    assert (attempt.end.finish, attempt.end.usage.output) == ("length", 3)
+    assert attempt.adjustments == ("dropped presence_penalty",)
+
+
+def test_a_seed_repeats_a_sample(call):
+    texts = [call("Invent a name.", max_tokens=6, temperature=1.5, seed=seed).end.text for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_a_prompt_past_the_window_is_refused_and_not_cut(call):
+    assert call("1 " * 9000).end.code == "too_long"
+
+
+def test_a_folder_without_a_model_is_a_config_error(tmp_path):
+    with pytest.raises(ConfigError, match="Cannot load"):
+        provider_for(model(provider="local", upstream=str(tmp_path))).prepare()

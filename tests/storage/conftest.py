@@ -1,0 +1,60 @@
+import random
+
+import pytest
+import sqlalchemy as sa
+
+from shunter.routing.decide import decide
+from shunter.routing.situation import Situation
+from shunter.routing.snapshot import Snapshot
+from shunter.storage import batches, dispatch, lifecycle
+from shunter.storage.tables import tasks
+from shunter.tasks.files.intake import check_file
+from shunter.tasks.money import Usage
+from shunter.tasks.outcome import Ending, Reply, Verdict
+from tests.support.values import MODELS, request
+
+DECISION = decide(Situation(request(), MODELS, "large"), Snapshot(), random.Random(0))
+ANSWER = Verdict(Ending.ANSWERED, Reply("Wren", "stop", Usage(1, 1), "small-1"))
+
+
+class Store:
+    """Storage's steps, each in a transaction of its own, with no worker around them."""
+
+    def __init__(self, database):
+        self.database = database
+        self.decision, self.answer = DECISION, ANSWER
+
+    def do(self, step, *arguments, **options):
+        with self.database.write() as connection:
+            return step(connection, *arguments, **options)
+
+    def add(self, **fields):
+        return self.do(lifecycle.create, [lifecycle.NewTask(request(**fields).to_json())])[0]
+
+    def batch(self, rows):
+        with check_file(rows, MODELS, {}) as file:
+            return batches.store(self.database, file, None, None)
+
+    def admitted(self, window=10):
+        self.do(dispatch.admit, window)
+        tickets = [ticket for _, ticket in self.do(dispatch.unsent)]
+        self.do(dispatch.stamp, tickets, 1000)
+        return sorted(tickets)
+
+    def routed(self, window=10):
+        return [ticket for _, ticket in self.do(lifecycle.route, dict.fromkeys(self.admitted(window), DECISION))]
+
+    def running(self, window=10, lease_s=1000):
+        return [self.do(lifecycle.claim, ticket, "model.small", lease_s).ticket for ticket in self.routed(window)]
+
+    def succeed(self, ticket):
+        return self.do(lifecycle.succeed, ticket, ANSWER, None, 0)
+
+    def states(self):
+        with self.database.read() as connection:
+            return connection.scalars(sa.select(tasks.c.state).order_by(tasks.c.id)).all()
+
+
+@pytest.fixture
+def store(database):
+    return Store(database)

@@ -1,0 +1,71 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from shunter.storage import batches, dispatch, lifecycle, reports, results
+from tests.support.project import rows
+
+
+def test_a_batch_enters_through_its_window_and_a_lone_task_passes_it(store):
+    store.do(batches.release, store.batch(rows(100)))
+    first = store.running(window=5)
+    assert (len(first), store.admitted(window=5)) == (5, [])
+    assert max(ticket.task for ticket in first) > 20, "the window takes a sample, not the top of the file"
+    lone = store.add()
+    assert [ticket.task for ticket in store.admitted(window=5)] == [lone]
+    store.succeed(first[0])
+    assert len(store.admitted(window=5)) == 1
+
+
+def test_the_same_file_from_many_processes_at_once_is_one_batch(store):
+    with ThreadPoolExecutor(4) as pool:
+        made = set(pool.map(store.batch, [rows(1200)] * 4))
+    assert (len(made), len(store.states())) == (1, 1200)
+
+
+def test_a_submit_that_died_half_way_runs_nothing_and_the_next_completes_it(store, monkeypatch):
+    create = lifecycle.create
+
+    def dying(connection, new, batch):
+        if len(new) < 500:
+            raise KeyboardInterrupt
+        return create(connection, new, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(lifecycle, "create", dying)
+        with pytest.raises(KeyboardInterrupt):
+            store.batch(rows(600))
+    store.do(batches.release, 1)
+    assert (store.do(reports.progress, 1).state, store.admitted()) == ("loading", [])
+    assert store.batch(rows(600)) == 1
+    assert [row.id for row in results.rows(store.database, 1)] == [row["id"] for row in rows(600)]
+
+
+def test_a_batch_that_nobody_attends_gives_its_places_back(store):
+    batch = store.batch(rows(3))
+    assert store.admitted() == []
+    store.do(batches.take_over, batch, 1000)
+    tickets = store.routed()
+    store.do(batches.attend, batch, -1)
+    store.do(dispatch.park)
+    assert (store.states(), store.do(reports.progress, batch).state) == (["pending"] * 3, "paused")
+    assert store.do(lifecycle.claim, tickets[0], "model.small", 60) is None
+
+
+def test_a_batch_finishes_the_tasks_that_it_shares_with_one_that_stopped(store):
+    first, second = store.batch(rows(3)), store.batch(rows(2))
+    store.do(batches.attend, first, 1000)
+    store.do(batches.release, second)
+    store.do(batches.attend, first, -1)
+    store.do(dispatch.admit, 10)
+    for ticket in store.running():
+        store.succeed(ticket)
+    store.do(dispatch.admit, 10)
+    assert store.do(reports.is_finished, second)
+    assert store.states() == ["succeeded", "succeeded", "pending"]
+
+
+def test_a_turn_of_an_abandoned_run_does_not_block_its_conversation(store):
+    store.batch(rows(1, conversation="c"))
+    later = store.add(conversation="c")
+    assert [ticket.task for ticket in store.admitted()] == [later]

@@ -1,0 +1,116 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import sqlalchemy as sa
+
+from shunter.storage import dispatch, ledger, lifecycle, results
+from shunter.storage.database import Database
+from shunter.storage.tables import tasks
+from shunter.tasks.outcome import Ending, Failure
+
+
+def race(database_url, home, step, *arguments):
+    """Run one step from six sets of connections at once, as six processes would."""
+    databases = [Database.open(database_url, home) for _ in range(6)]
+
+    def run(database):
+        with database.write() as connection:
+            result = step(connection, *arguments)
+        database.close()
+        return result
+
+    with ThreadPoolExecutor(6) as pool:
+        return list(pool.map(run, databases))
+
+
+def test_of_many_workers_with_one_message_one_gets_the_task(store, database_url, tmp_path):
+    store.add()
+    (ticket,) = store.routed()
+    assert sum(map(bool, race(database_url, tmp_path, lifecycle.claim, ticket, "model.small", 60))) == 1
+
+
+def test_of_many_routers_with_one_message_one_decides(store, database_url, tmp_path):
+    task = store.add()
+    verdicts = dict.fromkeys(store.admitted(), store.decision)
+    assert sum(map(len, race(database_url, tmp_path, lifecycle.route, verdicts))) == 1
+    assert len(store.do(results.story, task).decisions) == 1
+
+
+def test_a_stale_message_or_one_for_another_queue_claims_nothing(store):
+    store.add()
+    (ticket,) = store.routed()
+    assert store.do(lifecycle.claim, ticket._replace(epoch=ticket.epoch - 1), "model.small", 60) is None
+    assert store.do(lifecycle.claim, ticket, "model.large", 60) is None
+    assert store.do(lifecycle.unrouted, [ticket]) == []
+    assert store.states() == ["queued"]
+
+
+def test_a_worker_that_lost_its_lease_changes_nothing_but_still_settles_its_call(store):
+    task = store.add()
+    (ticket,) = store.running(lease_s=-1)
+    call = store.do(ledger.open_call, task, "small", 5000)
+    assert store.do(dispatch.take_back) == [task]
+    (written_off,) = store.do(results.story, task).calls
+    assert (written_off.ending, written_off.cost_usd) == (Ending.UNKNOWN, 5e-6)
+
+    assert not store.succeed(ticket)
+    assert not store.do(lifecycle.fail, ticket, Failure("x", "y"))
+    assert not store.do(lifecycle.postpone, ticket, 1, 1)
+    store.do(lifecycle.renew, [ticket], 1000)
+    assert [sent.task for _, sent in store.do(dispatch.unsent)] == [task]
+
+    settlement = ledger.Settlement(Ending.ANSWERED, 700, 1, ())
+    assert [store.do(ledger.settle, call, settlement) for _ in range(2)] == [True, False]
+    assert store.do(results.result, task).cost_usd == 7e-7
+
+
+def test_a_heartbeat_keeps_the_lease(store):
+    store.add()
+    (ticket,) = store.running(lease_s=-1)
+    store.do(lifecycle.renew, [ticket], 1000)
+    assert store.do(dispatch.take_back) == []
+    assert store.succeed(ticket)
+
+
+def test_a_delay_lives_in_the_row(store):
+    store.add(), store.add()
+    for ticket, seconds in zip(store.running(), (-1, 1000), strict=True):
+        store.do(lifecycle.postpone, ticket, seconds, 1)
+    store.do(dispatch.wake)
+    assert store.states() == ["queued", "scheduled"]
+
+
+def test_a_task_is_sent_until_stamped_and_again_when_stale_with_backoff(store):
+    def due_at():
+        return store.do(sa.Connection.scalar, sa.select(tasks.c.due_at - tasks.c.created_at))
+
+    store.add()
+    store.do(dispatch.admit, 10)
+    ((queue, ticket),) = store.do(dispatch.unsent)
+    store.do(dispatch.stamp, [ticket], -1)
+    assert store.do(dispatch.unsent) == [("classify", ticket)]
+    waits = [store.do(dispatch.stamp, [ticket], 1000) or due_at() // 1000 for _ in range(5)]
+    assert (waits, store.do(dispatch.unsent)) == ([2, 4, 8, 16, 16], [])
+    store.do(dispatch.unstamp, queue)
+    assert store.do(dispatch.unsent) == [("classify", ticket)]
+
+
+def test_turns_of_a_conversation_go_one_at_a_time_in_order(store):
+    first, second, other = (store.add(conversation=name) for name in ("a\x00", "a\x00", "b"))
+    running = store.running()
+    assert ([ticket.task for ticket in running], store.admitted()) == ([first, other], [])
+    store.succeed(running[0])
+    assert [ticket.task for ticket in store.admitted()] == [second]
+
+
+def test_the_database_itself_refuses_a_second_live_turn(store):
+    store.add(conversation="a"), store.add(conversation="a")
+    with pytest.raises(sa.exc.IntegrityError):
+        store.do(sa.Connection.execute, tasks.update().values(state="queued", due_at=0))
+
+
+def test_a_task_for_a_model_that_left_the_config_is_routed_again(store):
+    store.add()
+    store.routed()
+    store.do(dispatch.reclassify_strays, ["large"])
+    assert [queue for queue, _ in store.do(dispatch.unsent)] == ["classify"]

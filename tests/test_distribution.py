@@ -1,0 +1,98 @@
+"""What is shipped: the package, the example and the Compose stack."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import click
+import pytest
+
+from shunter.cli import shunter
+from shunter.config.loading import load_config
+from tests.support.project import rows
+
+ROOT = Path(__file__).parent.parent
+
+
+def shell(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_package_runs_a_batch_beside_a_users_tasks_module(project, tmp_path_factory, source):
+    work = tmp_path_factory.mktemp("install")
+    shutil.copytree(ROOT / "shunter", work / "clone/shunter", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, work / "clone")
+    if source == "wheel":
+        shell(sys.executable, "-m", "build", "--outdir", work, work / "clone")
+        (target,) = work.glob("*.whl")
+    else:
+        identity = ("-c", "user.name=Tests", "-c", "user.email=tests@example.invalid", "-c", "commit.gpgsign=false")
+        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+            shell("git", *step, cwd=work / "clone")
+        target = f"git+{(work / 'clone').as_uri()}"
+    shell(sys.executable, "-m", "venv", work / "venv")
+    shell(work / "venv/bin/pip", "install", "--no-deps", target)
+    # The dependencies are borrowed. A folder named this way does not bring its editable installs along.
+    (packages,) = work.glob("venv/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    assert not (packages / "tasks").exists()
+    assert str(work) in shell(work / "venv/bin/python", "-c", "import shunter; print(shunter.__file__)", cwd=work)
+    project.write("tasks.py", "raise SystemExit('imported the wrong module')")
+    project.executable = [str(work / "venv/bin/shunter")]
+    assert project.run(rows(3)).json["succeeded"] == 3
+
+
+def test_the_example_is_answered_by_real_local_models(project):
+    """The command is the one in scripts/example, on the example's first rows."""
+    shutil.copytree(ROOT / "examples", project.folder / "examples")
+    sentences = project.folder / "examples/cities/sentences.csv"
+    sentences.write_text("".join(sentences.read_text().splitlines(keepends=True)[:9]))
+    (project.folder / ".venv/bin").mkdir(parents=True)
+    (project.folder / ".venv/bin/shunter").symlink_to(Path(sys.executable).parent / "shunter")
+    (project.folder / "scripts").mkdir()
+    (project.folder / "scripts/install").symlink_to(shutil.which("true"))
+    project.executable = [shutil.copy(ROOT / "scripts/example", project.folder / "scripts")]
+    project.shunter()
+    with (project.folder / "results.csv").open() as file:
+        right = [row["response"] == row["expected"] for row in csv.DictReader(file)]
+    assert len(right) == 8
+    assert sum(right) >= 6
+
+
+def compose():
+    for command in (["docker", "compose"], ["docker-compose"]):
+        if shutil.which(command[0]) and not subprocess.run([*command, "version"], capture_output=True).returncode:
+            return command
+    assert not os.environ.get("CI"), "CI must check compose.yaml"
+    return pytest.skip("Docker Compose is not installed")
+
+
+def test_compose_has_a_healthy_scalable_service_for_each_role_and_model():
+    stack = json.loads(shell(*compose(), "config", "--format", "json", cwd=ROOT))
+    models = load_config(Path(stack["configs"]["shunter"]["file"])).models
+    roles = set()
+    for service in stack["services"].values():
+        assert service["healthcheck"]["test"]
+        assert service["volumes"]
+        assert not {"container_name", "ports"} & set(service)
+        if "build" in service:
+            name, *arguments = service["command"]
+            parsed = shunter.commands[name].make_context(name, arguments, parent=click.Context(shunter)).params
+            assert str(parsed["health_file"]) in service["healthcheck"]["test"][1]
+            roles.add((parsed["role"], parsed["name"]))
+    assert roles == {("router", None), ("learner", None), *(("model", name) for name in models)}
+
+
+def test_help_loads_none_of_the_heavy_libraries():
+    loaded = shell(sys.executable, "-c", "import sys, shunter.cli; print(*sys.modules)").split()
+    assert not {"sqlalchemy", "celery", "faiss", "numpy", "pydantic"} & set(loaded)
