@@ -31,6 +31,7 @@ def url(model: Model) -> str:
 
 
 def headers(key: str | None) -> dict[str, str]:
+    # The next version, 2026-10-21, refuses temperature, top_p and top_k for every model.
     return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
 
 

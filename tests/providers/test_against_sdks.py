@@ -56,7 +56,7 @@ def test_anthropic(connect, stand_in):
         max_tokens=30,
         stop_sequences=["END"],
     )
-    assert_same_request(stand_in, "anthropic-version")
+    assert_same_request(stand_in, "content-type")
     assert (reply.content[0].text, reply.usage.output_tokens) == ("re: What is this?", 10)
 
 

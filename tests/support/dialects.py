@@ -109,8 +109,8 @@ class Anthropic:
         return {"type": "error", "error": {"type": "invalid_request_error", "message": message} | fields}
 
     def read(self, body, headers):
-        only(body, self.KEYS + self.OLDER_KEYS)
-        require(headers.get("anthropic-version") == "2023-06-01", "anthropic-version")
+        require(re.fullmatch(r"20\d\d-\d\d-\d\d", headers.get("anthropic-version", "")), "anthropic-version")
+        only(body, self.KEYS + (self.OLDER_KEYS if headers["anthropic-version"] == "2023-06-01" else ()))
         require(body["max_tokens"] >= 1, "max_tokens")
         require(0 <= body.get("temperature", 1) <= 1, "temperature")
         require(body.get("system", "-").strip(), "blank system prompt")
