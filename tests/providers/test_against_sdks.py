@@ -70,6 +70,8 @@ def test_gemini(connect, stand_in):
         | {"response_mime_type": "application/json", "response_json_schema": SCHEMA, "temperature": 0.5, "top_p": 0.9}
         | {"top_k": 5, "seed": 3, "presence_penalty": 1, "frequency_penalty": 1},
     )
+    image = stand_in.seen[1].body["contents"][0]["parts"][1]["inlineData"]
+    image["mimeType"] = image.pop("mime_type")  # The API takes either spelling.
     del stand_in.seen[1].body["systemInstruction"]["role"]  # The SDK adds it, and the API ignores it.
     assert_same_request(stand_in, "x-goog-api-key")
     assert (reply.text, reply.usage_metadata.candidates_token_count) == ("re: What is this?", 10)

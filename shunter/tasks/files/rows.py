@@ -65,8 +65,9 @@ class Rows:
         if record.problem:
             raise InputError(record.problem)
         fields = folded(record.fields)
-        name = next((name for name in IDS if not is_empty(fields.get(name))), None)
-        row_id = parameters.read(name, fields[name]) if name else record.default_id
+        ids = {_joined(key): value for key, value in fields.items() if _joined(key) in IDS and not is_empty(value)}
+        name = next((name for name in IDS if name in ids), None)
+        row_id = parameters.read(name, ids[name]) if name else record.default_id
         expected = None if is_empty(fields.get("expected")) else fields["expected"]
         if not self.template and isinstance(fields.get("body"), dict) and fields.keys().isdisjoint(PROMPTS):
             own = {key: value for key, value in record.fields.items() if fold(key) not in ("body", "method", "url")}
@@ -84,8 +85,9 @@ class Rows:
             request = {name: fields[name] for name in PROMPTS if not is_empty(fields.get(name))}
             if isinstance(fields.get("tools"), list) and any(isinstance(t, dict) for t in fields["tools"]):
                 raise InputError("'tools' is not supported")
-        for name, value in fields.items():
-            if name in parameters.REQUEST and name not in own and not is_empty(value):
+        for key, value in fields.items():
+            name = _joined(key)
+            if name in parameters.REQUEST and key not in own and not is_empty(value):
                 request[name] = value
         return request
 
@@ -115,6 +117,11 @@ def folded(fields: Mapping[str, Json]) -> dict[str, Json]:
 
 def is_empty(value: Json) -> bool:
     return value is None or value == "" or (isinstance(value, str) and not value.strip(" \xa0"))
+
+
+def _joined(key: str) -> str:
+    """A heading such as "Max tokens" names the parameter max_tokens."""
+    return key.replace(" ", "_").replace("-", "_")
 
 
 def _openai_body(fields: Mapping[str, Json]) -> dict[str, Json]:
