@@ -91,8 +91,8 @@ class Deployment:
         return results.rows(self.database, number_of("batch", batch))
 
     def check_destination(self, batch: str, out: File) -> None:
-        source = self.progress(batch).source
-        check_output(out, [*([source] if source != "-" else []), *self._own_files()])
+        with self.database.read() as connection:
+            check_output(out, [*reports.inputs(connection, number_of("batch", batch)), *self._own_files()])
 
     def write(self, batch: str, out: File) -> None:
         with self.database.read() as connection:
@@ -140,9 +140,22 @@ class Deployment:
     def _store(self, rows: FileOrRows, options: BatchOptions) -> tuple[Submission, frozenset[str]]:
         quality = _quality(options.get("quality"))
         with check_file(rows, self.config.models, options) as file:
-            batch = batch_id(batches.store(self.database, file, quality, self.config.answer_field))
-        warnings = (*self.config.warnings, *file.warnings)
-        return Submission(batch, file.total, self.progress(batch).done, file.skipped, warnings), file.models
+            batch = batches.store(self.database, file, quality, self.config.answer_field)
+        warnings = [*self.config.warnings, *file.warnings]
+        with self.database.read() as connection:
+            done = reports.progress(connection, batch).done
+            gone = reports.models_called(connection, batch) - {
+                (m.name, m.upstream) for m in self.config.models.values()
+            }
+            others = ", ".join(map(batch_id, reports.submitted_before(connection, batch)))
+        if gone:
+            names = ", ".join(sorted(f"{name} ({upstream})" for name, upstream in gone))
+            warnings.append(
+                f"Answers are reused from {names}, which the config no longer has; a new --scope asks afresh."
+            )
+        if others and done < file.total and not self.settings.broker_url:
+            warnings.append(f"The workers will also run what was submitted earlier: {others}.")
+        return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings)), file.models
 
     def _own_files(self) -> list[File | None]:
         return [self.settings.config_path, self.settings.home / "shunter.db"]

@@ -71,7 +71,8 @@ def decode(body: Json) -> Reply:
 def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
     if "insufficient_quota" in (error.get("type"), error.get("code")):
         return Fault(Remedy.ACCOUNT, "out_of_quota", message)
-    if error.get("code") == "context_length_exceeded":
+    # A request that is larger than a whole minute's allowance comes as a rate limit that no wait cures.
+    if error.get("code") == "context_length_exceeded" or "Request too large" in message:
         return Fault(Remedy.MOVE, "too_long", message)
     return fault_from_status(status, message, str(error["param"]) if error.get("param") else None)
 

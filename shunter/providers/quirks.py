@@ -19,11 +19,10 @@ _LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
 _FORMAT = "response_format"
 _FORMAT_WORDS = re.compile(r"response_?format|json_?(schema|object)|output[_ ](config|format)|json mode|mime")
 _TOP_P_BESIDE_TEMPERATURE = "top_p beside temperature"
-_OTHER_WORDS = {"presence_penalty": "penalty is", "frequency_penalty": "penalty is"}
 
 
 def refused_by(fault: Fault, prompt: Prompt, sent: Collection[str]) -> frozenset[str]:
-    """What the error says the model does not take, out of what was sent. A bad value does not count."""
+    """What the error says the model does not take, out of what was sent."""
     words = f"{fault.parameter or ''} {fault.message}".lower()
     if prompt.format and _FORMAT_WORDS.search(words):
         # Often it is this one schema that is refused, so other schemas still go natively.
@@ -33,19 +32,29 @@ def refused_by(fault: Fault, prompt: Prompt, sent: Collection[str]) -> frozenset
     if "cannot both" in words and {"temperature", "top_p"} <= prompt.sampling.keys():
         return frozenset({_TOP_P_BESIDE_TEMPERATURE})
     names = [*prompt.sampling, *(name for name in _LIMIT_NAMES if name in sent)]
-    if fault.parameter in names:
-        return frozenset({fault.parameter})
-    return frozenset(
-        name
-        for name in names
-        if re.search(rf"\b{name.replace('_', '_?')}(_?sequences)?\b", words) or _OTHER_WORDS.get(name, "\0") in words
-    )
+    named = [fault.parameter] if fault.parameter in names else [name for name in names if _is_named(name, words)]
+    # "Unsupported value" is about this row's value, and other rows keep theirs.
+    by_value = "value" in words
+    return frozenset(_with_value(name, prompt) if by_value and name in prompt.sampling else str(name) for name in named)
+
+
+def _is_named(name: str, words: str) -> bool:
+    pattern = rf"\b{name.replace('_', '_?')}(_?sequences)?\b"
+    return bool(re.search(pattern, words)) or (name.endswith("_penalty") and "penalty is" in words)
+
+
+def _with_value(name: str, prompt: Prompt) -> str:
+    return f"{name}={prompt.sampling[name]!r}"
 
 
 def adapt(prompt: Prompt, known: Collection[str], refused: Collection[str] = (), max_temperature: float = 2) -> Prompt:
     """The prompt without what the provider does not know or the model refuses, with each change noted."""
     notes = list(prompt.adjustments)
-    sampling = {name: value for name, value in prompt.sampling.items() if name in known and name not in refused}
+    sampling = {
+        name: value
+        for name, value in prompt.sampling.items()
+        if name in known and name not in refused and _with_value(name, prompt) not in refused
+    }
     if _TOP_P_BESIDE_TEMPERATURE in refused and "temperature" in sampling:
         sampling.pop("top_p", None)
     notes += [f"dropped {name}" for name in prompt.sampling if name not in sampling]

@@ -11,7 +11,7 @@ from shunter.storage.sql import Now, Row
 from shunter.storage.tables import batch_rows, batches, requests, tasks
 from shunter.tasks import answers
 from shunter.tasks.files.intake import CheckedFile, CheckedRow
-from shunter.tasks.outcome import Ending
+from shunter.tasks.outcome import BAD_REPLIES, Ending
 from shunter.tasks.states import CLASSIFY, UNFINISHED, State
 
 _CHUNK = 500
@@ -31,6 +31,7 @@ def store(database: Database, file: CheckedFile, quality: float | None, answer_f
                 batches,
                 fingerprint=file.fingerprint,
                 source=file.source,
+                inputs=[],
                 layout=asdict(file.layout),
                 total=file.total,
                 loaded=0,
@@ -39,7 +40,8 @@ def store(database: Database, file: CheckedFile, quality: float | None, answer_f
                 attended_until=0,
                 created_at=Now(),
             )
-        connection.execute(batches.update().where(this).values(quality=quality, skipped=file.skipped))
+        inputs = sorted({*connection.execute(sa.select(batches.c.inputs).where(this)).scalar_one(), *file.inputs})
+        connection.execute(batches.update().where(this).values(quality=quality, skipped=file.skipped, inputs=inputs))
     while True:
         with database.write() as connection:
             position = sa.select(batches.c.id, batches.c.loaded).where(this).with_for_update(key_share=True)
@@ -81,7 +83,12 @@ def _store_rows(
     connection: sa.Connection, batch: int, source: str, rows: Sequence[CheckedRow], answer_field: str | None
 ) -> None:
     stored = connection.execute(
-        sa.select(*tasks.c["id", "key", "state", "ending", "reply"], requests.c.expected, batches.c.source)
+        sa.select(
+            *tasks.c["id", "key", "state", "ending", "reply", "error_code"],
+            requests.c.expected,
+            batches.c.source,
+            batches.c.inputs,
+        )
         .select_from(tasks.join(requests).join(batches))
         .where(tasks.c.key.in_([row.key for row in rows]))
         .order_by(tasks.c.ending.is_not_distinct_from(Ending.ANSWERED), tasks.c.id)
@@ -111,15 +118,30 @@ def _can_serve(task: Row, source: str) -> bool:
     """A bad reply is never handed to another file. Its own file keeps it, so an edit pays only for edits."""
     if task.state in UNFINISHED or task.ending == Ending.ANSWERED:
         return True
-    return task.reply is not None and bool(task.source == source)
+    paid_for = task.state == State.SUCCEEDED or task.error_code in BAD_REPLIES
+    return paid_for and source in (task.source, *task.inputs)
 
 
 def _reopen_unanswered(connection: sa.Connection, batch: int) -> None:
-    """failed → pending, for rows that never got a reply: the key, the server or the config may be mended."""
+    """failed → pending, for rows whose failure was no reply's fault: the key or the server may be mended."""
+    unanswered = (tasks.c.state == State.FAILED) & tasks.c.error_code.not_in(BAD_REPLIES)
+    twin = tasks.alias("twin")
+    # Another file may have had the same request answered since.
+    answered_twin = (
+        sa.select(sa.func.max(twin.c.id))
+        .select_from(tasks.join(twin, twin.c.key == tasks.c.key))
+        .where(tasks.c.id == batch_rows.c.task_id, unanswered, twin.c.ending == Ending.ANSWERED)
+        .scalar_subquery()
+    )
+    connection.execute(
+        batch_rows.update()
+        .where(batch_rows.c.batch_id == batch, answered_twin.is_not(None))
+        .values(task_id=answered_twin)
+    )
     own = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
     connection.execute(
         tasks.update()
-        .where(tasks.c.id.in_(own), tasks.c.state == State.FAILED, tasks.c.reply.is_(None))
+        .where(tasks.c.id.in_(own), unanswered)
         .values(state=State.PENDING, epoch=tasks.c.epoch + 1, batch_id=batch, queue=CLASSIFY, attempts=0)
         .values(failed_models=None, error_code=None, error=None, finished_at=None)
     )

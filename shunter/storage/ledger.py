@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from shunter.storage.sql import Now
 from shunter.storage.tables import calls
+from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
 from shunter.tasks.outcome import Ending, Failure
 
@@ -26,8 +27,12 @@ class Settlement:
     failure: Failure | None = None
 
 
-def open_call(connection: sa.Connection, task: int, model: str, reserved: Nanos) -> int:
-    return int(connection.execute(_open, {"task_id": task, "model": model, "reserved": reserved}).scalar_one())
+def open_call(connection: sa.Connection, task: int, model: Model, reserved: Nanos) -> int:
+    return int(
+        connection.execute(
+            _open, {"task_id": task, "model": model.name, "upstream": model.upstream, "reserved": reserved}
+        ).scalar_one()
+    )
 
 
 def settle(connection: sa.Connection, call: int, settlement: Settlement) -> bool:

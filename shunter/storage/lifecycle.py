@@ -11,10 +11,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from shunter.storage.sql import Now, Row, total
-from shunter.storage.tables import batches, calls, decisions, requests, tasks
+from shunter.storage.tables import batches, calls, decisions, is_pending, requests, tasks
 from shunter.tasks.decision import Decision
 from shunter.tasks.money import Nanos
-from shunter.tasks.outcome import Failure, Verdict
+from shunter.tasks.outcome import BAD_REPLIES, Failure, Verdict
 from shunter.tasks.request import Request
 from shunter.tasks.states import CLASSIFY, State, Ticket, model_queue
 from shunter.tasks.text import Json
@@ -111,7 +111,7 @@ def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure])
             case Decision() as decision:
                 routed[ticket] = decision
             case Failure() as failure:
-                fail(connection, ticket, failure)
+                fail(connection, ticket, failure, keep_reply=True)
     if not routed:
         return []
     changes = [
@@ -179,9 +179,26 @@ def reroute(
     return _apply(connection, _wait, ticket, changes | _what_happened(failure, verdict))
 
 
-def fail(connection: sa.Connection, ticket: Ticket, failure: Failure, verdict: Verdict | None = None) -> bool:
-    """queued or running → failed."""
-    return _apply(connection, _end, ticket, {"state": State.FAILED} | _what_happened(failure, verdict))
+def fail(
+    connection: sa.Connection,
+    ticket: Ticket,
+    failure: Failure,
+    verdict: Verdict | None = None,
+    *,
+    keep_reply: bool = False,
+) -> bool:
+    """queued or running → failed. If it will run again later, its batch's next turns wait with it."""
+    changes = {"error_code": failure.code, "error": failure.message} if keep_reply else _what_happened(failure, verdict)
+    if not _apply(connection, _end, ticket, {"state": State.FAILED} | changes):
+        return False
+    batch, conversation = connection.execute(
+        sa.select(tasks.c.batch_id, tasks.c.conversation).where(tasks.c.id == ticket.task)
+    ).one()
+    if batch and conversation and failure.code not in BAD_REPLIES:
+        later = _next_epoch.where(is_pending, tasks.c.batch_id == batch, tasks.c.conversation == conversation)
+        cause = Failure("earlier_turn_failed", "An earlier turn of the conversation got no reply.")
+        connection.execute(later.values(state=State.FAILED, finished_at=Now(), **_what_happened(cause, None)))
+    return True
 
 
 def _apply(connection: sa.Connection, statement: sa.Update, ticket: Ticket, changes: dict[str, Any]) -> bool:
@@ -193,9 +210,8 @@ def _guard(ticket: Ticket) -> dict[str, Any]:
 
 
 def _what_happened(failure: Failure | None, verdict: Verdict | None) -> dict[str, Any]:
-    """Without a verdict an earlier reply stays, since it was paid for."""
     changes = {"error_code": failure and failure.code, "error": failure and failure.message}
-    return changes | ({"ending": verdict.ending, "reply": verdict.reply.to_json()} if verdict else {})
+    return changes | {"ending": verdict and verdict.ending, "reply": verdict and verdict.reply.to_json()}
 
 
 def _task(row: Row) -> Task:

@@ -29,6 +29,27 @@ def layout(connection: sa.Connection, batch: int) -> Layout:
     return Layout(**_batch(connection, batch).layout)
 
 
+def inputs(connection: sa.Connection, batch: int) -> list[str]:
+    return [name for name in _batch(connection, batch).inputs if name != "-"]
+
+
+def models_called(connection: sa.Connection, batch: int) -> set[tuple[str, str]]:
+    """Each configured name, with the provider's name that it stood for at the time."""
+    own = batch_rows.join(calls, calls.c.task_id == batch_rows.c.task_id)
+    query = sa.select(calls.c.model, calls.c.upstream).select_from(own).where(batch_rows.c.batch_id == batch)
+    return {
+        (name, upstream)
+        for name, upstream in connection.execute(query.where(calls.c.ending == Ending.ANSWERED).distinct())
+    }
+
+
+def submitted_before(connection: sa.Connection, batch: int) -> Sequence[int]:
+    """The other batches that any worker will spend money on."""
+    return connection.scalars(
+        sa.select(batches.c.id).where(is_active, batches.c.submitted, batches.c.id != batch)
+    ).all()
+
+
 def progress(connection: sa.Connection, batch: int) -> Progress:
     row = _batch(connection, batch)
     counts: dict[str, int] = dict(

@@ -27,6 +27,10 @@ class Ending(StrEnum):
     """Not one of the labels, or not the JSON that was asked for."""
 
 
+BAD_REPLIES = (Ending.CUT_OFF, Ending.EMPTY, Ending.REFUSED, Ending.INVALID)
+"""A task that failed with one of these was paid for. Any other failure is worth another try later."""
+
+
 @dataclass(frozen=True, slots=True)
 class Reply:
     text: str | None

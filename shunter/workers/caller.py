@@ -27,6 +27,7 @@ from shunter.workers.broker import Publisher
 from shunter.workers.next_step import Again, Elsewhere, next_step
 
 _KEEP_REPLY_S = 600
+_WARN_EVERY_S = 60
 _CALLBACKS_EVERY_S = 0.2
 
 
@@ -46,6 +47,7 @@ class Caller:
         self._lock = threading.Lock()
         self._held: set[Ticket] = set()
         self._settled: list[Ticket] = []
+        self._quiet_until = 0.0
 
     def handle(self, tickets: Sequence[Ticket]) -> None:
         for ticket in tickets:
@@ -55,7 +57,7 @@ class Caller:
                     continue
                 history = conversations.history(connection, task.request.conversation, self._config.history)
                 prompt = fit(task.request, history, self._model, task.spent)
-                call = ledger.open_call(connection, ticket.task, self._model.name, prompt.worst_cost(self._model))
+                call = ledger.open_call(connection, ticket.task, self._model, prompt.worst_cost(self._model))
             with self._lock:
                 self._held.add(task.ticket)
             try:
@@ -93,7 +95,7 @@ class Caller:
                 verdict = judge(task.request, end)
             except Exception as error:
                 # Left to escape, this would have the call made and paid for again.
-                failure = Failure("internal_error", f"The reply could not be checked: {describe(error)}")
+                failure = Failure(Ending.INVALID, f"The reply could not be checked: {describe(error)}")
                 verdict = Verdict(Ending.INVALID, end, failure)
             cost = self._model.prices.cost(end.usage)
             return verdict, Settlement(verdict.ending, cost, latency_s, notes, end.usage, verdict.failure)
@@ -126,6 +128,9 @@ class Caller:
             cost_usd=to_usd(settlement.cost),
             seconds=round(settlement.latency_s, 3),
         )
+        if isinstance(end, Fault) and end.remedy is Remedy.WAIT and time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARN_EVERY_S
+            log.warning("the provider is limiting the rate, so tasks wait", task=name, model=self._model.name)
         if failure:
             log.debug("cause", task=name, message=failure.message)
 

@@ -1,6 +1,8 @@
 """Every role as threads of this process. One process at a time runs the workers of a home."""
 
 import contextlib
+import json
+import os
 from collections.abc import Collection
 
 import filelock
@@ -12,6 +14,8 @@ from shunter.storage import batches, dispatch, learning
 from shunter.storage.database import Database, make_home
 from shunter.tasks.errors import ConfigError, ShunterError
 from shunter.tasks.ids import task_id
+from shunter.tasks.model import Model
+from shunter.tasks.text import digest
 from shunter.workers.crew import Crew
 
 
@@ -30,14 +34,10 @@ class EmbeddedWorkers:
         try:
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
-            with contextlib.suppress(FileNotFoundError):
-                if self._config_note.read_text() not in ("", self._config.fingerprint):
-                    raise ConfigError(
-                        f"Another shunter process runs the workers of {self._settings.home} with another config; "
-                        "stop it, or set SHUNTER_HOME to another folder."
-                    ) from None
+            self._check_sharing()
             return
-        self._config_note.write_text(self._config.fingerprint)
+        keys = {name: _key_mark(model) for name, model in self._config.models.items()}
+        self._config_note.write_text(json.dumps({"config": self._config.fingerprint, "keys": keys}))
         crew = Crew(self._settings, self._config, self._database)
         for model in self._config.models.values():
             if model.name in self._needed:
@@ -70,6 +70,21 @@ class EmbeddedWorkers:
                 self._config_note.unlink(missing_ok=True)
                 self._lock.release()
 
+    def _check_sharing(self) -> None:
+        """The other process will do our tasks, which is right only if it would treat them as we would."""
+        try:
+            theirs = json.loads(self._config_note.read_text())
+        except (FileNotFoundError, ValueError):
+            return  # It is starting or stopping.
+        ours = {name: _key_mark(self._config.models[name]) for name in self._needed}
+        same_config = theirs["config"] == self._config.fingerprint
+        if not same_config or any(mark and mark != theirs["keys"].get(name) for name, mark in ours.items()):
+            raise ConfigError(
+                f"Another shunter process runs the workers of {self._settings.home} with "
+                f"{'other API keys' if same_config else 'another config'}; "
+                "stop it, or set SHUNTER_HOME to another folder."
+            )
+
     def _recover(self) -> None:
         """The lock proves that the earlier workers are dead, so there is no need to wait for their leases."""
         with self._database.write() as connection:
@@ -78,3 +93,9 @@ class EmbeddedWorkers:
             batches.abandon_all(connection)
         for task in lost:
             log.info("its call was in flight at a crash, so the task is queued again", task=task_id(task))
+
+
+def _key_mark(model: Model) -> str:
+    """Enough of a digest to tell two keys apart, and too little to check a guess with."""
+    key = os.environ.get(model.api_key_env or "", "").strip()
+    return key and digest(key)[:4]

@@ -120,6 +120,7 @@ def test_a_second_run_shares_the_workers_and_takes_over_when_they_die(project, s
 
 def test_a_second_run_with_another_config_is_refused(project, half_way):
     half_way(project)
+    assert "with other API keys" in project.shunter(*RUN, status=2, STAND_IN_KEY="other").err
     project.configure({"small": project.model("small", model="other")})
     assert "with another config" in project.shunter(*RUN, status=2).err
 

@@ -117,6 +117,14 @@ def test_a_refusal_in_words_is_understood(connect, stand_in, provider, refused, 
     assert ('"title": "T"' in stand_in.seen[1].system) == note.startswith("moved")
 
 
+def test_one_rows_refused_value_does_not_cost_the_others_their_parameter(connect, stand_in):
+    refusal = Raw(400, ALL["openai"].error(400, "Unsupported value: 'minimal'.", param="reasoning_effort"))
+    stand_in.respond = lambda seen: refusal if seen.body.get("reasoning_effort") == "minimal" else Say("x")
+    call = connect("openai")
+    notes = [call(reasoning_effort=effort).adjustments for effort in ("minimal", "high", "minimal")]
+    assert notes == [(), (), ("dropped reasoning_effort",)]
+
+
 def test_a_refusal_that_adjusting_does_not_cure_ends(connect, stand_in):
     stand_in.respond = lambda seen: Raw(400, ALL["openai"].error(400, "max_tokens, max_completion_tokens: unsupported"))
     call = connect("openai")
@@ -159,6 +167,7 @@ def gemini_quota(name):
         ("openai", 429, "Slow down.", {"code": "rate_limit_exceeded"}, Remedy.WAIT),
         ("openai", 429, QUOTA, {"type": "insufficient_quota"}, Remedy.ACCOUNT),
         ("openai", 400, "Too long.", {"code": "context_length_exceeded"}, Remedy.MOVE),
+        ("openai", 429, "Request too large for it.", {"code": "rate_limit_exceeded"}, Remedy.MOVE),
         ("openai", 404, "No such model.", {}, Remedy.ACCOUNT),
         ("openai", 503, "", {}, Remedy.RETRY),
         ("anthropic", 429, "Slow down.", {"type": "rate_limit_error"}, Remedy.WAIT),

@@ -99,6 +99,23 @@ def test_in_a_file_of_one_column_commas_are_text(read):
     assert pairs(rows) == [("row-1", "Well, well; what now?"), ("row-2", "Two\nlines")]
 
 
+def test_a_later_row_that_holds_a_columns_name_is_not_the_header(read):
+    lines = ["hello", "You can call, text, or email us", "Thanks, all", "Fine, I guess"]
+    assert [prompt for _, prompt in pairs(read("\n".join(["text", *lines]), "in.csv", template="{text}"))] == lines
+
+
+@pytest.mark.parametrize(("name", "text"), [("in.csv", as_csv()), ("in.jsonl", as_jsonl())])
+def test_a_title_is_skipped_with_a_warning(read, name, text):
+    assert pairs(read(f"Tickets of March\n\n{text}", name)) == TABLE
+    assert "line 3" in read.file.warnings[0]
+
+
+def test_a_field_that_is_nearly_a_limit_gets_a_warning(read):
+    (row,) = read('{"prompt": "a", "max_cost": 1, "team": 1e999}')
+    assert (row.fields["team"], len(read.file.warnings)) == ("1e999", 1)
+    assert "did you mean 'max_cost_usd'" in read.file.warnings[0]
+
+
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r"), min_size=1), min_size=1, max_size=5))
 def test_any_text_survives_csv_and_jsonl(read, texts):
     expected = [(f"r{n}", f"Q {text}") for n, text in enumerate(texts)]
@@ -178,6 +195,8 @@ def test_a_bad_row_is_named_by_line_and_cause_and_can_be_skipped(read, row, caus
         ("\n\n", "in.jsonl", "has no rows"),
         ("id,prompt\n", "in.csv", "has no rows"),
         ("id,text\n1,a\n", "in.csv", r"no 'prompt' column.*'text'"),
+        ("Export,Prompt\nid,prompt\n1,a\n", "in.csv", "line 1 and line 2 could each be the header"),
+        ("id,name,prompt\n1,a,b\n2,c", "in.csv", "line 3: it ends before the column 'prompt'"),
         ("prompt,Prompt\na,b\n", "in.csv", "line 1: two columns"),
         ("Title\n\nid,prompt\n1,one, two\n", "in.csv", "line 4: it has 3 cells but the header has 2"),
         ('id,prompt\n1,"open\n2,swallowed\n', "in.csv", "line 2: a quote opens here"),

@@ -6,6 +6,7 @@ The rows wait in a scratch database, so that a file of any size takes little mem
 import contextlib
 import hashlib
 import json
+import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class CheckedRow:
 @dataclass(frozen=True, slots=True)
 class CheckedFile:
     source: str
+    inputs: tuple[str, ...]
+    """Every file that was read."""
     fingerprint: str
     """Equal for two files that make the same batch."""
     total: int
@@ -75,6 +78,8 @@ def check_file(file: FileOrRows, models: Mapping[str, Model], options: BatchOpti
                         problems.append(f"{source.name}, {record.place}: {error}")
                     if record.problem == TOO_LONG and not skip_invalid:
                         break
+            layout = intake.layout.build()
+            doubts = list(rows.warnings(layout.inputs))
         if bad > len(problems):
             problems.append(f"{source.name}: {counted(bad - len(problems), 'more bad row')}")
         if bad and not (skip_invalid and intake.total):
@@ -83,17 +88,20 @@ def check_file(file: FileOrRows, models: Mapping[str, Model], options: BatchOpti
         if not intake.total:
             raise InputError(f"{source.name} has no rows.")
 
-        warnings = [f"Skipped {problem}" for problem in problems]
+        warnings = [f"Skipped {problem}" for problem in problems] + doubts
         if source.encoding == WESTERN and not encoding:
             warnings.append(f"{source.name} is not UTF-8, and was read as Windows-1252 (see --encoding).")
-        for stray in rows.template.strays() if rows.template else ():
-            warnings.append(f"{{{stray}}} in the template names no column, so it stays as text.")
         yield CheckedFile(
             source=origin,
+            inputs=tuple(
+                origin_of(f)
+                for f in (file, options.get("schema"), options.get("examples"))
+                if isinstance(f, str | os.PathLike)
+            ),
             fingerprint=intake.fingerprint.hexdigest()[:32],
             total=intake.total,
             skipped=bad,
-            layout=intake.layout.build(),
+            layout=layout,
             models=frozenset(intake.models),
             warnings=tuple(warnings),
             scratch=scratch,

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import IO
@@ -28,8 +29,13 @@ def _object(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     return fields
 
 
+def _finite(digits: str) -> float | str:
+    """A number too large for a float stays as its digits, since JSON has no infinity to write back."""
+    return number if math.isfinite(number := float(digits)) else digits
+
+
 # Data frames write NaN for an empty cell, and hand-made files have raw tabs inside strings.
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None, parse_float=_finite, strict=False)
 
 
 def records(source: Source) -> Iterator[Record]:
@@ -40,8 +46,18 @@ def records(source: Source) -> Iterator[Record]:
         yield from _values(source, stream) if spread else _lines(source, stream)
 
 
+def title_lines(source: Source) -> int:
+    """How many lines above the first row are a title: plain words, with nothing of JSON in them."""
+    with source.text() as stream:
+        title = re.match(r'(?:[^{}\[\]"\n]*\n){1,10}(?=\{")', stream.read(4096))
+    return title[0].count("\n") if title and title[0].strip(_BLANK) else 0
+
+
 def _lines(source: Source, stream: IO[str]) -> Iterator[Record]:
-    for number in itertools.count(1):
+    skipped = title_lines(source)
+    for _ in range(skipped):
+        stream.readline()
+    for number in itertools.count(skipped + 1):
         line = stream.readline(MAX_ROW_CHARS + 1)
         if not line:
             return

@@ -33,8 +33,8 @@ def check_output(out: File, inputs: Iterable[File | None]) -> None:
             status = os.fstat(sys.stdin.fileno()) if source == "-" else source and Path(source).stat()
             if status and path.is_file() and os.path.samestat(status, path.stat()):
                 raise InputError(f"{out} is an input of this batch; write the results to another file.")
-    if _suffix(path) in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"Cannot write the workbook {out}; use .csv, which spreadsheets open.")
+    if _suffix(path) in (".xlsx", ".xls", ".ods", ".tsv"):
+        raise InputError(f"Cannot write {out} in that format; use .csv, which spreadsheets open.")
     if _suffix(path) == ".parquet":
         parquet.arrow()
     if path.is_dir():

@@ -1,6 +1,8 @@
 """What the fields of a row mean: which make the request, and which are the user's own."""
 
-from collections.abc import Iterator, Mapping
+import difflib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from shunter.tasks import parameters
@@ -26,6 +28,7 @@ _EVERYDAY_WORDS = {
     "capabilities",
     "verbosity",
 }
+_RISKY_TO_MISSPELL = (*parameters.CONSTRAINTS, "max_tokens", "temperature", "response_format")
 _UNSUPPORTED = ("tools", "tool_choice", "functions", "function_call", "audio")
 _IN_A_BODY = ("messages", *parameters.REQUEST, *parameters.BOOKKEEPING)
 _HARMLESS = (("n", 1), ("stream", False), ("service_tier", "auto"), ("service_tier", "default"))
@@ -60,6 +63,24 @@ class Rows:
         if self._header:
             return table_rows.records(self.source, self._header)
         return parquet.records(self.source) if self.source.kind == "parquet" else json_rows.records(self.source)
+
+    def warnings(self, columns: Iterable[str]) -> Iterator[str]:
+        """What was read in a way that the user may not have meant."""
+        name = self.source.name
+        if self._header and self._header.titled:
+            yield f"{name}: line {self._header.last_line} is taken as the header, and the lines above it as a title."
+        if self.source.kind == "json" and (lines := json_rows.title_lines(self.source)):
+            yield f"{name}: the text above line {lines + 1} is taken as a title."
+        for stray in self.template.strays() if self.template else ():
+            yield f"{{{stray}}} in the template names no column, so it stays as text."
+        for column in itertools.islice(columns, 200):
+            key = _joined(fold(column))
+            if key in parameters.REQUEST or (self.template and fold(column) in self.template.used):
+                continue
+            if key in ("schema", "labels"):
+                yield f"{name}: {quoted(column)} only comes back with the result; --{key} is what sets it."
+            elif near := difflib.get_close_matches(key, _RISKY_TO_MISSPELL, n=1, cutoff=0.8):
+                yield f"{name}: {quoted(column)} only comes back with the result; did you mean {near[0]!r}?"
 
     def read(self, record: Record, job: Job) -> Row:
         if record.problem:

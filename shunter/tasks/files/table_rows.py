@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple
 
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.files.encodings import undecodable
@@ -27,10 +27,13 @@ class Header:
     last_line: int
     padded: bool
     """Whether a space follows each separator."""
+    needed: int
+    """A row with fewer cells lacks one that its prompt is made from."""
+    titled: bool
 
 
 def find_header(source: Source, wanted: Collection[str]) -> Header:
-    """The row near the top that names most of the wanted columns; failing that, the widest one."""
+    """The first row near the top that names most of the wanted columns."""
     with source.text() as stream:
         sample = stream.read(1 << 18).removeprefix("\ufeff")
     declared = re.match(r'"?sep=([^\s"]|\t)"?\n', sample, re.IGNORECASE)
@@ -38,17 +41,54 @@ def find_header(source: Source, wanted: Collection[str]) -> Header:
     candidates = []
     for separator in declared[1] if declared else _SEPARATORS:
         reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
-        for cells in itertools.islice((row for row in reader if any(map(str.strip, row))), _HEADER_WITHIN):
+        filled = ((row, reader.line_num) for row in reader if any(map(str.strip, row)))
+        rows = list(itertools.islice(filled, _HEADER_WITHIN))
+        for place, (cells, line) in enumerate(rows):
             names = {fold(cell) for cell in cells} - {""}
-            rank = (len(names.intersection(wanted)), len(names) > 1, -reader.line_num, len(cells))
-            candidates.append((rank, cells, separator, reader.line_num))
+            regular = place + 1 < len(rows) and all(len(row) == len(cells) for row, _ in rows[place + 1 :])
+            candidates.append(
+                _Candidate(len(names.intersection(wanted)), names, cells, separator, line, place, regular)
+            )
     if not candidates:
         raise InputError(f"{source.name} has no rows.")
-    _, cells, separator, line = max(candidates, key=lambda candidate: candidate[0])
+    chosen = _choose(source, candidates)
+    cells, separator, line = chosen.cells, chosen.separator, chosen.line
     if len(cells) == 1:
         separator = _NO_SEPARATOR
     padded = separator != "\t" and f"{separator} " in sample.split("\n")[line - 1]
-    return Header(_column_names(source, line, cells, wanted), separator, line, padded)
+    columns = _column_names(source, line, cells, wanted)
+    needed = max((number for number, name in enumerate(columns, 1) if fold(name) in wanted), default=0)
+    return Header(columns, separator, line, padded, needed, titled=chosen.place > bool(declared))
+
+
+class _Candidate(NamedTuple):
+    matches: int
+    names: set[str]
+    cells: list[str]
+    separator: str
+    line: int
+    place: int
+    regular: bool
+    """Whether rows follow, and all have as many cells."""
+
+
+def _choose(source: Source, candidates: list[_Candidate]) -> _Candidate:
+    most = max(candidate.matches for candidate in candidates)
+    if not most:
+        return max(candidates, key=lambda c: (len(c.names) > 1, -c.line, len(c.cells)))
+    fitting = [candidate for candidate in candidates if candidate.matches == most]
+    first = min(fitting, key=lambda c: (c.line, -len(c.cells)))
+    # A title can have a column's name in it too. The header is then the very next row.
+    for below in fitting:
+        if below.place == first.place + 1 and len(below.names) > 1 and below.regular:
+            if len(first.names) == 1:
+                return below
+            if below.names != first.names:
+                raise InputError(
+                    f"{source.name}: line {first.line} and line {below.line} could each be the header. "
+                    "Remove the title, or move the second row down."
+                )
+    return first
 
 
 def records(source: Source, header: Header) -> Iterator[Record]:
@@ -76,6 +116,8 @@ def records(source: Source, header: Header) -> Iterator[Record]:
             problem = lines.quote_problem(header.separator)
             if any(map(undecodable, cells)):
                 problem = source.bad_bytes()
+            elif len(cells) < header.needed and not problem:
+                problem = f"it ends before the column {quoted(header.columns[header.needed - 1])}; is it cut off?"
             elif any(cell.strip() for cell in cells[width:]):
                 problem = (
                     f"it has {len(cells)} cells but the header has {width} "

@@ -21,6 +21,7 @@ def upgrade() -> None:
         sa.Column("id", ID, nullable=False),
         sa.Column("fingerprint", sa.Text(), nullable=False),
         sa.Column("source", sa.Text(), nullable=False),
+        sa.Column("inputs", sa.Text(), nullable=False),
         sa.Column("layout", sa.Text(), nullable=False),
         sa.Column("total", sa.Integer(), nullable=False),
         sa.Column("loaded", sa.Integer(), nullable=False),
@@ -76,8 +77,7 @@ def upgrade() -> None:
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("finished_at", sa.Double()),
         sa.CheckConstraint(
-            "(state IN ('queued', 'running', 'scheduled')) = (due_at IS NOT NULL)",
-            name="tasks_live_ones_are_due",
+            "(state IN ('queued', 'running', 'scheduled')) = (due_at IS NOT NULL)", name="tasks_live_ones_are_due"
         ),
         sa.CheckConstraint("state <> 'succeeded' OR reply IS NOT NULL", name="tasks_success_has_reply"),
         sa.CheckConstraint(
@@ -120,6 +120,7 @@ def upgrade() -> None:
         sa.Column("id", ID, nullable=False),
         sa.Column("task_id", ID, nullable=False),
         sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("upstream", sa.Text(), nullable=False),
         sa.Column("ending", sa.Text(), nullable=False),
         sa.Column("reserved", sa.BigInteger(), nullable=False),
         sa.Column("cost", sa.BigInteger(), nullable=False),
