@@ -29,13 +29,17 @@ def measure(table, environment, kill):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         project = stack.enter_context(contextlib.closing(Project(folder, stand_in)))
         project.environment |= environment
-        table.configure(project, CONCURRENCY)
+        table.configure(project, CONCURRENCY, reference=table.best)
         project.write("tasks.jsonl", table.tasks())
 
         started, in_flight = time.monotonic(), 0
         if kill:
             first = project.start(*RUN)
-            servers.until(lambda: len(stand_in.seen) >= len(table.rows) // 2, "half of the calls", 900)
+            servers.until(
+                lambda: len({seen.prompt for seen in list(stand_in.seen)}) >= len(table.rows) // 2,
+                "half of the rows",
+                900,
+            )
             first.signal_all()
             servers.until(lambda: not first.survivors())
             in_flight = project.shunter("status", "batch_1", "--json").json["running"]
@@ -43,10 +47,11 @@ def measure(table, environment, kill):
         seconds = time.monotonic() - started
         learned, lines = project.shunter("models", "--json").json, project.lines()
 
-    repeated = len(stand_in.seen) - len(table.rows)
-    bill, confirmed = float(table.bill(stand_in.seen)), receipt["cost_usd"] - receipt["unconfirmed_cost_usd"]
+        bill, confirmed = float(table.bill(stand_in.seen)), receipt["cost_usd"] - receipt["unconfirmed_cost_usd"]
     last_calls = {(seen.prompt, seen.model): seen for seen in stand_in.seen}
-    kept = [last_calls[row["prompt"], line["shunter"]["model"]] for row, line in zip(table.rows, lines, strict=True)]
+    kept, repeated = last_calls.values(), len(stand_in.seen) - len(last_calls)
+    scores = [row["outcomes"][line["shunter"]["model"]]["score"] for row, line in zip(table.rows, lines, strict=True)]
+    quality = sum(scores) / max(sum(row["outcomes"][name]["score"] for row in table.rows) for name in table.prices)
     checks = {
         "each row once, in order": [line["custom_id"] for line in lines] == [row["id"] for row in table.rows],
         "each row has its own answer": all(
@@ -66,7 +71,7 @@ def measure(table, environment, kill):
         f"stand-in ${bill:.6f}  index {learned['index_size']}  "
         f"profiled calls {sum(model['calls'] for model in learned['models'])}"
     )
-    print(f"          score {receipt['mean_score']}  {receipt['models']}")
+    print(f"          quality {quality:.4f}  cost {receipt['cost_usd'] / table.best_cost():.3f}  {receipt['quality']}")
     return [name for name, held in checks.items() if not held]
 
 

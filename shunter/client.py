@@ -33,8 +33,10 @@ class Client:
         self._deployment = Deployment(Settings.resolve(home, config, database_url, broker_url))
 
     def submit(self, prompt: str | None = None, **fields: Json) -> str:
-        """Enqueue one task and return its id. The keywords are those of a short row, `schema` and `labels`."""
+        """Enqueue one task and return its id. The keywords are those of a short row, and the checks."""
         request, expected = single_task(self._deployment.config.models, prompt, fields)
+        if request.check:
+            self._deployment.config.check(request.check)
         with self._deployment.database.write() as connection:
             (task,) = lifecycle.create(connection, [lifecycle.NewTask(request.to_json(), expected)])
         return task_id(task)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from shunter.config.settings import Settings
-from shunter.storage import batches, conversations, learning, reports, results
+from shunter.storage import batches, conversations, learning, reports, results, scoring
 from shunter.storage.database import Database
 from shunter.storage.watching import watch
 from shunter.tasks import parameters
@@ -18,11 +18,12 @@ from shunter.tasks.answers import feedback_score
 from shunter.tasks.decision import Decision
 from shunter.tasks.errors import InputError
 from shunter.tasks.files.intake import check_file
+from shunter.tasks.files.labelling import read_labels, write_disagreements
 from shunter.tasks.files.options import BatchOptions, single_task
 from shunter.tasks.files.output import check_output, write_results
 from shunter.tasks.files.source import File, FileOrRows
 from shunter.tasks.ids import batch_id, number_of, task_id
-from shunter.tasks.result import Progress, Receipt, RowResult, Story, Submission
+from shunter.tasks.result import Estimate, Progress, Projection, Receipt, RowResult, Story, Submission
 from shunter.tasks.text import Json
 
 if TYPE_CHECKING:
@@ -67,11 +68,12 @@ class Deployment:
         options: BatchOptions,
         on_stored: Callable[[Submission], None] = _ignore,
         on_progress: Callable[[Progress], None] = _ignore,
+        sample: int | None = None,
     ) -> Receipt:
         if out is not None:
             inputs = (rows, options.get("schema"), options.get("examples"))
             check_output(out, [*(file for file in inputs if isinstance(file, str | os.PathLike)), *self._own_files()])
-        submission, models = self._store(rows, options)
+        submission, models = self._store(rows, options, sample)
         on_stored(submission)
         if submission.reused < submission.rows:
             from shunter.workers.attendance import see_through
@@ -79,8 +81,22 @@ class Deployment:
             batch = number_of("batch", submission.batch)
             see_through(self.settings, self.config, self.database, batch, models, on_progress)
         if out is not None:
-            self.write(submission.batch, out)
+            self.write(submission.batch, out, finished_only=sample is not None)
         return self.receipt(submission.batch)
+
+    def estimate(self, rows: FileOrRows, options: BatchOptions) -> tuple[Estimate, tuple[str, ...]]:
+        """What running the rows would cost, and the warnings about them. Nothing is stored."""
+        from shunter.workers.estimating import estimate
+
+        with check_file(rows, self.config.models, options) as file:
+            unpaid = batches.unpaid(self.database, file)
+            found = estimate(self.config, self.database, file, unpaid, _quality(options.get("quality")))
+        return found, (*self.config.warnings, *file.warnings)
+
+    def project(self, batch: str) -> Projection:
+        from shunter.workers.estimating import project
+
+        return project(self.config, self.database, number_of("batch", batch))
 
     def wait(self, batch: str, on_progress: Callable[[Progress], None] = _ignore) -> None:
         watch(self.database, number_of("batch", batch), on_progress)
@@ -94,10 +110,10 @@ class Deployment:
         with self.database.read() as connection:
             check_output(out, [*reports.inputs(connection, number_of("batch", batch)), *self._own_files()])
 
-    def write(self, batch: str, out: File) -> None:
+    def write(self, batch: str, out: File, *, finished_only: bool = False) -> None:
         with self.database.read() as connection:
             layout = reports.layout(connection, number_of("batch", batch))
-        write_results(out, layout, self.rows(batch))
+        write_results(out, layout, (row for row in self.rows(batch) if row.result.finished or not finished_only))
 
     def progress(self, batch: str) -> Progress:
         with self.database.read() as connection:
@@ -118,29 +134,57 @@ class Deployment:
     def feedback(self, task: str, outcome: str | None, rating: int | None) -> None:
         number, score = number_of("task", task), feedback_score(outcome, rating)
         with self.database.write() as connection:
-            if not learning.rescore(connection, number, score):
+            if not scoring.rescore(connection, number, score=score):
                 state = results.result(connection, number).state
                 raise InputError(f"{task_id(number)} has no answer to judge; it is {state}.")
 
-    def snapshot(self) -> "Snapshot":
+    def feedback_from(self, file: File) -> int:
+        """All of the file is taken, or none of it."""
+        labels, field = read_labels(file), self.config.answer_field
+        with self.database.write() as connection:
+            for label in sorted(labels, key=lambda label: label.task):
+                if not scoring.rescore(
+                    connection, label.task, score=label.score, expected=label.expected, answer_field=field
+                ):
+                    raise InputError(f"{label.place}: {task_id(label.task)} does not exist or has no answer to judge.")
+        return len(labels)
+
+    def write_disagreements(self, batch: str, out: File) -> int:
+        self.check_destination(batch, out)
+        number = number_of("batch", batch)
+        with self.database.read() as connection:
+            models = reports.models_asked(connection, number)
+        return write_disagreements(out, models, scoring.disagreements(self.database, number))
+
+    def learned(self) -> tuple["Snapshot", int]:
+        """The models' profiles, and how many tasks the index holds."""
         from shunter.workers.snapshots import LatestSnapshot
 
         with self.database.read() as connection:
-            return LatestSnapshot().refresh(connection)
+            return LatestSnapshot().refresh(connection), learning.index_size(connection)
 
     def route(self, prompt: str, fields: Mapping[str, Json], quality: float | None) -> Decision:
         """The decision that a router would make now. No model is called and nothing is stored."""
         from shunter.routing.decide import decide
+        from shunter.routing.shortlist import shortlist
+        from shunter.routing.situation import Situation
+        from shunter.workers.snapshots import LatestWorks
 
         request, _ = single_task(self.config.models, prompt, fields)
+        policy, snapshot = self.config.policy, self.learned()[0]
         with self.database.read() as connection:
             history = conversations.history(connection, request.conversation, self.config.history)
-        return decide(self.config.situation(request, _quality(quality), history), self.snapshot(), random.Random())
+            task = shortlist(policy, Situation(request, history=history, quality=_quality(quality)), snapshot)
+            return decide(policy, [task], functools.partial(LatestWorks().get, connection), random.Random())[0]
 
-    def _store(self, rows: FileOrRows, options: BatchOptions) -> tuple[Submission, frozenset[str]]:
+    def _store(
+        self, rows: FileOrRows, options: BatchOptions, sample: int | None = None
+    ) -> tuple[Submission, frozenset[str]]:
         quality = _quality(options.get("quality"))
+        if check := options.get("check"):
+            self.config.check(check)
         with check_file(rows, self.config.models, options) as file:
-            batch = batches.store(self.database, file, quality, self.config.answer_field)
+            batch = batches.store(self.database, file, quality, self.config.answer_field, sample)
         warnings = [*self.config.warnings, *file.warnings]
         with self.database.read() as connection:
             done = reports.progress(connection, batch).done

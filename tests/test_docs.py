@@ -7,6 +7,7 @@ import pytest
 
 import shunter
 from shunter.config.loading import load_config
+from shunter.config.rules import RulesFile
 from shunter.config.schema import ConfigFile, ModelSection, RoutingSection
 from shunter.tasks import parameters
 
@@ -34,6 +35,12 @@ def test_the_example_config_loads(project):
     assert load_config(project.folder / "shunter.yaml").reference == "sonnet"
 
 
+def test_the_example_rules_load(project):
+    project.write("rules.yml", block("routing.md", "yaml"))
+    project.write("shunter.yaml", block("configuration.md", "yaml") + "  rules: rules.yml\n")
+    assert load_config(project.folder / "shunter.yaml").policy.rules.keywords[0].route == "local"
+
+
 def test_the_python_example_runs(project):
     project.executable = [sys.executable, project.write("example.py", block("python.md", "python"))]
     assert project.shunter().out.splitlines()[-1] == "b re: Sum up in a word: Lovely."
@@ -43,6 +50,7 @@ def test_the_python_example_runs(project):
     ("name", "surface"),
     [
         ("configuration.md", [*ConfigFile.model_fields, *ModelSection.model_fields, *RoutingSection.model_fields]),
+        ("routing.md", [*RulesFile.model_fields]),
         ("batches.md", [*parameters.REQUEST, *parameters.BOOKKEEPING, *shunter.Receipt.__slots__]),
         ("python.md", [*shunter.__all__, *(name for name in vars(shunter.Client) if name[0] != "_")]),
     ],

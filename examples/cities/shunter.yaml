@@ -13,4 +13,4 @@ models:
     output_per_mtok: 0.36
 routing:
   reference: large
-  quality: 0.9
+  quality: 0.8   # Sixty rows are too few to prove more.

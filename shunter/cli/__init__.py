@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from shunter.cli import batches, inspection, setup, workers
+from shunter.cli import batches, inspection, routing, setup, workers
 from shunter.cli.signals import interruptible
 from shunter.cli.terminal import BAD_USAGE, PAUSED, tell
 from shunter.tasks.errors import ShunterError
@@ -22,13 +22,15 @@ def shunter() -> None:
     """
 
 
-for module in (batches, inspection, setup, workers):
+for module in (batches, inspection, routing, setup, workers):
     for command in module.COMMANDS:
         shunter.add_command(command)
 
 
 def main() -> None:
     interruptible()
+    # The router's matrices are tiny, and idle BLAS threads would spin on the workers' cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         status = shunter.main(prog_name="shunter", standalone_mode=False) or 0
         sys.stdout.flush()

@@ -34,21 +34,18 @@ _JOB_OPTIONS = (
     click.option("--system", metavar="TEXT", help="A system prompt for every row."),
     click.option("--schema", metavar="FILE", help="A JSON schema that every reply must fit."),
     click.option("--labels", metavar="A,B,C", help="The only replies that are allowed."),
+    click.option("--regex", metavar="PATTERN", help="A regular expression that every reply must match."),
+    click.option("--check", metavar="NAME", help="A function from the config's 'checks' that every reply must pass."),
     click.option("--examples", metavar="FILE", help="Rows with 'expected' answers, shown to the model first."),
     click.option("--max-tokens", type=int, metavar="N", help="The longest reply."),
-    click.option("--model", metavar="NAME", help="Send every row to this model."),
+    click.option("--model", metavar="NAME", help="Send every row to this model or group."),
     click.option("--quality", type=float, metavar="Q", help="The quality to hold, relative to the reference."),
+    click.option("--keep-duplicates", is_flag=True, help="Give identical rows a reply each, as samples."),
     click.option("--skip-invalid", is_flag=True, help="Leave out bad rows, and run the rest."),
     click.option("--encoding", metavar="NAME", help="The file's encoding, where it cannot be told."),
     click.option("--scope", metavar="NAME", help="Reuse only replies from this scope; a new one asks afresh."),
 )
-_out_option = click.option(
-    "-o",
-    "--out",
-    required=True,
-    metavar="FILE",
-    help="The results: .jsonl, .csv or .parquet, or - for stdout.",
-)
+_OUT_HELP = "The results: .jsonl, .csv or .parquet, or - for stdout."
 
 
 def _job_options(command: F) -> F:
@@ -59,25 +56,35 @@ def _job_options(command: F) -> F:
 
 @click.command()
 @click.argument("file")
-@_out_option
+@click.option("-o", "--out", metavar="FILE", help=_OUT_HELP)
 @_job_options
+@click.option("--dry-run", is_flag=True, help="Estimate the cost, and spend nothing.")
+@click.option(
+    "--sample", type=click.IntRange(1), metavar="N", help="Run a pilot on N random rows; the full run reuses it."
+)
 @json_option
-def run(file: str, out: str, as_json: bool, **options: Any) -> int:
+def run(file: str, out: str | None, dry_run: bool, sample: int | None, as_json: bool, **options: Any) -> int:
     """Run a batch and write its results.
 
     It starts and stops its own workers. The same command again resumes, and pays only for rows that are
     new, changed or unfinished. FILE is JSONL, CSV or Parquet, or - for stdin.
     """
+    if dry_run and sample:
+        raise click.UsageError("Give --dry-run or --sample, not both.")
+    if dry_run:
+        return _estimate(file, cast("BatchOptions", options), as_json)
+    if out is None and sample is None:
+        raise click.UsageError("Name the file for the results with -o.")
     stored: list[Submission] = []
 
     def on_stored(submission: Submission) -> None:
         stored.append(submission)
-        _announce(submission)
+        _announce(submission, sample)
         announce_stopping()
 
     here = deployment()
     try:
-        receipt = here.run(file, out, cast("BatchOptions", options), on_stored, ProgressLine())
+        receipt = here.run(file, out, cast("BatchOptions", options), on_stored, ProgressLine(sample), sample)
     except KeyboardInterrupt:
         if stored:
             now = here.progress(stored[0].batch)
@@ -85,7 +92,16 @@ def run(file: str, out: str, as_json: bool, **options: Any) -> int:
             if as_json and out != "-":
                 show_json(dataclasses.asdict(here.receipt(now.batch)))
         return PAUSED
-    return _conclude(receipt, as_json, stdout_is_taken=out == "-")
+    if sample is None:
+        return _conclude(receipt, as_json, stdout_is_taken=out == "-")
+    projection = here.project(receipt.batch)
+    if as_json and out != "-":
+        show_json(dataclasses.asdict(receipt) | {"projection": dataclasses.asdict(projection)})
+    else:
+        (tell if out == "-" else show)(f"{wording.receipt(receipt)}\n\n{wording.projection(projection)}")
+    if warning := wording.too_few(projection):
+        tell(f"Warning: {warning}")
+    return SOME_FAILED if receipt.failed else OK
 
 
 @click.command()
@@ -126,7 +142,7 @@ def status(batch: str | None, as_json: bool) -> int:
 
 @click.command()
 @click.argument("batch")
-@_out_option
+@click.option("-o", "--out", required=True, metavar="FILE", help=_OUT_HELP)
 @click.option("--wait", is_flag=True, help="Wait until the batch has finished.")
 @json_option
 def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
@@ -152,10 +168,25 @@ def report(batch: str, as_json: bool) -> int:
     return _conclude(deployment().receipt(batch), as_json)
 
 
-def _announce(submission: Submission) -> None:
+def _estimate(file: str, options: "BatchOptions", as_json: bool) -> int:
+    estimate, warnings = deployment().estimate(file, options)
+    for warning in warnings:
+        tell(f"Warning: {warning}")
+    if as_json:
+        show_json(dataclasses.asdict(estimate))
+    else:
+        show(wording.estimate(estimate))
+    return OK
+
+
+def _announce(submission: Submission, sample: int | None = None) -> None:
     for warning in submission.warnings:
         tell(f"Warning: {warning}")
-    tell(wording.submission(submission))
+    tell(
+        f"{submission.batch}: a pilot on {min(sample, submission.rows):,} of {submission.rows:,} rows."
+        if sample
+        else wording.submission(submission)
+    )
 
 
 def _conclude(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) -> int:

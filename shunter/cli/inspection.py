@@ -62,29 +62,16 @@ def explain(task: str, as_json: bool) -> int:
 
 
 @click.command()
-@click.argument("task")
-@click.argument("outcome", required=False, type=click.Choice(["success", "corrected", "failed"], case_sensitive=False))
-@click.option("--rating", type=int, metavar="1-5", help="A rating, in place of an outcome.")
-def feedback(task: str, outcome: str | None, rating: int | None) -> int:
-    """Say how good a task's answer was.
-
-    The router learns from it. Later feedback replaces earlier feedback.
-    """
-    deployment().feedback(task, outcome, rating)
-    return OK
-
-
-@click.command()
 @json_option
 def models(as_json: bool) -> int:
     """List the models, with what has been measured of each."""
     here = deployment()
-    config, snapshot = here.config, here.snapshot()
+    config, (snapshot, index_size) = here.config, here.learned()
     for warning in config.warnings:
         tell(f"Warning: {warning}")
     listed = [_described(model, snapshot.profile(name)) for name, model in config.models.items()]
     if as_json:
-        learned = {"index_size": len(snapshot.index), "snapshot": snapshot.version}
+        learned = {"index_size": index_size, "snapshot": snapshot.version}
         show_json({"models": listed, "reference": config.reference} | learned)
     else:
         heading = (
@@ -100,7 +87,7 @@ def models(as_json: bool) -> int:
             "quality",
         )
         show(table([heading, *map(_line, listed)]))
-        show(f"\nThe reference is {config.reference}. The index holds {counted(len(snapshot.index), 'past task')}.")
+        show(f"\nThe reference is {config.reference}. The index holds {counted(index_size, 'past task')}.")
     return OK
 
 
@@ -118,6 +105,7 @@ def _described(model: Model, profile: "Profile") -> dict[str, Json]:
         "rpm": model.rpm,
         "tpm": model.tpm,
         "capabilities": sorted(model.capabilities),
+        "groups": sorted(model.groups),
         "calls": profile.calls,
         "success_rate": profile.success_rate,
         "median_latency_s": profile.median_latency_s,
@@ -142,4 +130,4 @@ def _line(model: dict[str, Json]) -> tuple[str, ...]:
     )
 
 
-COMMANDS = (route, explain, feedback, models)
+COMMANDS = (route, explain, models)

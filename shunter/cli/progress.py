@@ -5,6 +5,7 @@ import contextlib
 import shutil
 import sys
 import time
+from dataclasses import replace
 
 from shunter.tasks.money import format_usd
 from shunter.tasks.result import Progress
@@ -17,12 +18,18 @@ _BAR = 20
 class ProgressLine:
     """Redrawn in place on a terminal. Elsewhere it is a line now and then, as a log wants it."""
 
-    def __init__(self) -> None:
+    def __init__(self, sample: int | None = None) -> None:
+        self._sample = sample
         self._terminal = sys.stderr.isatty()
         self._marks: collections.deque[tuple[float, int]] = collections.deque()
         self._next_log = time.monotonic() + 2
 
     def __call__(self, progress: Progress) -> None:
+        if self._sample:
+            total = min(progress.total, max(self._sample, progress.done))
+            progress = replace(
+                progress, total=total, state="finished" if progress.state == "paused" else progress.state
+            )
         now, finished = time.monotonic(), progress.state == "finished"
         parts = [f"{progress.done:,}/{progress.total:,} done", f"{format_usd(progress.cost_usd)} spent"]
         if progress.failed:

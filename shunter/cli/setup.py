@@ -26,7 +26,7 @@ models:
     model: {strong}
 routing:
   reference: strong   # your best model: quality and savings are measured against it
-  # quality: 0.98
+  # quality: 0.95
 """
 
 

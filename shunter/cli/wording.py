@@ -1,9 +1,13 @@
 """Receipts, decisions and stories, in words."""
 
+import itertools
+from datetime import datetime, timedelta
+
+from shunter.cli.progress import duration
 from shunter.cli.terminal import table
 from shunter.tasks.decision import Candidate, Decision
 from shunter.tasks.money import format_usd
-from shunter.tasks.result import Call, Receipt, Story, Submission
+from shunter.tasks.result import Call, Estimate, Projection, Quality, Receipt, Story, Submission
 from shunter.tasks.text import counted
 
 
@@ -30,21 +34,94 @@ def receipt(paper: Receipt) -> str:
                 f"{format_usd(paper.unconfirmed_cost_usd)} of it is the worst case of calls whose end is unknown",
             )
         )
-    if paper.mean_score is None:
-        lines.append(("Quality", "unmeasured: no row has an expected answer or feedback"))
-    else:
+    if extras := [f"{name} {format_usd(usd)}" for name, usd in sorted(paper.spend_usd.items()) if name != "answer"]:
+        lines.append(("", f"that includes {', '.join(extras)}"))
+    lines += _quality(paper.quality)
+    if paper.mean_score is not None:
         lines.append(
             (
                 "Score",
                 f"{paper.mean_score:.1%} right on {counted(paper.scored, 'row')} with an expected answer or feedback",
             )
         )
+    if len(paper.plans) > 1:
+        lines.append(("Plans", "; ".join(f"{name} {rows:,}" for name, rows in list(paper.plans.items())[:5])))
     if paper.models:
         lines.append(("Models", ", ".join(f"{name} {rows:,}" for name, rows in paper.models.items())))
     if paper.cut_off:
         lines.append(("Cut off", f"{counted(paper.cut_off, 'row')} reached the token limit (see --max-tokens)"))
     lines += [("Failed", f"{counted(group.rows, 'row')}, {group.code}: {group.example}") for group in paper.failures]
     return f"{paper.batch}: {', '.join(counts)}\n{table(lines, '  ')}"
+
+
+def estimate(guess: Estimate) -> str:
+    grounds = (
+        "from earlier work of this kind" if guess.learned else "if routing saves nothing; --sample shows what it can"
+    )
+    lines = [
+        ("Estimate", f"{format_usd(guess.cost_usd)} {grounds}"),
+        (
+            "Range",
+            f"{format_usd(guess.cheapest_cost_usd)} all cheapest, {format_usd(guess.reference_cost_usd)} all best",
+        ),
+        (
+            "Worst case",
+            f"{format_usd(guess.worst_cost_usd)} if every row asks every model once, and each writes to its limit",
+        ),
+    ]
+    if guess.no_model_fits:
+        lines.append(("No model", f"fits {counted(guess.no_model_fits, 'row')}"))
+    return f"{counted(guess.rows, 'row')}, {guess.to_run:,} to run. Nothing was spent.\n{table(lines, '  ')}"
+
+
+def projection(ahead: Projection) -> str:
+    if not ahead.left:
+        return "The pilot covered the whole batch."
+    now = datetime.now().astimezone()
+    lines = [
+        (
+            "as piloted" if level.quality is None else f"{level.quality:g}",
+            format_usd(level.cost_usd),
+            "-"
+            if level.seconds is None
+            else f"{duration(level.seconds)}, at {now + timedelta(seconds=level.seconds):%a %H:%M}",
+        )
+        for level in ahead.levels
+    ]
+    heading = (f"quality ({ahead.basis})", "cost of all", "done in")
+    return f"To run the other {counted(ahead.left, 'row')}, leave out --sample:\n{table([heading, *lines], '  ')}"
+
+
+def too_few(ahead: Projection) -> str | None:
+    levels = [level.quality for level in ahead.levels if level.quality is not None]
+    close = [
+        f"{low:g} from {high:g}" for low, high in itertools.pairwise(levels) if high - low < (ahead.resolution or 0)
+    ]
+    if not close or not ahead.left:
+        return None
+    return (
+        f"{counted(ahead.sampled, 'row')} measure quality to within about {ahead.resolution:.2f}, so they cannot tell "
+        f"{' or '.join(close)}. The full run goes on measuring, and its cost may differ."
+    )
+
+
+def _quality(quality: Quality) -> list[tuple[str, str]]:
+    if quality.estimate is None:
+        return [("Quality", "unmeasured: the router had no choice, or nothing to measure by")]
+    interval = f"95% interval {quality.low:.3f} to {quality.high:.3f}"
+    grounds = f"{counted(quality.rows, 'routed row')}, with {quality.compared:,} checked against the reference"
+    verdict = ""
+    if quality.estimate < (quality.target or 0):
+        verdict = ": MISSED" if (quality.high or 0) < (quality.target or 0) else ": it may have been missed"
+    meaning = {
+        "labels": "it is the score on expected answers, relative to the reference's",
+        "agreement": "it is agreement with the reference, which is stricter than being right as often",
+    }
+    return [
+        ("Quality", f"{quality.estimate:.3f} ({interval}), for a target of {quality.target:g}{verdict}"),
+        ("", meaning[quality.basis]),
+        ("", f"it rests on {grounds}"),
+    ]
 
 
 def decision(made: Decision) -> str:
@@ -60,7 +137,7 @@ def decision(made: Decision) -> str:
         ("Task", ", ".join(traits)),
     ]
     lines += [("Ruled out", f"{name} {why}") for name, why in made.ruled_out]
-    heading = ("model", "score", "quality", "cost", "latency", "success rate")
+    heading = ("plan", "score", "quality", "cost", "latency", "success rate")
     return f"{table(lines)}\n\n{table([heading, *map(_candidate, (made.chosen, *made.alternatives))], '  ')}"
 
 
@@ -74,7 +151,7 @@ def story(told: Story) -> str:
     if told.calls:
         parts.append(
             table(
-                [("call", "ending", "tokens in", "out", "cost", "time", "notes"), *map(_call, told.calls)],
+                [("call", "for", "ending", "tokens in", "out", "cost", "time", "notes"), *map(_call, told.calls)],
                 "  ",
             )
         )
@@ -92,10 +169,10 @@ def seconds(value: float | None) -> str:
 def _candidate(option: Candidate) -> tuple[str, ...]:
     quality = "unmeasured" if option.quality is None else f"{option.quality:.2f} of {option.scored_replies:,} scored"
     cost, latency = format_usd(option.cost_usd), seconds(option.latency_s)
-    return option.model, f"{option.score:.2f}", quality, cost, latency, f"{option.success_rate:.0%}"
+    return option.plan, f"{option.score:.2f}", quality, cost, latency, f"{option.success_rate:.0%}"
 
 
 def _call(call: Call) -> tuple[str, ...]:
     tokens = (f"{call.usage.input:,}", f"{call.usage.output:,}") if call.usage else ("-", "-")
     notes = "; ".join((*call.adjustments, *([call.error.message] if call.error else [])))
-    return call.model, call.ending, *tokens, format_usd(call.cost_usd), seconds(call.latency_s), notes
+    return call.model, call.purpose, call.ending, *tokens, format_usd(call.cost_usd), seconds(call.latency_s), notes

@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from shunter.cli.signals import announce_stopping, stop_with_parent
-from shunter.cli.terminal import OK, deployment, tell
-from shunter.tasks.errors import ConfigError
+from shunter.cli.terminal import OK, SOME_FAILED, deployment, tell
+from shunter.tasks.errors import ConfigError, UnavailableError
 from shunter.tasks.model import find_model
 
 _health_option = click.option(
@@ -57,6 +57,10 @@ def worker(role: str, name: str | None, concurrency: int | None, health_file: Pa
     try:
         crew.start()
         _until_stopped(crew.check, health_file)
+    except UnavailableError as error:
+        # Not the status of a bad config, on which a supervisor gives up.
+        tell(f"Error: {error}")
+        return SOME_FAILED
     finally:
         crew.stop(PATIENCE_S)
     return OK

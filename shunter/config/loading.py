@@ -1,52 +1,85 @@
 """The config, from its file or else from `FAST_MODEL` and `REASONING_MODEL`."""
 
+import importlib
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pydantic
 
 from shunter.config.document import Document
 from shunter.config.models import UnpricedError, complete
+from shunter.config.rules import load_rules
 from shunter.config.schema import ConfigFile, ModelSection
 from shunter.config.settings import DEFAULT_CONFIG
-from shunter.routing.situation import DEFAULT_QUALITY, Situation
+from shunter.routing.rules import Rules
+from shunter.routing.situation import Policy, Weights
 from shunter.tasks.errors import ConfigError, InputError, quoted
-from shunter.tasks.messages import Message
 from shunter.tasks.model import Model, find_model
 from shunter.tasks.money import Usage
-from shunter.tasks.request import Request
-from shunter.tasks.text import digest
+from shunter.tasks.text import digest, fold
 
 
 @dataclass(frozen=True, slots=True)
 class Config:
-    models: Mapping[str, Model]
-    reference: str
-    quality: float | None = None
+    policy: Policy
     answer_field: str | None = None
     history: int = 20
+    classifier: Model | None = None
+    checks: Mapping[str, str] = field(default_factory=dict)
+    """By name, `module:function`."""
+    files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    @property
+    def models(self) -> Mapping[str, Model]:
+        return self.policy.models
+
+    @property
+    def reference(self) -> str:
+        return self.policy.reference
 
     @property
     def fingerprint(self) -> str:
         """Equal for two configs under which a task gets the same treatment."""
-        models = [(m.name, m.provider, m.upstream, m.base_url, dict(m.extra_body)) for m in self.models.values()]
-        return digest(models, self.reference, self.quality, self.answer_field, self.history)
+        policy = self.policy
+        models = [
+            (m.name, m.provider, m.upstream, m.base_url, dict(m.extra_body), sorted(m.groups))
+            for m in self.models.values()
+        ]
+        routing = (policy.reference, policy.quality, repr(policy.rules), policy.weights, policy.audit, policy.judge)
+        return digest(models, routing, self.answer_field, self.history, dict(self.checks))
 
-    def situation(self, request: Request, quality: float | None, history: tuple[Message, ...]) -> Situation:
-        """A new task as the router sees it. `quality` is the batch's own target, if it has one."""
-        target = next(target for target in (quality, self.quality, DEFAULT_QUALITY) if target is not None)
-        return Situation(request, self.models, self.reference, target, history)
+    def check(self, name: str) -> Callable[[str], object]:
+        """The operator's function of that name. Its module may lie beside the config file."""
+        if name not in self.checks:
+            raise InputError(f"The config has no check called {quoted(name)} under 'checks'.")
+        module, _, function = self.checks[name].partition(":")
+        if (folder := str(self.files[0].parent)) not in sys.path:
+            sys.path.append(folder)
+        try:
+            found: Callable[[str], object] = getattr(importlib.import_module(module), function)
+        except Exception as error:
+            raise ConfigError(f"Cannot load the check {name!r} from {self.checks[name]}: {error}.") from None
+        return found
 
 
 def load_config(path: Path | None) -> Config:
-    return _from_file(Document(path)) if path else _from_environment()
+    config = _from_file(path) if path else _from_environment()
+    if config.classifier or not (value := os.environ.get("ROUTER_MODEL", "").strip()):
+        return config
+    warnings = list(config.warnings)
+    known = {name: m for m in config.models.values() for name in (fold(m.name), fold(f"{m.provider}/{m.upstream}"))}
+    classifier = known.get(fold(value)) or _model_in("ROUTER_MODEL", "router", warnings)
+    return replace(config, classifier=classifier, warnings=tuple(warnings))
 
 
-def _from_file(document: Document) -> Config:
+def _from_file(path: Path) -> Config:
+    document = Document(path)
     file = document.parse(ConfigFile)
+    routing = file.routing
     warnings: list[str] = []
     models = {}
     for name, section in file.models.items():
@@ -54,34 +87,62 @@ def _from_file(document: Document) -> Config:
             models[name] = complete(name, section, warnings)
         except UnpricedError as error:
             raise document.error(("models", name), str(error)) from None
+
+    def named(key: str, name: str) -> Model:
+        try:
+            return find_model(models, name)
+        except InputError as error:
+            raise document.error(("routing", key), str(error)) from None
+
     # Until it is told otherwise, Shunter takes the dearest model for the best; of equals, the last.
-    reference = max(reversed(models.values()), key=lambda model: model.prices.cost(Usage(1000, 1000)))
-    try:
-        reference = find_model(models, file.routing.reference or reference.name)
-    except InputError as error:
-        raise document.error(("routing", "reference"), str(error)) from None
-    return Config(models, reference.name, file.routing.quality, file.routing.answer, file.history, tuple(warnings))
+    dearest = max(reversed(models.values()), key=lambda model: model.prices.cost(Usage(1000, 1000)))
+    reference = named("reference", routing.reference or dearest.name).name
+    judge = (
+        named("judge", routing.judge).name if isinstance(routing.judge, str) else reference if routing.judge else None
+    )
+    weights = Weights(**routing.weights.model_dump())
+    if not sum(weights):
+        raise document.error(("routing", "weights"), "at least one weight must be above 0")
+    rules_path = path.parent / routing.rules if routing.rules else None
+    policy = Policy(
+        models=models,
+        reference=reference,
+        quality=routing.quality,
+        rules=load_rules(rules_path, models) if rules_path else Rules(),
+        weights=weights if routing.policy == "weights" else None,
+        audit=routing.audit,
+        judge=judge,
+    )
+    classifier = named("classifier", routing.classifier) if routing.classifier else None
+    files = (path, rules_path) if rules_path else (path,)
+    return Config(policy, routing.answer, file.history, classifier, file.checks, files, tuple(warnings))
 
 
 def _from_environment() -> Config:
     warnings: list[str] = []
-    models = {}
-    for name, variable in (("fast", "FAST_MODEL"), ("reasoning", "REASONING_MODEL")):
-        if value := os.environ.get(variable, "").strip():
-            provider, _, upstream = value.partition("/")
-            try:
-                section = ModelSection.model_validate({"provider": provider, "model": upstream})
-                models[name] = complete(name, section, warnings)
-            except pydantic.ValidationError:
-                raise ConfigError(
-                    f"{variable} must be provider/model, where the provider is openai, anthropic, gemini "
-                    f"or local, not {quoted(value)}."
-                ) from None
-            except UnpricedError as error:
-                raise ConfigError(f"{variable}: {error} in {DEFAULT_CONFIG}.") from None
+    models = {
+        name: _model_in(variable, name, warnings)
+        for name, variable in (("fast", "FAST_MODEL"), ("reasoning", "REASONING_MODEL"))
+        if os.environ.get(variable, "").strip()
+    }
     if not models:
         raise ConfigError(
             f"No models are configured: write {DEFAULT_CONFIG} ('shunter init' starts one), or set FAST_MODEL "
             "and REASONING_MODEL, as in openai/gpt-5-mini."
         )
-    return Config(models, reference=list(models)[-1], warnings=tuple(warnings))
+    reference = list(models)[-1]
+    return Config(Policy(models, reference, judge=reference), warnings=tuple(warnings))
+
+
+def _model_in(variable: str, name: str, warnings: list[str]) -> Model:
+    value = os.environ[variable].strip()
+    provider, _, upstream = value.partition("/")
+    try:
+        return complete(name, ModelSection.model_validate({"provider": provider, "model": upstream}), warnings)
+    except pydantic.ValidationError:
+        raise ConfigError(
+            f"{variable} must be provider/model, where the provider is openai, anthropic, gemini "
+            f"or local, not {quoted(value)}."
+        ) from None
+    except UnpricedError as error:
+        raise ConfigError(f"{variable}: {error} in {DEFAULT_CONFIG}.") from None

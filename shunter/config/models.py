@@ -43,6 +43,8 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
         context_window=section.context_window or listing.context_window,
         max_output_tokens=section.max_output_tokens,
         capabilities=frozenset(usual if section.capabilities is None else section.capabilities),
+        groups=frozenset(section.groups or ["local" if local or is_loopback(base_url) else "cloud"]),
+        logprobs=section.logprobs,
         headers=section.headers,
         extra_body=section.extra_body,
         concurrency=section.concurrency or (1 if local else _DEFAULT_CONCURRENCY),

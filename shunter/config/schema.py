@@ -1,12 +1,13 @@
 """The keys of `shunter.yaml`."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from shunter.config.document import Count, Number, Section, Word
+from shunter.routing.situation import Weights
 from shunter.tasks.model import AUTO, ProviderName
 from shunter.tasks.text import fold
 
@@ -54,6 +55,8 @@ class ModelSection(Section):
     context_window: Count | None = None
     max_output_tokens: Count | None = None
     capabilities: list[Word] | None = None
+    groups: list[Word] = []
+    logprobs: bool = False
     headers: Annotated[dict[str, str], AfterValidator(_headers)] = {}
     extra_body: dict[str, JsonValue] = {}
     concurrency: Annotated[Count, Field(le=5000)] | None = None
@@ -63,13 +66,30 @@ class ModelSection(Section):
     batch_api: bool | None = None
 
 
+Weight = Annotated[Number, Field(ge=0)]
+
+
+class WeightsSection(Section):
+    quality: Weight = Weights().quality
+    cost: Weight = Weights().cost
+    latency: Weight = Weights().latency
+    history: Weight = Weights().history
+
+
 class RoutingSection(Section):
     quality: Annotated[Number, Field(ge=0, le=1)] | None = None
     reference: str | None = None
     answer: str | None = None
+    rules: str | None = None
+    policy: Annotated[Literal["learned", "weights"], BeforeValidator(lambda name: fold(str(name)))] = "learned"
+    weights: WeightsSection = WeightsSection()
+    audit: bool = True
+    judge: bool | str = True
+    classifier: str | None = None
 
 
 class ConfigFile(Section):
     models: Annotated[dict[Annotated[str, AfterValidator(_model_name)], ModelSection], Field(min_length=1)]
     routing: RoutingSection = RoutingSection()
+    checks: dict[str, Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]] = {}
     history: Annotated[int, Field(ge=0, le=10_000)] = 20

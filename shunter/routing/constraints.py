@@ -18,7 +18,7 @@ class NoModelFitsError(ShunterError):
         self.ruled_out = dict(ruled_out)
 
 
-def objection(situation: Situation, estimate: Estimate) -> str | None:
+def objection(situation: Situation, reference: str, estimate: Estimate) -> str | None:
     """The first constraint that rules the model out, worded to follow its name."""
     request, model = situation.request, estimate.model
     limits = request.constraints
@@ -46,7 +46,7 @@ def objection(situation: Situation, estimate: Estimate) -> str | None:
         return f"takes {estimate.p95_latency_s:.3g} s at p95, over max_latency_s of {limits.max_latency_s:g}"
 
     if limits.min_quality:
-        if estimate.quality is None and model.name != situation.reference:
+        if estimate.quality is None and model.name != reference:
             return f"has too few scored replies to show min_quality of {limits.min_quality:g}"
         if estimate.quality is not None and estimate.quality < limits.min_quality:
             return f"has a quality of {estimate.quality:.2f}, under min_quality of {limits.min_quality:g}"

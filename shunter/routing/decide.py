@@ -1,90 +1,243 @@
 """The routing decision, from start to end."""
 
+import math
 import random
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from shunter.routing import features as feature_extraction
-from shunter.routing.choice import choose
-from shunter.routing.constraints import NoModelFitsError, objection
-from shunter.routing.estimates import Estimate, estimate
-from shunter.routing.index import signature
-from shunter.routing.situation import Situation
-from shunter.routing.snapshot import Snapshot
-from shunter.tasks.decision import Candidate, Decision, Features
-from shunter.tasks.money import to_usd
+from shunter.routing.evidence import Sketch
+from shunter.routing.features import routing_text, shortened
+from shunter.routing.pacing import Goal
+from shunter.routing.planner import SMALLEST_BATCH, Ask, Option, Planner
+from shunter.routing.shortlist import Shortlist
+from shunter.routing.situation import Policy
+from shunter.routing.weights import weighted_scores
+from shunter.routing.words import terms_of
+from shunter.routing.work import Work
+from shunter.tasks.decision import Candidate, Decision
+from shunter.tasks.money import Usage, to_usd
+from shunter.tasks.plan import Basis, Exit, Plan
+from shunter.tasks.prompt import DEFAULT_MAX_TOKENS
+from shunter.tasks.text import digest
+from shunter.tasks.tokens import with_margin
+
+Works = Callable[[str], Work | None]
+"""What has been learned of a kind of work, by its key."""
 
 _ALTERNATIVES = 3
+_STREAM = 200
+# For lone tasks that look easy, until their kind has this many comparisons.
+_FIRST_COMPARISONS = 20
+_FIRST_GUESS = Exit(up=0.25, loss=0.1, error=0.1, variance=0.1, base=0.5, slope=-0.5)
 
 
-def decide(situation: Situation, snapshot: Snapshot, rng: random.Random) -> Decision:
-    """Raises `NoModelFitsError` when the constraints leave no model."""
-    request = situation.request
-    features = feature_extraction.extract(request, situation.history, len(situation.failed_models))
-    text_signature = signature(feature_extraction.routing_text(request, situation.history))
-    neighbours = snapshot.index.neighbours(text_signature)
-    estimates = {
-        name: estimate(model, request, features, snapshot.profile(name), neighbours)
-        for name, model in situation.models.items()
-    }
-    fitting, ruled_out = _sort_out(situation, estimates)
-    choice = choose(situation, features, fitting, estimates[situation.reference], rng)
-    others = [_candidate(o, choice.scores[o.model.name]) for o in fitting if o is not choice.estimate]
-    return Decision(
-        chosen=_candidate(choice.estimate, choice.scores[choice.estimate.model.name]),
-        reason=choice.reason,
-        confidence=round(choice.confidence, 3),
-        probability=choice.probability,
-        reference=situation.reference,
-        alternatives=tuple(sorted(others, key=lambda other: -other.score)[:_ALTERNATIVES]),
-        ruled_out=tuple(ruled_out.items()),
-        features=features,
-        signature=text_signature,
-        snapshot=snapshot.version,
+def decide(policy: Policy, shortlists: Sequence[Shortlist], works: Works, rng: random.Random) -> list[Decision]:
+    decisions: dict[int, Decision] = {}
+    groups: dict[tuple[str, int], list[int]] = {}
+    for n, task in enumerate(shortlists):
+        if plain := _without_learning(policy, task):
+            decisions[n] = plain
+        else:
+            kind = task.situation.kind
+            groups.setdefault((_key(task, _basis(policy, task)), kind.batch if kind else 0), []).append(n)
+
+    for (key, batch), members in groups.items():
+        first = shortlists[members[0]]
+        basis, kind = _basis(policy, first), first.situation.kind
+        work = works(key) or Work(first.top, basis)
+        work.use(policy.models)
+        goal = goal_of(policy, work, first.situation.quality, batch, kind and (kind.tasks, kind.labelled))
+        asks = [_ask(policy, shortlists[n], basis) for n in members]
+        planner = Planner(work, batch, goal, asks, pilot=bool(kind and kind.pilot))
+        for place, n in enumerate(members):
+            task, plan = shortlists[n], replace(planner.plan(place, rng), target=goal.quality)
+            guessed = not kind and work.account(0).tally.compared < _FIRST_COMPARISONS and task.easy
+            if guessed and asks[place].most_calls > 1 and (cheapest := _cheapest(task)) != task.top:
+                exits = {"passed": _FIRST_GUESS}
+                plan = replace(plan, rungs=(cheapest,), gate="check", exits=exits, draw=rng.random(), shadows=())
+                plan = replace(plan, mean_up=_FIRST_GUESS.up)
+            reason = _reason(task, plan, goal, guessed)
+            decisions[n] = _learned(policy, task, plan, planner.options(place), reason, key, asks[place].sketch)
+    return [decisions[n] for n in range(len(shortlists))]
+
+
+def work_key(kind: str, basis: Basis, top: str) -> str:
+    return digest(kind, basis, top)
+
+
+def goal_of(policy: Policy, work: Work, quality: float | None, batch: int, size: tuple[float, float] | None) -> Goal:
+    """`size` is the batch's tasks and its labelled tasks. Lone tasks are a batch that is always half done."""
+    target = policy.target(quality, work.basis)
+    if size is None:
+        done = work.account(batch).tally.tasks
+        return Goal(target, done + max(_STREAM, done))
+    return Goal(target, size[0], size[0] - size[1] if work.basis == "labels" else 0)
+
+
+def fixed(
+    policy: Policy,
+    task: Shortlist,
+    model: str,
+    reason: str,
+    confidence: float = 1,
+    scores: dict[str, float] | None = None,
+) -> Decision:
+    """One model, with nothing to compare it with."""
+    scores = scores or {model: 1}
+    candidates = [
+        Candidate(
+            name,
+            name,
+            round(scores.get(name, 0), 4),
+            o.quality,
+            o.scored,
+            to_usd(o.cost),
+            o.median_latency_s,
+            o.success_rate,
+        )
+        for name, o in task.fitting.items()
+    ]
+    return _decision(
+        policy, task, Plan(model), candidates, reason, confidence, _key(task, "unmeasured", model), _sketch(task)
     )
 
 
-def decide_blind(situation: Situation) -> Decision:
-    """For when `decide` itself fails: the reference, without reading the text, if the constraints allow."""
-    request, blank = situation.request, Snapshot()
-    features = Features("analysis", 0, request.tokens, False, False, 0, (), (), 1, 0, 0, 0)
-    estimates = {
-        name: estimate(model, request, features, blank.profile(name), ()) for name, model in situation.models.items()
-    }
-    fitting, ruled_out = _sort_out(situation, estimates)
-    best = max(fitting, key=lambda option: (option.model.name == situation.reference, option.cost))
-    return Decision(
-        chosen=_candidate(best, 0),
-        reason=f"Routing failed, so the task goes to the best model that fits, {best.model.name}.",
-        confidence=0,
-        probability=1,
-        reference=situation.reference,
-        alternatives=(),
-        ruled_out=tuple(ruled_out.items()),
-        features=features,
-        signature=signature(""),
-        snapshot=0,
+def _without_learning(policy: Policy, task: Shortlist) -> Decision | None:
+    situation, top = task.situation, task.top
+    if situation.failed_models:
+        return fixed(policy, task, top, f"{situation.failed_models[-1]} failed, and {top} is the best model left.")
+    if len(task.fitting) == 1:
+        return fixed(policy, task, top, f"{task.sent}." if task.sent else f"{top} is the only model that fits.")
+    if situation.classified and not situation.classified.category:
+        return fixed(policy, task, top, f"The classifying model gave no usable answer in time, so {top} takes it.", 0)
+    if policy.weights:
+        scores = dict(zip(task.fitting, weighted_scores(list(task.fitting.values()), top, policy.weights), strict=True))
+        best = max(scores, key=scores.__getitem__)
+        return fixed(policy, task, best, f"{best} has the highest weighted score.", scores[best], scores)
+    if _basis(policy, task) != "unmeasured":
+        return None
+    confidence = task.features.category_confidence
+    if task.easy:
+        reason = f"It looks easy, and {_cheapest(task)} is the cheapest model that fits; its quality is unmeasured."
+        return fixed(policy, task, _cheapest(task), reason, confidence)
+    return fixed(
+        policy, task, top, f"It does not look easy and nothing measures quality, so {top} takes it.", confidence
     )
 
 
-def _sort_out(situation: Situation, estimates: dict[str, Estimate]) -> tuple[list[Estimate], dict[str, str]]:
-    asked = situation.request.model
-    if asked and asked not in estimates:
-        raise NoModelFitsError({asked: "is not in the router's config"})
-    objections = {name: objection(situation, estimates[name]) for name in ([asked] if asked else estimates)}
-    ruled_out = {name: why for name, why in objections.items() if why}
-    fitting = [estimates[name] for name in objections if name not in ruled_out]
-    if not fitting:
-        raise NoModelFitsError(ruled_out)
-    return fitting, ruled_out
+def _basis(policy: Policy, task: Shortlist) -> Basis:
+    kind = task.situation.kind
+    return policy.basis(kind.tasks, kind.labelled) if kind else policy.basis(1, task.situation.will_be_scored)
 
 
-def _candidate(option: Estimate, score: float) -> Candidate:
-    return Candidate(
-        model=option.model.name,
-        score=round(score, 4),
-        quality=option.quality and round(option.quality, 4),
-        scored_replies=option.scored,
-        neighbours=option.neighbours,
-        cost_usd=to_usd(option.cost),
-        latency_s=option.median_latency_s,
-        success_rate=round(option.success_rate, 4),
+def _key(task: Shortlist, basis: Basis, top: str | None = None) -> str:
+    request, kind = task.situation.request, task.situation.kind
+    if kind:
+        return work_key(kind.name, basis, top or task.top)
+    shared = {name: value for name, value in request.to_json().items() if name in ("preamble", "format", "labels")}
+    return digest(shared, task.features.category, basis, top or task.top)
+
+
+def _sketch(task: Shortlist) -> Sketch:
+    situation = task.situation
+    text = shortened(situation.subject) if situation.subject else routing_text(situation.request, situation.history)
+    if situation.classified:
+        text += f" _{situation.classified.category} _{situation.classified.hard}"
+    return Sketch(terms_of(text), task.features.tokens)
+
+
+def _ask(policy: Policy, task: Shortlist, basis: Basis) -> Ask:
+    """A limit on cost or latency is for the whole plan, so it bounds the number of calls."""
+    request, others = task.situation.request, [o for name, o in task.fitting.items() if name != task.top]
+    most_calls = math.inf
+    if (budget := request.constraints.max_cost) is not None:
+        usage = Usage(with_margin(task.features.tokens), request.max_tokens or DEFAULT_MAX_TOKENS)
+        left = budget - task.situation.spent - task.fitting[task.top].model.prices.cost(usage)
+        most_calls = 1 + max(0, left) // (max(option.model.prices.cost(usage) for option in others) or 1)
+    if seconds := request.constraints.max_latency_s:
+        most_calls = min(most_calls, max(1, seconds // max(o.p95_latency_s or seconds for o in task.fitting.values())))
+    judge = (
+        (policy.judge if policy.judge in task.fitting else task.top)
+        if policy.judge and math.isinf(most_calls)
+        else None
+    )
+    measurable = basis == "agreement" or task.situation.will_be_scored
+    return Ask(_sketch(task), measurable, frozenset(task.fitting), most_calls, judge)
+
+
+def _cheapest(task: Shortlist) -> str:
+    return min(
+        task.fitting, key=lambda name: (task.fitting[name].cost / task.fitting[name].success_rate, name == task.top)
+    )
+
+
+def _reason(task: Shortlist, plan: Plan, goal: Goal, guessed: bool) -> str:
+    target, top = f"quality {goal.quality:g} on {plan.basis}", plan.top
+    if not plan.rungs:
+        why = (
+            "the batch is too small to measure a cheaper plan"
+            if goal.tasks < SMALLEST_BATCH
+            else f"no cheaper plan is known to hold {target} here"
+        )
+        reason = f"{top} takes it, as {why}" + (
+            f"; {' and '.join(plan.shadows)} will be measured beside it" if plan.shadows else ""
+        )
+    elif guessed:
+        reason = f"It looks easy, so the cheapest model, {plan.name}, is tried, with {top} checking a sample"
+    else:
+        reason = (
+            f"Asking {plan.name} is the cheapest way to hold {target}; {plan.mean_up:.0%} of such tasks go on to {top}"
+        )
+    return f"{task.sent}. {reason}." if task.sent else f"{reason}."
+
+
+def _learned(
+    policy: Policy, task: Shortlist, plan: Plan, options: list[Option], reason: str, key: str, sketch: Sketch
+) -> Decision:
+    chosen = next(option for option in options if option.name == plan.name)
+    shown = [chosen, *sorted((o for o in options if o is not chosen), key=lambda option: option.worth)[:_ALTERNATIVES]]
+    candidates = [
+        Candidate(
+            o.model,
+            o.name,
+            round(1 - o.worth, 4),
+            round(1 - o.loss, 4) if o.measured or o.model == plan.top else None,
+            o.measured,
+            to_usd(round(o.cost)),
+            task.fitting[o.model].median_latency_s,
+            task.fitting[o.model].success_rate,
+        )
+        for o in shown
+    ]
+    tolerated = 1 - policy.target(task.situation.quality, plan.basis)
+    confidence = statistics.NormalDist(chosen.loss, chosen.error + 1e-9).cdf(tolerated + 1e-6)
+    return _decision(policy, task, plan, candidates, reason, confidence, key, sketch)
+
+
+def _decision(
+    policy: Policy,
+    task: Shortlist,
+    plan: Plan,
+    candidates: list[Candidate],
+    reason: str,
+    confidence: float,
+    key: str,
+    sketch: Sketch,
+) -> Decision:
+    classified = task.situation.classified
+    others = sorted((other for other in candidates if other.plan != plan.name), key=lambda other: -other.score)
+    return Decision(
+        plan=plan,
+        chosen=next(candidate for candidate in candidates if candidate.plan == plan.name),
+        reason=f"{reason} The classifying model says: {classified.reason}"
+        if classified and classified.reason
+        else reason,
+        confidence=round(confidence, 3),
+        reference=policy.reference,
+        alternatives=tuple(others[:_ALTERNATIVES]),
+        ruled_out=tuple(task.ruled_out.items()),
+        features=task.features,
+        work=key,
+        terms=sketch.terms.tobytes(),
     )

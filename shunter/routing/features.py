@@ -36,7 +36,7 @@ def shortened(text: str) -> str:
 def extract(request: Request, history: Sequence[Message] = (), failures: int = 0) -> Features:
     text = routing_text(request, history)
     system = "\n".join(message.text[:500] for message in request.preamble if message.role == "system")
-    words = signals.Words(f"{system}\n{text}")
+    words = signals.Words(system, text)
     tokens = request.tokens + message_tokens(history)
     turns = sum(message.role == "user" for message in (*history, *request.messages))
     languages = tuple(name for name, cues in signals.LANGUAGES.items() if words.count(cues))

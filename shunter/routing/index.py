@@ -1,87 +1,84 @@
-"""The FAISS index of past tasks: which model took each, and how its reply was scored.
+"""The FAISS index of past tasks, with what each model lost on them.
 
-A task is remembered as a 256-bit SimHash of its words, where texts that share words differ in few
-bits. At 32 bytes a task, the whole index is small enough to travel through SQL in each snapshot.
+A task is remembered as a 256-bit SimHash of its words, where texts that share rare words differ in few
+bits. At 32 bytes a task, the index is small enough to travel through SQL in each snapshot.
 """
 
-import functools
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import faiss
 import numpy as np
 import numpy.typing as npt
 
-from shunter.routing.signals import Words
-from shunter.tasks.outcome import Outcome
+from shunter.routing.words import BUCKETS, Floats, Terms
+
+Signatures = npt.NDArray[np.uint8]
 
 CAPACITY = 100_000
 BITS = 256
 
-ENTRY = np.dtype([("task", "<i8"), ("model", "<u2"), ("score", "<f4"), ("signature", "u1", BITS // 8)])
-
-_NEIGHBOURS = 32
+_NEIGHBOURS = 16
+# The search is exhaustive, so it covers only the newest measured tasks. That also forgets stale ones.
+_SEARCHED = 20_000
 # Unrelated texts differ in 128 bits, give or take 8.
-_NEAR = 96
+_NEAR = 100
+_PLANES = np.frombuffer(hashlib.shake_128(b"shunter").digest(BUCKETS * BITS // 8), np.uint8).reshape(BUCKETS, -1)
 
 
-def signature(text: str) -> bytes:
-    terms = Words(text).terms or {""}
-    hashes = b"".join(hashlib.blake2s(term.encode(errors="replace")).digest() for term in terms)
-    bits = np.unpackbits(np.frombuffer(hashes, np.uint8)).reshape(-1, BITS)
-    return np.packbits(bits.sum(axis=0, dtype=np.int32) * 2 > len(terms)).tobytes()
-
-
-@dataclass(frozen=True, slots=True)
-class Neighbour:
-    model: str
-    score: float
+def signature(terms: Terms, vector: Floats) -> Signatures:
+    votes = vector.astype(np.float32) @ np.unpackbits(_PLANES[terms], axis=1).astype(np.float32)
+    return np.packbits(votes * 2 > vector.sum())
 
 
 class TaskIndex:
-    """Immutable, so routers search it from many threads without a lock."""
-
-    def __init__(self, models: Sequence[str] = (), entries: npt.NDArray[np.void] | None = None) -> None:
-        self.models = tuple(models)
-        self.entries = np.empty(0, ENTRY) if entries is None else entries
+    def __init__(self) -> None:
+        self.tasks = np.zeros(0, np.int64)
+        self.signatures = np.zeros((0, BITS // 8), np.uint8)
+        self.losses = np.zeros((0, 0), np.float16)
+        """A column for each model, with NaN where it was not measured."""
+        self._searcher: tuple[faiss.IndexBinaryFlat, Floats] | None = None
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return len(self.tasks)
 
-    def neighbours(self, signature: bytes) -> list[Neighbour]:
-        """The scored replies to the most similar tasks."""
-        scored, searcher = self._scored
-        if not len(scored):
-            return []
-        query = np.frombuffer(signature, np.uint8)[None]
-        distances, places = searcher.search(query, min(_NEIGHBOURS, len(scored)))
-        near = scored[places[0][distances[0] <= _NEAR]]
-        return [
-            Neighbour(self.models[model], score)
-            for model, score in zip(near["model"].tolist(), near["score"].tolist(), strict=True)
-        ]
+    def widen(self, columns: int) -> None:
+        self.losses = np.pad(self.losses, ((0, 0), (0, columns)), constant_values=np.nan)
+        self._searcher = None
 
-    def with_outcomes(self, outcomes: Sequence[Outcome]) -> "TaskIndex":
-        """A new index with these replies added or scored anew. Past its capacity, the oldest go."""
-        numbers = {name: number for number, name in enumerate(self.models)}
-        replies = [outcome for outcome in outcomes if outcome.output_tokens is not None]
-        added = np.empty(len(replies), ENTRY)
-        for place, reply in enumerate(replies):
-            number = numbers.setdefault(reply.model, len(numbers))
-            score = np.nan if reply.score is None else reply.score
-            added[place] = (reply.task, number, score, np.frombuffer(reply.signature, np.uint8))
-        entries = np.concatenate([self.entries, added])[-CAPACITY:]
-        for late in outcomes:
-            if late.succeeded is None:
-                same = (entries["task"] == late.task) & (entries["model"] == numbers.get(late.model, -1))
-                entries["score"][same] = np.nan if late.score is None else late.score
-        return TaskIndex(list(numbers), entries)
+    def add(self, tasks: list[int], signatures: Signatures, losses: Floats) -> None:
+        self.tasks = np.concatenate([self.tasks, tasks])[-CAPACITY:]
+        self.signatures = np.concatenate([self.signatures, signatures])[-CAPACITY:]
+        self.losses = np.concatenate([self.losses, losses.astype(np.float16)])[-CAPACITY:]
+        self._searcher = None
 
-    @functools.cached_property
-    def _scored(self) -> tuple[npt.NDArray[np.void], faiss.IndexBinaryFlat]:
+    def revise(self, task: int, losses: Floats) -> None:
+        self.losses[self.tasks == task] = losses
+        self._searcher = None
+
+    def forget(self, column: int) -> None:
+        self.losses[:, column] = np.nan
+        self._searcher = None
+
+    def nearby_losses(self, signatures: Signatures) -> Floats:
+        """For each task and model, how much more than usual the model lost on the task's neighbours."""
+        searcher, excess = self._searcher or self._build()
+        if not searcher.ntotal:
+            return np.zeros((len(signatures), self.losses.shape[1]))
+        # For searches this small, FAISS's threads cost more than they save. The setting is for this thread.
+        faiss.omp_set_num_threads(1)
+        distances, places = searcher.search(signatures, min(_NEIGHBOURS, searcher.ntotal))
+        closeness = np.maximum(0, 1 - distances / _NEAR)[:, :, None]
+        found = excess[places]
+        weights = closeness * ~np.isnan(found)
+        nearby: Floats = (weights * np.nan_to_num(found)).sum(axis=1) / (weights.sum(axis=1) + 1)
+        return nearby
+
+    def _build(self) -> tuple[faiss.IndexBinaryFlat, Floats]:
         # Newest first, since of equally near entries FAISS keeps the first.
-        scored = self.entries[~np.isnan(self.entries["score"])][::-1]
+        measured = np.flatnonzero(~np.isnan(self.losses).all(axis=1))[::-1][:_SEARCHED]
+        losses = self.losses[measured].astype(np.float64)
         searcher = faiss.IndexBinaryFlat(BITS)
-        searcher.add(np.ascontiguousarray(scored["signature"]))
-        return scored, searcher
+        searcher.add(self.signatures[measured])
+        counts = np.maximum(1, (~np.isnan(losses)).sum(axis=0))
+        self._searcher = searcher, losses - np.nansum(losses, axis=0) / counts
+        return self._searcher

@@ -1,5 +1,6 @@
 """The words and patterns that hint at what kind of work a text asks for."""
 
+import functools
 import itertools
 import re
 import unicodedata
@@ -7,17 +8,21 @@ import unicodedata
 _CJK = "\u3040-\u30ff\u3400-\u9fff"
 # Chinese and Japanese put no spaces around a word, so each of their characters is one.
 _WORD = re.compile(rf"[{_CJK}]|[^\W{_CJK}]+(?:\+\+|#)?")
+_ASCII_WORD = re.compile(r"[a-z0-9_]+(?:\+\+|#)?")
 
 
-def split(text: str) -> list[str]:
-    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+@functools.lru_cache(maxsize=128)
+def split(text: str) -> tuple[str, ...]:
+    if text.isascii():
+        return tuple(_ASCII_WORD.findall(text.lower()))
+    return tuple(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
 
 
 class Words:
-    """The words of a text and the pairs of them, so that "ping" is not found in "grouping"."""
+    """The words of some texts and the pairs of them, so that "ping" is not found in "grouping"."""
 
-    def __init__(self, text: str) -> None:
-        words = split(text)
+    def __init__(self, *texts: str) -> None:
+        words = [word for text in texts for word in split(text)]
         self.length = len(words)
         self.terms = {*words, *map(" ".join, itertools.pairwise(words))}
 

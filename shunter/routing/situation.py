@@ -1,25 +1,69 @@
-"""What the router is given for one task."""
+"""What the router is given: the operator's policy, and each task's circumstances."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from shunter.routing.rules import Rules
+from shunter.tasks.decision import Kind
 from shunter.tasks.messages import Message
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos
+from shunter.tasks.plan import Basis
 from shunter.tasks.request import Request
 
-DEFAULT_QUALITY = 0.98
+DEFAULT_QUALITY: dict[Basis, float] = {"labels": 0.98, "agreement": 0.9, "unmeasured": 0.9}
+
+# With fewer labels than this, the audit of all rows is the better measure.
+_ENOUGH_LABELS = 100
+
+
+class Weights(NamedTuple):
+    quality: float = 0.4
+    cost: float = 0.3
+    latency: float = 0.1
+    history: float = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    models: Mapping[str, Model]
+    reference: str
+    quality: float | None = None
+    rules: Rules = field(default_factory=Rules)
+    weights: Weights | None = None
+    """Set when fixed weights stand in for the learned router."""
+    audit: bool = True
+    judge: str | None = None
+
+    def basis(self, tasks: int, labelled: int) -> Basis:
+        if labelled >= min(_ENOUGH_LABELS, tasks / 2):
+            return "labels"
+        return "agreement" if self.audit else "unmeasured"
+
+    def target(self, asked: float | None, basis: Basis) -> float:
+        return next(quality for quality in (asked, self.quality, DEFAULT_QUALITY[basis]) if quality is not None)
+
+
+class Classified(NamedTuple):
+    """What the classifying model said. With no category, it failed."""
+
+    category: str | None
+    hard: bool = True
+    reason: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Situation:
     request: Request
-    models: Mapping[str, Model]
-    reference: str
-    quality: float = DEFAULT_QUALITY
-    """The target, relative to the reference."""
+    kind: Kind | None = None
+    """None for a task outside any batch."""
+    subject: str | None = None
+    """The part of the prompt that is the row's own, where the rest is a template."""
     history: tuple[Message, ...] = ()
     failed_models: tuple[str, ...] = ()
     spent: Nanos = 0
     will_be_scored: bool = False
     """Whether the task has an expected answer. The answer itself never reaches the router."""
+    classified: Classified | None = None
+    quality: float | None = None

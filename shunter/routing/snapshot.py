@@ -1,12 +1,9 @@
-"""All that has been learned, as one immutable value that the learner hands to the routers."""
+"""The models' profiles, as one immutable value that the learner hands to the routers."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
-import numpy as np
-
-from shunter.routing.index import ENTRY, TaskIndex
 from shunter.routing.profiles import Mean, Profile
 from shunter.tasks.outcome import Outcome
 from shunter.tasks.text import Json
@@ -18,7 +15,6 @@ _FORMAT = 1
 class Snapshot:
     version: int = 0
     profiles: Mapping[str, Profile] = field(default_factory=dict)
-    index: TaskIndex = field(default_factory=TaskIndex)
 
     def profile(self, model: str) -> Profile:
         return self.profiles.get(model) or Profile()
@@ -27,24 +23,20 @@ class Snapshot:
         profiles = dict(self.profiles)
         for model in {outcome.model for outcome in outcomes}:
             profiles[model] = self.profile(model).with_outcomes([o for o in outcomes if o.model == model])
-        return Snapshot(self.version + 1, profiles, self.index.with_outcomes(outcomes))
+        return Snapshot(self.version + 1, profiles)
 
     def to_bytes(self) -> bytes:
-        """A line of JSON, then the index's entries. Nothing in it can run as code."""
         profiles = {model: asdict(profile) for model, profile in self.profiles.items()}
-        head = {"format": _FORMAT, "profiles": profiles, "models": self.index.models}
-        return json.dumps(head).encode() + b"\n" + self.index.entries.tobytes()
+        return json.dumps({"format": _FORMAT, "profiles": profiles}).encode()
 
     @classmethod
     def from_bytes(cls, version: int, data: bytes) -> "Snapshot":
         """Raises `ValueError` if the data is damaged or of another format."""
-        line, _, entries = data.partition(b"\n")
         try:
-            head = json.loads(line)
+            head = json.loads(data)
             if head["format"] != _FORMAT:
                 raise ValueError(f"snapshot {version} has the unknown format {head['format']}")
-            profiles = {model: _profile(fields) for model, fields in head["profiles"].items()}
-            return cls(version, profiles, TaskIndex(head["models"], np.frombuffer(entries, ENTRY)))
+            return cls(version, {model: _profile(fields) for model, fields in head["profiles"].items()})
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"snapshot {version} is damaged") from error
 

@@ -9,10 +9,11 @@ import sqlalchemy as sa
 
 from shunter.storage import ledger
 from shunter.storage.sql import Now, Select, one_of
-from shunter.storage.tables import batch_rows, batches, is_live, is_pending, is_turn, is_unfinished, tasks
+from shunter.storage.tables import batch_rows, batches, is_live, is_pending, is_turn, is_unfinished, requests, tasks
 from shunter.tasks.states import CLASSIFY, LIVE, State, Ticket, model_queue
 
 _AT_ONCE = 1000
+_FIRST_WINDOW = 32
 _LONGEST_BACKOFF = 16
 
 is_active = (
@@ -46,7 +47,9 @@ _enqueue = _move.values(state=State.QUEUED, due_at=Now())
 _admissible = _select(is_pending, ~is_turn | _is_next_turn).order_by(tasks.c.rank).limit(sa.bindparam("room"))
 _admissible_alone = _admissible.where(tasks.c.batch_id.is_(None))
 _admissible_of_batch = _admissible.where(tasks.c.batch_id == sa.bindparam("batch"))
-_windows = _active_batches.with_for_update(key_share=True, skip_locked=True)
+_windows = _active_batches.add_columns(*batches.c["routed", "learned", "sample"]).with_for_update(
+    key_share=True, skip_locked=True
+)
 _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
 _waking = _select(_is_due, tasks.c.state == State.SCHEDULED).limit(_AT_ONCE)
 _unsent = (
@@ -71,11 +74,20 @@ def admit(connection: sa.Connection, window: int) -> int:
     the same conversation at the same moment; the next round then sees that turn.
     """
     _change(connection, _enqueue, connection.scalars(_admissible_alone, {"room": _AT_ONCE}).all())
-    active = connection.scalars(_windows).all()
+    active = connection.execute(_windows).all()
     live = dict(connection.execute(_live_counts).all()) if active else {}
-    for batch in active:
-        if (room := min(window - live.get(batch, 0), _AT_ONCE)) > 0:
-            admitted = connection.scalars(_admissible_of_batch, {"batch": batch, "room": room}).all()
+    for batch, routed, learned, sample in active:
+        # A routed batch starts slowly, or its first hundreds of tasks would all be planned with nothing learned.
+        room = min(window, _FIRST_WINDOW + learned // 4 if routed and not sample else window) - live.get(batch, 0)
+        if sample:
+            started = connection.execute(
+                sa.select(sa.func.count()).where(tasks.c.batch_id == batch, ~is_pending)
+            ).scalar_one()
+            room = min(room, sample - started)
+            if started >= sample and batch not in live:
+                connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
+        if room > 0:
+            admitted = connection.scalars(_admissible_of_batch, {"batch": batch, "room": min(room, _AT_ONCE)}).all()
             _change(connection, _enqueue, admitted)
             if not admitted and batch not in live:
                 _finish_or_adopt(connection, batch)
@@ -97,16 +109,26 @@ def take_back(connection: sa.Connection, *, everything: bool = False) -> Sequenc
 
 
 def park(connection: sa.Connection) -> None:
-    """queued or scheduled → pending, when nobody wants the batch to go on for now."""
+    """queued or scheduled → pending, when nobody wants the batch to go on for now. The plan keeps its place."""
     ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, _is_orphan)).all()
-    _change(connection, _move.values(state=State.PENDING, queue=CLASSIFY, due_at=None), ids)
+    _change(connection, _move.values(state=State.PENDING, due_at=None), ids)
 
 
 def adopt(connection: sa.Connection, batch: int) -> None:
     """Give the batch the waiting tasks that it shares with batches that are not going on."""
     shared = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
     orphans = _select(is_pending, _is_orphan, tasks.c.id.in_(shared)).correlate(None)
-    connection.execute(tasks.update().where(tasks.c.id.in_(orphans)).values(batch_id=batch))
+    moved = connection.scalars(
+        tasks.update().where(tasks.c.id.in_(orphans)).values(batch_id=batch).returning(tasks.c.id)
+    ).all()
+    if moved:
+        own = (
+            sa.select(sa.func.count())
+            .select_from(tasks.join(requests))
+            .where(tasks.c.batch_id == batch, tasks.c.id.in_(shared))
+        )
+        made, labelled = (connection.scalar(query) for query in (own, own.where(requests.c.expected.is_not(None))))
+        connection.execute(batches.update().where(batches.c.id == batch).values(made=made, labelled=labelled))
 
 
 def reclassify_strays(connection: sa.Connection, models: Collection[str]) -> None:
@@ -114,6 +136,8 @@ def reclassify_strays(connection: sa.Connection, models: Collection[str]) -> Non
     known = [CLASSIFY, *map(model_queue, models)]
     ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, tasks.c.queue.not_in(known))).all()
     _change(connection, _enqueue.values(queue=CLASSIFY, attempts=0), ids)
+    parked = connection.scalars(_select(is_pending, tasks.c.queue.not_in(known))).all()
+    _change(connection, _move.values(queue=CLASSIFY, attempts=0), parked)
 
 
 def unsent(connection: sa.Connection) -> list[tuple[str, Ticket]]:

@@ -1,38 +1,46 @@
-"""Outcomes on their way to the learner, and snapshots on their way back to the routers."""
+"""Evidence on its way to the learner, and what it has learned on its way back to the routers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
 from shunter.storage.database import insert_if_absent
-from shunter.storage.sql import Now
-from shunter.storage.tables import leases, outcomes, snapshots, tasks
+from shunter.storage.sql import Now, Row, total
+from shunter.storage.tables import batches, leases, outcomes, snapshots, tasks, traces, works
 from shunter.tasks.outcome import Outcome
-from shunter.tasks.states import State
+from shunter.tasks.plan import Plan, Tries, Try
+from shunter.tasks.text import Json
 
 _LEARNER = leases.c.name == "learner"
 _SNAPSHOTS_KEPT = 3
+_WORKS_KEPT = 64
 _FIELDS = tuple(name for name in Outcome.__slots__ if name != "task")
 
 _record = outcomes.insert()
+_trace = traces.insert()
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTrace:
+    task: int
+    batch: int
+    work: str
+    terms: bytes
+    tokens: int
+    plan: Plan
+    tries: Tries
+    before: Tries | None
 
 
 def record(connection: sa.Connection, outcome: Outcome) -> None:
     connection.execute(_record, {"task_id": outcome.task} | {name: getattr(outcome, name) for name in _FIELDS})
 
 
-def rescore(connection: sa.Connection, task: int, score: float) -> bool:
-    """Give a task's answer a score in place of any earlier one. False if it has no answer."""
-    answered = sa.select(tasks).where(tasks.c.id == task, tasks.c.state == State.SUCCEEDED)
-    row = connection.execute(answered.with_for_update(key_share=True)).first()
-    if row is None:
-        return False
-    connection.execute(tasks.update().where(tasks.c.id == task).values(score=score))
-    record(
-        connection,
-        Outcome(task, row.model, row.category, row.signature, None, score=score, previous_score=row.score),
-    )
-    return True
+def trace(connection: sa.Connection, task: int, plan: Plan, tries: Tries, before: Tries | None = None) -> None:
+    """Report a finished task, or a change to the scores of one."""
+    data = {"plan": plan.to_json(), "tries": _listed(tries), "before": before and _listed(before)}
+    connection.execute(_trace, {"task_id": task, "trace": data})
 
 
 def hold_lease(connection: sa.Connection, holder: str, seconds: float) -> bool:
@@ -48,18 +56,59 @@ def drop_lease(connection: sa.Connection, holder: str | None) -> None:
     connection.execute(leases.delete().where(_LEARNER, leases.c.holder == holder if holder else sa.true()))
 
 
-def unconsumed(connection: sa.Connection, limit: int) -> dict[int, Outcome]:
+def announce(connection: sa.Connection, queue: str) -> None:
+    """Say that a queue has had a worker, so that routers may start to use a new model."""
+    insert_if_absent(connection, leases, name=queue, holder="", until=0)
+
+
+def announced(connection: sa.Connection) -> set[str]:
+    return set(connection.scalars(sa.select(leases.c.name)))
+
+
+def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome], dict[int, StoredTrace]]:
     """By a mark and not by a cursor on ids, which would skip a transaction that commits late."""
-    rows = connection.execute(
-        sa.select(outcomes).where(outcomes.c.consumed_by.is_(None)).order_by(outcomes.c.id).limit(limit)
+    calls = sa.select(outcomes).where(outcomes.c.consumed_by.is_(None)).order_by(outcomes.c.id).limit(limit)
+    finished = (
+        sa.select(traces, *tasks.c["batch_id", "work", "terms", "tokens"])
+        .select_from(traces.join(tasks))
+        .where(traces.c.consumed_by.is_(None))
+        .order_by(traces.c.id)
+        .limit(limit)
     )
-    return {row.id: Outcome(row.task_id, *(getattr(row, name) for name in _FIELDS)) for row in rows}
+    return (
+        {row.id: Outcome(row.task_id, *(getattr(row, name) for name in _FIELDS)) for row in connection.execute(calls)},
+        {row.id: _stored(row) for row in connection.execute(finished)},
+    )
+
+
+def batch_sizes(connection: sa.Connection, ids: Collection[int]) -> dict[int, Row]:
+    """`made`, `labelled` and `learned` tasks, and the `quality` that was asked for."""
+    query = sa.select(*batches.c["id", "made", "labelled", "learned", "quality"]).where(batches.c.id.in_(ids))
+    return {row.id: row for row in connection.execute(query)}
 
 
 def publish(connection: sa.Connection, version: int, data: bytes, consumed: Sequence[int]) -> None:
     connection.execute(snapshots.insert().values(version=version, data=data, created_at=Now()))
     connection.execute(outcomes.update().where(outcomes.c.id.in_(consumed)).values(consumed_by=version))
     connection.execute(snapshots.delete().where(snapshots.c.version <= version - _SNAPSHOTS_KEPT))
+
+
+def publish_works(
+    connection: sa.Connection,
+    version: int,
+    packed: Mapping[str, tuple[bytes, int]],
+    consumed: Sequence[int],
+    learned: Mapping[int, int],
+) -> None:
+    """`packed` has each work's data and the size of its index, and `learned` each batch's new traces."""
+    connection.execute(works.delete().where(works.c.key.in_(packed)))
+    for key, (data, entries) in packed.items():
+        connection.execute(works.insert().values(key=key, version=version, data=data, entries=entries))
+    newest = sa.select(works.c.key).order_by(works.c.version.desc()).limit(_WORKS_KEPT)
+    connection.execute(works.delete().where(works.c.key.not_in(connection.scalars(newest).all())))
+    connection.execute(traces.update().where(traces.c.id.in_(consumed)).values(consumed_by=version))
+    for batch, count in sorted(learned.items()):
+        connection.execute(batches.update().where(batches.c.id == batch).values(learned=batches.c.learned + count))
 
 
 def versions(connection: sa.Connection) -> Sequence[int]:
@@ -70,3 +119,25 @@ def versions(connection: sa.Connection) -> Sequence[int]:
 def snapshot_data(connection: sa.Connection, version: int) -> bytes | None:
     data: bytes | None = connection.scalar(sa.select(snapshots.c.data).where(snapshots.c.version == version))
     return data
+
+
+def work_after(connection: sa.Connection, key: str, version: int) -> tuple[int, bytes] | None:
+    """A kind of work's version and data, if it is newer than the given one."""
+    row = connection.execute(
+        sa.select(works.c.version, works.c.data).where(works.c.key == key, works.c.version > version)
+    ).first()
+    return None if row is None else (row.version, row.data)
+
+
+def index_size(connection: sa.Connection) -> int:
+    return connection.execute(sa.select(total(works.c.entries))).scalar_one()
+
+
+def _listed(tries: Tries) -> Json:
+    return [asdict(each) for each in tries.values()]
+
+
+def _stored(row: Row) -> StoredTrace:
+    tries, before = ({each["model"]: Try(**each) for each in row.trace[name] or ()} for name in ("tries", "before"))
+    plan = Plan.from_json(row.trace["plan"])
+    return StoredTrace(row.task_id, row.batch_id or 0, row.work, row.terms, row.tokens, plan, tries, before or None)

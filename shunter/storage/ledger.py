@@ -11,7 +11,7 @@ from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
 from shunter.tasks.outcome import Ending, Failure
 
-_open = calls.insert().values(ending=Ending.OPEN, cost=0, started_at=Now()).returning(calls.c.id)
+_open = calls.insert().values(started_at=Now()).returning(calls.c.id)
 _settle = (
     calls.update().where(calls.c.id == sa.bindparam("call"), calls.c.settled_at.is_(None)).values(settled_at=Now())
 )
@@ -27,12 +27,19 @@ class Settlement:
     failure: Failure | None = None
 
 
-def open_call(connection: sa.Connection, task: int, model: Model, reserved: Nanos) -> int:
-    return int(
-        connection.execute(
-            _open, {"task_id": task, "model": model.name, "upstream": model.upstream, "reserved": reserved}
-        ).scalar_one()
-    )
+def open_call(
+    connection: sa.Connection, task: int, model: Model, reserved: Nanos, purpose: str, *, leased: bool = True
+) -> int:
+    """Nobody would write off a call that is made under no lease, so that one starts as unknown."""
+    values = {
+        "task_id": task,
+        "model": model.name,
+        "upstream": model.upstream,
+        "purpose": purpose,
+        "reserved": reserved,
+    }
+    state = {"ending": Ending.OPEN, "cost": 0} if leased else {"ending": Ending.UNKNOWN, "cost": reserved}
+    return int(connection.execute(_open, values | state).scalar_one())
 
 
 def settle(connection: sa.Connection, call: int, settlement: Settlement) -> bool:

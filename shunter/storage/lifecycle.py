@@ -12,12 +12,15 @@ import sqlalchemy as sa
 
 from shunter.storage.sql import Now, Row, total
 from shunter.storage.tables import batches, calls, decisions, is_pending, requests, tasks
-from shunter.tasks.decision import Decision
+from shunter.tasks import visits as visit_codec
+from shunter.tasks.decision import Decision, Kind
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import BAD_REPLIES, Failure, Verdict
+from shunter.tasks.plan import Plan
 from shunter.tasks.request import Request
 from shunter.tasks.states import CLASSIFY, State, Ticket, model_queue
 from shunter.tasks.text import Json
+from shunter.tasks.visits import Visits
 
 # Whoever queues a task publishes it straight after the commit. The dispatcher steps in after this long.
 _GRACE_S = 1.0
@@ -30,10 +33,10 @@ _claim = _wait.where(tasks.c.state == State.QUEUED, tasks.c.queue == sa.bindpara
 
 _load = (
     sa.select(
-        *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "signature"],
+        *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
         *tasks.c["error_code", "error"],
-        *requests.c["request", "expected"],
-        batches.c.quality,
+        *requests.c["request", "expected", "subject"],
+        *batches.c["quality", "kind", "made", "labelled", "sample"],
         sa.select(total(calls.c.cost)).where(calls.c.task_id == tasks.c.id).scalar_subquery().label("spent"),
     )
     .select_from(tasks.join(requests).outerjoin(batches))
@@ -53,6 +56,7 @@ class NewTask:
     request: Json
     expected: Json = None
     key: str | None = None
+    subject: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +73,10 @@ class Task:
     last_failure: Failure | None
     reference: str
     category: str
-    signature: bytes
+    subject: str | None
+    kind: Kind | None
+    plan: Plan | None
+    visits: Visits
 
 
 def create(connection: sa.Connection, new: Sequence[NewTask], batch: int | None = None) -> list[int]:
@@ -80,10 +87,11 @@ def create(connection: sa.Connection, new: Sequence[NewTask], batch: int | None 
         batch_id=batch, state=State.PENDING, epoch=0, queue=CLASSIFY, sends=0, attempts=0, created_at=Now()
     )
     # Files are often sorted. A rank from the key makes the early tasks a fair sample of the whole batch.
+    # Those with labels go first, since the others depend on what they teach.
     rows = [
         {
             "key": task.key,
-            "rank": int((task.key or "0")[:7], 16),
+            "rank": int((task.key or "0")[:7], 16) + (task.expected is None) * 16**7,
             "conversation": task.request.get("conversation"),
         }
         for task in new
@@ -91,7 +99,10 @@ def create(connection: sa.Connection, new: Sequence[NewTask], batch: int | None 
     ids = list(connection.scalars(insert.returning(tasks.c.id, sort_by_parameter_order=True), rows))
     connection.execute(
         requests.insert(),
-        [{"task_id": n, "request": task.request, "expected": task.expected} for n, task in zip(ids, new, strict=True)],
+        [
+            {"task_id": n, "request": task.request, "expected": task.expected, "subject": task.subject}
+            for n, task in zip(ids, new, strict=True)
+        ],
     )
     return ids
 
@@ -111,26 +122,30 @@ def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure])
             case Decision() as decision:
                 routed[ticket] = decision
             case Failure() as failure:
-                fail(connection, ticket, failure, keep_reply=True)
+                fail(connection, ticket, failure)
     if not routed:
         return []
     changes = [
         _guard(ticket)
         | {
             "seconds": _GRACE_S,
-            "queue": model_queue(decision.model),
+            "queue": model_queue(decision.plan.first),
             "model": decision.model,
             "reason": decision.reason,
             "reference": decision.reference,
             "category": decision.features.category,
-            "signature": decision.signature,
+            "work": decision.work,
+            "terms": decision.terms,
+            "tokens": decision.features.tokens,
+            "plan": decision.plan.to_json(),
+            "visits": None,
         }
         for ticket, decision in routed.items()
     ]
     connection.execute(_wait, changes)
     records = [{"task_id": ticket.task, "decision": decision.to_json()} for ticket, decision in routed.items()]
     connection.execute(decisions.insert().values(created_at=Now()), records)
-    return [(model_queue(decision.model), Ticket(task, epoch + 1)) for (task, epoch), decision in routed.items()]
+    return [(model_queue(decision.plan.first), Ticket(task, epoch + 1)) for (task, epoch), decision in routed.items()]
 
 
 def claim(connection: sa.Connection, ticket: Ticket, queue: str, lease_s: float) -> Task | None:
@@ -148,12 +163,17 @@ def renew(connection: sa.Connection, tickets: Sequence[Ticket], lease_s: float) 
     connection.execute(tasks.update().where(tasks.c.id.in_(held)).values(due_at=Now() + lease_s))
 
 
-def succeed(
-    connection: sa.Connection, ticket: Ticket, verdict: Verdict, score: float | None, reference_cost: Nanos
-) -> bool:
-    """running → succeeded."""
-    changes = {"state": State.SUCCEEDED, "score": score, "reference_cost": reference_cost}
-    return _apply(connection, _end, ticket, changes | _what_happened(None, verdict))
+def succeed(connection: sa.Connection, ticket: Ticket, model: str, visits: Visits, reference_cost: Nanos) -> bool:
+    """running → succeeded, with the reply of the given model."""
+    changes = {"state": State.SUCCEEDED, "model": model, "score": visits[model].seen.score}
+    changes |= {"visits": visit_codec.to_json(visits), "reference_cost": reference_cost}
+    return _apply(connection, _end, ticket, changes | _what_happened(None, visits[model].verdict))
+
+
+def forward(connection: sa.Connection, ticket: Ticket, model: str, visits: Visits) -> bool:
+    """running → queued for the plan's next model."""
+    changes = {"state": State.QUEUED, "queue": model_queue(model), "seconds": 0, "attempts": 0}
+    return _apply(connection, _wait, ticket, changes | {"visits": visit_codec.to_json(visits)})
 
 
 def postpone(connection: sa.Connection, ticket: Ticket, seconds: float, attempts: int) -> bool:
@@ -164,6 +184,7 @@ def postpone(connection: sa.Connection, ticket: Ticket, seconds: float, attempts
 def reroute(
     connection: sa.Connection,
     ticket: Ticket,
+    model: str,
     failed_models: Sequence[str],
     failure: Failure,
     verdict: Verdict | None,
@@ -175,6 +196,7 @@ def reroute(
         "seconds": 0,
         "attempts": 0,
         "failed_models": failed_models,
+        "model": model,
     }
     return _apply(connection, _wait, ticket, changes | _what_happened(failure, verdict))
 
@@ -185,10 +207,14 @@ def fail(
     failure: Failure,
     verdict: Verdict | None = None,
     *,
-    keep_reply: bool = False,
+    model: str | None = None,
 ) -> bool:
     """queued or running → failed. If it will run again later, its batch's next turns wait with it."""
-    changes = {"error_code": failure.code, "error": failure.message} if keep_reply else _what_happened(failure, verdict)
+    changes = (
+        _what_happened(failure, verdict) | {"model": model}
+        if model
+        else {"error_code": failure.code, "error": failure.message}
+    )
     if not _apply(connection, _end, ticket, {"state": State.FAILED} | changes):
         return False
     batch, conversation = connection.execute(
@@ -226,5 +252,8 @@ def _task(row: Row) -> Task:
         last_failure=Failure(row.error_code, row.error) if row.error_code else None,
         reference=row.reference or "",
         category=row.category or "",
-        signature=row.signature or b"",
+        subject=row.subject,
+        kind=row.batch_id and Kind(row.batch_id, row.kind, row.made, row.labelled, row.sample is not None),
+        plan=row.plan and Plan.from_json(row.plan),
+        visits=visit_codec.from_json(row.visits),
     )

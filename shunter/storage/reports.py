@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from shunter.storage.dispatch import is_active
 from shunter.storage.sql import Row, Select, total
-from shunter.storage.tables import batch_rows, batches, calls, tasks
+from shunter.storage.tables import batch_rows, batches, calls, tallies, tasks
 from shunter.tasks.errors import NotFoundError
 from shunter.tasks.files.layout import Layout
 from shunter.tasks.ids import batch_id
@@ -15,6 +15,7 @@ from shunter.tasks.money import to_usd
 from shunter.tasks.outcome import Ending
 from shunter.tasks.result import FailureGroup, Progress, Quality, Receipt
 from shunter.tasks.states import UNFINISHED, State
+from shunter.tasks.tally import Tally
 
 
 def latest(connection: sa.Connection, count: int) -> Sequence[int]:
@@ -29,6 +30,10 @@ def layout(connection: sa.Connection, batch: int) -> Layout:
     return Layout(**_batch(connection, batch).layout)
 
 
+def kind(connection: sa.Connection, batch: int) -> str:
+    return str(_batch(connection, batch).kind)
+
+
 def inputs(connection: sa.Connection, batch: int) -> list[str]:
     return [name for name in _batch(connection, batch).inputs if name != "-"]
 
@@ -39,8 +44,15 @@ def models_called(connection: sa.Connection, batch: int) -> set[tuple[str, str]]
     query = sa.select(calls.c.model, calls.c.upstream).select_from(own).where(batch_rows.c.batch_id == batch)
     return {
         (name, upstream)
-        for name, upstream in connection.execute(query.where(calls.c.ending == Ending.ANSWERED).distinct())
+        for name, upstream in connection.execute(
+            query.where(calls.c.ending == Ending.ANSWERED, calls.c.purpose == "answer").distinct()
+        )
     }
+
+
+def models_asked(connection: sa.Connection, batch: int) -> Sequence[str]:
+    asked = _paid(batch, calls.c.model).where(calls.c.purpose.not_in(("judge", "classifier")))
+    return connection.scalars(asked.distinct().order_by(calls.c.model)).all()
 
 
 def submitted_before(connection: sa.Connection, batch: int) -> Sequence[int]:
@@ -94,6 +106,8 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         .where(tasks.c.state == State.FAILED)
         .group_by(tasks.c.error_code)
     )
+    plans = _tallied(batch, tallies.c.plan, sa.func.count()).group_by(tallies.c.plan)
+    spend = _paid(batch, calls.c.purpose, total(calls.c.cost))
     return Receipt(
         batch=now.batch,
         state=now.state,
@@ -105,10 +119,12 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         cost_usd=now.cost_usd,
         unconfirmed_cost_usd=to_usd(_cost(connection, batch, calls.c.ending == Ending.UNKNOWN)),
         reference_cost_usd=to_usd(reference_cost),
-        quality=Quality(),
+        quality=_quality(connection, batch),
         scored=scored,
         mean_score=mean_score,
         models=dict(connection.execute(models.order_by(most_first, tasks.c.model)).all()),
+        plans=dict(connection.execute(plans.order_by(most_first, tallies.c.plan)).all()),
+        spend_usd={purpose: to_usd(cost) for purpose, cost in connection.execute(spend.group_by(calls.c.purpose))},
         failures=tuple(FailureGroup(*row) for row in connection.execute(failures.order_by(most_first))),
     )
 
@@ -124,7 +140,28 @@ def _over(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
     return sa.select(*columns).select_from(batch_rows.join(tasks)).where(batch_rows.c.batch_id == batch)
 
 
-def _cost(connection: sa.Connection, batch: int, *conditions: sa.ColumnElement[bool]) -> int:
+def _quality(connection: sa.Connection, batch: int) -> Quality:
+    """Where rows were measured in two ways, as reused ones may have been, the commoner way counts."""
+    sums = _tallied(batch, tallies.c.basis, *(sa.func.sum(tallies.c[name]) for name in Tally._fields))
+    found = connection.execute(sums.where(tallies.c.basis != "unmeasured").group_by(tallies.c.basis))
+    by_basis = {basis: Tally(*values) for basis, *values in found if values[0]}
+    if not by_basis:
+        return Quality()
+    basis, tally = max(by_basis.items(), key=lambda item: item[1].tasks)
+    target = connection.scalar(_tallied(batch, sa.func.min(tallies.c.target)).where(tallies.c.basis == basis))
+    estimate, low, high = (min(value, 1) if basis == "agreement" else value for value in tally.quality())
+    return Quality(estimate, low, high, basis, target, round(tally.tasks), round(tally.compared))
+
+
+def _tallied(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
+    own = batch_rows.join(tallies, tallies.c.task_id == batch_rows.c.task_id)
+    return sa.select(*columns).select_from(own).where(batch_rows.c.batch_id == batch, ~batch_rows.c.repeat)
+
+
+def _paid(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
     own = batch_rows.join(calls, calls.c.task_id == batch_rows.c.task_id)
-    query = sa.select(total(calls.c.cost)).select_from(own).where(batch_rows.c.batch_id == batch, *conditions)
-    return connection.execute(query).scalar_one()
+    return sa.select(*columns).select_from(own).where(batch_rows.c.batch_id == batch, ~batch_rows.c.repeat)
+
+
+def _cost(connection: sa.Connection, batch: int, *conditions: sa.ColumnElement[bool]) -> int:
+    return int(connection.execute(_paid(batch, total(calls.c.cost)).where(*conditions)).scalar_one())

@@ -33,7 +33,7 @@ def result(connection: sa.Connection, task: int) -> Result:
 def rows(database: Database, batch: int) -> Iterator[RowResult]:
     """In input order, a page at a time, so that a slow reader holds no transaction open."""
     query = (
-        _results.add_columns(*batch_rows.c["position", "custom_id", "fields"])
+        _results.add_columns(*batch_rows.c["position", "custom_id", "fields", "repeat"])
         .select_from(batch_rows.join(tasks))
         .where(batch_rows.c.batch_id == batch, batch_rows.c.position > sa.bindparam("after"))
         .order_by(batch_rows.c.position)
@@ -45,7 +45,7 @@ def rows(database: Database, batch: int) -> Iterator[RowResult]:
             page = connection.execute(query, {"after": after}).all()
         if not page:
             return
-        yield from (RowResult(row.custom_id, row.fields, _result(row)) for row in page)
+        yield from (RowResult(row.custom_id, row.fields, _result(row, paid=not row.repeat)) for row in page)
         after = page[-1].position
 
 
@@ -64,13 +64,13 @@ def story(connection: sa.Connection, task: int) -> Story:
     )
 
 
-def _result(row: Row) -> Result:
+def _result(row: Row, *, paid: bool = True) -> Result:
     state = State(row.state)
     return Result(
         task=task_id(row.id),
         state=state,
         model=row.model,
-        cost_usd=to_usd(row.cost),
+        cost_usd=to_usd(row.cost) if paid else 0.0,
         reason=row.reason,
         reply=row.reply and Reply.from_json(row.reply),
         error=Failure(row.error_code, row.error) if row.error_code and row.finished_at else None,
@@ -81,6 +81,7 @@ def _result(row: Row) -> Result:
 def _call(row: Row) -> Call:
     return Call(
         model=row.model,
+        purpose=row.purpose,
         ending=Ending(row.ending),
         cost_usd=to_usd(row.cost),
         reserved_usd=to_usd(row.reserved),

@@ -7,6 +7,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from shunter.storage.sql import Id, JsonText, one_of
 from shunter.tasks.states import LIVE, UNFINISHED, State
+from shunter.tasks.tally import Tally
 
 metadata = sa.MetaData(
     naming_convention={
@@ -37,6 +38,14 @@ batches = Table(
     Column("loaded", sa.Integer, nullable=False),
     Column("skipped", sa.Integer, nullable=False),
     Column("quality", sa.Double),
+    Column("kind", sa.Text, nullable=False),
+    Column("routed", sa.Boolean, nullable=False),
+    # Of the tasks that were made for this batch: all, those with labels, and those that the learner has seen.
+    Column("made", sa.Integer, nullable=False),
+    Column("labelled", sa.Integer, nullable=False),
+    Column("learned", sa.Integer, nullable=False),
+    # For a pilot, how many tasks may run.
+    Column("sample", sa.Integer),
     # A submitted batch runs wherever there are workers. One that `run` made goes on only while attended.
     Column("submitted", sa.Boolean, nullable=False),
     Column("attended_until", sa.Double, nullable=False),
@@ -66,7 +75,11 @@ tasks = Table(
     Column("reason", JsonText),
     Column("reference", sa.Text),
     Column("category", sa.Text),
-    Column("signature", sa.LargeBinary),
+    Column("work", sa.Text),
+    Column("terms", sa.LargeBinary),
+    Column("tokens", sa.Integer),
+    Column("plan", JsonText),
+    Column("visits", JsonText),
     Column("ending", sa.Text),
     Column("reply", JsonText),
     Column("error_code", sa.Text),
@@ -101,6 +114,7 @@ requests = Table(
     Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
     Column("request", JsonText, nullable=False),
     Column("expected", JsonText),
+    Column("subject", JsonText),
 )
 
 batch_rows = Table(
@@ -111,6 +125,7 @@ batch_rows = Table(
     _task(),
     Column("custom_id", JsonText, nullable=False),
     Column("fields", JsonText, nullable=False),
+    Column("repeat", sa.Boolean, nullable=False),
 )
 
 decisions = Table(
@@ -130,6 +145,7 @@ calls = Table(
     _task(),
     Column("model", sa.Text, nullable=False),
     Column("upstream", JsonText, nullable=False),
+    Column("purpose", sa.Text, nullable=False),
     Column("ending", sa.Text, nullable=False),
     Column("reserved", sa.BigInteger, nullable=False),
     Column("cost", sa.BigInteger, nullable=False),
@@ -161,7 +177,6 @@ outcomes = Table(
     _task(),
     Column("model", sa.Text, nullable=False),
     Column("category", sa.Text, nullable=False),
-    Column("signature", sa.LargeBinary, nullable=False),
     Column("succeeded", sa.Boolean),
     Column("latency_s", sa.Double),
     Column("output_tokens", sa.Integer),
@@ -170,6 +185,42 @@ outcomes = Table(
     Column("consumed_by", sa.BigInteger),
 )
 Index("outcomes_unconsumed", outcomes.c.id, **_where(outcomes.c.consumed_by.is_(None)))
+
+traces = Table(
+    "traces",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _task(),
+    Column("trace", JsonText, nullable=False),
+    Column("consumed_by", sa.BigInteger),
+)
+Index("traces_unconsumed", traces.c.id, **_where(traces.c.consumed_by.is_(None)))
+
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
+    Column("basis", sa.Text, nullable=False),
+    Column("plan", sa.Text, nullable=False),
+    Column("target", sa.Double),
+    *(Column(name, sa.Double, nullable=False) for name in Tally._fields),
+)
+
+works = Table(
+    "works",
+    metadata,
+    Column("key", sa.Text, primary_key=True),
+    Column("version", sa.BigInteger, nullable=False),
+    Column("entries", sa.Integer, nullable=False),
+    Column("data", sa.LargeBinary, nullable=False),
+)
+
+classifications = Table(
+    "classifications",
+    metadata,
+    Column("key", sa.Text, primary_key=True),
+    Column("answer", JsonText, nullable=False),
+)
 
 snapshots = Table(
     "snapshots",

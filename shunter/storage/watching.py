@@ -30,7 +30,7 @@ def watch(
                 progress = reports.progress(connection, batch) if finished or started >= next_report else None
             if progress:
                 on_progress(progress)
-                if progress.state == "finished":
+                if finished or progress.state == "finished":
                     return
                 # Counting a large batch takes a while, and must not take the database from the workers.
                 next_report = started + max(_REPORT_EVERY_S, 20 * (time.monotonic() - started))

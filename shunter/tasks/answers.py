@@ -8,11 +8,12 @@ from decimal import Decimal
 
 from shunter.tasks.errors import InputError
 from shunter.tasks.limits import check_nesting
-from shunter.tasks.text import Json, as_text
+from shunter.tasks.text import Json, as_text, digest
 
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*?)```", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?([0-9]+|[0-9]{1,3}(,[0-9]{3})+)(\.[0-9]+)?")
 _OUTCOMES = {"success": 1.0, "corrected": 0.5, "failed": 0.0}
+_SHORT_ANSWER_CHARS = 60
 _WRAPPING = " \"'`*“”‘’"
 
 
@@ -42,6 +43,26 @@ def normalised(answer: str) -> str:
         number = f"{Decimal(text.replace(',', '')):f}"
         return number.rstrip("0").rstrip(".") if "." in number else number
     return text
+
+
+def answer_of(reply: str, answer_field: str | None) -> tuple[str, bool]:
+    """A digest that is equal for replies that give the same answer, and whether the answer is free text."""
+    value = json_value(reply) if "{" in reply or reply.lstrip()[:1] in "[`" else None
+    if answer_field and isinstance(value, dict) and answer_field in value:
+        value = value[answer_field]
+    elif not isinstance(value, dict | list):
+        value = reply
+    leaves: list[str] = []
+
+    def canonical(part: Json) -> Json:
+        if isinstance(part, dict):
+            return {key: canonical(item) for key, item in part.items()}
+        if isinstance(part, list):
+            return [canonical(item) for item in part]
+        leaves.append(normalised(as_text(part)))
+        return leaves[-1]
+
+    return digest(canonical(value))[:16], any(len(leaf) > _SHORT_ANSWER_CHARS for leaf in leaves)
 
 
 def label_of(reply: str, labels: Sequence[str]) -> str | None:

@@ -1,7 +1,9 @@
 """The router's choice for a task, with its grounds."""
 
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
+from shunter.tasks.plan import Plan
 from shunter.tasks.text import Json
 
 
@@ -24,17 +26,27 @@ class Features:
     ambiguity: float
 
 
+class Kind(NamedTuple):
+    """A task's batch, as the router needs to know it."""
+
+    batch: int
+    name: str
+    """Equal for batches of the same kind of work."""
+    tasks: int
+    labelled: int
+    pilot: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """A model that fits the task, with its score and the parts of that score."""
+    """A plan that fits the task, with its score and the parts of that score."""
 
     model: str
+    """The one that answers unless the task goes up."""
+    plan: str
     score: float
     quality: float | None
-    """None until enough replies have been scored."""
     scored_replies: int
-    neighbours: int
-    """How many of the scored replies were to similar tasks in the index."""
     cost_usd: float
     latency_s: float | None
     success_rate: float
@@ -42,18 +54,18 @@ class Candidate:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    plan: Plan
     chosen: Candidate
     reason: str
     confidence: float
-    probability: float
-    """The chance that the router had of making this choice."""
     reference: str
     alternatives: tuple[Candidate, ...]
     ruled_out: tuple[tuple[str, str], ...]
     features: Features
-    signature: bytes
-    """Where the task lies in the index."""
-    snapshot: int
+    work: str
+    """The key of the kind of work that will learn from the task."""
+    terms: bytes = b""
+    """The hashed words of the prompt. They are stored with the task, and not with the decision."""
     strategy: str = "direct"
 
     @property
@@ -63,24 +75,30 @@ class Decision:
     def to_json(self) -> Json:
         return {
             "model": self.model,
-            **asdict(self),
+            "strategy": self.strategy,
+            "reason": self.reason,
+            "confidence": self.confidence,
+            "chosen": asdict(self.chosen),
+            "alternatives": [asdict(other) for other in self.alternatives],
             "ruled_out": dict(self.ruled_out),
-            "signature": self.signature.hex(),
+            "plan": self.plan.to_json(),
+            "features": asdict(self.features),
+            "reference": self.reference,
+            "work": self.work,
         }
 
     @classmethod
     def from_json(cls, data: Json) -> "Decision":
         features: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in data["features"].items()}
         return cls(
+            plan=Plan.from_json(data["plan"]),
             chosen=Candidate(**data["chosen"]),
             reason=data["reason"],
             confidence=data["confidence"],
-            probability=data["probability"],
             reference=data["reference"],
             alternatives=tuple(Candidate(**other) for other in data["alternatives"]),
             ruled_out=tuple(data["ruled_out"].items()),
             features=Features(**features),
-            signature=bytes.fromhex(data["signature"]),
-            snapshot=data["snapshot"],
+            work=data["work"],
             strategy=data["strategy"],
         )

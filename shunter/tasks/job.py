@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shunter.tasks import parameters
 from shunter.tasks.errors import InputError
 from shunter.tasks.messages import Message, parse_messages, say
-from shunter.tasks.model import AUTO, Model, find_model
+from shunter.tasks.model import AUTO, Model, find_model, find_route
 from shunter.tasks.money import from_usd
 from shunter.tasks.request import Constraints, JsonFormat, Request
 from shunter.tasks.text import Json, fold
@@ -22,6 +22,8 @@ class Job:
     system: str | None = None
     format: JsonFormat | None = None
     labels: tuple[str, ...] = ()
+    regex: str | None = None
+    check: str | None = None
     examples: tuple[Message, ...] = ()
     max_tokens: int | None = None
 
@@ -42,11 +44,13 @@ class Job:
         return Request(
             messages=messages[leading:],
             preamble=((say("system", system_text),) if system_text else ()) + self.examples,
-            model=None if fold(model) == AUTO else find_model(self.models, model).name,
+            model=None if fold(model) == AUTO else find_route(self.models, model),
             max_tokens=self.max_tokens or values.get("max_completion_tokens") or values.get("max_tokens"),
             sampling={k: v for k, v in values.items() if k in parameters.SAMPLING or k in parameters.BOOKKEEPING},
             format=None if self.labels else self.format or values.get("response_format"),
             labels=self.labels,
+            regex=self.regex,
+            check=self.check,
             constraints=self._constraints(values),
             conversation=values.get("conversation"),
         )

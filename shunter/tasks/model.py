@@ -29,12 +29,15 @@ class Model:
     context_window: int | None = None
     max_output_tokens: int | None = None
     capabilities: frozenset[str] = frozenset()
+    groups: frozenset[str] = frozenset()
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     extra_body: Mapping[str, Json] = field(default_factory=dict)
     concurrency: int = 1
     timeout_s: float = 600
     rpm: int | None = None
     tpm: int | None = None
+    logprobs: bool = False
+    """Whether to ask for log-probabilities, so that a cascade can accept a reply that the model is sure of."""
 
 
 def find_model(models: Mapping[str, Model], name: str) -> Model:
@@ -47,6 +50,13 @@ def find_model(models: Mapping[str, Model], name: str) -> Model:
         if len(matches) == 1:
             return matches[0]
     raise InputError(f"the model {quoted(name)} is not configured {suggestion(name, models)}")
+
+
+def find_route(models: Mapping[str, Model], name: str) -> str:
+    """The name of a model or of a group of them. A model's own name wins."""
+    if fold(name) not in map(fold, models) and any(fold(name) in model.groups for model in models.values()):
+        return fold(name)
+    return find_model(models, name).name
 
 
 def is_loopback(url: str) -> bool:

@@ -1,5 +1,7 @@
 """How a call ended."""
 
+import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from typing import Literal
@@ -24,7 +26,7 @@ class Ending(StrEnum):
     EMPTY = "empty"
     REFUSED = "refused"
     INVALID = "invalid"
-    """Not one of the labels, or not the JSON that was asked for."""
+    """Not one of the labels, not the JSON that was asked for, or failing the task's own check."""
 
 
 BAD_REPLIES = (Ending.CUT_OFF, Ending.EMPTY, Ending.REFUSED, Ending.INVALID)
@@ -72,7 +74,6 @@ class Outcome:
     task: int
     model: str
     category: str
-    signature: bytes
     succeeded: bool | None
     """None when this only scores an earlier call."""
     latency_s: float | None = None
@@ -82,9 +83,20 @@ class Outcome:
     """The score that this one replaces."""
 
 
-def judge(request: Request, reply: Reply) -> Verdict:
+def judge(request: Request, reply: Reply, check: Callable[[str], object] | None = None) -> Verdict:
     """Decide whether a reply that came with status 200 is an answer."""
+    verdict = _judge_form(request, reply)
+    text = verdict.reply.text or ""
+    if not verdict.failure and request.regex and not re.search(request.regex, text):
+        return Verdict(
+            Ending.INVALID, reply, Failure(Ending.INVALID, "The reply does not match the regular expression.")
+        )
+    if not verdict.failure and check and not check(text):
+        return Verdict(Ending.INVALID, reply, Failure(Ending.INVALID, f"The reply fails the check {request.check!r}."))
+    return verdict
 
+
+def _judge_form(request: Request, reply: Reply) -> Verdict:
     def failed(ending: Ending, message: str) -> Verdict:
         return Verdict(ending, reply, Failure(ending.value, message))
 

@@ -47,6 +47,9 @@ class Request:
     """Parameters under OpenAI's names, as checked by `parameters.py`."""
     format: JsonFormat | None = None
     labels: tuple[str, ...] = ()
+    regex: str | None = None
+    check: str | None = None
+    """The name of one of the operator's functions."""
     constraints: Constraints = Constraints()
     conversation: str | None = None
 
@@ -77,6 +80,8 @@ class Request:
                 "sampling": dict(self.sampling) or None,
                 "format": self.format and _fields(self.format),
                 "labels": self.labels,
+                "regex": self.regex,
+                "check": self.check,
                 "constraints": _fields(self.constraints) or None,
                 "conversation": self.conversation,
             }
@@ -94,6 +99,8 @@ class Request:
             sampling=data.get("sampling", {}),
             format=JsonFormat(**data["format"]) if "format" in data else None,
             labels=tuple(data.get("labels", ())),
+            regex=data.get("regex"),
+            check=data.get("check"),
             constraints=Constraints(**constraints),
             conversation=data.get("conversation"),
         )

@@ -47,6 +47,7 @@ class Call:
     """A row of the ledger."""
 
     model: str
+    purpose: str
     ending: Ending
     cost_usd: float
     reserved_usd: float
@@ -101,6 +102,11 @@ class Quality:
     low: float | None = None
     high: float | None = None
     basis: str = "unmeasured"
+    target: float | None = None
+    rows: int = 0
+    """Those that the router had a choice for."""
+    compared: int = 0
+    """Those on which a cheap reply was compared with the reference's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,4 +134,43 @@ class Receipt:
     scored: int
     mean_score: float | None
     models: Mapping[str, int]
+    plans: Mapping[str, int]
+    spend_usd: Mapping[str, float]
+    """`cost_usd` by the purpose of the calls."""
     failures: tuple[FailureGroup, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """What `--dry-run` says."""
+
+    rows: int
+    to_run: int
+    no_model_fits: int
+    learned: bool
+    """Whether `cost_usd` rests on earlier work of the same kind. If not, it assumes no saving."""
+    cost_usd: float
+    cheapest_cost_usd: float
+    reference_cost_usd: float
+    worst_cost_usd: float
+
+
+@dataclass(frozen=True, slots=True)
+class Level:
+    quality: float | None
+    cost_usd: float
+    """Of the whole batch, with the pilot."""
+    seconds: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """What `--sample` says."""
+
+    batch: str
+    sampled: int
+    left: int
+    basis: str
+    levels: tuple[Level, ...]
+    resolution: float | None
+    """The pilot cannot tell qualities apart that are closer than this."""

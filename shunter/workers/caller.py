@@ -4,27 +4,30 @@ import random
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import sqlalchemy as sa
 
-from shunter.config.loading import Config
 from shunter.logs import describe, log
-from shunter.providers.base import Attempt, Fault, Provider, Remedy
-from shunter.storage import conversations, learning, ledger, lifecycle
+from shunter.providers.base import Fault, Provider, Remedy
+from shunter.storage import conversations, ledger, lifecycle
 from shunter.storage.database import Database
 from shunter.storage.ledger import Settlement
 from shunter.storage.lifecycle import Task
-from shunter.tasks import answers
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id
-from shunter.tasks.messages import say
 from shunter.tasks.model import Model
 from shunter.tasks.money import to_usd
-from shunter.tasks.outcome import Ending, Failure, Outcome, Reply, Verdict, judge
+from shunter.tasks.outcome import Failure, Verdict
+from shunter.tasks.plan import Step
 from shunter.tasks.prompt import Prompt, fit
+from shunter.tasks.request import Request
 from shunter.tasks.states import LEARN, Ticket, model_queue
+from shunter.tasks.visits import judging, tries_of
+from shunter.workers.attempts import attempt
 from shunter.workers.broker import Publisher
-from shunter.workers.next_step import Again, Elsewhere, next_step
+from shunter.workers.following import follow
+from shunter.workers.live_config import LiveConfig
 
 _KEEP_REPLY_S = 600
 _WARN_EVERY_S = 60
@@ -35,7 +38,7 @@ class Caller:
     def __init__(
         self,
         database: Database,
-        config: Config,
+        config: LiveConfig,
         model: Model,
         provider: Provider,
         publisher: Publisher,
@@ -55,13 +58,16 @@ class Caller:
                 task = lifecycle.claim(connection, ticket, model_queue(self._model.name), self._lease_s)
                 if task is None:
                     continue
-                history = conversations.history(connection, task.request.conversation, self._config.history)
-                prompt = fit(task.request, history, self._model, task.spent)
-                call = ledger.open_call(connection, ticket.task, self._model, prompt.worst_cost(self._model))
+                step, request, prompt = self._prepare(connection, task)
+                assert task.plan
+                purpose = "judge" if step.action == "judge" else task.plan.purpose(step.model, tries_of(task.visits))
+                call = ledger.open_call(connection, ticket.task, self._model, prompt.worst_cost(self._model), purpose)
             with self._lock:
                 self._held.add(task.ticket)
             try:
-                self._keep(task, call, *self._call(task, prompt))
+                name = request.check
+                check = (lambda text, name=name: self._config.current.check(name)(text)) if name else None
+                self._keep(task, step, call, *attempt(self._provider, self._model, request, prompt, check))
             finally:
                 with self._lock:
                     self._held.discard(task.ticket)
@@ -82,38 +88,23 @@ class Caller:
         self._publisher.send((LEARN, ticket) for ticket in settled)
         return _CALLBACKS_EVERY_S
 
-    def _call(self, task: Task, prompt: Prompt) -> tuple[Verdict | Fault, Settlement]:
-        started = time.monotonic()
-        try:
-            attempt = self._provider.call(prompt)
-        except Exception as error:
-            attempt = Attempt(Fault(Remedy.MOVE, "internal_error", describe(error), maybe_billed=True), ())
-        latency_s = time.monotonic() - started
-        end, notes = attempt.end, attempt.adjustments
-        if isinstance(end, Reply):
-            try:
-                verdict = judge(task.request, end)
-            except Exception as error:
-                # Left to escape, this would have the call made and paid for again.
-                failure = Failure(Ending.INVALID, f"The reply could not be checked: {describe(error)}")
-                verdict = Verdict(Ending.INVALID, end, failure)
-            cost = self._model.prices.cost(end.usage)
-            return verdict, Settlement(verdict.ending, cost, latency_s, notes, end.usage, verdict.failure)
-        ending, cost = (Ending.UNKNOWN, prompt.worst_cost(self._model)) if end.maybe_billed else (Ending.ERROR, 0)
-        return end, Settlement(ending, cost, latency_s, notes, None, Failure(end.code, end.message))
+    def _prepare(self, connection: sa.Connection, task: Task) -> tuple[Step, Request, Prompt]:
+        assert task.plan
+        step, request = task.plan.next(tries_of(task.visits)), task.request
+        if step.action == "judge":
+            request = judging(request, task.visits[task.plan.top], task.visits[step.model])
+        elif self._model.logprobs and step.model != task.plan.top:
+            request = replace(request, sampling={**request.sampling, "logprobs": True})
+        history = conversations.history(connection, request.conversation, self._config.current.history)
+        return step, request, fit(request, history, self._model, task.spent)
 
-    def _keep(self, task: Task, call: int, end: Verdict | Fault, settlement: Settlement) -> None:
+    def _keep(self, task: Task, step: Step, call: int, end: Verdict | Fault, settlement: Settlement) -> None:
         """The reply is paid for, so it is worth waiting for a database that is away."""
         name, failure = task_id(task.ticket.task), settlement.failure
-        outcome = self._outcome(task, end, settlement)
         deadline = time.monotonic() + _KEEP_REPLY_S
         while True:
             try:
-                with self._database.write() as connection:
-                    still_ours = self._advance(connection, task, end, failure, outcome.score)
-                    telling = not isinstance(end, Fault) or end.remedy not in (Remedy.WAIT, Remedy.ADJUST)
-                    if ledger.settle(connection, call, settlement) and still_ours and telling:
-                        learning.record(connection, outcome)
+                still_ours = self._store(task, step, call, end, settlement)
                 break
             except UnavailableError as error:
                 if time.monotonic() > deadline:
@@ -134,39 +125,20 @@ class Caller:
         if failure:
             log.debug("cause", task=name, message=failure.message)
 
-    def _advance(
-        self,
-        connection: sa.Connection,
-        task: Task,
-        end: Verdict | Fault,
-        failure: Failure | None,
-        score: float | None,
-    ) -> bool:
-        ticket, request = task.ticket, task.request
-        verdict = end if isinstance(end, Verdict) else None
-        if failure is None:
-            assert verdict
-            reference = self._config.models.get(task.reference, self._model)
-            if not lifecycle.succeed(connection, ticket, verdict, score, reference.prices.cost(verdict.reply.usage)):
-                return False
-            if request.conversation:
-                turn = (*request.messages, say("assistant", verdict.reply.text or ""))
-                conversations.append(connection, request.conversation, ticket.task, turn)
-            return True
-        failure = Failure(failure.code, f"{self._model.name}: {failure.message}")
-        match next_step(task, end, self._rng):
-            case Again(wait_s, attempts):
-                return lifecycle.postpone(connection, ticket, wait_s, attempts)
-            case Elsewhere():
-                return lifecycle.reroute(connection, ticket, (*task.failed_models, self._model.name), failure, verdict)
-            case _:
-                return lifecycle.fail(connection, ticket, failure, verdict)
-
-    def _outcome(self, task: Task, end: Verdict | Fault, settlement: Settlement) -> Outcome:
-        about = task.ticket.task, self._model.name, task.category, task.signature
-        if isinstance(end, Fault):
-            return Outcome(*about, succeeded=False)
-        score = None
-        if task.expected is not None:
-            score = 0 if end.failure else answers.score(end.reply.text or "", task.expected, self._config.answer_field)
-        return Outcome(*about, end.ending is Ending.ANSWERED, settlement.latency_s, end.reply.usage.output, score)
+    def _store(self, task: Task, step: Step, call: int, end: Verdict | Fault, settlement: Settlement) -> bool:
+        config = self._config.current
+        try:
+            with self._database.write() as connection:
+                still_ours = follow(connection, config, task, step, end, settlement, self._rng)
+                ledger.settle(connection, call, settlement)
+        except UnavailableError:
+            raise
+        except Exception as error:
+            # Left to its lease, the task would be called, and paid for, again and again.
+            failure = Failure("internal_error", f"The call's result could not be stored: {describe(error)}")
+            log.error("failed", task=task_id(task.ticket.task), cause=failure.message)
+            with self._database.write() as connection:
+                verdict = end if isinstance(end, Verdict) else None
+                still_ours = lifecycle.fail(connection, task.ticket, failure, verdict, model=self._model.name)
+                ledger.settle(connection, call, settlement)
+        return still_ours

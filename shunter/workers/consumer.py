@@ -3,10 +3,12 @@
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import redis
 from celery.concurrency.thread import TaskPool
 from celery.exceptions import WorkerShutdown
 
@@ -15,6 +17,8 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.states import Ticket
 from shunter.workers import memory
 from shunter.workers.broker import make_app, task_name
+
+_DEAF_AFTER_S = 5
 
 
 class _Threads(TaskPool):  # type: ignore[misc]
@@ -33,6 +37,12 @@ class Consumer:
         self._handle = handle
         self._stopping = False
         self._busy = 0
+        self._redis = (
+            redis.Redis.from_url(broker_url, socket_timeout=2, socket_connect_timeout=2, retry=None)
+            if broker_url
+            else None
+        )
+        self._active_at = time.monotonic()
         self._idle = threading.Condition()
         app = make_app(broker_url)
 
@@ -62,6 +72,21 @@ class Consumer:
     def start(self) -> None:
         self._thread.start()
 
+    def watch(self) -> None:
+        """Reconnect if messages wait while we do nothing. Celery can go deaf when Redis drops during an ack."""
+        if self._redis is None:
+            return
+        try:
+            ignoring = not self._busy and self._redis.llen(self.queue)
+        except redis.RedisError:
+            ignoring = False
+        if not ignoring:
+            self._active_at = time.monotonic()
+        elif time.monotonic() > self._active_at + _DEAF_AFTER_S:
+            log.warning("the worker takes nothing from its queue, so it connects again", queue=self.queue)
+            self._active_at = time.monotonic()
+            self._worker.consumer.call_soon(_reconnect)
+
     def stop_taking(self) -> None:
         """A message that still arrives is dropped. Its task stays queued in SQL, and is sent again."""
         with self._idle:
@@ -83,6 +108,7 @@ class Consumer:
             if self._stopping:
                 return
             self._busy += 1
+            self._active_at = time.monotonic()
         try:
             self._handle(tickets)
         except Exception as error:
@@ -96,3 +122,7 @@ class Consumer:
 
 def _shut_down() -> None:
     raise WorkerShutdown(0)
+
+
+def _reconnect() -> None:
+    raise redis.ConnectionError("no messages arrive")

@@ -8,7 +8,7 @@ from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import log
 from shunter.providers import provider_for
-from shunter.storage import dispatch
+from shunter.storage import dispatch, learning
 from shunter.storage.database import Database
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.model import Model
@@ -17,6 +17,7 @@ from shunter.workers.broker import Publisher
 from shunter.workers.caller import Caller
 from shunter.workers.consumer import Consumer
 from shunter.workers.dispatcher import Dispatcher
+from shunter.workers.live_config import LiveConfig
 from shunter.workers.ticker import Ticker
 
 _SMALLEST_WINDOW = 4
@@ -24,7 +25,9 @@ _SMALLEST_WINDOW = 4
 
 class Crew:
     def __init__(self, settings: Settings, config: Config, database: Database) -> None:
-        self._settings, self._config, self._database = settings, config, database
+        self._settings, self._database = settings, database
+        self.config = LiveConfig(config)
+        self._running = False
         self._publisher = Publisher(settings.broker_url)
         self._consumers: list[Consumer] = []
         self._feeders: list[Ticker] = []
@@ -32,21 +35,21 @@ class Crew:
         self._last_steps: list[Callable[[], object]] = []
 
     def add_router(self) -> None:
-        # Imported late, as is the learner: a model's worker has no use for FAISS and NumPy.
+        # Imported late, as is the learner: a model's worker has no use for FAISS.
         from shunter.workers.router import Router
 
         # Twice what the pools can run keeps each of them fed, and no queue long.
-        window = max(_SMALLEST_WINDOW, 2 * sum(model.concurrency for model in self._config.models.values()))
+        window = max(_SMALLEST_WINDOW, 2 * sum(model.concurrency for model in self.config.first.models.values()))
         dispatcher = Dispatcher(self._database, self._publisher, window, self._settings.lease_s)
         with self._database.write() as connection:
-            dispatch.reclassify_strays(connection, self._config.models)
-        self._consume(CLASSIFY, 1, Router(self._database, self._config, dispatcher).handle)
+            dispatch.reclassify_strays(connection, self.config.first.models)
+        self._consume(CLASSIFY, 1, Router(self._database, self.config, dispatcher).handle)
         self._feeders.append(Ticker("the dispatcher", dispatcher.tick))
 
     def add_learner(self) -> None:
         from shunter.workers.learner import Learner
 
-        learner = Learner(self._database, self._settings.lease_s)
+        learner = Learner(self._database, self.config, self._settings.lease_s)
         self._consume(LEARN, 1, learner.handle)
         self._keepers.append(Ticker("the learner", learner.tick))
         self._last_steps.append(learner.finish)
@@ -54,11 +57,19 @@ class Crew:
     def add_model(self, model: Model) -> None:
         provider = provider_for(model)
         provider.prepare()
-        caller = Caller(self._database, self._config, model, provider, self._publisher, self._settings.lease_s)
+        caller = Caller(self._database, self.config, model, provider, self._publisher, self._settings.lease_s)
         self._consume(model_queue(model.name), model.concurrency, caller.handle)
-        self._keepers += [Ticker("the heartbeat", caller.heartbeat), Ticker("the callback", caller.call_back)]
+        tickers = [Ticker("the heartbeat", caller.heartbeat), Ticker("the callback", caller.call_back)]
+        self._keepers += tickers
+        with self._database.write() as connection:
+            learning.announce(connection, model_queue(model.name))
+        if self._running:
+            self._consumers[-1].start()
+            for ticker in tickers:
+                ticker.start()
 
     def start(self) -> None:
+        self._running = True
         self._resend_queues()
         for consumer in self._consumers:
             consumer.start()
@@ -68,6 +79,7 @@ class Crew:
 
     def check(self) -> None:
         for consumer in self._consumers:
+            consumer.watch()
             if not consumer.alive:
                 raise UnavailableError(f"The worker on the queue {consumer.queue} has stopped; see its log above.")
 

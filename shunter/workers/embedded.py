@@ -28,6 +28,7 @@ class EmbeddedWorkers:
         self._config_note = settings.home / "workers.config"
         self._crew: Crew | None = None
         self._started = False
+        self._ever = set(config.models)
 
     def prepare(self) -> None:
         """Load the models and clear up after a crash, but take no task yet."""
@@ -36,8 +37,7 @@ class EmbeddedWorkers:
         except filelock.Timeout:
             self._check_sharing()
             return
-        keys = {name: _key_mark(model) for name, model in self._config.models.items()}
-        self._config_note.write_text(json.dumps({"config": self._config.fingerprint, "keys": keys}))
+        self._write_note()
         crew = Crew(self._settings, self._config, self._database)
         for model in self._config.models.values():
             if model.name in self._needed:
@@ -61,6 +61,17 @@ class EmbeddedWorkers:
             self._started = True
             self._crew.start()
         self._crew.check()
+        config = self._crew.config.current
+        if config is not self._config:
+            added = [model for name, model in config.models.items() if name not in self._ever]
+            self._config = config
+            self._ever |= config.models.keys()
+            self._write_note()
+            for model in added:
+                try:
+                    self._crew.add_model(model)
+                except ConfigError as error:
+                    log.warning("a new model cannot be used", cause=str(error))
 
     def stop(self, patience_s: float) -> bool:
         try:
@@ -69,6 +80,10 @@ class EmbeddedWorkers:
             if self._lock.is_locked:
                 self._config_note.unlink(missing_ok=True)
                 self._lock.release()
+
+    def _write_note(self) -> None:
+        keys = {name: _key_mark(model) for name, model in self._config.models.items()}
+        self._config_note.write_text(json.dumps({"config": self._config.fingerprint, "keys": keys}))
 
     def _check_sharing(self) -> None:
         """The other process will do our tasks, which is right only if it would treat them as we would."""

@@ -1,26 +1,40 @@
 """The worker on `learn`: folds outcomes into the profiles and the index, and publishes the snapshot."""
 
+import collections
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from shunter.logs import log
+import numpy as np
+
+from shunter.logs import describe, log
+from shunter.routing.decide import goal_of
+from shunter.routing.evidence import Sketch, Trace
+from shunter.routing.packing import pack
+from shunter.routing.situation import Policy
+from shunter.routing.work import Work
 from shunter.storage import learning
 from shunter.storage.database import Database
+from shunter.storage.learning import StoredTrace
+from shunter.storage.sql import Row
 from shunter.tasks.ids import task_id
 from shunter.tasks.states import Ticket
-from shunter.workers.snapshots import LatestSnapshot
+from shunter.workers.live_config import LiveConfig
+from shunter.workers.snapshots import LatestSnapshot, LatestWorks
 
-_OUTCOMES_AT_ONCE = 5000
-# Each snapshot holds the whole index, so the larger that is, the rarer they come: 20 s apart when full.
-_ENTRIES_A_SECOND = 5000
+_OUTCOMES_AT_ONCE = 2000
+# A step's features are those from before the step, so a long one would learn less.
+_TRACES_A_STEP = 64
+# A kind of work is published whole, so the larger its index, the rarer that is: 5 s apart when full.
+_ENTRIES_A_SECOND = 20_000
 
 
 class Learner:
-    def __init__(self, database: Database, lease_s: float) -> None:
-        self._database, self._lease_s = database, lease_s
+    def __init__(self, database: Database, config: LiveConfig, lease_s: float) -> None:
+        self._database, self._config, self._lease_s = database, config, lease_s
+        self._works = LatestWorks()
         self._name = uuid.uuid4().hex
         self._latest = LatestSnapshot()
         self._lock = threading.Lock()
@@ -33,12 +47,16 @@ class Learner:
     def tick(self) -> float:
         if time.monotonic() >= self._rest_until:
             self.learn()
-        return 1.0
+        return 0.25
 
     def learn(self) -> None:
         with self._lock:
-            while self._learn_some() == _OUTCOMES_AT_ONCE:
-                pass
+            try:
+                while self._learn_some() >= _OUTCOMES_AT_ONCE:
+                    pass
+            except BaseException:
+                self._works.clear()  # They hold what was not published.
+                raise
 
     def finish(self) -> None:
         self.learn()
@@ -49,21 +67,70 @@ class Learner:
         with self._database.read() as connection:
             # The snapshot is read first: if another learner publishes after it, the version shows that.
             before = self._latest.refresh(connection)
-            outcomes = learning.unconsumed(connection, _OUTCOMES_AT_ONCE)
-        if not outcomes:
-            return 0
+            outcomes, traces = learning.unconsumed(connection, _OUTCOMES_AT_ONCE)
+            if not outcomes and not traces:
+                return 0
+            known = {key: self._works.get(connection, key) for key in {trace.work for trace in traces.values()}}
+            sizes = learning.batch_sizes(connection, {trace.batch for trace in traces.values()})
         version = self._latest.newest_version + 1
         snapshot = replace(before.learn(list(outcomes.values())), version=version)
-        data = snapshot.to_bytes()
+        learned = collections.Counter(trace.batch for trace in traces.values() if trace.before is None)
+        works = self._learn_works(known, list(traces.values()), sizes, learned)
+        packed = {key: (pack(work), len(work.evidence.index)) for key, work in works.items()}
         with self._database.write() as connection:
-            if not learning.hold_lease(connection, self._name, self._lease_s):
-                self._rest_until = time.monotonic() + 1
+            ours = learning.hold_lease(connection, self._name, self._lease_s)
+            if not ours or max(learning.versions(connection), default=0) != version - 1:
+                self._works.clear()
+                self._rest_until = time.monotonic() + (0 if ours else self._lease_s / 5)
                 return 0
-            if max(learning.versions(connection), default=0) != version - 1:
-                return 0
-            learning.publish(connection, version, data, list(outcomes))
+            learning.publish(connection, version, snapshot.to_bytes(), list(outcomes))
+            learning.publish_works(connection, version, packed, list(traces), learned)
         self._latest.snapshot, self._latest.newest_version = snapshot, version
-        self._rest_until = time.monotonic() + len(snapshot.index) / _ENTRIES_A_SECOND
-        for outcome in outcomes.values():
-            log.debug("learned", task=task_id(outcome.task), snapshot=version)
-        return len(outcomes)
+        for key, work in works.items():
+            self._works.put(key, version, work)
+        self._rest_until = time.monotonic() + 0.1 + sum(entries for _, entries in packed.values()) / _ENTRIES_A_SECOND
+        for trace in traces.values():
+            log.debug("learned", task=task_id(trace.task), snapshot=version)
+        return max(len(outcomes), len(traces))
+
+    def _learn_works(
+        self,
+        known: Mapping[str, Work | None],
+        traces: Sequence[StoredTrace],
+        sizes: Mapping[int, Row],
+        learned: Mapping[int, int],
+    ) -> dict[str, Work]:
+        policy = self._config.current.policy
+        groups: dict[tuple[str, int], list[StoredTrace]] = {}
+        for trace in traces:
+            groups.setdefault((trace.work, trace.batch), []).append(trace)
+        works = {key: work for key, work in known.items() if work}
+        for (key, batch), group in groups.items():
+            work = works.pop(key, None) or Work(group[0].plan.top, group[0].plan.basis)
+            try:
+                _teach(work, policy, batch, group, sizes.get(batch), learned[batch])
+                works[key] = work
+            except Exception as error:
+                # Left to escape, one bad trace would stop all learning for good.
+                self._works.clear()
+                log.error("some results cannot be learned from", task=task_id(group[0].task), cause=describe(error))
+        return works
+
+
+def _teach(work: Work, policy: Policy, batch: int, traces: Sequence[StoredTrace], row: Row | None, new: int) -> None:
+    work.use(policy.models)
+    for start in range(0, len(traces), _TRACES_A_STEP):
+        work.learn(batch, [_trace(stored) for stored in traces[start : start + _TRACES_A_STEP]])
+    if work.basis == "unmeasured":
+        return
+    size, quality = None, None
+    if row is not None:
+        # Rules, names and constraints take some of a batch's tasks out of this work's hands.
+        share = min(1, work.account(batch).tally.tasks / max(1, row.learned + new))
+        size, quality = (row.made * share, row.labelled * share), row.quality
+    work.repace(batch, goal_of(policy, work, quality, batch, size))
+
+
+def _trace(stored: StoredTrace) -> Trace:
+    sketch = Sketch(np.frombuffer(stored.terms, np.uint16), stored.tokens)
+    return Trace(stored.task, sketch, stored.plan, stored.tries, stored.before)

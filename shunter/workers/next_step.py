@@ -45,6 +45,6 @@ def next_step(task: Task, end: Verdict | Fault, rng: random.Random) -> Again | E
             return GiveUp()
     elif end.ending is Ending.REFUSED:
         return GiveUp()
-    if task.request.model or len(task.failed_models) + 1 >= MODELS_A_TASK:
+    if (task.plan and task.request.model == task.plan.top) or len(task.failed_models) + 1 >= MODELS_A_TASK:
         return GiveUp()
     return Elsewhere()

@@ -12,6 +12,7 @@ from shunter.logs import effective_level, log
 from shunter.providers import provider_for
 from shunter.tasks.errors import ConfigError
 from shunter.workers.broker import check_broker
+from shunter.workers.live_config import LiveConfig
 
 _RESTART_AFTER_S = 2.0
 _BAD_CONFIG = 2
@@ -26,6 +27,7 @@ class WorkerProcesses:
             ("learner",),
         ]
         self._running: dict[tuple[str, ...], tuple[subprocess.Popen[bytes], float]] = {}
+        self._live = LiveConfig(config)
         self._restarted: set[tuple[str, ...]] = set()
 
     def prepare(self) -> None:
@@ -36,6 +38,10 @@ class WorkerProcesses:
                 provider_for(model).prepare()
 
     def keep_running(self) -> None:
+        for name in self._live.current.models.keys() - self._config.models.keys():
+            if ("model", name) not in self._roles:
+                self._roles.append(("model", name))
+                self._restarted.add(("model", name))  # If it cannot start, the others still go on.
         for role in self._roles:
             if role in self._running:
                 process, started = self._running[role]

@@ -1,64 +1,127 @@
-"""The worker on `classify`: picks a model for each task and sends the task to that model's queue."""
+"""The worker on `classify`: draws a plan for each task, and sends the task to the plan's first model."""
 
 import random
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from shunter.config.loading import Config
 from shunter.logs import describe, log
 from shunter.routing.constraints import NoModelFitsError
-from shunter.routing.decide import decide, decide_blind
+from shunter.routing.decide import decide, fixed
+from shunter.routing.shortlist import Shortlist, shortlist
+from shunter.routing.situation import Policy, Situation
 from shunter.routing.snapshot import Snapshot
-from shunter.storage import conversations, lifecycle
+from shunter.routing.work import Work
+from shunter.storage import conversations, learning, lifecycle
 from shunter.storage.database import Database
 from shunter.tasks.decision import Decision
 from shunter.tasks.ids import task_id
 from shunter.tasks.messages import Message
 from shunter.tasks.outcome import Failure
-from shunter.tasks.states import Ticket
+from shunter.tasks.states import Ticket, model_queue
+from shunter.workers.classifier import UNSURE, Classifier
 from shunter.workers.dispatcher import Dispatcher
-from shunter.workers.snapshots import LatestSnapshot
+from shunter.workers.live_config import LiveConfig
+from shunter.workers.snapshots import LatestSnapshot, LatestWorks
 
 
 class Router:
-    def __init__(self, database: Database, config: Config, dispatcher: Dispatcher) -> None:
+    def __init__(self, database: Database, config: LiveConfig, dispatcher: Dispatcher) -> None:
         self._database, self._config, self._dispatcher = database, config, dispatcher
-        self._latest = LatestSnapshot()
+        self._latest, self._works = LatestSnapshot(), LatestWorks()
         self._rng = random.Random()
+        self._staffed = set(config.first.models)
+        self._classifier = Classifier(database, config.first.classifier) if config.first.classifier else None
 
     def handle(self, tickets: Sequence[Ticket]) -> None:
+        config, policy = self._config.current, self._policy()
         with self._database.read() as connection:
             snapshot = self._latest.refresh(connection)
-            waiting = [
-                (task, conversations.history(connection, task.request.conversation, self._config.history))
-                for task in lifecycle.unrouted(connection, tickets)
-            ]
-        if not waiting:
-            return
-        verdicts = {task.ticket: self._decide(task, history, snapshot) for task, history in waiting}
-        with self._database.write() as connection:
-            routed = lifecycle.route(connection, verdicts)
-        self._dispatcher.send(routed)
-
-    def _decide(self, task: lifecycle.Task, history: tuple[Message, ...], snapshot: Snapshot) -> Decision | Failure:
-        name = task_id(task.ticket.task)
-        situation = replace(
-            self._config.situation(task.request, task.quality, history),
-            failed_models=task.failed_models,
-            spent=task.spent,
-            will_be_scored=task.expected is not None,
-        )
-        try:
+            tasks = lifecycle.unrouted(connection, tickets)
+            histories = [conversations.history(connection, task.request.conversation, config.history) for task in tasks]
+        verdicts: dict[Ticket, Decision | Failure] = {}
+        lists: dict[Ticket, Shortlist] = {}
+        for task, history in zip(tasks, histories, strict=True):
             try:
-                decision = decide(situation, snapshot, self._rng)
-            except NoModelFitsError:
-                raise
-            except Exception as error:
-                log.error("routing failed", task=name, cause=describe(error))
-                decision = decide_blind(situation)
-        except NoModelFitsError as error:
-            failure = task.last_failure or Failure("no_model_fits", str(error))
-            log.info("failed", task=name, code=failure.code)
-            return failure
-        log.info("routed", task=name, model=decision.model, category=decision.features.category)
-        return decision
+                listed = _shortlist(policy, task, history, snapshot)
+            except NoModelFitsError as error:
+                failure = verdicts[task.ticket] = task.last_failure or Failure("no_model_fits", str(error))
+                log.info("failed", task=task_id(task.ticket.task), code=failure.code)
+            else:
+                (lists if isinstance(listed, Shortlist) else verdicts)[task.ticket] = listed  # type: ignore[assignment]
+        lists |= self._classified(policy, lists, snapshot)
+        for ticket, decision in zip(lists, self._decide(policy, lists), strict=True):
+            verdicts[ticket] = decision
+            log.info("routed", task=task_id(ticket.task), plan=decision.plan.name, category=decision.features.category)
+        if verdicts:
+            with self._database.write() as connection:
+                routed = lifecycle.route(connection, verdicts)
+            self._dispatcher.send(routed)
+
+    def _policy(self) -> Policy:
+        """A model that was added since the start is left out until it has had a worker."""
+        policy = self._config.current.policy
+        if new := policy.models.keys() - self._staffed - {policy.reference}:
+            with self._database.read() as connection:
+                queues = learning.announced(connection)
+            self._staffed |= {name for name in new if model_queue(name) in queues}
+            return replace(policy, models={n: m for n, m in policy.models.items() if n not in new - self._staffed})
+        return policy
+
+    def _classified(
+        self, policy: Policy, lists: dict[Ticket, Shortlist], snapshot: Snapshot
+    ) -> dict[Ticket, Shortlist]:
+        classifier = self._classifier
+        if classifier is None:
+            return {}
+
+        def classify(ticket: Ticket) -> Shortlist:
+            situation = lists[ticket].situation
+            classified = classifier.classify(ticket.task, (*situation.history, *situation.request.messages))
+            return shortlist(policy, replace(situation, classified=classified), snapshot)
+
+        unsure = [
+            ticket
+            for ticket, task in lists.items()
+            if task.features.category_confidence <= UNSURE and task.may_show(classifier.model)
+        ]
+        with ThreadPoolExecutor(classifier.model.concurrency) as pool:
+            return dict(zip(unsure, pool.map(classify, unsure), strict=True))
+
+    def _decide(self, policy: Policy, lists: dict[Ticket, Shortlist]) -> list[Decision]:
+        def work(key: str) -> Work | None:
+            with self._database.read() as connection:
+                return self._works.get(connection, key)
+
+        try:
+            return decide(policy, list(lists.values()), work, self._rng)
+        except Exception as error:
+            return [_blind(policy, ticket, task, error) for ticket, task in lists.items()]
+
+
+def _shortlist(
+    policy: Policy, task: lifecycle.Task, history: tuple[Message, ...], snapshot: Snapshot
+) -> Shortlist | Decision:
+    situation = Situation(
+        request=task.request,
+        kind=task.kind,
+        subject=task.subject,
+        history=history,
+        failed_models=task.failed_models,
+        spent=task.spent,
+        will_be_scored=task.expected is not None,
+        quality=task.quality,
+    )
+    try:
+        return shortlist(policy, situation, snapshot)
+    except NoModelFitsError:
+        raise
+    except Exception as error:
+        return _blind(policy, task.ticket, shortlist(policy, situation, Snapshot(), read=False), error)
+
+
+def _blind(policy: Policy, ticket: Ticket, task: Shortlist, error: Exception) -> Decision:
+    log.error("routing failed", task=task_id(ticket.task), cause=describe(error))
+    return fixed(
+        policy, task, task.top, f"Routing failed, so the task goes to the best model that fits, {task.top}.", 0
+    )

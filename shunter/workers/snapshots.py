@@ -3,8 +3,12 @@
 import sqlalchemy as sa
 
 from shunter.logs import log
+from shunter.routing.packing import unpack
 from shunter.routing.snapshot import Snapshot
+from shunter.routing.work import Work
 from shunter.storage import learning
+
+_WORKS_HELD = 16
 
 
 class LatestSnapshot:
@@ -24,3 +28,29 @@ class LatestSnapshot:
                 log.error("a snapshot cannot be read, so the one before it is kept", version=version)
         self.newest_version = max([self.newest_version, *newer])
         return self.snapshot
+
+
+class LatestWorks:
+    """A process's own copies of the kinds of work that it has met lately."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, tuple[int, Work | None]] = {}
+
+    def get(self, connection: sa.Connection, key: str) -> Work | None:
+        version, work = self._held.pop(key, (0, None))
+        if newer := learning.work_after(connection, key, version):
+            version = newer[0]
+            try:
+                work = unpack(newer[1])
+            except ValueError:
+                log.error("what was learned of a kind of work cannot be read, so the copy before it is kept", work=key)
+        self.put(key, version, work)
+        return work
+
+    def put(self, key: str, version: int, work: Work | None) -> None:
+        self._held[key] = version, work
+        for oldest in list(self._held)[:-_WORKS_HELD]:
+            del self._held[oldest]
+
+    def clear(self) -> None:
+        self._held.clear()

@@ -1,3 +1,4 @@
+import collections
 import csv
 import json
 import random
@@ -38,16 +39,23 @@ def test_a_labelled_batch_comes_back_whole_is_billed_exactly_and_teaches_the_rou
     assert [line["custom_id"] for line in lines] == [row["id"] for row in table.rows]
     for row, line in zip(table.rows, lines, strict=True):
         assert json.loads(answer(line))["answer"] == row["outcomes"][line["shunter"]["model"]]["answer"]
-    assert (receipt["succeeded"], receipt["failed"], len(stand_in.seen)) == (500, 0, 500)
+    assert (receipt["succeeded"], receipt["failed"]) == (500, 0)
+    assert len({(seen.prompt, seen.model) for seen in stand_in.seen}) == len(stand_in.seen)
     assert receipt["cost_usd"] == float(table.bill(stand_in.seen))
     assert sum(line["shunter"]["cost_usd"] for line in lines) == pytest.approx(receipt["cost_usd"])
     assert receipt["models"]["good"] > 250
-    assert receipt["cost_usd"] < receipt["reference_cost_usd"] / 2
+    assert receipt["cost_usd"] < receipt["reference_cost_usd"] * 0.6
+    assert receipt["mean_score"] >= 0.8
+    assert (receipt["quality"]["basis"], receipt["quality"]["rows"]) == ("labels", 500)
+    assert receipt["quality"]["low"] < receipt["quality"]["high"]
+    assert sum(receipt["spend_usd"].values()) == pytest.approx(receipt["cost_usd"])
+    assert {"answer", "audit", "exploration"} == set(receipt["spend_usd"])
 
     learned = either.shunter("models", "--json").json
-    assert {model["name"]: model["calls"] for model in learned["models"]} == receipt["models"]
+    assert {model["name"]: model["calls"] for model in learned["models"]} == collections.Counter(
+        seen.model for seen in stand_in.seen
+    )
     assert learned["index_size"] == 500
-    assert either.shunter("route", "Calculate 7 + 7.", "--quality", "0.8", "--json").json["model"] == "good"
     assert "500/500 done" in run.err
     assert not run.survivors()
 
@@ -85,7 +93,7 @@ def test_it_works_in_a_pipe_with_only_two_variables(project, stand_in):
     models = {"FAST_MODEL": "openai/gpt-4o-mini", "REASONING_MODEL": "openai/gpt-4o"}
     server = {"OPENAI_BASE_URL": stand_in.base_url("openai"), "OPENAI_API_KEY": KEY}
     line = project.shunter("run", "-", "-o", "-", stdin=b'{"prompt": "Hi", "team": 1}', **models, **server).json
-    assert (answer(line), line["shunter"]["model"], line["shunter"]["input"]) == ("re: Hi", "fast", {"team": 1})
+    assert (answer(line), line["shunter"]["model"], line["shunter"]["input"]) == ("re: Hi", "reasoning", {"team": 1})
 
 
 def test_only_rows_whose_request_changed_are_paid_for_again(project, stand_in):

@@ -1,58 +1,78 @@
-import collections
 import random
 from dataclasses import replace
 
 import pytest
 
-from shunter.routing import index
 from shunter.routing.constraints import NoModelFitsError
-from shunter.routing.decide import decide, decide_blind
-from shunter.routing.situation import Situation
+from shunter.routing.decide import decide
+from shunter.routing.rules import Keywords, Rules
+from shunter.routing.shortlist import shortlist
+from shunter.routing.situation import Classified, Policy, Situation, Weights
 from shunter.routing.snapshot import Snapshot
-from shunter.tasks.decision import Decision
+from shunter.tasks.decision import Decision, Kind
 from shunter.tasks.outcome import Outcome
 from tests.support.values import MODELS, model, request, with_image
 
 HARD = "Prove that the sum of two odd integers is even."
+LEARNED = Policy(MODELS, "large", judge="large")
+UNMEASURED = replace(LEARNED, audit=False)
+BIG = Kind(1, "kind", 10_000, 0)
 
 
-def outcomes(name, scores, text=HARD, latency_s=1.0, category="reasoning"):
-    return [Outcome(n, name, category, index.signature(text), True, latency_s, 50, s) for n, s in enumerate(scores)]
+def outcomes(name, scores, latency_s=1.0):
+    return [Outcome(n, name, "reasoning", True, latency_s, 50, score) for n, score in enumerate(scores)]
 
 
-def decision(asked, learned=(), models=MODELS, seed=0, **situation):
-    return decide(Situation(asked, models, "large", **situation), Snapshot().learn(learned), random.Random(seed))
+def decision(asked, learned=(), policy=UNMEASURED, seed=0, **situation):
+    task = shortlist(policy, Situation(asked, **situation), Snapshot().learn(learned))
+    return decide(policy, [task], {}.get, random.Random(seed))[0]
 
 
-def test_with_no_evidence_easy_tasks_go_cheap_and_hard_ones_to_the_reference():
+def test_with_no_signal_easy_tasks_go_cheap_and_hard_ones_to_the_reference():
     easy, hard = decision(request()), decision(request(HARD))
-    assert (easy.model, hard.model) == ("small", "large")
+    assert (easy.model, hard.model, easy.plan.basis) == ("small", "large", "unmeasured")
     assert "unmeasured" in easy.reason
 
 
-@pytest.mark.parametrize(("right", "quality", "chosen"), [(95, 0.98, "small"), (60, 0.98, "large"), (60, 0.5, "small")])
-def test_the_cheapest_model_that_holds_the_target_wins(right, quality, chosen):
-    learned = outcomes("small", [1] * right + [0] * (100 - right), "x") + outcomes("large", [1] * 90 + [0] * 10, "x")
-    assert decision(request(HARD), learned, quality=quality).model == chosen
+def test_a_lone_easy_task_starts_cheap_and_is_audited_with_its_stored_chance():
+    plans = [decision(request(), policy=LEARNED, seed=seed).plan for seed in range(400)]
+    assert {plan.rungs for plan in plans} == {("small",)}
+    audited = sum(plan.draw < plan.exits["passed"].up for plan in plans) / 400
+    assert audited == pytest.approx(plans[0].exits["passed"].up, abs=0.06)
 
 
-def test_similar_past_tasks_outweigh_the_categorys_mean():
-    trains, dice = "Calculate when the two trains meet on the line", "Solve for the odds that three dice show a six"
-    learned = (
-        outcomes("small", [1] * 40, trains)
-        + outcomes("small", [0] * 40, dice)
-        + outcomes("large", [1, 1, 1, 0] * 20, "x")
-    )
-    near_trains = decision(request(f"{trains} today"), learned)
-    assert (near_trains.model, decision(request(f"{dice} today"), learned).model) == ("small", "large")
-    assert near_trains.chosen.neighbours == 32
+def test_a_new_batch_starts_on_the_reference_with_cheap_shadows_unless_it_is_tiny():
+    plan = decision(request(), policy=LEARNED, kind=BIG).plan
+    assert (plan.top, plan.rungs, plan.shadows, plan.basis) == ("large", (), ("small",), "agreement")
+    assert decision(request(), policy=LEARNED, kind=BIG._replace(tasks=5)).plan.shadows == ()
 
 
-def test_the_stored_probability_is_the_real_one():
-    made = [decision(request(HARD), seed=seed, will_be_scored=True) for seed in range(1000)]
-    for (_, probability), count in collections.Counter((d.model, d.probability) for d in made).items():
-        assert count / 1000 == pytest.approx(probability, abs=0.05)
-    assert {d.model for d in made} == {"small", "large"}
+def test_a_task_held_to_a_group_meets_no_other_model_as_top_shadow_or_judge():
+    local = {name: model(name, price, groups=frozenset({"local"})) for name, price in (("tiny", 0.1), ("own", 2))}
+    policy = replace(LEARNED, models=MODELS | local, rules=Rules(keywords=(Keywords("local", ("salary",)),)))
+    made = decision(request("x " * 9000 + "SALARY" + " x" * 9000), policy=policy, kind=BIG)
+    assert (made.plan.top, made.plan.shadows, made.plan.judge) == ("own", ("tiny",), "own")
+    assert made.reason.startswith("A rule sends it to local, as it has the keyword 'salary'.")
+    assert decision(request("Salary?"), policy=policy, failed_models=("own",)).model == "tiny"
+    with pytest.raises(NoModelFitsError):
+        decision(request("Salary?"), policy=policy, failed_models=("own", "tiny"))
+    assert decision(request("Salary?", model="large"), policy=policy).model == "large"
+
+
+@pytest.mark.parametrize("limit", [{"max_cost_usd": 0.0203, "max_tokens": 1000}, {"max_latency_s": 5}])
+def test_a_limit_that_covers_one_call_gets_a_plan_of_one_call(limit):
+    plan = decision(request(**limit), policy=LEARNED).plan
+    assert (plan.rungs, plan.shadows, plan.judge) == ((), (), None)
+
+
+@pytest.mark.parametrize(("weights", "chosen"), [(Weights(1, 0, 0, 0), "large"), (Weights(0.3, 0.7, 0, 0), "small")])
+def test_fixed_weights_are_a_second_policy(weights, chosen):
+    assert decision(request(HARD), policy=replace(LEARNED, weights=weights)).model == chosen
+
+
+def test_the_classifying_model_overrules_the_word_lists_and_its_failure_means_the_strong_model():
+    assert decision(request(HARD), classified=Classified("simple", False, "Trivial.")).model == "small"
+    assert decision(request(), classified=Classified(None)).model == "large"
 
 
 @pytest.mark.parametrize(
@@ -67,9 +87,9 @@ def test_the_stored_probability_is_the_real_one():
     ],
 )
 def test_each_constraint_rules_a_model_out(fields, small, why):
-    models = MODELS | {"small": replace(MODELS["small"], **small)}
-    made = decision(request(**fields), outcomes("small", [None] * 9, latency_s=5), models)
-    assert (made.model, made.alternatives) == ("large", ())
+    policy = replace(LEARNED, models=MODELS | {"small": replace(MODELS["small"], **small)})
+    made = decision(request(**fields), outcomes("small", [None] * 9, latency_s=5), policy, kind=BIG)
+    assert (made.model, made.alternatives, made.plan.shadows) == ("large", (), ())
     assert why in dict(made.ruled_out)["small"]
 
 
@@ -80,9 +100,7 @@ def test_a_maximum_cost_can_rule_out_the_reference_and_counts_what_was_spent():
 
 
 def test_when_no_model_fits_each_has_its_reason():
-    with pytest.raises(
-        NoModelFitsError, match=r"small is in exclude_models; large has a quality of 0\.50, under min_q"
-    ):
+    with pytest.raises(NoModelFitsError, match=r"small is in exclude_models; large has a quality of 0\.50, under"):
         decision(request(HARD, exclude_models="small", min_quality=0.9), outcomes("large", [0, 1] * 10))
 
 
@@ -93,39 +111,20 @@ def test_a_named_model_is_obeyed_but_still_constrained():
 
 
 def test_a_decision_has_three_alternatives_at_most_and_survives_storage():
-    made = decision(request(), models=MODELS | {f"m{n}": model(f"m{n}", n) for n in (5, 4, 3, 2)})
-    assert [other.model for other in made.alternatives] == ["m2", "m3", "m4"]
-    assert Decision.from_json(made.to_json()) == made
+    made = decision(request(), policy=replace(LEARNED, models=MODELS | {f"m{n}": model(f"m{n}", n) for n in (4, 3, 2)}))
+    assert len(made.alternatives) == 3
+    assert Decision.from_json(made.to_json()) == replace(made, terms=b"")
 
 
-def test_routing_blind_takes_the_reference_within_the_constraints():
-    assert decide_blind(Situation(request(), MODELS, "large")).model == "large"
-    assert decide_blind(Situation(request(exclude_models="large"), MODELS, "large")).model == "small"
+def test_each_kind_of_work_has_its_own_evidence():
+    keys = {decision(request(), policy=LEARNED, kind=BIG._replace(batch=b, name=n)).work for b, n in enumerate("aab")}
+    assert len(keys) == 2
 
 
 def test_a_profile_has_real_percentiles_and_keeps_failures_out_of_quality():
     timed = [outcomes("small", [1], latency_s=seconds)[0] for seconds in range(1, 101)]
-    profile = Snapshot().learn(timed).learn([Outcome(0, "small", "reasoning", b"", False)] * 25).profile("small")
+    snapshot = Snapshot().learn(timed).learn([Outcome(0, "small", "reasoning", False)] * 25)
+    profile = snapshot.profile("small")
     assert (profile.median_latency_s, profile.p95_latency_s, profile.success_rate) == (50.5, 95, 0.8)
     assert profile.quality["reasoning"].value == 1
-
-
-def test_a_revised_score_replaces_the_old_one_in_profile_and_index():
-    (first,) = outcomes("small", [1])
-    before = Snapshot().learn([first])
-    after = before.learn([Outcome(0, "small", "reasoning", first.signature, None, score=0.25, previous_score=1)])
-    assert (after.profile("small").quality["reasoning"].value, after.profile("small").calls) == (0.25, 1)
-    assert [[n.score for n in s.index.neighbours(first.signature)] for s in (before, after)] == [[1], [0.25]]
-
-
-def test_the_index_is_bounded_and_forgets_the_oldest(monkeypatch):
-    monkeypatch.setattr(index, "CAPACITY", 5)
-    assert Snapshot().learn(outcomes("small", [1] * 8)).index.entries["task"].tolist() == [3, 4, 5, 6, 7]
-
-
-def test_a_snapshot_survives_storage_and_damage_is_noticed():
-    snapshot = Snapshot().learn(outcomes("small", [1, 0, None]))
-    loaded = Snapshot.from_bytes(1, snapshot.to_bytes())
-    assert (loaded.profiles, loaded.index.entries.tobytes()) == (snapshot.profiles, snapshot.index.entries.tobytes())
-    with pytest.raises(ValueError, match="buffer size"):
-        Snapshot.from_bytes(1, snapshot.to_bytes()[:-1])
+    assert Snapshot.from_bytes(2, snapshot.to_bytes()) == snapshot

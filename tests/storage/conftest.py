@@ -4,17 +4,22 @@ import pytest
 import sqlalchemy as sa
 
 from shunter.routing.decide import decide
-from shunter.routing.situation import Situation
+from shunter.routing.shortlist import shortlist
+from shunter.routing.situation import Policy, Situation
 from shunter.routing.snapshot import Snapshot
 from shunter.storage import batches, dispatch, lifecycle
 from shunter.storage.tables import tasks
 from shunter.tasks.files.intake import check_file
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Ending, Reply, Verdict
+from shunter.tasks.visits import visit
 from tests.support.values import MODELS, request
 
-DECISION = decide(Situation(request(), MODELS, "large"), Snapshot(), random.Random(0))
-ANSWER = Verdict(Ending.ANSWERED, Reply("Wren", "stop", Usage(1, 1), "small-1"))
+POLICY = Policy(MODELS, "large", audit=False)
+(DECISION,) = decide(POLICY, [shortlist(POLICY, Situation(request()), Snapshot())], {}.get, random.Random(0))
+ANSWER = {
+    "small": visit("small", Verdict(Ending.ANSWERED, Reply("Wren", "stop", Usage(1, 1), "s")), 0, None, is_top=True)
+}
 
 
 class Store:
@@ -22,7 +27,7 @@ class Store:
 
     def __init__(self, database):
         self.database = database
-        self.decision, self.answer = DECISION, ANSWER
+        self.decision = DECISION
 
     def do(self, step, *arguments, **options):
         with self.database.write() as connection:
@@ -48,7 +53,7 @@ class Store:
         return [self.do(lifecycle.claim, ticket, "model.small", lease_s).ticket for ticket in self.routed(window)]
 
     def succeed(self, ticket):
-        return self.do(lifecycle.succeed, ticket, ANSWER, None, 0)
+        return self.do(lifecycle.succeed, ticket, "small", ANSWER, 0)
 
     def states(self):
         with self.database.read() as connection:

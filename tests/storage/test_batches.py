@@ -69,3 +69,15 @@ def test_a_turn_of_an_abandoned_run_does_not_block_its_conversation(store):
     store.batch(rows(1, conversation="c"))
     later = store.add(conversation="c")
     assert [ticket.task for ticket in store.admitted()] == [later]
+
+
+def test_a_routed_batch_starts_slowly_and_a_pinned_one_does_not(store):
+    store.do(batches.release, store.batch(rows(200)))
+    assert len(store.admitted(window=100)) == 32
+    store.do(batches.release, store.batch(rows(200, model="small")))
+    assert len(store.admitted(window=100)) == 100
+
+
+def test_rows_with_labels_go_first(store):
+    store.do(batches.release, store.batch([*rows(100), {"prompt": "Last", "expected": "x"}]))
+    assert [ticket.task for ticket in store.admitted(window=1)] == [101]

@@ -49,7 +49,7 @@ def test_a_stale_message_or_one_for_another_queue_claims_nothing(store):
 def test_a_worker_that_lost_its_lease_changes_nothing_but_still_settles_its_call(store):
     task = store.add()
     (ticket,) = store.running(lease_s=-1)
-    call = store.do(ledger.open_call, task, MODELS["small"], 5000)
+    call = store.do(ledger.open_call, task, MODELS["small"], 5000, "answer")
     assert store.do(dispatch.take_back) == [task]
     (written_off,) = store.do(results.story, task).calls
     assert (written_off.ending, written_off.cost_usd) == (Ending.UNKNOWN, 5e-6)

@@ -89,7 +89,7 @@ class OpenAI:
             "index": 0,
             "message": message,
             "finish_reason": "stop" if refused else say.finish,
-            "logprobs": None,
+            "logprobs": None if say.logprob is None else {"content": [{"token": say.text, "logprob": say.logprob}]},
         }
         head = {"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": model}
         return head | {"choices": [choice], "usage": say.usage or usage}

@@ -38,7 +38,7 @@ class Command:
     def json(self):
         return json.loads(self.out)
 
-    def finish(self, status=0, timeout_s=240):
+    def finish(self, status=0, timeout_s=120):
         assert self.process.wait(timeout_s) == status, f"exit status {self.process.returncode}\n{self.out}\n{self.err}"
         assert "Traceback" not in self.err, self.err
         return self
@@ -79,6 +79,8 @@ class Project:
 
     def configure(self, models=None, **sections):
         models = models or {"small": self.model("small"), "large": self.model("large", "anthropic")}
+        # Without audits, routing is the same every time. Tests of learning give their own `routing`.
+        sections.setdefault("routing", {"audit": False})
         self.write("shunter.yaml", yaml.safe_dump({"models": models, **sections}, sort_keys=False))
 
     def write(self, name, content):

@@ -32,14 +32,26 @@ class Recorded:
     def tasks(self):
         return [{name: row[name] for name in ("id", "prompt", "expected") if name in row} for row in self.rows]
 
-    def configure(self, project, concurrency):
+    @property
+    def best(self):
+        return max(self.prices, key=lambda name: sum(row["outcomes"][name]["score"] for row in self.rows))
+
+    def best_cost(self):
+        best = self.best
+        fresh, output = (self.prices[best][price] for price in ("input_per_mtok", "output_per_mtok"))
+        return (
+            sum(row["input_tokens"] * fresh + row["outcomes"][best]["output_tokens"] * output for row in self.rows)
+            / 1e6
+        )
+
+    def configure(self, project, concurrency, **routing):
         """The models are spread over the three wire formats."""
         formats = itertools.cycle(("gemini", "openai", "anthropic"))
         models = {
             name: project.model(name, next(formats), model=name, concurrency=concurrency, **price)
             for name, price in self.prices.items()
         }
-        project.configure(models, routing={"answer": "answer"})
+        project.configure(models, routing={"answer": "answer", **routing})
 
     def bill(self, requests):
         """The stand-in's own count, in dollars."""

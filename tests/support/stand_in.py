@@ -38,6 +38,7 @@ class Say:
     finish: str = "stop"
     """stop, length or refused."""
     tokens: tuple[int, int] = (100, 10)
+    logprob: float | None = None
     usage: dict | None = None
     """The provider's own usage object, in place of one made from `tokens`."""
 

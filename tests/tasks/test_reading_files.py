@@ -301,7 +301,14 @@ def test_a_key_follows_the_request_and_not_the_rows_place_or_other_fields(read):
     before = read('{"id": 1, "prompt": "a"}\n{"id": 2, "prompt": "b"}')
     after = read('{"prompt": "b", "note": "new", "expected": "x"}\n{"prompt": "a"}\n{"prompt": "a"}', "other.jsonl")
     assert [row.key for row in after[:2]] == [before[1].key, before[0].key]
-    assert after[2].key not in (before[0].key, before[1].key)
+    assert (after[2].key, [row.repeat for row in after]) == (before[0].key, [False, False, True])
+
+
+@pytest.mark.parametrize(
+    ("row", "options"), [('{"prompt": "a", "temperature": 1}', {}), ('{"prompt": "a"}', {"keep_duplicates": True})]
+)
+def test_identical_rows_that_are_samples_have_their_own_keys(read, row, options):
+    assert len({each.key for each in read(f"{row}\n" * 3, **options)}) == 3
 
 
 def test_the_recipe_of_keys_is_fixed_since_a_change_would_make_users_pay_again(read):

@@ -1,12 +1,16 @@
 import pytest
 
-from shunter.routing.index import signature
+from shunter.config.loading import Config
+from shunter.routing.situation import Policy
 from shunter.storage import learning, lifecycle
 from shunter.storage.tables import outcomes, snapshots
 from shunter.tasks.outcome import Outcome
 from shunter.workers.learner import Learner
+from shunter.workers.live_config import LiveConfig
 from shunter.workers.snapshots import LatestSnapshot
-from tests.support.values import request
+from tests.support.values import MODELS, request
+
+CONFIG = LiveConfig(Config(Policy(MODELS, "large")))
 
 
 @pytest.fixture
@@ -14,7 +18,7 @@ def record(database):
     def record():
         with database.write() as connection:
             (task,) = lifecycle.create(connection, [lifecycle.NewTask(request().to_json())])
-            learning.record(connection, Outcome(task, "small", "simple", signature("x"), True, 1, 5, 1))
+            learning.record(connection, Outcome(task, "small", "simple", True, 1, 5, 1))
 
     return record
 
@@ -26,7 +30,7 @@ def published(database):
 
 
 def test_only_the_learner_with_the_lease_learns_and_the_next_carries_on(database, record):
-    first, second = Learner(database, 1000), Learner(database, 1000)
+    first, second = Learner(database, CONFIG, 1000), Learner(database, CONFIG, 1000)
     record()
     first.learn()
     record()
@@ -40,7 +44,7 @@ def test_only_the_learner_with_the_lease_learns_and_the_next_carries_on(database
 
 
 def test_an_outcome_that_commits_late_with_a_lower_id_is_still_learned(database, record):
-    learner = Learner(database, 1000)
+    learner = Learner(database, CONFIG, 1000)
     record()
     learner.learn()
     record()
@@ -51,7 +55,7 @@ def test_an_outcome_that_commits_late_with_a_lower_id_is_still_learned(database,
 
 
 def test_a_damaged_snapshot_leaves_the_last_good_one_in_use(database, record):
-    learner = Learner(database, -1)
+    learner = Learner(database, CONFIG, -1)
     for _ in range(2):
         record()
         learner.learn()
@@ -59,5 +63,5 @@ def test_a_damaged_snapshot_leaves_the_last_good_one_in_use(database, record):
         connection.execute(snapshots.update().where(snapshots.c.version == 2).values(data=b"{}"))
     assert published(database) == (1, 1)
     record()
-    Learner(database, 1000).learn()
+    Learner(database, CONFIG, 1000).learn()
     assert published(database) == (3, 2)

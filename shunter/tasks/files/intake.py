@@ -16,7 +16,7 @@ from shunter.tasks.files.encodings import WESTERN
 from shunter.tasks.files.layout import Layout, LayoutBuilder
 from shunter.tasks.files.options import BatchOptions, make_job
 from shunter.tasks.files.rows import Row, Rows
-from shunter.tasks.files.source import FileOrRows, open_source, origin_of
+from shunter.tasks.files.source import STDIN, FileOrRows, open_source, origin_of
 from shunter.tasks.job import Job
 from shunter.tasks.limits import TOO_LONG
 from shunter.tasks.model import Model
@@ -34,6 +34,9 @@ class CheckedRow:
     request: Json
     expected: Json
     fields: Json
+    subject: str | None
+    repeat: bool
+    """Whether an earlier row of the file has the same key, and so pays for both."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,10 @@ class CheckedFile:
     """Every file that was read."""
     fingerprint: str
     """Equal for two files that make the same batch."""
+    kind: str
+    """Equal for two files that are the same kind of work."""
+    routed: bool
+    """Whether the router has a choice for some row."""
     total: int
     skipped: int
     layout: Layout
@@ -64,7 +71,7 @@ def check_file(file: FileOrRows, models: Mapping[str, Model], options: BatchOpti
     # An empty name gives a database on disk that the system removes even after a crash.
     with contextlib.closing(sqlite3.connect("")) as scratch:
         origin = origin_of(file)
-        intake = _Intake(scratch, job, origin, options.get("scope"))
+        intake = _Intake(scratch, job, origin, options)
         problems: list[str] = []
         bad = 0
         with open_source(file, encoding) as source:
@@ -99,6 +106,8 @@ def check_file(file: FileOrRows, models: Mapping[str, Model], options: BatchOpti
                 if isinstance(f, str | os.PathLike)
             ),
             fingerprint=intake.fingerprint.hexdigest()[:32],
+            kind=_kind(job, options.get("template"), origin if origin != STDIN else intake.fingerprint.hexdigest()),
+            routed=intake.routed,
             total=intake.total,
             skipped=bad,
             layout=layout,
@@ -109,8 +118,10 @@ def check_file(file: FileOrRows, models: Mapping[str, Model], options: BatchOpti
 
 
 class _Intake:
-    def __init__(self, scratch: sqlite3.Connection, job: Job, origin: str, scope: str | None) -> None:
-        self._scratch, self._job, self._origin, self._scope = scratch, job, origin, scope
+    def __init__(self, scratch: sqlite3.Connection, job: Job, origin: str, options: BatchOptions) -> None:
+        self._scratch, self._job, self._origin, self._scope = scratch, job, origin, options.get("scope")
+        self._keep_duplicates = options.get("keep_duplicates")
+        self.routed = False
         self.total = 0
         self.fingerprint = hashlib.sha256()
         self.layout = LayoutBuilder()
@@ -126,20 +137,21 @@ class _Intake:
         if first := self._scratch.execute("SELECT place FROM rows WHERE id = ?", (row_id,)).fetchone():
             raise InputError(f"the id {quoted(row.id)} is already used on {first[0]}")
         request = row.request.to_json()
-        data = json.dumps([row.id, self._key(row, request), request, row.expected, row.fields])
+        key, repeat = self._key(row, request)
+        data = json.dumps([row.id, key, request, row.expected, row.fields, row.subject, repeat])
         self._scratch.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", (self.total, row_id, place, data))
         self.total += 1
         self.fingerprint.update(data.encode())
         self.layout.add(row)
-        if row.request.model:
-            self.models.add(row.request.model)
-        else:
-            self.models.update(self._job.models.keys() - row.request.constraints.exclude_models)
+        route, models = row.request.model or "", self._job.models
+        reachable = {route} if route in models else {m.name for m in models.values() if not route or route in m.groups}
+        self.models |= reachable - set(row.request.constraints.exclude_models)
+        self.routed = self.routed or len(reachable) > 1
 
-    def _key(self, row: Row, request: Json) -> str:
+    def _key(self, row: Row, request: Json) -> tuple[str, bool]:
         """A row's key comes from its request and not from its place, so rows may move or be renamed.
 
-        Rows that belong together are chained, each key taking in the one before. The second copy of a
+        Rows that belong together are chained, each key taking in the one before. A second sample of a
         request thus gets its own reply, and a changed turn changes all later turns of its conversation.
         """
         model = self._job.models.get(row.request.model or "")
@@ -149,6 +161,15 @@ class _Intake:
             # "Go on" in another file is a new turn, not a repeat.
             chain, key = digest(row.request.conversation), digest(key, self._origin)
         if before := self._scratch.execute("SELECT key FROM chains WHERE name = ?", (chain,)).fetchone():
+            sampled = row.request.sampling.get("temperature", 0) > 0 and "seed" not in row.request.sampling
+            if not (row.request.conversation or sampled or self._keep_duplicates):
+                return key, True
             key = digest(key, before[0])
         self._scratch.execute("REPLACE INTO chains VALUES (?, ?)", (chain, key))
-        return key
+        return key, False
+
+
+def _kind(job: Job, template: str | None, origin: str) -> str:
+    """Without a template, nothing says that two files' prompts are alike, so each file is its own kind."""
+    examples = [message.to_json() for message in job.examples]
+    return digest(template or origin, job.system, job.format and job.format.schema, job.labels, examples)

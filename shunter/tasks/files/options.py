@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from shunter.tasks import answers, parameters
 from shunter.tasks.errors import InputError, suggestion
@@ -12,10 +13,11 @@ from shunter.tasks.files.source import File, json_line, open_source, read_text
 from shunter.tasks.job import Job
 from shunter.tasks.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nesting
 from shunter.tasks.messages import Message, say
-from shunter.tasks.model import AUTO, Model, find_model
+from shunter.tasks.model import AUTO, Model, find_route
 from shunter.tasks.request import JsonFormat, Request
 from shunter.tasks.text import Json, as_text, fold
 
+_CHECKS = ("schema", "labels", "regex", "check")
 _ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
 
 
@@ -28,8 +30,11 @@ class BatchOptions(TypedDict, total=False):
     system: str | None
     schema: File | Mapping[str, Json] | None
     labels: str | Sequence[str] | None
+    regex: str | None
+    check: str | None
     examples: File | None
     max_tokens: int | None
+    keep_duplicates: bool
     skip_invalid: bool
     encoding: str | None
     scope: str | None
@@ -42,8 +47,14 @@ def make_job(models: Mapping[str, Model], options: BatchOptions) -> Job:
     if schema is not None and labels is not None:
         raise InputError("Give labels or a schema, not both; a schema can hold the labels as an 'enum'.")
     if model is not None and fold(model) != AUTO:
-        model = find_model(models, model).name
+        model = find_route(models, model)
+    try:
+        re.compile(options.get("regex") or "")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise InputError(f"The regular expression is invalid: {error}.") from None
     return Job(
+        regex=options.get("regex"),
+        check=options.get("check"),
         models=models,
         model=model,
         system=options.get("system"),
@@ -56,9 +67,9 @@ def make_job(models: Mapping[str, Model], options: BatchOptions) -> Job:
 
 def single_task(models: Mapping[str, Model], prompt: str | None, fields: Mapping[str, Json]) -> tuple[Request, Json]:
     """The request of a task outside any batch, and its expected answer."""
-    _refuse_unknown(fields, ("messages", "expected", "schema", "labels", *parameters.REQUEST))
+    _refuse_unknown(fields, ("messages", "expected", *_CHECKS, *parameters.REQUEST))
     own = dict(fields, prompt=prompt)
-    job = make_job(models, {"schema": own.pop("schema", None), "labels": own.pop("labels", None)})
+    job = make_job(models, cast("BatchOptions", {name: own.pop(name, None) for name in _CHECKS}))
     check_nesting(own)
     if len(json_line(own)) > MAX_ROW_CHARS:
         raise InputError(TOO_LONG)

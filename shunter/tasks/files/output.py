@@ -9,7 +9,7 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, cast
 
@@ -19,6 +19,7 @@ from shunter.tasks.files.layout import Layout
 from shunter.tasks.files.result_lines import result_line
 from shunter.tasks.files.source import File
 from shunter.tasks.result import RowResult
+from shunter.tasks.text import Json
 
 STDOUT = "-"
 
@@ -54,14 +55,23 @@ def write_results(out: File, layout: Layout, rows: Iterable[RowResult]) -> None:
         if suffix == ".parquet":
             parquet.write(stream, columns, table)
         elif suffix == ".csv":
-            with tempfile.TemporaryFile() as body, io.TextIOWrapper(body, "utf-8", newline="") as text:
-                plain = result_table.write_csv(text, [name for name, _ in columns], table)
-                text.seek(0)
-                # Excel needs the mark to read UTF-8. Scripts are spared it where it changes nothing.
-                stream.write(b"" if plain else codecs.BOM_UTF8)
-                shutil.copyfileobj(body, stream)
+            _write_csv(stream, [name for name, _ in columns], table)
         else:
             stream.writelines(map(result_line, rows))
+
+
+def write_table(out: File, names: Sequence[str], rows: Iterable[Sequence[Json]]) -> None:
+    with _writing(out), _destination(out) as stream:
+        _write_csv(stream, names, rows)
+
+
+def _write_csv(stream: IO[bytes], names: Sequence[str], rows: Iterable[Sequence[Json]]) -> None:
+    with tempfile.TemporaryFile() as body, io.TextIOWrapper(body, "utf-8", newline="") as text:
+        plain = result_table.write_csv(text, names, rows)
+        text.seek(0)
+        # Excel needs the mark to read UTF-8. Scripts are spared it where it changes nothing.
+        stream.write(b"" if plain else codecs.BOM_UTF8)
+        shutil.copyfileobj(body, stream)
 
 
 @contextlib.contextmanager

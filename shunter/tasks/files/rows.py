@@ -12,7 +12,7 @@ from shunter.tasks.files.source import Record, Source
 from shunter.tasks.files.template import Template, mentioned
 from shunter.tasks.job import Job
 from shunter.tasks.request import Request
-from shunter.tasks.text import Json, fold
+from shunter.tasks.text import Json, as_text, fold
 
 IDS = ("custom_id", "id")
 PROMPTS = ("prompt", "messages")
@@ -41,6 +41,8 @@ class Row:
     expected: Json
     fields: dict[str, Json]
     """What comes back beside the answer."""
+    subject: str | None = None
+    """The cells that a template took."""
 
 
 class Rows:
@@ -93,7 +95,9 @@ class Rows:
         if not self.template and isinstance(fields.get("body"), dict) and fields.keys().isdisjoint(PROMPTS):
             own = {key: value for key, value in record.fields.items() if fold(key) not in ("body", "method", "url")}
             return Row(row_id, job.request(_openai_body(fields)), expected, own)
-        return Row(row_id, job.request(self._short_row(fields)), expected, record.fields)
+        request = job.request(self._short_row(fields))
+        subject = "\n".join(as_text(fields[name]) for name in sorted(self.template.used)) if self.template else None
+        return Row(row_id, request, expected, record.fields, subject)
 
     def _short_row(self, fields: Mapping[str, Json]) -> dict[str, Json]:
         own: set[str] = set()

@@ -27,6 +27,12 @@ def upgrade() -> None:
         sa.Column("loaded", sa.Integer(), nullable=False),
         sa.Column("skipped", sa.Integer(), nullable=False),
         sa.Column("quality", sa.Double()),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("routed", sa.Boolean(), nullable=False),
+        sa.Column("made", sa.Integer(), nullable=False),
+        sa.Column("labelled", sa.Integer(), nullable=False),
+        sa.Column("learned", sa.Integer(), nullable=False),
+        sa.Column("sample", sa.Integer()),
         sa.Column("submitted", sa.Boolean(), nullable=False),
         sa.Column("attended_until", sa.Double(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
@@ -34,6 +40,12 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="batches_pk"),
         sa.UniqueConstraint("fingerprint", name="batches_fingerprint_unique"),
         sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "classifications",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("answer", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("key", name="classifications_pk"),
     )
     op.create_table(
         "leases",
@@ -48,6 +60,14 @@ def upgrade() -> None:
         sa.Column("data", sa.LargeBinary(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("version", name="snapshots_pk"),
+    )
+    op.create_table(
+        "works",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("version", sa.BigInteger(), nullable=False),
+        sa.Column("entries", sa.Integer(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("key", name="works_pk"),
     )
     op.create_table(
         "tasks",
@@ -67,7 +87,11 @@ def upgrade() -> None:
         sa.Column("reason", sa.Text()),
         sa.Column("reference", sa.Text()),
         sa.Column("category", sa.Text()),
-        sa.Column("signature", sa.LargeBinary()),
+        sa.Column("work", sa.Text()),
+        sa.Column("terms", sa.LargeBinary()),
+        sa.Column("tokens", sa.Integer()),
+        sa.Column("plan", sa.Text()),
+        sa.Column("visits", sa.Text()),
         sa.Column("ending", sa.Text()),
         sa.Column("reply", sa.Text()),
         sa.Column("error_code", sa.Text()),
@@ -111,6 +135,7 @@ def upgrade() -> None:
         sa.Column("task_id", ID, nullable=False),
         sa.Column("custom_id", sa.Text(), nullable=False),
         sa.Column("fields", sa.Text(), nullable=False),
+        sa.Column("repeat", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="batch_rows_batch_id_fk"),
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="batch_rows_task_id_fk"),
         sa.PrimaryKeyConstraint("batch_id", "position", name="batch_rows_pk"),
@@ -121,6 +146,7 @@ def upgrade() -> None:
         sa.Column("task_id", ID, nullable=False),
         sa.Column("model", sa.Text(), nullable=False),
         sa.Column("upstream", sa.Text(), nullable=False),
+        sa.Column("purpose", sa.Text(), nullable=False),
         sa.Column("ending", sa.Text(), nullable=False),
         sa.Column("reserved", sa.BigInteger(), nullable=False),
         sa.Column("cost", sa.BigInteger(), nullable=False),
@@ -162,7 +188,6 @@ def upgrade() -> None:
         sa.Column("task_id", ID, nullable=False),
         sa.Column("model", sa.Text(), nullable=False),
         sa.Column("category", sa.Text(), nullable=False),
-        sa.Column("signature", sa.LargeBinary(), nullable=False),
         sa.Column("succeeded", sa.Boolean()),
         sa.Column("latency_s", sa.Double()),
         sa.Column("output_tokens", sa.Integer()),
@@ -178,6 +203,34 @@ def upgrade() -> None:
         sa.Column("task_id", ID, autoincrement=False, nullable=False),
         sa.Column("request", sa.Text(), nullable=False),
         sa.Column("expected", sa.Text()),
+        sa.Column("subject", sa.Text()),
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="requests_task_id_fk"),
         sa.PrimaryKeyConstraint("task_id", name="requests_pk"),
     )
+    op.create_table(
+        "tallies",
+        sa.Column("task_id", ID, autoincrement=False, nullable=False),
+        sa.Column("basis", sa.Text(), nullable=False),
+        sa.Column("plan", sa.Text(), nullable=False),
+        sa.Column("target", sa.Double()),
+        sa.Column("tasks", sa.Double(), nullable=False),
+        sa.Column("loss", sa.Double(), nullable=False),
+        sa.Column("variance", sa.Double(), nullable=False),
+        sa.Column("seen_variance", sa.Double(), nullable=False),
+        sa.Column("shared_error", sa.Double(), nullable=False),
+        sa.Column("compared", sa.Double(), nullable=False),
+        sa.Column("top_score", sa.Double(), nullable=False),
+        sa.Column("top_weight", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="tallies_task_id_fk"),
+        sa.PrimaryKeyConstraint("task_id", name="tallies_pk"),
+    )
+    op.create_table(
+        "traces",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("task_id", ID, nullable=False),
+        sa.Column("trace", sa.Text(), nullable=False),
+        sa.Column("consumed_by", sa.BigInteger()),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="traces_task_id_fk"),
+        sa.PrimaryKeyConstraint("id", name="traces_pk"),
+    )
+    op.create_index("traces_unconsumed", "traces", ["id"], **_where("consumed_by IS NULL"))

@@ -1,0 +1,145 @@
+"""The commands that measure the router and teach it."""
+
+import statistics
+from typing import TYPE_CHECKING
+
+import click
+
+from shunter.cli.terminal import OK, deployment, json_option, show, show_json, table, tell
+from shunter.tasks.errors import InputError
+from shunter.tasks.text import Json, counted
+
+if TYPE_CHECKING:
+    from shunter.tasks.plan import Basis
+
+_CURVE = (0.8, 0.9, 0.95, 0.98, 1.0)
+_WIDTH, _HEIGHT = 61, 16
+
+
+@click.command()
+@click.argument("file", metavar="TABLE")
+@click.option("--prices", required=True, metavar="FILE", help="Each model's input_per_mtok and output_per_mtok.")
+@click.option("--quality", type=click.FloatRange(0, 1), metavar="Q", help="The quality to hold.")
+@click.option("--signal", type=click.Choice(["labels", "agreement"]), default="labels", help="What measures quality.")
+@click.option("--reference", metavar="NAME", help="By default, the model with the highest score.")
+@click.option("--labelled", type=click.IntRange(1), metavar="N", help="Give labels for only so many rows.")
+@click.option("--orders", type=click.IntRange(1), default=3, metavar="N", help="How many random orders to run.")
+@click.option("--seed", type=int, default=0, metavar="N", help="The seed of the first order.")
+@click.option("--curve/--no-curve", default=True, help="Also run one order at each of several targets.")
+@json_option
+def replay(
+    file: str,
+    prices: str,
+    quality: float | None,
+    signal: "Basis",
+    reference: str | None,
+    labelled: int | None,
+    orders: int,
+    seed: int,
+    curve: bool,
+    as_json: bool,
+) -> int:
+    """Measure the router on a table of recorded results.
+
+    It starts cold, learns late, and pays for its audits and exploration. No model is called.
+    """
+    from shunter.routing import replay as replaying
+    from shunter.routing.baselines import Baselines
+    from shunter.routing.situation import DEFAULT_QUALITY
+    from shunter.routing.tables import read_table
+
+    recorded, has_answers = read_table(file, prices, reference)
+    if signal == "agreement" and not has_answers:
+        raise InputError(f"{file} records no answers, so agreement cannot be measured on it.")
+    target = DEFAULT_QUALITY[signal] if quality is None else quality
+    runs = [replaying.replay(recorded, signal, target, seed + n, labelled=labelled) for n in range(orders)]
+    others = [
+        (q, replaying.replay(recorded, signal, q, seed, labelled=labelled)) for q in _CURVE if curve and q != target
+    ]
+    baselines = Baselines(recorded, signal)
+    mean = {
+        "cost": statistics.mean(run.cost() for run in runs),
+        "quality": statistics.mean(run.quality() for run in runs),
+    }
+    points = [{"target": q, "cost": run.cost(), "quality": run.quality()} for q, run in others]
+    result: Json = {
+        "rows": len(recorded.results),
+        "reference": recorded.reference,
+        "signal": signal,
+        "target": target,
+        **mean,
+        "held": sum(run.quality() >= target for run in runs),
+        "orders": [
+            {"cost": run.cost(), "quality": run.quality(), "low": run.interval[1], "high": run.interval[2]}
+            for run in runs
+        ],
+        "baselines": {name: point._asdict() for name, point in baselines.at(target).items()},
+        "models": {name: point._asdict() for name, point in baselines.models.items()},
+        "curve": sorted([*points, {"target": target, **mean}], key=lambda point: point["target"]),
+    }
+    if as_json:
+        show_json(result)
+        return OK
+    show(f"{counted(result['rows'], 'row')}; cost and quality on {signal} are relative to {recorded.reference}.\n")
+    lines = [
+        (name, f"{p['cost']:.3f}", f"{p['quality']:.3f}")
+        for name, p in {"shunter": mean, **result["baselines"]}.items()
+    ]
+    show(table([("", "cost", "quality"), *lines], "  "))
+    show(f"\nThe target of {target:g} held in {result['held']} of {counted(orders, 'order')}.")
+    if curve:
+        show(f"\n{_plot(result['curve'], result['models'])}")
+    return OK
+
+
+@click.command()
+@click.argument("batch")
+@click.option("-o", "--out", required=True, metavar="FILE", help="A CSV file, or - for stdout.")
+def disagreements(batch: str, out: str) -> int:
+    """Export the rows where models gave different answers.
+
+    Fill in the column 'expected', and read the file back with 'shunter feedback --file'.
+    """
+    tell(f"Wrote {counted(deployment().write_disagreements(batch, out), 'row')}.")
+    return OK
+
+
+@click.command()
+@click.argument("task", required=False)
+@click.argument("outcome", required=False, type=click.Choice(["success", "corrected", "failed"], case_sensitive=False))
+@click.option("--rating", type=int, metavar="1-5", help="A rating, in place of an outcome.")
+@click.option("--file", metavar="FILE", help="Rows with a task, and its expected answer, outcome or rating.")
+def feedback(task: str | None, outcome: str | None, rating: int | None, file: str | None) -> int:
+    """Say how good a task's answer was.
+
+    The router learns from it. Later feedback replaces earlier feedback.
+    """
+    if task and not file:
+        deployment().feedback(task, outcome, rating)
+    elif file and not task and rating is None:
+        tell(f"Took feedback on {counted(deployment().feedback_from(file), 'task')}.")
+    else:
+        raise click.UsageError("Give a TASK with its outcome or --rating, or else --file.")
+    return OK
+
+
+def _plot(curve: list[dict[str, float]], models: dict[str, dict[str, float]]) -> str:
+    marks = [(chr(ord("a") + n % 26), point) for n, point in enumerate(models.values())] + [
+        ("*", point) for point in curve
+    ]
+    right = max(point["cost"] for _, point in marks) or 1
+    qualities = [point["quality"] for _, point in marks]
+    low, high = min(qualities), max(qualities) + 1e-9
+    grid = [[" "] * _WIDTH for _ in range(_HEIGHT)]
+    for mark, point in marks:
+        grid[round((high - point["quality"]) / (high - low) * (_HEIGHT - 1))][
+            round(point["cost"] / right * (_WIDTH - 1))
+        ] = mark
+    lines = [f"{high - (high - low) * n / (_HEIGHT - 1):7.3f} |{''.join(row)}".rstrip() for n, row in enumerate(grid)]
+    legend = ", ".join(f"{mark} {name}" for (mark, _), name in zip(marks, models, strict=False))
+    targets = ", ".join(f"{point['target']:g}" for point in curve)
+    axis = f"{'':8}+{'-' * _WIDTH}\n{'':9}0{'cost':^{_WIDTH - 5}}{right:.2f}"
+    return "\n".join(["quality", *lines, axis, f"* shunter, with the targets {targets}", legend])
+
+
+COMMANDS = (replay, disagreements, feedback)

@@ -1,0 +1,75 @@
+"""The rules file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from shunter.config.document import Count, Document, Place, Section, Word
+from shunter.routing.rules import COMPLEXITY_PHRASES, Band, Keywords, Rules
+from shunter.tasks.errors import InputError
+from shunter.tasks.model import Model, find_route
+from shunter.tasks.text import fold
+
+Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+
+
+class RuleSection(Section):
+    route: str
+    keywords: Phrases
+    match: Annotated[Literal["substring", "word"], BeforeValidator(lambda name: fold(str(name)))] = "substring"
+
+
+class RulesFile(Section):
+    long_input_chars: Count | None = None
+    long_input_route: str | None = None
+    rules: list[RuleSection] = Field(default_factory=list)
+    short_input_chars: Count | None = None
+    short_input_route: str | None = None
+    has_media_route: str | None = None
+    many_messages_count: Count | None = None
+    many_messages_route: str | None = None
+    many_questions_count: Count = 2
+    many_questions_route: str | None = None
+    complexity_phrases: Phrases | None = None
+    complexity_route: str | None = None
+    script_routes: dict[Word, str] = Field(default_factory=dict)
+
+
+def load_rules(path: Path, models: Mapping[str, Model]) -> Rules:
+    document = Document(path)
+    file = document.parse(RulesFile)
+
+    def route(name: str, *place: str | int) -> str:
+        where: Place = place
+        try:
+            return find_route(models, name)
+        except InputError as error:
+            raise document.error(where, f"{error}, and no group has that name") from None
+
+    def band(name: str, unit: str | None = None) -> Band | None:
+        given, limit = getattr(file, f"{name}_route"), getattr(file, f"{name}_{unit}") if unit else 0
+        if limit is None if given else f"{name}_{unit}" in file.model_fields_set:
+            raise document.error(
+                (f"{name}_{'route' if given else unit}",), f"{name}_{unit} and {name}_route go together"
+            )
+        return Band(route(given, f"{name}_route"), limit) if given else None
+
+    if file.complexity_phrases and not file.complexity_route:
+        raise document.error(("complexity_phrases",), "complexity_phrases needs a complexity_route")
+    complexity = band("complexity")
+    return Rules(
+        long_input=band("long_input", "chars"),
+        keywords=tuple(
+            Keywords(route(rule.route, "rules", number, "route"), tuple(rule.keywords), rule.match == "word")
+            for number, rule in enumerate(file.rules)
+        ),
+        short_input=band("short_input", "chars"),
+        has_media=band("has_media"),
+        many_messages=band("many_messages", "count"),
+        many_questions=band("many_questions", "count"),
+        complexity=complexity
+        and Keywords(complexity.route, tuple(file.complexity_phrases or COMPLEXITY_PHRASES), True),
+        scripts=tuple((script, route(name, "script_routes", script)) for script, name in file.script_routes.items()),
+    )

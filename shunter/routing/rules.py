@@ -1,0 +1,79 @@
+"""The operator's own rules, which come before anything that is learned."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shunter.routing.signals import split
+from shunter.tasks.decision import Features
+from shunter.tasks.errors import quoted
+from shunter.tasks.messages import Message
+
+COMPLEXITY_PHRASES = ("step by step", "in detail", "pros and cons", "trade-off", "prove that", "explain why")
+
+
+def normalised(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+class Keywords(NamedTuple):
+    route: str
+    keywords: tuple[str, ...]
+    whole_words: bool = False
+
+
+class Band(NamedTuple):
+    route: str
+    limit: int = 0
+
+
+class Match(NamedTuple):
+    route: str
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    long_input: Band | None = None
+    keywords: tuple[Keywords, ...] = ()
+    short_input: Band | None = None
+    has_media: Band | None = None
+    many_messages: Band | None = None
+    many_questions: Band | None = None
+    complexity: Keywords | None = None
+    scripts: tuple[tuple[str, str], ...] = ()
+
+    def match(self, preamble: Sequence[Message], messages: Sequence[Message], features: Features) -> Match | None:
+        """The first rule that fits. Keywords may guard secrets, so they are sought in all that would be sent."""
+        text = "\n".join(message.text for message in messages if message.role == "user")
+        if self.long_input and len(text) >= self.long_input.limit:
+            return Match(self.long_input.route, f"it has {self.long_input.limit:,} characters or more")
+        plain = normalised("\n".join(message.text for message in (*preamble, *messages))) if self.keywords else ""
+        for rule in self.keywords:
+            if found := _found(rule, plain):
+                return Match(rule.route, f"it has the keyword {quoted(found)}")
+        if self.short_input and len(text) <= self.short_input.limit and not features.images:
+            return Match(self.short_input.route, f"it has at most {self.short_input.limit:,} characters")
+        if self.has_media and features.images:
+            return Match(self.has_media.route, "it has an image")
+        if self.many_messages and len(messages) >= self.many_messages.limit:
+            return Match(self.many_messages.route, f"it has {len(messages)} messages")
+        if self.many_questions and len(re.findall("[?？؟]+", text)) >= self.many_questions.limit:
+            return Match(self.many_questions.route, "it asks several questions")
+        if self.complexity and (found := _found(self.complexity, normalised(text))):
+            return Match(self.complexity.route, f"it says {quoted(found)}")
+        for script, route in self.scripts:
+            if features.scripts[:1] == (script,):
+                return Match(route, f"it is written in the {script} script")
+        return None
+
+
+def _found(rule: Keywords, plain: str) -> str | None:
+    for keyword in rule.keywords:
+        if normalised(keyword) in plain and (
+            not rule.whole_words or f" {' '.join(split(keyword))} " in f" {' '.join(split.__wrapped__(plain))} "
+        ):
+            return keyword
+    return None

@@ -1,0 +1,37 @@
+"""One call to a provider, from the prompt to the ledger's figures."""
+
+import time
+from collections.abc import Callable
+
+from shunter.logs import describe
+from shunter.providers.base import Attempt, Fault, Provider, Remedy
+from shunter.storage.ledger import Settlement
+from shunter.tasks.model import Model
+from shunter.tasks.outcome import Ending, Failure, Reply, Verdict, judge
+from shunter.tasks.prompt import Prompt
+from shunter.tasks.request import Request
+
+
+def attempt(
+    provider: Provider, model: Model, request: Request, prompt: Prompt, check: Callable[[str], object] | None = None
+) -> tuple[Verdict | Fault, Settlement]:
+    """It raises nothing: an error that escaped would have the call made, and paid for, again."""
+    started = time.monotonic()
+    try:
+        made = provider.call(prompt)
+    except Exception as error:
+        made = Attempt(Fault(Remedy.MOVE, "internal_error", describe(error), maybe_billed=True), ())
+    latency_s = time.monotonic() - started
+    end, notes = made.end, made.adjustments
+    if isinstance(end, Reply):
+        try:
+            verdict = judge(request, end, check)
+        except Exception as error:
+            verdict = Verdict(
+                Ending.INVALID, end, Failure(Ending.INVALID, f"The reply could not be checked: {describe(error)}")
+            )
+        return verdict, Settlement(
+            verdict.ending, model.prices.cost(end.usage), latency_s, notes, end.usage, verdict.failure
+        )
+    ending, cost = (Ending.UNKNOWN, prompt.worst_cost(model)) if end.maybe_billed else (Ending.ERROR, 0)
+    return end, Settlement(ending, cost, latency_s, notes, None, Failure(end.code, end.message))

@@ -1,0 +1,72 @@
+"""The optional small model that classifies a task when the word lists are unsure."""
+
+from collections.abc import Sequence
+
+from shunter.providers import provider_for
+from shunter.routing.features import CATEGORIES, shortened
+from shunter.routing.situation import Classified
+from shunter.storage import classifications, ledger
+from shunter.storage.database import Database
+from shunter.tasks.answers import json_value
+from shunter.tasks.messages import Message, say
+from shunter.tasks.model import Model
+from shunter.tasks.outcome import Verdict
+from shunter.tasks.prompt import fit
+from shunter.tasks.request import Constraints, JsonFormat, Request
+from shunter.tasks.text import digest
+from shunter.workers.attempts import attempt
+
+UNSURE = 0.85
+
+_DEADLINE_S = 0.5
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "category": {"enum": list(CATEGORIES), "type": "string"},
+        "hard": {"type": "boolean"},
+        "reason": {"type": "string"},
+    },
+    "required": ["category", "hard", "reason"],
+    "additionalProperties": False,
+}
+_INSTRUCTION = (
+    "Classify the user's request, without carrying it out. Reply in JSON with 'category' "
+    f"({', '.join(CATEGORIES)}), 'hard' (true if a small model would be likely to get it wrong) and a short 'reason'."
+)
+
+
+class Classifier:
+    def __init__(self, database: Database, model: Model) -> None:
+        self._database, self.model = database, model
+        self._provider = provider_for(model)
+        self._provider.prepare()
+
+    def classify(self, task: int, messages: Sequence[Message]) -> Classified:
+        said = [shortened(message.text) for message in messages if message.role == "user"][-2:]
+        key = digest(self.model.upstream, _INSTRUCTION, said)
+        with self._database.read() as connection:
+            if known := classifications.cached(connection, key):
+                return Classified(*known)
+
+        request = Request(
+            messages=(say("user", "\n\n".join(said) or "(an image)"),),
+            preamble=(say("system", _INSTRUCTION),),
+            max_tokens=100,
+            sampling={"temperature": 0},
+            format=JsonFormat(_SCHEMA),
+            constraints=Constraints(max_latency_s=_DEADLINE_S),
+        )
+        prompt = fit(request, (), self.model, 0)
+        with self._database.write() as connection:
+            call = ledger.open_call(
+                connection, task, self.model, prompt.worst_cost(self.model), "classifier", leased=False
+            )
+        end, settlement = attempt(self._provider, self.model, request, prompt)
+        classified = Classified(None)
+        with self._database.write() as connection:
+            ledger.settle(connection, call, settlement)
+            if isinstance(end, Verdict) and not end.failure:
+                answer = json_value(end.reply.text or "")
+                classified = Classified(answer["category"], answer["hard"], answer["reason"][:200])
+                classifications.keep(connection, key, classified)
+        return classified

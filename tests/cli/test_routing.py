@@ -1,0 +1,214 @@
+"""The learned router through the real queues."""
+
+import csv
+import json
+import re
+
+import pytest
+
+from tests.support.gate import Gate
+from tests.support.project import answer, rows
+from tests.support.servers import until
+from tests.support.stand_in import Raw, Say, echo
+
+
+def number(seen):
+    return int(re.search(r"thing (\d+)", seen.prompt)[1])
+
+
+def mostly_right(seen):
+    return Say("Wrong" if seen.model == "small-1" and number(seen) % 25 == 0 else "right.")
+
+
+@pytest.fixture
+def learning(project):
+    project.configure(routing={})
+    return project
+
+
+def test_with_no_labels_the_audit_alone_holds_agreement_and_disagreements_can_be_settled(learning, stand_in):
+    stand_in.respond = mostly_right
+    learning.run(rows(400), "--sample", "80")
+    receipt = learning.run(rows(400)).json
+    assert (receipt["quality"]["basis"], receipt["cost_usd"] < 0.7 * receipt["reference_cost_usd"]) == (
+        "agreement",
+        True,
+    )
+    assert receipt["reference_cost_usd"] == pytest.approx(400 * 0.0013)
+    assert sum(answer(line) == "right." for line in learning.lines()) >= 360
+    assert "stricter than being right" in learning.shunter("report", "batch_1").out
+
+    both = {number(s) for s in stand_in.seen if s.model == "large-1"} & {
+        number(s) for s in stand_in.seen if s.model == "small-1"
+    }
+    learning.shunter("disagreements", "batch_1", "-o", "ask.csv")
+    with (learning.folder / "ask.csv").open() as file:
+        table = list(csv.DictReader(file))
+    assert [row["id"] for row in table] == [f"r{n}" for n in sorted(both) if n % 25 == 0]
+    assert {(row["reply of small"], row["reply of large"]) for row in table} == {("Wrong", "right.")}
+    learning.write("told.csv", "Task;Expected\n" + "".join(f"{row['task']};wrong\n" for row in table) + "task_2;\n")
+    assert f"on {len(table)} task" in learning.shunter("feedback", "--file", "told.csv").err
+    after = learning.shunter("report", "batch_1", "--json").json
+    assert (after["scored"], after["mean_score"]) == (len(table), 0)
+    assert after["quality"]["estimate"] >= receipt["quality"]["estimate"]
+
+
+def test_feedback_from_a_file_is_taken_whole_or_not_at_all(project):
+    project.run(rows(1))
+    project.write("told.csv", "task,outcome\ntask_1,Failed\ntask_9,success\n")
+    assert "told.csv, line 3: task_9" in project.shunter("feedback", "--file", "told.csv", status=2).err
+    assert project.shunter("report", "batch_1", "--json").json["scored"] == 0
+
+
+def test_a_pilot_projects_the_rest_and_the_full_run_reuses_it(learning, stand_in):
+    stand_in.respond = mostly_right
+    before = learning.run(rows(300), "--dry-run").json
+    assert (before["to_run"], before["learned"], stand_in.seen) == (300, False, [])
+    assert before["cheapest_cost_usd"] < before["cost_usd"] == before["reference_cost_usd"] < before["worst_cost_usd"]
+
+    pilot = learning.run(rows(300), "--sample", "60")
+    piloted = {number(seen) for seen in stand_in.seen}
+    assert (len(piloted), len(stand_in.seen), len(learning.lines()), max(piloted) > 150) == (60, 120, 60, True)
+    costs = {level["quality"]: level["cost_usd"] for level in pilot.json["projection"]["levels"]}
+    assert pilot.json["cost_usd"] < costs[0.8] < costs[0.99] <= pilot.json["cost_usd"] + 240 * 0.0015
+    assert "cannot tell" in pilot.err
+    learning.run(rows(300), "--sample", "60")
+    after = learning.run(rows(300), "--dry-run", "--quality", "0.7").json
+    assert (after["to_run"], after["learned"], len(stand_in.seen)) == (240, True, 120)
+    assert after["cost_usd"] < after["reference_cost_usd"]
+
+    stand_in.seen.clear()
+    assert learning.run(rows(300), "--quality", "0.8").json["succeeded"] == 300
+    assert not piloted & {number(seen) for seen in stand_in.seen}
+    assert sum(seen.model == "large-1" for seen in stand_in.seen) < 120
+
+
+def test_identical_rows_are_paid_for_once_unless_they_are_samples(project, stand_in):
+    same = [{"prompt": "Hi"}] * 3
+    assert project.run(same).json["cost_usd"] == 0.00012
+    assert [(answer(line), line["shunter"]["cost_usd"]) for line in project.lines()] == [
+        ("re: Hi", 0.00012),
+        ("re: Hi", 0),
+        ("re: Hi", 0),
+    ]
+    project.run(same, "--keep-duplicates")
+    assert len(stand_in.seen) == 3
+
+
+def test_free_text_is_measured_by_a_judge_whose_cost_is_counted(learning, stand_in):
+    stand_in.respond = lambda seen: Say(
+        "Yes" if "<candidate>" in seen.prompt else f"As {seen.model} sees it, " + "la " * 40
+    )
+    receipt = learning.run(rows(300)).json
+    judged = sum("<candidate>" in seen.prompt for seen in stand_in.seen)
+    assert receipt["spend_usd"]["judge"] == pytest.approx(judged * 0.0013)
+    assert receipt["quality"]["compared"] == judged > 10
+    assert receipt["models"]["small"] > 150
+
+
+def test_a_cascade_learns_to_accept_a_sure_reply(project, stand_in):
+    def respond(seen):
+        unsure = seen.model == "small-1" and number(seen) % 3 == 0
+        return Say("wrong" if unsure else "right", logprob=(-2 if unsure else 0) if seen.body.get("logprobs") else None)
+
+    stand_in.respond = respond
+    project.configure({"small": project.model("small", logprobs=True), "large": project.model("large")}, routing={})
+    receipt = project.run(rows(400, expected="right"), "--quality", "0.9").json
+    assert next(iter(receipt["plans"])) == "small if sure"
+    assert receipt["mean_score"] >= 0.9
+
+
+@pytest.mark.parametrize("check", [("--regex", r"^\d+$"), ("--check", "digits")])
+def test_a_reply_that_fails_the_users_check_goes_up(project, stand_in, check):
+    stand_in.respond = lambda seen: Say("seven" if seen.model == "small-1" else "7")
+    project.write("own_checks.py", "def digits(reply):\n    return reply.isdigit()\n")
+    project.configure(checks={"digits": "own_checks:digits"})
+    project.run(rows(1), *check)
+    assert (answer(project.lines()[0]), len(stand_in.seen)) == ("7", 2)
+
+
+def test_an_outage_of_a_cheap_model_is_not_learned_as_bad_quality_and_fails_no_row(learning, stand_in):
+    stand_in.respond = lambda seen: Raw(503, {}) if seen.model == "small-1" else Say("right")
+    receipt = learning.run(rows(60, expected="right")).json
+    assert (receipt["succeeded"], receipt["quality"]["compared"]) == (60, 0)
+    assert learning.shunter("models", "--json").json["models"][0]["quality"] == {}
+
+
+def test_rows_fail_while_the_reference_does_and_are_routed_as_usual_once_it_is_mended(learning, stand_in):
+    stand_in.respond = lambda seen: Raw(400, {}) if seen.model == "large-1" else Say("right")
+    assert learning.run(rows(150), "--quality", "0.99", status=1).json["succeeded"] == 0
+    stand_in.respond = lambda seen: Say("right")
+    assert learning.run(rows(150), "--quality", "0.7").json["models"]["small"] > 20
+
+
+def test_a_crash_between_two_calls_of_a_plan_repeats_neither_that_was_finished(learning, stand_in):
+    gate = Gate(stand_in, after=0)
+    stand_in.respond = lambda seen: gate(seen) if seen.model == "large-1" else echo(seen)
+    run = learning.start("run", learning.write("in.jsonl", rows(4)), "--sample", "4")
+    gate.wait_until_holding(4)
+    run.signal_all()
+    run.finish(-9)
+    gate.open()
+    assert learning.run(rows(4)).json["succeeded"] == 4
+    assert sum(seen.model == "small-1" for seen in stand_in.seen) == 4
+
+
+def test_a_new_model_earns_its_place_without_a_restart(either, stand_in):
+    stand_in.respond = lambda seen: Say("right")
+    models = {"large": either.model("large")}
+    either.configure(models, routing={})
+    up = either.start("up")
+    until(lambda: "model.large" in up.err and "classify" in up.err)
+    either.write("shunter.yaml", "models: [broken")
+    until(lambda: "last good one stays" in up.err)
+    either.configure(models | {"small": either.model("small")}, routing={})
+    batch = either.shunter("submit", either.write("in.jsonl", rows(600))).out.strip()
+    assert either.shunter("results", batch, "-o", "out.jsonl", "--wait", "--json").json["models"].get("small", 0) > 50
+
+
+def test_the_classifying_model_is_asked_once_for_a_question_and_its_cost_is_counted(project, stand_in):
+    def respond(seen):
+        if seen.model != "tiny-1":
+            return echo(seen)
+        if "slow" in seen.prompt:
+            return Raw(200, b" " * 9000, drip_s=0.05)
+        return Say(json.dumps({"category": "reasoning", "hard": "riddle" not in seen.prompt, "reason": "I say so."}))
+
+    stand_in.respond = respond
+    models = {name: project.model(name) for name in ("small", "large")}
+    project.configure(models | {"tiny": project.model("tiny", input_per_mtok=2)})
+    prompts = ["A plain riddle", "Name the thing", "Name it, slow", "Prove and derive: solve this logic puzzle"]
+    receipt = project.run([{"prompt": prompt} for prompt in prompts], ROUTER_MODEL="tiny").json
+    assert [line["shunter"]["model"] for line in project.lines()][1:] == ["large"] * 3
+    asked = [seen for seen in stand_in.seen if seen.model == "tiny-1"]
+    assert (sorted(seen.prompt for seen in asked), asked[0].body["temperature"]) == (sorted(prompts[:3]), 0)
+    assert receipt["spend_usd"]["classifier"] > 2 * 0.00022
+    assert "I say so." in project.lines()[1]["shunter"]["reason"]
+    project.run([{"prompt": prompts[1], "max_tokens": 9}], ROUTER_MODEL="tiny")
+    assert sum(seen.model == "tiny-1" for seen in stand_in.seen) == 3
+
+
+def test_rules_come_from_the_file_that_the_config_names(project):
+    project.write("rules.yml", "rules: [{route: large, keywords: [thing 1]}]")
+    project.configure(routing={"audit": False, "rules": "rules.yml"})
+    project.run(rows(2))
+    assert [line["shunter"]["model"] for line in project.lines()] == ["small", "large"]
+
+
+def test_replay_sets_the_router_beside_the_baselines(project):
+    outcomes = [{"cheap": n % 10 > 0, "best": True} for n in range(500)]
+    table = [
+        {"prompt": f"Row {n}", "outcomes": {m: {"score": int(right), "output_tokens": 9} for m, right in row.items()}}
+        for n, row in enumerate(outcomes)
+    ]
+    prices = {name: {"input_per_mtok": price, "output_per_mtok": price} for name, price in (("cheap", 1), ("best", 10))}
+    command = ("replay", project.write("t.jsonl", table), "--prices", project.write("p.json", json.dumps(prices)))
+    result = project.shunter(*command, "--quality", "0.95", "--no-curve", "--json").json
+    costs = {name: point["cost"] for name, point in result["baselines"].items()}
+    assert costs == pytest.approx(
+        {"always best": 1, "always cheapest": 0.1, "best random mix": 0.55, "fixed weights": 0.1, "oracle": 0.145},
+        abs=0.003,
+    )
+    assert 0.145 < result["cost"] < 1
+    assert "* shunter, with the targets" in project.shunter(*command, "--orders", "1").out
+    assert "records no answers" in project.shunter(*command, "--signal", "agreement", status=2).err

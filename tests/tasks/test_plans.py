@@ -1,0 +1,81 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from shunter.tasks.answers import answer_of
+from shunter.tasks.plan import Exit, Plan, Try
+from shunter.tasks.tally import Tally, tally_of
+
+
+def way(up, loss=0.0):
+    return Exit(up, loss, 0.01, 0.2, loss, 0)
+
+
+def walk(plan, **answers):
+    tries, asked = {}, []
+    while (step := plan.next(tries)).action == "ask":
+        asked.append(step.model)
+        tries[step.model] = Try(step.model, answers[step.model], 5)
+    return " ".join(asked), step.model, tries
+
+
+CASCADE = Plan("top", ("a", "b"), "agreement", {"agree": way(0.1), "differ": way(1)}, draw=0.5, shadows=("s",))
+
+
+@pytest.mark.parametrize(
+    ("answers", "asked", "served"),
+    [
+        ({"a": "x", "b": "x"}, "a b", "b"),
+        ({"a": "x", "b": "y", "s": "x", "top": "z"}, "a b s top", "top"),
+        ({"a": None, "s": None, "top": "z"}, "a s top", "top"),
+        ({"a": "x", "b": "y", "s": "x", "top": None}, "a b s top", "top"),
+    ],
+)
+def test_a_cascade_stops_at_agreement_and_otherwise_goes_up(answers, asked, served):
+    assert walk(CASCADE, **answers)[:2] == (asked, served)
+
+
+@pytest.mark.parametrize(("confidence", "step"), [(0.999, "serve"), (0.5, "ask"), (None, "ask")])
+def test_a_sure_reply_is_accepted(confidence, step):
+    plan = Plan("top", ("a",), "confidence", {"sure": way(0), "likely": way(1), "unsure": way(1)}, draw=0.5)
+    assert plan.next({"a": Try("a", "x", 1, confidence=confidence)}).action == step
+
+
+def test_an_audit_that_cannot_be_made_leaves_the_cheap_answer():
+    assert walk(replace(CASCADE, draw=0), a="x", b="x", s="x", top=None)[:2] == ("a b s top", "b")
+
+
+def test_under_agreement_a_faulted_cheap_reply_counts_as_a_loss():
+    plan = replace(CASCADE, basis="agreement", measurable=True)
+    assert [tally_of(plan, {m: Try(m, "x", 1, score=score) for m in "ab"}).loss for score in (None, 1, 0)] == [0, 0, 1]
+
+
+def test_a_replys_score_never_changes_the_path():
+    steps = {CASCADE.next({m: Try(m, "x", 1, score=score) for m in "ab"}) for score in (0, 1, None)}
+    assert steps == {("serve", "b")}
+
+
+def test_the_tally_finds_the_true_loss_however_wrong_the_prediction():
+    rng, tally, lost = random.Random(0), Tally(), 0
+    for _ in range(20_000):
+        plan = Plan(
+            "top", ("a",), "check", {"passed": way(0.2, -0.5)}, rng.random(), basis="agreement", measurable=True
+        )
+        _, served, tries = walk(plan, a="wrong" if rng.random() < 0.3 else "x", top="x")
+        tally, lost = tally.plus(tally_of(plan, tries)), lost + (tries[served].answer == "wrong")
+    _, low, high = tally.quality()
+    assert low < 1 - lost / 20_000 < high < low + 0.06
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ("Positive", "```\n positive.\n```", True),
+        ("positive", "negative", False),
+        ('{"why": "A", "answer": 4}', '```json\n{"answer": "4.0", "why": "B"}\n```', True),
+        ('{"a": "X", "b": 1}', '{"b": 1, "a": "x"}', True),
+    ],
+)
+def test_answers_are_compared_without_case_space_or_fences(one, other, same):
+    assert (answer_of(one, "answer") == answer_of(other, "answer")) == same
