@@ -15,7 +15,7 @@ from shunter.routing.work import Work
 from shunter.tasks.plan import EXITS, Exit, Plan
 
 CALIBRATION = 400
-"""Where only some rows have labels, this many of those go to the top, since no other row can."""
+"""Where most rows lack a label, this many of the others go to the top, to be measured for all."""
 SMALLEST_BATCH = 20
 """A smaller batch cannot repay a shadow call."""
 
@@ -58,7 +58,9 @@ class Planner:
         self._pace = (
             _pilot_pace(work, forecast) if pilot else work.paces.get(batch) or _first_pace(work, forecast, goal)
         )
-        self._calibrating = goal.unmeasurable > 0 and work.account(batch).tally.compared < CALIBRATION
+        account = work.account(batch)
+        scarce = goal.unmeasurable > goal.tasks / 2
+        self._calibrating = scarce and account.tally.tasks - account.unmeasurable < CALIBRATION
         prices = self._pace.prices or Prices(500 * forecast.model_costs[:, 0].mean(), 0)
         measurable = np.array([[ask.measurable] for ask in asks], float)
         self._worth, self._up = forecaster.value(forecast, prices, measurable, pacing.cautious(forecast))

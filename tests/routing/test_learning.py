@@ -99,6 +99,11 @@ def test_labels_on_a_few_rows_are_enough():
     assert all(run.quality() >= 0.93 and run.cost() < 0.85 for run in runs)
 
 
+def test_a_stray_row_without_a_label_does_not_undo_the_savings():
+    table = job({"cheap": 1, "best": 20}, lambda *_: 0.99, rows=1000)
+    assert replay(table, "labels", 0.9, 0, labelled=999).cost() < 0.25
+
+
 def taught(tasks=100):
     work = Work("large", "agreement")
     work.use(MODELS)
