@@ -108,7 +108,8 @@ def test_a_reply_that_is_no_label_is_paid_for_and_a_better_model_is_asked(client
     assert (result.text, result.model, result.cost_usd) == ("Yes", "large", 0.00142)
 
 
-def test_a_wrong_answer_never_brings_another_call(client, stand_in):
+def test_a_wrong_answer_never_brings_another_call(client, project, stand_in):
+    project.configure(routing={"policy": "weights"})  # The learned router would audit some at random.
     assert (finish(client, "Hi", expected="something else").text, len(stand_in.seen)) == ("re: Hi", 1)
 
 
