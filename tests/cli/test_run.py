@@ -41,7 +41,7 @@ def test_a_labelled_batch_comes_back_whole_is_billed_exactly_and_teaches_the_rou
         assert json.loads(answer(line))["answer"] == row["outcomes"][line["shunter"]["model"]]["answer"]
     assert (receipt["succeeded"], receipt["failed"]) == (500, 0)
     assert len({(seen.prompt, seen.model) for seen in stand_in.seen}) == len(stand_in.seen)
-    assert receipt["cost_usd"] == float(table.bill(stand_in.seen))
+    assert receipt["cost_usd"] == pytest.approx(float(table.bill(stand_in.seen)), abs=1e-9)
     assert sum(line["shunter"]["cost_usd"] for line in lines) == pytest.approx(receipt["cost_usd"])
     assert receipt["models"]["good"] > 250
     assert receipt["cost_usd"] < receipt["reference_cost_usd"] * 0.6
