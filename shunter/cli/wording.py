@@ -66,7 +66,7 @@ def estimate(guess: Estimate) -> str:
         ),
         (
             "Worst case",
-            f"{format_usd(guess.worst_cost_usd)} if every row asks every model once, and each writes to its limit",
+            f"{format_usd(guess.worst_cost_usd)} if every row makes every call that it may, once, each to its limit",
         ),
     ]
     if guess.no_model_fits:
@@ -109,13 +109,14 @@ def _quality(quality: Quality) -> list[tuple[str, str]]:
     if quality.estimate is None:
         return [("Quality", "unmeasured: the router had no choice, or nothing to measure by")]
     interval = f"95% interval {quality.low:.3f} to {quality.high:.3f}"
-    grounds = f"{counted(quality.rows, 'routed row')}, with {quality.compared:,} checked against the reference"
+    against = " or ".join(quality.against)
+    grounds = f"{counted(quality.rows, 'routed row')}, with {quality.compared:,} checked against {against}"
     verdict = ""
     if quality.estimate < (quality.target or 0):
         verdict = ": MISSED" if (quality.high or 0) < (quality.target or 0) else ": it may have been missed"
     meaning = {
-        "labels": "it is the score on expected answers, relative to the reference's",
-        "agreement": "it is agreement with the reference, which is stricter than being right as often",
+        "labels": f"it is the score on expected answers, relative to that of {against}",
+        "agreement": f"it is agreement with {against}, which is stricter than being right as often",
     }
     return [
         ("Quality", f"{quality.estimate:.3f} ({interval}), for a target of {quality.target:g}{verdict}"),

@@ -9,6 +9,7 @@ import numpy as np
 from shunter.routing.evidence import FEATURES, KINDS, Evidence
 from shunter.routing.words import Floats
 from shunter.tasks.model import Model
+from shunter.tasks.plan import Plan
 from shunter.tasks.prompt import USUAL_OUTPUT_TOKENS
 
 LEAST_AUDIT = 0.02
@@ -64,6 +65,9 @@ class Forecaster:
         """By head and arm: 1 where the head is an exit of the arm."""
         self.kinds = np.eye(len(KINDS))[[KINDS.index(name) for _, name in heads]]
         self.uses = np.array([[name in arm.rungs for arm in arms] for name in names], float)
+        self.measured: list[int] = (evidence.losses.counts @ self.owner).round().astype(int).tolist()
+        """By arm: the comparisons with the top."""
+        self.names = [Plan(evidence.top, *arm).name for arm in arms]
         self._served = np.array([names.index(arm.rungs[-1]) for arm, _ in heads], int)
 
         usual_loss, usual_square = np.array([_PRIORS.get(name, _DOUBTFUL) for _, name in heads]).reshape(-1, 2).T
@@ -94,16 +98,16 @@ class Forecaster:
         costs = tokens[:, None] * self._rates[0] + lengths * self._rates[1] + 1
         costs[:, 0] += 10  # Among free models, the top is taken to be the heaviest.
         x = features[:, self._served].transpose(1, 0, 2)
-        wrong = np.clip(x @ self._scores.coefficients, -1, 0)
+        wrong = (x @ self._scores.coefficients).clip(-1, 0)
         x_wrong = np.concatenate([x, wrong], axis=2)
         loss, square, dearness = (x_wrong @ self._losses.coefficients).T
         noise, score_noise = self._losses.noise, self._scores.noise * self.slope**2
         # Easy tasks vary less than hard ones, but are never taken to be certain.
-        relative = np.clip(square / self._mean_square, 0.5, 2)
-        share = np.clip((x @ self._shares)[:, :, 0].T, 0.02, 1)
+        relative = (square / self._mean_square).clip(0.5, 2)
+        share = (x @ self._shares)[:, :, 0].T.clip(0.02, 1)
         share /= np.maximum(1, share @ self.owner) @ self.owner.T
         # The top's cost differs between exits, but over all of an arm's exits it is the top's usual cost.
-        dearness = np.clip(dearness, 0.5, 2)
+        dearness = dearness.clip(0.5, 2)
         dearness /= ((share * dearness) @ self.owner / (share @ self.owner)) @ self.owner.T
         return Forecast(
             model_lengths=lengths,
@@ -130,7 +134,7 @@ class Forecaster:
         """
         saving = forecast.top_costs - prices.loss * losses
         doubt = prices.variance * forecast.variance * measurable
-        up = np.clip(np.sqrt(doubt / np.maximum(saving, 1e-9)), LEAST_AUDIT * measurable, 1)
+        up = np.sqrt(doubt / np.maximum(saving, 1e-9)).clip(LEAST_AUDIT * measurable, 1)
         up[saving <= 0] = 1
         staying = (1 - up) * (doubt / np.maximum(up, 1e-9) - saving)
         # The top is paid for unless the task stays.

@@ -19,7 +19,7 @@ BITS = 256
 
 _NEIGHBOURS = 16
 # The search is exhaustive, so it covers only the newest measured tasks. That also forgets stale ones.
-_SEARCHED = 20_000
+_SEARCHED = 10_000
 # Unrelated texts differ in 128 bits, give or take 8.
 _NEAR = 100
 _PLANES = np.frombuffer(hashlib.shake_128(b"shunter").digest(BUCKETS * BITS // 8), np.uint8).reshape(BUCKETS, -1)
@@ -36,7 +36,7 @@ class TaskIndex:
         self.signatures = np.zeros((0, BITS // 8), np.uint8)
         self.losses = np.zeros((0, 0), np.float16)
         """A column for each model, with NaN where it was not measured."""
-        self._searcher: tuple[faiss.IndexBinaryFlat, Floats] | None = None
+        self._searcher: tuple[faiss.IndexBinaryFlat, Floats, Floats] | None = None
 
     def __len__(self) -> int:
         return len(self.tasks)
@@ -61,24 +61,23 @@ class TaskIndex:
 
     def nearby_losses(self, signatures: Signatures) -> Floats:
         """For each task and model, how much more than usual the model lost on the task's neighbours."""
-        searcher, excess = self._searcher or self._build()
+        searcher, excess, known = self._searcher or self._build()
         if not searcher.ntotal:
             return np.zeros((len(signatures), self.losses.shape[1]))
         # For searches this small, FAISS's threads cost more than they save. The setting is for this thread.
         faiss.omp_set_num_threads(1)
         distances, places = searcher.search(signatures, min(_NEIGHBOURS, searcher.ntotal))
-        closeness = np.maximum(0, 1 - distances / _NEAR)[:, :, None]
-        found = excess[places]
-        weights = closeness * ~np.isnan(found)
-        nearby: Floats = (weights * np.nan_to_num(found)).sum(axis=1) / (weights.sum(axis=1) + 1)
+        closeness = np.maximum(0, 1 - distances / _NEAR)[:, None, :]
+        nearby: Floats = (closeness @ excess[places] / (closeness @ known[places] + 1))[:, 0]
         return nearby
 
-    def _build(self) -> tuple[faiss.IndexBinaryFlat, Floats]:
+    def _build(self) -> tuple[faiss.IndexBinaryFlat, Floats, Floats]:
         # Newest first, since of equally near entries FAISS keeps the first.
         measured = np.flatnonzero(~np.isnan(self.losses).all(axis=1))[::-1][:_SEARCHED]
         losses = self.losses[measured].astype(np.float64)
         searcher = faiss.IndexBinaryFlat(BITS)
         searcher.add(self.signatures[measured])
-        counts = np.maximum(1, (~np.isnan(losses)).sum(axis=0))
-        self._searcher = searcher, losses - np.nansum(losses, axis=0) / counts
+        known = 1.0 - np.isnan(losses)
+        excess = losses - np.nansum(losses, axis=0) / np.maximum(1, known.sum(axis=0))
+        self._searcher = searcher, np.nan_to_num(excess), known
         return self._searcher

@@ -65,7 +65,7 @@ class Planner:
         measurable = np.array([[ask.measurable] for ask in asks], float)
         self._worth, self._up = forecaster.value(forecast, prices, measurable, pacing.cautious(forecast))
         for n, ask in enumerate(asks):
-            if ask.usable is not None:
+            if ask.usable is not None and not (math.isinf(ask.most_calls) and ask.usable.issuperset(evidence.models)):
                 self._worth[
                     n, [not ask.usable.issuperset(a.rungs) or len(a.rungs) >= ask.most_calls for a in evidence.arms]
                 ] = np.inf
@@ -108,8 +108,8 @@ class Planner:
 
     def options(self, n: int) -> list[Option]:
         """The top alone, and then the cheap plans that the task may use."""
-        forecast, evidence, owner = self._forecast, self._work.evidence, self._work.forecaster.owner
-        top_cost = forecast.model_costs.item(n, 0)
+        forecast, evidence, forecaster = self._forecast, self._work.evidence, self._work.forecaster
+        owner, top_cost = forecaster.owner, forecast.model_costs.item(n, 0)
         stays = forecast.share[n] * (1 - self._up[n])
         costs = top_cost + forecast.arm_costs[n] - (stays * forecast.top_costs[n]) @ owner
         columns = (
@@ -118,12 +118,10 @@ class Planner:
             (stays * forecast.loss[n]) @ owner,
             (stays * forecast.error[n]) @ owner,
         )
-        measured = (evidence.losses.counts @ owner).round().astype(int).tolist()
+        arms = zip(evidence.arms, forecaster.names, forecaster.measured, np.array(columns).T.tolist(), strict=True)
         cheap = [
-            Option(Plan(evidence.top, *arm).name, arm.rungs[-1], worth, cost, loss, error, count)
-            for arm, count, (worth, cost, loss, error) in zip(
-                evidence.arms, measured, np.array(columns).T.tolist(), strict=True
-            )
+            Option(name, arm.rungs[-1], worth, cost, loss, error, count)
+            for arm, name, count, (worth, cost, loss, error) in arms
             if math.isfinite(worth)
         ]
         return [Option(evidence.top, evidence.top, 1, top_cost, 0, 0, 0), *cheap]

@@ -93,7 +93,6 @@ def _store_rows(
     shared = _serving(connection, source, rows)
     for row in rows:
         if (task := shared.get(row.key)) and row.expected not in (None, task.expected) and not row.repeat:
-            connection.execute(requests.update().where(requests.c.task_id == task.id).values(expected=row.expected))
             scoring.rescore(connection, task.id, expected=row.expected, answer_field=answer_field)
 
     fresh = [

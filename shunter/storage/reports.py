@@ -150,7 +150,8 @@ def _quality(connection: sa.Connection, batch: int) -> Quality:
     basis, tally = max(by_basis.items(), key=lambda item: item[1].tasks)
     target = connection.scalar(_tallied(batch, sa.func.min(tallies.c.target)).where(tallies.c.basis == basis))
     estimate, low, high = (min(value, 1) if basis == "agreement" else value for value in tally.quality())
-    return Quality(estimate, low, high, basis, target, round(tally.tasks), round(tally.compared))
+    tops = connection.scalars(_tallied(batch, tallies.c.top).where(tallies.c.basis == basis).distinct())
+    return Quality(estimate, low, high, basis, target, round(tally.tasks), round(tally.compared), tuple(sorted(tops)))
 
 
 def _tallied(batch: int, *columns: sa.ColumnElement[Any]) -> Select:

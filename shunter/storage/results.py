@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from shunter.storage.database import Database
-from shunter.storage.sql import Row, total
+from shunter.storage.sql import Row, Select, total
 from shunter.storage.tables import batch_rows, calls, decisions, tasks
 from shunter.tasks.decision import Decision
 from shunter.tasks.errors import NotFoundError
@@ -31,10 +31,15 @@ def result(connection: sa.Connection, task: int) -> Result:
 
 
 def rows(database: Database, batch: int) -> Iterator[RowResult]:
-    """In input order, a page at a time, so that a slow reader holds no transaction open."""
+    query = _results.add_columns(*batch_rows.c["custom_id", "fields", "repeat"]).select_from(batch_rows.join(tasks))
+    for row in in_input_order(database, batch, query):
+        yield RowResult(row.custom_id, row.fields, _result(row, paid=not row.repeat))
+
+
+def in_input_order(database: Database, batch: int, query: Select) -> Iterator[Row]:
+    """Run a query over a batch's rows a page at a time, so that a slow reader holds no transaction open."""
     query = (
-        _results.add_columns(*batch_rows.c["position", "custom_id", "fields", "repeat"])
-        .select_from(batch_rows.join(tasks))
+        query.add_columns(batch_rows.c.position)
         .where(batch_rows.c.batch_id == batch, batch_rows.c.position > sa.bindparam("after"))
         .order_by(batch_rows.c.position)
         .limit(_PAGE)
@@ -45,7 +50,7 @@ def rows(database: Database, batch: int) -> Iterator[RowResult]:
             page = connection.execute(query, {"after": after}).all()
         if not page:
             return
-        yield from (RowResult(row.custom_id, row.fields, _result(row, paid=not row.repeat)) for row in page)
+        yield from page
         after = page[-1].position
 
 

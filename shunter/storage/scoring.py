@@ -4,27 +4,24 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from shunter.storage import learning
+from shunter.storage import learning, results
 from shunter.storage.database import Database
 from shunter.storage.tables import batch_rows, requests, tallies, tasks
 from shunter.tasks import visits as visit_codec
 from shunter.tasks.outcome import Outcome
-from shunter.tasks.plan import Plan
+from shunter.tasks.plan import Plan, Tries
 from shunter.tasks.request import Request
 from shunter.tasks.states import State
 from shunter.tasks.tally import tally_of
 from shunter.tasks.text import Json
 from shunter.tasks.visits import Visits, tries_of
 
-_PAGE = 500
 _tally = tallies.insert()
 
 
-def tally(connection: sa.Connection, task: int, plan: Plan, visits: Visits) -> None:
-    counted = tally_of(plan, tries_of(visits))
-    connection.execute(
-        _tally, {"task_id": task, "basis": plan.basis, "plan": plan.name, "target": plan.target, **counted._asdict()}
-    )
+def tally(connection: sa.Connection, task: int, plan: Plan, tries: Tries) -> None:
+    about = {"task_id": task, "basis": plan.basis, "plan": plan.name, "top": plan.top, "target": plan.target}
+    connection.execute(_tally, about | tally_of(plan, tries)._asdict())
 
 
 def rescore(
@@ -36,6 +33,8 @@ def rescore(
     answer_field: str | None = None,
 ) -> bool:
     """Score a task's answer, or all of its replies against an expected one. False if it has no answer."""
+    if expected is not None:
+        connection.execute(requests.update().where(requests.c.task_id == task).values(expected=expected))
     answered = sa.select(tasks).where(tasks.c.id == task, tasks.c.state == State.SUCCEEDED)
     row = connection.execute(answered.with_for_update(key_share=True)).first()
     if row is None:
@@ -45,12 +44,11 @@ def rescore(
         served = before[row.model].seen.answer
         after = {m: each.with_score(score) if each.seen.answer == served else each for m, each in before.items()}
     else:
-        connection.execute(requests.update().where(requests.c.task_id == task).values(expected=expected))
         after = {model: each.scored(expected, answer_field) for model, each in before.items()}
     changes = {"score": after[row.model].seen.score, "visits": visit_codec.to_json(after)}
     connection.execute(tasks.update().where(tasks.c.id == task).values(changes))
     connection.execute(tallies.delete().where(tallies.c.task_id == task))
-    tally(connection, task, plan, after)
+    tally(connection, task, plan, tries_of(after))
     learning.trace(connection, task, plan, tries_of(after), tries_of(before))
     for model, each in after.items():
         if each.seen.score != (previous := before[model].seen.score):
@@ -63,21 +61,11 @@ def rescore(
 def disagreements(database: Database, batch: int) -> Iterator[tuple[int, str, Request, Json, Visits]]:
     """The task, the row's id, its request, its expected answer and its visits, where answers differ."""
     query = (
-        sa.select(*batch_rows.c["position", "custom_id"], *tasks.c["id", "visits"], *requests.c["request", "expected"])
+        sa.select(batch_rows.c.custom_id, *tasks.c["id", "visits"], *requests.c["request", "expected"])
         .select_from(batch_rows.join(tasks).join(requests))
-        .where(batch_rows.c.batch_id == batch, ~batch_rows.c.repeat, tasks.c.state == State.SUCCEEDED)
-        .where(batch_rows.c.position > sa.bindparam("after"))
-        .order_by(batch_rows.c.position)
-        .limit(_PAGE)
+        .where(~batch_rows.c.repeat, tasks.c.state == State.SUCCEEDED)
     )
-    after = -1
-    while True:
-        with database.read() as connection:
-            page = connection.execute(query, {"after": after}).all()
-        if not page:
-            return
-        for row in page:
-            visits = visit_codec.from_json(row.visits)
-            if len({each.seen.answer for each in visits.values()} - {None}) > 1:
-                yield row.id, row.custom_id, Request.from_json(row.request), row.expected, visits
-        after = page[-1].position
+    for row in results.in_input_order(database, batch, query):
+        visits = visit_codec.from_json(row.visits)
+        if len({each.seen.answer for each in visits.values()} - {None}) > 1:
+            yield row.id, row.custom_id, Request.from_json(row.request), row.expected, visits

@@ -202,6 +202,7 @@ tallies = Table(
     Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
     Column("basis", sa.Text, nullable=False),
     Column("plan", sa.Text, nullable=False),
+    Column("top", sa.Text, nullable=False),
     Column("target", sa.Double),
     *(Column(name, sa.Double, nullable=False) for name in Tally._fields),
 )

@@ -107,6 +107,8 @@ class Quality:
     """Those that the router had a choice for."""
     compared: int = 0
     """Those on which a cheap reply was compared with the reference's."""
+    against: tuple[str, ...] = ()
+    """The reference and, for rows that may not go there, the best model that they may use."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -92,7 +92,7 @@ class Caller:
         assert task.plan
         step, request = task.plan.next(tries_of(task.visits)), task.request
         if step.action == "judge":
-            request = judging(request, task.visits[task.plan.top], task.visits[step.model])
+            request = judging(request, task.visits[task.plan.top].text or "", task.visits[step.model].text or "")
         elif self._model.logprobs and step.model != task.plan.top:
             request = replace(request, sampling={**request.sampling, "logprobs": True})
         history = conversations.history(connection, request.conversation, self._config.current.history)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from shunter.providers import provider_for
 from shunter.routing.features import CATEGORIES, shortened
+from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Classified
 from shunter.storage import classifications, ledger
 from shunter.storage.database import Database
@@ -16,8 +17,7 @@ from shunter.tasks.request import Constraints, JsonFormat, Request
 from shunter.tasks.text import digest
 from shunter.workers.attempts import attempt
 
-UNSURE = 0.85
-
+_UNSURE = 0.85
 _DEADLINE_S = 0.5
 _SCHEMA = {
     "type": "object",
@@ -35,6 +35,22 @@ _INSTRUCTION = (
 )
 
 
+def wants_classifying(task: Shortlist, classifier: Model) -> bool:
+    return task.features.category_confidence <= _UNSURE and task.may_show(classifier)
+
+
+def question(messages: Sequence[Message]) -> Request:
+    said = [shortened(message.text) for message in messages if message.role == "user"][-2:]
+    return Request(
+        messages=(say("user", "\n\n".join(said) or "(an image)"),),
+        preamble=(say("system", _INSTRUCTION),),
+        max_tokens=100,
+        sampling={"temperature": 0},
+        format=JsonFormat(_SCHEMA),
+        constraints=Constraints(max_latency_s=_DEADLINE_S),
+    )
+
+
 class Classifier:
     def __init__(self, database: Database, model: Model) -> None:
         self._database, self.model = database, model
@@ -42,20 +58,12 @@ class Classifier:
         self._provider.prepare()
 
     def classify(self, task: int, messages: Sequence[Message]) -> Classified:
-        said = [shortened(message.text) for message in messages if message.role == "user"][-2:]
-        key = digest(self.model.upstream, _INSTRUCTION, said)
+        request = question(messages)
+        key = digest(self.model.upstream, request.to_json())
         with self._database.read() as connection:
             if known := classifications.cached(connection, key):
                 return Classified(*known)
 
-        request = Request(
-            messages=(say("user", "\n\n".join(said) or "(an image)"),),
-            preamble=(say("system", _INSTRUCTION),),
-            max_tokens=100,
-            sampling={"temperature": 0},
-            format=JsonFormat(_SCHEMA),
-            constraints=Constraints(max_latency_s=_DEADLINE_S),
-        )
         prompt = fit(request, (), self.model, 0)
         with self._database.write() as connection:
             call = ledger.open_call(

@@ -7,16 +7,18 @@ from shunter.config.loading import Config
 from shunter.routing.constraints import NoModelFitsError
 from shunter.routing.decide import goal_of, work_key
 from shunter.routing.evidence import Arm
-from shunter.routing.shortlist import shortlist
+from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Situation
 from shunter.storage import learning, reports
 from shunter.storage.database import Database
 from shunter.tasks.files.intake import CheckedFile, CheckedRow
 from shunter.tasks.ids import batch_id
-from shunter.tasks.money import to_usd
+from shunter.tasks.money import Nanos, to_usd
 from shunter.tasks.prompt import fit
 from shunter.tasks.request import Request
 from shunter.tasks.result import Estimate, Level, Projection
+from shunter.tasks.visits import JUDGE_SEES, judging
+from shunter.workers.classifier import question, wants_classifying
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks
 
 _LEVELS = (0.8, 0.9, 0.95, 0.98, 0.99)
@@ -41,8 +43,7 @@ def estimate(
         on_top += task.fitting[task.top].cost
         free_to_route += task.fitting[task.top].cost * (len(task.fitting) > 1 and task.top == policy.reference)
         on_cheapest += min(option.cost for option in task.fitting.values())
-        every_model = sum(fit(request, (), o.model, 0).worst_cost(o.model) for o in task.fitting.values())
-        worst += min(every_model, request.constraints.max_cost or every_model)
+        worst += _worst_cost(config, task)
 
     basis = policy.basis(count, labelled)
     with database.read() as connection:
@@ -54,6 +55,20 @@ def estimate(
     expected = on_top - free_to_route * (1 - (1 if share is None else share))
     figures = map(to_usd, (round(expected), on_cheapest, on_top, worst))
     return Estimate(file.total, count, unfit, share is not None, *figures)
+
+
+def _worst_cost(config: Config, task: Shortlist) -> Nanos:
+    """Every model is asked, the judge sees every reply at its longest, and the classifying model is needed."""
+    request, judge = task.situation.request, config.policy.judge
+    calls = [(request, option.model) for option in task.fitting.values()]
+    if judge and not request.labels:
+        longest = "." * min(JUDGE_SEES, 4 * (request.max_tokens or JUDGE_SEES))
+        model = task.fitting[judge if judge in task.fitting else task.top].model
+        calls += [(judging(request, longest, longest), model)] * (len(task.fitting) - 1)
+    if config.classifier and wants_classifying(task, config.classifier):
+        calls.append((question(request.messages), config.classifier))
+    cost = sum(fit(asked, (), model, 0).worst_cost(model) for asked, model in calls)
+    return min(cost, request.constraints.max_cost or cost)
 
 
 def project(config: Config, database: Database, batch: int) -> Projection:

@@ -100,8 +100,9 @@ def _go_on(
         conversations.append(
             connection, conversation, number, (*task.request.messages, say("assistant", served.text or ""))
         )
-    scoring.tally(connection, number, plan, visits)
-    learning.trace(connection, number, plan, tries_of(visits))
+    tries = tries_of(visits)
+    scoring.tally(connection, number, plan, tries)
+    learning.trace(connection, number, plan, tries)
     return True
 
 

@@ -19,7 +19,7 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.messages import Message
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import Ticket, model_queue
-from shunter.workers.classifier import UNSURE, Classifier
+from shunter.workers.classifier import Classifier, wants_classifying
 from shunter.workers.dispatcher import Dispatcher
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks
@@ -48,7 +48,10 @@ class Router:
                 failure = verdicts[task.ticket] = task.last_failure or Failure("no_model_fits", str(error))
                 log.info("failed", task=task_id(task.ticket.task), code=failure.code)
             else:
-                (lists if isinstance(listed, Shortlist) else verdicts)[task.ticket] = listed  # type: ignore[assignment]
+                if isinstance(listed, Shortlist):
+                    lists[task.ticket] = listed
+                else:
+                    verdicts[task.ticket] = listed
         lists |= self._classified(policy, lists, snapshot)
         for ticket, decision in zip(lists, self._decide(policy, lists), strict=True):
             verdicts[ticket] = decision
@@ -80,11 +83,7 @@ class Router:
             classified = classifier.classify(ticket.task, (*situation.history, *situation.request.messages))
             return shortlist(policy, replace(situation, classified=classified), snapshot)
 
-        unsure = [
-            ticket
-            for ticket, task in lists.items()
-            if task.features.category_confidence <= UNSURE and task.may_show(classifier.model)
-        ]
+        unsure = [ticket for ticket, task in lists.items() if wants_classifying(task, classifier.model)]
         with ThreadPoolExecutor(classifier.model.concurrency) as pool:
             return dict(zip(unsure, pool.map(classify, unsure), strict=True))
 

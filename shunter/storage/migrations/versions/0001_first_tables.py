@@ -212,6 +212,7 @@ def upgrade() -> None:
         sa.Column("task_id", ID, autoincrement=False, nullable=False),
         sa.Column("basis", sa.Text(), nullable=False),
         sa.Column("plan", sa.Text(), nullable=False),
+        sa.Column("top", sa.Text(), nullable=False),
         sa.Column("target", sa.Double()),
         sa.Column("tasks", sa.Double(), nullable=False),
         sa.Column("loss", sa.Double(), nullable=False),
