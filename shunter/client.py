@@ -7,10 +7,12 @@ from typing import Self, Unpack
 
 from shunter.config.settings import Settings
 from shunter.deployment import Deployment
-from shunter.storage import lifecycle, results
-from shunter.tasks.files.options import BatchOptions, single_task
+from shunter.storage import batches, lifecycle, results
+from shunter.tasks.errors import UnavailableError
+from shunter.tasks.files.options import BatchOptions, refuse_unknown, single_task
 from shunter.tasks.files.source import File, FileOrRows
-from shunter.tasks.ids import number_of, task_id
+from shunter.tasks.ids import is_task, number_of, task_id
+from shunter.tasks.orders import OrderOptions, Orders
 from shunter.tasks.result import Receipt, Result, RowResult
 from shunter.tasks.text import Json
 
@@ -33,13 +35,13 @@ class Client:
         self._deployment = Deployment(Settings.resolve(home, config, database_url, broker_url))
 
     def submit(self, prompt: str | None = None, **fields: Json) -> str:
-        """Enqueue one task and return its id. The keywords are those of a short row, and the checks."""
+        """Enqueue one task and return its id. The keywords are those of a short row, the checks and the orders."""
         request, expected = single_task(self._deployment.config.models, prompt, fields)
         if request.check:
             self._deployment.config.check(request.check)
+        task, orders = lifecycle.NewTask(request.to_json(), expected), Orders.read(fields)
         with self._deployment.database.write() as connection:
-            (task,) = lifecycle.create(connection, [lifecycle.NewTask(request.to_json(), expected)])
-        return task_id(task)
+            return task_id(batches.store_task(connection, task, orders))
 
     def submit_batch(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> str:
         """Check a file, or rows in memory, and enqueue them. The same rows again give the same batch id."""
@@ -53,13 +55,17 @@ class Client:
         """A task's result. Raises `TimeoutError` if it has not finished within `timeout` seconds."""
         number, started = number_of("task", task), time.monotonic()
         while True:
-            with self._deployment.database.read() as connection:
-                result = results.result(connection, number)
             waited = time.monotonic() - started
-            if result.finished or not wait:
-                return result
-            if timeout is not None and waited >= timeout:
-                raise TimeoutError(f"{result.task} is still {result.state}. Are the workers running ('shunter up')?")
+            last = not wait or (timeout is not None and waited >= timeout)
+            # A wait outlasts a database that goes away for a while.
+            with contextlib.nullcontext() if last else contextlib.suppress(UnavailableError):
+                with self._deployment.database.read() as connection:
+                    result = results.result(connection, number)
+                if result.finished or not wait:
+                    return result
+            if last:
+                why = (hindrance.message for hindrance in self._deployment.hindrances())
+                raise TimeoutError(" ".join((f"{result.task} is still {result.state}.", *why)))
             time.sleep(min(0.25, 0.005 + waited / 20))
 
     def results(self, batch: str, *, wait: bool = True) -> Iterator[RowResult]:
@@ -70,6 +76,20 @@ class Client:
 
     def report(self, batch: str) -> Receipt:
         return self._deployment.receipt(batch)
+
+    def cancel(self, name: str) -> None:
+        """End a task, or a batch's unfinished rows. A call in flight is left to finish, and its answer is kept."""
+        self._deployment.cancel(name)
+
+    def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[OrderOptions]) -> None:
+        """Enqueue again a task, or those rows of a batch, that failed, were cut off, expired or were cancelled."""
+        refuse_unknown(options, () if is_task(name) else OrderOptions.__annotations__)
+        if is_task(name):
+            self._deployment.retry_task(name, max_tokens)
+            return
+        self._deployment.reopen(name, options, max_tokens)
+        with self._deployment.database.write() as connection:
+            batches.release(connection, number_of("batch", name))
 
     def feedback(self, task: str, outcome: str | None = None, *, rating: int | None = None) -> None:
         """Score an answer: `success`, `corrected`, `failed`, or a rating from 1 to 5. The latest counts."""

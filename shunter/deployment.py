@@ -6,11 +6,24 @@
 import functools
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shunter.config.settings import Settings
-from shunter.storage import batches, conversations, learning, reports, results, scoring
+from shunter.storage import (
+    batches,
+    conversations,
+    dispatch,
+    learning,
+    pools,
+    pruning,
+    reopening,
+    reports,
+    results,
+    scoring,
+    stopping,
+)
 from shunter.storage.database import Database
 from shunter.storage.watching import watch
 from shunter.tasks import parameters
@@ -22,9 +35,22 @@ from shunter.tasks.files.labelling import read_labels, write_disagreements
 from shunter.tasks.files.options import BatchOptions, single_task
 from shunter.tasks.files.output import check_output, write_results
 from shunter.tasks.files.source import File, FileOrRows
-from shunter.tasks.ids import batch_id, number_of, task_id
-from shunter.tasks.result import Estimate, Progress, Projection, Receipt, RowResult, Story, Submission
+from shunter.tasks.ids import batch_id, is_task, number_of, task_id
+from shunter.tasks.orders import OrderOptions, Orders
+from shunter.tasks.result import (
+    Estimate,
+    Finding,
+    Hindrance,
+    Progress,
+    Projection,
+    Pruned,
+    Receipt,
+    RowResult,
+    Story,
+    Submission,
+)
 from shunter.tasks.text import Json
+from shunter.workers import diagnosis
 
 if TYPE_CHECKING:
     from shunter.config.loading import Config
@@ -75,14 +101,66 @@ class Deployment:
             check_output(out, [*(file for file in inputs if isinstance(file, str | os.PathLike)), *self._own_files()])
         submission, models = self._store(rows, options, sample)
         on_stored(submission)
-        if submission.reused < submission.rows:
-            from shunter.workers.attendance import see_through
+        return self._see_through(submission, models, out, on_progress, finished_only=sample is not None)
 
-            batch = number_of("batch", submission.batch)
-            see_through(self.settings, self.config, self.database, batch, models, on_progress)
-        if out is not None:
-            self.write(submission.batch, out, finished_only=sample is not None)
-        return self.receipt(submission.batch)
+    def reopen(self, batch: str, options: OrderOptions, max_tokens: int | None) -> tuple[Submission, bool]:
+        """Make the batch's failed, cut-off and stopped rows wait again. The flag: other workers will run them."""
+        number, orders = number_of("batch", batch), Orders.read(options)
+        limit = None if max_tokens is None else parameters.read("max_tokens", max_tokens)
+        self._require_loaded(batch)
+        with self.database.write() as connection:
+            reopening.retry(connection, number, orders, limit)
+            dispatch.adopt(connection, number)
+            now, row = reports.progress(connection, number), reports.find(connection, number)
+        return Submission(now.batch, now.total, now.done, row.skipped, ()), row.submitted
+
+    def finish(self, submission: Submission, out: File | None, on_progress: Callable[[Progress], None]) -> Receipt:
+        """Run what `reopen` left waiting."""
+        with self.database.read() as connection:
+            reachable = reports.find(connection, number_of("batch", submission.batch)).models
+        return self._see_through(submission, self.config.models.keys() & reachable, out, on_progress)
+
+    def retry_task(self, task: str, max_tokens: int | None) -> bool:
+        number = number_of("task", task)
+        limit = None if max_tokens is None else parameters.read("max_tokens", max_tokens)
+        with self.database.write() as connection:
+            if batch := results.batch_of(connection, number):
+                raise InputError(f"{task_id(number)} is a row of {batch_id(batch)}; retry that.")
+            return reopening.retry_task(connection, number, limit)
+
+    def cancel(self, name: str) -> None:
+        """A batch or a task. Calls in flight are left to finish."""
+        with self.database.write() as connection:
+            if is_task(name):
+                results.result(connection, number := number_of("task", name))
+                stopping.cancel_task(connection, number)
+            else:
+                stopping.cancel_batch(connection, reports.find(connection, number_of("batch", name)).id)
+            if not pools.staffed(connection):
+                dispatch.take_back(connection)  # No dispatcher is there to notice a dead worker's tasks.
+        more = True
+        while more:
+            with self.database.write() as connection:
+                more = stopping.sweep(connection)
+
+    def prune(self, age_s: float, *, dry_run: bool) -> Pruned:
+        from shunter.workers.forgetting import forget_pruned
+
+        pruned = pruning.prune(self.database, age_s, dry_run=dry_run)
+        if not dry_run:
+            forget_pruned(self.database)
+            if pruned.tasks or pruned.batches:
+                self.database.compact()
+        return pruned
+
+    def examine(self) -> list[Finding]:
+        from shunter.workers.checkup import examine
+
+        return examine(self.settings, lambda: self.config, lambda: self.database)
+
+    def hindrances(self, batch: str | None = None) -> tuple[Hindrance, ...]:
+        with self.database.read() as connection:
+            return diagnosis.hindrances(connection, number_of("batch", batch) if batch else None)
 
     def estimate(self, rows: FileOrRows, options: BatchOptions) -> tuple[Estimate, tuple[str, ...]]:
         """What running the rows would cost, and the warnings about them. Nothing is stored."""
@@ -102,8 +180,7 @@ class Deployment:
         watch(self.database, number_of("batch", batch), on_progress)
 
     def rows(self, batch: str) -> Iterator[RowResult]:
-        if self.progress(batch).state == "loading":
-            raise InputError(f"{batch} is not fully stored yet. If its submit was cut short, submit it again.")
+        self._require_loaded(batch)
         return results.rows(self.database, number_of("batch", batch))
 
     def check_destination(self, batch: str, out: File) -> None:
@@ -117,15 +194,18 @@ class Deployment:
 
     def progress(self, batch: str) -> Progress:
         with self.database.read() as connection:
-            return reports.progress(connection, number_of("batch", batch))
+            progress = reports.progress(connection, number_of("batch", batch))
+        return replace(progress, why=self.hindrances(batch))
 
     def latest(self, count: int) -> list[Progress]:
         with self.database.read() as connection:
-            return [reports.progress(connection, batch) for batch in reports.latest(connection, count)]
+            numbers = reports.latest(connection, count)
+        return [self.progress(batch_id(number)) for number in numbers]
 
     def receipt(self, batch: str) -> Receipt:
         with self.database.read() as connection:
-            return reports.receipt(connection, number_of("batch", batch))
+            receipt = reports.receipt(connection, number_of("batch", batch))
+        return replace(receipt, why=self.hindrances(batch))
 
     def story(self, task: str) -> Story:
         with self.database.read() as connection:
@@ -180,11 +260,11 @@ class Deployment:
     def _store(
         self, rows: FileOrRows, options: BatchOptions, sample: int | None = None
     ) -> tuple[Submission, frozenset[str]]:
-        quality = _quality(options.get("quality"))
+        quality, orders = _quality(options.get("quality")), Orders.read(options)
         if check := options.get("check"):
             self.config.check(check)
         with check_file(rows, self.config.models, options) as file:
-            batch = batches.store(self.database, file, quality, self.config.answer_field, sample)
+            batch = batches.store(self.database, file, orders, quality, self.config.answer_field, sample)
         warnings = [*self.config.warnings, *file.warnings]
         with self.database.read() as connection:
             done = reports.progress(connection, batch).done
@@ -200,6 +280,30 @@ class Deployment:
         if others and done < file.total and not self.settings.broker_url:
             warnings.append(f"The workers will also run what was submitted earlier: {others}.")
         return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings)), file.models
+
+    def _see_through(
+        self,
+        submission: Submission,
+        models: Collection[str],
+        out: File | None,
+        on_progress: Callable[[Progress], None],
+        *,
+        finished_only: bool = False,
+    ) -> Receipt:
+        if submission.reused < submission.rows:
+            from shunter.workers.attendance import see_through
+
+            batch = number_of("batch", submission.batch)
+            see_through(self.settings, self.config, self.database, batch, models, on_progress)
+        if out is not None:
+            self.write(submission.batch, out, finished_only=finished_only)
+        return self.receipt(submission.batch)
+
+    def _require_loaded(self, batch: str) -> None:
+        with self.database.read() as connection:
+            row = reports.find(connection, number_of("batch", batch))
+        if row.loaded < row.total:
+            raise InputError(f"{batch} is not fully stored. If its submit or its pruning was cut short, repeat that.")
 
     def _own_files(self) -> list[File | None]:
         return [self.settings.config_path, self.settings.home / "shunter.db"]

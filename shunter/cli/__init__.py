@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from shunter.cli import batches, inspection, routing, setup, workers
+from shunter.cli import batches, control, inspection, routing, setup, workers
 from shunter.cli.signals import interruptible
 from shunter.cli.terminal import BAD_USAGE, PAUSED, tell
 from shunter.tasks.errors import ShunterError
@@ -22,7 +22,7 @@ def shunter() -> None:
     """
 
 
-for module in (batches, inspection, routing, setup, workers):
+for module in (batches, control, inspection, routing, setup, workers):
     for command in module.COMMANDS:
         shunter.add_command(command)
 

@@ -1,7 +1,8 @@
 """The commands that start a batch and follow it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
@@ -24,6 +25,7 @@ from shunter.tasks.money import format_usd
 from shunter.tasks.result import Progress, Receipt, Submission
 
 if TYPE_CHECKING:
+    from shunter.deployment import Deployment
     from shunter.tasks.files.options import BatchOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,19 +46,34 @@ _JOB_OPTIONS = (
     click.option("--skip-invalid", is_flag=True, help="Leave out bad rows, and run the rest."),
     click.option("--encoding", metavar="NAME", help="The file's encoding, where it cannot be told."),
     click.option("--scope", metavar="NAME", help="Reuse only replies from this scope; a new one asks afresh."),
+    click.option("--idempotency-key", metavar="KEY", help="Refuse other rows if they come with the same key."),
 )
-_OUT_HELP = "The results: .jsonl, .csv or .parquet, or - for stdout."
+_ORDER_OPTIONS = (
+    click.option("--budget", metavar="USD", help="The most that the batch may cost in all. It pauses there."),
+    click.option("--deadline", metavar="WHEN", help="When unfinished rows expire: 10h, 07:30, or a date and time."),
+    click.option("--priority", type=int, metavar="N", help="From -100 to 100. Higher goes first; the default is 0."),
+    click.option("--keep-going", is_flag=True, help="Do not pause when the early replies are mostly bad."),
+)
+OUT_HELP = "The results: .jsonl, .csv or .parquet, or - for stdout."
+
+
+def order_options(command: F) -> F:
+    return _with(_ORDER_OPTIONS, command)
 
 
 def _job_options(command: F) -> F:
-    for option in reversed(_JOB_OPTIONS):
+    return _with(_JOB_OPTIONS, order_options(command))
+
+
+def _with(options: Sequence[Callable[[F], F]], command: F) -> F:
+    for option in reversed(options):
         command = option(command)
     return command
 
 
 @click.command()
 @click.argument("file")
-@click.option("-o", "--out", metavar="FILE", help=_OUT_HELP)
+@click.option("-o", "--out", metavar="FILE", help=OUT_HELP)
 @_job_options
 @click.option("--dry-run", is_flag=True, help="Estimate the cost, and spend nothing.")
 @click.option(
@@ -83,17 +100,10 @@ def run(file: str, out: str | None, dry_run: bool, sample: int | None, as_json: 
         announce_stopping()
 
     here = deployment()
-    try:
+    with attend(here, stored, as_json and out != "-"):
         receipt = here.run(file, out, cast("BatchOptions", options), on_stored, ProgressLine(sample), sample)
-    except KeyboardInterrupt:
-        if stored:
-            now = here.progress(stored[0].batch)
-            tell(f"{now.batch} is paused with {now.done:,} of {now.total:,} rows done. The same command resumes it.")
-            if as_json and out != "-":
-                show_json(dataclasses.asdict(here.receipt(now.batch)))
-        return PAUSED
-    if sample is None:
-        return _conclude(receipt, as_json, stdout_is_taken=out == "-")
+    if sample is None or receipt.why:
+        return conclude(receipt, as_json, stdout_is_taken=out == "-")
     projection = here.project(receipt.batch)
     if as_json and out != "-":
         show_json(dataclasses.asdict(receipt) | {"projection": dataclasses.asdict(projection)})
@@ -126,24 +136,30 @@ def submit(file: str, as_json: bool, **options: Any) -> int:
 @click.argument("batch", required=False)
 @json_option
 def status(batch: str | None, as_json: bool) -> int:
-    """Show how far a batch is, or the latest batches."""
+    """Show how far a batch is, or the latest batches, and what holds them up."""
     here = deployment()
     found = [here.progress(batch)] if batch else here.latest(_LISTED)
+    general = () if batch else here.hindrances()
     if as_json:
         rows = [dataclasses.asdict(progress) for progress in found]
-        show_json(rows[0] if batch else {"batches": rows})
-    elif found:
+        show_json(rows[0] if batch else {"batches": rows, "why": [dataclasses.asdict(why) for why in general]})
+        return OK
+    if found:
         heading = ("batch", "state", "rows", "succeeded", "failed", "running", "waiting", "cost", "file")
         show(table([heading, *map(_status_line, found)]))
     else:
         tell("There are no batches yet.")
+    shared = {why.code for why in general}
+    notes = [f"{now.batch}: {why.message}" for now in found for why in now.why if why.code not in shared]
+    if notes := [why.message for why in general] + notes:
+        show("\n" + "\n".join(notes))
     return OK
 
 
 @click.command()
 @click.argument("batch")
-@click.option("-o", "--out", required=True, metavar="FILE", help=_OUT_HELP)
-@click.option("--wait", is_flag=True, help="Wait until the batch has finished.")
+@click.option("-o", "--out", required=True, metavar="FILE", help=OUT_HELP)
+@click.option("--wait", is_flag=True, help="Wait until the batch has ended or paused itself.")
 @json_option
 def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
     """Write a batch's results.
@@ -157,7 +173,7 @@ def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
     # Taken first, so that it never says "finished" of a file that was written a moment too early.
     receipt = here.receipt(batch)
     here.write(batch, out)
-    return _conclude(receipt, as_json, stdout_is_taken=out == "-")
+    return conclude(receipt, as_json, stdout_is_taken=out == "-")
 
 
 @click.command()
@@ -165,7 +181,23 @@ def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
 @json_option
 def report(batch: str, as_json: bool) -> int:
     """Print a batch's receipt."""
-    return _conclude(deployment().receipt(batch), as_json)
+    return conclude(deployment().receipt(batch), as_json)
+
+
+@contextlib.contextmanager
+def attend(here: "Deployment", stored: Sequence[Submission], as_json: bool) -> Iterator[None]:
+    """At an interruption, say where the batch stands, if it has been stored by then."""
+    if stored:
+        announce_stopping()
+    try:
+        yield
+    except KeyboardInterrupt:
+        if stored:
+            now = here.progress(stored[0].batch)
+            tell(f"{now.batch} is paused with {now.done:,} of {now.total:,} rows done. The same command resumes it.")
+            if as_json:
+                show_json(dataclasses.asdict(here.receipt(now.batch)))
+        raise click.exceptions.Exit(PAUSED) from None
 
 
 def _estimate(file: str, options: "BatchOptions", as_json: bool) -> int:
@@ -189,11 +221,13 @@ def _announce(submission: Submission, sample: int | None = None) -> None:
     )
 
 
-def _conclude(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) -> int:
+def conclude(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) -> int:
     if stdout_is_taken:
         tell(wording.receipt(receipt))
     elif as_json:
         show_json(dataclasses.asdict(receipt))
+        for heading, text in wording.troubles(receipt):
+            tell(f"{heading}: {text}")
     else:
         show(wording.receipt(receipt))
     if receipt.state == "paused":

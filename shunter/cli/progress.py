@@ -28,14 +28,17 @@ class ProgressLine:
         if self._sample:
             total = min(progress.total, max(self._sample, progress.done))
             progress = replace(
-                progress, total=total, state="finished" if progress.state == "paused" else progress.state
+                progress,
+                total=total,
+                state="finished" if progress.state == "paused" and not progress.why else progress.state,
             )
-        now, finished = time.monotonic(), progress.state == "finished"
+        stopped = progress.state == "paused" and bool(progress.why)
+        now, finished = time.monotonic(), stopped or progress.state in ("finished", "cancelled", "expired")
         parts = [f"{progress.done:,}/{progress.total:,} done", f"{format_usd(progress.cost_usd)} spent"]
         if progress.failed:
             parts.insert(1, f"{progress.failed:,} failed")
-        if progress.state == "paused":
-            parts.append("paused")
+        if progress.state not in ("running", "finished"):
+            parts.append(progress.state)
         elif not finished and (left := self._seconds_left(now, progress)) is not None:
             parts.append(f"{duration(left)} left")
         line = ", ".join(parts)

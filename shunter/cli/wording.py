@@ -21,11 +21,14 @@ def submission(made: Submission) -> str:
 
 def receipt(paper: Receipt) -> str:
     counts = [f"{paper.succeeded:,} succeeded", f"{paper.failed:,} failed"]
-    if unfinished := paper.total - paper.succeeded - paper.failed:
+    counts += [f"{n:,} {word}" for n, word in ((paper.cancelled, "cancelled"), (paper.expired, "expired")) if n]
+    if unfinished := paper.total - paper.succeeded - paper.failed - paper.cancelled - paper.expired:
         counts.append(f"{unfinished:,} not finished")
     if paper.skipped:
         counts.append(f"{counted(paper.skipped, 'bad row')} skipped")
-    cost = f"{format_usd(paper.cost_usd)}; the reference alone would cost about {format_usd(paper.reference_cost_usd)}"
+    budget = "" if paper.budget_usd is None else f" of a budget of {format_usd(paper.budget_usd)}"
+    alone = f"the reference alone would cost about {format_usd(paper.reference_cost_usd)}"
+    cost = f"{format_usd(paper.cost_usd)}{budget}; {alone}"
     lines = [("Cost", cost)]
     if paper.unconfirmed_cost_usd:
         lines.append(
@@ -51,7 +54,15 @@ def receipt(paper: Receipt) -> str:
     if paper.cut_off:
         lines.append(("Cut off", f"{counted(paper.cut_off, 'row')} reached the token limit (see --max-tokens)"))
     lines += [("Failed", f"{counted(group.rows, 'row')}, {group.code}: {group.example}") for group in paper.failures]
-    return f"{paper.batch}: {', '.join(counts)}\n{table(lines, '  ')}"
+    return f"{paper.batch}: {', '.join(counts)}\n{table(lines + troubles(paper), '  ')}"
+
+
+def troubles(paper: Receipt) -> list[tuple[str, str]]:
+    """What must be noticed even by someone who asked for JSON."""
+    return [
+        *(("Outage", f"{model} was down, so {counted(n, 'row')} did without it") for model, n in paper.outages.items()),
+        *(("Paused" if paper.state == "paused" else "Waiting", why.message) for why in paper.why),
+    ]
 
 
 def estimate(guess: Estimate) -> str:

@@ -17,8 +17,8 @@ from shunter.config.settings import DEFAULT_CONFIG
 from shunter.routing.rules import Rules
 from shunter.routing.situation import Policy, Weights
 from shunter.tasks.errors import ConfigError, InputError, quoted
-from shunter.tasks.model import Model, find_model
-from shunter.tasks.money import Usage
+from shunter.tasks.model import Model, dearest, find_model
+from shunter.tasks.money import Nanos, from_usd
 from shunter.tasks.text import digest, fold
 
 
@@ -32,6 +32,8 @@ class Config:
     """By name, `module:function`."""
     files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
+    daily_budget: Nanos | None = None
+    outage_wait_s: float | None = None
 
     @property
     def models(self) -> Mapping[str, Model]:
@@ -50,7 +52,7 @@ class Config:
             for m in self.models.values()
         ]
         routing = (policy.reference, policy.quality, repr(policy.rules), policy.weights, policy.audit, policy.judge)
-        return digest(models, routing, self.answer_field, self.history, dict(self.checks))
+        return digest(models, routing, self.answer_field, self.history, dict(self.checks), self.daily_budget)
 
     def check(self, name: str) -> Callable[[str], object]:
         """The operator's function of that name. Its module may lie beside the config file."""
@@ -94,9 +96,8 @@ def _from_file(path: Path) -> Config:
         except InputError as error:
             raise document.error(("routing", key), str(error)) from None
 
-    # Until it is told otherwise, Shunter takes the dearest model for the best; of equals, the last.
-    dearest = max(reversed(models.values()), key=lambda model: model.prices.cost(Usage(1000, 1000)))
-    reference = named("reference", routing.reference or dearest.name).name
+    # Until it is told otherwise, Shunter takes the dearest model for the best.
+    reference = named("reference", routing.reference or dearest(models.values()).name).name
     judge = (
         named("judge", routing.judge).name if isinstance(routing.judge, str) else reference if routing.judge else None
     )
@@ -115,7 +116,18 @@ def _from_file(path: Path) -> Config:
     )
     classifier = named("classifier", routing.classifier) if routing.classifier else None
     files = (path, rules_path) if rules_path else (path,)
-    return Config(policy, routing.answer, file.history, classifier, file.checks, files, tuple(warnings))
+    daily = None if file.daily_budget_usd is None else from_usd(file.daily_budget_usd)
+    return Config(
+        policy,
+        routing.answer,
+        file.history,
+        classifier,
+        file.checks,
+        files,
+        tuple(warnings),
+        daily,
+        routing.outage_wait_s,
+    )
 
 
 def _from_environment() -> Config:

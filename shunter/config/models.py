@@ -30,8 +30,6 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
                 "(0 if it is free)"
             )
         warnings.append(f"The model {name!r} has no price and runs on this machine, so it counts as free.")
-    if section.rpm or section.tpm:
-        warnings.append(f"rpm and tpm of {name!r} are not enforced; 'concurrency' limits its pace.")
     usual = {JSON_OUTPUT} if local else {JSON_OUTPUT, VISION}
     return Model(
         name=name,

@@ -86,6 +86,7 @@ class RoutingSection(Section):
     audit: bool = True
     judge: bool | str = True
     classifier: str | None = None
+    outage_wait_s: Annotated[Number, Field(ge=0, le=10**9)] | None = None
 
 
 class ConfigFile(Section):
@@ -93,3 +94,4 @@ class ConfigFile(Section):
     routing: RoutingSection = RoutingSection()
     checks: dict[str, Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]] = {}
     history: Annotated[int, Field(ge=0, le=10_000)] = 20
+    daily_budget_usd: Annotated[Number, Field(ge=0, le=10**9)] | None = None

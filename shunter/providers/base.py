@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
+from shunter.providers.limits import NO_WORD, Allowance
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Reply
 from shunter.tasks.prompt import Prompt
@@ -39,6 +40,7 @@ class Fault:
 class Attempt:
     end: Reply | Fault
     adjustments: tuple[str, ...]
+    allowance: Allowance = NO_WORD
 
 
 class Provider(Protocol):

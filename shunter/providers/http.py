@@ -1,16 +1,19 @@
 """One HTTP request with a deadline, and no retry."""
 
 import email.utils
+import http.client
+import io
 import math
 import socket
 import time
 import urllib.request
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import urllib3
-from urllib3 import exceptions
+from urllib3 import connection, exceptions
 
 from shunter.providers.base import Fault, Remedy
 from shunter.tasks.errors import UnavailableError
@@ -40,17 +43,56 @@ class Response:
         return None
 
 
+class _DeadlineReader(io.RawIOBase):
+    """A socket's timeout starts anew with each byte. Here it covers a whole reply, headers included."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket, self._raw = sock, sock.makefile("rb", buffering=0)
+        self._deadline = time.monotonic() + (sock.gettimeout() or _CONNECT_S)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        self._socket.settimeout(left)
+        return self._raw.readinto(buffer)
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class _TimedResponse(http.client.HTTPResponse):
+    def __init__(self, sock: socket.socket, *arguments: Any, **options: Any) -> None:
+        super().__init__(sock, *arguments, **options)
+        untimed, self.fp = self.fp, io.BufferedReader(_DeadlineReader(sock))
+        untimed.close()
+
+
+class _HttpPool(urllib3.HTTPConnectionPool):
+    class ConnectionCls(connection.HTTPConnection):
+        response_class = _TimedResponse
+
+
+class _HttpsPool(urllib3.HTTPSConnectionPool):
+    class ConnectionCls(connection.HTTPSConnection):
+        response_class = _TimedResponse
+
+
 class Connections:
     def __init__(self, model: Model) -> None:
-        self._pool = urllib3.PoolManager(maxsize=model.concurrency)
+        size = model.concurrency + 1  # A lone task may start beside a full pool.
+        self._pool = urllib3.PoolManager(maxsize=size)
         if proxy := _proxy_for(model.base_url):
             parts = urlsplit(proxy)
             login = parts.username and f"{unquote(parts.username)}:{unquote(parts.password or '')}"
             auth = urllib3.make_headers(proxy_basic_auth=login or None)
-            self._pool = urllib3.ProxyManager(proxy, proxy_headers=auth, maxsize=model.concurrency)
+            self._pool = urllib3.ProxyManager(proxy, proxy_headers=auth, maxsize=size)
+        self._pool.pool_classes_by_scheme = {"http": _HttpPool, "https": _HttpsPool}
 
     def post(self, url: str, headers: Mapping[str, str], body: bytes, timeout_s: float) -> Response | Fault:
-        deadline = time.monotonic() + timeout_s
         try:
             # Redirects are not followed, since they would carry the key to another address.
             response = self._pool.request(
@@ -58,12 +100,12 @@ class Connections:
                 url,
                 body=body,
                 headers=headers,
-                timeout=urllib3.Timeout(connect=min(_CONNECT_S, timeout_s), read=timeout_s),
+                timeout=urllib3.Timeout(connect=min(_CONNECT_S, timeout_s), total=timeout_s),
                 retries=False,
                 redirect=False,
                 preload_content=False,
             )
-            return Response(response.status, response.headers, _read(response, deadline))
+            return Response(response.status, response.headers, _read(response))
         except _NEVER_SENT:
             return Fault(Remedy.RETRY, "unreachable", f"Cannot connect to {_address(url)}.")
         except (exceptions.TimeoutError, TimeoutError):
@@ -90,22 +132,14 @@ def check_reachable(model: Model) -> None:
         ) from None
 
 
-def _read(response: urllib3.BaseHTTPResponse, deadline: float) -> bytes:
-    """A socket's timeout starts anew with each byte, so a reply that drips needs a clock of its own."""
+def _read(response: urllib3.BaseHTTPResponse) -> bytes:
     body = bytearray()
     try:
-        while True:
-            left = deadline - time.monotonic()
-            if left <= 0:
-                raise TimeoutError
-            if sock := getattr(response.connection, "sock", None):
-                sock.settimeout(left)
-            chunk = response.read1(1 << 16)
-            if not chunk:
-                return bytes(body)
+        while chunk := response.read1(1 << 16):
             body += chunk
             if len(body) > _MAX_BODY:
                 raise exceptions.ProtocolError("the reply has no end")
+        return bytes(body)
     except BaseException:
         response.close()
         raise

@@ -71,6 +71,9 @@ def decode(body: Json) -> Reply:
 def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
     if "insufficient_quota" in (error.get("type"), error.get("code")):
         return Fault(Remedy.ACCOUNT, "out_of_quota", message)
+    # OpenRouter's moderation turns one prompt down with the status of a bad key.
+    if status == 403 and isinstance(error.get("metadata"), dict) and "reasons" in error["metadata"]:
+        return Fault(Remedy.MOVE, "rejected", message)
     # A request that is larger than a whole minute's allowance comes as a rate limit that no wait cures.
     if error.get("code") == "context_length_exceeded" or "Request too large" in message:
         return Fault(Remedy.MOVE, "too_long", message)

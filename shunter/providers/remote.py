@@ -9,6 +9,7 @@ from dataclasses import replace
 from shunter.providers import quirks
 from shunter.providers.base import Attempt, Fault, Remedy, Wire
 from shunter.providers.http import Connections, Response
+from shunter.providers.limits import allowance
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
@@ -49,25 +50,27 @@ class RemoteProvider:
         if isinstance(response, Fault):
             return Attempt(response, notes)
         if response.status == 200:
-            return self._replied(response, prompt, notes)
+            return Attempt(*self._replied(response, prompt, notes), allowance(response.headers))
         fault = self._fault(response)
         if fault.code == "rejected" and (new := quirks.refused_by(fault, prompt, body) - refused):
             with self._learning:
                 self._refused |= new
             fault = replace(fault, remedy=Remedy.ADJUST, code="parameter_refused")
-        return Attempt(fault, notes)
+        return Attempt(fault, notes, allowance(response.headers))
 
-    def _replied(self, response: Response, prompt: Prompt, notes: tuple[str, ...]) -> Attempt:
+    def _replied(
+        self, response: Response, prompt: Prompt, notes: tuple[str, ...]
+    ) -> tuple[Reply | Fault, tuple[str, ...]]:
         try:
             reply: Reply = self._wire.decode(_parsed(response.body))
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             message = f"Status 200, but not a reply: {self._excerpt(response.body.decode(errors='replace'))}"
-            return Attempt(Fault(Remedy.RETRY, "garbled", message, maybe_billed=True), notes)
+            return Fault(Remedy.RETRY, "garbled", message, maybe_billed=True), notes
         if reply.usage == Usage():
             reply = replace(reply, usage=Usage(prompt.input_tokens, text_tokens(reply.text or "")))
             notes += ("estimated the usage, which the server left out",)
         request_id = response.headers.get("x-request-id") or response.headers.get("request-id")
-        return Attempt(replace(reply, upstream=reply.upstream or self._model.upstream, request_id=request_id), notes)
+        return replace(reply, upstream=reply.upstream or self._model.upstream, request_id=request_id), notes
 
     def _fault(self, response: Response) -> Fault:
         body = _parsed(response.body)

@@ -7,7 +7,6 @@ from shunter.routing.situation import Situation
 from shunter.tasks.errors import ShunterError
 from shunter.tasks.money import Usage, format_usd, to_usd
 from shunter.tasks.prompt import output_room
-from shunter.tasks.tokens import message_tokens, with_margin
 
 
 class NoModelFitsError(ShunterError):
@@ -36,9 +35,7 @@ def objection(situation: Situation, reference: str, estimate: Estimate) -> str |
 
     if limits.max_cost is not None:
         output = room if request.max_tokens else estimate.output_tokens
-        cost = situation.spent + model.prices.cost(
-            Usage(with_margin(tokens + message_tokens(situation.history)), output)
-        )
+        cost = situation.spent + model.prices.cost(Usage(request.most_tokens(situation.history), output))
         if cost > limits.max_cost:
             return f"could cost {format_usd(to_usd(cost))}, over max_cost_usd of {format_usd(to_usd(limits.max_cost))}"
 

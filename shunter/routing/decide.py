@@ -20,7 +20,6 @@ from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.plan import Basis, Exit, Plan
 from shunter.tasks.prompt import DEFAULT_MAX_TOKENS
 from shunter.tasks.text import digest
-from shunter.tasks.tokens import with_margin
 
 Works = Callable[[str], Work | None]
 """What has been learned of a kind of work, by its key."""
@@ -152,7 +151,7 @@ def _ask(policy: Policy, task: Shortlist, basis: Basis) -> Ask:
     request, others = task.situation.request, [o for name, o in task.fitting.items() if name != task.top]
     most_calls = math.inf
     if (budget := request.constraints.max_cost) is not None:
-        usage = Usage(with_margin(task.features.tokens), request.max_tokens or DEFAULT_MAX_TOKENS)
+        usage = Usage(request.most_tokens(task.situation.history), request.max_tokens or DEFAULT_MAX_TOKENS)
         left = budget - task.situation.spent - task.fitting[task.top].model.prices.cost(usage)
         most_calls = 1 + max(0, left) // (max(option.model.prices.cost(usage) for option in others) or 1)
     if seconds := request.constraints.max_latency_s:
@@ -226,13 +225,15 @@ def _decision(
     sketch: Sketch,
 ) -> Decision:
     classified = task.situation.classified
+    if classified and classified.reason:
+        reason += f" The classifying model says: {classified.reason}"
+    if task.avoided:
+        reason = f"{' and '.join(task.avoided)} {'is' if len(task.avoided) == 1 else 'are'} down. {reason}"
     others = sorted((other for other in candidates if other.plan != plan.name), key=lambda other: -other.score)
     return Decision(
         plan=plan,
         chosen=next(candidate for candidate in candidates if candidate.plan == plan.name),
-        reason=f"{reason} The classifying model says: {classified.reason}"
-        if classified and classified.reason
-        else reason,
+        reason=reason,
         confidence=round(confidence, 3),
         reference=policy.reference,
         alternatives=tuple(others[:_ALTERNATIVES]),
@@ -240,4 +241,6 @@ def _decision(
         features=task.features,
         work=key,
         terms=sketch.terms.tobytes(),
+        options=(*task.fitting, *task.avoided),
+        avoided=task.avoided,
     )

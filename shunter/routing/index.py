@@ -5,6 +5,7 @@ bits. At 32 bytes a task, the index is small enough to travel through SQL in eac
 """
 
 import hashlib
+from collections.abc import Collection
 
 import faiss
 import numpy as np
@@ -53,6 +54,11 @@ class TaskIndex:
 
     def revise(self, task: int, losses: Floats) -> None:
         self.losses[self.tasks == task] = losses
+        self._searcher = None
+
+    def keep(self, tasks: Collection[int]) -> None:
+        kept = np.isin(self.tasks, list(tasks))
+        self.tasks, self.signatures, self.losses = self.tasks[kept], self.signatures[kept], self.losses[kept]
         self._searcher = None
 
     def forget(self, column: int) -> None:

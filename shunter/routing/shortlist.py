@@ -1,14 +1,16 @@
 """The cheap layers of routing: a named model, the rules and the constraints. They leave a shortlist."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from shunter.routing import features as extraction
 from shunter.routing.constraints import NoModelFitsError, objection
 from shunter.routing.estimates import Estimate, estimate
+from shunter.routing.outages import may_leave
 from shunter.routing.situation import Policy, Situation
 from shunter.routing.snapshot import Snapshot
 from shunter.tasks.decision import Features
-from shunter.tasks.model import Model
+from shunter.tasks.model import Model, dearest
 
 _UNREAD = Features("analysis", 0, 0, False, False, 0, (), (), 1, 0, 0, 0)
 
@@ -24,13 +26,16 @@ class Shortlist:
     sent: str | None
     """Why the task is held to one model or group, if it is."""
     route: str | None
+    avoided: tuple[str, ...]
+    """Models that would fit, but are down."""
 
     def may_show(self, classifier: Model) -> bool:
         """Whether the classifying model may see the task, and could change its fate."""
         limits = self.situation.request.constraints
         allowed = self.route in (None, *classifier.groups) and classifier.name not in limits.exclude_models
         unconstrained = limits.max_cost is None and classifier.capabilities.issuperset(limits.capabilities)
-        return allowed and unconstrained and len(self.fitting) > 1 and not self.situation.failed_models
+        choice = len(self.fitting) > 1 and not self.situation.failed_models
+        return allowed and unconstrained and choice and classifier.name not in self.situation.outages
 
     @property
     def easy(self) -> bool:
@@ -67,16 +72,13 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
     fitting = {name: option for name, option in estimates.items() if name not in ruled_out}
     if not fitting:
         raise NoModelFitsError(ruled_out)
+    top, down = _top(policy, fitting), situation.outages
+    avoided = tuple(name for name in fitting if name in down and may_leave(name, fitting, top, down, waited=down[name]))
+    fitting = {name: option for name, option in fitting.items() if name not in avoided}
+    ruled_out |= dict.fromkeys(avoided, "is down")
+    return Shortlist(situation, features, fitting, ruled_out, _top(policy, fitting), sent, route, avoided)
+
+
+def _top(policy: Policy, names: Collection[str]) -> str:
     # By price and not by estimated cost, so that every task of a batch gets the same top.
-    dearest = max(
-        reversed(fitting), key=lambda name: policy.models[name].prices.input + policy.models[name].prices.output
-    )
-    return Shortlist(
-        situation,
-        features,
-        fitting,
-        ruled_out,
-        policy.reference if policy.reference in fitting else dearest,
-        sent,
-        route,
-    )
+    return policy.reference if policy.reference in names else dearest(policy.models[name] for name in names).name

@@ -66,4 +66,6 @@ class Situation:
     will_be_scored: bool = False
     """Whether the task has an expected answer. The answer itself never reaches the router."""
     classified: Classified | None = None
+    outages: Mapping[str, bool] = field(default_factory=dict)
+    """The models that are down, each with whether the task has waited long enough for it."""
     quality: float | None = None

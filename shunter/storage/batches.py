@@ -5,19 +5,27 @@ from dataclasses import asdict
 
 import sqlalchemy as sa
 
-from shunter.storage import dispatch, lifecycle, scoring
+from shunter.storage import dispatch, idempotency, lifecycle, reopening, scoring
 from shunter.storage.database import Database, insert_if_absent
 from shunter.storage.sql import Now, Row
 from shunter.storage.tables import batch_rows, batches, requests, tasks
 from shunter.tasks.files.intake import CheckedFile, CheckedRow
+from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import BAD_REPLIES, Ending
-from shunter.tasks.states import CLASSIFY, UNFINISHED, State
+from shunter.tasks.result import Hindrance
+from shunter.tasks.states import UNFINISHED, State
+from shunter.tasks.text import digest
 
 _CHUNK = 500
 
 
 def store(
-    database: Database, file: CheckedFile, quality: float | None, answer_field: str | None, sample: int | None = None
+    database: Database,
+    file: CheckedFile,
+    orders: Orders,
+    quality: float | None,
+    answer_field: str | None,
+    sample: int | None = None,
 ) -> int:
     """Returns the batch's id. It does not start until `release` or `take_over`.
 
@@ -26,6 +34,8 @@ def store(
     """
     this = batches.c.fingerprint == file.fingerprint
     with database.write() as connection:
+        if key := orders.idempotency_key:
+            idempotency.claim(connection, "batch", key, file.fingerprint)
         if connection.scalar(sa.select(batches.c.id).where(this)) is None:
             insert_if_absent(
                 connection,
@@ -38,28 +48,45 @@ def store(
                 loaded=0,
                 kind=file.kind,
                 routed=file.routed,
+                models=[],
                 made=0,
                 labelled=0,
                 learned=0,
                 skipped=file.skipped,
                 submitted=False,
                 attended_until=0,
+                priority=0,
+                vetted=False,
                 created_at=Now(),
             )
-        inputs = sorted({*connection.execute(sa.select(batches.c.inputs).where(this)).scalar_one(), *file.inputs})
+        batch, inputs = connection.execute(sa.select(batches.c.id, batches.c.inputs).where(this)).one()
+        changes = {"quality": quality, "skipped": file.skipped, "inputs": sorted({*inputs, *file.inputs})}
         connection.execute(
-            batches.update().where(this).values(quality=quality, skipped=file.skipped, inputs=inputs, sample=sample)
+            batches.update().where(this).values(changes | {"sample": sample, "models": sorted(file.models)})
         )
+        if key:
+            idempotency.bind(connection, "batch", key, batch)
     while True:
         with database.write() as connection:
             position = sa.select(batches.c.id, batches.c.loaded).where(this).with_for_update(key_share=True)
             batch, loaded = connection.execute(position).one()
             if loaded == file.total:
-                _reopen_unanswered(connection, batch)
+                reopening.resume(connection, batch, orders)
                 return int(batch)
             rows = file.rows(loaded, _CHUNK)
             _store_rows(connection, batch, file.source, rows, answer_field)
             connection.execute(batches.update().where(this).values(loaded=loaded + len(rows)))
+
+
+def store_task(connection: sa.Connection, task: lifecycle.NewTask, orders: Orders) -> int:
+    """A task outside any batch."""
+    key = orders.idempotency_key
+    if key and (earlier := idempotency.claim(connection, "task", key, digest(task.request, task.expected))):
+        return earlier
+    (made,) = lifecycle.create(connection, [task], orders=orders)
+    if key:
+        idempotency.bind(connection, "task", key, made)
+    return made
 
 
 def release(connection: sa.Connection, batch: int) -> None:
@@ -80,6 +107,11 @@ def take_over(connection: sa.Connection, batch: int, seconds: float) -> None:
     attend(connection, batch, seconds)
     dispatch.park(connection)
     dispatch.adopt(connection, batch)
+
+
+def pause(connection: sa.Connection, batch: int, cause: Hindrance) -> None:
+    """Stop the batch until it is run, submitted or retried again."""
+    connection.execute(batches.update().where(batches.c.id == batch).values(pause=asdict(cause)))
 
 
 def abandon_all(connection: sa.Connection) -> None:
@@ -138,6 +170,7 @@ def _serving(connection: sa.Connection, source: str, rows: Sequence[CheckedRow])
         .select_from(tasks.join(requests).join(batches))
         .where(tasks.c.key.in_([row.key for row in rows]))
         .order_by(tasks.c.ending.is_not_distinct_from(Ending.ANSWERED), tasks.c.id)
+        .with_for_update(of=tasks, read=True, key_share=True)  # Against `prune`.
     )
     return {task.key: task for task in stored if _can_serve(task, source)}
 
@@ -148,41 +181,3 @@ def _can_serve(task: Row, source: str) -> bool:
         return True
     paid_for = task.state == State.SUCCEEDED or task.error_code in BAD_REPLIES
     return paid_for and source in (task.source, *task.inputs)
-
-
-def _reopen_unanswered(connection: sa.Connection, batch: int) -> None:
-    """failed → pending, for rows whose failure was no reply's fault: the key or the server may be mended."""
-    unanswered = (tasks.c.state == State.FAILED) & tasks.c.error_code.not_in(BAD_REPLIES)
-    twin = tasks.alias("twin")
-    # Another file may have had the same request answered since.
-    answered_twin = (
-        sa.select(sa.func.max(twin.c.id))
-        .select_from(tasks.join(twin, twin.c.key == tasks.c.key))
-        .where(
-            tasks.c.id == batch_rows.c.task_id,
-            unanswered,
-            twin.c.ending == Ending.ANSWERED,
-            twin.c.state == State.SUCCEEDED,
-        )
-        .scalar_subquery()
-    )
-    connection.execute(
-        batch_rows.update()
-        .where(batch_rows.c.batch_id == batch, answered_twin.is_not(None))
-        .values(task_id=answered_twin)
-    )
-    own = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
-    reopened = connection.execute(
-        tasks.update()
-        .where(tasks.c.id.in_(own), unanswered)
-        .values(state=State.PENDING, epoch=tasks.c.epoch + 1, batch_id=batch, queue=CLASSIFY, attempts=0)
-        .values(failed_models=None, error_code=None, error=None, finished_at=None)
-    )
-    unlearned = sa.case((batches.c.learned > reopened.rowcount, batches.c.learned - reopened.rowcount), else_=0)
-    connection.execute(batches.update().where(batches.c.id == batch).values(learned=unlearned))
-    waiting = sa.select(tasks.c.id).where(tasks.c.id.in_(own), tasks.c.state.in_(UNFINISHED)).limit(1)
-    if connection.scalar(waiting) is not None:
-        connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=None))
-    else:
-        finished_at = sa.func.coalesce(batches.c.finished_at, Now())
-        connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=finished_at))

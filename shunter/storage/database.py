@@ -10,11 +10,17 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from shunter.storage import migrations
 from shunter.tasks.errors import ConfigError, UnavailableError
 
 _BUSY_S = 30
+_PASSING = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
+# A server that vanishes without a word is given up on in about 20 s, and not in the system's two hours.
+_NETWORK = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "20000"}
+_FROZEN_AFTER_S = 10
+_PING_AFTER_IDLE_S = 1
 
 
 class Database:
@@ -58,6 +64,13 @@ class Database:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
+    def compact(self) -> None:
+        """Give a SQLite file's free pages, with the deleted text on them, back to the disk."""
+        if self.is_sqlite:
+            with self._writer, self.read() as connection:
+                connection.exec_driver_sql("VACUUM")
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def close(self) -> None:
         self._engine.dispose()
 
@@ -65,7 +78,9 @@ class Database:
     def _translating(self) -> Iterator[None]:
         try:
             yield
-        except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+            if not (isinstance(error, _PASSING) or getattr(error, "connection_invalidated", False)):
+                raise
             raise UnavailableError(f"Cannot use the database {self.name}: {_first_line(error)}") from None
 
 
@@ -99,12 +114,28 @@ def _parsed(text: str) -> sa.URL:
 
 def _postgresql_engine(url: sa.URL) -> sa.Engine:
     # A few connections serve hundreds of threads, since none is held during a call.
-    return sa.create_engine(
-        url.set(query={"connect_timeout": "10", **url.query}),
-        pool_size=4,
-        max_overflow=2,
-        hide_parameters=True,
+    engine = sa.create_engine(
+        url.set(query={**_NETWORK, **url.query}), pool_size=4, max_overflow=2, hide_parameters=True
     )
+
+    @sa.event.listens_for(engine, "connect")
+    def limit_locks(connection: Any, _record: object) -> None:
+        """Or a worker that freezes inside a transaction would keep its locks from all the others."""
+        connection.execute(f"SET idle_in_transaction_session_timeout = '{_FROZEN_AFTER_S}s'")
+        connection.commit()
+
+    @sa.event.listens_for(engine, "checkout")
+    def replace_if_dead(connection: Any, record: ConnectionPoolEntry, _proxy: object) -> None:
+        """The server may have restarted since. A ping for every transaction would cost too much."""
+        now = time.monotonic()
+        last_used, record.info["used"] = record.info.get("used", now), now
+        if now > last_used + _PING_AFTER_IDLE_S:
+            try:
+                engine.dialect.do_ping(connection)
+            except engine.dialect.loaded_dbapi.Error:
+                raise sa.exc.InvalidatePoolError from None
+
+    return engine
 
 
 def _sqlite_engine(url: sa.URL) -> sa.Engine:

@@ -7,20 +7,28 @@ from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
-from shunter.storage import ledger
+from shunter.storage import ledger, vetting
 from shunter.storage.sql import Now, Select, one_of
-from shunter.storage.tables import batch_rows, batches, is_live, is_pending, is_turn, is_unfinished, requests, tasks
-from shunter.tasks.states import CLASSIFY, LIVE, State, Ticket, model_queue
+from shunter.storage.tables import (
+    batch_rows,
+    batches,
+    is_active,
+    is_finished,
+    is_live,
+    is_pending,
+    is_queued,
+    is_running,
+    is_turn,
+    is_unfinished,
+    requests,
+    tasks,
+)
+from shunter.tasks.states import CLASSIFY, LIVE, State, Ticket, model_queue, tier
 
 _AT_ONCE = 1000
 _FIRST_WINDOW = 32
 _LONGEST_BACKOFF = 16
 
-is_active = (
-    (batches.c.loaded == batches.c.total)
-    & batches.c.finished_at.is_(None)
-    & (batches.c.submitted | (batches.c.attended_until > Now()))
-)
 _active_batches = sa.select(batches.c.id).where(is_active)
 _is_orphan = tasks.c.batch_id.is_not(None) & tasks.c.batch_id.not_in(_active_batches)
 _is_due = is_live & (tasks.c.due_at <= Now())
@@ -43,11 +51,11 @@ def _select(*conditions: sa.ColumnElement[bool]) -> Select:
 _move = (
     tasks.update().where(tasks.c.id.in_(sa.bindparam("ids", expanding=True))).values(epoch=tasks.c.epoch + 1, sends=0)
 )
-_enqueue = _move.values(state=State.QUEUED, due_at=Now())
-_admissible = _select(is_pending, ~is_turn | _is_next_turn).order_by(tasks.c.rank).limit(sa.bindparam("room"))
-_admissible_alone = _admissible.where(tasks.c.batch_id.is_(None))
-_admissible_of_batch = _admissible.where(tasks.c.batch_id == sa.bindparam("batch"))
-_windows = _active_batches.add_columns(*batches.c["routed", "learned", "sample"]).with_for_update(
+_enqueue = _move.values(state=State.QUEUED, due_at=Now(), since=Now())
+_admissible = _select(is_pending, ~is_turn | _is_next_turn).limit(sa.bindparam("room"))
+_admissible_alone = _admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)
+_admissible_of_batch = _admissible.where(tasks.c.batch_id == sa.bindparam("batch")).order_by(tasks.c.rank)
+_windows = _active_batches.add_columns(*batches.c["routed", "learned", "sample", "priority", "vetted"]).with_for_update(
     key_share=True, skip_locked=True
 )
 _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
@@ -76,19 +84,20 @@ def admit(connection: sa.Connection, window: int) -> int:
     _change(connection, _enqueue, connection.scalars(_admissible_alone, {"room": _AT_ONCE}).all())
     active = connection.execute(_windows).all()
     live = dict(connection.execute(_live_counts).all()) if active else {}
-    for batch, routed, learned, sample in active:
+    for batch, routed, learned, sample, priority, vetted in active:
+        if not vetted and not vetting.may_go_on(connection, batch):
+            continue
         # A routed batch starts slowly, or its first hundreds of tasks would all be planned with nothing learned.
         room = min(window, _FIRST_WINDOW + learned // 4 if routed and not sample else window) - live.get(batch, 0)
         if sample:
-            started = connection.execute(
-                sa.select(sa.func.count()).where(tasks.c.batch_id == batch, ~is_pending)
-            ).scalar_one()
+            finished = sa.select(sa.func.count()).where(tasks.c.batch_id == batch, is_finished)
+            started = connection.execute(finished).scalar_one() + live.get(batch, 0)
             room = min(room, sample - started)
             if started >= sample and batch not in live:
                 connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
         if room > 0:
             admitted = connection.scalars(_admissible_of_batch, {"batch": batch, "room": min(room, _AT_ONCE)}).all()
-            _change(connection, _enqueue, admitted)
+            _change(connection, _enqueue, admitted, tier=tier(priority, lone=False))
             if not admitted and batch not in live:
                 _finish_or_adopt(connection, batch)
     return len(active)
@@ -101,8 +110,9 @@ def wake(connection: sa.Connection) -> None:
 
 def take_back(connection: sa.Connection, *, everything: bool = False) -> Sequence[int]:
     """running → queued, when the lease has passed, or at once when every worker is known to be gone."""
-    ids = connection.scalars(_select(is_live if everything else _is_due, tasks.c.state == State.RUNNING)).all()
-    _change(connection, _enqueue, ids)
+    ids = connection.scalars(_select(is_running, is_live if everything else _is_due)).all()
+    # They keep their place at the head of the queue.
+    _change(connection, _move.values(state=State.QUEUED, due_at=Now(), crashes=tasks.c.crashes + 1), ids)
     if ids:
         ledger.write_off(connection, ids)
     return ids
@@ -140,6 +150,12 @@ def reclassify_strays(connection: sa.Connection, models: Collection[str]) -> Non
     _change(connection, _move.values(queue=CLASSIFY, attempts=0), parked)
 
 
+def suspect_unrouted(connection: sa.Connection, crashes: int) -> None:
+    """For a router that starts: the one before it may have died of one of the tasks that it left."""
+    ids = connection.scalars(_select(is_queued, tasks.c.queue == CLASSIFY, tasks.c.crashes < crashes)).all()
+    _change(connection, _move.values(crashes=crashes, due_at=Now()), ids)
+
+
 def unsent(connection: sa.Connection) -> list[tuple[str, Ticket]]:
     """The outbox: queued tasks that were never published, or whose message seems lost."""
     return [(queue, Ticket(task, epoch)) for queue, task, epoch in connection.execute(_unsent)]
@@ -152,12 +168,6 @@ def stamp(connection: sa.Connection, tickets: Collection[Ticket], resend_s: floa
         connection.execute(_stamp, {"ids": ids, "seconds": resend_s})
 
 
-def unstamp(connection: sa.Connection, queue: str) -> None:
-    """For a worker that starts: the one before it may have died with messages in hand."""
-    ids = connection.scalars(_select(is_live, tasks.c.state == State.QUEUED, tasks.c.queue == queue)).all()
-    _change(connection, _move.values(epoch=tasks.c.epoch, due_at=Now()), ids)
-
-
 def _finish_or_adopt(connection: sa.Connection, batch: int) -> None:
     waiting = sa.select(batch_rows.c.task_id).join(tasks).where(batch_rows.c.batch_id == batch, is_unfinished)
     if connection.scalar(waiting.limit(1)) is None:
@@ -166,6 +176,6 @@ def _finish_or_adopt(connection: sa.Connection, batch: int) -> None:
         adopt(connection, batch)
 
 
-def _change(connection: sa.Connection, statement: sa.Update, ids: Sequence[int]) -> None:
+def _change(connection: sa.Connection, statement: sa.Update, ids: Sequence[int], **values: int) -> None:
     for start in range(0, len(ids), _AT_ONCE):
-        connection.execute(statement, {"ids": ids[start : start + _AT_ONCE]})
+        connection.execute(statement, {"ids": ids[start : start + _AT_ONCE], **values})

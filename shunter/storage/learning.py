@@ -51,27 +51,23 @@ def hold_lease(connection: sa.Connection, holder: str, seconds: float) -> bool:
     return bool(taken.rowcount)
 
 
+def interrupt(connection: sa.Connection) -> None:
+    """Keep every learner from publishing until this transaction ends."""
+    insert_if_absent(connection, leases, name="learner", holder="", until=0)
+    connection.execute(sa.select(leases.c.name).where(_LEARNER).with_for_update())
+
+
 def drop_lease(connection: sa.Connection, holder: str | None) -> None:
     """With no holder, it is dropped whoever has it."""
     connection.execute(leases.delete().where(_LEARNER, leases.c.holder == holder if holder else sa.true()))
 
 
-def announce(connection: sa.Connection, queue: str) -> None:
-    """Say that a queue has had a worker, so that routers may start to use a new model."""
-    insert_if_absent(connection, leases, name=queue, holder="", until=0)
-
-
-def announced(connection: sa.Connection) -> set[str]:
-    return set(connection.scalars(sa.select(leases.c.name)))
-
-
 def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome], dict[int, StoredTrace]]:
-    """By a mark and not by a cursor on ids, which would skip a transaction that commits late."""
-    calls = sa.select(outcomes).where(outcomes.c.consumed_by.is_(None)).order_by(outcomes.c.id).limit(limit)
+    """What is consumed is deleted. A cursor on ids would skip a transaction that commits late."""
+    calls = sa.select(outcomes).order_by(outcomes.c.id).limit(limit)
     finished = (
         sa.select(traces, *tasks.c["batch_id", "work", "terms", "tokens"])
         .select_from(traces.join(tasks))
-        .where(traces.c.consumed_by.is_(None))
         .order_by(traces.c.id)
         .limit(limit)
     )
@@ -89,7 +85,7 @@ def batch_sizes(connection: sa.Connection, ids: Collection[int]) -> dict[int, Ro
 
 def publish(connection: sa.Connection, version: int, data: bytes, consumed: Sequence[int]) -> None:
     connection.execute(snapshots.insert().values(version=version, data=data, created_at=Now()))
-    connection.execute(outcomes.update().where(outcomes.c.id.in_(consumed)).values(consumed_by=version))
+    connection.execute(outcomes.delete().where(outcomes.c.id.in_(consumed)))
     connection.execute(snapshots.delete().where(snapshots.c.version <= version - _SNAPSHOTS_KEPT))
 
 
@@ -106,7 +102,7 @@ def publish_works(
         connection.execute(works.insert().values(key=key, version=version, data=data, entries=entries))
     newest = sa.select(works.c.key).order_by(works.c.version.desc()).limit(_WORKS_KEPT)
     connection.execute(works.delete().where(works.c.key.not_in(connection.scalars(newest).all())))
-    connection.execute(traces.update().where(traces.c.id.in_(consumed)).values(consumed_by=version))
+    connection.execute(traces.delete().where(traces.c.id.in_(consumed)))
     for batch, count in sorted(learned.items()):
         connection.execute(batches.update().where(batches.c.id == batch).values(learned=batches.c.learned + count))
 
@@ -127,6 +123,10 @@ def work_after(connection: sa.Connection, key: str, version: int) -> tuple[int, 
         sa.select(works.c.version, works.c.data).where(works.c.key == key, works.c.version > version)
     ).first()
     return None if row is None else (row.version, row.data)
+
+
+def work_keys(connection: sa.Connection) -> Sequence[str]:
+    return connection.scalars(sa.select(works.c.key)).all()
 
 
 def index_size(connection: sa.Connection) -> int:

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
+from shunter.storage import purses
+from shunter.storage.purses import Purse
 from shunter.storage.sql import Now
 from shunter.storage.tables import calls
 from shunter.tasks.model import Model
@@ -13,7 +15,10 @@ from shunter.tasks.outcome import Ending, Failure
 
 _open = calls.insert().values(started_at=Now()).returning(calls.c.id)
 _settle = (
-    calls.update().where(calls.c.id == sa.bindparam("call"), calls.c.settled_at.is_(None)).values(settled_at=Now())
+    calls.update()
+    .where(calls.c.id == sa.bindparam("call"), calls.c.settled_at.is_(None))
+    .values(settled_at=Now())
+    .returning(calls.c.reserved, calls.c.purses)
 )
 
 
@@ -28,15 +33,27 @@ class Settlement:
 
 
 def open_call(
-    connection: sa.Connection, task: int, model: Model, reserved: Nanos, purpose: str, *, leased: bool = True
+    connection: sa.Connection,
+    task: int,
+    model: Model,
+    reserved: Nanos,
+    purpose: str,
+    paying: Sequence[Purse] = (),
+    *,
+    leased: bool = True,
 ) -> int:
-    """Nobody would write off a call that is made under no lease, so that one starts as unknown."""
+    """`paying` are locked. Nobody would write off a call that is made under no lease, so that starts as unknown."""
+    keys = [purse.key for purse in paying]
+    purses.charge(connection, keys, reserved)
+    for purse in paying:
+        purse.committed += reserved
     values = {
         "task_id": task,
         "model": model.name,
         "upstream": model.upstream,
         "purpose": purpose,
         "reserved": reserved,
+        "purses": keys or None,
     }
     state = {"ending": Ending.OPEN, "cost": 0} if leased else {"ending": Ending.UNKNOWN, "cost": reserved}
     return int(connection.execute(_open, values | state).scalar_one())
@@ -53,7 +70,9 @@ def settle(connection: sa.Connection, call: int, settlement: Settlement) -> bool
         "usage": settlement.usage and asdict(settlement.usage),
         "error": settlement.failure and asdict(settlement.failure),
     }
-    return bool(connection.execute(_settle, values).rowcount)
+    if row := connection.execute(_settle, values).first():
+        purses.charge(connection, row.purses or (), settlement.cost - row.reserved)
+    return row is not None
 
 
 def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:

@@ -4,21 +4,22 @@ Each is guarded by the epoch and raises it, so a stale message or a lapsed lease
 The dispatcher's changes are in `dispatch.py`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from shunter.storage.sql import Now, Row, total
-from shunter.storage.tables import batches, calls, decisions, is_pending, requests, tasks
+from shunter.storage.tables import batches, calls, decisions, is_active, is_pending, is_queued, requests, tasks
 from shunter.tasks import visits as visit_codec
 from shunter.tasks.decision import Decision, Kind
 from shunter.tasks.money import Nanos
+from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import BAD_REPLIES, Failure, Verdict
 from shunter.tasks.plan import Plan
 from shunter.tasks.request import Request
-from shunter.tasks.states import CLASSIFY, State, Ticket, model_queue
+from shunter.tasks.states import CLASSIFY, MAX_PRIORITY, State, Ticket, model_queue, tier
 from shunter.tasks.text import Json
 from shunter.tasks.visits import Visits
 
@@ -27,22 +28,32 @@ _GRACE_S = 1.0
 
 _next_epoch = tasks.update().values(epoch=tasks.c.epoch + 1)
 _guarded = _next_epoch.where(tasks.c.id == sa.bindparam("task"), tasks.c.epoch == sa.bindparam("held"))
-_wait = _guarded.values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double), sends=0)
+_wait = _guarded.values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double), since=Now(), sends=0)
+_go_on = _wait.values(crashes=0)
+_route = _go_on.values(avoided=sa.func.coalesce(sa.bindparam("down", type_=sa.Text), tasks.c.avoided))
 _end = _guarded.values(due_at=None, finished_at=Now())
-_claim = _wait.where(tasks.c.state == State.QUEUED, tasks.c.queue == sa.bindparam("own")).values(state=State.RUNNING)
+_claim = _wait.where(is_queued).values(state=State.RUNNING)
 
-_load = (
+_queued = (
     sa.select(
         *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
-        *tasks.c["error_code", "error"],
+        *tasks.c["error_code", "error", "crashes", "options"],
         *requests.c["request", "expected", "subject"],
-        *batches.c["quality", "kind", "made", "labelled", "sample"],
+        *batches.c["quality", "kind", "made", "labelled", "sample", "budget"],
+        sa.func.coalesce(tasks.c.ends_at, batches.c.ends_at).label("deadline"),
         sa.select(total(calls.c.cost)).where(calls.c.task_id == tasks.c.id).scalar_subquery().label("spent"),
     )
     .select_from(tasks.join(requests).outerjoin(batches))
-    .where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
+    .where(is_queued, tasks.c.queue == sa.bindparam("queue"))
+    .where(tasks.c.batch_id.is_(None) | is_active, tasks.c.ends_at.is_(None) | (tasks.c.ends_at > Now()))
 )
-_load_unrouted = _load.where(tasks.c.state == State.QUEUED, tasks.c.queue == CLASSIFY)
+_unrouted = _queued.where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
+_in_order = _queued.order_by(tasks.c.tier, tasks.c.since, tasks.c.id).limit(sa.bindparam("count"))
+_overlooked = _in_order.where(tasks.c.since < Now() - sa.bindparam("seconds", type_=sa.Double))
+_next = _in_order.where(
+    tasks.c.tier < sa.bindparam("under"),
+    sa.func.coalesce(tasks.c.batch_id, 0).not_in(sa.bindparam("skipped", expanding=True)),
+).with_for_update(of=tasks, key_share=True, skip_locked=True)
 _lock = (
     sa.select(tasks.c.id, tasks.c.epoch)
     .where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
@@ -77,15 +88,45 @@ class Task:
     kind: Kind | None
     plan: Plan | None
     visits: Visits
+    options: tuple[str, ...]
+    """The models that it may use, if there is more than one."""
+    crashes: int
+    budget: Nanos | None
+    """Its batch's."""
+    deadline: float | None
+
+    @property
+    def batch(self) -> int | None:
+        return self.kind.batch if self.kind else None
+
+    @property
+    def batch_size(self) -> int:
+        return self.kind.tasks if self.kind else 0
 
 
-def create(connection: sa.Connection, new: Sequence[NewTask], batch: int | None = None) -> list[int]:
-    """→ pending. The ids rise in the order given, which is the order of a conversation's turns."""
+def create(
+    connection: sa.Connection, new: Sequence[NewTask], batch: int | None = None, orders: Orders | None = None
+) -> list[int]:
+    """→ pending. The ids rise in the order given, which is the order of a conversation's turns.
+
+    `orders` are for lone tasks. A batch holds its own.
+    """
     if not new:
         return []
     insert = tasks.insert().values(
-        batch_id=batch, state=State.PENDING, epoch=0, queue=CLASSIFY, sends=0, attempts=0, created_at=Now()
+        batch_id=batch,
+        state=State.PENDING,
+        epoch=0,
+        queue=CLASSIFY,
+        sends=0,
+        attempts=0,
+        crashes=0,
+        since=Now(),
+        created_at=Now(),
+        tier=tier((orders and orders.priority) or 0, lone=batch is None),
     )
+    if orders and orders.deadline_s:
+        insert = insert.values(ends_at=Now() + orders.deadline_s, ends_as=State.EXPIRED)
     # Files are often sorted. A rank from the key makes the early tasks a fair sample of the whole batch.
     # Those with labels go first, since the others depend on what they teach.
     rows = [
@@ -109,8 +150,18 @@ def create(connection: sa.Connection, new: Sequence[NewTask], batch: int | None 
 
 def unrouted(connection: sa.Connection, tickets: Sequence[Ticket]) -> list[Task]:
     """Routing is quick and costs nothing, so it takes no lease: `route` settles any race."""
-    rows = connection.execute(_load_unrouted, {"ids": [ticket.task for ticket in tickets]})
+    rows = connection.execute(_unrouted, {"queue": CLASSIFY, "ids": [ticket.task for ticket in tickets]})
     return [_task(row) for row in rows if (row.id, row.epoch) in tickets]
+
+
+def overlooked(connection: sa.Connection, count: int, seconds: float) -> list[Task]:
+    """Those that have waited for a router so long that their message may be lost."""
+    return list(map(_task, connection.execute(_overlooked, {"queue": CLASSIFY, "count": count, "seconds": seconds})))
+
+
+def expect_crash(connection: sa.Connection, ticket: Ticket) -> None:
+    """Count a crash beforehand, for a step that takes no lease. Finishing the step clears the count."""
+    _apply(connection, _guarded.values(epoch=tasks.c.epoch, crashes=tasks.c.crashes + 1), ticket, {})
 
 
 def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure]) -> list[tuple[str, Ticket]]:
@@ -139,20 +190,37 @@ def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure])
             "tokens": decision.features.tokens,
             "plan": decision.plan.to_json(),
             "visits": None,
+            "options": decision.options if len(decision.options) > 1 else None,
+            "down": next(iter(decision.avoided), None),
         }
         for ticket, decision in routed.items()
     ]
-    connection.execute(_wait, changes)
+    connection.execute(_route, changes)
     records = [{"task_id": ticket.task, "decision": decision.to_json()} for ticket, decision in routed.items()]
     connection.execute(decisions.insert().values(created_at=Now()), records)
     return [(model_queue(decision.plan.first), Ticket(task, epoch + 1)) for (task, epoch), decision in routed.items()]
 
 
-def claim(connection: sa.Connection, ticket: Ticket, queue: str, lease_s: float) -> Task | None:
-    """queued → running, under a lease. The task that is returned holds the new epoch."""
-    if not connection.execute(_claim, _guard(ticket) | {"own": queue, "seconds": lease_s}).rowcount:
-        return None
-    return _task(connection.execute(_load, {"ids": [ticket.task]}).one())
+def next_up(
+    connection: sa.Connection,
+    queue: str,
+    count: int,
+    skipped: Collection[int] = (),
+    *,
+    lone: bool = False,
+    free_to_move: bool = False,
+) -> list[Task]:
+    """The first tasks of a queue, but for some batches, or only lone ones. They stay locked, to be claimed."""
+    under = -MAX_PRIORITY if lone else MAX_PRIORITY + 1
+    query = _next.where(tasks.c.options.is_not(None)) if free_to_move else _next
+    rows = connection.execute(query, {"queue": queue, "count": count, "under": under, "skipped": list(skipped)})
+    return list(map(_task, rows))
+
+
+def claim(connection: sa.Connection, ticket: Ticket, lease_s: float) -> Ticket | None:
+    """queued → running, under a lease. The ticket that is returned holds the new epoch."""
+    claimed = _apply(connection, _claim, ticket, {"seconds": lease_s})
+    return Ticket(ticket.task, ticket.epoch + 1) if claimed else None
 
 
 def renew(connection: sa.Connection, tickets: Sequence[Ticket], lease_s: float) -> None:
@@ -173,12 +241,12 @@ def succeed(connection: sa.Connection, ticket: Ticket, model: str, visits: Visit
 def forward(connection: sa.Connection, ticket: Ticket, model: str, visits: Visits) -> bool:
     """running → queued for the plan's next model."""
     changes = {"state": State.QUEUED, "queue": model_queue(model), "seconds": 0, "attempts": 0}
-    return _apply(connection, _wait, ticket, changes | {"visits": visit_codec.to_json(visits)})
+    return _apply(connection, _go_on, ticket, changes | {"visits": visit_codec.to_json(visits)})
 
 
 def postpone(connection: sa.Connection, ticket: Ticket, seconds: float, attempts: int) -> bool:
     """running → scheduled, to try the same model again."""
-    return _apply(connection, _wait, ticket, {"state": State.SCHEDULED, "seconds": seconds, "attempts": attempts})
+    return _apply(connection, _go_on, ticket, {"state": State.SCHEDULED, "seconds": seconds, "attempts": attempts})
 
 
 def reroute(
@@ -198,7 +266,18 @@ def reroute(
         "failed_models": failed_models,
         "model": model,
     }
-    return _apply(connection, _wait, ticket, changes | _what_happened(failure, verdict))
+    return _apply(connection, _go_on, ticket, changes | _what_happened(failure, verdict))
+
+
+def divert(connection: sa.Connection, ticket: Ticket, down: str) -> bool:
+    """queued for a model that is down → queued on `classify`. It is for a task that has paid for no reply yet."""
+    return _apply(connection, _go_on, ticket, {"queue": CLASSIFY, "seconds": 0, "attempts": 0, "avoided": down})
+
+
+def replan(connection: sa.Connection, ticket: Ticket, down: str, plan: Plan, reason: str) -> bool:
+    """Note how a task with paid replies does without a model that is down. A change of state must follow."""
+    changes = {"avoided": down, "plan": plan.to_json(), "reason": reason}
+    return _apply(connection, _guarded.values(epoch=tasks.c.epoch), ticket, changes)
 
 
 def fail(
@@ -256,4 +335,8 @@ def _task(row: Row) -> Task:
         kind=row.batch_id and Kind(row.batch_id, row.kind, row.made, row.labelled, row.sample is not None),
         plan=row.plan and Plan.from_json(row.plan),
         visits=visit_codec.from_json(row.visits),
+        options=tuple(row.options or ()),
+        crashes=row.crashes,
+        budget=row.budget,
+        deadline=row.deadline,
     )

@@ -1,19 +1,28 @@
 """Reading batches back: progress and receipts."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import sqlalchemy as sa
 
-from shunter.storage.dispatch import is_active
-from shunter.storage.sql import Row, Select, total
-from shunter.storage.tables import batch_rows, batches, calls, tallies, tasks
+from shunter.storage.sql import Now, Row, Select, total
+from shunter.storage.tables import (
+    batch_rows,
+    batches,
+    calls,
+    is_active,
+    is_live,
+    is_pending,
+    is_running,
+    tallies,
+    tasks,
+)
 from shunter.tasks.errors import NotFoundError
 from shunter.tasks.files.layout import Layout
 from shunter.tasks.ids import batch_id
 from shunter.tasks.money import to_usd
 from shunter.tasks.outcome import Ending
-from shunter.tasks.result import FailureGroup, Progress, Quality, Receipt
+from shunter.tasks.result import BatchState, FailureGroup, Hindrance, Progress, Quality, Receipt
 from shunter.tasks.states import UNFINISHED, State
 from shunter.tasks.tally import Tally
 
@@ -22,20 +31,40 @@ def latest(connection: sa.Connection, count: int) -> Sequence[int]:
     return connection.scalars(sa.select(batches.c.id).order_by(batches.c.id.desc()).limit(count)).all()
 
 
-def is_finished(connection: sa.Connection, batch: int) -> bool:
-    return _batch(connection, batch).finished_at is not None
+def has_stopped(connection: sa.Connection, batch: int) -> bool:
+    """Whether it has finished, or has paused itself."""
+    row = find(connection, batch)
+    return row.finished_at is not None or row.pause is not None
 
 
 def layout(connection: sa.Connection, batch: int) -> Layout:
-    return Layout(**_batch(connection, batch).layout)
+    return Layout(**find(connection, batch).layout)
+
+
+def queues(connection: sa.Connection, batch: int | None) -> Sequence[Row]:
+    """Of a batch, or of all: each `queue` with unfinished work, its `tasks`, those `running`, and its best `tier`."""
+    columns = sa.func.count().label("tasks"), sa.func.count().filter(is_running).label("running")
+    live = sa.select(tasks.c.queue, *columns, sa.func.min(tasks.c.tier).label("tier")).where(is_live)
+    return connection.execute((live.where(tasks.c.batch_id == batch) if batch else live).group_by(tasks.c.queue)).all()
+
+
+def self_paused(connection: sa.Connection) -> Sequence[int]:
+    """Of the batches that were submitted, and so have nobody waiting to be told."""
+    paused = sa.select(batches.c.id).where(batches.c.pause.is_not(None), batches.c.submitted)
+    return connection.scalars(paused.order_by(batches.c.id)).all()
+
+
+def anything_pending(connection: sa.Connection) -> bool:
+    lone = sa.select(tasks.c.id).where(is_pending, tasks.c.batch_id.is_(None))
+    return any(connection.scalar(query.limit(1)) for query in (lone, sa.select(batches.c.id).where(is_active)))
 
 
 def kind(connection: sa.Connection, batch: int) -> str:
-    return str(_batch(connection, batch).kind)
+    return str(find(connection, batch).kind)
 
 
 def inputs(connection: sa.Connection, batch: int) -> list[str]:
-    return [name for name in _batch(connection, batch).inputs if name != "-"]
+    return [name for name in find(connection, batch).inputs if name != "-"]
 
 
 def models_called(connection: sa.Connection, batch: int) -> set[tuple[str, str]]:
@@ -63,15 +92,14 @@ def submitted_before(connection: sa.Connection, batch: int) -> Sequence[int]:
 
 
 def progress(connection: sa.Connection, batch: int) -> Progress:
-    row = _batch(connection, batch)
+    row = find(connection, batch)
     counts: dict[str, int] = dict(
         connection.execute(_over(batch, tasks.c.state, sa.func.count()).group_by(tasks.c.state)).all()
     )
-    succeeded, running = counts.get(State.SUCCEEDED, 0), counts.get(State.RUNNING, 0)
-    done = sum(count for state, count in counts.items() if state not in UNFINISHED)
-    state: Literal["loading", "running", "paused", "finished"] = "running" if row.active else "paused"
+    done, running = sum(n for state, n in counts.items() if state not in UNFINISHED), counts.get(State.RUNNING, 0)
+    state: BatchState = "running" if row.active else "stopping" if row.ended else "paused"
     if done == row.total:
-        state = "finished"
+        state = row.ends_as if counts.get(row.ends_as) else "finished"
     elif row.loaded < row.total:
         state = "loading"
     return Progress(
@@ -79,16 +107,19 @@ def progress(connection: sa.Connection, batch: int) -> Progress:
         source=row.source,
         state=state,
         total=row.total,
-        succeeded=succeeded,
-        failed=done - succeeded,
+        succeeded=counts.get(State.SUCCEEDED, 0),
+        failed=counts.get(State.FAILED, 0),
+        cancelled=counts.get(State.CANCELLED, 0),
+        expired=counts.get(State.EXPIRED, 0),
         running=running,
         waiting=row.total - done - running,
         cost_usd=to_usd(_cost(connection, batch)),
+        why=(Hindrance(**row.pause),) if row.pause and state == "paused" else (),
     )
 
 
 def receipt(connection: sa.Connection, batch: int) -> Receipt:
-    now = progress(connection, batch)
+    now, row = progress(connection, batch), find(connection, batch)
     succeeded = tasks.c.state == State.SUCCEEDED
     reference_cost, cut_off, scored, mean_score = connection.execute(
         _over(
@@ -107,6 +138,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         .group_by(tasks.c.error_code)
     )
     plans = _tallied(batch, tallies.c.plan, sa.func.count()).group_by(tallies.c.plan)
+    outages = _over(batch, tasks.c.avoided, sa.func.count()).where(succeeded, tasks.c.avoided.is_not(None))
     spend = _paid(batch, calls.c.purpose, total(calls.c.cost))
     return Receipt(
         batch=now.batch,
@@ -114,10 +146,13 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         total=now.total,
         succeeded=now.succeeded,
         failed=now.failed,
+        cancelled=now.cancelled,
+        expired=now.expired,
         cut_off=cut_off,
-        skipped=_batch(connection, batch).skipped,
+        skipped=row.skipped,
         cost_usd=now.cost_usd,
         unconfirmed_cost_usd=to_usd(_cost(connection, batch, calls.c.ending == Ending.UNKNOWN)),
+        budget_usd=None if row.budget is None else to_usd(row.budget),
         reference_cost_usd=to_usd(reference_cost),
         quality=_quality(connection, batch),
         scored=scored,
@@ -125,12 +160,15 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         models=dict(connection.execute(models.order_by(most_first, tasks.c.model)).all()),
         plans=dict(connection.execute(plans.order_by(most_first, tallies.c.plan)).all()),
         spend_usd={purpose: to_usd(cost) for purpose, cost in connection.execute(spend.group_by(calls.c.purpose))},
-        failures=tuple(FailureGroup(*row) for row in connection.execute(failures.order_by(most_first))),
+        failures=tuple(FailureGroup(*group) for group in connection.execute(failures.order_by(most_first))),
+        outages=dict(connection.execute(outages.group_by(tasks.c.avoided)).all()),
+        why=now.why,
     )
 
 
-def _batch(connection: sa.Connection, batch: int) -> Row:
-    row = connection.execute(sa.select(batches, is_active.label("active")).where(batches.c.id == batch)).first()
+def find(connection: sa.Connection, batch: int) -> Row:
+    flags = is_active.label("active"), (batches.c.ends_at <= Now()).label("ended")
+    row = connection.execute(sa.select(batches, *flags).where(batches.c.id == batch)).first()
     if row is None:
         raise NotFoundError(f"There is no {batch_id(batch)}; 'shunter status' lists the batches.")
     return row

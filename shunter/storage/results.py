@@ -30,6 +30,12 @@ def result(connection: sa.Connection, task: int) -> Result:
     return _result(row)
 
 
+def batch_of(connection: sa.Connection, task: int) -> int | None:
+    result(connection, task)
+    batch: int | None = connection.scalar(sa.select(tasks.c.batch_id).where(tasks.c.id == task))
+    return batch
+
+
 def rows(database: Database, batch: int) -> Iterator[RowResult]:
     query = _results.add_columns(*batch_rows.c["custom_id", "fields", "repeat"]).select_from(batch_rows.join(tasks))
     for row in in_input_order(database, batch, query):

@@ -48,6 +48,10 @@ def _sqlite_now(element: Now, compiler: Any, **options: Any) -> str:
     return "((julianday('now') - 2440587.5) * 86400.0)"
 
 
+def now(connection: sa.Connection) -> float:
+    return connection.execute(sa.select(Now())).scalar_one()
+
+
 def one_of(column: sa.ColumnElement[str], *values: str) -> sa.ColumnElement[bool]:
     """A test against our own constants, written out: a partial index is not used for bound values."""
     return column.in_([sa.literal_column(f"'{value}'") for value in values])

@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Column, ForeignKey, Index, Table
 
-from shunter.storage.sql import Id, JsonText, one_of
+from shunter.storage.sql import Id, JsonText, Now, one_of
 from shunter.tasks.states import LIVE, UNFINISHED, State
 from shunter.tasks.tally import Tally
 
@@ -40,6 +40,7 @@ batches = Table(
     Column("quality", sa.Double),
     Column("kind", sa.Text, nullable=False),
     Column("routed", sa.Boolean, nullable=False),
+    Column("models", JsonText, nullable=False),
     # Of the tasks that were made for this batch: all, those with labels, and those that the learner has seen.
     Column("made", sa.Integer, nullable=False),
     Column("labelled", sa.Integer, nullable=False),
@@ -49,6 +50,15 @@ batches = Table(
     # A submitted batch runs wherever there are workers. One that `run` made goes on only while attended.
     Column("submitted", sa.Boolean, nullable=False),
     Column("attended_until", sa.Double, nullable=False),
+    Column("priority", sa.Integer, nullable=False),
+    Column("budget", sa.BigInteger),
+    # Whether its early replies were good enough, or the user said to go on regardless.
+    Column("vetted", sa.Boolean, nullable=False),
+    # Why it stopped itself, as a code and a message.
+    Column("pause", JsonText),
+    # From this time on, its unfinished tasks end in the given state: expired or cancelled.
+    Column("ends_at", sa.Double),
+    Column("ends_as", sa.Text),
     Column("created_at", sa.Double, nullable=False),
     Column("finished_at", sa.Double),
     sqlite_autoincrement=True,
@@ -69,8 +79,18 @@ tasks = Table(
     # When the dispatcher steps in: to send a queued task, take back a running one or wake a scheduled one.
     Column("due_at", sa.Double),
     Column("sends", sa.Integer, nullable=False),
+    # A queue is served by tier, and within one by the time at which the task entered its state.
+    Column("tier", sa.Integer, nullable=False),
+    Column("since", sa.Double, nullable=False),
+    Column("ends_at", sa.Double),
+    Column("ends_as", sa.Text),
+    # How many workers in a row died with the task in hand.
+    Column("crashes", sa.Integer, nullable=False),
     Column("attempts", sa.Integer, nullable=False),
     Column("failed_models", JsonText),
+    Column("options", JsonText),
+    # A model that the task might have used, had it not been down.
+    Column("avoided", sa.Text),
     Column("model", sa.Text),
     Column("reason", JsonText),
     Column("reference", sa.Text),
@@ -92,6 +112,10 @@ tasks = Table(
     sa.CheckConstraint(
         "(state IN ('queued', 'running', 'scheduled')) = (due_at IS NOT NULL)", name="tasks_live_ones_are_due"
     ),
+    sa.CheckConstraint(
+        "(state IN ('pending', 'queued', 'running', 'scheduled')) = (finished_at IS NULL)",
+        name="tasks_ended_ones_say_when",
+    ),
     sa.CheckConstraint("state <> 'succeeded' OR reply IS NOT NULL", name="tasks_success_has_reply"),
     sqlite_autoincrement=True,
 )
@@ -99,11 +123,25 @@ tasks = Table(
 is_pending = one_of(tasks.c.state, State.PENDING)
 is_live = one_of(tasks.c.state, *LIVE)
 is_unfinished = one_of(tasks.c.state, *UNFINISHED)
+is_queued = one_of(tasks.c.state, State.QUEUED)
+is_running = one_of(tasks.c.state, State.RUNNING)
+is_finished = tasks.c.finished_at.is_not(None)
 is_turn = tasks.c.conversation.is_not(None)
+is_active = (
+    (batches.c.loaded == batches.c.total)
+    & batches.c.finished_at.is_(None)
+    & batches.c.pause.is_(None)
+    & (batches.c.ends_at.is_(None) | (batches.c.ends_at > Now()))
+    & (batches.c.submitted | (batches.c.attended_until > Now()))
+)
 
 Index("tasks_by_key", tasks.c.key)
 Index("tasks_pending", tasks.c.batch_id, tasks.c.rank, **_where(is_pending))
 Index("tasks_live", tasks.c.due_at, **_where(is_live))
+Index("tasks_queued", tasks.c.queue, tasks.c.tier, tasks.c.since, tasks.c.id, **_where(is_queued))
+Index("tasks_running", tasks.c.queue, **_where(is_running))
+Index("tasks_finished", tasks.c.batch_id, tasks.c.finished_at, **_where(is_finished))
+Index("tasks_ending", tasks.c.ends_at, **_where(is_unfinished & tasks.c.ends_at.is_not(None)))
 Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live & is_turn))
 Index("tasks_pending_turns", tasks.c.conversation, tasks.c.id, **_where(is_pending & is_turn))
 
@@ -126,6 +164,7 @@ batch_rows = Table(
     Column("custom_id", JsonText, nullable=False),
     Column("fields", JsonText, nullable=False),
     Column("repeat", sa.Boolean, nullable=False),
+    Index("batch_rows_by_task", "task_id"),
 )
 
 decisions = Table(
@@ -149,6 +188,7 @@ calls = Table(
     Column("ending", sa.Text, nullable=False),
     Column("reserved", sa.BigInteger, nullable=False),
     Column("cost", sa.BigInteger, nullable=False),
+    Column("purses", JsonText),
     Column("usage", JsonText),
     Column("adjustments", JsonText),
     Column("error", JsonText),
@@ -168,8 +208,10 @@ messages = Table(
     _task(),
     Column("message", JsonText, nullable=False),
     Index("messages_by_conversation", "conversation", "id"),
+    Index("messages_by_task", "task_id"),
 )
 
+# This and `traces` hold what the learner has yet to see.
 outcomes = Table(
     "outcomes",
     metadata,
@@ -182,9 +224,8 @@ outcomes = Table(
     Column("output_tokens", sa.Integer),
     Column("score", sa.Double),
     Column("previous_score", sa.Double),
-    Column("consumed_by", sa.BigInteger),
+    sqlite_autoincrement=True,
 )
-Index("outcomes_unconsumed", outcomes.c.id, **_where(outcomes.c.consumed_by.is_(None)))
 
 traces = Table(
     "traces",
@@ -192,9 +233,8 @@ traces = Table(
     Column("id", Id, primary_key=True),
     _task(),
     Column("trace", JsonText, nullable=False),
-    Column("consumed_by", sa.BigInteger),
+    sqlite_autoincrement=True,
 )
-Index("traces_unconsumed", traces.c.id, **_where(traces.c.consumed_by.is_(None)))
 
 tallies = Table(
     "tallies",
@@ -237,4 +277,45 @@ leases = Table(
     Column("name", sa.Text, primary_key=True),
     Column("holder", sa.Text, nullable=False),
     Column("until", sa.Double, nullable=False),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("process", sa.Text, primary_key=True),
+    Column("queue", sa.Text, primary_key=True),
+    Column("until", sa.Double, nullable=False),
+)
+
+throttles = Table(
+    "throttles",
+    metadata,
+    Column("key", sa.Text, primary_key=True),
+    Column("state", JsonText, nullable=False),
+)
+
+pools = Table(
+    "pools",
+    metadata,
+    Column("model", sa.Text, primary_key=True),
+    Column("throttle", sa.Text, ForeignKey("throttles.key"), nullable=False),
+    Column("breaker", JsonText, nullable=False),
+)
+
+purses = Table(
+    "purses",
+    metadata,
+    Column("key", sa.Text, primary_key=True),
+    Column("ceiling", sa.BigInteger, nullable=False),
+    Column("committed", sa.BigInteger, nullable=False),
+    Column("refused_at", sa.Double),
+)
+
+idempotency = Table(
+    "idempotency",
+    metadata,
+    Column("kind", sa.Text, primary_key=True),
+    Column("key", sa.Text, primary_key=True),
+    Column("content", sa.Text, nullable=False),
+    Column("target", sa.BigInteger),
 )

@@ -19,18 +19,18 @@ def watch(
     on_progress: Callable[[Progress], None],
     meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
-    """It outlasts a database that goes away for a while."""
+    """Until the batch has ended or paused itself. It outlasts a database that goes away for a while."""
     next_report = 0.0
     while True:
         meanwhile()
         with contextlib.suppress(UnavailableError):
             started = time.monotonic()
             with database.read() as connection:
-                finished = reports.is_finished(connection, batch)
-                progress = reports.progress(connection, batch) if finished or started >= next_report else None
+                stopped = reports.has_stopped(connection, batch)
+                progress = reports.progress(connection, batch) if stopped or started >= next_report else None
             if progress:
                 on_progress(progress)
-                if finished or progress.state == "finished":
+                if stopped or progress.done == progress.total:
                     return
                 # Counting a large batch takes a while, and must not take the database from the workers.
                 next_report = started + max(_REPORT_EVERY_S, 20 * (time.monotonic() - started))

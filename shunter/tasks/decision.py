@@ -65,7 +65,11 @@ class Decision:
     work: str
     """The key of the kind of work that will learn from the task."""
     terms: bytes = b""
-    """The hashed words of the prompt. They are stored with the task, and not with the decision."""
+    """The hashed words of the prompt. They and the next two are stored with the task, not with the decision."""
+    options: tuple[str, ...] = ()
+    """Every model that the task's constraints allow."""
+    avoided: tuple[str, ...] = ()
+    """Those that were left out because they are down."""
     strategy: str = "direct"
 
     @property

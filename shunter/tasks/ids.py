@@ -19,3 +19,8 @@ def number_of(kind: Literal["task", "batch"], public_id: str) -> int:
     if not found:
         raise NotFoundError(f"{quoted(public_id)} is not a {kind} id; those look like {kind}_12.")
     return int(found[1])
+
+
+def is_task(name: str) -> bool:
+    """For commands that take a task or a batch. A bare number is a batch."""
+    return str(name).strip().lower().startswith("task")

@@ -1,14 +1,14 @@
 """A model as the operator configured it."""
 
 import ipaddress
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from shunter.tasks.errors import InputError, quoted, suggestion
 from shunter.tasks.money import Prices
-from shunter.tasks.text import Json, fold
+from shunter.tasks.text import Json, digest, fold
 
 ProviderName: TypeAlias = Literal["openai", "anthropic", "gemini", "local"]
 
@@ -38,6 +38,16 @@ class Model:
     tpm: int | None = None
     logprobs: bool = False
     """Whether to ask for log-probabilities, so that a cascade can accept a reply that the model is sure of."""
+
+    @property
+    def limit_key(self) -> str:
+        """Equal for models that the provider counts as one, such as one model at two reasoning efforts."""
+        return digest(self.provider, self.base_url, self.upstream, self.api_key_env)
+
+
+def dearest(models: Iterable[Model]) -> Model:
+    """Of equals, the last."""
+    return max(reversed(list(models)), key=lambda model: model.prices.input + model.prices.output)
 
 
 def find_model(models: Mapping[str, Model], name: str) -> Model:

@@ -13,6 +13,7 @@ from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.limits import MAX_NAME_CHARS
 from shunter.tasks.request import JsonFormat
 from shunter.tasks.schemas import check_schema
+from shunter.tasks.states import MAX_PRIORITY
 from shunter.tasks.text import Json
 
 Reader: TypeAlias = Callable[[Json], Json]
@@ -167,4 +168,7 @@ READERS: dict[str, Reader] = {
     "prompt": _text,
     "labels": _names,
     "quality": _number(0, 1),
+    "budget": _number(0, 10**9),
+    "priority": _whole(-MAX_PRIORITY, MAX_PRIORITY),
+    "idempotency_key": _name,
 }

@@ -1,7 +1,7 @@
 """A request fitted to one model: history that its window holds, and an output that the task can afford."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shunter.tasks.messages import Message
 from shunter.tasks.model import Model
@@ -24,12 +24,18 @@ class Prompt:
     max_tokens: int | None
     timeout_s: float
     input_tokens: int
+    most_input_tokens: int
     adjustments: tuple[str, ...] = ()
     """Each way in which this differs from the request, for the ledger."""
 
     def worst_cost(self, model: Model) -> Nanos:
         output = self.max_tokens or DEFAULT_MAX_TOKENS
-        return model.prices.cost(Usage(with_margin(self.input_tokens), output))
+        return model.prices.cost(Usage(self.most_input_tokens, output))
+
+    def capped(self, max_tokens: int, why: str) -> "Prompt":
+        return replace(
+            self, max_tokens=max_tokens, adjustments=(*self.adjustments, f"set max_tokens to {max_tokens} {why}")
+        )
 
 
 def output_room(request: Request, model: Model) -> int:
@@ -38,10 +44,13 @@ def output_room(request: Request, model: Model) -> int:
     return min(wanted, model.max_output_tokens or wanted)
 
 
-def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos) -> Prompt:
-    """Build the prompt. `spent` is what the task's earlier calls took from its maximum cost."""
+def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos, hidden_input: int = 0) -> Prompt:
+    """Build the prompt. `spent` is what the task's earlier calls took from its maximum cost.
+
+    `hidden_input` is the tokens that the provider is known to add.
+    """
     kept = _history_that_fits(request, history, model)
-    tokens = request.tokens + message_tokens(kept)
+    tokens, most_tokens = request.tokens + message_tokens(kept), request.most_tokens(kept) + hidden_input
     notes = [f"left out the {len(history) - len(kept)} oldest messages"] if len(kept) < len(history) else []
 
     limit = request.max_tokens or model.max_output_tokens
@@ -50,8 +59,8 @@ def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos
         # Servers refuse a limit that overruns the window, and the count of the input is an estimate.
         ceilings.append(max(model.context_window - with_margin(tokens), output_room(request, model)))
     if request.constraints.max_cost is not None:
-        affordable = model.prices.affordable_output(with_margin(tokens), request.constraints.max_cost - spent)
-        ceilings += [affordable, limit or DEFAULT_MAX_TOKENS]
+        affordable = model.prices.affordable_output(most_tokens, request.constraints.max_cost - spent)
+        ceilings += [None if affordable is None else max(1, affordable), limit or DEFAULT_MAX_TOKENS]
     limit = min((tokens for tokens in (limit, *ceilings) if tokens is not None), default=None)
     if request.max_tokens and limit != request.max_tokens:
         notes.append(f"lowered max_tokens from {request.max_tokens} to {limit}")
@@ -63,6 +72,7 @@ def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos
         max_tokens=limit,
         timeout_s=min(model.timeout_s, request.constraints.max_latency_s or model.timeout_s),
         input_tokens=tokens,
+        most_input_tokens=most_tokens,
         adjustments=tuple(notes),
     )
 

@@ -1,14 +1,16 @@
 """What a producer asks for."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shunter.tasks.messages import Message, parse_messages
 from shunter.tasks.model import JSON_OUTPUT, VISION
 from shunter.tasks.money import Nanos
 from shunter.tasks.text import Json
-from shunter.tasks.tokens import message_tokens, text_tokens
+from shunter.tasks.tokens import message_tokens, most_tokens, text_tokens
+
+_AROUND_A_SCHEMA = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +60,11 @@ class Request:
         """Estimated input tokens, without history."""
         schema = text_tokens(self.format.instruction()) if self.format else 0
         return message_tokens(self.preamble + self.messages) + schema
+
+    def most_tokens(self, history: Sequence[Message] = ()) -> int:
+        """The most input tokens that can be billed. Providers add words of their own to a schema."""
+        schema = len(self.format.instruction()) + _AROUND_A_SCHEMA if self.format else 0
+        return most_tokens((*self.preamble, *history, *self.messages)) + schema
 
     @property
     def needs(self) -> frozenset[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from shunter.tasks.decision import Decision
 from shunter.tasks.money import Usage
@@ -78,20 +78,34 @@ class Submission:
 
 
 @dataclass(frozen=True, slots=True)
+class Hindrance:
+    """Why work stands still or goes slowly, and what would help."""
+
+    code: str
+    message: str
+
+
+BatchState: TypeAlias = Literal["loading", "running", "paused", "stopping", "finished", "cancelled", "expired"]
+
+
+@dataclass(frozen=True, slots=True)
 class Progress:
     batch: str
     source: str
-    state: Literal["loading", "running", "paused", "finished"]
+    state: BatchState
     total: int
     succeeded: int
     failed: int
+    cancelled: int
+    expired: int
     running: int
     waiting: int
     cost_usd: float
+    why: tuple[Hindrance, ...] = ()
 
     @property
     def done(self) -> int:
-        return self.succeeded + self.failed
+        return self.total - self.running - self.waiting
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,12 +139,15 @@ class Receipt:
     total: int
     succeeded: int
     failed: int
+    cancelled: int
+    expired: int
     cut_off: int
     """Rows that succeeded with a text that stops at the token limit."""
     skipped: int
     cost_usd: float
     unconfirmed_cost_usd: float
     """The part of `cost_usd` for calls whose end is unknown, at their reserved cost."""
+    budget_usd: float | None
     reference_cost_usd: float
     quality: Quality
     scored: int
@@ -140,6 +157,9 @@ class Receipt:
     spend_usd: Mapping[str, float]
     """`cost_usd` by the purpose of the calls."""
     failures: tuple[FailureGroup, ...]
+    outages: Mapping[str, int]
+    """By model, the rows that had to do without it because it was down."""
+    why: tuple[Hindrance, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,3 +196,20 @@ class Projection:
     levels: tuple[Level, ...]
     resolution: float | None
     """The pilot cannot tell qualities apart that are closer than this."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pruned:
+    batches: int
+    tasks: int
+    unfinished: int
+    """Old batches that were kept because they have not ended."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A line of `doctor`."""
+
+    subject: str
+    ok: bool
+    message: str

@@ -21,6 +21,13 @@ UNFINISHED = (State.PENDING, *LIVE)
 CLASSIFY = "classify"
 LEARN = "learn"
 
+MAX_PRIORITY = 100
+"""A queue's tasks start by tier, lowest first. Lone tasks have tiers under `-MAX_PRIORITY`, ahead of all batches."""
+
+
+def tier(priority: int, *, lone: bool) -> int:
+    return -priority - lone * 10 * MAX_PRIORITY
+
 
 def model_queue(name: str) -> str:
     return f"model.{name}"

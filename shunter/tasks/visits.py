@@ -44,13 +44,18 @@ class Visit:
 Visits: TypeAlias = Mapping[str, Visit]
 
 
-def visit(model: str, verdict: Verdict, cost: int, answer_field: str | None, *, is_top: bool) -> Visit:
+def visit(
+    model: str, verdict: Verdict, cost: int, answer_field: str | None, *, is_top: bool, keep_logprobs: bool = False
+) -> Visit:
     """A text that was cut off is the top's answer, for want of a better; from a cheap model it is none."""
     reply, answer, wordy = verdict.reply, None, False
     if verdict.ending is Ending.ANSWERED or (is_top and not verdict.failure):
         answer, wordy = answers.answer_of(reply.text or "", answer_field)
     seen = Try(model, answer, reply.usage.output, cost, _confidence(reply), wordy=wordy)
-    return Visit(seen, verdict, verdict.failure)
+    failure = verdict.failure and Failure(verdict.failure.code, f"{model}: {verdict.failure.message}")
+    return Visit(
+        seen, Verdict(verdict.ending, reply if keep_logprobs else replace(reply, logprobs=None), failure), failure
+    )
 
 
 def missed(model: str, failure: Failure) -> Visit:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from shunter.logs import describe
 from shunter.providers.base import Attempt, Fault, Provider, Remedy
+from shunter.providers.limits import Allowance
 from shunter.storage.ledger import Settlement
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Ending, Failure, Reply, Verdict, judge
@@ -14,7 +15,7 @@ from shunter.tasks.request import Request
 
 def attempt(
     provider: Provider, model: Model, request: Request, prompt: Prompt, check: Callable[[str], object] | None = None
-) -> tuple[Verdict | Fault, Settlement]:
+) -> tuple[Verdict | Fault, Settlement, Allowance]:
     """It raises nothing: an error that escaped would have the call made, and paid for, again."""
     started = time.monotonic()
     try:
@@ -30,8 +31,7 @@ def attempt(
             verdict = Verdict(
                 Ending.INVALID, end, Failure(Ending.INVALID, f"The reply could not be checked: {describe(error)}")
             )
-        return verdict, Settlement(
-            verdict.ending, model.prices.cost(end.usage), latency_s, notes, end.usage, verdict.failure
-        )
+        cost = model.prices.cost(end.usage)
+        return verdict, Settlement(verdict.ending, cost, latency_s, notes, end.usage, verdict.failure), made.allowance
     ending, cost = (Ending.UNKNOWN, prompt.worst_cost(model)) if end.maybe_billed else (Ending.ERROR, 0)
-    return end, Settlement(ending, cost, latency_s, notes, None, Failure(end.code, end.message))
+    return end, Settlement(ending, cost, latency_s, notes, None, Failure(end.code, end.message)), made.allowance

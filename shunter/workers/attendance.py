@@ -3,16 +3,26 @@
 import contextlib
 from collections.abc import Callable, Collection
 
+import sqlalchemy as sa
+
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.providers.http import check_reachable
-from shunter.storage import batches
+from shunter.storage import batches, pools, purses, reports
 from shunter.storage.database import Database
+from shunter.storage.sql import now
 from shunter.storage.watching import watch
 from shunter.tasks.errors import UnavailableError
-from shunter.tasks.result import Progress
+from shunter.tasks.result import Hindrance, Progress
+from shunter.tasks.states import model_queue
+from shunter.workers.breaker import down
+from shunter.workers.diagnosis import outage
+from shunter.workers.funding import spent_out
 from shunter.workers.supervisor import all_workers
 from shunter.workers.ticker import Ticker
+
+_SHORTEST_VIGIL_S = 60
+_VIGIL_A_ROW_S = 1
 
 
 def see_through(
@@ -28,7 +38,9 @@ def see_through(
     def attend(seconds: float = settings.lease_s) -> float:
         with database.write() as connection:
             batches.attend(connection, batch, seconds)
-        return settings.lease_s / 5
+            if seconds and (cause := _reason_to_stop(connection, config, batch, began)):
+                batches.pause(connection, batch, cause)
+        return min(1, settings.lease_s / 5)
 
     lease = Ticker("the batch's lease", attend)
     with all_workers(settings, config, database, needed) as workers:
@@ -36,6 +48,7 @@ def see_through(
             check_reachable(model)
         with database.write() as connection:
             batches.take_over(connection, batch, settings.lease_s)
+            began = now(connection)
         try:
             lease.start()
             watch(database, batch, on_progress, workers.keep_running)
@@ -43,3 +56,23 @@ def see_through(
             lease.stop()
             with contextlib.suppress(UnavailableError):
                 attend(0)
+
+
+def _reason_to_stop(connection: sa.Connection, config: Config, batch: int, began: float) -> Hindrance | None:
+    """A command must not wait for ever for what only a person can mend."""
+    time, row, queues = now(connection), reports.find(connection, batch), reports.queues(connection, batch)
+    if not queues or not row.active:
+        return None
+    if not any(queue.running for queue in queues) and (purse := purses.day_refusing(connection, time, began)):
+        return spent_out(purse)
+    gone = down(pools.by_model(connection))
+    stuck = {model: breaker for model, breaker in gone.items() if model_queue(model) in {q.queue for q in queues}}
+    if len(stuck) < len(queues):
+        return None
+    # By then, every task that can move has had its time to.
+    vigil_s = max(_SHORTEST_VIGIL_S, row.made * _VIGIL_A_ROW_S) + (config.outage_wait_s or 0)
+    for model, breaker in stuck.items():
+        since = breaker.down_since or 0
+        if (breaker.misconfigured and since >= began) or (row.ends_at is None and time > max(since, began) + vigil_s):
+            return outage(model, breaker)
+    return None

@@ -69,14 +69,12 @@ class Publisher:
         self._lock = threading.Lock()
 
     def send(self, addressed: Iterable[tuple[str, Ticket]]) -> None:
-        """One message for each call, since each takes a thread; routing and learning go in bulk."""
         by_queue: dict[str, list[Ticket]] = {}
         for queue, ticket in addressed:
             by_queue.setdefault(queue, []).append(ticket)
         for queue, tickets in by_queue.items():
-            size = TICKETS_A_MESSAGE if queue in (CLASSIFY, LEARN) else 1
-            for start in range(0, len(tickets), size):
-                self._send(queue, tickets[start : start + size])
+            for start in range(0, len(tickets), TICKETS_A_MESSAGE):
+                self._send(queue, tickets[start : start + TICKETS_A_MESSAGE])
 
     def close(self) -> None:
         with self._lock:

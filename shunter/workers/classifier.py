@@ -6,11 +6,14 @@ from shunter.providers import provider_for
 from shunter.routing.features import CATEGORIES, shortened
 from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Classified
-from shunter.storage import classifications, ledger
+from shunter.storage import classifications, ledger, purses
 from shunter.storage.database import Database
+from shunter.storage.lifecycle import Task
+from shunter.storage.sql import now
 from shunter.tasks.answers import json_value
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import Model
+from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Verdict
 from shunter.tasks.prompt import fit
 from shunter.tasks.request import Constraints, JsonFormat, Request
@@ -57,7 +60,8 @@ class Classifier:
         self._provider = provider_for(model)
         self._provider.prepare()
 
-    def classify(self, task: int, messages: Sequence[Message]) -> Classified:
+    def classify(self, task: Task, messages: Sequence[Message], daily_budget: Nanos | None) -> Classified | None:
+        """None if no budget has room for the call."""
         request = question(messages)
         key = digest(self.model.upstream, request.to_json())
         with self._database.read() as connection:
@@ -65,11 +69,16 @@ class Classifier:
                 return Classified(*known)
 
         prompt = fit(request, (), self.model, 0)
+        worst, budgets = (
+            prompt.worst_cost(self.model),
+            {task.batch: task.budget} if task.batch and task.budget is not None else {},
+        )
         with self._database.write() as connection:
-            call = ledger.open_call(
-                connection, task, self.model, prompt.worst_cost(self.model), "classifier", leased=False
-            )
-        end, settlement = attempt(self._provider, self.model, request, prompt)
+            paying = list(purses.lock(connection, now(connection), budgets, daily_budget).values())
+            if any(purse.left < worst for purse in paying):
+                return None
+            call = ledger.open_call(connection, task.ticket.task, self.model, worst, "classifier", paying, leased=False)
+        end, settlement, _ = attempt(self._provider, self.model, request, prompt)
         classified = Classified(None)
         with self._database.write() as connection:
             ledger.settle(connection, call, settlement)

@@ -30,9 +30,7 @@ class _Threads(TaskPool):  # type: ignore[misc]
 
 
 class Consumer:
-    def __init__(
-        self, broker_url: str | None, queue: str, concurrency: int, handle: Callable[[Sequence[Ticket]], None]
-    ) -> None:
+    def __init__(self, broker_url: str | None, queue: str, handle: Callable[[Sequence[Ticket]], None]) -> None:
         self.queue = queue
         self._handle = handle
         self._stopping = False
@@ -54,7 +52,7 @@ class Consumer:
             hostname=f"{queue.replace('@', '-')}-{os.getpid()}@{socket.gethostname()}",
             queues=[queue],
             pool=_Threads,
-            concurrency=concurrency,
+            concurrency=1,
             without_gossip=True,
             without_heartbeat=True,
             without_mingle=True,
@@ -88,7 +86,7 @@ class Consumer:
             self._worker.consumer.call_soon(_reconnect)
 
     def stop_taking(self) -> None:
-        """A message that still arrives is dropped. Its task stays queued in SQL, and is sent again."""
+        """A message that still arrives is dropped. Its task stays queued in SQL, where others find it."""
         with self._idle:
             self._stopping = True
 

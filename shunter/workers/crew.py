@@ -2,22 +2,24 @@
 
 import contextlib
 import time
+import uuid
 from collections.abc import Callable, Sequence
 
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import log
 from shunter.providers import provider_for
-from shunter.storage import dispatch, learning
+from shunter.storage import dispatch, pools
 from shunter.storage.database import Database
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.model import Model
 from shunter.tasks.states import CLASSIFY, LEARN, Ticket, model_queue
 from shunter.workers.broker import Publisher
-from shunter.workers.caller import Caller
 from shunter.workers.consumer import Consumer
 from shunter.workers.dispatcher import Dispatcher
 from shunter.workers.live_config import LiveConfig
+from shunter.workers.pool import Pool
+from shunter.workers.quarantine import SUSPECT, Quarantine
 from shunter.workers.ticker import Ticker
 
 _SMALLEST_WINDOW = 4
@@ -32,7 +34,10 @@ class Crew:
         self._consumers: list[Consumer] = []
         self._feeders: list[Ticker] = []
         self._keepers: list[Ticker] = []
+        self._pools: list[Pool] = []
         self._last_steps: list[Callable[[], object]] = []
+        self._name, self._quarantine = uuid.uuid4().hex, Quarantine()
+        self._presence = Ticker("the roll call", self._report_present)
 
     def add_router(self) -> None:
         # Imported late, as is the learner: a model's worker has no use for FAISS.
@@ -43,37 +48,46 @@ class Crew:
         dispatcher = Dispatcher(self._database, self._publisher, window, self._settings.lease_s)
         with self._database.write() as connection:
             dispatch.reclassify_strays(connection, self.config.first.models)
-        self._consume(CLASSIFY, 1, Router(self._database, self.config, dispatcher).handle)
-        self._feeders.append(Ticker("the dispatcher", dispatcher.tick))
+            dispatch.suspect_unrouted(connection, SUSPECT)
+            pools.forget_absent(connection)
+        router = Router(self._database, self.config, dispatcher)
+        self._consume(CLASSIFY, router.handle)
+        self._feeders += [
+            Ticker("the dispatcher", dispatcher.tick),
+            Ticker("the repair of leases", dispatcher.repair),
+            Ticker("the router", router.tick),
+        ]
 
     def add_learner(self) -> None:
         from shunter.workers.learner import Learner
 
         learner = Learner(self._database, self.config, self._settings.lease_s)
-        self._consume(LEARN, 1, learner.handle)
+        self._consume(LEARN, learner.handle)
         self._keepers.append(Ticker("the learner", learner.tick))
         self._last_steps.append(learner.finish)
 
     def add_model(self, model: Model) -> None:
         provider = provider_for(model)
         provider.prepare()
-        caller = Caller(self._database, self.config, model, provider, self._publisher, self._settings.lease_s)
-        self._consume(model_queue(model.name), model.concurrency, caller.handle)
-        tickers = [Ticker("the heartbeat", caller.heartbeat), Ticker("the callback", caller.call_back)]
-        self._keepers += tickers
-        with self._database.write() as connection:
-            learning.announce(connection, model_queue(model.name))
+        pool = Pool(
+            self._database, self.config, model, provider, self._publisher, self._quarantine, self._settings.lease_s
+        )
+        self._consume(model_queue(model.name), pool.wake)
+        self._pools.append(pool)
+        self._feeders.append(pool.feeder)
+        self._keepers += pool.keepers
+        self._last_steps.insert(0, pool.finish)
         if self._running:
             self._consumers[-1].start()
-            for ticker in tickers:
+            for ticker in (*pool.keepers, pool.feeder):
                 ticker.start()
+            self._presence.wake()
 
     def start(self) -> None:
         self._running = True
-        self._resend_queues()
         for consumer in self._consumers:
             consumer.start()
-        for ticker in (*self._keepers, *self._feeders):
+        for ticker in (self._presence, *self._keepers, *self._feeders):
             ticker.start()
         log.info("ready", queues=[consumer.queue for consumer in self._consumers])
 
@@ -90,22 +104,25 @@ class Crew:
         for feeder in self._feeders:
             feeder.stop()
         deadline = time.monotonic() + patience_s
-        drained = all(consumer.drain(deadline - time.monotonic()) for consumer in self._consumers)
-        for keeper in self._keepers:
+        parts: list[Consumer | Pool] = [*self._consumers, *self._pools]
+        drained = [part.drain(deadline - time.monotonic()) for part in parts]
+        for keeper in (*self._keepers, self._presence):
             keeper.stop()
         for consumer in self._consumers:
             if not consumer.busy:
                 consumer.close()
         with contextlib.suppress(UnavailableError):
-            for step in (*self._last_steps, self._resend_queues):
+            for step in self._last_steps:
                 step()
+            self._report_present(staying=False)
         self._publisher.close()
-        return drained
+        return all(drained)
 
-    def _consume(self, queue: str, concurrency: int, handle: Callable[[Sequence[Ticket]], None]) -> None:
-        self._consumers.append(Consumer(self._settings.broker_url, queue, concurrency, handle))
+    def _consume(self, queue: str, handle: Callable[[Sequence[Ticket]], None]) -> None:
+        self._consumers.append(Consumer(self._settings.broker_url, queue, handle))
 
-    def _resend_queues(self) -> None:
+    def _report_present(self, *, staying: bool = True) -> float:
+        queues = [consumer.queue for consumer in self._consumers if staying]
         with self._database.write() as connection:
-            for consumer in self._consumers:
-                dispatch.unstamp(connection, consumer.queue)
+            pools.report_present(connection, self._name, queues, self._settings.lease_s)
+        return self._settings.lease_s / 3

@@ -6,26 +6,26 @@ from collections.abc import Sequence
 from sqlalchemy.exc import IntegrityError
 
 from shunter.logs import log
-from shunter.storage import dispatch
+from shunter.storage import dispatch, stopping
 from shunter.storage.database import Database
+from shunter.storage.sql import now
+from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id
 from shunter.tasks.states import Ticket
 from shunter.workers.broker import Publisher
 
 _BUSY_S, _IDLE_S = 0.02, 0.1
 _REPAIR_EVERY_S = 1.0
+_ABSENCE_S = 3.0
 
 
 class Dispatcher:
     def __init__(self, database: Database, publisher: Publisher, window: int, lease_s: float) -> None:
         self._database, self._publisher = database, publisher
-        self._window, self._resend_s = window, lease_s
-        self._next_repair = 0.0
+        self._window, self._lease_s = window, lease_s
+        self._repaired_at = self._trust_leases_at = self._broker_rests_until = 0.0
 
     def tick(self) -> float:
-        if time.monotonic() >= self._next_repair:
-            self._repair()
-            self._next_repair = time.monotonic() + _REPAIR_EVERY_S
         try:
             with self._database.write() as connection:
                 dispatch.wake(connection)
@@ -38,14 +38,30 @@ class Dispatcher:
 
     def send(self, addressed: Sequence[tuple[str, Ticket]]) -> None:
         """Publish tasks whose state is committed, then stamp them. A crash in between only sends twice."""
-        if addressed:
+        if not addressed or time.monotonic() < self._broker_rests_until:
+            return
+        try:
             self._publisher.send(addressed)
-            with self._database.write() as connection:
-                dispatch.stamp(connection, [ticket for _, ticket in addressed], self._resend_s)
-
-    def _repair(self) -> None:
+        except UnavailableError as error:
+            if not self._broker_rests_until:
+                log.warning("the broker is away, so workers find their tasks more slowly", cause=str(error))
+            self._broker_rests_until = time.monotonic() + _ABSENCE_S
+            return
+        self._broker_rests_until = 0
         with self._database.write() as connection:
-            lapsed = dispatch.take_back(connection)
+            dispatch.stamp(connection, [ticket for _, ticket in addressed], self._lease_s)
+
+    def repair(self) -> float:
+        with self._database.write() as connection:
+            time_now, lapsed = now(connection), []
+            # After an outage or a freeze of our own, every lease looks lapsed. Their holders get time to speak.
+            if time_now > self._repaired_at + _REPAIR_EVERY_S + _ABSENCE_S:
+                self._trust_leases_at = time_now + self._lease_s / 5 + _ABSENCE_S
+            if time_now >= self._trust_leases_at:
+                lapsed = list(dispatch.take_back(connection))
             dispatch.park(connection)
+            more = stopping.sweep(connection)
+        self._repaired_at = time_now
         for task in lapsed:
             log.warning("its worker went silent, so the task is queued again", task=task_id(task))
+        return _BUSY_S if more else _REPAIR_EVERY_S

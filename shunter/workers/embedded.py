@@ -10,7 +10,7 @@ import filelock
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import log
-from shunter.storage import batches, dispatch, learning
+from shunter.storage import batches, dispatch, learning, pools
 from shunter.storage.database import Database, make_home
 from shunter.tasks.errors import ConfigError, ShunterError
 from shunter.tasks.ids import task_id
@@ -106,6 +106,7 @@ class EmbeddedWorkers:
             lost = dispatch.take_back(connection, everything=True)
             learning.drop_lease(connection, None)
             batches.abandon_all(connection)
+            pools.forget_absent(connection, everyone=True)
         for task in lost:
             log.info("its call was in flight at a crash, so the task is queued again", task=task_id(task))
 

@@ -11,72 +11,91 @@ from shunter.storage import conversations, learning, lifecycle, scoring
 from shunter.storage.ledger import Settlement
 from shunter.storage.lifecycle import Task
 from shunter.tasks.messages import say
+from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Ending, Failure, Outcome, Verdict
 from shunter.tasks.plan import Plan, Step
 from shunter.tasks.visits import Visit, Visits, missed, tries_of, visit
+from shunter.workers.calls import Call
 from shunter.workers.next_step import Again, Elsewhere, next_step
 
 
 def follow(
     connection: sa.Connection,
     config: Config,
-    task: Task,
-    step: Step,
+    call: Call,
     end: Verdict | Fault,
     settlement: Settlement,
     rng: random.Random,
 ) -> bool:
     """False if the task is no longer ours."""
-    plan, model = task.plan, step.model
+    task, plan, model = call.task, call.task.plan, call.step.model
     assert plan
-    # The answer does not wait for a call that only measures.
-    optional = step.action == "judge" or model in plan.shadows
-    fate = None if isinstance(end, Verdict) and not end.failure else next_step(task, end, rng)
-    if isinstance(fate, Again) and isinstance(end, Fault) and (not optional or end.remedy is Remedy.ADJUST):
-        ours = lifecycle.postpone(connection, task.ticket, fate.wait_s, fate.attempts)
-        if ours and end.remedy is Remedy.RETRY:
-            learning.record(connection, Outcome(task.ticket.task, model, task.category, False))
-        return ours
-    if step.action == "judge":
-        return _go_on(
-            connection, config, task, plan, {**task.visits, model: _judged(task.visits[model], end, settlement)}, False
-        )
-
-    made = _visit(config, task, plan, model, end, settlement)
-    visits = {**task.visits, model: made}
-    hopeless = isinstance(end, Fault) and end.remedy is Remedy.ACCOUNT and not optional
-    if made.failure and (hopeless or (model == plan.top and made.failure.code == Ending.REFUSED)):
-        ours = _fail(connection, task, plan, visits, model)
+    judging, fate = call.step.action == "judge", next_step(call, end, rng)
+    # The answer does not wait for a call that only measures, unless the wait is the whole model's.
+    optional = (judging or model in plan.shadows) and isinstance(end, Fault) and end.remedy is Remedy.RETRY
+    if isinstance(fate, Again) and (call.probe or not optional):
+        ours, made = lifecycle.postpone(connection, task.ticket, fate.wait_s, fate.attempts), None
+    elif judging:
+        return _judged(connection, config, task, model, _finding(end), settlement.cost)
     else:
-        ours = _go_on(connection, config, task, plan, visits, may_move=model != plan.top or isinstance(fate, Elsewhere))
-    if ours and isinstance(end, Verdict):
+        made = _visit(config, task, plan, model, end, settlement)
+        visits = {**task.visits, model: made}
+        if model == plan.top and made.failure and made.failure.code == Ending.REFUSED:
+            ours = _fail(connection, task, plan, visits, model)
+        else:
+            ours = go_on(
+                connection, config, task, plan, visits, may_move=model != plan.top or isinstance(fate, Elsewhere)
+            )
+
+    number = task.ticket.task
+    if ours and made and isinstance(end, Verdict):
         answered, tokens = end.ending is Ending.ANSWERED, end.reply.usage.output
-        learning.record(
-            connection,
-            Outcome(task.ticket.task, model, task.category, answered, settlement.latency_s, tokens, made.seen.score),
-        )
-    elif ours and isinstance(end, Fault) and end.remedy is not Remedy.WAIT:
-        learning.record(connection, Outcome(task.ticket.task, model, task.category, False))
+        outcome = Outcome(number, model, task.category, answered, settlement.latency_s, tokens, made.seen.score)
+        learning.record(connection, outcome)
+    elif (
+        ours
+        and isinstance(end, Fault)
+        and (end.remedy is Remedy.MOVE or (end.remedy is Remedy.RETRY and task.attempts and not call.probe))
+    ):
+        # A first failure may be the start of an outage, which says nothing about the model.
+        learning.record(connection, Outcome(number, model, task.category, False))
     return ours
+
+
+def pass_over(connection: sa.Connection, config: Config, task: Task, step: Step) -> bool:
+    """Go on without the call that the plan asks for, since its model is down."""
+    assert task.plan
+    if step.action == "judge":
+        return _judged(connection, config, task, step.model, -1, 0)
+    visits = {**task.visits, step.model: missed(step.model, Failure("model_down", f"{step.model} was down."))}
+    return go_on(connection, config, task, task.plan, visits, may_move=True)
 
 
 def _visit(config: Config, task: Task, plan: Plan, model: str, end: Verdict | Fault, settlement: Settlement) -> Visit:
     if isinstance(end, Fault):
         return missed(model, Failure(end.code, f"{model}: {end.message}"))
-    made = visit(model, end, settlement.cost, config.answer_field, is_top=model == plan.top)
-    reply = end.reply if task.request.sampling.get("logprobs") else replace(end.reply, logprobs=None)
-    failure = end.failure and Failure(end.failure.code, f"{model}: {end.failure.message}")
-    return Visit(made.seen, Verdict(end.ending, reply, failure), failure).scored(task.expected, config.answer_field)
+    keep_logprobs = bool(task.request.sampling.get("logprobs"))
+    made = visit(
+        model, end, settlement.cost, config.answer_field, is_top=model == plan.top, keep_logprobs=keep_logprobs
+    )
+    return made.scored(task.expected, config.answer_field)
 
 
-def _judged(candidate: Visit, end: Verdict | Fault, settlement: Settlement) -> Visit:
-    finding = float(end.reply.text == "yes") if isinstance(end, Verdict) and not end.failure else -1
-    return replace(candidate, seen=replace(candidate.seen, judged=finding, cost=candidate.seen.cost + settlement.cost))
+def _finding(end: Verdict | Fault) -> float:
+    return float(end.reply.text == "yes") if isinstance(end, Verdict) and not end.failure else -1
 
 
-def _go_on(
-    connection: sa.Connection, config: Config, task: Task, plan: Plan, visits: dict[str, Visit], may_move: bool
+def _judged(connection: sa.Connection, config: Config, task: Task, model: str, finding: float, cost: Nanos) -> bool:
+    assert task.plan
+    candidate = task.visits[model]
+    candidate = replace(candidate, seen=replace(candidate.seen, judged=finding, cost=candidate.seen.cost + cost))
+    return go_on(connection, config, task, task.plan, {**task.visits, model: candidate}, may_move=False)
+
+
+def go_on(
+    connection: sa.Connection, config: Config, task: Task, plan: Plan, visits: dict[str, Visit], *, may_move: bool
 ) -> bool:
+    """To the plan's next model, to another plan, or to the task's end."""
     if plan.judge not in config.models:
         plan = replace(plan, judge=None)
     while (step := plan.next(tries_of(visits))).action == "ask" and step.model not in config.models:

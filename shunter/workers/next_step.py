@@ -4,10 +4,11 @@ import random
 from dataclasses import dataclass
 
 from shunter.providers.base import Fault, Remedy
-from shunter.storage.lifecycle import Task
 from shunter.tasks.outcome import Ending, Verdict
+from shunter.workers.calls import Call
 
 ATTEMPTS_A_MODEL = 4
+ATTEMPTS_WITH_NO_OTHER_MODEL = 6
 MODELS_A_TASK = 3
 
 _LONGEST_WAIT_S = 3600
@@ -29,22 +30,37 @@ class GiveUp:
     """The task fails."""
 
 
-def next_step(task: Task, end: Verdict | Fault, rng: random.Random) -> Again | Elsewhere | GiveUp:
+def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Again | Elsewhere | GiveUp | None:
+    """None if the call gave an answer."""
+    task = call.task
+    named = task.plan is not None and task.request.model == task.plan.top
+    last_model = named or len(task.failed_models) + 1 >= MODELS_A_TASK
     if isinstance(end, Fault):
-        asked = min(end.wait_s or 0, _LONGEST_WAIT_S)
-        if end.remedy is Remedy.ADJUST:
-            return Again(0, task.attempts)
-        if end.remedy is Remedy.WAIT:
-            return Again(asked + rng.uniform(0, 0.5) if asked else rng.uniform(1, 5), task.attempts)
-        # A call that may have been billed counts against a maximum cost, which only the router checks.
-        capped = end.maybe_billed and task.request.constraints.max_cost is not None
-        if end.remedy is Remedy.RETRY and task.attempts + 1 < ATTEMPTS_A_MODEL and not capped:
-            return Again(max(asked, 2**task.attempts * rng.uniform(0.5, 1)), task.attempts + 1)
+        if again := _again(call, end, rng):
+            return again
         if end.remedy is Remedy.ACCOUNT:
-            # Moving on would quietly send a whole batch to a dearer model because of one wrong key.
             return GiveUp()
+    elif call.squeezed and end.ending is Ending.CUT_OFF:
+        return Again(0, task.attempts)  # With a larger budget it would not have been cut off.
+    elif not end.failure:
+        return None
     elif end.ending is Ending.REFUSED:
         return GiveUp()
-    if (task.plan and task.request.model == task.plan.top) or len(task.failed_models) + 1 >= MODELS_A_TASK:
-        return GiveUp()
-    return Elsewhere()
+    return GiveUp() if last_model else Elsewhere()
+
+
+def _again(call: Call, fault: Fault, rng: random.Random) -> Again | None:
+    task, asked = call.task, min(fault.wait_s or 0, _LONGEST_WAIT_S)
+    if fault.remedy is Remedy.WAIT:
+        return Again(asked or rng.uniform(0.5, 2), task.attempts)
+    if fault.remedy is Remedy.MOVE:
+        return None
+    # A call that may have been billed counts against a maximum cost, which only the router can plan for.
+    if fault.maybe_billed and task.request.constraints.max_cost is not None:
+        return None
+    if fault.remedy is Remedy.ADJUST or call.probe:
+        return Again(0, task.attempts)
+    patient = not task.options and not fault.maybe_billed
+    if task.attempts + 1 >= (ATTEMPTS_WITH_NO_OTHER_MODEL if patient else ATTEMPTS_A_MODEL):
+        return None
+    return Again(max(asked, 2**task.attempts * rng.uniform(0.5, 1)), task.attempts + 1)

@@ -1,10 +1,12 @@
 """The worker on `classify`: draws a plan for each task, and sends the task to the plan's first model."""
 
 import random
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from shunter.config.loading import Config
 from shunter.logs import describe, log
 from shunter.routing.constraints import NoModelFitsError
 from shunter.routing.decide import decide, fixed
@@ -12,38 +14,67 @@ from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Policy, Situation
 from shunter.routing.snapshot import Snapshot
 from shunter.routing.work import Work
-from shunter.storage import conversations, learning, lifecycle
+from shunter.storage import conversations, lifecycle, pools
 from shunter.storage.database import Database
 from shunter.tasks.decision import Decision
 from shunter.tasks.ids import task_id
 from shunter.tasks.messages import Message
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import Ticket, model_queue
+from shunter.workers.breaker import down
+from shunter.workers.broker import TICKETS_A_MESSAGE
 from shunter.workers.classifier import Classifier, wants_classifying
 from shunter.workers.dispatcher import Dispatcher
 from shunter.workers.live_config import LiveConfig
+from shunter.workers.quarantine import CRASHED, GUILTY, SUSPECT
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks
+
+_OVERLOOKED_AFTER_S = 1.0
 
 
 class Router:
     def __init__(self, database: Database, config: LiveConfig, dispatcher: Dispatcher) -> None:
         self._database, self._config, self._dispatcher = database, config, dispatcher
         self._latest, self._works = LatestSnapshot(), LatestWorks()
-        self._rng = random.Random()
+        self._rng, self._routing = random.Random(), threading.Lock()
         self._staffed = set(config.first.models)
         self._classifier = Classifier(database, config.first.classifier) if config.first.classifier else None
 
     def handle(self, tickets: Sequence[Ticket]) -> None:
+        with self._routing:
+            with self._database.read() as connection:
+                tasks = lifecycle.unrouted(connection, tickets)
+            self._take(tasks)
+
+    def tick(self) -> float:
+        """Route the tasks whose message has not come."""
+        with self._routing:
+            with self._database.read() as connection:
+                tasks = lifecycle.overlooked(connection, TICKETS_A_MESSAGE, _OVERLOOKED_AFTER_S)
+            self._take(tasks)
+        return 0.001 if tasks else _OVERLOOKED_AFTER_S / 2
+
+    def _take(self, tasks: Sequence[lifecycle.Task]) -> None:
+        if trusted := [task for task in tasks if task.crashes < SUSPECT]:
+            self._route(trusted)
+        for task in (task for task in tasks if task.crashes >= SUSPECT):
+            with self._database.write() as connection:
+                if task.crashes >= GUILTY:
+                    lifecycle.fail(connection, task.ticket, CRASHED)
+                    continue
+                lifecycle.expect_crash(connection, task.ticket)
+            self._route([task])
+
+    def _route(self, tasks: Sequence[lifecycle.Task]) -> None:
         config, policy = self._config.current, self._policy()
         with self._database.read() as connection:
-            snapshot = self._latest.refresh(connection)
-            tasks = lifecycle.unrouted(connection, tickets)
+            snapshot, shared = self._latest.refresh(connection), pools.by_model(connection)
             histories = [conversations.history(connection, task.request.conversation, config.history) for task in tasks]
         verdicts: dict[Ticket, Decision | Failure] = {}
         lists: dict[Ticket, Shortlist] = {}
         for task, history in zip(tasks, histories, strict=True):
             try:
-                listed = _shortlist(policy, task, history, snapshot)
+                listed = _shortlist(policy, task, history, snapshot, _outages(config, shared, task))
             except NoModelFitsError as error:
                 failure = verdicts[task.ticket] = task.last_failure or Failure("no_model_fits", str(error))
                 log.info("failed", task=task_id(task.ticket.task), code=failure.code)
@@ -52,7 +83,7 @@ class Router:
                     lists[task.ticket] = listed
                 else:
                     verdicts[task.ticket] = listed
-        lists |= self._classified(policy, lists, snapshot)
+        lists |= self._classified(policy, lists, snapshot, {task.ticket: task for task in tasks})
         for ticket, decision in zip(lists, self._decide(policy, lists), strict=True):
             verdicts[ticket] = decision
             log.info("routed", task=task_id(ticket.task), plan=decision.plan.name, category=decision.features.category)
@@ -66,13 +97,13 @@ class Router:
         policy = self._config.current.policy
         if new := policy.models.keys() - self._staffed - {policy.reference}:
             with self._database.read() as connection:
-                queues = learning.announced(connection)
+                queues = pools.staffed(connection)
             self._staffed |= {name for name in new if model_queue(name) in queues}
             return replace(policy, models={n: m for n, m in policy.models.items() if n not in new - self._staffed})
         return policy
 
     def _classified(
-        self, policy: Policy, lists: dict[Ticket, Shortlist], snapshot: Snapshot
+        self, policy: Policy, lists: dict[Ticket, Shortlist], snapshot: Snapshot, tasks: Mapping[Ticket, lifecycle.Task]
     ) -> dict[Ticket, Shortlist]:
         classifier = self._classifier
         if classifier is None:
@@ -80,7 +111,9 @@ class Router:
 
         def classify(ticket: Ticket) -> Shortlist:
             situation = lists[ticket].situation
-            classified = classifier.classify(ticket.task, (*situation.history, *situation.request.messages))
+            classified = classifier.classify(
+                tasks[ticket], (*situation.history, *situation.request.messages), self._config.current.daily_budget
+            )
             return shortlist(policy, replace(situation, classified=classified), snapshot)
 
         unsure = [ticket for ticket, task in lists.items() if wants_classifying(task, classifier.model)]
@@ -98,8 +131,17 @@ class Router:
             return [_blind(policy, ticket, task, error) for ticket, task in lists.items()]
 
 
+def _outages(config: Config, shared: Mapping[str, pools.Shared], task: lifecycle.Task) -> dict[str, bool]:
+    """A model whose probe is due counts as up, or with no task on its queue it would never be tried again."""
+    return {
+        model: breaker.waited_out(shared[model].now, task.batch_size, task.deadline, config.outage_wait_s)
+        for model, breaker in down(shared).items()
+        if shared[model].now < breaker.probe_at
+    }
+
+
 def _shortlist(
-    policy: Policy, task: lifecycle.Task, history: tuple[Message, ...], snapshot: Snapshot
+    policy: Policy, task: lifecycle.Task, history: tuple[Message, ...], snapshot: Snapshot, outages: Mapping[str, bool]
 ) -> Shortlist | Decision:
     situation = Situation(
         request=task.request,
@@ -110,6 +152,7 @@ def _shortlist(
         spent=task.spent,
         will_be_scored=task.expected is not None,
         quality=task.quality,
+        outages=outages,
     )
     try:
         return shortlist(policy, situation, snapshot)

@@ -9,28 +9,37 @@ _AFTER_ERROR_S = 1.0
 
 
 class Ticker:
-    """Calls `tick`, waits the seconds that it returns, and calls it again, whatever it raised."""
+    """Calls `tick`, waits the seconds that it returns or until woken, and calls it again, whatever it raised."""
 
     def __init__(self, name: str, tick: Callable[[], float]) -> None:
         self._name, self._tick = name, tick
-        self._stopping = threading.Event()
+        self._stopping, self._woken = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
+    def wake(self) -> None:
+        self._woken.set()
+
     def stop(self) -> None:
         self._stopping.set()
+        self._woken.set()
         if self._thread.is_alive():
             self._thread.join(5)
 
     def _run(self) -> None:
-        pause, trouble = 0.0, None
-        while not self._stopping.wait(pause):
+        trouble = None
+        while not self._stopping.is_set():
+            self._woken.clear()
             try:
                 pause, trouble = self._tick(), None
             except Exception as error:
                 cause = describe(error)
                 if cause != trouble:
                     log.warning(f"{self._name} is stuck, and keeps trying", cause=cause)
-                pause, trouble = _AFTER_ERROR_S, cause
+                trouble = cause
+                self._stopping.wait(_AFTER_ERROR_S)
+            else:
+                if not self._stopping.is_set():
+                    self._woken.wait(pause)

@@ -26,9 +26,11 @@ def test_a_task_moves_from_queue_to_queue_as_each_role_is_started(distributed, r
     assert distributed.shunter("status", batch, "--json").json["waiting"] == 3
 
     router = distributed.start("worker", "router", "--health-file", "healthy")
-    until(lambda: redis.client.llen("model.small") >= 3 and (distributed.folder / "healthy").exists())
+    until(lambda: redis.client.llen("model.small") and (distributed.folder / "healthy").exists())
     messages = [json.loads(message) for message in redis.client.lrange("model.small", 0, -1)]
-    assert {tuple(json.loads(base64.b64decode(m["body"]))[0][0][0]) for m in messages} == {(1, 2), (2, 2), (3, 2)}
+    assert json.loads(base64.b64decode(messages[-1]["body"]))[0][0] == [[1, 2], [2, 2], [3, 2]]
+    assert "The queue model.small has 3 tasks and no worker" in distributed.shunter("status").out
+    assert "Start 'shunter worker learner'" in distributed.shunter("doctor", status=1).out
     assert "thing" not in str(messages)
 
     model = distributed.start("worker", "model", "small")

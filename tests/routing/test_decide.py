@@ -113,7 +113,7 @@ def test_a_named_model_is_obeyed_but_still_constrained():
 def test_a_decision_has_three_alternatives_at_most_and_survives_storage():
     made = decision(request(), policy=replace(LEARNED, models=MODELS | {f"m{n}": model(f"m{n}", n) for n in (4, 3, 2)}))
     assert len(made.alternatives) == 3
-    assert Decision.from_json(made.to_json()) == replace(made, terms=b"")
+    assert Decision.from_json(made.to_json()) == replace(made, terms=b"", options=())
 
 
 def test_each_kind_of_work_has_its_own_evidence():

@@ -11,6 +11,7 @@ from shunter.storage import batches, dispatch, lifecycle
 from shunter.storage.tables import tasks
 from shunter.tasks.files.intake import check_file
 from shunter.tasks.money import Usage
+from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import Ending, Reply, Verdict
 from shunter.tasks.visits import visit
 from tests.support.values import MODELS, request
@@ -36,9 +37,9 @@ class Store:
     def add(self, **fields):
         return self.do(lifecycle.create, [lifecycle.NewTask(request(**fields).to_json())])[0]
 
-    def batch(self, rows):
+    def batch(self, rows, **orders):
         with check_file(rows, MODELS, {}) as file:
-            return batches.store(self.database, file, None, None)
+            return batches.store(self.database, file, Orders(**orders), None, None)
 
     def admitted(self, window=10):
         self.do(dispatch.admit, window)
@@ -50,7 +51,7 @@ class Store:
         return [ticket for _, ticket in self.do(lifecycle.route, dict.fromkeys(self.admitted(window), DECISION))]
 
     def running(self, window=10, lease_s=1000):
-        return [self.do(lifecycle.claim, ticket, "model.small", lease_s).ticket for ticket in self.routed(window)]
+        return [self.do(lifecycle.claim, ticket, lease_s) for ticket in self.routed(window)]
 
     def succeed(self, ticket):
         return self.do(lifecycle.succeed, ticket, "small", ANSWER, 0)

@@ -27,7 +27,7 @@ def race(database_url, home, step, *arguments):
 def test_of_many_workers_with_one_message_one_gets_the_task(store, database_url, tmp_path):
     store.add()
     (ticket,) = store.routed()
-    assert sum(map(bool, race(database_url, tmp_path, lifecycle.claim, ticket, "model.small", 60))) == 1
+    assert sum(map(bool, race(database_url, tmp_path, lifecycle.claim, ticket, 60))) == 1
 
 
 def test_of_many_routers_with_one_message_one_decides(store, database_url, tmp_path):
@@ -40,8 +40,8 @@ def test_of_many_routers_with_one_message_one_decides(store, database_url, tmp_p
 def test_a_stale_message_or_one_for_another_queue_claims_nothing(store):
     store.add()
     (ticket,) = store.routed()
-    assert store.do(lifecycle.claim, ticket._replace(epoch=ticket.epoch - 1), "model.small", 60) is None
-    assert store.do(lifecycle.claim, ticket, "model.large", 60) is None
+    assert store.do(lifecycle.claim, ticket._replace(epoch=ticket.epoch - 1), 60) is None
+    assert store.do(lifecycle.next_up, "model.large", 1) == []
     assert store.do(lifecycle.unrouted, [ticket]) == []
     assert store.states() == ["queued"]
 
@@ -87,13 +87,12 @@ def test_a_task_is_sent_until_stamped_and_again_when_stale_with_backoff(store):
 
     store.add()
     store.do(dispatch.admit, 10)
-    ((queue, ticket),) = store.do(dispatch.unsent)
+    ((_, ticket),) = store.do(dispatch.unsent)
     store.do(dispatch.stamp, [ticket], -1)
     assert store.do(dispatch.unsent) == [("classify", ticket)]
     waits = [store.do(dispatch.stamp, [ticket], 1000) or due_at() // 1000 for _ in range(5)]
     assert (waits, store.do(dispatch.unsent)) == ([2, 4, 8, 16, 16], [])
-    store.do(dispatch.unstamp, queue)
-    assert store.do(dispatch.unsent) == [("classify", ticket)]
+    assert [task.ticket for task in store.do(lifecycle.overlooked, 10, -1)] == [ticket]
 
 
 def test_turns_of_a_conversation_go_one_at_a_time_in_order(store):

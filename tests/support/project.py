@@ -7,10 +7,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import yaml
 
-from tests.support.stand_in import KEY
+from tests.support import servers
+from tests.support.stand_in import KEY, StandIn
 
 PRICES = {"small": (1, 2), "large": (10, 30)}
 """With the stand-in's usual 100 and 10 tokens, a call costs $0.00012 or $0.0013."""
@@ -108,6 +110,21 @@ class Project:
     def close(self):
         for command in self._commands:
             command.close()
+
+
+@contextlib.contextmanager
+def scratch_project(*, distributed):
+    """For benchmarks: a project with its stand-in and, if it is distributed, its PostgreSQL and Redis."""
+    with contextlib.ExitStack() as stack:
+        stand_in = stack.enter_context(contextlib.closing(StandIn()))
+        project = Project(Path(stack.enter_context(tempfile.TemporaryDirectory())), stand_in)
+        postgresql = redis = None
+        if distributed:
+            stack.callback((postgresql := servers.PostgreSQL(durable=True)).remove)
+            stack.callback((redis := servers.Redis()).stop)
+            project.environment |= {"SHUNTER_DATABASE_URL": postgresql.new_database(), "SHUNTER_BROKER_URL": redis.url}
+        stack.callback(project.close)
+        yield project, postgresql, redis
 
 
 def rows(count, **fields):

@@ -14,6 +14,8 @@ from pathlib import Path
 import psycopg
 import redis
 
+CAN_FILL_DISK = shutil.which("prlimit") is not None
+
 
 def free_port():
     with socket.socket() as probe:
@@ -35,6 +37,21 @@ def program(name):
     found = shutil.which(name) or (debian and debian[-1])
     assert found, f"the tests need {name}; scripts/test installs it"
     return str(found)
+
+
+@contextlib.contextmanager
+def disk_full(pids, user=None):
+    """Every write of these processes to a file fails, as on a full disk."""
+
+    def limit(size):
+        for pid in pids:
+            subprocess.run(["prlimit", f"--pid={pid}", f"--fsize={size}:"], user=user, capture_output=True)
+
+    limit(0)
+    try:
+        yield
+    finally:
+        limit("unlimited")
 
 
 class Redis:
@@ -90,6 +107,15 @@ class PostgreSQL:
     def stop(self):
         self._process.send_signal(signal.SIGINT)
         self._process.wait()
+
+    @contextlib.contextmanager
+    def disk_full(self):
+        """The server cannot write its log, and stops. It is started again when there is room."""
+        listed = subprocess.run(["pgrep", "-P", str(self._process.pid)], capture_output=True, text=True).stdout
+        with disk_full([self._process.pid, *listed.split()], self._as["user"]):
+            yield
+        self._process.wait(60)
+        self.start()
 
     def remove(self):
         self.stop()

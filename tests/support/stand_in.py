@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -26,6 +27,7 @@ class Seen:
     headers: dict
     path: str
     billed: tuple[int, int] | None = None
+    at: float = field(default_factory=time.monotonic)
 
     @property
     def prompt(self):
@@ -41,6 +43,7 @@ class Say:
     logprob: float | None = None
     usage: dict | None = None
     """The provider's own usage object, in place of one made from `tokens`."""
+    headers: dict = field(default_factory=dict)
 
 
 @dataclass
@@ -104,7 +107,9 @@ class StandIn:
         answer = self.respond(seen)
         if isinstance(answer, Say):
             seen.billed = answer.tokens
-            return Raw(200, dialect.reply(seen.model, answer), {"x-request-id": f"req_{len(self.seen)}"})
+            return Raw(
+                200, dialect.reply(seen.model, answer), {"x-request-id": f"req_{len(self.seen)}", **answer.headers}
+            )
         return answer
 
 

@@ -9,7 +9,7 @@ from tests.support.servers import until
 def test_a_worker_that_has_gone_deaf_connects_again(redis, monkeypatch):
     monkeypatch.setattr(consuming, "_DEAF_AFTER_S", 0.5)
     got, deaf, publisher = [], threading.Event(), Publisher(redis.url)
-    consumer = consuming.Consumer(redis.url, "classify", 1, got.extend)
+    consumer = consuming.Consumer(redis.url, "classify", got.extend)
     consumer.start()
     publisher.send([("classify", Ticket(1, 1))])
     until(lambda: got)

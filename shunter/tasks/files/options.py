@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TypedDict, cast
+from typing import cast
 
 from shunter.tasks import answers, parameters
 from shunter.tasks.errors import InputError, suggestion
@@ -14,14 +14,16 @@ from shunter.tasks.job import Job
 from shunter.tasks.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nesting
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import AUTO, Model, find_route
+from shunter.tasks.orders import OrderOptions
 from shunter.tasks.request import JsonFormat, Request
 from shunter.tasks.text import Json, as_text, fold
 
 _CHECKS = ("schema", "labels", "regex", "check")
+_ORDERS = ("priority", "deadline", "idempotency_key")
 _ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
 
 
-class BatchOptions(TypedDict, total=False):
+class BatchOptions(OrderOptions, total=False):
     """The options of `run` and `submit`. None is the same as absent."""
 
     model: str | None
@@ -38,10 +40,11 @@ class BatchOptions(TypedDict, total=False):
     skip_invalid: bool
     encoding: str | None
     scope: str | None
+    idempotency_key: str | None
 
 
 def make_job(models: Mapping[str, Model], options: BatchOptions) -> Job:
-    _refuse_unknown(options, BatchOptions.__annotations__)
+    refuse_unknown(options, BatchOptions.__annotations__)
     model, schema, labels = options.get("model"), options.get("schema"), options.get("labels")
     examples, max_tokens = options.get("examples"), options.get("max_tokens")
     if schema is not None and labels is not None:
@@ -67,8 +70,8 @@ def make_job(models: Mapping[str, Model], options: BatchOptions) -> Job:
 
 def single_task(models: Mapping[str, Model], prompt: str | None, fields: Mapping[str, Json]) -> tuple[Request, Json]:
     """The request of a task outside any batch, and its expected answer."""
-    _refuse_unknown(fields, ("messages", "expected", *_CHECKS, *parameters.REQUEST))
-    own = dict(fields, prompt=prompt)
+    refuse_unknown(fields, ("messages", "expected", *_CHECKS, *_ORDERS, *parameters.REQUEST))
+    own = {name: value for name, value in fields.items() if name not in _ORDERS} | {"prompt": prompt}
     job = make_job(models, cast("BatchOptions", {name: own.pop(name, None) for name in _CHECKS}))
     check_nesting(own)
     if len(json_line(own)) > MAX_ROW_CHARS:
@@ -77,7 +80,7 @@ def single_task(models: Mapping[str, Model], prompt: str | None, fields: Mapping
     return job.request(own), expected
 
 
-def _refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             raise InputError(f"There is no option {name!r} {suggestion(name, known)}.")

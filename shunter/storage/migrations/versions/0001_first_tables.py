@@ -29,12 +29,19 @@ def upgrade() -> None:
         sa.Column("quality", sa.Double()),
         sa.Column("kind", sa.Text(), nullable=False),
         sa.Column("routed", sa.Boolean(), nullable=False),
+        sa.Column("models", sa.Text(), nullable=False),
         sa.Column("made", sa.Integer(), nullable=False),
         sa.Column("labelled", sa.Integer(), nullable=False),
         sa.Column("learned", sa.Integer(), nullable=False),
         sa.Column("sample", sa.Integer()),
         sa.Column("submitted", sa.Boolean(), nullable=False),
         sa.Column("attended_until", sa.Double(), nullable=False),
+        sa.Column("priority", sa.Integer(), nullable=False),
+        sa.Column("budget", sa.BigInteger()),
+        sa.Column("vetted", sa.Boolean(), nullable=False),
+        sa.Column("pause", sa.Text()),
+        sa.Column("ends_at", sa.Double()),
+        sa.Column("ends_as", sa.Text()),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("finished_at", sa.Double()),
         sa.PrimaryKeyConstraint("id", name="batches_pk"),
@@ -48,11 +55,27 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("key", name="classifications_pk"),
     )
     op.create_table(
+        "idempotency",
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("content", sa.Text(), nullable=False),
+        sa.Column("target", sa.BigInteger()),
+        sa.PrimaryKeyConstraint("kind", "key", name="idempotency_pk"),
+    )
+    op.create_table(
         "leases",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("holder", sa.Text(), nullable=False),
         sa.Column("until", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("name", name="leases_pk"),
+    )
+    op.create_table(
+        "purses",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("ceiling", sa.BigInteger(), nullable=False),
+        sa.Column("committed", sa.BigInteger(), nullable=False),
+        sa.Column("refused_at", sa.Double()),
+        sa.PrimaryKeyConstraint("key", name="purses_pk"),
     )
     op.create_table(
         "snapshots",
@@ -62,12 +85,33 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("version", name="snapshots_pk"),
     )
     op.create_table(
+        "throttles",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("key", name="throttles_pk"),
+    )
+    op.create_table(
+        "workers",
+        sa.Column("process", sa.Text(), nullable=False),
+        sa.Column("queue", sa.Text(), nullable=False),
+        sa.Column("until", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("process", "queue", name="workers_pk"),
+    )
+    op.create_table(
         "works",
         sa.Column("key", sa.Text(), nullable=False),
         sa.Column("version", sa.BigInteger(), nullable=False),
         sa.Column("entries", sa.Integer(), nullable=False),
         sa.Column("data", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("key", name="works_pk"),
+    )
+    op.create_table(
+        "pools",
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("throttle", sa.Text(), nullable=False),
+        sa.Column("breaker", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["throttle"], ["throttles.key"], name="pools_throttle_fk"),
+        sa.PrimaryKeyConstraint("model", name="pools_pk"),
     )
     op.create_table(
         "tasks",
@@ -81,8 +125,15 @@ def upgrade() -> None:
         sa.Column("queue", sa.Text(), nullable=False),
         sa.Column("due_at", sa.Double()),
         sa.Column("sends", sa.Integer(), nullable=False),
+        sa.Column("tier", sa.Integer(), nullable=False),
+        sa.Column("since", sa.Double(), nullable=False),
+        sa.Column("ends_at", sa.Double()),
+        sa.Column("ends_as", sa.Text()),
+        sa.Column("crashes", sa.Integer(), nullable=False),
         sa.Column("attempts", sa.Integer(), nullable=False),
         sa.Column("failed_models", sa.Text()),
+        sa.Column("options", sa.Text()),
+        sa.Column("avoided", sa.Text()),
         sa.Column("model", sa.Text()),
         sa.Column("reason", sa.Text()),
         sa.Column("reference", sa.Text()),
@@ -101,6 +152,10 @@ def upgrade() -> None:
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("finished_at", sa.Double()),
         sa.CheckConstraint(
+            "(state IN ('pending', 'queued', 'running', 'scheduled')) = (finished_at IS NULL)",
+            name="tasks_ended_ones_say_when",
+        ),
+        sa.CheckConstraint(
             "(state IN ('queued', 'running', 'scheduled')) = (due_at IS NOT NULL)", name="tasks_live_ones_are_due"
         ),
         sa.CheckConstraint("state <> 'succeeded' OR reply IS NOT NULL", name="tasks_success_has_reply"),
@@ -113,6 +168,13 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index("tasks_by_key", "tasks", ["key"])
+    op.create_index(
+        "tasks_ending",
+        "tasks",
+        ["ends_at"],
+        **_where("state IN ('pending', 'queued', 'running', 'scheduled') AND ends_at IS NOT NULL"),
+    )
+    op.create_index("tasks_finished", "tasks", ["batch_id", "finished_at"], **_where("finished_at IS NOT NULL"))
     op.create_index("tasks_live", "tasks", ["due_at"], **_where("state IN ('queued', 'running', 'scheduled')"))
     op.create_index(
         "tasks_one_live_turn",
@@ -128,6 +190,8 @@ def upgrade() -> None:
         ["conversation", "id"],
         **_where("state IN ('pending') AND conversation IS NOT NULL"),
     )
+    op.create_index("tasks_queued", "tasks", ["queue", "tier", "since", "id"], **_where("state IN ('queued')"))
+    op.create_index("tasks_running", "tasks", ["queue"], **_where("state IN ('running')"))
     op.create_table(
         "batch_rows",
         sa.Column("batch_id", ID, nullable=False),
@@ -140,6 +204,7 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="batch_rows_task_id_fk"),
         sa.PrimaryKeyConstraint("batch_id", "position", name="batch_rows_pk"),
     )
+    op.create_index("batch_rows_by_task", "batch_rows", ["task_id"])
     op.create_table(
         "calls",
         sa.Column("id", ID, nullable=False),
@@ -150,6 +215,7 @@ def upgrade() -> None:
         sa.Column("ending", sa.Text(), nullable=False),
         sa.Column("reserved", sa.BigInteger(), nullable=False),
         sa.Column("cost", sa.BigInteger(), nullable=False),
+        sa.Column("purses", sa.Text()),
         sa.Column("usage", sa.Text()),
         sa.Column("adjustments", sa.Text()),
         sa.Column("error", sa.Text()),
@@ -182,6 +248,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="messages_pk"),
     )
     op.create_index("messages_by_conversation", "messages", ["conversation", "id"])
+    op.create_index("messages_by_task", "messages", ["task_id"])
     op.create_table(
         "outcomes",
         sa.Column("id", ID, nullable=False),
@@ -193,11 +260,10 @@ def upgrade() -> None:
         sa.Column("output_tokens", sa.Integer()),
         sa.Column("score", sa.Double()),
         sa.Column("previous_score", sa.Double()),
-        sa.Column("consumed_by", sa.BigInteger()),
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="outcomes_task_id_fk"),
         sa.PrimaryKeyConstraint("id", name="outcomes_pk"),
+        sqlite_autoincrement=True,
     )
-    op.create_index("outcomes_unconsumed", "outcomes", ["id"], **_where("consumed_by IS NULL"))
     op.create_table(
         "requests",
         sa.Column("task_id", ID, autoincrement=False, nullable=False),
@@ -230,8 +296,7 @@ def upgrade() -> None:
         sa.Column("id", ID, nullable=False),
         sa.Column("task_id", ID, nullable=False),
         sa.Column("trace", sa.Text(), nullable=False),
-        sa.Column("consumed_by", sa.BigInteger()),
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="traces_task_id_fk"),
         sa.PrimaryKeyConstraint("id", name="traces_pk"),
+        sqlite_autoincrement=True,
     )
-    op.create_index("traces_unconsumed", "traces", ["id"], **_where("consumed_by IS NULL"))

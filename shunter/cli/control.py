@@ -1,0 +1,114 @@
+"""The commands that step in: cancel, retry, prune and doctor."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, cast
+
+import click
+
+from shunter.cli.batches import OUT_HELP, attend, conclude, order_options
+from shunter.cli.progress import ProgressLine
+from shunter.cli.terminal import OK, SOME_FAILED, deployment, json_option, show, show_json, table, tell
+from shunter.tasks.ids import is_task
+from shunter.tasks.text import counted
+
+if TYPE_CHECKING:
+    from shunter.tasks.orders import OrderOptions
+
+
+@click.command()
+@click.argument("name", metavar="BATCH|TASK")
+@json_option
+def cancel(name: str, as_json: bool) -> int:
+    """End a batch's unfinished rows, or one task.
+
+    Calls in flight are left to finish, and their answers are kept. 'retry' runs the rest after all.
+    """
+    here = deployment()
+    here.cancel(name)
+    if is_task(name):
+        result = here.story(name).result
+        data: dict[str, Any] = {"task": result.task, "state": result.state}
+        words = f"{result.task}: {result.state if result.finished else 'it ends with the call that is in flight'}"
+    else:
+        now = here.progress(name)
+        data, words = dataclasses.asdict(now), f"{now.batch}: {now.cancelled:,} cancelled, {now.succeeded:,} succeeded"
+        words += f", {counted(now.running, 'call')} still in flight" if now.running else ""
+    show_json(data) if as_json else show(f"{words}.")
+    return OK
+
+
+@click.command()
+@click.argument("name", metavar="BATCH|TASK")
+@click.option("-o", "--out", metavar="FILE", help=OUT_HELP)
+@click.option("--max-tokens", type=int, metavar="N", help="A new limit for the replies that are asked for now.")
+@order_options
+@json_option
+def retry(name: str, out: str | None, max_tokens: int | None, as_json: bool, **options: Any) -> int:
+    """Run again only what failed, was cut off, expired or was cancelled.
+
+    It also resumes a paused batch. Like 'run', it starts its own workers. A task, or a batch from 'submit'
+    with no -o, is only enqueued.
+    """
+    here = deployment()
+    if is_task(name):
+        if out or any(value not in (None, False) for value in options.values()):
+            raise click.UsageError("A task takes only --max-tokens.")
+        again, result = here.retry_task(name, max_tokens), here.story(name).result
+        if as_json:
+            show_json({"task": result.task, "state": result.state})
+        tell(f"{result.task} is enqueued again." if again else f"{result.task} needs no retry: it is {result.state}.")
+        return OK
+    if out is not None:
+        here.check_destination(name, out)
+    submission, submitted = here.reopen(name, cast("OrderOptions", options), max_tokens)
+    tell(f"{submission.batch}: {submission.rows - submission.reused:,} of {counted(submission.rows, 'row')} to run.")
+    if submitted and out is None:
+        if as_json:
+            show_json(dataclasses.asdict(submission))
+        return OK
+    with attend(here, [submission], as_json and out != "-"):
+        receipt = here.finish(submission, out, ProgressLine())
+    return conclude(receipt, as_json, stdout_is_taken=out == "-")
+
+
+@click.command()
+@click.option("--older-than", required=True, metavar="SPAN", help="How long ago they ended, as in 30d or 12h.")
+@click.option("--dry-run", is_flag=True, help="Count them, and remove nothing.")
+@json_option
+def prune(older_than: str, dry_run: bool, as_json: bool) -> int:
+    """Remove old batches and tasks for good.
+
+    Their prompts, replies, calls and turns go, as do their entries in the index. Unfinished work stays.
+    """
+    from shunter.tasks.orders import seconds_in
+
+    if (age_s := seconds_in(older_than)) is None:
+        raise click.UsageError("--older-than must be a span such as 30d, 12h or 0s.")
+    pruned = deployment().prune(age_s, dry_run=dry_run)
+    if as_json:
+        show_json(dataclasses.asdict(pruned))
+        return OK
+    what = f"{pruned.batches:,} {'batch' if pruned.batches == 1 else 'batches'} and {counted(pruned.tasks, 'task')}"
+    show(f"{'Would remove' if dry_run else 'Removed'} {what}.")
+    if pruned.unfinished:
+        show(f"Kept, because unfinished: {pruned.unfinished:,} more. 'shunter cancel' ends a batch.")
+    return OK
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> int:
+    """Check the config, servers and workers, and say why nothing moves.
+
+    It calls no model. The exit status is 1 if something needs attention.
+    """
+    findings = deployment().examine()
+    well = all(finding.ok for finding in findings)
+    if as_json:
+        show_json({"ok": well, "findings": [dataclasses.asdict(finding) for finding in findings]})
+    else:
+        show(table(("ok" if each.ok else "PROBLEM", each.subject, each.message) for each in findings))
+    return OK if well else SOME_FAILED
+
+
+COMMANDS = (cancel, retry, prune, doctor)

@@ -1,0 +1,92 @@
+"""Removing old batches and tasks, with all that is stored of them. It goes by short transactions."""
+
+import contextlib
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from shunter.storage import tables
+from shunter.storage.database import Database
+from shunter.storage.sql import now
+from shunter.storage.tables import batch_rows, batches, classifications, idempotency, is_finished, purses, tasks
+from shunter.tasks.result import Pruned
+
+_CHUNK = 500
+# A pilot is marked as finished while most of its rows are still to run.
+_has_ended = batches.c.finished_at.is_not(None) & batches.c.sample.is_(None)
+_OF_A_TASK = [table for table in tables.metadata.sorted_tables if "task_id" in table.c and table is not batch_rows]
+
+
+def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
+    """Whatever ended that long ago. A task stays for as long as a newer batch has a row for it."""
+    with database.read() as connection:
+        cutoff = now(connection) - age_s
+        old = sa.select(batches.c.id).where(_ended_by(cutoff))
+        kept = sa.exists().where(batch_rows.c.task_id == tasks.c.id, batch_rows.c.batch_id.not_in(old))
+        lone = tasks.c.batch_id.is_(None) & is_finished & (tasks.c.finished_at <= cutoff)
+        doomed = sa.select(tasks.c.id).where(lone | (tasks.c.batch_id.in_(old) & ~kept))
+        unfinished = sa.select(batches.c.id).where(~_has_ended, batches.c.created_at <= cutoff)
+        found = Pruned(*(_count(connection, query) for query in (old, doomed, unfinished)))
+        numbers = connection.scalars(old).all()
+    if dry_run:
+        return found
+
+    for batch in numbers:
+        while _remove_last_rows(database, batch, cutoff):
+            pass
+    after = 0
+    while True:
+        # The error means that a new batch has just taken up one of these tasks. The page is then chosen again.
+        with contextlib.suppress(sa.exc.IntegrityError), database.write() as connection:
+            page = doomed.where(tasks.c.id > after).order_by(tasks.c.id).limit(_CHUNK).with_for_update(of=tasks)
+            if not (ids := connection.scalars(page).all()):
+                break
+            _remove_tasks(connection, ids)
+            after = ids[-1]
+    with database.write() as connection:
+        for batch in connection.scalars(old.where(batches.c.loaded == 0).with_for_update()).all():
+            _remove_batch(connection, batch)
+        # The classifying model's reasons can quote a prompt, and they are only a cache.
+        if found.tasks:
+            connection.execute(classifications.delete())
+    return found
+
+
+def existing(connection: sa.Connection, ids: Sequence[int]) -> set[int]:
+    pages = (ids[start : start + 5000] for start in range(0, len(ids), 5000))
+    return {task for page in pages for task in connection.scalars(sa.select(tasks.c.id).where(tasks.c.id.in_(page)))}
+
+
+def _ended_by(cutoff: float) -> sa.ColumnElement[bool]:
+    return _has_ended & (batches.c.finished_at <= cutoff)
+
+
+def _count(connection: sa.Connection, query: sa.Select[int]) -> int:
+    return connection.execute(sa.select(sa.func.count()).select_from(query.subquery())).scalar_one()
+
+
+def _remove_last_rows(database: Database, batch: int, cutoff: float) -> bool:
+    """Loading in reverse, so that a batch which is left half removed is simply one that is half loaded."""
+    with database.write() as connection:
+        still_old = (batches.c.id == batch) & _ended_by(cutoff)
+        if not (loaded := connection.scalar(sa.select(batches.c.loaded).where(still_old).with_for_update())):
+            return False
+        left = max(0, loaded - 10 * _CHUNK)
+        connection.execute(batch_rows.delete().where(batch_rows.c.batch_id == batch, batch_rows.c.position >= left))
+        connection.execute(batches.update().where(still_old).values(loaded=left))
+    return True
+
+
+def _remove_tasks(connection: sa.Connection, ids: Sequence[int]) -> None:
+    for table in _OF_A_TASK:
+        connection.execute(table.delete().where(table.c.task_id.in_(ids)))
+    connection.execute(idempotency.delete().where(idempotency.c.kind == "task", idempotency.c.target.in_(ids)))
+    connection.execute(tasks.delete().where(tasks.c.id.in_(ids)))
+
+
+def _remove_batch(connection: sa.Connection, batch: int) -> None:
+    heir = sa.select(sa.func.max(batch_rows.c.batch_id)).where(batch_rows.c.task_id == tasks.c.id).scalar_subquery()
+    connection.execute(tasks.update().where(tasks.c.batch_id == batch).values(batch_id=heir))
+    connection.execute(idempotency.delete().where(idempotency.c.kind == "batch", idempotency.c.target == batch))
+    connection.execute(purses.delete().where(purses.c.key == f"batch {batch}"))
+    connection.execute(batches.delete().where(batches.c.id == batch))

@@ -1,0 +1,78 @@
+"""Whether a model is down. All of its workers share one breaker, through SQL, and the routers read it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shunter.providers.base import Fault, Remedy
+from shunter.storage.pools import Shared
+
+STRIKES = 5
+
+_LONGEST_PROBE_GAP_S = 15
+_ROWS_A_SECOND_OF_PATIENCE = 20
+_LONGEST_PATIENCE_S = 3600
+
+
+@dataclass(slots=True)
+class Breaker:
+    """Times are on the database's clock."""
+
+    strikes: int = 0
+    down_since: float | None = None
+    up_since: float = 0
+    answered: bool = False
+    """Whether the model has ever answered since a worker for it last started."""
+    probe_at: float = 0
+    probes: int = 0
+    confirmed: bool = False
+    """Whether a probe has failed too, so that this is no run of bad luck."""
+    account: bool = False
+    code: str = ""
+    message: str = ""
+
+    @property
+    def misconfigured(self) -> bool:
+        """A key, a name or an address that has never worked will not start to by itself."""
+        return self.confirmed and self.account and not self.answered and self.code != "out_of_quota"
+
+    def failed(self, now: float, started: float, fault: Fault, strikes: int) -> None:
+        if started < self.up_since:
+            return
+        if self.down_since is None:
+            self.strikes += STRIKES if fault.remedy is Remedy.ACCOUNT else strikes
+            if self.strikes < STRIKES:
+                return
+            self.down_since, self.probe_at = now, now + 1
+        self.confirmed |= started > self.down_since
+        self.account, self.code, self.message = fault.remedy is Remedy.ACCOUNT, fault.code, fault.message
+
+    def responded(self, now: float, started: float, *, answered: bool) -> None:
+        self.answered |= answered
+        if self.down_since is not None:
+            if started <= self.down_since:
+                return
+            self.down_since, self.up_since, self.probes, self.confirmed = None, now, 0, False
+        self.strikes = 0
+
+    def probing(self, now: float) -> None:
+        self.probes += 1
+        self.probe_at = now + min(_LONGEST_PROBE_GAP_S, 2 ** min(10, self.probes))
+
+    def hold_off(self, now: float, asked_s: float) -> None:
+        self.probe_at = max(self.probe_at, now + min(asked_s, _LONGEST_PATIENCE_S))
+
+    def waited_out(self, now: float, rows: int, deadline: float | None, configured_s: float | None) -> bool:
+        """Whether a batch of so many rows has waited long enough. The more is at stake, the longer it waits."""
+        if self.down_since is None or (rows and self.misconfigured):
+            return False
+        patience_s = min(_LONGEST_PATIENCE_S, rows / _ROWS_A_SECOND_OF_PATIENCE)
+        if rows and configured_s is not None:
+            patience_s = configured_s
+        if deadline is not None:
+            patience_s = min(patience_s, (deadline - self.down_since) / 4)
+        return now >= self.down_since + patience_s
+
+
+def down(shared: Mapping[str, Shared]) -> dict[str, Breaker]:
+    """The breakers of the models that are known to be down."""
+    return {model: Breaker(**pool.breaker) for model, pool in shared.items() if pool.breaker.get("confirmed")}

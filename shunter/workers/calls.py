@@ -1,0 +1,39 @@
+"""A call on its way through a model's worker."""
+
+from dataclasses import dataclass
+
+from shunter.providers.base import Fault
+from shunter.providers.limits import Allowance
+from shunter.storage.lifecycle import Task
+from shunter.tasks.money import Usage
+from shunter.tasks.plan import Step
+from shunter.tasks.prompt import Prompt
+from shunter.tasks.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Its task is claimed, and its row in the ledger is committed."""
+
+    task: Task
+    step: Step
+    request: Request
+    prompt: Prompt
+    row: int
+    started: float
+    """On the database's clock."""
+    expected_output: float
+    probe: bool
+    """Whether the model is down, so that a failure says nothing about the task."""
+    squeezed: bool
+    """Whether its output is capped at what is left of a budget."""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What the end of a call says about the provider."""
+
+    call: Call
+    fault: Fault | None
+    usage: Usage
+    allowance: Allowance

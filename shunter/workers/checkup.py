@@ -1,0 +1,74 @@
+"""What `doctor` looks at. It spends nothing."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from shunter.config.settings import Settings
+from shunter.providers import provider_for
+from shunter.providers.http import check_reachable
+from shunter.storage import pools, reports
+from shunter.storage.database import Database
+from shunter.tasks.errors import ShunterError
+from shunter.tasks.ids import batch_id
+from shunter.tasks.model import Model
+from shunter.tasks.result import Finding
+from shunter.tasks.text import counted
+from shunter.workers.diagnosis import hindrances
+
+if TYPE_CHECKING:
+    from shunter.config.loading import Config
+
+
+def examine(settings: Settings, config: Callable[[], "Config"], database: Callable[[], Database]) -> list[Finding]:
+    """A part that is broken does not hide the others."""
+    return [
+        *_guarded("config", lambda: _of_config(config())),
+        *_guarded("broker", lambda: _of_broker(settings)),
+        *_guarded("database", lambda: _of_work(database())),
+    ]
+
+
+def _guarded(subject: str, look: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    try:
+        yield from look()
+    except ShunterError as error:
+        yield Finding(subject, False, str(error))
+
+
+def _of_config(config: "Config") -> Iterator[Finding]:
+    yield Finding("config", True, f"{counted(len(config.models), 'model')}; the reference is {config.reference}.")
+    for name in config.checks:
+        config.check(name)
+    for model in config.models.values():
+        yield from _guarded(f"model {model.name}", lambda model=model: _of_model(model))  # type: ignore[misc]
+
+
+def _of_model(model: Model) -> Iterator[Finding]:
+    if model.provider == "local":
+        yield Finding(f"model {model.name}", True, "It is loaded when its worker starts.")
+        return
+    provider_for(model).prepare()
+    check_reachable(model)
+    yield Finding(f"model {model.name}", True, "Its server can be reached. Only a call can show that the key is right.")
+
+
+def _of_broker(settings: Settings) -> Iterator[Finding]:
+    if settings.broker_url:
+        from shunter.workers.broker import check_broker
+
+        check_broker(settings.broker_url)
+    yield Finding("broker", True, "Redis answers." if settings.broker_url else "The queues are in the workers' memory.")
+
+
+def _of_work(database: Database) -> Iterator[Finding]:
+    with database.write() as connection:
+        pools.report_present(connection, "doctor", ["none"], 0)  # A full disk shows only when something is written.
+    with database.write() as connection:
+        pools.report_present(connection, "doctor", (), 0)
+    yield Finding("database", True, f"{database.name} takes writes.")
+    with database.read() as connection:
+        staffed = ", ".join(f"{queue} {count}" for queue, count in sorted(pools.staffed(connection).items()))
+        found = [("work", hindrance) for hindrance in hindrances(connection, None)]
+        found += [(batch_id(n), why) for n in reports.self_paused(connection) for why in hindrances(connection, n)]
+    yield Finding("workers", True, f"By queue: {staffed}." if staffed else "None is running. 'run' starts its own.")
+    yield from (Finding(subject, why.code == "rate_limit", why.message) for subject, why in found)

@@ -1,0 +1,126 @@
+"""A model's worker: it keeps its slots full of calls.
+
+A message only wakes it. Which task goes next is settled in SQL at the moment that a slot is free, so that
+priorities, limits and budgets apply to the present and not to the time at which a message was sent.
+"""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from shunter.logs import describe, log
+from shunter.providers.base import Provider
+from shunter.storage import lifecycle
+from shunter.storage.database import Database
+from shunter.tasks.ids import task_id
+from shunter.tasks.model import Model
+from shunter.tasks.states import LEARN, Ticket
+from shunter.workers.broker import Publisher
+from shunter.workers.caller import Caller
+from shunter.workers.calls import Call, Report
+from shunter.workers.live_config import LiveConfig
+from shunter.workers.quarantine import Quarantine
+from shunter.workers.starter import Room, Starter
+from shunter.workers.ticker import Ticker
+
+# Looking without being woken makes up for a lost message, or for one that a busy peer took.
+_LOOK_WHEN_BUSY_S, _LOOK_WHEN_IDLE_S = 0.25, 1.0
+_CALLBACKS_EVERY_S = 0.2
+_HUNG_AFTER_LEASES = 4
+
+
+class Pool:
+    def __init__(
+        self,
+        database: Database,
+        config: LiveConfig,
+        model: Model,
+        provider: Provider,
+        publisher: Publisher,
+        quarantine: Quarantine,
+        lease_s: float,
+    ) -> None:
+        self._database, self._model, self._publisher = database, model, publisher
+        self._quarantine, self._lease_s = quarantine, lease_s
+        self._starter = Starter(database, config, model, quarantine, lease_s)
+        self._caller = Caller(database, config, model, provider)
+        # Threads are made on demand. The room to spare is for those that hang.
+        self._threads = ThreadPoolExecutor(2 * model.concurrency + 16, thread_name_prefix=model.name)
+        self._changed = threading.Condition()
+        self._calls: dict[Ticket, Call] = {}
+        self._hung_at: dict[Ticket, float] = {}
+        self._settled: list[Ticket] = []
+        self.feeder = Ticker(f"the worker of {model.name}", self._fill)
+        self.keepers = (Ticker("the heartbeat", self._heartbeat), Ticker("the callback", self._call_back))
+
+    def wake(self, tickets: Sequence[Ticket]) -> None:
+        self.feeder.wake()
+
+    def drain(self, timeout_s: float) -> bool:
+        with self._changed:
+            drained = self._changed.wait_for(lambda: not self._calls, timeout_s)
+        self._threads.shutdown(wait=False)
+        return drained
+
+    def finish(self) -> None:
+        """Pass on what the last calls showed, such as a wait that the provider asked for."""
+        self._starter.start(Room(0, 0))
+
+    def _fill(self) -> float:
+        with self._changed:
+            busy, lone = len(self._calls), sum(call.task.batch is None for call in self._calls.values())
+        # One slot is kept beside the pool, so that a lone task never waits for a batch's call to end.
+        size = self._model.concurrency
+        started, wait_s = self._starter.start(Room(max(0, size - busy), min(size + 1 - busy, size - lone)))
+        with self._changed:
+            for call in started:
+                self._calls[call.task.ticket] = call
+                patience_s = call.prompt.timeout_s + _HUNG_AFTER_LEASES * self._lease_s
+                self._hung_at[call.task.ticket] = time.monotonic() + patience_s
+        for call in started:
+            self._threads.submit(self._run, call)
+        return min(wait_s, _LOOK_WHEN_BUSY_S if busy or started else _LOOK_WHEN_IDLE_S)
+
+    def _run(self, call: Call) -> None:
+        ticket = call.task.ticket
+
+        def returned(report: Report) -> None:
+            with self._changed:
+                self._hung_at.pop(ticket, None)
+            self._starter.report(report)
+
+        try:
+            self._caller.make(call, returned)
+        except Exception as error:
+            log.error("step failed; it will be tried again", task=task_id(ticket.task), cause=describe(error))
+        finally:
+            self._release(ticket)
+
+    def _release(self, ticket: Ticket) -> None:
+        with self._changed:
+            self._hung_at.pop(ticket, None)
+            if self._calls.pop(ticket, None):
+                self._quarantine.leave()
+                self._settled.append(ticket)
+            self._changed.notify_all()
+        self.feeder.wake()
+
+    def _heartbeat(self) -> float:
+        with self._changed:
+            for ticket in [ticket for ticket, moment in self._hung_at.items() if moment < time.monotonic()]:
+                # A check that never returns is beyond any timeout. Its lease is left to pass, as at a crash.
+                log.error("a call or its check hangs, and is given up", task=task_id(ticket.task))
+                self._release(ticket)
+            held = list(self._calls)
+        if held:
+            with self._database.write() as connection:
+                lifecycle.renew(connection, held, self._lease_s)
+        return self._lease_s / 5
+
+    def _call_back(self) -> float:
+        """Tell the learner of new outcomes. It also looks by itself, so a lost message only delays it."""
+        with self._changed:
+            settled, self._settled = self._settled, []
+        self._publisher.send((LEARN, ticket) for ticket in settled)
+        return _CALLBACKS_EVERY_S

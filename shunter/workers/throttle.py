@@ -1,0 +1,79 @@
+"""How fast a provider may be called. All workers of a model share one of these, through SQL."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# Calls are spaced evenly, since providers enforce a minute's limit over shorter spans too. They do not
+# arrive quite evenly, hence the headroom.
+_HEADROOM = 0.95
+_CATCH_UP_S = {"requests": 0.1}
+_TOKENS_CATCH_UP_S = 1.0
+_LONGEST_WAIT_S = 3600
+_LONGEST_GUESS_S = 20
+_CUT = 0.7
+_GROWTH_A_ROUND = 0.1
+_GROWTH_A_SECOND = 0.1
+_WIDEST = 5000
+
+
+def amounts(requests: int, input_tokens: float, output_tokens: float) -> dict[str, float]:
+    """What calls count as on each meter."""
+    tokens = input_tokens + output_tokens
+    return {"requests": requests, "tokens": tokens, "input-tokens": input_tokens, "output-tokens": output_tokens}
+
+
+@dataclass(slots=True)
+class Throttle:
+    """Times are on the database's clock."""
+
+    configured: Mapping[str, int] = field(default_factory=dict)
+    announced: Mapping[str, int] = field(default_factory=dict)
+    clocks: dict[str, float] = field(default_factory=dict)
+    """By meter: when all that was used so far will have been paid off at its limit."""
+    closed_until: float = 0
+    refused_at: float = 0
+    refusals: int = 0
+    """Rounds of 429s with no success between them."""
+    width: float | None = None
+    """Calls at once, over all workers. It is set by the first 429 where no limit is configured."""
+
+    @property
+    def limits(self) -> dict[str, int]:
+        both = (self.configured, self.announced)
+        return {meter: min(given[meter] for given in both if meter in given) for each in both for meter in each}
+
+    def wait_s(self, now: float) -> float:
+        return max(0, self.closed_until - now, *(self.clocks.get(meter, 0) - now for meter in self.limits))
+
+    def slots(self, now: float) -> int | None:
+        if self.width is None:
+            return None
+        width = math.floor(self.width + _GROWTH_A_SECOND * max(0, now - max(self.refused_at, self.closed_until)))
+        return width if width < _WIDEST else None
+
+    def spend(self, now: float, used: Mapping[str, float]) -> None:
+        """A negative amount gives back what a call was expected to use and did not."""
+        for meter, limit in self.limits.items():
+            since = max(self.clocks.get(meter, now), now - _CATCH_UP_S.get(meter, _TOKENS_CATCH_UP_S))
+            self.clocks[meter] = since + used[meter] * 60 / (limit * _HEADROOM)
+
+    def close(self, now: float, seconds: float) -> None:
+        self.closed_until = max(self.closed_until, now + min(seconds, _LONGEST_WAIT_S))
+
+    def refused(self, now: float, started: float, asked_s: float | None, in_flight: int) -> None:
+        """A 429. Calls that were in flight together count as one round."""
+        if started > self.refused_at:
+            if not self.configured:
+                self.width = max(1, _CUT * min(in_flight, self.slots(now) or in_flight))
+            self.refused_at, self.refusals = now, self.refusals + 1
+            if asked_s is None and self.refusals > 1:
+                asked_s = min(_LONGEST_GUESS_S, 2 ** min(10, self.refusals - 2))
+        if asked_s:
+            self.close(now, asked_s)
+
+    def accepted(self, started: float) -> None:
+        if started > self.refused_at:
+            self.refusals = 0
+        if self.width is not None:
+            self.width += _GROWTH_A_ROUND / self.width
