@@ -1,6 +1,5 @@
 """The cheap layers of routing: a named model, the rules and the constraints. They leave a shortlist."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from shunter.routing import features as extraction
@@ -10,7 +9,7 @@ from shunter.routing.outages import may_leave
 from shunter.routing.situation import Policy, Situation
 from shunter.routing.snapshot import Snapshot
 from shunter.tasks.decision import Features
-from shunter.tasks.model import Model, dearest
+from shunter.tasks.model import Model
 
 _UNREAD = Features("analysis", 0, 0, False, False, 0, (), (), 1, 0, 0, 0)
 
@@ -72,13 +71,8 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
     fitting = {name: option for name, option in estimates.items() if name not in ruled_out}
     if not fitting:
         raise NoModelFitsError(ruled_out)
-    top, down = _top(policy, fitting), situation.outages
+    top, down = policy.top(fitting), situation.outages
     avoided = tuple(name for name in fitting if name in down and may_leave(name, fitting, top, down, waited=down[name]))
     fitting = {name: option for name, option in fitting.items() if name not in avoided}
     ruled_out |= dict.fromkeys(avoided, "is down")
-    return Shortlist(situation, features, fitting, ruled_out, _top(policy, fitting), sent, route, avoided)
-
-
-def _top(policy: Policy, names: Collection[str]) -> str:
-    # By price and not by estimated cost, so that every task of a batch gets the same top.
-    return policy.reference if policy.reference in names else dearest(policy.models[name] for name in names).name
+    return Shortlist(situation, features, fitting, ruled_out, policy.top(fitting), sent, route, avoided)

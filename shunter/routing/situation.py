@@ -1,13 +1,13 @@
 """What the router is given: the operator's policy, and each task's circumstances."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shunter.routing.rules import Rules
 from shunter.tasks.decision import Kind
 from shunter.tasks.messages import Message
-from shunter.tasks.model import Model
+from shunter.tasks.model import Model, dearest
 from shunter.tasks.money import Nanos
 from shunter.tasks.plan import Basis
 from shunter.tasks.request import Request
@@ -35,6 +35,10 @@ class Policy:
     """Set when fixed weights stand in for the learned router."""
     audit: bool = True
     judge: str | None = None
+
+    def top(self, names: Collection[str]) -> str:
+        """The best of some models. By price and not by estimated cost, so that a batch's tasks agree on it."""
+        return self.reference if self.reference in names else dearest(self.models[name] for name in names).name
 
     def basis(self, tasks: int, labelled: int) -> Basis:
         if labelled >= min(_ENOUGH_LABELS, tasks / 2):

@@ -6,7 +6,6 @@ from shunter.config.loading import Config
 from shunter.routing.outages import may_leave
 from shunter.storage import lifecycle, pools
 from shunter.storage.lifecycle import Task
-from shunter.tasks.model import dearest
 from shunter.tasks.plan import Plan
 from shunter.tasks.states import model_queue
 from shunter.tasks.visits import tries_of
@@ -18,6 +17,8 @@ _AT_ONCE = 500
 
 def evacuate(connection: sa.Connection, config: Config, model: str, breaker: Breaker, now: float) -> int:
     """Returns how many moved. The others stay, and serve as probes."""
+    if model not in config.models:
+        return 0
     tasks = lifecycle.next_up(connection, model_queue(model), _AT_ONCE, free_to_move=True)
     gone = down(pools.by_model(connection)) if tasks else {}
     moved = 0
@@ -25,7 +26,7 @@ def evacuate(connection: sa.Connection, config: Config, model: str, breaker: Bre
         assert task.plan
         options = [name for name in task.options if name in config.models and name not in (model, *gone)]
         waited = breaker.waited_out(now, task.batch_size, task.deadline, config.outage_wait_s)
-        if may_leave(model, options, task.plan.top, (), waited=waited):
+        if may_leave(model, options, config.policy.top([*options, model]), (), waited=waited):
             moved += _move(connection, config, task, task.plan, model, options)
     return moved
 
@@ -39,10 +40,10 @@ def _move(connection: sa.Connection, config: Config, task: Task, plan: Plan, mod
     if step.action == "judge" or model != plan.top or plan.audits(tries):
         lifecycle.replan(connection, task.ticket, model, plan, f"{model} is down, so the plan goes on without it.")
         return pass_over(connection, config, task, step)
-    usable = [config.models[name] for name in options if name not in tries or tries[name].answer is not None]
+    usable = [name for name in options if name not in tries or tries[name].answer is not None]
     if not usable:
         return False
-    substitute = Plan(dearest(usable).name)
+    substitute = Plan(config.policy.top(usable))
     reason = f"{model} is down, and {substitute.top} is the best model left."
     lifecycle.replan(connection, task.ticket, model, substitute, reason)
     return go_on(connection, config, task, substitute, dict(task.visits), may_move=True)

@@ -202,7 +202,7 @@ def _take_in(turn: _Round, report: Report, in_flight: int, model: Model) -> None
         throttle.spend(now, amounts(0, *surplus))
 
     if fault is None:
-        throttle.accepted(call.started)
+        throttle.accepted()
     elif fault.remedy is Remedy.WAIT:
         throttle.refused(now, call.started, fault.wait_s, in_flight)
     if fault is None or fault.remedy not in (Remedy.RETRY, Remedy.ACCOUNT):

@@ -67,13 +67,12 @@ class Throttle:
             if not self.configured:
                 self.width = max(1, _CUT * min(in_flight, self.slots(now) or in_flight))
             self.refused_at, self.refusals = now, self.refusals + 1
-            if asked_s is None and self.refusals > 1:
+            if asked_s is None and self.refusals > 1 and (self.configured or self.width == 1):
                 asked_s = min(_LONGEST_GUESS_S, 2 ** min(10, self.refusals - 2))
         if asked_s:
             self.close(now, asked_s)
 
-    def accepted(self, started: float) -> None:
-        if started > self.refused_at:
-            self.refusals = 0
+    def accepted(self) -> None:
+        self.refusals = 0
         if self.width is not None:
             self.width += _GROWTH_A_ROUND / self.width

@@ -5,14 +5,16 @@ from tests.support.stand_in import Raw, Say, echo
 
 
 def test_a_failed_row_takes_the_answer_that_another_file_got_since(either, stand_in):
-    either.run(rows(3), "--model", "small", STAND_IN_KEY="wrong", status=1)
+    stand_in.respond = lambda seen: Raw(400, {})
+    either.run(rows(3), "--model", "small", status=1)
+    stand_in.respond = echo
     either.shunter("run", either.write("head.jsonl", rows(2)), "-o", "head.csv", "--model", "small")
     assert either.run(rows(3), "--model", "small").json["succeeded"] == 3
-    assert len(stand_in.seen) == 3
+    assert len(stand_in.seen) == 6
 
 
-def test_a_row_whose_second_model_had_a_wrong_key_runs_again(project, stand_in):
-    stand_in.respond = lambda seen: Say("dunno") if seen.model == "small-1" else Raw(401, {})
+def test_a_row_whose_second_model_gave_no_reply_runs_again(project, stand_in):
+    stand_in.respond = lambda seen: Say("dunno") if seen.model == "small-1" else Raw(400, {})
     project.run(rows(1), "--labels", "yes,no", status=1)
     assert "rejected_reply" not in project.lines()[0]["shunter"]
     stand_in.respond = lambda seen: Say("yes")
@@ -20,9 +22,9 @@ def test_a_row_whose_second_model_had_a_wrong_key_runs_again(project, stand_in):
 
 
 def test_turns_after_one_that_got_no_reply_wait_for_it(project, stand_in):
-    stand_in.respond = lambda seen: Raw(401, {})
+    stand_in.respond = lambda seen: Raw(400, {})
     project.run(rows(2, conversation="c"), status=1)
-    assert [line["error"]["code"] for line in project.lines()] == ["unauthorized", "earlier_turn_failed"]
+    assert [line["error"]["code"] for line in project.lines()] == ["rejected", "earlier_turn_failed"]
     stand_in.respond = echo
     project.run(rows(2, conversation="c"))
     assert [text for _, text in stand_in.seen[-1].turns] == ["Name thing 0.", "re: Name thing 0.", "Name thing 1."]

@@ -129,17 +129,17 @@ def test_the_same_id_in_two_files_is_two_tasks(project):
 
 
 def test_failed_rows_keep_their_place_and_only_those_without_a_reply_run_again(project, stand_in):
-    troubles = {"Name thing 1.": Raw(401, {"error": {"message": "Expired."}}), "Name thing 2.": Say(None)}
+    troubles = {"Name thing 1.": Raw(400, {"error": {"message": "Too rude."}}), "Name thing 2.": Say(None)}
     stand_in.respond = lambda seen: troubles.get(seen.prompt) or echo(seen)
     receipt = project.run(rows(4), "--model", "small", status=1).json
     assert [line["error"] and line["error"]["code"] for line in project.lines()] == [
         None,
-        "unauthorized",
+        "rejected",
         "empty",
         None,
     ]
     assert (receipt["succeeded"], receipt["failed"], receipt["cost_usd"]) == (2, 2, 0.00036)
-    assert "1 row, unauthorized: small: HTTP 401: Expired." in project.shunter("report", "batch_1", status=1).out
+    assert "1 row, rejected: small: HTTP 400: Too rude." in project.shunter("report", "batch_1", status=1).out
 
     stand_in.respond, stand_in.seen = echo, []
     assert project.run(rows(4), "--model", "small", status=1).json["succeeded"] == 3

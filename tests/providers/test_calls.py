@@ -7,7 +7,7 @@ from shunter.providers.base import Remedy
 from shunter.tasks.money import Usage, to_usd
 from tests.support.dialects import ALL
 from tests.support.servers import free_port
-from tests.support.stand_in import KEY, HangUp, Raw, Say
+from tests.support.stand_in import KEY, EndlessHeader, HangUp, Raw, Say
 from tests.support.values import with_image
 
 every_provider = pytest.mark.parametrize("provider", ALL)
@@ -223,6 +223,7 @@ def test_a_wrong_key_is_the_accounts_fault_and_is_not_repeated(connect, monkeypa
         (Raw(200, [1]), "garbled"),
         (HangUp(), "connection_lost"),
         (Raw(200, b" " * 9000, drip_s=0.05), "timeout"),
+        (EndlessHeader(), "timeout"),
     ],
 )
 def test_a_call_without_a_clear_end_may_have_been_billed(connect, stand_in, provider, answer, code):

@@ -59,6 +59,10 @@ class HangUp:
     """Close the connection without a word."""
 
 
+class EndlessHeader:
+    """Drip a header for ever."""
+
+
 def echo(seen):
     return Say(f"re: {seen.prompt}")
 
@@ -131,7 +135,11 @@ class _Handler(BaseHTTPRequestHandler):
         payload = self.rfile.read(length)
         headers = {name.lower(): value for name, value in self.headers.items()}
         answer = stand_in.answer(self.path, headers, payload) if len(payload) == length else HangUp()
-        if isinstance(answer, HangUp):
+        if isinstance(answer, EndlessHeader):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nx-slow: ")
+            while not stand_in.closing.wait(0.05):
+                self.wfile.write(b".")
+        if isinstance(answer, HangUp | EndlessHeader):
             self.close_connection = True
             return
         body = answer.body if isinstance(answer.body, bytes) else json.dumps(answer.body).encode()

@@ -6,6 +6,7 @@ from shunter import Client, InputError, NotFoundError
 from shunter.workers import caller, next_step, router
 from tests.support.dialects import ALL
 from tests.support.project import rows
+from tests.support.servers import until
 from tests.support.stand_in import HangUp, Raw, Say, echo
 
 
@@ -97,9 +98,15 @@ def test_a_task_keeps_its_constraints_and_its_real_error_when_it_cannot_move(cli
     assert (result.state, result.error.message, len(stand_in.seen)) == ("failed", "small: HTTP 400: No such luck.", 1)
 
 
-def test_a_wrong_key_does_not_move_work_to_a_dearer_model(client, stand_in):
-    stand_in.respond = lambda seen: Raw(401, {}) if seen.model == "small-1" else echo(seen)
-    assert (finish(client, "Hi").error.code, len(stand_in.seen)) == ("unauthorized", 1)
+def test_a_lone_task_waits_for_a_paused_account_and_a_timeout_says_why(client, stand_in):
+    stand_in.respond = lambda seen: Raw(401, {})
+    with client.workers():
+        task = client.submit("Hi", model="small")
+        until(lambda: len(stand_in.seen) == 2)
+        with pytest.raises(TimeoutError, match="The account of small has been paused"):
+            client.result(task, timeout=0)
+        stand_in.respond = echo
+        assert client.result(task, timeout=120).text == "re: Hi"
 
 
 def test_a_reply_that_is_no_label_is_paid_for_and_a_better_model_is_asked(client, stand_in):

@@ -1,0 +1,175 @@
+"""Priorities, deadlines, idempotency keys, cancel, retry, prune and doctor."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from shunter import Client, InputError
+from tests.support.gate import Gate
+from tests.support.project import answer, rows
+from tests.support.servers import until
+from tests.support.stand_in import Raw, Say, echo
+
+
+def submit(project, name, count, *options):
+    content = [{"prompt": f"{name} {n}", "model": "small"} for n in range(count)]
+    return project.shunter("submit", project.write(f"{name}.jsonl", content), *options).out.strip()
+
+
+def wait(project, batch, status=0):
+    return project.shunter("results", batch, "-o", "out.jsonl", "--wait", "--json", status=status).json
+
+
+def client_of(project):
+    url = project.environment.get("SHUNTER_DATABASE_URL")
+    return Client(home=project.folder / ".shunter", config=project.folder / "shunter.yaml", database_url=url)
+
+
+def test_a_lone_task_starts_while_a_batch_holds_every_slot(either, stand_in):
+    gate = Gate(stand_in, after=0)
+    stand_in.respond = lambda seen: echo(seen) if seen.prompt == "Now" else gate(seen)
+    submit(either, "a", 200)
+    either.start("up")
+    gate.wait_until_holding(4)
+    with client_of(either) as client:
+        assert client.result(client.submit("Now", model="small"), timeout=90).text == "re: Now"
+    assert len(gate.held) == 4
+    gate.open()
+
+
+def test_equal_batches_share_a_pool_and_a_higher_priority_goes_first(project, stand_in):
+    gate = Gate(stand_in, after=0)
+    project.configure(
+        {"small": project.model("small", concurrency=1, rpm=3000), "large": project.model("large", concurrency=7)}
+    )
+    first, second, _ = submit(project, "a", 60), submit(project, "b", 60), submit(project, "c", 10, "--priority", "1")
+    project.start("up")
+    gate.wait_until_holding(1)
+    until(lambda: project.shunter("explain", "task_130", "--json").json["decisions"])
+    gate.open()
+    wait(project, first), wait(project, second)
+    order = [seen.prompt[0] for seen in stand_in.seen]
+    assert order[:11].count("c") == 10
+    assert 14 <= order[10:70].count("a") <= 46
+
+
+def test_lone_tasks_go_by_priority_and_never_pass_the_pools_size(client, project, stand_in):
+    project.configure({"small": project.model("small", concurrency=1)})
+    gate = Gate(stand_in, after=0)
+    with client.workers():
+        client.submit("first")
+        gate.wait_until_holding(1)
+        tasks = [client.submit(f"p{priority}", priority=priority) for priority in (0, -5, 7)]
+        until(lambda: all(client.result(task, wait=False).reason for task in tasks))
+        assert len(stand_in.seen) == 1
+        gate.open()
+        client.result(tasks[1], timeout=90)
+    assert [seen.prompt for seen in stand_in.seen] == ["first", "p7", "p0", "p-5"]
+
+
+def test_at_its_deadline_a_batch_ends_and_the_same_command_does_the_rest(either, stand_in):
+    gate = Gate(stand_in, after=3)
+    receipt = either.run(rows(30, model="small"), "--deadline", "5s", status=1).json
+    assert (receipt["state"], receipt["succeeded"] + receipt["expired"], receipt["succeeded"] <= 3) == (
+        "expired",
+        30,
+        True,
+    )
+    assert {line["error"]["code"] for line in either.lines() if line["error"]} == {"expired"}
+    gate.open()
+    assert either.run(rows(30, model="small")).json["succeeded"] == 30
+
+
+def test_a_lone_task_expires_or_is_cancelled_with_no_call_and_can_be_retried(client, stand_in):
+    late, unwanted = client.submit("Late", deadline=0.001), client.submit("Unwanted")
+    client.cancel(unwanted)
+    with client.workers():
+        assert [client.result(task, timeout=90).state for task in (late, unwanted)] == ["expired", "cancelled"]
+        assert stand_in.seen == []
+        client.retry(late)
+        assert client.result(late, timeout=90).text == "re: Late"
+
+
+def test_cancel_keeps_the_calls_in_flight_and_what_another_batch_needs(either, stand_in):
+    gate = Gate(stand_in, after=6)
+    first = submit(either, "a", 40)
+    second = either.shunter("submit", either.write("b.jsonl", [{"prompt": "a 39", "model": "small"}])).out.strip()
+    either.start("up")
+    gate.wait_until_holding(4)
+    assert "4 calls still in flight" in either.shunter("cancel", first).out
+    gate.open()
+    wait(either, second)
+    receipt = wait(either, first, status=1)
+    assert (receipt["state"], receipt["succeeded"]) == ("cancelled", len(stand_in.seen))
+    assert receipt["cancelled"] in (29, 30)
+    either.shunter("retry", first)
+    assert wait(either, first)["succeeded"] == len(stand_in.seen) == 40
+
+
+def test_retry_runs_only_the_failed_and_cut_off_rows(either, stand_in):
+    trouble = {"Name thing 1.": Raw(400, {}), "Name thing 2.": Say("Half a", "length"), "Name thing 3.": Say(None)}
+    stand_in.respond = lambda seen: trouble.get(seen.prompt) or echo(seen)
+    either.run(rows(10, model="small"), "--max-tokens", "5", status=1)
+    stand_in.respond = echo
+    stand_in.seen.clear()
+    receipt = either.shunter("retry", "batch_1", "-o", "out.jsonl", "--max-tokens", "50", "--json").json
+    assert (stand_in.prompts(), {seen.body["max_tokens"] for seen in stand_in.seen}) == (sorted(trouble), {50})
+    assert (receipt["succeeded"], receipt["cut_off"]) == (10, 0)
+    assert [answer(line) for line in either.lines()] == [f"re: {row['prompt']}" for row in rows(10)]
+    either.run(rows(10, model="small"), "--max-tokens", "5")
+    assert len(stand_in.seen) == 3
+
+
+def test_an_idempotency_key_gives_one_task_or_batch_and_refuses_other_content(either):
+    with client_of(either) as client, ThreadPoolExecutor(6) as pool:
+        assert set(pool.map(lambda _: client.submit("Hi", idempotency_key="k\x00"), range(6))) == {"task_1"}
+        with pytest.raises(InputError, match="used for task_1"):
+            client.submit("Other", idempotency_key="k\x00")
+        assert {client.submit_batch(rows(2), idempotency_key="k\x00") for _ in range(2)} == {"batch_1"}
+        with pytest.raises(InputError, match="used for batch_1"):
+            client.submit_batch(rows(3), idempotency_key="k\x00")
+
+
+def test_prune_removes_old_work_from_the_database_and_from_a_running_learners_index(either, stand_in):
+    up = either.start("up")
+    secret = [{"prompt": "Swordfish", "conversation": "c"}, *rows(5)]
+    wait(either, either.shunter("submit", either.write("old.jsonl", secret)).out.strip())
+    until(lambda: either.shunter("models", "--json").json["index_size"] == 6)
+    unfinished = [*rows(2), {"prompt": "Not yet"}]
+    either.shunter("submit", either.write("new.jsonl", unfinished), "--budget", "0")
+    assert either.shunter("prune", "--older-than", "1d", "--json").json["tasks"] == 0
+    counts = {"batches": 1, "tasks": 4, "unfinished": 1}
+    assert either.shunter("prune", "--older-than", "0s", "--dry-run", "--json").json == counts
+    assert either.shunter("prune", "--older-than", "0s", "--json").json == counts
+    assert either.shunter("models", "--json").json["index_size"] == 2
+    assert "no batch_1" in either.shunter("report", "batch_1", status=2).err
+    assert not any(b"Swordfish" in file.read_bytes() for file in (either.folder / ".shunter").glob("*"))
+
+    wait(either, either.shunter("submit", "old.jsonl").out.strip())
+    assert len(stand_in.seen) == 10
+    up.process.terminate()
+    up.finish()
+    assert either.shunter("models", "--json").json["index_size"] == 6
+
+
+def test_doctor_names_each_problem_and_status_says_that_no_worker_runs(project):
+    assert project.shunter("doctor", "--json").json["ok"]
+    submit(project, "a", 1)
+    assert "No worker is running" in project.shunter("status", "batch_1").out
+    found = project.shunter("doctor", "--json", status=1, STAND_IN_KEY="").json["findings"]
+    assert [each["subject"] for each in found if not each["ok"]] == ["model small", "model large", "work"]
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "words"),
+    [
+        ("--budget", "lots", "'budget' must be a number"),
+        ("--budget", "-1", "'budget' must be a number"),
+        ("--deadline", "10", "a span such as 10h"),
+        ("--deadline", "2001-01-01", "has already passed"),
+        ("--priority", "101", "from -100 to 100"),
+    ],
+)
+def test_a_bad_order_is_refused_before_anything_is_stored(project, option, value, words):
+    assert words in project.run(rows(1), option, value, status=2).err
+    assert not (project.folder / ".shunter" / "shunter.db").exists()

@@ -1,0 +1,89 @@
+"""Rate limits, through real workers. The times that are checked are lower bounds, which no slow machine breaks."""
+
+import threading
+import time
+
+import pytest
+
+from tests.support.limited import too_many
+from tests.support.project import rows
+from tests.support.servers import until
+from tests.support.stand_in import Raw, Say, echo
+
+
+def span(requests):
+    return max(seen.at for seen in requests) - min(seen.at for seen in requests)
+
+
+def test_each_wait_is_honoured_by_every_worker_and_uses_no_attempt(distributed, stand_in):
+    waits, lock = [1, 2, 1, 1, 1, 1, 1], threading.Lock()
+
+    def respond(seen):
+        with lock:
+            return too_many(waits.pop(0)) if waits else echo(seen)
+
+    stand_in.respond = respond
+    distributed.configure({"small": distributed.model("small", rpm=120)})
+    roles = [("router",), ("model", "small"), ("model", "small")]
+    workers = [distributed.start("worker", *role) for role in roles]
+    until(lambda: all('"ready"' in worker.err for worker in workers))
+    distributed.shunter("submit", distributed.write("in.jsonl", rows(3)))
+    distributed.shunter("results", "batch_1", "-o", "out.jsonl", "--wait")
+    first, second, third = stand_in.seen[:3]
+    assert (second.at - first.at >= 1, third.at - second.at >= 2, len(stand_in.seen)) == (True, True, 10)
+
+
+def test_a_wait_outlasts_a_restart_and_status_tells_of_it(project, stand_in):
+    stand_in.respond = lambda seen: too_many(600)
+    project.shunter("submit", project.write("a.jsonl", rows(1, model="small")))
+    up = project.start("up")
+    until(lambda: "limiting the rate, so its tasks wait" in project.shunter("status").out)
+    up.signal_all()
+    stand_in.respond = echo
+    project.shunter("submit", project.write("b.jsonl", [{"prompt": "New", "model": "small"}]))
+    project.shunter("run", project.write("c.jsonl", rows(9, model="large")), "-o", "out.jsonl")
+    assert [seen.model for seen in stand_in.seen].count("small-1") == 1
+
+
+def test_two_efforts_of_one_model_share_its_limit(either, stand_in):
+    efforts = {
+        name: either.model(name, model="same", rpm=600, extra_body={"reasoning_effort": name})
+        for name in ("low", "high")
+    }
+    either.configure(efforts)
+    either.run([row | {"model": "low" if n % 2 else "high"} for n, row in enumerate(rows(40))])
+    assert span(stand_in.seen) > 3.2
+
+
+def test_tokens_are_limited_by_what_replies_really_use(project, stand_in):
+    stand_in.respond = lambda seen: Say("Hi", tokens=(900, 100))
+    project.configure({"small": project.model("small", tpm=300_000, concurrency=1)})
+    project.run(rows(20))
+    assert span(stand_in.seen) > 2.5
+
+
+@pytest.mark.parametrize(
+    ("provider", "header"),
+    [("openai", "x-ratelimit-limit-requests"), ("anthropic", "anthropic-ratelimit-requests-limit")],
+)
+def test_a_limit_is_taken_from_the_headers(project, stand_in, provider, header):
+    stand_in.respond = lambda seen: Say("Hi", headers={header: 600})
+    project.configure({"small": project.model("small", provider)})
+    project.run(rows(30))
+    assert span(stand_in.seen) > 2
+
+
+def test_with_no_limit_given_the_calls_at_once_adapt_to_the_refusals(project, stand_in):
+    slots = threading.Semaphore(3)
+
+    def respond(seen):
+        if not slots.acquire(blocking=False):
+            return Raw(429, {})
+        time.sleep(0.05)
+        slots.release()
+        return echo(seen)
+
+    stand_in.respond = respond
+    project.configure({"small": project.model("small", concurrency=24)})
+    assert project.run(rows(200)).json["succeeded"] == 200
+    assert sum(not seen.billed for seen in stand_in.seen[-100:]) < 25

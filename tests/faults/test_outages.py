@@ -1,0 +1,144 @@
+"""Models that are down, accounts that are empty, and tasks that kill their workers."""
+
+import pytest
+
+from shunter.workers import attendance
+from tests.support.limited import out_of_money
+from tests.support.project import answer, rows
+from tests.support.servers import until
+from tests.support.stand_in import Raw, Say, echo
+
+
+def down(*models, error=lambda: Raw(503, {}), otherwise=echo):
+    return lambda seen: error() if seen.model.removesuffix("-1") in models else otherwise(seen)
+
+
+def asked(stand_in, model):
+    return sum(seen.model == f"{model}-1" for seen in stand_in.seen)
+
+
+def why(project):
+    return " ".join(each["message"] for each in project.shunter("status", "--json").json["why"])
+
+
+def test_a_batch_that_moves_to_the_dearest_model_says_so_and_the_dead_one_is_left_alone(either, stand_in):
+    stand_in.respond = down("small")
+    run = either.run(rows(60))
+    assert (run.json["models"], run.json["outages"]) == ({"large": 60}, {"small": 60})
+    assert "the model is down" in run.err
+    assert "small was down, so 60 rows did without it" in run.err
+    assert "small is down" in either.lines()[0]["shunter"]["reason"]
+    assert asked(stand_in, "small") < 30
+
+
+@pytest.mark.parametrize("routing", [{"audit": False}, {}], ids=["unmeasured", "learned"])
+def test_a_batch_first_waits_for_its_only_cheap_model_and_goes_on_at_its_return(project, stand_in, routing):
+    project.configure(routing=routing | {"outage_wait_s": 3600})
+    stand_in.respond = down("small")
+    run = project.start("run", project.write("in.jsonl", rows(300)), "-o", "out.jsonl", "--json")
+    until(lambda: "the model is down" in run.err)
+    assert "small has been down since" in why(project)
+    assert asked(stand_in, "large") < 60
+    stand_in.respond = echo
+    receipt = run.finish().json
+    assert (receipt["outages"], receipt["models"]["small"] > 100, "the model is back" in run.err) == ({}, True, True)
+    profile = project.shunter("models", "--json").json["models"][0]
+    assert (profile["success_rate"], profile["quality"]) == (1, {})
+
+
+def test_another_cheap_model_takes_over_at_once_and_constraints_hold(project, stand_in):
+    models = {
+        "tiny": project.model("tiny", input_per_mtok=0.1),
+        "small": project.model("small"),
+        "large": project.model("large"),
+    }
+    project.configure(models, routing={"audit": False, "outage_wait_s": 3600})
+    stand_in.respond = down("tiny")
+    project.shunter("submit", project.write("in.jsonl", [{"prompt": "Stay", "model": "tiny"}, *rows(40)]))
+    project.start("up")
+    until(lambda: project.shunter("status", "batch_1", "--json").json["succeeded"] == 40)
+    assert "PROBLEM" in project.shunter("doctor", status=1).out
+    stand_in.respond = echo
+    receipt = project.shunter("results", "batch_1", "-o", "out.jsonl", "--wait", "--json").json
+    assert receipt["models"] == {"small": 40, "tiny": 1}
+
+
+def test_when_the_reference_is_down_paid_replies_are_served_and_not_asked_for_again(project, stand_in):
+    project.configure(routing={"outage_wait_s": 0})
+    stand_in.respond = down("large")
+    receipt = project.run(rows(60)).json
+    assert (receipt["models"], receipt["outages"], asked(stand_in, "small")) == ({"small": 60}, {"large": 60}, 60)
+
+
+def test_an_empty_account_pauses_with_no_storm_and_goes_on_when_it_is_filled(either, stand_in):
+    stand_in.respond = down("small", error=out_of_money)
+    run = either.start("run", either.write("in.jsonl", rows(50, model="small")), "-o", "out.jsonl")
+    until(lambda: "the account is paused" in run.err)
+    assert "Add credit" in why(either)
+    assert len(stand_in.seen) < 15
+    stand_in.respond = echo
+    run.finish()
+
+
+def test_a_run_does_not_wait_for_ever(client, stand_in, monkeypatch):
+    monkeypatch.setattr(attendance, "_SHORTEST_VIGIL_S", 0)
+    monkeypatch.setattr(attendance, "_VIGIL_A_ROW_S", 0)
+    stand_in.respond = down("small")
+    receipt = client.run(rows(9, model="small"))
+    assert (receipt.state, receipt.failed, receipt.why[0].code) == ("paused", 0, "model_down")
+
+
+def test_a_wrong_key_pauses_the_run_and_moves_nothing_to_a_dearer_model(either, stand_in):
+    either.configure({"small": either.model("small", api_key_env="OTHER"), "large": either.model("large")})
+    assert "Check its key" in either.run(rows(30), OTHER="wrong-key", status=3).err
+    assert stand_in.seen == []
+    assert either.run(rows(30), OTHER=either.environment["STAND_IN_KEY"]).json["models"] == {"small": 30}
+
+
+def test_a_prompt_that_breaks_the_server_fails_alone(project, stand_in):
+    stand_in.respond = lambda seen: Raw(200, b"<html>") if seen.prompt.endswith(" 3.") else echo(seen)
+    receipt = project.run(rows(20, model="small"), status=1).json
+    assert [(group["code"], group["rows"]) for group in receipt["failures"]] == [("garbled", 1)]
+
+
+CHECKS = """
+import os, time
+
+def dies(text):
+    time.sleep(0.1)
+    return text != "poison" or os._exit(9)
+
+def hangs(text):
+    return text != "poison" or time.sleep(1000)
+"""
+
+
+def test_a_task_that_kills_its_worker_fails_and_its_neighbours_succeed(either, stand_in):
+    either.write("checks.py", CHECKS)
+    either.configure(checks={"dies": "checks:dies"})
+    stand_in.respond = lambda seen: Say("poison") if seen.prompt.endswith(" 3.") else echo(seen)
+    command = ("run", either.write("in.jsonl", rows(8, model="small")), "-o", "out.jsonl", "--check", "dies")
+    # Embedded, the worker is the command itself.
+    statuses = until(
+        lambda: [status] if (status := either.start(*command, SHUNTER_LEASE_S="2").process.wait(120)) != 9 else None
+    )
+    outcomes = [line["error"]["code"] if line["error"] else answer(line)[:3] for line in either.lines()]
+    assert (statuses, outcomes) == ([1], ["re:"] * 3 + ["worker_crashed"] + ["re:"] * 4)
+    assert stand_in.prompts().count("Name thing 3.") == 4
+
+
+def test_a_check_that_never_returns_is_given_up(project, stand_in):
+    project.write("checks.py", CHECKS)
+    project.configure({"small": project.model("small", timeout_s=1, concurrency=1)}, checks={"hangs": "checks:hangs"})
+    replies = ["poison"]
+    stand_in.respond = lambda seen: Say(replies.pop() if replies else "fine")
+    assert "hangs, and is given up" in project.run(rows(2), "--check", "hangs", SHUNTER_LEASE_S="1").err
+
+
+def test_work_goes_on_with_no_broker_at_all(distributed, redis):
+    up = distributed.start("up")
+    until(lambda: up.err.count('"ready"') == 4)
+    redis.stop()
+    distributed.shunter("submit", distributed.write("in.jsonl", rows(12)))
+    distributed.shunter("results", "batch_1", "-o", "out.jsonl", "--wait")
+    assert "Cannot use Redis" in distributed.shunter("doctor", status=1).out

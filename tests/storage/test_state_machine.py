@@ -1,0 +1,167 @@
+"""Storage's steps in any order, with stale tickets and dead workers, on both databases."""
+
+import sqlalchemy as sa
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from shunter.storage import batches, dispatch, ledger, lifecycle, pruning, purses, reopening, stopping, tables
+from shunter.storage.tables import batch_rows, calls, is_running, tasks
+from shunter.tasks.orders import Orders
+from shunter.tasks.outcome import Ending, Failure
+from shunter.tasks.states import LIVE, UNFINISHED, Ticket
+from tests.support.values import MODELS
+
+BUDGET, WORST = 1000, 300
+STOPPED = {"cancelled", "expired"}
+MOVES = {
+    "pending": {"queued", "failed", *STOPPED},
+    "queued": {"running", "pending", "failed", *STOPPED},
+    "running": {"queued", "scheduled", "succeeded", "failed"},
+    "scheduled": {"queued", "pending", *STOPPED},
+}
+ENDS = {
+    "succeed": lambda store, ticket: store.succeed(ticket),
+    "fail": lambda store, ticket: store.do(lifecycle.fail, ticket, Failure("rejected", "No.")),
+    "postpone": lambda store, ticket: store.do(lifecycle.postpone, ticket, -1, 1),
+    "forward": lambda store, ticket: store.do(lifecycle.forward, ticket, "small", {}),
+    "reroute": lambda store, ticket: store.do(lifecycle.reroute, ticket, "small", (), Failure("x", "y"), None),
+}
+any_of = st.integers(0, 99)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, store):
+        super().__init__()
+        self.store, self.before, self.held, self.reopened = store, {}, [], False
+        for table in reversed(tables.metadata.sorted_tables):
+            self.run(table.delete())
+
+    def run(self, statement):
+        return self.store.do(lambda connection: (r := connection.execute(statement)).returns_rows and r.all())
+
+    def pick(self, column, n):
+        found = self.run(sa.select(column).order_by(column))
+        return found[n % len(found)][0] if found else None
+
+    @initialize()
+    def begin(self):
+        self.submit(0, 4)
+        self.dispatch()
+        self.route()
+
+    @rule(conversation=st.sampled_from([None, "a"]))
+    def add(self, conversation):
+        self.store.add(conversation=conversation)
+
+    @rule(first=st.integers(0, 3), count=st.integers(1, 4))
+    def submit(self, first, count):
+        """Batches overlap, and so share tasks."""
+        self.store.do(batches.release, self.store.batch([{"prompt": f"P{n}"} for n in range(first, first + count)]))
+        self.reopened = True
+
+    @rule()
+    def dispatch(self):
+        self.store.do(dispatch.wake)
+        self.store.do(dispatch.admit, 3)
+
+    @rule()
+    def route(self):
+        waiting = self.store.do(lifecycle.overlooked, 50, -1)
+        verdicts = {task.ticket: self.store.decision for task in waiting}
+        assert len(self.store.do(lifecycle.route, verdicts)) == len(waiting)
+        assert self.store.do(lifecycle.route, verdicts) == []
+
+    @rule(count=st.integers(1, 3), budget=st.just(BUDGET))
+    def claim(self, count, budget):
+        with self.store.database.write() as connection:
+            for task in lifecycle.next_up(connection, "model.small", count):
+                paying = list(purses.lock(connection, 0, {}, budget).values()) if budget else []
+                if all(purse.left >= WORST for purse in paying):
+                    ticket = lifecycle.claim(connection, task.ticket, 1000)
+                    assert lifecycle.claim(connection, task.ticket, 1000) is None
+                    self.held.append(
+                        (ticket, ledger.open_call(connection, ticket.task, MODELS["small"], WORST, "answer", paying))
+                    )
+
+    @precondition(lambda self: self.held)
+    @rule(n=any_of, end=st.sampled_from(sorted(ENDS)), cost=st.integers(0, 60))
+    def finish(self, n, end, cost):
+        ticket, call = self.held.pop(n % len(self.held))
+        ours = ticket in map(Ticket._make, self.run(sa.select(tasks.c.id, tasks.c.epoch).where(is_running)))
+        assert ENDS[end](self.store, ticket) == ours
+        assert not ENDS[end](self.store, ticket)
+        self.store.do(ledger.settle, call, ledger.Settlement(Ending.ANSWERED, cost, 0, ()))
+
+    @precondition(lambda self: self.held)
+    @rule(n=any_of, dies=st.booleans())
+    def lose_lease(self, n, dies):
+        ticket, _ = self.held.pop(n % len(self.held)) if dies else self.held[n % len(self.held)]
+        self.store.do(lifecycle.renew, [ticket], -1)
+        self.store.do(dispatch.take_back)
+
+    @rule(n=any_of, whole_batch=st.booleans())
+    def cancel(self, n, whole_batch):
+        if target := self.pick(tables.batches.c.id if whole_batch else tasks.c.id, n):
+            self.store.do(stopping.cancel_batch if whole_batch else stopping.cancel_task, target)
+
+    @rule()
+    def sweep(self):
+        self.store.do(stopping.sweep)
+
+    @rule(n=any_of)
+    def retry(self, n):
+        if batch := self.pick(tables.batches.c.id, n):
+            self.store.do(reopening.retry, batch, Orders(), None)
+            self.reopened = True
+
+    @precondition(lambda self: not self.held)
+    @rule()
+    def prune(self):
+        pruning.prune(self.store.database, 0, dry_run=False)
+
+    @invariant()
+    def each_task_makes_only_lawful_moves_and_each_raises_its_epoch(self):
+        now = {row.id: row for row in self.run(sa.select(*tasks.c["id", "state", "epoch", "conversation"]))}
+        for task, was in self.before.items():
+            if task not in now:
+                assert was.state not in UNFINISHED
+            elif now[task].state != was.state:
+                again = {"pending"} if self.reopened and was.state != "succeeded" else set()
+                assert now[task].state in MOVES.get(was.state, again)
+                assert now[task].epoch > was.epoch
+        assert sum(row.state in LIVE and row.conversation == "a" for row in now.values()) <= 1
+        self.before, self.reopened = now, False
+
+    @invariant()
+    def the_purse_covers_the_ledger_and_keeps_to_the_budget(self):
+        ledger_rows = self.run(sa.select(*calls.c["task_id", "ending", "reserved", "cost"]))
+        committed = sum(amount for (amount,) in self.run(sa.select(tables.purses.c.committed)))
+        assert sum(row.reserved if row.ending == "open" else row.cost for row in ledger_rows) <= committed <= BUDGET
+        running = [task for (task,) in self.run(sa.select(tasks.c.id).where(is_running))]
+        assert sorted(row.task_id for row in ledger_rows if row.ending == "open") == sorted(running)
+
+    def teardown(self):
+        """Whatever has happened, healthy workers finish everything."""
+        for _ in range(60):
+            while self.held:
+                self.finish(0, "succeed", 0)
+            self.sweep(), self.dispatch(), self.route(), self.claim(9, None)
+            open_batches = self.run(sa.select(tables.batches.c.id).where(tables.batches.c.finished_at.is_(None)))
+            if not open_batches and not set(self.store.states()) & set(UNFINISHED):
+                break
+        assert (open_batches, set(self.store.states()) & set(UNFINISHED)) == ([], set())
+        assert len(self.run(sa.select(batch_rows.c.task_id))) == sum(
+            n for (n,) in self.run(sa.select(tables.batches.c.total))
+        )
+
+
+def test_every_order_of_steps_keeps_the_promises(store):
+    run_state_machine_as_test(lambda: Machine(store), settings=settings(max_examples=25, stateful_step_count=40))
