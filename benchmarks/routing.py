@@ -1,7 +1,8 @@
-"""Replays tables in many orders, and prints the figures of docs/routing.md.
+"""Replays tables in many orders, and prints the figures of docs/method.md.
 
-    python -m benchmarks.routing TABLE.jsonl.gz:SIGNAL:QUALITY[:LABELLED] ... [--orders 20]
+    python -m benchmarks.routing TABLE.jsonl.gz:SIGNAL:QUALITY[:LABELLED] ... [--orders 20] [--queues]
 
+With --queues, each order is a `shunter run` against the stand-in instead, which takes a minute or more.
 Each table's prices are in the file beside it that ends in .prices.json.
 """
 
@@ -16,11 +17,17 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 from shunter.routing.baselines import Baselines
 from shunter.routing.replay import replay
 from shunter.routing.tables import read_table
+from tests.support.project import scratch_project
+from tests.support.recorded import Recorded
+
+
+def prices_of(path):
+    return f"{path.partition('.jsonl')[0]}.prices.json"
 
 
 @functools.cache
 def table(path):
-    return read_table(path, f"{path.partition('.jsonl')[0]}.prices.json", None)[0]
+    return read_table(path, prices_of(path), None)[0]
 
 
 def one_order(path, basis, quality, labelled, seed):
@@ -30,23 +37,55 @@ def one_order(path, basis, quality, labelled, seed):
     return run.cost(), run.quality(), run.quality() >= quality, low <= run.quality() <= high, early
 
 
+def through_queues(path, basis, quality, labelled, seed):
+    recorded, results = Recorded.read(path, prices_of(path)), table(path)
+    with scratch_project(distributed=False) as (project, *_):
+        project.stand_in.respond = recorded.respond
+        recorded.configure(project, concurrency=16, reference=results.reference)
+        tasks = recorded.tasks(labelled=basis == "labels")
+        tasks[labelled or len(tasks) :] = recorded.tasks(labelled=False)[labelled or len(tasks) :]
+        # A batch's order comes from its rows' keys, which the scope changes.
+        options = ("-o", "out.jsonl", "--json", "--quality", str(quality), "--scope", str(seed))
+        receipt = project.start("run", project.write("in.jsonl", tasks), *options).finish(timeout_s=3600).json
+        served = [line["shunter"]["model"] for line in project.lines()]
+    merits = [
+        sum(results.merit(n, model, basis) for n, model in enumerate(models))
+        for models in (served, [results.reference] * len(served))
+    ]
+    found, interval = merits[0] / merits[1], receipt["quality"]
+    return (
+        receipt["cost_usd"] / recorded.best_cost(),
+        found,
+        found >= quality,
+        interval["low"] <= found <= interval["high"],
+        None,
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--orders", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--queues", action="store_true")
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.orders)
     with multiprocessing.Pool() as pool:
         for case in arguments.cases:
             path, basis, quality, *labelled = case.split(":")
-            order = functools.partial(one_order, path, basis, float(quality), int(labelled[0]) if labelled else None)
-            costs, qualities, held, covered, early = zip(*pool.map(order, seeds), strict=True)
+            order = functools.partial(
+                through_queues if arguments.queues else one_order,
+                path,
+                basis,
+                float(quality),
+                int(labelled[0]) if labelled else None,
+            )
+            costs, qualities, held, covered, early = zip(*pool.map(order, seeds, 1), strict=True)
             mix = Baselines(table(path), basis).at(float(quality))["best random mix"].cost
             print(
-                f"{case.rpartition('/')[2]:38} cost {statistics.mean(costs):.3f} (random mix {mix:.2f})  "
+                f"{case.rpartition('/')[2]:38} cost {statistics.mean(costs):.3f} ({min(costs):.2f} to {max(costs):.2f}; random mix {mix:.2f})  "
                 f"quality {statistics.mean(qualities):.4f}  held {sum(held)}  in the interval {sum(covered)}  "
-                f"second hundred cheaper {sum(early)}  of {len(seeds)}",
+                f"second hundred cheaper {'-' if arguments.queues else sum(early)}  of {len(seeds)}",
                 flush=True,
             )
 

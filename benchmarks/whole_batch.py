@@ -7,28 +7,22 @@ unless every row comes back once with its own answer and the money adds up.
 """
 
 import argparse
-import contextlib
 import json
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 from tests.support import servers
-from tests.support.project import Project, answer
+from tests.support.project import answer, scratch_project
 from tests.support.recorded import Recorded
-from tests.support.stand_in import StandIn
 
 CONCURRENCY = 16
 RUN = ("run", "tasks.jsonl", "-o", "out.jsonl", "--json")
 
 
-def measure(table, environment, kill):
-    with contextlib.ExitStack() as stack:
-        stand_in = stack.enter_context(contextlib.closing(StandIn(table.respond)))
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        project = stack.enter_context(contextlib.closing(Project(folder, stand_in)))
-        project.environment |= environment
+def measure(table, distributed, kill):
+    with scratch_project(distributed=distributed) as (project, *_):
+        stand_in = project.stand_in
+        stand_in.respond = table.respond
         table.configure(project, CONCURRENCY, reference=table.best)
         project.write("tasks.jsonl", table.tasks())
 
@@ -82,16 +76,10 @@ def main():
     arguments = parser.parse_args()
     table = Recorded.read(arguments.table, arguments.prices)
 
-    print("embedded")
-    broken = [name for kill in (False, True) for name in measure(table, {}, kill)]
-    print("Redis with PostgreSQL")
-    with contextlib.ExitStack() as stack:
-        postgresql, redis = servers.PostgreSQL(durable=True), servers.Redis()
-        stack.callback(postgresql.remove)
-        stack.callback(redis.stop)
-        for kill in (False, True):
-            environment = {"SHUNTER_DATABASE_URL": postgresql.new_database(), "SHUNTER_BROKER_URL": redis.url}
-            broken += measure(table, environment, kill)
+    broken = []
+    for distributed in (False, True):
+        print("Redis with PostgreSQL" if distributed else "embedded")
+        broken += [name for kill in (False, True) for name in measure(table, distributed, kill)]
     for name in broken:
         print(f"FAILED: {name}")
     return 1 if broken else 0

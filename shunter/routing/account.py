@@ -43,6 +43,8 @@ class Account:
         """Against sending every task to the top, net of shadows and judges."""
         self.banked = 0.0
         """The loss up to the last time that a model was forgotten."""
+        self.log_prices = np.zeros(2)
+        """A number of tasks, and the sum of the log price of loss at which they were planned."""
         self.stayed = np.zeros((heads, FEATURES + 1))
         self.audited = np.zeros((heads, FEATURES + 2))
         """By head: the weighted features of the audits, and then their weighted loss."""

@@ -13,7 +13,7 @@ from shunter.routing.forecast import Forecast, Forecaster, Prices
 from shunter.routing.words import Floats
 
 SAFETY = 2
-"""The batch aims this many standard errors above its target."""
+"""The batch aims about this many standard errors above its target."""
 EXPLORATION = 0.04
 """Beyond what routing has saved, shadow calls may cost this share of the batch's cost on the reference."""
 SAME_PRICE = 0.1
@@ -65,11 +65,10 @@ def set_prices(forecaster: Forecaster, sample: Forecast, account: Account, goal:
     blind = max(0, goal.unmeasurable - account.unmeasurable)
     left = max(1, goal.tasks - tally.tasks - blind)
     slack = (1 - goal.quality) * tally.top_mean * max(goal.tasks, tally.tasks)
-    # The tally is noisier than the account, but rests on no assumption. It counts where it is clearly worse.
-    clear_loss = tally.loss - math.sqrt(tally.total_variance)
-    allowance = slack - max(0, clear_loss - account.project(forecaster, account.activity)[0])
-    # An early audit firms up the final estimate as much as a late one, and teaches more.
-    early = min(_EARLY_AUDITS, max(1, goal.tasks / (3 * tally.tasks + 1)))
+    # The tally is noisier than the account, but the account leans to the hopeful side. Their mean does best.
+    allowance = slack - (tally.loss - account.project(forecaster, account.activity)[0]) / 2
+    # An early audit firms up the final estimate as much as a late one, and comes while much can still be changed.
+    early = min(_EARLY_AUDITS, max(1, goal.tasks / (tally.tasks + 1)))
 
     low, high = map(math.log, _PRICE_RANGE)
     for _ in range(10):
@@ -85,13 +84,30 @@ def set_prices(forecaster: Forecaster, sample: Forecast, account: Account, goal:
             loss, error = account.project(
                 forecaster, account.activity.plus(seen_activity, left).plus(unseen_activity, blind)
             )
-        if loss + SAFETY * error > allowance:
+        if loss + _safety(account, middle) * error > allowance:
             low = middle
             continue
         high, share = middle, blind / (left + blind)
         cost, calls = seen.cost + share * (unseen.cost - seen.cost), seen.calls + share * (unseen.calls - seen.calls)
         best = Outlook(Prices(price, prices.variance * early), cost, calls)
     return best
+
+
+def note_price(account: Account, goal: Goal, prices: Prices | None, top_cost: float) -> None:
+    """Keep the batch's mean log price. Its first tenth is left out, where little is known."""
+    tasks = account.tally.tasks - goal.tasks / 10 - account.log_prices[0]
+    if tasks > 0:
+        account.log_prices += (tasks, tasks * math.log(prices.loss / top_cost if prices else _PRICE_RANGE[1]))
+
+
+def _safety(account: Account, log_price: float) -> float:
+    """The margin, in standard errors, that is worth having at a price.
+
+    Holding it fixed would chase every unlucky audit at any cost, and late in a batch that cost is steep. If a
+    miss is equally bad all along, the normal density at the margin should be in proportion to the price.
+    """
+    tasks, total = account.log_prices.tolist()
+    return SAFETY - min(2, max(-1, log_price - total / tasks)) / SAFETY if tasks else SAFETY
 
 
 def set_shadows(

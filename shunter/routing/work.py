@@ -99,6 +99,7 @@ class Work:
     def repace(self, batch: int, goal: Goal) -> None:
         sample, account = self._sample(), self.account(batch)
         prices = pacing.set_prices(self.forecaster, sample, account, goal).prices
+        pacing.note_price(account, goal, prices, float(sample.model_costs[:, 0].mean()))
         self.paces[batch] = Pace(
             prices,
             pacing.set_shadows(

@@ -10,11 +10,22 @@ from tests.support.stand_in import Say
 
 
 class Recorded:
-    """`rows` have `id`, `prompt`, `input_tokens`, `outcomes` by model and, optionally, `expected`."""
+    """`rows` have `id`, `prompt`, `input_tokens`, `outcomes` by model and, optionally, `expected`.
+
+    Where a table has only scores, answers are made up to fit them.
+    """
 
     def __init__(self, rows, prices):
         self.rows, self.prices = rows, prices
-        self._by_prompt = {row["prompt"]: row for row in rows}
+        self._by_prompt = {}
+        for row in rows:
+            while row["prompt"] in self._by_prompt:
+                row["prompt"] += " "  # A repeated prompt has results of its own.
+            self._by_prompt[row["prompt"]] = row
+            if "expected" not in row:
+                row["expected"] = "right"
+                for name, outcome in row["outcomes"].items():
+                    outcome["answer"] = "right" if outcome["score"] else f"wrong by {name}"
 
     @classmethod
     def read(cls, table, prices):
@@ -29,8 +40,8 @@ class Recorded:
             tokens=(row["input_tokens"], outcome["output_tokens"]),
         )
 
-    def tasks(self):
-        return [{name: row[name] for name in ("id", "prompt", "expected") if name in row} for row in self.rows]
+    def tasks(self, labelled=True):
+        return [{name: row[name] for name in ("id", "prompt", "expected")[: 2 + labelled]} for row in self.rows]
 
     @property
     def best(self):
