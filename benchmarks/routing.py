@@ -33,7 +33,7 @@ def table(path):
 def one_order(path, basis, quality, labelled, seed):
     run = replay(table(path), basis, quality, seed, labelled=labelled)
     _, low, high = run.interval
-    early = run.cost(slice(100, 200)) < run.cost(slice(100))
+    early = run.cost(slice(100)), run.cost(slice(100, 200))
     return run.cost(), run.quality(), run.quality() >= quality, low <= run.quality() <= high, early
 
 
@@ -81,11 +81,17 @@ def main():
                 int(labelled[0]) if labelled else None,
             )
             costs, qualities, held, covered, early = zip(*pool.map(order, seeds, 1), strict=True)
+            start = (
+                ""
+                if arguments.queues
+                else "  rows 1-100 {:.2f}, 101-200 {:.2f}".format(*map(statistics.mean, zip(*early, strict=True)))
+            )
             mix = Baselines(table(path), basis).at(float(quality))["best random mix"].cost
             print(
-                f"{case.rpartition('/')[2]:38} cost {statistics.mean(costs):.3f} ({min(costs):.2f} to {max(costs):.2f}; random mix {mix:.2f})  "
+                f"{case.rpartition('/')[2]:38} cost {statistics.mean(costs):.3f} "
+                f"({min(costs):.2f} to {max(costs):.2f}; random mix {mix:.2f})  "
                 f"quality {statistics.mean(qualities):.4f}  held {sum(held)}  in the interval {sum(covered)}  "
-                f"second hundred cheaper {'-' if arguments.queues else sum(early)}  of {len(seeds)}",
+                f"of {len(seeds)}{start}",
                 flush=True,
             )
 

@@ -78,7 +78,7 @@ class Client:
         return self._deployment.receipt(batch)
 
     def cancel(self, name: str) -> None:
-        """End a task, or a batch's unfinished rows. A call in flight is left to finish, and its answer is kept."""
+        """End a task, or a batch's unfinished rows. A call in flight is left to finish."""
         self._deployment.cancel(name)
 
     def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[OrderOptions]) -> None:

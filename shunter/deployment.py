@@ -177,7 +177,7 @@ class Deployment:
         return project(self.config, self.database, number_of("batch", batch))
 
     def wait(self, batch: str, on_progress: Callable[[Progress], None] = _ignore) -> None:
-        watch(self.database, number_of("batch", batch), on_progress)
+        watch(self.database, number_of("batch", batch), on_progress, unattended_s=self.settings.lease_s)
 
     def rows(self, batch: str) -> Iterator[RowResult]:
         self._require_loaded(batch)

@@ -159,7 +159,7 @@ def status(batch: str | None, as_json: bool) -> int:
 @click.command()
 @click.argument("batch")
 @click.option("-o", "--out", required=True, metavar="FILE", help=OUT_HELP)
-@click.option("--wait", is_flag=True, help="Wait until the batch has ended or paused itself.")
+@click.option("--wait", is_flag=True, help="Wait until the batch has ended or is paused.")
 @json_option
 def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
     """Write a batch's results.

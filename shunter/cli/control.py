@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def cancel(name: str, as_json: bool) -> int:
     """End a batch's unfinished rows, or one task.
 
-    Calls in flight are left to finish, and their answers are kept. 'retry' runs the rest after all.
+    Calls in flight are left to finish. 'retry' runs the rest after all, and keeps what was paid for.
     """
     here = deployment()
     here.cancel(name)

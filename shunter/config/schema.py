@@ -11,6 +11,8 @@ from shunter.routing.situation import Weights
 from shunter.tasks.model import AUTO, ProviderName
 from shunter.tasks.text import fold
 
+_OUTPUT_LIMITS = ("maxtokens", "maxcompletiontokens", "maxoutputtokens", "n", "candidatecount", "bestof")
+
 
 def checked_url(url: str) -> str:
     parts = urlsplit(url)
@@ -40,6 +42,14 @@ def _headers(headers: dict[str, str]) -> dict[str, str]:
     return headers
 
 
+def _extra_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    inner = (body.get(name) for name in ("generationConfig", "generation_config"))
+    for name in (*body, *(name for part in inner if isinstance(part, dict) for name in part)):
+        if name.replace("_", "").lower() in _OUTPUT_LIMITS:
+            raise ValueError(f"{name!r} here would defeat every budget; limit replies with max_output_tokens")
+    return body
+
+
 Price = Annotated[Number, Field(ge=0, le=100_000)]
 
 
@@ -58,7 +68,7 @@ class ModelSection(Section):
     groups: list[Word] = []
     logprobs: bool = False
     headers: Annotated[dict[str, str], AfterValidator(_headers)] = {}
-    extra_body: dict[str, JsonValue] = {}
+    extra_body: Annotated[dict[str, JsonValue], AfterValidator(_extra_body)] = {}
     concurrency: Annotated[Count, Field(le=5000)] | None = None
     timeout_s: Annotated[Number, Field(gt=0, le=86_400)] = 600
     rpm: Count | None = None

@@ -77,7 +77,7 @@ def fault_from_status(status: int, message: str, parameter: str | None = None) -
     if status in (408, 409) or status >= 500:
         return Fault(Remedy.RETRY, "server_error", message)
     if status in (401, 403):
-        return Fault(Remedy.ACCOUNT, "unauthorized", message)
+        return Fault(Remedy.ACCOUNT, "unauthorized" if status == 401 else "forbidden", message)
     if status == 402:
         return Fault(Remedy.ACCOUNT, "out_of_quota", message)
     if status in (404, 405) or status < 400:

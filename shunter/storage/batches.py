@@ -34,8 +34,13 @@ def store(
     """
     this = batches.c.fingerprint == file.fingerprint
     with database.write() as connection:
-        if key := orders.idempotency_key:
-            idempotency.claim(connection, "batch", key, file.fingerprint)
+        key = orders.idempotency_key
+        earlier = idempotency.claim(connection, "batch", key, file.fingerprint) if key else None
+        cancelled = sa.select(batches.c.id).where(
+            this, batches.c.loaded == file.total, batches.c.ends_as == State.CANCELLED
+        )
+        if earlier and connection.scalar(cancelled):
+            return earlier  # A client that repeats its request must not undo a cancel.
         if connection.scalar(sa.select(batches.c.id).where(this)) is None:
             insert_if_absent(
                 connection,

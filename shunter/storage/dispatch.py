@@ -27,6 +27,7 @@ from shunter.tasks.states import CLASSIFY, LIVE, State, Ticket, model_queue, tie
 
 _AT_ONCE = 1000
 _FIRST_WINDOW = 32
+_MOST_BOUND = 10_000
 _LONGEST_BACKOFF = 16
 
 _active_batches = sa.select(batches.c.id).where(is_active)
@@ -55,10 +56,11 @@ _enqueue = _move.values(state=State.QUEUED, due_at=Now(), since=Now())
 _admissible = _select(is_pending, ~is_turn | _is_next_turn).limit(sa.bindparam("room"))
 _admissible_alone = _admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)
 _admissible_of_batch = _admissible.where(tasks.c.batch_id == sa.bindparam("batch")).order_by(tasks.c.rank)
-_windows = _active_batches.add_columns(*batches.c["routed", "learned", "sample", "priority", "vetted"]).with_for_update(
-    key_share=True, skip_locked=True
-)
+_windows = _active_batches.add_columns(
+    *batches.c["routed", "learned", "sample", "priority", "vetted", "models"]
+).with_for_update(key_share=True, skip_locked=True)
 _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
+_bound_counts = _live_counts.where(tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
 _waking = _select(_is_due, tasks.c.state == State.SCHEDULED).limit(_AT_ONCE)
 _unsent = (
     sa.select(tasks.c.queue, tasks.c.id, tasks.c.epoch)
@@ -75,8 +77,10 @@ _stamp = (
 )
 
 
-def admit(connection: sa.Connection, window: int) -> int:
+def admit(connection: sa.Connection, window: int, down: Collection[str] = ()) -> int:
     """pending → queued: every task outside a batch, and a batch's tasks up to its window.
+
+    Tasks that are bound to a model which is `down` make way for the rows of other models.
 
     Returns the number of active batches. Raises `IntegrityError` if another dispatcher started a turn of
     the same conversation at the same moment; the next round then sees that turn.
@@ -84,11 +88,14 @@ def admit(connection: sa.Connection, window: int) -> int:
     _change(connection, _enqueue, connection.scalars(_admissible_alone, {"room": _AT_ONCE}).all())
     active = connection.execute(_windows).all()
     live = dict(connection.execute(_live_counts).all()) if active else {}
-    for batch, routed, learned, sample, priority, vetted in active:
+    bound = dict(connection.execute(_bound_counts, {"queues": list(map(model_queue, down))}).all()) if down else {}
+    for batch, routed, learned, sample, priority, vetted, models in active:
         if not vetted and not vetting.may_go_on(connection, batch):
             continue
         # A routed batch starts slowly, or its first hundreds of tasks would all be planned with nothing learned.
         room = min(window, _FIRST_WINDOW + learned // 4 if routed and not sample else window) - live.get(batch, 0)
+        if not set(models) <= set(down):
+            room += min(_MOST_BOUND, bound.get(batch, 0))
         if sample:
             finished = sa.select(sa.func.count()).where(tasks.c.batch_id == batch, is_finished)
             started = connection.execute(finished).scalar_one() + live.get(batch, 0)

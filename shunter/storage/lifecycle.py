@@ -25,6 +25,7 @@ from shunter.tasks.visits import Visits
 
 # Whoever queues a task publishes it straight after the commit. The dispatcher steps in after this long.
 _GRACE_S = 1.0
+_LAST_RANK = 2 * 16**7
 
 _next_epoch = tasks.update().values(epoch=tasks.c.epoch + 1)
 _guarded = _next_epoch.where(tasks.c.id == sa.bindparam("task"), tasks.c.epoch == sa.bindparam("held"))
@@ -37,7 +38,8 @@ _claim = _wait.where(is_queued).values(state=State.RUNNING)
 _queued = (
     sa.select(
         *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
-        *tasks.c["error_code", "error", "crashes", "options"],
+        *tasks.c["error_code", "error", "crashes", "options", "rank"],
+        (batches.c.attended_until > Now()).label("attended"),
         *requests.c["request", "expected", "subject"],
         *batches.c["quality", "kind", "made", "labelled", "sample", "budget"],
         sa.func.coalesce(tasks.c.ends_at, batches.c.ends_at).label("deadline"),
@@ -94,6 +96,9 @@ class Task:
     budget: Nanos | None
     """Its batch's."""
     deadline: float | None
+    attended: bool
+    """Whether a command waits for its batch."""
+    set_aside: bool
 
     @property
     def batch(self) -> int | None:
@@ -217,6 +222,13 @@ def next_up(
     return list(map(_task, rows))
 
 
+def next_probe(connection: sa.Connection, queue: str, skipped: Collection[int]) -> list[Task]:
+    """As `next_up`, but the one task that is least likely to be the cause of its model's failures."""
+    query = _next.order_by(None).order_by(tasks.c.attempts, tasks.c.since)
+    values = {"queue": queue, "count": 1, "under": MAX_PRIORITY + 1, "skipped": list(skipped)}
+    return list(map(_task, connection.execute(query, values)))
+
+
 def claim(connection: sa.Connection, ticket: Ticket, lease_s: float) -> Ticket | None:
     """queued → running, under a lease. The ticket that is returned holds the new epoch."""
     claimed = _apply(connection, _claim, ticket, {"seconds": lease_s})
@@ -267,6 +279,12 @@ def reroute(
         "model": model,
     }
     return _apply(connection, _go_on, ticket, changes | _what_happened(failure, verdict))
+
+
+def set_aside(connection: sa.Connection, task: Task) -> bool:
+    """queued → pending, behind the rest of its batch. Unless it has paid for a reply, it is planned afresh then."""
+    changes = {"state": State.PENDING, "due_at": None, "rank": _LAST_RANK}
+    return _apply(connection, _guarded, task.ticket, changes if task.visits else changes | {"queue": CLASSIFY})
 
 
 def divert(connection: sa.Connection, ticket: Ticket, down: str) -> bool:
@@ -339,4 +357,6 @@ def _task(row: Row) -> Task:
         crashes=row.crashes,
         budget=row.budget,
         deadline=row.deadline,
+        attended=bool(row.attended),
+        set_aside=row.rank == _LAST_RANK,
     )

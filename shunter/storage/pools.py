@@ -16,9 +16,12 @@ class Shared(NamedTuple):
     now: float
     breaker: Json
     throttle: Json
+    throttle_key: str
 
 
-_all = sa.select(pools.c.model, Now(), pools.c.breaker, throttles.c.state).select_from(pools.join(throttles))
+_all = sa.select(pools.c.model, Now(), pools.c.breaker, throttles.c.state, throttles.c.key).select_from(
+    pools.join(throttles)
+)
 _lock = _all.where(pools.c.model == sa.bindparam("name")).with_for_update(key_share=True)
 _save_breaker = pools.update().where(pools.c.model == sa.bindparam("name"))
 _save_throttle = throttles.update().where(throttles.c.key == sa.bindparam("name"))

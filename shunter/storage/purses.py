@@ -5,7 +5,7 @@ gives back what it did not cost.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
@@ -14,8 +14,10 @@ from shunter.storage.sql import Now, total
 from shunter.storage.tables import batch_rows, calls, is_running, purses, tasks
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Ending
+from shunter.tasks.result import Hindrance
 
 _DAY_S = 86_400
+_UNCOUNTED = -1
 _named = purses.c.key == sa.bindparam("name")
 _lock = sa.select(purses.c.ceiling, purses.c.committed).where(_named).with_for_update()
 _charge = purses.update().where(_named).values(committed=purses.c.committed + sa.bindparam("amount"))
@@ -53,19 +55,30 @@ def charge(connection: sa.Connection, keys: Collection[str], amount: Nanos) -> N
         connection.execute(_charge, [{"name": key, "amount": amount} for key in keys])
 
 
-def awaits_refunds(connection: sa.Connection, purse: Purse) -> bool:
-    running = sa.select(tasks.c.id).where(is_running).limit(1)
-    return connection.scalar(running.where(tasks.c.batch_id == purse.batch) if purse.batch else running) is not None
+def in_flight(connection: sa.Connection, purse: Purse) -> Nanos:
+    """What the purse's open calls have reserved. Most of it will come back."""
+    reserved = (
+        sa.select(total(calls.c.reserved))
+        .select_from(tasks.join(calls))
+        .where(is_running, calls.c.ending == Ending.OPEN)
+    )
+    return connection.execute(reserved.where(tasks.c.batch_id == purse.batch) if purse.batch else reserved).scalar_one()
 
 
-def note_refusal(connection: sa.Connection, purse: Purse) -> None:
-    connection.execute(purses.update().where(purses.c.key == purse.key).values(refused_at=Now()))
+def note_refusal(connection: sa.Connection, purse: Purse, cause: Hindrance) -> None:
+    connection.execute(purses.update().where(purses.c.key == purse.key).values(refused_at=Now(), refusal=asdict(cause)))
 
 
-def day_refusing(connection: sa.Connection, now: float, since: float) -> Purse | None:
-    """The day's purse, if it has turned a call away since the given time."""
-    row = connection.execute(sa.select(purses).where(purses.c.key == _day(now), purses.c.refused_at >= since)).first()
-    return None if row is None else Purse(row.key, None, row.ceiling, row.committed)
+def refusal_of_the_day(connection: sa.Connection, now: float, since: float) -> Hindrance | None:
+    found = connection.scalar(
+        sa.select(purses.c.refusal).where(purses.c.key == _day(now), purses.c.refused_at >= since)
+    )
+    return None if found is None else Hindrance(**found)
+
+
+def recount_day(connection: sa.Connection, now: float) -> None:
+    """For a worker with no daily budget, whose calls the purse will miss."""
+    connection.execute(purses.update().where(purses.c.key == _day(now)).values(ceiling=_UNCOUNTED))
 
 
 def _day(now: float) -> str:
@@ -76,7 +89,7 @@ def _locked(
     connection: sa.Connection, key: str, batch: int | None, ceiling: Nanos, covered: sa.ColumnElement[bool]
 ) -> Purse:
     if (row := connection.execute(_lock, {"name": key}).first()) is None:
-        insert_if_absent(connection, purses, key=key, ceiling=-1, committed=0)
+        insert_if_absent(connection, purses, key=key, ceiling=_UNCOUNTED, committed=0)
         row = connection.execute(_lock, {"name": key}).one()
     committed = row.committed
     if row.ceiling != ceiling:

@@ -83,6 +83,7 @@ def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: d
     cleared = dict.fromkeys(("error_code", "error", "ending", "reply", "score", "ends_at", "ends_as", "finished_at"))
     reopen = tasks.update().values(state=State.PENDING, epoch=tasks.c.epoch + 1, attempts=0, crashes=0)
     reopen = reopen.values(cleared | changes | {"failed_models": None})
+    reopen = reopen.values(earlier_reply=sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply))
     afresh = reopen.where(which).values(queue=CLASSIFY, avoided=None)
     return connection.execute(reopen.where(which, _stopped)).rowcount + connection.execute(afresh).rowcount
 

@@ -80,7 +80,7 @@ def models_called(connection: sa.Connection, batch: int) -> set[tuple[str, str]]
 
 
 def models_asked(connection: sa.Connection, batch: int) -> Sequence[str]:
-    asked = _paid(batch, calls.c.model).where(calls.c.purpose.not_in(("judge", "classifier")))
+    asked = _paid(batch, calls.c.model).where(calls.c.purpose.not_in(("judge", "classifier", "probe")))
     return connection.scalars(asked.distinct().order_by(calls.c.model)).all()
 
 

@@ -18,7 +18,8 @@ from shunter.tasks.states import State
 _PAGE = 500
 
 _results = sa.select(
-    *tasks.c["id", "state", "model", "reason", "reply", "error_code", "error", "finished_at"],
+    *tasks.c["id", "state", "model", "reason", "error_code", "error", "finished_at"],
+    sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply).label("reply"),
     sa.select(total(calls.c.cost)).where(calls.c.task_id == tasks.c.id).scalar_subquery().label("cost"),
 )
 

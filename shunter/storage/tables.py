@@ -102,6 +102,8 @@ tasks = Table(
     Column("visits", JsonText),
     Column("ending", sa.Text),
     Column("reply", JsonText),
+    # The reply that a retry is to replace.
+    Column("earlier_reply", JsonText),
     Column("error_code", sa.Text),
     Column("error", JsonText),
     Column("score", sa.Double),
@@ -309,6 +311,7 @@ purses = Table(
     Column("ceiling", sa.BigInteger, nullable=False),
     Column("committed", sa.BigInteger, nullable=False),
     Column("refused_at", sa.Double),
+    Column("refusal", JsonText),
 )
 
 idempotency = Table(

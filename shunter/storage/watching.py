@@ -1,6 +1,6 @@
 """Waiting for a batch to finish."""
 
-import contextlib
+import math
 import time
 from collections.abc import Callable
 
@@ -18,20 +18,24 @@ def watch(
     batch: int,
     on_progress: Callable[[Progress], None],
     meanwhile: Callable[[], None] = lambda: None,
+    unattended_s: float = math.inf,
 ) -> None:
-    """Until the batch has ended or paused itself. It outlasts a database that goes away for a while."""
-    next_report = 0.0
+    """Until the batch has ended or paused itself, or has been unattended for so long. It outlasts an outage."""
+    next_report, seen_going = 0.0, time.monotonic()
     while True:
         meanwhile()
-        with contextlib.suppress(UnavailableError):
+        try:
             started = time.monotonic()
             with database.read() as connection:
                 stopped = reports.has_stopped(connection, batch)
                 progress = reports.progress(connection, batch) if stopped or started >= next_report else None
             if progress:
                 on_progress(progress)
-                if stopped or progress.done == progress.total:
+                seen_going = seen_going if progress.state == "paused" else started
+                if stopped or progress.done == progress.total or started > seen_going + unattended_s:
                     return
                 # Counting a large batch takes a while, and must not take the database from the workers.
                 next_report = started + max(_REPORT_EVERY_S, 20 * (time.monotonic() - started))
+        except UnavailableError:
+            seen_going = time.monotonic()
         time.sleep(_POLL_S)

@@ -1,6 +1,7 @@
 """A model as the operator configured it."""
 
 import ipaddress
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -42,7 +43,13 @@ class Model:
     @property
     def limit_key(self) -> str:
         """Equal for models that the provider counts as one, such as one model at two reasoning efforts."""
-        return digest(self.provider, self.base_url, self.upstream, self.api_key_env)
+        return digest(self.provider, self.base_url, self.upstream, self.key_mark)
+
+    @property
+    def key_mark(self) -> str:
+        """Enough of a digest to tell two API keys apart, and too little to check a guess with."""
+        key = os.environ.get(self.api_key_env or "", "").strip()
+        return key and digest(key)[:4]
 
 
 def dearest(models: Iterable[Model]) -> Model:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.providers.http import check_reachable
-from shunter.storage import batches, pools, purses, reports
+from shunter.storage import batches, pools, reports
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.storage.watching import watch
@@ -17,7 +17,6 @@ from shunter.tasks.result import Hindrance, Progress
 from shunter.tasks.states import model_queue
 from shunter.workers.breaker import down
 from shunter.workers.diagnosis import outage
-from shunter.workers.funding import spent_out
 from shunter.workers.supervisor import all_workers
 from shunter.workers.ticker import Ticker
 
@@ -35,12 +34,18 @@ def see_through(
 ) -> None:
     """However this ends, the batch stops with it, and nothing more is spent until it is run again."""
 
+    stuck_before = False
+
     def attend(seconds: float = settings.lease_s) -> float:
+        nonlocal stuck_before
         with database.write() as connection:
             batches.attend(connection, batch, seconds)
-            if seconds and (cause := _reason_to_stop(connection, config, batch, began)):
+            cause = _reason_to_stop(connection, config, batch, began) if seconds else None
+            # Twice in a row, since rows for other models may have been about to enter.
+            if cause and stuck_before:
                 batches.pause(connection, batch, cause)
-        return min(1, settings.lease_s / 5)
+        stuck_before = cause is not None
+        return min(1.5, settings.lease_s / 3)
 
     lease = Ticker("the batch's lease", attend)
     with all_workers(settings, config, database, needed) as workers:
@@ -63,8 +68,6 @@ def _reason_to_stop(connection: sa.Connection, config: Config, batch: int, began
     time, row, queues = now(connection), reports.find(connection, batch), reports.queues(connection, batch)
     if not queues or not row.active:
         return None
-    if not any(queue.running for queue in queues) and (purse := purses.day_refusing(connection, time, began)):
-        return spent_out(purse)
     gone = down(pools.by_model(connection))
     stuck = {model: breaker for model, breaker in gone.items() if model_queue(model) in {q.queue for q in queues}}
     if len(stuck) < len(queues):

@@ -9,6 +9,7 @@ from shunter.storage.pools import Shared
 STRIKES = 5
 
 _LONGEST_PROBE_GAP_S = 15
+_PROBES_BEFORE_A_PING = 4
 _ROWS_A_SECOND_OF_PATIENCE = 20
 _LONGEST_PATIENCE_S = 3600
 
@@ -27,6 +28,8 @@ class Breaker:
     confirmed: bool = False
     """Whether a probe has failed too, so that this is no run of bad luck."""
     account: bool = False
+    billed: bool = False
+    """Whether its failures may be billed, as timeouts are."""
     code: str = ""
     message: str = ""
 
@@ -39,12 +42,13 @@ class Breaker:
         if started < self.up_since:
             return
         if self.down_since is None:
-            self.strikes += STRIKES if fault.remedy is Remedy.ACCOUNT else strikes
+            self.strikes += strikes
             if self.strikes < STRIKES:
                 return
             self.down_since, self.probe_at = now, now + 1
         self.confirmed |= started > self.down_since
         self.account, self.code, self.message = fault.remedy is Remedy.ACCOUNT, fault.code, fault.message
+        self.billed = fault.maybe_billed
 
     def responded(self, now: float, started: float, *, answered: bool) -> None:
         self.answered |= answered
@@ -53,6 +57,15 @@ class Breaker:
                 return
             self.down_since, self.up_since, self.probes, self.confirmed = None, now, 0, False
         self.strikes = 0
+
+    @property
+    def wants_ping(self) -> bool:
+        """Whether the next probe should be a tiny prompt of our own, and not a task.
+
+        Tasks are the better test. But each failure may cost a worst case, or all that wait may be bad prompts.
+        """
+        number = self.probes + 1
+        return number.bit_count() > 1 if self.billed else number > _PROBES_BEFORE_A_PING and number % 2 == 1
 
     def probing(self, now: float) -> None:
         self.probes += 1
@@ -71,6 +84,13 @@ class Breaker:
         if deadline is not None:
             patience_s = min(patience_s, (deadline - self.down_since) / 4)
         return now >= self.down_since + patience_s
+
+
+def strikes_for(fault: Fault, attempts: int) -> int:
+    """A prompt that breaks the server or trips a firewall counts once, however often it is tried."""
+    if fault.remedy is Remedy.ACCOUNT and fault.code != "forbidden":
+        return STRIKES if fault.code == "out_of_quota" or not attempts else 0
+    return 2 if fault.code == "unreachable" else int(not attempts)
 
 
 def down(shared: Mapping[str, Shared]) -> dict[str, Breaker]:

@@ -23,8 +23,11 @@ class Call:
     started: float
     """On the database's clock."""
     expected_output: float
+    hidden_input: int
     probe: bool
     """Whether the model is down, so that a failure says nothing about the task."""
+    ping: bool
+    """Whether it is a probe with a prompt of our own in place of the task's."""
     squeezed: bool
     """Whether its output is capped at what is left of a budget."""
 

@@ -12,7 +12,6 @@ from shunter.tasks.result import Hindrance
 from shunter.tasks.states import CLASSIFY, LEARN, MAX_PRIORITY, model_queue
 from shunter.tasks.text import counted
 from shunter.workers.breaker import Breaker
-from shunter.workers.funding import spent_out
 from shunter.workers.throttle import Throttle
 
 _LATELY_S = 5
@@ -32,8 +31,8 @@ def hindrances(connection: sa.Connection, batch: int | None) -> tuple[Hindrance,
         return (Hindrance("no_worker", "No worker is running. Start them with 'shunter up'."),) if waiting else ()
     found = list(_missing_workers(staffed, queues, learns=row is None or row.routed))
     found += _of_models(pools.by_model(connection), {queue.queue for queue in queues}, staffed)
-    if purse := purses.day_refusing(connection, time, time - _LATELY_S):
-        found.append(spent_out(purse))
+    if refusal := purses.refusal_of_the_day(connection, time, time - _LATELY_S):
+        found.append(refusal)
     if batch:
         best = {queue.queue: queue.tier for queue in reports.queues(connection, None)}
         if any(-MAX_PRIORITY <= best.get(q.queue, q.tier) < q.tier and not q.running for q in queues):
@@ -66,11 +65,12 @@ def _missing_workers(staffed: Mapping[str, int], queues: Sequence[Row], *, learn
 
 
 def _of_models(shared: Mapping[str, Shared], used: set[str], staffed: Mapping[str, int]) -> Iterator[Hindrance]:
-    for model, (time, breaker_state, throttle_state) in sorted(shared.items()):
+    for model, (time, breaker_state, throttle_state, _) in sorted(shared.items()):
         breaker, throttle = Breaker(**breaker_state), Throttle(**throttle_state)
         if model_queue(model) not in staffed:
             continue
-        if breaker.down_since is not None:
+        # With no task to probe it, nobody knows whether a model is still down.
+        if breaker.down_since is not None and (model_queue(model) in used or time < breaker.probe_at + _LATELY_S):
             yield outage(model, breaker)
         elif model_queue(model) not in used:
             continue

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from sqlalchemy.exc import IntegrityError
 
 from shunter.logs import log
-from shunter.storage import dispatch, stopping
+from shunter.storage import dispatch, pools, stopping
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id
 from shunter.tasks.states import Ticket
+from shunter.workers.breaker import down
 from shunter.workers.broker import Publisher
 
 _BUSY_S, _IDLE_S = 0.02, 0.1
@@ -23,13 +24,14 @@ class Dispatcher:
     def __init__(self, database: Database, publisher: Publisher, window: int, lease_s: float) -> None:
         self._database, self._publisher = database, publisher
         self._window, self._lease_s = window, lease_s
+        self._down: list[str] = []
         self._repaired_at = self._trust_leases_at = self._broker_rests_until = 0.0
 
     def tick(self) -> float:
         try:
             with self._database.write() as connection:
                 dispatch.wake(connection)
-                active_batches = dispatch.admit(connection, self._window)
+                active_batches = dispatch.admit(connection, self._window, self._down)
                 unsent = dispatch.unsent(connection)
         except IntegrityError:
             return _BUSY_S  # Another dispatcher started a turn of the same conversation.
@@ -59,6 +61,7 @@ class Dispatcher:
                 self._trust_leases_at = time_now + self._lease_s / 5 + _ABSENCE_S
             if time_now >= self._trust_leases_at:
                 lapsed = list(dispatch.take_back(connection))
+            self._down = list(down(pools.by_model(connection)))
             dispatch.park(connection)
             more = stopping.sweep(connection)
         self._repaired_at = time_now

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Collection
 
 import filelock
@@ -14,8 +13,6 @@ from shunter.storage import batches, dispatch, learning, pools
 from shunter.storage.database import Database, make_home
 from shunter.tasks.errors import ConfigError, ShunterError
 from shunter.tasks.ids import task_id
-from shunter.tasks.model import Model
-from shunter.tasks.text import digest
 from shunter.workers.crew import Crew
 
 
@@ -82,7 +79,7 @@ class EmbeddedWorkers:
                 self._lock.release()
 
     def _write_note(self) -> None:
-        keys = {name: _key_mark(model) for name, model in self._config.models.items()}
+        keys = {name: model.key_mark for name, model in self._config.models.items()}
         self._config_note.write_text(json.dumps({"config": self._config.fingerprint, "keys": keys}))
 
     def _check_sharing(self) -> None:
@@ -91,7 +88,7 @@ class EmbeddedWorkers:
             theirs = json.loads(self._config_note.read_text())
         except (FileNotFoundError, ValueError):
             return  # It is starting or stopping.
-        ours = {name: _key_mark(self._config.models[name]) for name in self._needed}
+        ours = {name: self._config.models[name].key_mark for name in self._needed}
         same_config = theirs["config"] == self._config.fingerprint
         if not same_config or any(mark and mark != theirs["keys"].get(name) for name, mark in ours.items()):
             raise ConfigError(
@@ -109,9 +106,3 @@ class EmbeddedWorkers:
             pools.forget_absent(connection, everyone=True)
         for task in lost:
             log.info("its call was in flight at a crash, so the task is queued again", task=task_id(task))
-
-
-def _key_mark(model: Model) -> str:
-    """Enough of a digest to tell two keys apart, and too little to check a guess with."""
-    key = os.environ.get(model.api_key_env or "", "").strip()
-    return key and digest(key)[:4]

@@ -16,8 +16,8 @@ _AT_ONCE = 500
 
 
 def evacuate(connection: sa.Connection, config: Config, model: str, breaker: Breaker, now: float) -> int:
-    """Returns how many moved. The others stay, and serve as probes."""
-    if model not in config.models:
+    """Returns how many moved. The others stay as probes, as all do while a probe is due."""
+    if not breaker.confirmed or now >= breaker.probe_at or model not in config.models:
         return 0
     tasks = lifecycle.next_up(connection, model_queue(model), _AT_ONCE, free_to_move=True)
     gone = down(pools.by_model(connection)) if tasks else {}

@@ -55,7 +55,8 @@ def follow(
     elif (
         ours
         and isinstance(end, Fault)
-        and (end.remedy is Remedy.MOVE or (end.remedy is Remedy.RETRY and task.attempts and not call.probe))
+        and not call.probe
+        and (end.remedy is Remedy.MOVE or (end.remedy is Remedy.RETRY and task.attempts))
     ):
         # A first failure may be the start of an outage, which says nothing about the model.
         learning.record(connection, Outcome(number, model, task.category, False))

@@ -1,18 +1,24 @@
-"""Whether the budgets can pay for a call, at its worst."""
+"""Whether the budgets can pay for a call at its worst, and what becomes of its task if they cannot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from shunter.storage import batches, purses
+from shunter.storage import batches, lifecycle, purses
+from shunter.storage.lifecycle import Task
 from shunter.storage.purses import Purse
+from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
-from shunter.tasks.money import format_usd, to_usd
+from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
 from shunter.tasks.prompt import DEFAULT_MAX_TOKENS, Prompt
 from shunter.tasks.result import Hindrance
 
 _FEWEST_TOKENS = 16
+# With more than this share of a budget left, a task that it cannot pay for may just be a large one.
+_WORTH_USING = 0.05
+_SET_ASIDE_IN_A_ROW = 20
+_LOOK_AGAIN_S = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,34 +27,66 @@ class Funded:
     squeezed: bool = False
 
 
-def fund(
-    connection: sa.Connection, paying: Sequence[Purse], model: Model, prompt: Prompt, usual_output: float | None
-) -> Funded | Purse:
-    """The prompt to send, or the purse that has no room for it."""
-    if not paying:
-        return Funded(prompt)
-    if prompt.max_tokens is None and model.prices.output:
-        prompt = prompt.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
-    short = [purse for purse in paying if purse.left < prompt.worst_cost(model)]
-    if not short:
-        return Funded(prompt)
-    tightest = min(short, key=lambda purse: purse.left)
-    if purses.awaits_refunds(connection, tightest):
-        return tightest
-    # The worst case is many times the usual one, so the end of a budget would otherwise go unused.
-    affordable = model.prices.affordable_output(prompt.most_input_tokens, tightest.left) or 0
-    if affordable >= max(1, _FEWEST_TOKENS if usual_output is None else usual_output):
+class SetAside:
+    """The task has left the queue, and those behind it may go on."""
+
+
+class Funding:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._set_aside = 0
+
+    def fund(
+        self, connection: sa.Connection, task: Task, paying: Sequence[Purse], prompt: Prompt, usual_output: float | None
+    ) -> Funded | SetAside | Purse:
+        """The prompt to send, or the purse that has no room for it."""
+        if not paying:
+            return Funded(prompt)
+        prices = self._model.prices
+        if prompt.max_tokens is None and prices.output:
+            prompt = prompt.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
+        if not (short := [purse for purse in paying if purse.left < prompt.worst_cost(self._model)]):
+            self._set_aside = 0
+            return Funded(prompt)
+
+        purse = min(short, key=lambda purse: purse.left)
+        output = max(1, round(_FEWEST_TOKENS if usual_output is None else usual_output))
+        needed = prices.cost(Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output)))
+        in_flight = purses.in_flight(connection, purse)
+        if needed > purse.ceiling - purse.committed + in_flight:
+            return self._refuse(connection, task, purse, needed, purse.committed - in_flight)
+        if in_flight:
+            return purse
+        # The worst case is many times the usual one, so the end of a budget would otherwise go unused.
+        affordable = prices.affordable_output(prompt.most_input_tokens, purse.left) or 1
+        self._set_aside = 0
         return Funded(prompt.capped(affordable, "to stay within the budget"), squeezed=True)
-    if tightest.batch is None:
-        purses.note_refusal(connection, tightest)
-    else:
-        batches.pause(connection, tightest.batch, spent_out(tightest))
-    return tightest
+
+    def _refuse(
+        self, connection: sa.Connection, task: Task, purse: Purse, needed: Nanos, spent: Nanos
+    ) -> SetAside | Purse:
+        others_may_fit = purse.ceiling - spent > _WORTH_USING * purse.ceiling
+        if others_may_fit and task.batch and not task.set_aside and self._set_aside < _SET_ASIDE_IN_A_ROW:
+            self._set_aside += 1
+            lifecycle.set_aside(connection, task)
+            return SetAside()
+        cause = _shortfall(purse, task, needed, spent)
+        if task.batch and (purse.batch or task.attended):
+            batches.pause(connection, task.batch, cause)
+        else:
+            purses.note_refusal(connection, purse, cause)
+            if others_may_fit:
+                lifecycle.postpone(connection, task.ticket, _LOOK_AGAIN_S, task.attempts)
+                return SetAside()
+        return purse
 
 
-def spent_out(purse: Purse) -> Hindrance:
-    spent = f"{format_usd(to_usd(purse.committed))} of {format_usd(to_usd(purse.ceiling))}"
+def _shortfall(purse: Purse, task: Task, needed: Nanos, spent: Nanos) -> Hindrance:
+    ceiling, left, need = (
+        format_usd(to_usd(amount)) for amount in (purse.ceiling, max(0, purse.ceiling - spent), needed)
+    )
+    facts = f"of {ceiling} has {left} left, and the next call, for {task_id(task.ticket.task)}, may cost {need}."
     if purse.batch:
-        return Hindrance("budget", f"The batch has spent {spent}, and cannot pay for its next call. Raise --budget.")
-    advice = "Raise daily_budget_usd in the config, or wait for midnight UTC."
-    return Hindrance("daily_budget", f"Today's calls have cost {spent}, so the next cannot be paid for. {advice}")
+        return Hindrance("budget", f"The budget {facts} Raise --budget.")
+    midnight = ", or wait for midnight UTC" if needed <= purse.ceiling else ""
+    return Hindrance("daily_budget", f"Today's budget {facts} Raise daily_budget_usd in the config{midnight}.")

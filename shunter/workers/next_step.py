@@ -33,6 +33,8 @@ class GiveUp:
 def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Again | Elsewhere | GiveUp | None:
     """None if the call gave an answer."""
     task = call.task
+    if call.ping:
+        return Again(0, task.attempts)
     named = task.plan is not None and task.request.model == task.plan.top
     last_model = named or len(task.failed_models) + 1 >= MODELS_A_TASK
     if isinstance(end, Fault):

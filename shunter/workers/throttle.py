@@ -43,6 +43,15 @@ class Throttle:
         both = (self.configured, self.announced)
         return {meter: min(given[meter] for given in both if meter in given) for each in both for meter in each}
 
+    def set_limits(self, now: float, configured: Mapping[str, int], announced: Mapping[str, int]) -> None:
+        """What is owed is paid off at the new pace."""
+        before, self.configured, self.announced = self.limits, configured, {**self.announced, **announced}
+        self.clocks = {
+            meter: clock if limit == before[meter] else now + (clock - now) * before[meter] / limit
+            for meter, clock in self.clocks.items()
+            if meter in before and (limit := self.limits.get(meter))
+        }
+
     def wait_s(self, now: float) -> float:
         return max(0, self.closed_until - now, *(self.clocks.get(meter, 0) - now for meter in self.limits))
 

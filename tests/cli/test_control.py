@@ -120,6 +120,19 @@ def test_retry_runs_only_the_failed_and_cut_off_rows(either, stand_in):
     assert len(stand_in.seen) == 3
 
 
+def test_a_retry_that_cannot_finish_keeps_the_text_that_it_was_to_replace(project, stand_in):
+    stand_in.respond = lambda seen: Say("Half a", "length")
+    project.run(rows(1, model="small"))
+    project.shunter("retry", "batch_1", "-o", "out.jsonl", "--budget", "0", status=3)
+    assert project.lines()[0]["shunter"]["rejected_reply"] == "Half a"
+
+
+def test_waiting_for_a_batch_that_nobody_runs_ends(project):
+    project.run(rows(3, model="small"), status=2, STAND_IN_KEY="")
+    waited = project.shunter("results", "batch_1", "-o", "out.jsonl", "--wait", status=3, SHUNTER_LEASE_S="1")
+    assert "The same command resumes it" in waited.out
+
+
 def test_an_idempotency_key_gives_one_task_or_batch_and_refuses_other_content(either):
     with client_of(either) as client, ThreadPoolExecutor(6) as pool:
         assert set(pool.map(lambda _: client.submit("Hi", idempotency_key="k\x00"), range(6))) == {"task_1"}
@@ -128,6 +141,8 @@ def test_an_idempotency_key_gives_one_task_or_batch_and_refuses_other_content(ei
         assert {client.submit_batch(rows(2), idempotency_key="k\x00") for _ in range(2)} == {"batch_1"}
         with pytest.raises(InputError, match="used for batch_1"):
             client.submit_batch(rows(3), idempotency_key="k\x00")
+        client.cancel("batch_1")
+        assert client.report(client.submit_batch(rows(2), idempotency_key="k\x00")).state == "cancelled"
 
 
 def test_prune_removes_old_work_from_the_database_and_from_a_running_learners_index(either, stand_in):

@@ -96,6 +96,34 @@ def test_a_batch_that_is_out_of_money_holds_up_no_other(project, stand_in):
     project.shunter("results", "batch_1", "-o", "a.csv", "--wait", status=3)
 
 
+@pytest.mark.parametrize("budget", ["batch", "day"])
+def test_a_row_that_is_too_large_for_the_budget_stops_no_other(project, budget):
+    project.configure(**{"daily_budget_usd": 1} if budget == "day" else {})
+    large = [{"prompt": f"{n} " + "word " * 24_000, "model": "large"} for n in range(3)]
+    run = project.run([*large, *rows(60, model="large")], *(["--budget", "1"] if budget == "batch" else []), status=3)
+    assert (run.json["succeeded"], "may cost $1.20" in run.err, "midnight" in run.err) == (60, True, False)
+
+
+def test_input_that_a_gateway_adds_is_reserved_for_once(project, stand_in):
+    project.configure({"large": project.model("large", concurrency=20)})
+    stand_in.respond = lambda seen: time.sleep(0.1) or Say("Hi", tokens=(2000, 10))
+    project.run(rows(80), "--budget", "1", "--max-tokens", "10", status=3)
+    assert 0.95 < bill(stand_in) <= 1
+
+
+def test_the_day_counts_calls_that_were_made_while_it_had_no_budget(project, stand_in):
+    for count, budget, status in ((1, 0.02, 0), (20, None, 0), (30, 0.02, 3)):
+        project.configure(daily_budget_usd=budget)
+        project.run(rows(count, model="large", max_tokens=10), status=status)
+    assert len(stand_in.seen) == 20
+
+
+@pytest.mark.parametrize("body", [{"max_tokens": None}, {"n": 3}, {"generationConfig": {"maxOutputTokens": 9}}])
+def test_extra_body_cannot_lift_the_output_limit(project, body):
+    project.configure({"small": project.model("small", extra_body=body)})
+    assert "would defeat every budget" in project.shunter("models", status=2).err
+
+
 def test_a_tasks_own_budget_counts_a_call_whose_end_is_unknown(client, stand_in):
     stand_in.respond = lambda seen: HangUp()
     with client.workers():

@@ -6,7 +6,7 @@ from shunter.workers import attendance
 from tests.support.limited import out_of_money
 from tests.support.project import answer, rows
 from tests.support.servers import until
-from tests.support.stand_in import Raw, Say, echo
+from tests.support.stand_in import HangUp, Raw, Say, echo
 
 
 def down(*models, error=lambda: Raw(503, {}), otherwise=echo):
@@ -142,3 +142,25 @@ def test_work_goes_on_with_no_broker_at_all(distributed, redis):
     distributed.shunter("submit", distributed.write("in.jsonl", rows(12)))
     distributed.shunter("results", "batch_1", "-o", "out.jsonl", "--wait")
     assert "Cannot use Redis" in distributed.shunter("doctor", status=1).out
+
+
+def test_bad_prompts_that_trip_the_breaker_hold_up_no_other_task(project, stand_in):
+    stand_in.respond = lambda seen: Raw(403, {}) if seen.prompt.startswith("Bad") else echo(seen)
+    bad = [{"prompt": f"Bad {n}", "model": "small"} for n in range(6)]
+    project.shunter("submit", project.write("bad.jsonl", bad), "--priority", "1")
+    up = project.start("up")
+    until(lambda: "the account is paused" in up.err)
+    assert project.run(rows(20, model="small")).json["succeeded"] == 20
+
+
+def test_an_outage_whose_failures_may_be_billed_is_probed_with_a_tiny_prompt(project, stand_in):
+    stand_in.respond = lambda seen: echo(seen) if "Say OK." in stand_in.prompts() else HangUp()
+    receipt = project.run(rows(12, model="small")).json
+    assert (receipt["spend_usd"]["probe"], receipt["succeeded"]) == (0.00012, 12)
+    assert [answer(line) for line in project.lines()] == [f"re: {row['prompt']}" for row in rows(12)]
+
+
+def test_rows_for_a_model_that_is_down_hold_up_no_row_for_another(project, stand_in):
+    project.configure({"small": project.model("small", api_key_env="OTHER"), "large": project.model("large")})
+    mixed = [row | {"model": "small" if n % 2 else "large"} for n, row in enumerate(rows(120))]
+    assert project.run(mixed, OTHER="wrong-key", status=3).json["models"] == {"large": 60}

@@ -32,6 +32,13 @@ def test_the_lower_of_the_configured_and_the_announced_limit_counts():
     assert Throttle({"requests": 5, "tokens": 900}, {"requests": 9, "tokens": 7}).limits == {"requests": 5, "tokens": 7}
 
 
+def test_a_corrected_limit_does_not_keep_the_old_ones_wait():
+    throttle = Throttle({"tokens": 30})
+    throttle.spend(1000, amounts(1, 9500, 0))
+    throttle.set_limits(1000, {"tokens": 300_000}, {})
+    assert throttle.wait_s(1000) == pytest.approx(2)
+
+
 def test_waits_of_2_15_and_30_seconds_are_each_honoured_and_a_shorter_one_cuts_none_short():
     throttle, now = Throttle(), 1000
     for asked in (2, 15, 30):

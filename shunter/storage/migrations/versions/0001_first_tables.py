@@ -75,6 +75,7 @@ def upgrade() -> None:
         sa.Column("ceiling", sa.BigInteger(), nullable=False),
         sa.Column("committed", sa.BigInteger(), nullable=False),
         sa.Column("refused_at", sa.Double()),
+        sa.Column("refusal", sa.Text()),
         sa.PrimaryKeyConstraint("key", name="purses_pk"),
     )
     op.create_table(
@@ -145,6 +146,7 @@ def upgrade() -> None:
         sa.Column("visits", sa.Text()),
         sa.Column("ending", sa.Text()),
         sa.Column("reply", sa.Text()),
+        sa.Column("earlier_reply", sa.Text()),
         sa.Column("error_code", sa.Text()),
         sa.Column("error", sa.Text()),
         sa.Column("score", sa.Double()),
