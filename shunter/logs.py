@@ -41,6 +41,12 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__} at {' < '.join(f'{Path(f.filename).name}:{f.lineno}' for f in reversed(frames))}"
 
 
+def _without_traceback(_logger: object, _method: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
+    """Libraries log them for troubles that pass, such as a lost connection."""
+    event.pop("exc_info", None)
+    return event
+
+
 def configure(level: str) -> None:
     """Log to stderr: aligned for a terminal, and otherwise a line of JSON an event."""
     render: structlog.typing.Processor = structlog.processors.JSONRenderer()
@@ -52,7 +58,7 @@ def configure(level: str) -> None:
             foreign_pre_chain=_STAMP,
             processors=[
                 structlog.stdlib.ProcessorFormatter.remove_processors_meta,
-                structlog.processors.format_exc_info,
+                structlog.processors.format_exc_info if level == "debug" else _without_traceback,
                 render,
             ],
         )

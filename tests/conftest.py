@@ -82,6 +82,13 @@ def either(request):
 
 
 @pytest.fixture
+def any_database(project, database_url):
+    """Embedded on each database, which starts far fewer processes than `either`."""
+    project.environment |= {"SHUNTER_DATABASE_URL": database_url} if database_url else {}
+    return project
+
+
+@pytest.fixture
 def client(project, monkeypatch):
     monkeypatch.chdir(project.folder)
     with Client() as made:

@@ -62,7 +62,7 @@ def test_the_example_is_answered_by_real_local_models(project):
     (project.folder / "scripts").mkdir()
     (project.folder / "scripts/install").symlink_to(shutil.which("true"))
     project.executable = [shutil.copy(ROOT / "scripts/example", project.folder / "scripts")]
-    project.shunter()
+    project.start().finish(timeout_s=600)
     with (project.folder / "results.csv").open() as file:
         right = [row["response"] == row["expected"] for row in csv.DictReader(file)]
     assert len(right) == 8

@@ -1,6 +1,7 @@
 """The `shunter` command. Data goes to stdout; progress and logs go to stderr."""
 
 import contextlib
+import gc
 import os
 import sys
 
@@ -29,6 +30,8 @@ for module in (batches, control, inspection, routing, setup, workers):
 
 def main() -> None:
     interruptible()
+    # At the default, much of the start-up goes on collecting garbage that imports do not make.
+    gc.set_threshold(50_000)
     # The router's matrices are tiny, and idle BLAS threads would spin on the workers' cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:

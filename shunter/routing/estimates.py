@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from shunter.routing.profiles import Mean, Profile
+from shunter.routing.profiles import Mean
+from shunter.routing.snapshot import Snapshot
 from shunter.tasks.decision import Features
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
@@ -27,9 +28,10 @@ class Estimate:
     success_rate: float
 
 
-def estimate(model: Model, request: Request, features: Features, profile: Profile) -> Estimate:
+def estimate(model: Model, request: Request, features: Features, snapshot: Snapshot) -> Estimate:
+    profile = snapshot.profile(model.name)
     scores = profile.quality.get(features.category, Mean())
-    seen = profile.output_tokens.get(features.category, Mean()).value
+    seen = snapshot.output_tokens(model.name, features.category)
     usual = seen or (_LABEL_TOKENS if request.labels else USUAL_OUTPUT_TOKENS)
     output = math.ceil(min(usual, request.max_tokens or usual, model.max_output_tokens or usual))
     return Estimate(

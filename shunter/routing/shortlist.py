@@ -66,7 +66,7 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
     if not names:
         raise NoModelFitsError({route or "": "is not in the router's config"})
 
-    estimates = {name: estimate(policy.models[name], request, features, snapshot.profile(name)) for name in names}
+    estimates = {name: estimate(policy.models[name], request, features, snapshot) for name in names}
     ruled_out = {name: why for name in names if (why := objection(situation, policy.reference, estimates[name]))}
     fitting = {name: option for name, option in estimates.items() if name not in ruled_out}
     if not fitting:

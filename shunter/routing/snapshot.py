@@ -19,6 +19,13 @@ class Snapshot:
     def profile(self, model: str) -> Profile:
         return self.profiles.get(model) or Profile()
 
+    def output_tokens(self, model: str, category: str) -> float | None:
+        """A model that has not replied yet is taken to write as much as the others, or it could look the dearest."""
+        if own := self.profile(model).output_tokens.get(category):
+            return own.value
+        others = [mean for profile in self.profiles.values() if (mean := profile.output_tokens.get(category))]
+        return Mean(sum(mean.count for mean in others), sum(mean.total for mean in others)).value
+
     def learn(self, outcomes: Sequence[Outcome]) -> "Snapshot":
         profiles = dict(self.profiles)
         for model in {outcome.model for outcome in outcomes}:

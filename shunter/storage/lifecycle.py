@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from shunter.storage.sql import Now, Row, total
-from shunter.storage.tables import batches, calls, decisions, is_active, is_pending, is_queued, requests, tasks
+from shunter.storage.tables import batches, calls, decisions, is_active, is_live, is_pending, is_queued, requests, tasks
 from shunter.tasks import visits as visit_codec
 from shunter.tasks.decision import Decision, Kind
 from shunter.tasks.money import Nanos
@@ -285,6 +285,12 @@ def set_aside(connection: sa.Connection, task: Task) -> bool:
     """queued → pending, behind the rest of its batch. Unless it has paid for a reply, it is planned afresh then."""
     changes = {"state": State.PENDING, "due_at": None, "rank": _LAST_RANK}
     return _apply(connection, _guarded, task.ticket, changes if task.visits else changes | {"queue": CLASSIFY})
+
+
+def others_under_way(connection: sa.Connection, batch: int) -> bool:
+    """Besides the tasks that were set aside."""
+    others = sa.select(tasks.c.id).where(is_live, tasks.c.batch_id == batch, tasks.c.rank != _LAST_RANK)
+    return connection.scalar(others.limit(1)) is not None
 
 
 def divert(connection: sa.Connection, ticket: Ticket, down: str) -> bool:

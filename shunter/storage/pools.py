@@ -49,7 +49,7 @@ def save_throttle(connection: sa.Connection, key: str, state: Json) -> None:
 
 
 def by_model(connection: sa.Connection) -> dict[str, Shared]:
-    return {model: Shared(*rest) for model, *rest in connection.execute(_all)}
+    return {row.model: Shared(*row[1:]) for row in connection.execute(_all)}
 
 
 def in_flight(connection: sa.Connection, models: Collection[str]) -> int:

@@ -26,6 +26,9 @@ from shunter.tasks.result import BatchState, FailureGroup, Hindrance, Progress, 
 from shunter.tasks.states import UNFINISHED, State
 from shunter.tasks.tally import Tally
 
+_flags = is_active.label("active"), (batches.c.ends_at <= Now()).label("ended")
+_find = sa.select(batches, *_flags).where(batches.c.id == sa.bindparam("batch"))
+
 
 def latest(connection: sa.Connection, count: int) -> Sequence[int]:
     return connection.scalars(sa.select(batches.c.id).order_by(batches.c.id.desc()).limit(count)).all()
@@ -167,8 +170,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
 
 
 def find(connection: sa.Connection, batch: int) -> Row:
-    flags = is_active.label("active"), (batches.c.ends_at <= Now()).label("ended")
-    row = connection.execute(sa.select(batches, *flags).where(batches.c.id == batch)).first()
+    row = connection.execute(_find, {"batch": batch}).first()
     if row is None:
         raise NotFoundError(f"There is no {batch_id(batch)}; 'shunter status' lists the batches.")
     return row

@@ -18,7 +18,7 @@ _FEWEST_TOKENS = 16
 # With more than this share of a budget left, a task that it cannot pay for may just be a large one.
 _WORTH_USING = 0.05
 _SET_ASIDE_IN_A_ROW = 20
-_LOOK_AGAIN_S = 3
+_LOOK_AGAIN_S = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +69,9 @@ class Funding:
         if others_may_fit and task.batch and not task.set_aside and self._set_aside < _SET_ASIDE_IN_A_ROW:
             self._set_aside += 1
             lifecycle.set_aside(connection, task)
+            return SetAside()
+        if task.batch and task.set_aside and lifecycle.others_under_way(connection, task.batch):
+            lifecycle.postpone(connection, task.ticket, _LOOK_AGAIN_S, task.attempts)
             return SetAside()
         cause = _shortfall(purse, task, needed, spent)
         if task.batch and (purse.batch or task.attended):

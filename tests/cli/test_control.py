@@ -67,17 +67,18 @@ def test_lone_tasks_go_by_priority_and_never_pass_the_pools_size(client, project
     assert [seen.prompt for seen in stand_in.seen] == ["first", "p7", "p0", "p-5"]
 
 
-def test_at_its_deadline_a_batch_ends_and_the_same_command_does_the_rest(either, stand_in):
+def test_at_its_deadline_a_batch_ends_and_the_same_command_does_the_rest(any_database, stand_in):
+    project = any_database
     gate = Gate(stand_in, after=3)
-    receipt = either.run(rows(30, model="small"), "--deadline", "5s", status=1).json
+    receipt = project.run(rows(30, model="small"), "--deadline", "5s", status=1).json
     assert (receipt["state"], receipt["succeeded"] + receipt["expired"], receipt["succeeded"] <= 3) == (
         "expired",
         30,
         True,
     )
-    assert {line["error"]["code"] for line in either.lines() if line["error"]} == {"expired"}
+    assert {line["error"]["code"] for line in project.lines() if line["error"]} == {"expired"}
     gate.open()
-    assert either.run(rows(30, model="small")).json["succeeded"] == 30
+    assert project.run(rows(30, model="small")).json["succeeded"] == 30
 
 
 def test_a_lone_task_expires_or_is_cancelled_with_no_call_and_can_be_retried(client, stand_in):
@@ -90,33 +91,35 @@ def test_a_lone_task_expires_or_is_cancelled_with_no_call_and_can_be_retried(cli
         assert client.result(late, timeout=90).text == "re: Late"
 
 
-def test_cancel_keeps_the_calls_in_flight_and_what_another_batch_needs(either, stand_in):
+def test_cancel_keeps_the_calls_in_flight_and_what_another_batch_needs(any_database, stand_in):
+    project = any_database
     gate = Gate(stand_in, after=6)
-    first = submit(either, "a", 40)
-    second = either.shunter("submit", either.write("b.jsonl", [{"prompt": "a 39", "model": "small"}])).out.strip()
-    either.start("up")
+    first = submit(project, "a", 40)
+    second = project.shunter("submit", project.write("b.jsonl", [{"prompt": "a 39", "model": "small"}])).out.strip()
+    project.start("up")
     gate.wait_until_holding(4)
-    assert "4 calls still in flight" in either.shunter("cancel", first).out
+    assert "4 calls still in flight" in project.shunter("cancel", first).out
     gate.open()
-    wait(either, second)
-    receipt = wait(either, first, status=1)
+    wait(project, second)
+    receipt = wait(project, first, status=1)
     assert (receipt["state"], receipt["succeeded"]) == ("cancelled", len(stand_in.seen))
     assert receipt["cancelled"] in (29, 30)
-    either.shunter("retry", first)
-    assert wait(either, first)["succeeded"] == len(stand_in.seen) == 40
+    project.shunter("retry", first)
+    assert wait(project, first)["succeeded"] == len(stand_in.seen) == 40
 
 
-def test_retry_runs_only_the_failed_and_cut_off_rows(either, stand_in):
+def test_retry_runs_only_the_failed_and_cut_off_rows(any_database, stand_in):
+    project = any_database
     trouble = {"Name thing 1.": Raw(400, {}), "Name thing 2.": Say("Half a", "length"), "Name thing 3.": Say(None)}
     stand_in.respond = lambda seen: trouble.get(seen.prompt) or echo(seen)
-    either.run(rows(10, model="small"), "--max-tokens", "5", status=1)
+    project.run(rows(10, model="small"), "--max-tokens", "5", status=1)
     stand_in.respond = echo
     stand_in.seen.clear()
-    receipt = either.shunter("retry", "batch_1", "-o", "out.jsonl", "--max-tokens", "50", "--json").json
+    receipt = project.shunter("retry", "batch_1", "-o", "out.jsonl", "--max-tokens", "50", "--json").json
     assert (stand_in.prompts(), {seen.body["max_tokens"] for seen in stand_in.seen}) == (sorted(trouble), {50})
     assert (receipt["succeeded"], receipt["cut_off"]) == (10, 0)
-    assert [answer(line) for line in either.lines()] == [f"re: {row['prompt']}" for row in rows(10)]
-    either.run(rows(10, model="small"), "--max-tokens", "5")
+    assert [answer(line) for line in project.lines()] == [f"re: {row['prompt']}" for row in rows(10)]
+    project.run(rows(10, model="small"), "--max-tokens", "5")
     assert len(stand_in.seen) == 3
 
 
@@ -133,8 +136,9 @@ def test_waiting_for_a_batch_that_nobody_runs_ends(project):
     assert "The same command resumes it" in waited.out
 
 
-def test_an_idempotency_key_gives_one_task_or_batch_and_refuses_other_content(either):
-    with client_of(either) as client, ThreadPoolExecutor(6) as pool:
+def test_an_idempotency_key_gives_one_task_or_batch_and_refuses_other_content(any_database):
+    project = any_database
+    with client_of(project) as client, ThreadPoolExecutor(6) as pool:
         assert set(pool.map(lambda _: client.submit("Hi", idempotency_key="k\x00"), range(6))) == {"task_1"}
         with pytest.raises(InputError, match="used for task_1"):
             client.submit("Other", idempotency_key="k\x00")
@@ -145,26 +149,27 @@ def test_an_idempotency_key_gives_one_task_or_batch_and_refuses_other_content(ei
         assert client.report(client.submit_batch(rows(2), idempotency_key="k\x00")).state == "cancelled"
 
 
-def test_prune_removes_old_work_from_the_database_and_from_a_running_learners_index(either, stand_in):
-    up = either.start("up")
+def test_prune_removes_old_work_from_the_database_and_from_a_running_learners_index(any_database, stand_in):
+    project = any_database
+    up = project.start("up")
     secret = [{"prompt": "Swordfish", "conversation": "c"}, *rows(5)]
-    wait(either, either.shunter("submit", either.write("old.jsonl", secret)).out.strip())
-    until(lambda: either.shunter("models", "--json").json["index_size"] == 6)
+    wait(project, project.shunter("submit", project.write("old.jsonl", secret)).out.strip())
+    until(lambda: project.shunter("models", "--json").json["index_size"] == 6)
     unfinished = [*rows(2), {"prompt": "Not yet"}]
-    either.shunter("submit", either.write("new.jsonl", unfinished), "--budget", "0")
-    assert either.shunter("prune", "--older-than", "1d", "--json").json["tasks"] == 0
+    project.shunter("submit", project.write("new.jsonl", unfinished), "--budget", "0")
+    assert project.shunter("prune", "--older-than", "1d", "--json").json["tasks"] == 0
     counts = {"batches": 1, "tasks": 4, "unfinished": 1}
-    assert either.shunter("prune", "--older-than", "0s", "--dry-run", "--json").json == counts
-    assert either.shunter("prune", "--older-than", "0s", "--json").json == counts
-    assert either.shunter("models", "--json").json["index_size"] == 2
-    assert "no batch_1" in either.shunter("report", "batch_1", status=2).err
-    assert not any(b"Swordfish" in file.read_bytes() for file in (either.folder / ".shunter").glob("*"))
+    assert project.shunter("prune", "--older-than", "0s", "--dry-run", "--json").json == counts
+    assert project.shunter("prune", "--older-than", "0s", "--json").json == counts
+    assert project.shunter("models", "--json").json["index_size"] == 2
+    assert "no batch_1" in project.shunter("report", "batch_1", status=2).err
+    assert not any(b"Swordfish" in file.read_bytes() for file in (project.folder / ".shunter").glob("*"))
 
-    wait(either, either.shunter("submit", "old.jsonl").out.strip())
+    wait(project, project.shunter("submit", "old.jsonl").out.strip())
     assert len(stand_in.seen) == 10
     up.process.terminate()
     up.finish()
-    assert either.shunter("models", "--json").json["index_size"] == 6
+    assert project.shunter("models", "--json").json["index_size"] == 6
 
 
 def test_doctor_names_each_problem_and_status_says_that_no_worker_runs(project):

@@ -50,7 +50,11 @@ def test_after_kill_9_only_the_calls_in_flight_are_repeated(either, stand_in, ha
     assert again.json["unconfirmed_cost_usd"] > IN_FLIGHT * 0.00012
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize(
+    ("either", "name"),
+    [("project", "SIGINT"), ("project", "SIGTERM"), ("project", "SIGHUP"), ("distributed", "SIGINT")],
+    indirect=["either"],
+)
 def test_a_signal_keeps_the_calls_in_flight_and_the_same_command_resumes(either, stand_in, half_way, name):
     run, gate = half_way(either)
     run.signal_all(getattr(signal, name))

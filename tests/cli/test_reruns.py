@@ -4,12 +4,13 @@ from tests.support.project import rows
 from tests.support.stand_in import Raw, Say, echo
 
 
-def test_a_failed_row_takes_the_answer_that_another_file_got_since(either, stand_in):
+def test_a_failed_row_takes_the_answer_that_another_file_got_since(any_database, stand_in):
+    project = any_database
     stand_in.respond = lambda seen: Raw(400, {})
-    either.run(rows(3), "--model", "small", status=1)
+    project.run(rows(3), "--model", "small", status=1)
     stand_in.respond = echo
-    either.shunter("run", either.write("head.jsonl", rows(2)), "-o", "head.csv", "--model", "small")
-    assert either.run(rows(3), "--model", "small").json["succeeded"] == 3
+    project.shunter("run", project.write("head.jsonl", rows(2)), "-o", "head.csv", "--model", "small")
+    assert project.run(rows(3), "--model", "small").json["succeeded"] == 3
     assert len(stand_in.seen) == 6
 
 

@@ -32,19 +32,20 @@ def test_twenty_calls_of_up_to_ten_cents_never_pass_a_dollar(either, stand_in):
     assert (receipt["succeeded"], receipt["cost_usd"], bill(stand_in, 0, 100)) == (10, 1, 1)
 
 
-def test_a_batch_uses_its_budget_pauses_with_its_results_and_resumes_with_more(either, stand_in):
+def test_a_batch_uses_its_budget_pauses_with_its_results_and_resumes_with_more(any_database, stand_in):
+    project = any_database
     stand_in.respond = writes(20)
     # One call's worst case, at 4,096 tokens, is more than the whole budget.
-    first = either.run(rows(100, model="large"), "--budget", "$0.05", status=3)
+    first = project.run(rows(100, model="large"), "--budget", "$0.05", status=3)
     assert 0.0475 <= bill(stand_in) == pytest.approx(first.json["cost_usd"])
     assert (bill(stand_in) <= 0.05, first.json["cut_off"], first.json["why"][0]["code"]) == (True, 0, "budget")
     assert "Raise --budget" in first.err
-    assert sum(line["error"] is None for line in either.lines()) == first.json["succeeded"]
+    assert sum(line["error"] is None for line in project.lines()) == first.json["succeeded"]
     paid = len(stand_in.seen)
-    either.run(rows(100, model="large"), status=3)
+    project.run(rows(100, model="large"), status=3)
     assert len(stand_in.seen) == paid
-    either.run(rows(100, model="large"), "--budget", "5")
-    assert [answer(line) for line in either.lines()] == [f"re: {row['prompt']}" for row in rows(100)]
+    project.run(rows(100, model="large"), "--budget", "5")
+    assert [answer(line) for line in project.lines()] == [f"re: {row['prompt']}" for row in rows(100)]
     assert len(stand_in.seen) == 100
 
 

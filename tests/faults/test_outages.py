@@ -67,14 +67,15 @@ def test_when_the_reference_is_down_paid_replies_are_served_and_not_asked_for_ag
     project.configure(routing={"outage_wait_s": 0})
     stand_in.respond = down("large")
     receipt = project.run(rows(60)).json
-    assert (receipt["models"], receipt["outages"], asked(stand_in, "small")) == ({"small": 60}, {"large": 60}, 60)
+    assert (receipt["models"], list(receipt["outages"]), asked(stand_in, "small")) == ({"small": 60}, ["large"], 60)
 
 
-def test_an_empty_account_pauses_with_no_storm_and_goes_on_when_it_is_filled(either, stand_in):
+def test_an_empty_account_pauses_with_no_storm_and_goes_on_when_it_is_filled(any_database, stand_in):
+    project = any_database
     stand_in.respond = down("small", error=out_of_money)
-    run = either.start("run", either.write("in.jsonl", rows(50, model="small")), "-o", "out.jsonl")
+    run = project.start("run", project.write("in.jsonl", rows(50, model="small")), "-o", "out.jsonl")
     until(lambda: "the account is paused" in run.err)
-    assert "Add credit" in why(either)
+    assert "Add credit" in why(project)
     assert len(stand_in.seen) < 15
     stand_in.respond = echo
     run.finish()
@@ -88,11 +89,12 @@ def test_a_run_does_not_wait_for_ever(client, stand_in, monkeypatch):
     assert (receipt.state, receipt.failed, receipt.why[0].code) == ("paused", 0, "model_down")
 
 
-def test_a_wrong_key_pauses_the_run_and_moves_nothing_to_a_dearer_model(either, stand_in):
-    either.configure({"small": either.model("small", api_key_env="OTHER"), "large": either.model("large")})
-    assert "Check its key" in either.run(rows(30), OTHER="wrong-key", status=3).err
+def test_a_wrong_key_pauses_the_run_and_moves_nothing_to_a_dearer_model(any_database, stand_in):
+    project = any_database
+    project.configure({"small": project.model("small", api_key_env="OTHER"), "large": project.model("large")})
+    assert "Check its key" in project.run(rows(30), OTHER="wrong-key", status=3).err
     assert stand_in.seen == []
-    assert either.run(rows(30), OTHER=either.environment["STAND_IN_KEY"]).json["models"] == {"small": 30}
+    assert project.run(rows(30), OTHER=project.environment["STAND_IN_KEY"]).json["models"] == {"small": 30}
 
 
 def test_a_prompt_that_breaks_the_server_fails_alone(project, stand_in):

@@ -128,3 +128,10 @@ def test_a_profile_has_real_percentiles_and_keeps_failures_out_of_quality():
     assert (profile.median_latency_s, profile.p95_latency_s, profile.success_rate) == (50.5, 95, 0.8)
     assert profile.quality["reasoning"].value == 1
     assert Snapshot.from_bytes(2, snapshot.to_bytes()) == snapshot
+
+
+def test_a_cheap_model_that_has_not_replied_yet_is_not_taken_to_write_more_than_the_others():
+    snapshot = Snapshot().learn([Outcome(1, "large", "simple", True, 1, 5)])
+    policy = Policy(MODELS, "large", audit=False)
+    (made,) = decide(policy, [shortlist(policy, Situation(request()), snapshot)], {}.get, random.Random(0))
+    assert made.model == "small"
