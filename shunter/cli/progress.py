@@ -30,6 +30,8 @@ class ProgressLine:
             progress = replace(
                 progress,
                 total=total,
+                waiting=max(0, total - progress.done - progress.running),
+                running=min(progress.running, total - progress.done),
                 state="finished" if progress.state == "paused" and not progress.why else progress.state,
             )
         stopped = progress.state == "paused" and bool(progress.why)

@@ -41,12 +41,10 @@ def receipt(paper: Receipt) -> str:
         lines.append(("", f"that includes {', '.join(extras)}"))
     lines += _quality(paper.quality)
     if paper.mean_score is not None:
-        lines.append(
-            (
-                "Score",
-                f"{paper.mean_score:.1%} right on {counted(paper.scored, 'row')} with an expected answer or feedback",
-            )
-        )
+        scored = f"{counted(paper.scored, 'row')} with an expected answer or feedback"
+        lines.append(("Score", f"{paper.mean_score:.1%} on {scored}"))
+    if paper.mean_score == 0 and paper.quality.estimate is None:
+        lines.append(("", "a reply must be just the expected answer; see --labels, or routing.answer for JSON"))
     if len(paper.plans) > 1:
         lines.append(("Plans", "; ".join(f"{name} {rows:,}" for name, rows in list(paper.plans.items())[:5])))
     if paper.models:

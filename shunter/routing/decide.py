@@ -20,6 +20,7 @@ from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.plan import Basis, Exit, Plan
 from shunter.tasks.prompt import DEFAULT_MAX_TOKENS
 from shunter.tasks.text import digest
+from shunter.tasks.visits import JUDGE_SEES
 
 Works = Callable[[str], Work | None]
 """What has been learned of a kind of work, by its key."""
@@ -57,7 +58,11 @@ def decide(policy: Policy, shortlists: Sequence[Shortlist], works: Works, rng: r
                 plan = replace(plan, rungs=(cheapest,), gate="check", exits=exits, draw=rng.random(), shadows=())
                 plan = replace(plan, mean_up=_FIRST_GUESS.up)
             reason = _reason(task, plan, goal, guessed)
-            decisions[n] = _learned(policy, task, plan, planner.options(place), reason, key, asks[place].sketch)
+            options = [
+                _as_guessed(o, task) if guessed and plan.rungs and o.name == plan.name else o
+                for o in planner.options(place)
+            ]
+            decisions[n] = _learned(policy, task, plan, options, reason, key, asks[place].sketch)
     return [decisions[n] for n in range(len(shortlists))]
 
 
@@ -149,16 +154,23 @@ def _sketch(task: Shortlist) -> Sketch:
 def _ask(policy: Policy, task: Shortlist, basis: Basis) -> Ask:
     """A limit on cost or latency is for the whole plan, so it bounds the number of calls."""
     request, others = task.situation.request, [o for name, o in task.fitting.items() if name != task.top]
-    most_calls = math.inf
+    most_calls, may_judge = math.inf, bool(policy.judge)
     if (budget := request.constraints.max_cost) is not None:
         usage = Usage(request.most_tokens(task.situation.history), request.max_tokens or DEFAULT_MAX_TOKENS)
         left = budget - task.situation.spent - task.fitting[task.top].model.prices.cost(usage)
         most_calls = 1 + max(0, left) // (max(option.model.prices.cost(usage) for option in others) or 1)
+        # Each other model is asked, and the judge then reads the task and two replies.
+        judged = Usage(usage.input + 2 * JUDGE_SEES, DEFAULT_MAX_TOKENS)
+        may_judge &= left >= 2 * len(others) * max(option.model.prices.cost(judged) for option in task.fitting.values())
     if seconds := request.constraints.max_latency_s:
-        most_calls = min(most_calls, max(1, seconds // max(o.p95_latency_s or seconds for o in task.fitting.values())))
+        # A model that has not been timed is taken to be as slow as the slowest that has.
+        slowest = max(
+            (option.p95_latency_s for option in task.fitting.values() if option.p95_latency_s), default=seconds
+        )
+        most_calls = min(most_calls, max(1, seconds // slowest))
     judge = (
         (policy.judge if policy.judge in task.fitting else task.top)
-        if policy.judge and math.isinf(most_calls)
+        if may_judge and most_calls > 2 * len(others)
         else None
     )
     measurable = basis == "agreement" or task.situation.will_be_scored
@@ -168,6 +180,14 @@ def _ask(policy: Policy, task: Shortlist, basis: Basis) -> Ask:
 def _cheapest(task: Shortlist) -> str:
     return min(
         task.fitting, key=lambda name: (task.fitting[name].cost / task.fitting[name].success_rate, name == task.top)
+    )
+
+
+def _as_guessed(option: Option, task: Shortlist) -> Option:
+    top_cost, stays = task.fitting[task.top].cost or 1, 1 - _FIRST_GUESS.up
+    cost = task.fitting[option.model].cost + _FIRST_GUESS.up * top_cost
+    return option._replace(
+        worth=cost / top_cost, cost=cost, loss=stays * _FIRST_GUESS.loss, error=stays * _FIRST_GUESS.error
     )
 
 

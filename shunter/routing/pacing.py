@@ -66,7 +66,8 @@ def set_prices(forecaster: Forecaster, sample: Forecast, account: Account, goal:
     left = max(1, goal.tasks - tally.tasks - blind)
     slack = (1 - goal.quality) * tally.top_mean * max(goal.tasks, tally.tasks)
     # The tally is noisier than the account, but the account leans to the hopeful side. Their mean does best.
-    allowance = slack - (tally.loss - account.project(forecaster, account.activity)[0]) / 2
+    accounted = account.project(forecaster, account.activity)[0]
+    allowance = slack + accounted - max((tally.loss + accounted) / 2, tally.faulted or -math.inf)
     # An early audit firms up the final estimate as much as a late one, and comes while much can still be changed.
     early = min(_EARLY_AUDITS, max(1, goal.tasks / (tally.tasks + 1)))
 
@@ -110,6 +111,10 @@ def _safety(account: Account, log_price: float) -> float:
     return SAFETY - min(2, max(-1, log_price - total / tasks)) / SAFETY if tasks else SAFETY
 
 
+def may_explore(account: Account, goal: Goal, top_cost: float) -> bool:
+    return account.saved >= -EXPLORATION * goal.tasks * top_cost
+
+
 def set_shadows(
     evidence: Evidence,
     forecaster: Forecaster,
@@ -122,7 +127,7 @@ def set_shadows(
 ) -> dict[str, float]:
     """Measure a model for as long as what it might yet save is well above what measuring it has cost."""
     costs = sample.model_costs.mean(axis=0)
-    if not forecaster.owner.size or account.saved < -EXPLORATION * goal.tasks * costs[0]:
+    if not forecaster.owner.size or not may_explore(account, goal, costs[0]):
         return {}
     prices = prices or Prices(5 * costs[0], 0)
     now = np.minimum(forecaster.value(sample, prices, True, sample.loss).worth.min(axis=1), sample.model_costs[:, 0])

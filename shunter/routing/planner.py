@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +62,11 @@ class Planner:
         account = work.account(batch)
         scarce = goal.unmeasurable > goal.tasks / 2
         self._calibrating = scarce and account.tally.tasks - account.unmeasurable < CALIBRATION
+        if self._calibrating and pacing.may_explore(account, goal, forecast.model_costs[:, 0].mean()):
+            # Each of the few labels is all there will be to go by.
+            self._pace = replace(
+                self._pace, shadows={**self._pace.shadows, **_first_pace(work, forecast, goal).shadows}
+            )
         prices = self._pace.prices or Prices(500 * forecast.model_costs[:, 0].mean(), 0)
         measurable = np.array([[ask.measurable] for ask in asks], float)
         self._worth, self._up = forecaster.value(forecast, prices, measurable, pacing.cautious(forecast))
@@ -76,13 +82,15 @@ class Planner:
 
     def plan(self, n: int, rng: random.Random) -> Plan:
         ask, forecast, work = self._asks[n], self._forecast, self._work
-        chances = self._pace.shadows.items() if ask.measurable and math.isinf(ask.most_calls) else ()
+        chances = self._pace.shadows.items() if ask.measurable else ()
         shadows = [m for m, chance in chances if rng.random() < chance and (ask.usable is None or m in ask.usable)]
         top, top_tokens = work.evidence.top, float(forecast.model_lengths[n, 0])
         cheap = self.paced and work.evidence.arms and not (self._calibrating and ask.measurable)
         best = int(self._worth[n].argmin()) if cheap else None
         if best is None or self._worth[n, best] >= forecast.model_costs[n, 0]:
-            return Plan(top, shadows=tuple(shadows), judge=ask.judge, basis=work.basis, measurable=ask.measurable)
+            return Plan(
+                top, shadows=_within(ask, (), shadows), judge=ask.judge, basis=work.basis, measurable=ask.measurable
+            )
 
         arm = work.evidence.arms[best]
         heads = {name: work.evidence.heads[arm, name] for name in EXITS[arm.gate]}
@@ -99,7 +107,7 @@ class Planner:
             exits=exits,
             draw=rng.random(),
             mean_up=1 - sum(forecast.share.item(n, h) * (1 - exits[name].up) for name, h in heads.items()),
-            shadows=tuple(model for model in shadows if model not in arm.rungs),
+            shadows=_within(ask, arm.rungs, shadows),
             judge=ask.judge,
             basis=work.basis,
             measurable=ask.measurable,
@@ -125,6 +133,11 @@ class Planner:
             if math.isfinite(worth)
         ]
         return [Option(evidence.top, evidence.top, 1, top_cost, 0, 0, 0), *cheap]
+
+
+def _within(ask: Ask, rungs: tuple[str, ...], shadows: Sequence[str]) -> tuple[str, ...]:
+    room = int(min(len(shadows), ask.most_calls - 1 - len(rungs)))
+    return tuple(model for model in shadows if model not in rungs)[:room]
 
 
 def _relative_costs(work: Work, forecast: Forecast) -> dict[str, float]:

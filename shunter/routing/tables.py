@@ -42,8 +42,13 @@ def read_table(table: File, prices: File, reference: str | None) -> tuple[Table,
             answered = answered or any("answer" in row["outcomes"][name] for name in models)
     if not results:
         raise InputError(f"{table} has no rows.")
-    best = max(models, key=lambda name: sum(row[name].score for row in results))
-    return Table(models, find_model(models, reference or best).name, sketches, results), answered
+    best = max(
+        models, key=lambda name: (sum(row[name].score for row in results), sum(row[name].cost for row in results))
+    )
+    chosen = find_model(models, reference or best).name
+    if not any(row[chosen].score for row in results):
+        raise InputError(f"{table}: the reference, {chosen}, scores 0 on every row, so nothing can be relative to it.")
+    return Table(models, chosen, sketches, results), answered
 
 
 def _models(prices: File) -> dict[str, Model]:

@@ -62,8 +62,14 @@ def anything_pending(connection: sa.Connection) -> bool:
     return any(connection.scalar(query.limit(1)) for query in (lone, sa.select(batches.c.id).where(is_active)))
 
 
-def kind(connection: sa.Connection, batch: int) -> str:
-    return str(find(connection, batch).kind)
+def parts(connection: sa.Connection, batch: int) -> dict[str, tuple[int, int]]:
+    """By kind of work: how many of the batch's own tasks have finished, and what they cost."""
+    query = (
+        sa.select(tasks.c.work, sa.func.count(tasks.c.id.distinct()), total(calls.c.cost))
+        .select_from(tasks.outerjoin(calls))
+        .where(tasks.c.batch_id == batch, tasks.c.finished_at.is_not(None), tasks.c.work.is_not(None))
+    )
+    return {work: (count, cost) for work, count, cost in connection.execute(query.group_by(tasks.c.work))}
 
 
 def inputs(connection: sa.Connection, batch: int) -> list[str]:
@@ -182,12 +188,26 @@ def _over(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
 
 def _quality(connection: sa.Connection, batch: int) -> Quality:
     """Where rows were measured in two ways, as reused ones may have been, the commoner way counts."""
-    sums = _tallied(batch, tallies.c.basis, *(sa.func.sum(tallies.c[name]) for name in Tally._fields))
+    copies = (
+        sa.select(batch_rows.c.task_id, sa.func.count().label("rows"))
+        .where(batch_rows.c.batch_id == batch)
+        .group_by(batch_rows.c.task_id)
+        .subquery()
+    )
+    # Identical rows share one reply, and so are right or wrong together.
+    times = sa.cast(copies.c.rows, sa.Double)
+    weights = {"variance": times * times, "seen_variance": times * times, "compared": sa.literal(1.0)}
+    sums = sa.select(
+        tallies.c.basis, *(sa.func.sum(tallies.c[name] * weights.get(name, times)) for name in Tally._fields)
+    )
+    sums = sums.select_from(copies.join(tallies, tallies.c.task_id == copies.c.task_id))
     found = connection.execute(sums.where(tallies.c.basis != "unmeasured").group_by(tallies.c.basis))
     by_basis = {basis: Tally(*values) for basis, *values in found if values[0]}
     if not by_basis:
         return Quality()
     basis, tally = max(by_basis.items(), key=lambda item: item[1].tasks)
+    if not tally.is_evidence:
+        return Quality()
     target = connection.scalar(_tallied(batch, sa.func.min(tallies.c.target)).where(tallies.c.basis == basis))
     estimate, low, high = (min(value, 1) if basis == "agreement" else value for value in tally.quality())
     tops = connection.scalars(_tallied(batch, tallies.c.top).where(tallies.c.basis == basis).distinct())

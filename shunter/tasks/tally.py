@@ -27,6 +27,8 @@ class Tally(NamedTuple):
     compared: float = 0
     top_score: float = 0
     top_weight: float = 0
+    faulted: float = 0
+    """The loss that feedback has shown for certain. The audits already stand for it in `loss`."""
 
     def plus(self, other: "Tally", times: float = 1) -> "Tally":
         return Tally(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
@@ -40,12 +42,22 @@ class Tally(NamedTuple):
     def total_variance(self) -> float:
         return max(0, self.variance, self.seen_variance)
 
+    @property
+    def lost(self) -> float:
+        return max(self.loss, self.faulted) if self.faulted else self.loss
+
+    @property
+    def is_evidence(self) -> bool:
+        """Not if cheap replies were served with none compared, or if the reference itself is never right."""
+        unchecked = not self.compared and (self.variance > 0 or self.shared_error > 0)
+        return not unchecked and (not self.top_weight or self.top_score > 0)
+
     def quality(self) -> tuple[float, float, float]:
         """The estimate relative to the reference, and the ends of its 95% interval."""
         scale = self.tasks * self.top_mean
         margin = _Z95 * math.sqrt(self.total_variance + self.shared_error**2) / scale
-        estimate = 1 - self.loss / scale
-        return max(0, estimate), max(0, estimate - margin), max(0, estimate + margin)
+        estimate, most = 1 - self.lost / scale, 1 - self.faulted / scale if self.faulted else math.inf
+        return max(0, estimate), max(0, estimate - margin), max(0, min(most, estimate + margin))
 
 
 def loss_of(plan: Plan, tries: Tries, model: str) -> float | None:
@@ -94,8 +106,8 @@ def tally_of(plan: Plan, tries: Tries) -> Tally:
     known = known._replace(variance=odds * taken.variance)
     if not top:
         # Under agreement a score is feedback, and a reply that someone has faulted is a loss for certain.
-        faulted = 1 - score if plan.basis == "agreement" and score is not None and score < 1 else expected
-        return known._replace(loss=max(expected, faulted))
+        faulted = 1 - score if plan.basis == "agreement" and score is not None else 0
+        return known._replace(loss=expected, faulted=faulted)
     loss = loss_of(plan, tries, plan.rungs[-1])
     if loss is None:
         return known._replace(shared_error=odds * taken.error)

@@ -1,7 +1,9 @@
 """The optional small model that classifies a task when the word lists are unsure."""
 
+import time
 from collections.abc import Sequence
 
+from shunter.logs import log
 from shunter.providers import provider_for
 from shunter.routing.features import CATEGORIES, shortened
 from shunter.routing.shortlist import Shortlist
@@ -22,6 +24,7 @@ from shunter.workers.attempts import attempt
 
 _UNSURE = 0.85
 _DEADLINE_S = 0.5
+_FAILURES_BEFORE_A_REST, _REST_S = 10, 60
 _SCHEMA = {
     "type": "object",
     "properties": {
@@ -59,6 +62,7 @@ class Classifier:
         self._database, self.model = database, model
         self._provider = provider_for(model)
         self._provider.prepare()
+        self._failures, self._rests_until = 0, 0.0
 
     def classify(self, task: Task, messages: Sequence[Message], daily_budget: Nanos | None) -> Classified | None:
         """None if no budget has room for the call."""
@@ -68,6 +72,8 @@ class Classifier:
             if known := classifications.cached(connection, key):
                 return Classified(*known)
 
+        if time.monotonic() < self._rests_until:
+            return Classified(None)
         prompt = fit(request, (), self.model, 0)
         worst, budgets = (
             prompt.worst_cost(self.model),
@@ -86,4 +92,10 @@ class Classifier:
                 answer = json_value(end.reply.text or "")
                 classified = Classified(answer["category"], answer["hard"], answer["reason"][:200])
                 classifications.keep(connection, key, classified)
+        self._failures = 0 if classified.category else self._failures + 1
+        if self._failures >= _FAILURES_BEFORE_A_REST and time.monotonic() >= self._rests_until:
+            self._rests_until = time.monotonic() + _REST_S
+            log.warning(
+                "the classifying model keeps failing, so unsure tasks go to the reference", model=self.model.name
+            )
         return classified

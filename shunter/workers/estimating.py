@@ -1,5 +1,6 @@
 """What a batch will cost: before anything is spent, and after a pilot."""
 
+import collections
 import math
 from collections.abc import Iterable
 
@@ -9,10 +10,13 @@ from shunter.routing.decide import goal_of, work_key
 from shunter.routing.evidence import Arm
 from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Situation
+from shunter.routing.snapshot import Snapshot
+from shunter.routing.work import Work
 from shunter.storage import learning, reports
 from shunter.storage.database import Database
 from shunter.tasks.files.intake import CheckedFile, CheckedRow
 from shunter.tasks.ids import batch_id
+from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, to_usd
 from shunter.tasks.prompt import fit
 from shunter.tasks.request import Request
@@ -31,7 +35,8 @@ def estimate(
     policy = config.policy
     with database.read() as connection:
         snapshot = LatestSnapshot().refresh(connection)
-    count = labelled = unfit = free_to_route = on_top = on_cheapest = worst = 0
+    free_to_route: collections.Counter[str] = collections.Counter()
+    count = labelled = unfit = on_top = on_cheapest = worst = 0
     for row in rows:
         request = Request.from_json(row.request)
         count, labelled = count + 1, labelled + (row.expected is not None)
@@ -41,20 +46,20 @@ def estimate(
             unfit += 1
             continue
         on_top += task.fitting[task.top].cost
-        free_to_route += task.fitting[task.top].cost * (len(task.fitting) > 1 and task.top == policy.reference)
+        free_to_route[task.top] += task.fitting[task.top].cost * (len(task.fitting) > 1)
         on_cheapest += min(option.cost for option in task.fitting.values())
         worst += _worst_cost(config, task)
 
-    basis = policy.basis(count, labelled)
-    with database.read() as connection:
-        work = LatestWorks().get(connection, work_key(file.kind, basis, policy.reference))
-    share = None
-    if work and count and basis != "unmeasured" and not policy.weights:
-        work.use(policy.models)
-        share = work.outlook(-1, goal_of(policy, work, quality, -1, (count, labelled))).cost / work.top_cost
-    expected = on_top - free_to_route * (1 - (1 if share is None else share))
-    figures = map(to_usd, (round(expected), on_cheapest, on_top, worst))
-    return Estimate(file.total, count, unfit, share is not None, *figures)
+    basis, savings = policy.basis(count, labelled), []
+    for top, cost in (+free_to_route).items() if basis != "unmeasured" and not policy.weights else ():
+        with database.read() as connection:
+            work = LatestWorks().get(connection, work_key(file.kind, basis, top))
+        if work:
+            work.use(policy.models)
+            goal = goal_of(policy, work, quality, -1, (count * cost / on_top, labelled * cost / on_top))
+            savings.append(cost * (1 - work.outlook(-1, goal).cost / work.top_cost))
+    figures = map(to_usd, (round(on_top - sum(savings)), on_cheapest, on_top, worst))
+    return Estimate(file.total, count, unfit, bool(savings), *figures)
 
 
 def _worst_cost(config: Config, task: Shortlist) -> Nanos:
@@ -72,35 +77,49 @@ def _worst_cost(config: Config, task: Shortlist) -> Nanos:
 
 
 def project(config: Config, database: Database, batch: int) -> Projection:
-    """The cost and time of the rest of a batch at several targets, from what its pilot measured."""
+    """The cost and time of the rest of a batch at several targets, from what its pilot measured.
+
+    Rules and constraints split a batch into parts, each with its own kind of work.
+    """
     policy = config.policy
     with database.read() as connection:
-        size = learning.batch_sizes(connection, [batch])[batch]
-        basis = policy.basis(size.made, size.labelled)
-        work = LatestWorks().get(connection, work_key(reports.kind(connection, batch), basis, policy.reference))
+        size, parts = learning.batch_sizes(connection, [batch])[batch], reports.parts(connection, batch)
+        works = {key: LatestWorks().get(connection, key) for key in parts}
         snapshot, now = LatestSnapshot().refresh(connection), reports.progress(connection, batch)
-    left = max(0, size.made - size.learned)
-    if not work or basis == "unmeasured":
-        # With nothing to choose, the rest costs what the pilot did.
-        return Projection(
-            batch_id(batch),
-            size.learned,
-            left,
-            "unmeasured",
-            (Level(None, now.cost_usd * (1 + left / max(1, size.learned)), None),),
-            None,
-        )
+    left, sampled = max(0, size.made - size.learned), max(1, size.learned)
+    measured = {key: work for key, work in works.items() if work and work.basis != "unmeasured"}
+    # With nothing to choose, the rest of a part costs what its pilot did.
+    plain_cost = sum(cost for key, (_, cost) in parts.items() if key not in measured) * left / sampled
+    if not measured:
+        level = Level(None, now.cost_usd + to_usd(round(plain_cost)), None)
+        return Projection(batch_id(batch), size.learned, left, "unmeasured", (level,), None)
 
-    work.use(policy.models)
-    models = [policy.models.get(name) for name in work.evidence.models]
-    seconds_a_call = [(snapshot.profile(m.name).median_latency_s or 0) / m.concurrency if m else 0 for m in models]
-    levels = []
+    basis, levels = policy.basis(size.made, size.labelled), []
     for quality in sorted({*_LEVELS, policy.target(size.quality, basis)}):
-        outlook = work.outlook(batch, goal_of(policy, work, quality, batch, (size.made, size.labelled)))
-        # The planner counts estimated input tokens; the pilot shows what the bill makes of them.
-        cost = now.cost_usd + to_usd(round(left * outlook.cost * work.billing))
-        levels.append(Level(quality, cost, left * float((outlook.calls * seconds_a_call).max())))
+        cost, calls = plain_cost, collections.defaultdict[str, float](float)
+        for key, work in measured.items():
+            work.use(policy.models)
+            share = parts[key][0] / sampled
+            outlook = work.outlook(
+                batch, goal_of(policy, work, quality, batch, (size.made * share, size.labelled * share))
+            )
+            # The planner counts estimated input tokens; the pilot shows what the bill makes of them.
+            cost += left * share * outlook.cost * work.billing
+            for name, each in zip(work.evidence.models, outlook.calls.tolist(), strict=True):
+                calls[name] += left * share * each
+        seconds = max(calls[name] * _seconds_a_call(model, snapshot) for name, model in policy.models.items())
+        levels.append(Level(quality, now.cost_usd + to_usd(round(cost)), seconds))
+    return Projection(
+        batch_id(batch), size.learned, left, basis, tuple(levels), max(map(_resolution, measured.values()))
+    )
+
+
+def _seconds_a_call(model: Model, snapshot: Snapshot) -> float:
+    return max((snapshot.profile(model.name).median_latency_s or 0) / model.concurrency, 60 / (model.rpm or math.inf))
+
+
+def _resolution(work: Work) -> float:
     losses = work.evidence.losses
     singles = [work.evidence.heads[Arm((name,), "check"), "passed"] for name in work.evidence.models[1:]]
     errors = [math.sqrt((losses.yy[h] + 1) / (losses.counts[h] + 2) ** 2) for h in singles if losses.counts[h] >= 1]
-    return Projection(batch_id(batch), size.learned, left, basis, tuple(levels), 1.96 * min(errors, default=0.5))
+    return 1.96 * min(errors, default=0.5)

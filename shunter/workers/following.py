@@ -1,6 +1,7 @@
 """Following a plan: what a call's end does to its task. Each call is a checkpoint."""
 
 import random
+import re
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -83,7 +84,8 @@ def _visit(config: Config, task: Task, plan: Plan, model: str, end: Verdict | Fa
 
 
 def _finding(end: Verdict | Fault) -> float:
-    return float(end.reply.text == "yes") if isinstance(end, Verdict) and not end.failure else -1
+    """A reply that is not a yes counts as a no, so that a judge who rambles passes nothing."""
+    return float(bool(re.match(r"\W*yes\b", end.reply.text or "", re.IGNORECASE))) if isinstance(end, Verdict) else -1
 
 
 def _judged(connection: sa.Connection, config: Config, task: Task, model: str, finding: float, cost: Nanos) -> bool:

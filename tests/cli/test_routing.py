@@ -212,3 +212,34 @@ def test_replay_sets_the_router_beside_the_baselines(project):
     assert 0.145 < result["cost"] < 1
     assert "* shunter, with the targets" in project.shunter(*command, "--orders", "1").out
     assert "records no answers" in project.shunter(*command, "--signal", "agreement", status=2).err
+
+
+def test_a_pilot_prices_the_rows_that_a_rule_pins_at_their_own_cost(project, stand_in):
+    stand_in.respond = lambda seen: Say("same")
+    project.write("rules.yml", "rules: [{route: large, keywords: [legal]}]")
+    project.configure(routing={"rules": "rules.yml"})
+    pilot = project.run([{"prompt": f"{'Legal' if n % 2 else 'Plain'} {n}"} for n in range(600)], "--sample", "60")
+    assert 250 * 0.0013 < pilot.json["projection"]["levels"][0]["cost_usd"] < 500 * 0.0013
+    assert "60/60 done" in pilot.err
+
+
+@pytest.mark.parametrize("limit", [{"max_cost_usd": 1}, {"max_latency_s": 600}])
+def test_a_generous_limit_does_not_end_the_saving(learning, stand_in, limit):
+    stand_in.respond = lambda seen: Say("same")
+    assert learning.run(rows(250, **limit)).json["models"]["small"] > 100
+
+
+def test_quality_counts_every_copy_of_a_row(learning, stand_in):
+    stand_in.respond = lambda seen: Say("same")
+    assert learning.run([{"prompt": f"Thing {n % 30}"} for n in range(90)]).json["quality"]["rows"] == 90
+
+
+def test_labels_that_never_match_are_no_evidence(learning, stand_in):
+    said = learning.shunter("run", learning.write("in.jsonl", rows(30, expected="Paris")), "-o", "out.csv").out
+    assert ("unmeasured" in said, "must be just the expected answer" in said) == (True, True)
+
+
+def test_a_file_whose_rows_were_replaced_is_new_work(learning, stand_in):
+    learning.run(rows(40), "--sample", "20")
+    assert learning.run(rows(40), "--dry-run").json["learned"]
+    assert not learning.run([{"prompt": f"Other {n}"} for n in range(40)], "--dry-run").json["learned"]

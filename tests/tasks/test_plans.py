@@ -48,7 +48,7 @@ def test_an_audit_that_cannot_be_made_leaves_the_cheap_answer():
 
 def test_under_agreement_a_faulted_cheap_reply_counts_as_a_loss():
     plan = replace(CASCADE, basis="agreement", measurable=True)
-    assert [tally_of(plan, {m: Try(m, "x", 1, score=score) for m in "ab"}).loss for score in (None, 1, 0)] == [0, 0, 1]
+    assert [tally_of(plan, {m: Try(m, "x", 1, score=score) for m in "ab"}).lost for score in (None, 1, 0)] == [0, 0, 1]
 
 
 def test_a_replys_score_never_changes_the_path():
@@ -79,3 +79,10 @@ def test_the_tally_finds_the_true_loss_however_wrong_the_prediction():
 )
 def test_answers_are_compared_without_case_space_or_fences(one, other, same):
     assert (answer_of(one, "answer") == answer_of(other, "answer")) == same
+
+
+def test_known_faults_are_a_floor_under_the_audits_estimate_and_are_not_added_to_it():
+    audited = Tally(tasks=100, loss=10, variance=25, compared=20)
+    assert audited._replace(faulted=8).quality() == pytest.approx((0.9, 0.802, 0.92))
+    assert audited._replace(faulted=30).quality()[0] == pytest.approx(0.7)
+    assert (audited.is_evidence, audited._replace(compared=0).is_evidence) == (True, False)

@@ -16,7 +16,7 @@ from shunter.tasks.files.encodings import WESTERN
 from shunter.tasks.files.layout import Layout, LayoutBuilder
 from shunter.tasks.files.options import BatchOptions, make_job
 from shunter.tasks.files.rows import Row, Rows
-from shunter.tasks.files.source import STDIN, FileOrRows, open_source, origin_of
+from shunter.tasks.files.source import FileOrRows, open_source, origin_of
 from shunter.tasks.job import Job
 from shunter.tasks.limits import TOO_LONG
 from shunter.tasks.model import Model
@@ -106,7 +106,7 @@ def check_file(file: FileOrRows, models: Mapping[str, Model], options: BatchOpti
                 if isinstance(f, str | os.PathLike)
             ),
             fingerprint=intake.fingerprint.hexdigest()[:32],
-            kind=_kind(job, options.get("template"), origin if origin != STDIN else intake.fingerprint.hexdigest()),
+            kind=_kind(job, options.get("template"), origin, intake.least_key),
             routed=intake.routed,
             total=intake.total,
             skipped=bad,
@@ -123,6 +123,7 @@ class _Intake:
         self._keep_duplicates = options.get("keep_duplicates")
         self.routed = False
         self.total = 0
+        self.least_key = "~"
         self.fingerprint = hashlib.sha256()
         self.layout = LayoutBuilder()
         self.models: set[str] = set()
@@ -141,6 +142,7 @@ class _Intake:
         data = json.dumps([row.id, key, request, row.expected, row.fields, row.subject, repeat])
         self._scratch.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", (self.total, row_id, place, data))
         self.total += 1
+        self.least_key = min(self.least_key, key)
         self.fingerprint.update(data.encode())
         self.layout.add(row)
         route, models = row.request.model or "", self._job.models
@@ -169,7 +171,10 @@ class _Intake:
         return key, False
 
 
-def _kind(job: Job, template: str | None, origin: str) -> str:
-    """Without a template, nothing says that two files' prompts are alike, so each file is its own kind."""
+def _kind(job: Job, template: str | None, origin: str, least_key: str) -> str:
+    """Without a template, nothing says that two files' prompts are alike, so each file is its own kind.
+
+    Two versions of a file have the same least key with a chance equal to the share of rows that they have in common.
+    """
     examples = [message.to_json() for message in job.examples]
-    return digest(template or origin, job.system, job.format and job.format.schema, job.labels, examples)
+    return digest(template or [origin, least_key], job.system, job.format and job.format.schema, job.labels, examples)

@@ -290,6 +290,7 @@ def upgrade() -> None:
         sa.Column("compared", sa.Double(), nullable=False),
         sa.Column("top_score", sa.Double(), nullable=False),
         sa.Column("top_weight", sa.Double(), nullable=False),
+        sa.Column("faulted", sa.Double(), nullable=False),
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="tallies_task_id_fk"),
         sa.PrimaryKeyConstraint("task_id", name="tallies_pk"),
     )
