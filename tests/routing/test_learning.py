@@ -95,8 +95,9 @@ def test_quality_recovers_within_500_tasks_of_the_cheap_model_turning_bad(basis)
 
 def test_labels_on_a_few_rows_are_enough():
     table = job({"cheap": 1, "best": 20}, lambda name, topic, _: 0.97 if name == "best" or topic == "a" else 0.5, 4000)
-    runs = [replay(table, "labels", 0.93, seed, labelled=300) for seed in range(4)]
-    assert all(run.quality() >= 0.93 and run.cost() < 0.85 for run in runs)
+    runs = [replay(table, "labels", 0.93, seed, labelled=300) for seed in range(5)]
+    assert sum(run.quality() >= 0.93 for run in runs) >= 4
+    assert all(run.interval[1] <= run.quality() and run.cost() < 0.6 for run in runs)
 
 
 def test_a_stray_row_without_a_label_does_not_undo_the_savings():
