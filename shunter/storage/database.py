@@ -15,7 +15,7 @@ from sqlalchemy.pool import ConnectionPoolEntry
 from shunter.storage import migrations
 from shunter.tasks.errors import ConfigError, UnavailableError
 
-_BUSY_S = 30
+_EAGER_S, _BUSY_S = 2, 30
 _PASSING = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
 # A server that vanishes without a word is given up on in about 20 s, and not in the system's two hours.
 _NETWORK = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "20000"}
@@ -60,8 +60,7 @@ class Database:
     def write(self) -> Iterator[sa.Connection]:
         with self._translating(), self._writer, self._engine.begin() as connection:
             if self.is_sqlite:
-                # A transaction that starts as a reader fails at once if it must wait to become a writer.
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                _begin_immediate(connection)
             yield connection
 
     def compact(self) -> None:
@@ -144,6 +143,30 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
     )
     sa.event.listen(engine, "connect", _prepare_sqlite)
     return engine
+
+
+def _begin_immediate(connection: sa.Connection) -> None:
+    """A transaction that starts as a reader fails at once if it must wait to become a writer.
+
+    SQLite's own wait tries ten times a second, and can miss the gaps between a busy process's writes for
+    seconds. So it comes only after a spell of quicker tries.
+    """
+    driver = connection.connection.driver_connection
+    assert driver
+    deadline = time.monotonic() + _EAGER_S
+    driver.execute("PRAGMA busy_timeout = 0")
+    try:
+        while time.monotonic() < deadline:
+            try:
+                driver.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.Error as error:
+                if getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_BUSY:
+                    break
+                time.sleep(0.001)
+    finally:
+        driver.execute(f"PRAGMA busy_timeout = {_BUSY_S * 1000}")
+    connection.exec_driver_sql("BEGIN IMMEDIATE")
 
 
 def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:

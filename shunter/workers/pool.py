@@ -26,6 +26,7 @@ from shunter.workers.ticker import Ticker
 
 # Looking without being woken makes up for a lost message, or for one that a busy peer took.
 _LOOK_WHEN_BUSY_S, _LOOK_WHEN_IDLE_S = 0.25, 1.0
+_IDLE_AFTER_S = 5
 _CALLBACKS_EVERY_S = 0.2
 _HUNG_AFTER_LEASES = 4
 
@@ -51,6 +52,7 @@ class Pool:
         self._calls: dict[Ticket, Call] = {}
         self._hung_at: dict[Ticket, float] = {}
         self._settled: list[Ticket] = []
+        self._idle_from = 0.0
         self.feeder = Ticker(f"the worker of {model.name}", self._fill)
         self.keepers = (Ticker("the heartbeat", self._heartbeat), Ticker("the callback", self._call_back))
 
@@ -80,7 +82,9 @@ class Pool:
                 self._hung_at[call.task.ticket] = time.monotonic() + patience_s
         for call in started:
             self._threads.submit(self._run, call)
-        return min(wait_s, _LOOK_WHEN_BUSY_S if busy or started else _LOOK_WHEN_IDLE_S)
+        if busy or started:
+            self._idle_from = time.monotonic() + _IDLE_AFTER_S
+        return min(wait_s, _LOOK_WHEN_BUSY_S if time.monotonic() < self._idle_from else _LOOK_WHEN_IDLE_S)
 
     def _run(self, call: Call) -> None:
         ticket = call.task.ticket

@@ -29,7 +29,7 @@ from shunter.workers.live_config import LiveConfig
 from shunter.workers.quarantine import CRASHED, GUILTY, SUSPECT
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks
 
-_OVERLOOKED_AFTER_S = 1.0
+_OVERLOOKED_AFTER_S = 0.25
 
 
 class Router:
@@ -52,7 +52,7 @@ class Router:
             with self._database.read() as connection:
                 tasks = lifecycle.overlooked(connection, TICKETS_A_MESSAGE, _OVERLOOKED_AFTER_S)
             self._take(tasks)
-        return 0.001 if tasks else _OVERLOOKED_AFTER_S / 2
+        return 0.001 if tasks else _OVERLOOKED_AFTER_S
 
     def _take(self, tasks: Sequence[lifecycle.Task]) -> None:
         if trusted := [task for task in tasks if task.crashes < SUSPECT]:
