@@ -40,6 +40,7 @@ def test_a_batch_uses_its_budget_pauses_with_its_results_and_resumes_with_more(a
     assert 0.0475 <= bill(stand_in) == pytest.approx(first.json["cost_usd"])
     assert (bill(stand_in) <= 0.05, first.json["cut_off"], first.json["why"][0]["code"]) == (True, 0, "budget")
     assert "Raise --budget" in first.err
+    assert "No worker" not in project.shunter("status").out
     assert sum(line["error"] is None for line in project.lines()) == first.json["succeeded"]
     paid = len(stand_in.seen)
     project.run(rows(100, model="large"), status=3)
