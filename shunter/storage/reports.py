@@ -45,7 +45,7 @@ def layout(connection: sa.Connection, batch: int) -> Layout:
 
 
 def queues(connection: sa.Connection, batch: int | None) -> Sequence[Row]:
-    """Of a batch, or of all that may go on: each `queue` with work, its `tasks`, those `running`, and its best `tier`."""
+    """Of a batch, or of all that may go on: each busy `queue`, its `tasks`, those `running`, and its best `tier`."""
     columns = sa.func.count().label("tasks"), sa.func.count().filter(is_running).label("running")
     live = sa.select(tasks.c.queue, *columns, sa.func.min(tasks.c.tier).label("tier")).where(is_live)
     wanted = tasks.c.batch_id.is_(None) | tasks.c.batch_id.in_(sa.select(batches.c.id).where(is_active))

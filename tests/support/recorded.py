@@ -22,10 +22,11 @@ class Recorded:
             while row["prompt"] in self._by_prompt:
                 row["prompt"] += " "  # A repeated prompt has results of its own.
             self._by_prompt[row["prompt"]] = row
-            if "expected" not in row:
-                row["expected"] = "right"
-                for name, outcome in row["outcomes"].items():
-                    outcome["answer"] = "right" if outcome["score"] else f"wrong by {name}"
+            row.setdefault("expected", "right")
+            for name, outcome in row["outcomes"].items():
+                # As in a replay, a missing answer agrees with no other.
+                if outcome.get("answer") in (None, ""):
+                    outcome["answer"] = row["expected"] if outcome["score"] else f"wrong by {name}"
 
     @classmethod
     def read(cls, table, prices):
