@@ -1,5 +1,7 @@
 """Models that are down, accounts that are empty, and tasks that kill their workers."""
 
+import sys
+
 import pytest
 
 from shunter.workers import attendance
@@ -166,3 +168,26 @@ def test_rows_for_a_model_that_is_down_hold_up_no_row_for_another(project, stand
     project.configure({"small": project.model("small", api_key_env="OTHER"), "large": project.model("large")})
     mixed = [row | {"model": "small" if n % 2 else "large"} for n, row in enumerate(rows(120))]
     assert project.run(mixed, OTHER="wrong-key", status=3).json["models"] == {"large": 60}
+
+
+DYING_ROUTER = """
+import os
+from shunter.cli import main
+from shunter.routing import features
+
+extract = features.extract
+features.extract = lambda request, *rest: os._exit(9) if "3" in request.messages[0].text else extract(request, *rest)
+main()
+"""
+
+
+def test_a_task_that_kills_the_router_fails_and_its_neighbours_succeed(project):
+    project.executable = [sys.executable, project.write("dying.py", DYING_ROUTER)]
+    command = ("run", project.write("in.jsonl", rows(6)), "-o", "out.jsonl")
+    assert [project.start(*command).process.wait(120) for _ in range(4)] == [9, 9, 9, 1]
+    assert [line["error"] and line["error"]["code"] for line in project.lines()] == [
+        *[None] * 3,
+        "worker_crashed",
+        None,
+        None,
+    ]
