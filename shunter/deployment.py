@@ -106,7 +106,7 @@ class Deployment:
     def reopen(self, batch: str, options: OrderOptions, max_tokens: int | None) -> tuple[Submission, bool]:
         """Make the batch's failed, cut-off and stopped rows wait again. The flag: other workers will run them."""
         number, orders = number_of("batch", batch), Orders.read(options)
-        limit = None if max_tokens is None else parameters.read("max_tokens", max_tokens)
+        limit = parameters.read_optional("max_tokens", max_tokens)
         self._require_loaded(batch)
         with self.database.write() as connection:
             reopening.retry(connection, number, orders, limit)
@@ -122,7 +122,7 @@ class Deployment:
 
     def retry_task(self, task: str, max_tokens: int | None) -> bool:
         number = number_of("task", task)
-        limit = None if max_tokens is None else parameters.read("max_tokens", max_tokens)
+        limit = parameters.read_optional("max_tokens", max_tokens)
         with self.database.write() as connection:
             if batch := results.batch_of(connection, number):
                 raise InputError(f"{task_id(number)} is a row of {batch_id(batch)}; retry that.")

@@ -4,7 +4,7 @@ Each is guarded by the epoch and raises it, so a stale message or a lapsed lease
 The dispatcher's changes are in `dispatch.py`.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,6 +107,11 @@ class Task:
     @property
     def batch_size(self) -> int:
         return self.kind.tasks if self.kind else 0
+
+
+def budgets_of(some: Iterable[Task]) -> dict[int, Nanos]:
+    """By batch, for those that have one."""
+    return {task.batch: task.budget for task in some if task.batch and task.budget is not None}
 
 
 def create(

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from shunter.storage import tables
+from shunter.storage import purses, tables
 from shunter.storage.database import Database
 from shunter.storage.sql import now
-from shunter.storage.tables import batch_rows, batches, classifications, idempotency, is_finished, purses, tasks
+from shunter.storage.tables import batch_rows, batches, classifications, idempotency, is_finished, tasks
 from shunter.tasks.result import Pruned
 
 _CHUNK = 500
@@ -88,5 +88,5 @@ def _remove_batch(connection: sa.Connection, batch: int) -> None:
     heir = sa.select(sa.func.max(batch_rows.c.batch_id)).where(batch_rows.c.task_id == tasks.c.id).scalar_subquery()
     connection.execute(tasks.update().where(tasks.c.batch_id == batch).values(batch_id=heir))
     connection.execute(idempotency.delete().where(idempotency.c.kind == "batch", idempotency.c.target == batch))
-    connection.execute(purses.delete().where(purses.c.key == f"batch {batch}"))
+    purses.drop(connection, batch)
     connection.execute(batches.delete().where(batches.c.id == batch))

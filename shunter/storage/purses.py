@@ -44,7 +44,7 @@ def lock(
     found: dict[int | None, Purse] = {}
     for batch, ceiling in sorted(budgets.items()):
         own = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
-        found[batch] = _locked(connection, f"batch {batch}", batch, ceiling, calls.c.task_id.in_(own))
+        found[batch] = _locked(connection, _of_batch(batch), batch, ceiling, calls.c.task_id.in_(own))
     if daily is not None:
         found[None] = _locked(connection, _day(now), None, daily, calls.c.started_at >= now // _DAY_S * _DAY_S)
     return found
@@ -79,6 +79,14 @@ def refusal_of_the_day(connection: sa.Connection, now: float, since: float) -> H
 def recount_day(connection: sa.Connection, now: float) -> None:
     """For a worker with no daily budget, whose calls the purse will miss."""
     connection.execute(purses.update().where(purses.c.key == _day(now)).values(ceiling=_UNCOUNTED))
+
+
+def drop(connection: sa.Connection, batch: int) -> None:
+    connection.execute(purses.delete().where(purses.c.key == _of_batch(batch)))
+
+
+def _of_batch(batch: int) -> str:
+    return f"batch {batch}"
 
 
 def _day(now: float) -> str:

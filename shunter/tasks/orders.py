@@ -45,7 +45,7 @@ class Orders:
         return cls(
             budget=None if budget is None else from_usd(parameters.read("budget", budget)),
             deadline_s=None if deadline is None else _seconds_until(deadline),
-            priority=None if priority is None else parameters.read("priority", priority),
+            priority=parameters.read_optional("priority", priority),
             keep_going=bool(options.get("keep_going")),
             idempotency_key=None if key is None else digest(parameters.read("idempotency_key", key)),
         )

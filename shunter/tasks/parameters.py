@@ -30,6 +30,10 @@ def read(name: str, value: Json) -> Json:
         raise InputError(f"{name!r} must be {wanted}, not {quoted(value)}") from None
 
 
+def read_optional(name: str, value: Json) -> Json:
+    return None if value is None else read(name, value)
+
+
 def _number(low: float, high: float) -> Reader:
     def reader(value: Json) -> float:
         # "0,5" can only be a decimal comma. "1,500" could be either, and is refused.

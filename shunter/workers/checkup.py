@@ -1,5 +1,6 @@
 """What `doctor` looks at. It spends nothing."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -40,7 +41,7 @@ def _of_config(config: "Config") -> Iterator[Finding]:
     for name in config.checks:
         config.check(name)
     for model in config.models.values():
-        yield from _guarded(f"model {model.name}", lambda model=model: _of_model(model))  # type: ignore[misc]
+        yield from _guarded(f"model {model.name}", functools.partial(_of_model, model))
 
 
 def _of_model(model: Model) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Classified
 from shunter.storage import classifications, ledger, purses
 from shunter.storage.database import Database
-from shunter.storage.lifecycle import Task
+from shunter.storage.lifecycle import Task, budgets_of
 from shunter.storage.sql import now
 from shunter.tasks.answers import json_value
 from shunter.tasks.messages import Message, say
@@ -75,12 +75,9 @@ class Classifier:
         if time.monotonic() < self._rests_until:
             return Classified(None)
         prompt = fit(request, (), self.model, 0)
-        worst, budgets = (
-            prompt.worst_cost(self.model),
-            {task.batch: task.budget} if task.batch and task.budget is not None else {},
-        )
+        worst = prompt.worst_cost(self.model)
         with self._database.write() as connection:
-            paying = list(purses.lock(connection, now(connection), budgets, daily_budget).values())
+            paying = list(purses.lock(connection, now(connection), budgets_of([task]), daily_budget).values())
             if any(purse.left < worst for purse in paying):
                 return None
             call = ledger.open_call(connection, task.ticket.task, self.model, worst, "classifier", paying, leased=False)

@@ -45,7 +45,8 @@ class Funding:
         prices = self._model.prices
         if prompt.max_tokens is None and prices.output:
             prompt = prompt.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
-        if not (short := [purse for purse in paying if purse.left < prompt.worst_cost(self._model)]):
+        worst = prompt.worst_cost(self._model)
+        if not (short := [purse for purse in paying if purse.left < worst]):
             self._set_aside = 0
             return Funded(prompt)
 

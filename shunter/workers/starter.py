@@ -98,8 +98,7 @@ class Starter:
             tasks = lifecycle.next_probe(connection, queue, self._unfunded)
         else:
             tasks = lifecycle.next_up(connection, queue, count, self._unfunded, lone=not room.any)
-        budgets = {task.batch: task.budget for task in tasks if task.batch and task.budget is not None}
-        held = purses.lock(connection, standing.now, budgets, config.daily_budget) if tasks else {}
+        held = purses.lock(connection, standing.now, lifecycle.budgets_of(tasks), config.daily_budget) if tasks else {}
 
         wait_s = 0 if len(tasks) == _AT_ONCE else _SOON_S if self._unfunded else math.inf
         for task in tasks:

@@ -64,7 +64,7 @@ def make_job(models: Mapping[str, Model], options: BatchOptions) -> Job:
         format=None if schema is None else _format(schema),
         labels=() if labels is None else _labels(labels),
         examples=() if examples is None else _examples(examples, options.get("template"), models),
-        max_tokens=None if max_tokens is None else parameters.read("max_tokens", max_tokens),
+        max_tokens=parameters.read_optional("max_tokens", max_tokens),
     )
 
 
