@@ -1,18 +1,16 @@
 """The Python interface."""
 
-import contextlib
-import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Self, Unpack
 
 from shunter.config.settings import Settings
 from shunter.deployment import Deployment
-from shunter.storage import batches, lifecycle, results
-from shunter.tasks.errors import UnavailableError
-from shunter.tasks.files.options import BatchOptions, refuse_unknown, single_task
+from shunter.storage import batches
+from shunter.tasks.files.options import BatchOptions, refuse_unknown
 from shunter.tasks.files.source import File, FileOrRows
-from shunter.tasks.ids import is_task, number_of, task_id
-from shunter.tasks.orders import OrderOptions, Orders
+from shunter.tasks.ids import is_task, number_of
+from shunter.tasks.orders import OrderOptions
 from shunter.tasks.result import Receipt, Result, RowResult
 from shunter.tasks.text import Json
 
@@ -36,12 +34,7 @@ class Client:
 
     def submit(self, prompt: str | None = None, **fields: Json) -> str:
         """Enqueue one task and return its id. The keywords are those of a short row, the checks and the orders."""
-        request, expected = single_task(self._deployment.config.models, prompt, fields)
-        if request.check:
-            self._deployment.config.check(request.check)
-        task, orders = lifecycle.NewTask(request.to_json(), expected), Orders.read(fields)
-        with self._deployment.database.write() as connection:
-            return task_id(batches.store_task(connection, task, orders))
+        return self._deployment.submit(prompt, fields)
 
     def submit_batch(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> str:
         """Check a file, or rows in memory, and enqueue them. The same rows again give the same batch id."""
@@ -53,20 +46,7 @@ class Client:
 
     def result(self, task: str, *, wait: bool = True, timeout: float | None = None) -> Result:
         """A task's result. Raises `TimeoutError` if it has not finished within `timeout` seconds."""
-        number, started = number_of("task", task), time.monotonic()
-        while True:
-            waited = time.monotonic() - started
-            last = not wait or (timeout is not None and waited >= timeout)
-            # A wait outlasts a database that goes away for a while.
-            with contextlib.nullcontext() if last else contextlib.suppress(UnavailableError):
-                with self._deployment.database.read() as connection:
-                    result = results.result(connection, number)
-                if result.finished or not wait:
-                    return result
-            if last:
-                why = (hindrance.message for hindrance in self._deployment.hindrances())
-                raise TimeoutError(" ".join((f"{result.task} is still {result.state}.", *why)))
-            time.sleep(min(0.25, 0.005 + waited / 20))
+        return self._deployment.result(task, wait=wait, timeout=timeout)
 
     def results(self, batch: str, *, wait: bool = True) -> Iterator[RowResult]:
         """The rows of a batch, in input order."""
@@ -95,26 +75,13 @@ class Client:
         """Score an answer: `success`, `corrected`, `failed`, or a rating from 1 to 5. The latest counts."""
         self._deployment.feedback(task, outcome, rating)
 
-    @contextlib.contextmanager
-    def workers(self) -> Iterator[None]:
+    def history(self, conversation: str) -> list[Json]:
+        """All stored messages of a conversation, in OpenAI's format."""
+        return [message.to_json() for message in self._deployment.history(conversation)]
+
+    def workers(self) -> AbstractContextManager[None]:
         """Run the workers during a `with` block, for a script that has no `shunter up` beside it."""
-        from shunter.workers.supervisor import all_workers
-        from shunter.workers.ticker import Ticker
-
-        here = self._deployment
-        with all_workers(here.settings, here.config, here.database, here.config.models) as workers:
-            workers.keep_running()
-
-            def supervise() -> float:
-                workers.keep_running()
-                return 0.2
-
-            supervision = Ticker("the supervisor", supervise)
-            supervision.start()
-            try:
-                yield
-            finally:
-                supervision.stop()
+        return self._deployment.workers()
 
     def close(self) -> None:
         self._deployment.close()

@@ -3,9 +3,11 @@
 `Client` is the part of this that is promised to stay. The command line uses the rest as well.
 """
 
+import contextlib
 import functools
 import os
 import random
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -16,6 +18,7 @@ from shunter.storage import (
     conversations,
     dispatch,
     learning,
+    lifecycle,
     pools,
     pruning,
     reopening,
@@ -29,13 +32,14 @@ from shunter.storage.watching import watch
 from shunter.tasks import parameters
 from shunter.tasks.answers import feedback_score
 from shunter.tasks.decision import Decision
-from shunter.tasks.errors import InputError
+from shunter.tasks.errors import InputError, UnavailableError
 from shunter.tasks.files.intake import check_file
 from shunter.tasks.files.labelling import read_labels, write_disagreements
 from shunter.tasks.files.options import BatchOptions, single_task
 from shunter.tasks.files.output import check_output, write_results
 from shunter.tasks.files.source import File, FileOrRows
 from shunter.tasks.ids import batch_id, is_task, number_of, task_id
+from shunter.tasks.messages import Message
 from shunter.tasks.orders import OrderOptions, Orders
 from shunter.tasks.result import (
     Estimate,
@@ -45,6 +49,7 @@ from shunter.tasks.result import (
     Projection,
     Pruned,
     Receipt,
+    Result,
     RowResult,
     Story,
     Submission,
@@ -80,6 +85,57 @@ class Deployment:
     def close(self) -> None:
         if database := vars(self).pop("database", None):
             database.close()
+
+    @contextlib.contextmanager
+    def workers(self) -> Iterator[None]:
+        from shunter.workers.supervisor import all_workers
+        from shunter.workers.ticker import Ticker
+
+        with all_workers(self.settings, self.config, self.database, self.config.models) as workers:
+            workers.keep_running()
+
+            def supervise() -> float:
+                workers.keep_running()
+                return 0.2
+
+            supervision = Ticker("the supervisor", supervise)
+            supervision.start()
+            try:
+                yield
+            finally:
+                supervision.stop()
+
+    def has_workers(self) -> bool:
+        with self.database.read() as connection:
+            return bool(pools.staffed(connection))
+
+    def submit(self, prompt: str | None, fields: Mapping[str, Json]) -> str:
+        request, expected = single_task(self.config.models, prompt, fields, self.config.offer)
+        if request.check:
+            self.config.check(request.check)
+        task, orders = lifecycle.NewTask(request.to_json(), expected), Orders.read(fields)
+        with self.database.write() as connection:
+            return task_id(batches.store_task(connection, task, orders))
+
+    def result(self, task: str, *, wait: bool, timeout: float | None = None) -> Result:
+        number, started = number_of("task", task), time.monotonic()
+        while True:
+            waited = time.monotonic() - started
+            last = not wait or (timeout is not None and waited >= timeout)
+            # A wait outlasts a database that goes away for a while.
+            with contextlib.nullcontext() if last else contextlib.suppress(UnavailableError):
+                with self.database.read() as connection:
+                    result = results.result(connection, number)
+                if result.finished or not wait:
+                    return result
+            if last:
+                why = (hindrance.message for hindrance in self.hindrances())
+                raise TimeoutError(" ".join((f"{result.task} is still {result.state}.", *why)))
+            time.sleep(min(0.25, 0.005 + waited / 20))
+
+    def history(self, conversation: str) -> list[Message]:
+        with self.database.read() as connection:
+            return conversations.everything(connection, parameters.read("conversation", conversation))
 
     def submit_batch(self, rows: FileOrRows, options: BatchOptions) -> Submission:
         submission, _ = self._store(rows, options)
@@ -124,8 +180,8 @@ class Deployment:
         number = number_of("task", task)
         limit = parameters.read_optional("max_tokens", max_tokens)
         with self.database.write() as connection:
-            if batch := results.batch_of(connection, number):
-                raise InputError(f"{task_id(number)} is a row of {batch_id(batch)}; retry that.")
+            if whole := results.part_of(connection, number):
+                raise InputError(f"{task_id(number)} is part of {whole}; retry that.")
             return reopening.retry_task(connection, number, limit)
 
     def cancel(self, name: str) -> None:
@@ -137,7 +193,9 @@ class Deployment:
             else:
                 stopping.cancel_batch(connection, reports.find(connection, number_of("batch", name)).id)
             if not pools.staffed(connection):
-                dispatch.take_back(connection)  # No dispatcher is there to notice a dead worker's tasks.
+                dispatch.take_back(
+                    connection, only_stopped=True
+                )  # No dispatcher is there to notice a dead worker's tasks.
         more = True
         while more:
             with self.database.write() as connection:
@@ -166,10 +224,13 @@ class Deployment:
         """What running the rows would cost, and the warnings about them. Nothing is stored."""
         from shunter.workers.estimating import estimate
 
-        with check_file(rows, self.config.models, options) as file:
+        with check_file(rows, self.config.models, options, self.config.offer) as file:
             unpaid = batches.unpaid(self.database, file)
             found = estimate(self.config, self.database, file, unpaid, _quality(options.get("quality")))
-        return found, (*self.config.warnings, *file.warnings)
+        open_ended = (
+            "A row with tools or a strategy is counted as one call, and may make many; see --sample and --budget."
+        )
+        return found, (*self.config.warnings, *file.warnings, *[open_ended] * file.open_ended)
 
     def project(self, batch: str) -> Projection:
         from shunter.workers.estimating import project
@@ -248,13 +309,15 @@ class Deployment:
         from shunter.routing.decide import decide
         from shunter.routing.shortlist import shortlist
         from shunter.routing.situation import Situation
-        from shunter.workers.snapshots import LatestWorks
+        from shunter.workers.hydration import hydrate_request
+        from shunter.workers.snapshots import LatestWorks, leaning
 
-        request, _ = single_task(self.config.models, prompt, fields)
+        request, _ = single_task(self.config.models, prompt, fields, self.config.offer)
         policy, snapshot = self.config.policy, self.learned()[0]
         with self.database.read() as connection:
-            history = conversations.history(connection, request.conversation, self.config.history)
-            task = shortlist(policy, Situation(request, history=history, quality=_quality(quality)), snapshot)
+            whole = hydrate_request(connection, self.config, request)
+            situation = Situation(whole.request, history=whole.history, warm=whole.warm, lean=leaning(connection))
+            task = shortlist(policy, replace(situation, quality=_quality(quality)), snapshot)
             return decide(policy, [task], functools.partial(LatestWorks().get, connection), random.Random())[0]
 
     def _store(
@@ -263,7 +326,7 @@ class Deployment:
         quality, orders = _quality(options.get("quality")), Orders.read(options)
         if check := options.get("check"):
             self.config.check(check)
-        with check_file(rows, self.config.models, options) as file:
+        with check_file(rows, self.config.models, options, self.config.offer) as file:
             batch = batches.store(self.database, file, orders, quality, self.config.answer_field, sample)
         warnings = [*self.config.warnings, *file.warnings]
         with self.database.read() as connection:

@@ -4,12 +4,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 import shunter
 from shunter.config.loading import load_config
 from shunter.config.rules import RulesFile
-from shunter.config.schema import ConfigFile, ModelSection, RoutingSection
+from shunter.config.schema import ConfigFile, ModelSection, RoutingSection, StrategiesSection, ToolSection
 from shunter.tasks import parameters
+from shunter.tasks.approach import STRATEGIES
+from tests.support.stand_in import Say, calling
 
 ROOT = Path(__file__).parent.parent
 
@@ -46,10 +49,22 @@ def test_the_python_example_runs(project):
     assert project.shunter().out.splitlines()[-1] == "b re: Sum up in a word: Lovely."
 
 
+def test_the_tool_example_runs(project, stand_in):
+    def respond(seen):
+        return Say(seen.results[0]) if seen.results else calling(("stock", {"sku": "A-17"}))
+
+    stand_in.respond = respond
+    project.write("shop.py", block("tools.md", "python"))
+    project.configure(**yaml.safe_load(block("tools.md", "yaml")))
+    assert project.shunter("chat", "--tools", "stock", stdin=b"Is A-17 in stock?").out == '{"sku":"A-17","left":3}\n'
+
+
 @pytest.mark.parametrize(
     ("name", "surface"),
     [
         ("configuration.md", [*ConfigFile.model_fields, *ModelSection.model_fields, *RoutingSection.model_fields]),
+        ("strategies.md", [*StrategiesSection.model_fields, *STRATEGIES]),
+        ("tools.md", [*ToolSection.model_fields]),
         ("routing.md", [*RulesFile.model_fields]),
         ("batches.md", [*parameters.REQUEST, *parameters.BOOKKEEPING, *shunter.Receipt.__slots__]),
         ("python.md", [*shunter.__all__, *(name for name in vars(shunter.Client) if name[0] != "_")]),

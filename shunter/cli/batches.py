@@ -21,6 +21,7 @@ from shunter.cli.terminal import (
     table,
     tell,
 )
+from shunter.tasks.approach import STRATEGIES
 from shunter.tasks.money import format_usd
 from shunter.tasks.result import Progress, Receipt, Submission
 
@@ -31,6 +32,16 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LISTED = 20
+_WORK_OPTIONS = (
+    click.option("--tools", metavar="A,B", help="Tools from the config's 'tools' that the model may use."),
+    click.option("--max-steps", type=int, metavar="N", help="The most replies in one tool loop."),
+    click.option("--workspace", metavar="NAME", help="A folder from the config's 'workspaces' that may be read."),
+    click.option(
+        "--strategy",
+        type=click.Choice(STRATEGIES, case_sensitive=False),
+        help="How to work. The default is auto with a workspace or documents, and else direct.",
+    ),
+)
 _JOB_OPTIONS = (
     click.option("--template", metavar="TEXT", help="The prompt for each row, with {column} for its cells."),
     click.option("--system", metavar="TEXT", help="A system prompt for every row."),
@@ -61,8 +72,12 @@ def order_options(command: F) -> F:
     return _with(_ORDER_OPTIONS, command)
 
 
+def work_options(command: F) -> F:
+    return _with(_WORK_OPTIONS, command)
+
+
 def _job_options(command: F) -> F:
-    return _with(_JOB_OPTIONS, order_options(command))
+    return _with(_JOB_OPTIONS, work_options(order_options(command)))
 
 
 def _with(options: Sequence[Callable[[F], F]], command: F) -> F:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shunter.cli import wording
+from shunter.cli.batches import work_options
 from shunter.cli.terminal import OK, deployment, json_option, show, show_json, table, tell
 from shunter.tasks.model import Model
 from shunter.tasks.text import Json, counted
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 @click.option("--min-quality", type=float, metavar="Q", help="The lowest mean score that a model may have.")
 @click.option("--capabilities", metavar="A,B", help="What the model must be able to do.")
 @click.option("--exclude-models", metavar="A,B", help="Models that must not be used.")
+@work_options
 @json_option
 def route(prompt: str, quality: float | None, as_json: bool, **fields: Any) -> int:
     """Show the decision for a prompt, without calling a model.
@@ -45,7 +47,7 @@ def route(prompt: str, quality: float | None, as_json: bool, **fields: Any) -> i
 @click.argument("task")
 @json_option
 def explain(task: str, as_json: bool) -> int:
-    """Tell a task's story: its decisions, calls and result."""
+    """Tell a task's story: its decisions, calls, tools, children and result."""
     story = deployment().story(task)
     if as_json:
         show_json(
@@ -54,6 +56,9 @@ def explain(task: str, as_json: bool) -> int:
                 "score": story.score,
                 "decisions": [decision.to_json() for decision in story.decisions],
                 "calls": [dataclasses.asdict(call) for call in story.calls],
+                "tools": [dataclasses.asdict(use) for use in story.tools],
+                "tree": story.tree and dataclasses.asdict(story.tree),
+                "parent": story.parent,
             }
         )
     else:

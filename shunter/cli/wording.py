@@ -1,13 +1,14 @@
 """Receipts, decisions and stories, in words."""
 
 import itertools
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from shunter.cli.progress import duration
 from shunter.cli.terminal import table
 from shunter.tasks.decision import Candidate, Decision
 from shunter.tasks.money import format_usd
-from shunter.tasks.result import Call, Estimate, Projection, Quality, Receipt, Story, Submission
+from shunter.tasks.result import Call, Estimate, Node, Projection, Quality, Receipt, Story, Submission, ToolUse, Tree
 from shunter.tasks.text import counted
 
 
@@ -146,16 +147,22 @@ def decision(made: Decision) -> str:
         ("Confidence", f"{made.confidence:.2f}"),
         ("Task", ", ".join(traits)),
     ]
+    if way := made.approach:
+        lines.insert(1, ("Strategy", way.strategy))
+        lines.append(("Work", f"{way.type}, {way.complexity} complexity, {way.scope} scope, {way.quality} quality"))
     lines += [("Ruled out", f"{name} {why}") for name, why in made.ruled_out]
     heading = ("plan", "score", "quality", "cost", "latency", "success rate")
+    if way and way.fans_out:
+        return table(lines[1:])
     return f"{table(lines)}\n\n{table([heading, *map(_candidate, (made.chosen, *made.alternatives))], '  ')}"
 
 
 def story(told: Story) -> str:
     result = told.result
     scored = "" if told.score is None else f", scored {told.score:g}"
+    parent = f", a child of {told.parent}" if told.parent else ""
     parts = [
-        f"{result.task}: {result.state}, {format_usd(result.cost_usd)}{scored}",
+        f"{result.task}: {result.state}, {format_usd(result.cost_usd)}{scored}{parent}",
         *map(decision, told.decisions),
     ]
     if told.calls:
@@ -165,10 +172,14 @@ def story(told: Story) -> str:
                 "  ",
             )
         )
+    if told.tools:
+        parts.append(table([("step", "tool", "arguments", "time", "result"), *map(_tool_use, told.tools)], "  "))
+    if told.tree:
+        parts.append(_tree(told.tree))
     if result.error:
         parts.append(f"Error ({result.error.code}): {result.error.message}")
-    if result.reply and result.reply.text:
-        parts.append(f"Reply: {result.reply.text}")
+    if result.reply and result.reply.said:
+        parts.append(f"Reply: {result.reply.said}")
     return "\n\n".join(parts)
 
 
@@ -180,6 +191,39 @@ def _candidate(option: Candidate) -> tuple[str, ...]:
     quality = "unmeasured" if option.quality is None else f"{option.quality:.2f} of {option.scored_replies:,} scored"
     cost, latency = format_usd(option.cost_usd), seconds(option.latency_s)
     return option.plan, f"{option.score:.2f}", quality, cost, latency, f"{option.success_rate:.0%}"
+
+
+def _tool_use(use: ToolUse) -> tuple[str, ...]:
+    result = "not run yet" if use.result is None else brief(use.result)
+    return str(use.step), brief(use.tool), brief(use.arguments), seconds(use.seconds), result
+
+
+def brief(text: str, chars: int = 60) -> str:
+    line = " ".join(text[: 10 * chars].split())
+    return line if len(line) <= chars else f"{line[: chars - 1]}…"
+
+
+def _tree(tree: Tree) -> str:
+    def lines(node: Node, depth: int) -> Iterator[tuple[str, ...]]:
+        yield (
+            "  " * depth + node.task,
+            node.role,
+            node.state,
+            node.model or "-",
+            f"{node.tokens:,}",
+            format_usd(node.cost_usd),
+        )
+        for child in node.children:
+            yield from lines(child, depth + 1)
+
+    difference = (
+        f"{tree.tokens_saved:,} tokens saved" if tree.tokens_saved >= 0 else f"{-tree.tokens_saved:,} tokens more"
+    )
+    return (
+        f"{table([('task', 'role', 'state', 'model', 'tokens', 'cost'), *lines(tree.root, 0)], '  ')}\n\n"
+        f"One large call would take about {tree.one_call_tokens:,} tokens. These took {tree.root.tokens:,}, "
+        f"and the largest {tree.largest_call_tokens:,}: {difference}."
+    )
 
 
 def _call(call: Call) -> tuple[str, ...]:

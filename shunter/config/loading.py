@@ -6,20 +6,25 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import pydantic
 
 from shunter.config.document import Document
 from shunter.config.models import UnpricedError, complete
 from shunter.config.rules import load_rules
-from shunter.config.schema import ConfigFile, ModelSection
+from shunter.config.schema import ConfigFile, ModelSection, StrategiesSection, ToolSection
 from shunter.config.settings import DEFAULT_CONFIG
 from shunter.routing.rules import Rules
 from shunter.routing.situation import Policy, Weights
 from shunter.tasks.errors import ConfigError, InputError, quoted
 from shunter.tasks.model import Model, dearest, find_model
 from shunter.tasks.money import Nanos, from_usd
+from shunter.tasks.offer import Offer
 from shunter.tasks.text import digest, fold
+from shunter.tasks.tools import FILE_TOOLS, Tool
+from shunter.tools.functions import Function
+from shunter.tools.material import definitions
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +39,14 @@ class Config:
     warnings: tuple[str, ...] = ()
     daily_budget: Nanos | None = None
     outage_wait_s: float | None = None
+    tools: Mapping[str, ToolSection] = field(default_factory=dict)
+    max_steps: int = ConfigFile.model_fields["max_steps"].default
+    workspaces: Mapping[str, Path] = field(default_factory=dict)
+    strategies: StrategiesSection = field(default_factory=StrategiesSection)
+
+    @property
+    def offer(self) -> Offer:
+        return Offer(self.tools, self.workspaces)
 
     @property
     def models(self) -> Mapping[str, Model]:
@@ -52,19 +65,37 @@ class Config:
             for m in self.models.values()
         ]
         routing = (policy.reference, policy.quality, repr(policy.rules), policy.weights, policy.audit, policy.judge)
-        return digest(models, routing, self.answer_field, self.history, dict(self.checks), self.daily_budget)
+        work = repr((self.tools, self.max_steps, self.workspaces, self.strategies))
+        return digest(models, routing, work, self.answer_field, self.history, dict(self.checks), self.daily_budget)
 
     def check(self, name: str) -> Callable[[str], object]:
         """The operator's function of that name. Its module may lie beside the config file."""
         if name not in self.checks:
             raise InputError(f"The config has no check called {quoted(name)} under 'checks'.")
-        module, _, function = self.checks[name].partition(":")
+        return self._load(f"the check {name!r}", self.checks[name])
+
+    def tool(self, name: str) -> Function:
+        if name not in self.tools:
+            raise ConfigError(f"The workers' config has no tool called {quoted(name)} under 'tools'.")
+        function = self._load(f"the tool {name!r}", self.tools[name].function)
+        try:
+            return Function.of(name, function, self.tools[name].timeout_s)
+        except Exception as error:
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise ConfigError(f"{self.tools[name].function} cannot be the tool {name!r}: {cause}.") from None
+
+    def definition(self, name: str) -> Tool:
+        """What a model is told of a tool that runs in the worker."""
+        return definitions()[name] if name in FILE_TOOLS else self.tool(name).tool
+
+    def _load(self, what: str, address: str) -> Callable[..., Any]:
+        module, _, function = address.partition(":")
         if (folder := str(self.files[0].parent)) not in sys.path:
             sys.path.append(folder)
         try:
-            found: Callable[[str], object] = getattr(importlib.import_module(module), function)
-        except Exception as error:
-            raise ConfigError(f"Cannot load the check {name!r} from {self.checks[name]}: {error}.") from None
+            found: Callable[..., Any] = getattr(importlib.import_module(module), function)
+        except (Exception, SystemExit) as error:
+            raise ConfigError(f"Cannot load {what} from {address}: {error}.") from None
         return found
 
 
@@ -113,20 +144,25 @@ def _from_file(path: Path) -> Config:
         weights=weights if routing.policy == "weights" else None,
         audit=routing.audit,
         judge=judge,
+        sensitivity=file.strategies.sensitivity,
     )
     classifier = named("classifier", routing.classifier) if routing.classifier else None
     files = (path, rules_path) if rules_path else (path,)
     daily = None if file.daily_budget_usd is None else from_usd(file.daily_budget_usd)
     return Config(
-        policy,
-        routing.answer,
-        file.history,
-        classifier,
-        file.checks,
-        files,
-        tuple(warnings),
-        daily,
-        routing.outage_wait_s,
+        policy=policy,
+        answer_field=routing.answer,
+        history=file.history,
+        classifier=classifier,
+        checks=file.checks,
+        files=files,
+        warnings=tuple(warnings),
+        daily_budget=daily,
+        outage_wait_s=routing.outage_wait_s,
+        tools=file.tools,
+        max_steps=file.max_steps,
+        workspaces={name: path.parent / os.path.expanduser(folder) for name, folder in file.workspaces.items()},  # noqa: PTH111
+        strategies=file.strategies,
     )
 
 

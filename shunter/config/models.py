@@ -8,7 +8,7 @@ from shunter.config.schema import ModelSection, checked_url
 from shunter.providers import WIRES
 from shunter.providers.catalogue import Listing, look_up
 from shunter.tasks.errors import ConfigError
-from shunter.tasks.model import JSON_OUTPUT, VISION, Model, is_loopback
+from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION, Model, is_loopback
 from shunter.tasks.money import Prices
 
 _DEFAULT_CONCURRENCY = 16
@@ -30,7 +30,7 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
                 "(0 if it is free)"
             )
         warnings.append(f"The model {name!r} has no price and runs on this machine, so it counts as free.")
-    usual = {JSON_OUTPUT} if local else {JSON_OUTPUT, VISION}
+    usual = {JSON_OUTPUT} if local else {JSON_OUTPUT, VISION, TOOLS}
     return Model(
         name=name,
         provider=section.provider,

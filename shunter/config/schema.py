@@ -10,6 +10,8 @@ from shunter.config.document import Count, Number, Section, Word
 from shunter.routing.situation import Weights
 from shunter.tasks.model import AUTO, ProviderName
 from shunter.tasks.text import fold
+from shunter.tasks.tools import FILE_TOOLS, TOOL_NAME
+from shunter.tools.functions import DEFAULT_TIMEOUT_S
 
 _OUTPUT_LIMITS = ("maxtokens", "maxcompletiontokens", "maxoutputtokens", "n", "candidatecount", "bestof")
 
@@ -99,9 +101,43 @@ class RoutingSection(Section):
     outage_wait_s: Annotated[Number, Field(ge=0, le=10**9)] | None = None
 
 
+Callable = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
+
+
+class ToolSection(Section):
+    function: Callable
+    timeout_s: Annotated[Number, Field(gt=0, le=86_400)] = DEFAULT_TIMEOUT_S
+
+
+class StrategiesSection(Section):
+    sensitivity: Annotated[Number, Field(ge=0, le=1)] = 0.5
+    max_children: Annotated[Count, Field(ge=10, le=10_000)] = 300
+    max_depth: Count = 2
+    repair_rounds: Annotated[int, Field(ge=0, le=20)] = 2
+
+
+def _tool_name(name: str) -> str:
+    if not re.fullmatch(TOOL_NAME, name) or name in FILE_TOOLS:
+        raise ValueError(f"a tool's name is up to 64 letters, digits, _ and -, and none of {', '.join(FILE_TOOLS)}")
+    return name
+
+
+def _workspace_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+        raise ValueError("a workspace's name is up to 100 letters, digits and . _ -")
+    return name
+
+
+Tool = Annotated[ToolSection, BeforeValidator(lambda tool: {"function": tool} if isinstance(tool, str) else tool)]
+
+
 class ConfigFile(Section):
     models: Annotated[dict[Annotated[str, AfterValidator(_model_name)], ModelSection], Field(min_length=1)]
     routing: RoutingSection = RoutingSection()
-    checks: dict[str, Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]] = {}
+    checks: dict[str, Callable] = {}
+    tools: dict[Annotated[str, AfterValidator(_tool_name)], Tool] = {}
+    max_steps: Annotated[Count, Field(le=1000)] = 20
+    workspaces: dict[Annotated[str, AfterValidator(_workspace_name)], Annotated[str, Field(min_length=1)]] = {}
+    strategies: StrategiesSection = StrategiesSection()
     history: Annotated[int, Field(ge=0, le=10_000)] = 20
     daily_budget_usd: Annotated[Number, Field(ge=0, le=10**9)] | None = None

@@ -1,18 +1,20 @@
 """Anthropic's Messages API."""
 
 import copy
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status
-from shunter.tasks.messages import Part, alternating
+from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status, tool_call
+from shunter.tasks.messages import Message, Part, alternating
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Reply
 from shunter.tasks.prompt import DEFAULT_MAX_TOKENS, Prompt
 from shunter.tasks.schemas import describes_object, subschemas
 from shunter.tasks.text import Json
+from shunter.tasks.tools import Tool
 
 _NAMES = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "stop": "stop_sequences"}
 _FINISH: dict[str, Literal["length", "content_filter"]] = {
@@ -20,6 +22,9 @@ _FINISH: dict[str, Literal["length", "content_filter"]] = {
     "model_context_window_exceeded": "length",
     "refusal": "content_filter",
 }
+_ROLES = {"user": "user", "tool": "user", "assistant": "assistant"}
+_CHOICES = {None: "auto", "none": "none", "required": "any"}
+_CACHED = {"cache_control": {"type": "ephemeral"}}
 _BOUNDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "minItems", "maxItems", "uniqueItems"),
@@ -37,13 +42,20 @@ def headers(key: str | None) -> dict[str, str]:
 
 def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     system, turns = alternating(prompt.messages)
-    messages: list[Json] = [{"role": turn.role, "content": list(map(_block, turn.parts))} for turn in turns]
+    blocks = list(map(_blocks, turns))
+    for count_of_turns in (prompt.marks.shared, prompt.marks.whole and len(turns)):
+        if count_of_turns:
+            blocks[min(count_of_turns, len(turns)) - 1][-1] |= _CACHED
+    messages: list[Json] = [
+        {"role": role, "content": [block for _, some in run for block in some]}
+        for role, run in itertools.groupby(zip(turns, blocks, strict=True), lambda pair: _ROLES[pair[0].role])
+    ]
     if turns[0].role != "user":
         messages.insert(0, {"role": "user", "content": [_block("(The conversation starts.)")]})
     if turns[-1].role == "assistant":
         last = messages[-1]["content"][-1]
         last["text"] = last["text"].rstrip()
-    body = {
+    body: dict[str, Json] = {
         "model": model.upstream,
         "max_tokens": prompt.max_tokens or DEFAULT_MAX_TOKENS,
         "messages": messages,
@@ -53,7 +65,12 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
         body["output_config"] = {"format": {"type": "json_schema", "schema": _narrowed(prompt.format.schema)}}
     elif prompt.format:
         system = f"{system}\n\n{prompt.format.instruction()}".strip()
-    return body | ({"system": system} if system else {})
+    body |= _tools(prompt, turns) | ({"system": system} if system else {})
+    if prompt.marks.shared == 0 and system:
+        body["system"] = [_block(system) | _CACHED]
+    elif prompt.marks.shared == 0 and "tools" in body:
+        body["tools"][-1] |= _CACHED
+    return body
 
 
 def decode(body: Json) -> Reply:
@@ -61,6 +78,8 @@ def decode(body: Json) -> Reply:
     read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
     for_an_hour = min(written, count(usage, "cache_creation", "ephemeral_1h_input_tokens"))
     blocks = body["content"] or ()
+    calls = tuple(tool_call(b.get("id"), b["name"], b.get("input")) for b in blocks if b["type"] == "tool_use")
+    thought = any(block["type"] in ("thinking", "redacted_thinking") for block in blocks)
     return Reply(
         text="".join(block["text"] for block in blocks if block["type"] == "text") or None,
         finish=_FINISH.get(body.get("stop_reason"), "stop"),
@@ -73,6 +92,8 @@ def decode(body: Json) -> Reply:
             reasoning=count(usage, "output_tokens_details", "thinking_tokens"),
         ),
         upstream=str(body.get("model") or ""),
+        tool_calls=calls,
+        sealed=blocks if calls and thought else None,
     )
 
 
@@ -88,6 +109,36 @@ def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
     if worded or "enforced_spend_limit_reached" in codes or "billing_error" in codes:
         return Fault(Remedy.ACCOUNT, "out_of_quota", message)
     return fault_from_status(status, message)
+
+
+def _tools(prompt: Prompt, turns: Sequence[Message]) -> dict[str, Json]:
+    """A history with tool calls is refused unless tools are defined, so then they are, and are forbidden."""
+    used = dict.fromkeys(call.name for turn in turns for call in turn.tool_calls)
+    if not (tools := prompt.tools or tuple(map(Tool, used))):
+        return {}
+    wish = prompt.tool_choice if prompt.tools else "none"
+    choice: Json = (
+        {"type": "tool", "name": wish["function"]["name"]} if isinstance(wish, dict) else {"type": _CHOICES[wish]}
+    )
+    if prompt.parallel_tool_calls is False and wish != "none":
+        choice["disable_parallel_tool_use"] = True
+    defined = [
+        {"name": tool.name, "input_schema": tool.schema}
+        | ({"description": tool.description} if tool.description else {})
+        for tool in tools
+    ]
+    return {"tools": defined} | ({} if choice == {"type": "auto"} else {"tool_choice": choice})
+
+
+def _blocks(turn: Message) -> list[Json]:
+    if turn.role == "tool":
+        failed = {"is_error": True} if turn.failed else {}
+        return [{"type": "tool_result", "tool_use_id": turn.answers, "content": turn.text} | failed]
+    uses = ({"type": "tool_use", "id": call.id, "name": call.name, "input": call.parsed()} for call in turn.tool_calls)
+    if sealed := turn.origin and turn.origin.sealed:
+        kept = (block for block in sealed if block["type"] != "text" or block["text"].strip())
+        return [next(uses) if block["type"] == "tool_use" else dict(block) for block in kept]
+    return [*map(_block, turn.parts), *uses]
 
 
 def _block(part: Part) -> Json:

@@ -1,5 +1,7 @@
 """What a provider offers to the workers."""
 
+import json
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,6 +12,7 @@ from shunter.tasks.model import Model
 from shunter.tasks.outcome import Reply
 from shunter.tasks.prompt import Prompt
 from shunter.tasks.text import Json
+from shunter.tasks.tools import ToolCall
 
 
 class Remedy(Enum):
@@ -93,3 +96,11 @@ def count(usage: Json, *path: str) -> int:
     if not 0 <= tokens < 10**9:
         raise ValueError("impossible token count")
     return tokens
+
+
+def tool_call(given_id: Json, name: Json, arguments: Json) -> ToolCall:
+    """A call out of a reply. Some servers give it no id, and some give its arguments as an object."""
+    if not isinstance(name, str):
+        raise TypeError("a tool call has no name")
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+    return ToolCall(str(given_id or f"call_{secrets.token_hex(12)}"), name or "unnamed", text)

@@ -2,17 +2,18 @@
 
 import mimetypes
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 from urllib.parse import quote, urlsplit
 
-from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status
-from shunter.tasks.messages import Part, alternating
+from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status, tool_call
+from shunter.tasks.messages import Message, Part, alternating
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Reply
 from shunter.tasks.prompt import Prompt
 from shunter.tasks.text import Json
+from shunter.tasks.transcript import groups
 
 _NAMES = {
     "temperature": "temperature",
@@ -23,6 +24,9 @@ _NAMES = {
     "presence_penalty": "presencePenalty",
     "frequency_penalty": "frequencyPenalty",
 }
+_MODES = {"none": "NONE", "required": "ANY"}
+# Gemini refuses a call of the present turn that has no signature. This one says that another model made it.
+_FOREIGN = "skip_thought_signature_validator"
 _FILTERED = ("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
 
 
@@ -37,9 +41,6 @@ def headers(key: str | None) -> dict[str, str]:
 
 def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     system, turns = alternating(prompt.messages)
-    contents = [
-        {"role": "user" if turn.role == "user" else "model", "parts": list(map(_part, turn.parts))} for turn in turns
-    ]
     config = {_NAMES[name]: value for name, value in prompt.sampling.items()}
     if prompt.max_tokens:
         config["maxOutputTokens"] = prompt.max_tokens
@@ -47,7 +48,7 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
         config["responseMimeType"] = "application/json"
         if prompt.format.schema is not None:
             config["responseJsonSchema"] = prompt.format.schema
-    body = {"contents": contents, "generationConfig": config}
+    body = {"contents": list(_contents(turns)), "generationConfig": config} | _tools(prompt)
     return body | ({"systemInstruction": {"parts": [{"text": system}]}} if system else {})
 
 
@@ -60,6 +61,8 @@ def decode(body: Json) -> Reply:
     finish: Literal["stop", "length", "content_filter"] = "length" if reason == "MAX_TOKENS" else "stop"
     if blocked or reason.endswith(_FILTERED):
         finish = "content_filter"
+    calls = [part["functionCall"] for part in parts if "functionCall" in part]
+    signed = calls and any("thoughtSignature" in part for part in parts)
     thoughts = count(usage, "thoughtsTokenCount")
     return Reply(
         text="".join(part.get("text", "") for part in parts if not part.get("thought")) or None,
@@ -72,6 +75,8 @@ def decode(body: Json) -> Reply:
         ),
         upstream=str(body.get("modelVersion") or ""),
         refusal=reason if finish == "content_filter" else None,
+        tool_calls=tuple(tool_call(call.get("id"), call["name"], call.get("args")) for call in calls),
+        sealed=parts if signed else None,
     )
 
 
@@ -93,6 +98,43 @@ def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
 
 def _objects(value: Json) -> list[dict[str, Json]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _tools(prompt: Prompt) -> dict[str, Json]:
+    if not prompt.tools:
+        return {}
+    declared = [
+        {"name": tool.name, "description": tool.description or tool.name, "parametersJsonSchema": tool.schema}
+        for tool in prompt.tools
+    ]
+    body: dict[str, Json] = {"tools": [{"functionDeclarations": declared}]}
+    if isinstance(wish := prompt.tool_choice, dict):
+        calling = {"mode": "ANY", "allowedFunctionNames": [wish["function"]["name"]]}
+        body["toolConfig"] = {"functionCallingConfig": calling}
+    elif wish:
+        body["toolConfig"] = {"functionCallingConfig": {"mode": _MODES[wish]}}
+    return body
+
+
+def _contents(turns: Sequence[Message]) -> Iterator[Json]:
+    grouped = groups(turns)
+    present = max((place for place, group in enumerate(grouped) if group[0].role == "user"), default=-1)
+    if turns[0].tool_calls:
+        yield {"role": "user", "parts": [_part("(The conversation starts.)")]}
+    for place, (turn, *results) in enumerate(grouped):
+        calls: list[Json] = [{"functionCall": {"name": call.name, "args": call.parsed()}} for call in turn.tool_calls]
+        if calls and place > present and not turn.origin:
+            calls[0]["thoughtSignature"] = _FOREIGN
+        parts = (turn.origin and turn.origin.sealed) or [*map(_part, turn.parts), *calls]
+        yield {"role": "user" if turn.role == "user" else "model", "parts": parts}
+        if results:
+            sent = (part["functionCall"] for part in parts if "functionCall" in part)
+            yield {"role": "user", "parts": list(map(_response, sent, results))}
+
+
+def _response(call: Json, result: Message) -> Json:
+    response = {"error" if result.failed else "output": result.text}
+    return {"functionResponse": {key: call[key] for key in ("id", "name") if key in call} | {"response": response}}
 
 
 def _part(part: Part) -> Json:

@@ -58,8 +58,8 @@ class LocalProvider:
         import jinja2
         import torch
 
-        if any(message.images for message in prompt.messages):
-            return Fault(Remedy.MOVE, "rejected", "A local model takes no images.")
+        if prompt.tools or any(message.images or message.tool_calls for message in prompt.messages):
+            return Fault(Remedy.MOVE, "rejected", "A local model takes no images and no tools.")
         system, turns = alternating(prompt.messages)
         chat = [{"role": "system", "content": well_formed(system)}] if system else []
         chat += [{"role": turn.role, "content": well_formed(turn.text)} for turn in turns]

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status
+from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status, tool_call
+from shunter.tasks.messages import Message
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Reply
@@ -15,6 +16,9 @@ from shunter.tasks.schemas import describes_object, subschemas
 from shunter.tasks.text import Json
 
 HOME = "https://api.openai.com/v1"
+
+# Where compatible servers put the thinking that they want back during a tool loop.
+_THINKING = ("reasoning_content", "reasoning_details")
 
 
 def url(model: Model) -> str:
@@ -30,7 +34,7 @@ def headers(key: str | None) -> dict[str, str]:
 def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     body = {
         "model": model.upstream,
-        "messages": [message.to_json() for message in prompt.messages],
+        "messages": list(map(_message, prompt.messages)),
         **prompt.sampling,
     }
     if prompt.max_tokens:
@@ -39,6 +43,10 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
         body["max_completion_tokens" if newer else "max_tokens"] = prompt.max_tokens
     if prompt.format:
         body["response_format"] = _response_format(prompt.format)
+    if prompt.tools:
+        wishes = {"tool_choice": prompt.tool_choice, "parallel_tool_calls": prompt.parallel_tool_calls}
+        body["tools"] = [tool.to_json() for tool in prompt.tools]
+        body |= {name: value for name, value in wishes.items() if value is not None}
     return body
 
 
@@ -51,7 +59,9 @@ def decode(body: Json) -> Reply:
     if not isinstance(text, str | None) or choice.get("finish_reason") == "error":
         raise TypeError("no usable content")
     usage = body.get("usage")
-    finish = choice.get("finish_reason")
+    finish, calls = choice.get("finish_reason"), message.get("tool_calls") or ()
+    thinking = {name: message[name] for name in _THINKING if message.get(name)}
+    signatures = [call.get("extra_content") for call in calls]
     return Reply(
         text=text,
         finish=finish if finish in ("length", "content_filter") else "stop",
@@ -65,6 +75,8 @@ def decode(body: Json) -> Reply:
         upstream=str(body.get("model") or ""),
         refusal=str(message["refusal"]) if message.get("refusal") else None,
         logprobs=choice.get("logprobs"),
+        tool_calls=tuple(tool_call(c.get("id"), c["function"]["name"], c["function"].get("arguments")) for c in calls),
+        sealed={"message": thinking, "calls": signatures} if calls and (thinking or any(signatures)) else None,
     )
 
 
@@ -78,6 +90,15 @@ def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
     if error.get("code") == "context_length_exceeded" or "Request too large" in message:
         return Fault(Remedy.MOVE, "too_long", message)
     return fault_from_status(status, message, str(error["param"]) if error.get("param") else None)
+
+
+def _message(message: Message) -> Json:
+    encoded = message.to_json()
+    if sealed := message.origin and message.origin.sealed:
+        for call, signature in zip(encoded["tool_calls"], sealed["calls"], strict=True):
+            call |= {"extra_content": signature} if signature else {}
+        return encoded | sealed["message"]
+    return encoded
 
 
 def _response_format(wanted: JsonFormat) -> Json:

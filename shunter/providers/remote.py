@@ -67,7 +67,7 @@ class RemoteProvider:
             message = f"Status 200, but not a reply: {self._excerpt(response.body.decode(errors='replace'))}"
             return Fault(Remedy.RETRY, "garbled", message, maybe_billed=True), notes
         if reply.usage == Usage():
-            reply = replace(reply, usage=Usage(prompt.input_tokens, text_tokens(reply.text or "")))
+            reply = replace(reply, usage=Usage(prompt.input_tokens, text_tokens(reply.said or "")))
             notes += ("estimated the usage, which the server left out",)
         request_id = response.headers.get("x-request-id") or response.headers.get("request-id")
         return replace(reply, upstream=reply.upstream or self._model.upstream, request_id=request_id), notes

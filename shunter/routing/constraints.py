@@ -28,7 +28,7 @@ def objection(situation: Situation, reference: str, estimate: Estimate) -> str |
     if missing := request.needs - model.capabilities:
         return f"lacks the capability {', '.join(sorted(missing))}"
 
-    # History is left out here, since it is cut to fit the window. The new turn never is.
+    # History and steps are left out here, since they are cut to fit the window. The new turn never is.
     tokens, room = request.tokens, output_room(request, model)
     if model.context_window and tokens + room > model.context_window:
         return f"has a context window of {model.context_window:,} tokens, under the {tokens + room:,} needed"

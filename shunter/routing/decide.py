@@ -109,6 +109,15 @@ def fixed(
 
 def _without_learning(policy: Policy, task: Shortlist) -> Decision | None:
     situation, top = task.situation, task.top
+    if task.approach and task.approach.fans_out:
+        return fixed(
+            policy,
+            task,
+            top,
+            f"{task.sent}. Its children stay there." if task.sent else "Each child is routed by itself.",
+        )
+    if (loop := situation.request.loop) and loop.model in task.fitting and len(task.fitting) > 1:
+        return fixed(policy, task, loop.model, f"Its tool loop is under way on {loop.model}.")
     if situation.failed_models:
         return fixed(policy, task, top, f"{situation.failed_models[-1]} failed, and {top} is the best model left.")
     if len(task.fitting) == 1:
@@ -119,7 +128,10 @@ def _without_learning(policy: Policy, task: Shortlist) -> Decision | None:
         scores = dict(zip(task.fitting, weighted_scores(list(task.fitting.values()), top, policy.weights), strict=True))
         best = max(scores, key=scores.__getitem__)
         return fixed(policy, task, best, f"{best} has the highest weighted score.", scores[best], scores)
-    if _basis(policy, task) != "unmeasured":
+    if errand := situation.errand:
+        model, need = (top, "the best") if errand.hard else (_cheapest(task), "only the cheapest")
+        return fixed(policy, task, model, f"This {errand.role} needs {need} model that fits, {model}.")
+    if task.is_one_call and _basis(policy, task) != "unmeasured":
         return None
     confidence = task.features.category_confidence
     if task.easy:
@@ -247,6 +259,8 @@ def _decision(
     classified = task.situation.classified
     if classified and classified.reason:
         reason += f" The classifying model says: {classified.reason}"
+    if task.approach:
+        reason = f"The strategy is {task.approach.strategy}, as {task.approach.why}. {reason}"
     if task.avoided:
         reason = f"{' and '.join(task.avoided)} {'is' if len(task.avoided) == 1 else 'are'} down. {reason}"
     others = sorted((other for other in candidates if other.plan != plan.name), key=lambda other: -other.score)
@@ -263,4 +277,5 @@ def _decision(
         terms=sketch.terms.tobytes(),
         options=(*task.fitting, *task.avoided),
         avoided=task.avoided,
+        approach=task.approach,
     )

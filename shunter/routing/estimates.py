@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 
 from shunter.routing.profiles import Mean
+from shunter.routing.situation import Warm
 from shunter.routing.snapshot import Snapshot
 from shunter.tasks.decision import Features
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
-from shunter.tasks.prompt import USUAL_OUTPUT_TOKENS
+from shunter.tasks.prompt import SHORTEST_CACHED_TOKENS, USUAL_OUTPUT_TOKENS
 from shunter.tasks.request import Request
+from shunter.tasks.tokens import with_margin
 
 _ENOUGH_SCORES = 10
 _ENOUGH_LATENCIES = 5
@@ -26,20 +28,28 @@ class Estimate:
     median_latency_s: float | None
     p95_latency_s: float | None
     success_rate: float
+    cached_tokens: int = 0
 
 
-def estimate(model: Model, request: Request, features: Features, snapshot: Snapshot) -> Estimate:
+def estimate(
+    model: Model, request: Request, features: Features, snapshot: Snapshot, warm: Warm | None = None
+) -> Estimate:
     profile = snapshot.profile(model.name)
     scores = profile.quality.get(features.category, Mean())
     seen = snapshot.output_tokens(model.name, features.category)
     usual = seen or (_LABEL_TOKENS if request.labels else USUAL_OUTPUT_TOKENS)
     output = math.ceil(min(usual, request.max_tokens or usual, model.max_output_tokens or usual))
+    tokens = min(features.tokens, model.context_window or features.tokens)
+    # A history that is cut to the window starts differently each time.
+    fits = not model.context_window or with_margin(tokens) + output <= model.context_window
+    cached = warm.tokens if warm and warm.model == model.name and warm.tokens >= SHORTEST_CACHED_TOKENS and fits else 0
     return Estimate(
         model=model,
         quality=scores.value if scores.count >= _ENOUGH_SCORES else None,
         scored=scores.count,
         output_tokens=output,
-        cost=model.prices.cost(Usage(features.tokens, output)),
+        cost=model.prices.cost(Usage(tokens, output, cache_read=cached)),
+        cached_tokens=cached,
         median_latency_s=profile.median_latency_s,
         p95_latency_s=profile.p95_latency_s if len(profile.latencies) >= _ENOUGH_LATENCIES else None,
         success_rate=(sum(profile.successes) + 1) / (len(profile.successes) + 1),

@@ -19,13 +19,29 @@ _LETTER = re.compile(r"[^\W\d_]")
 
 
 def routing_text(request: Request, history: Sequence[Message] = ()) -> str:
-    """The last message of the user, or the last two when it is too short to stand alone.
+    """What the user said, back to the last message that stands alone.
 
     A long text keeps its start and its end, where instructions are. The model still gets all of it.
     """
-    said = [message.text for message in (*history, *request.messages) if message.role == "user"]
-    text = said[-1] if len(said[-1]) > 40 else "\n".join(said[-2:])
-    return shortened(text)
+    return shortened("\n".join(_thread(request, history)))
+
+
+def _thread(request: Request, history: Sequence[Message]) -> list[str]:
+    said = [message.text for message in (*history, *request.messages) if message.role == "user"] or [""]
+    start = len(said) - 1
+    while start and _follows_up(said[start]):
+        start -= 1
+    return said[start:]
+
+
+def _follows_up(text: str) -> bool:
+    words = signals.Words(shortened(text))
+    if words.length <= _SHORT_WORDS and (words.count(signals.FOLLOW_UP_WORDS) or signals.FOLLOWS_ON.match(text)):
+        return True
+    # In a language that the word lists lack, only its shortness tells.
+    return len(text) <= 40 and not any(
+        words.count(cues) for name, cues in signals.CATEGORY_WORDS.items() if name != "conversation"
+    )
 
 
 def shortened(text: str) -> str:
@@ -34,10 +50,11 @@ def shortened(text: str) -> str:
 
 
 def extract(request: Request, history: Sequence[Message] = (), failures: int = 0) -> Features:
-    text = routing_text(request, history)
+    thread = _thread(request, history)
+    text = shortened("\n".join(thread))
     system = "\n".join(message.text[:500] for message in request.preamble if message.role == "system")
     words = signals.Words(system, text)
-    tokens = request.tokens + message_tokens(history)
+    tokens = request.tokens + message_tokens((*history, *request.steps))
     turns = sum(message.role == "user" for message in (*history, *request.messages))
     languages = tuple(name for name, cues in signals.LANGUAGES.items() if words.count(cues))
     code = bool(signals.CODE.search(text))
@@ -48,7 +65,10 @@ def extract(request: Request, history: Sequence[Message] = (), failures: int = 0
     evidence["reasoning"] += (0.5 if code else 2) * maths + (len(signals.NUMBER.findall(text)) >= 3 and "?" in text)
     evidence["analysis"] += 0.4 if words.length > _SHORT_WORDS else 0
     evidence["simple"] += (0.7 if words.length <= _SHORT_WORDS else 0) + bool(request.labels)
-    evidence["conversation"] += 0.8 * (turns > 1)
+    if len(thread) > 1:
+        # A "thanks, go on" is as hard as what it follows.
+        evidence["conversation"] = signals.Words(shortened(thread[0])).count(signals.CATEGORY_WORDS["conversation"])
+    evidence["conversation"] += 0.8 * (turns > len(thread) and words.length <= _SHORT_WORDS)
     runner_up, best = sorted(CATEGORIES, key=evidence.__getitem__)[-2:]
 
     steps = words.count(signals.DEPTH_WORDS) + max(0, text.count("?") - 1) + len(signals.LIST_ITEM.findall(text)) / 3

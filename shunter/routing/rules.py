@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ class Rules:
         text = "\n".join(message.text for message in messages if message.role == "user")
         if self.long_input and len(text) >= self.long_input.limit:
             return Match(self.long_input.route, f"it has {self.long_input.limit:,} characters or more")
-        plain = normalised("\n".join(message.text for message in (*preamble, *messages))) if self.keywords else ""
+        plain = normalised("\n".join(_sent(preamble, messages))) if self.keywords else ""
         for rule in self.keywords:
             if found := _found(rule, plain):
                 return Match(rule.route, f"it has the keyword {quoted(found)}")
@@ -68,6 +68,11 @@ class Rules:
             if features.scripts[:1] == (script,):
                 return Match(route, f"it is written in the {script} script")
         return None
+
+
+def _sent(preamble: Sequence[Message], messages: Sequence[Message]) -> Iterator[str]:
+    for message in (*preamble, *messages):
+        yield from (message.text, *(call.arguments for call in message.tool_calls))
 
 
 def _found(rule: Keywords, plain: str) -> str | None:

@@ -1,5 +1,6 @@
 """The cheap layers of routing: a named model, the rules and the constraints. They leave a shortlist."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shunter.routing import features as extraction
@@ -8,8 +9,13 @@ from shunter.routing.estimates import Estimate, estimate
 from shunter.routing.outages import may_leave
 from shunter.routing.situation import Policy, Situation
 from shunter.routing.snapshot import Snapshot
+from shunter.routing.strategy import choose
+from shunter.tasks.approach import Approach
 from shunter.tasks.decision import Features
-from shunter.tasks.model import Model
+from shunter.tasks.messages import Image, Message
+from shunter.tasks.model import Model, dearest
+from shunter.tasks.prompt import output_room
+from shunter.tasks.tokens import with_margin
 
 _UNREAD = Features("analysis", 0, 0, False, False, 0, (), (), 1, 0, 0, 0)
 
@@ -27,17 +33,28 @@ class Shortlist:
     route: str | None
     avoided: tuple[str, ...]
     """Models that would fit, but are down."""
+    approach: Approach | None = None
+
+    @property
+    def is_one_call(self) -> bool:
+        """Only then can models be compared on it: a loop would run its tools twice."""
+        return not (
+            self.situation.request.granted or self.situation.errand or (self.approach and self.approach.fans_out)
+        )
 
     def may_show(self, classifier: Model) -> bool:
         """Whether the classifying model may see the task, and could change its fate."""
         limits = self.situation.request.constraints
         allowed = self.route in (None, *classifier.groups) and classifier.name not in limits.exclude_models
         unconstrained = limits.max_cost is None and classifier.capabilities.issuperset(limits.capabilities)
-        choice = len(self.fitting) > 1 and not self.situation.failed_models
+        settled = self.situation.errand or self.situation.request.loop or (self.approach and self.approach.fans_out)
+        choice = len(self.fitting) > 1 and not self.situation.failed_models and not settled
         return allowed and unconstrained and choice and classifier.name not in self.situation.outages
 
     @property
     def easy(self) -> bool:
+        if errand := self.situation.errand:
+            return not errand.hard
         if classified := self.situation.classified:
             return not classified.hard
         features = self.features
@@ -55,7 +72,7 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
 
     route, sent = request.model, f"The task asked for {request.model}" if request.model else None
     if route is None and (
-        match := policy.rules.match(request.preamble, (*situation.history, *request.messages), features)
+        match := policy.rules.match(request.preamble, (*situation.history, *request.turn, *request.steps), features)
     ):
         route, sent = match.route, f"A rule sends it to {match.route}, as {match.why}"
     names = [
@@ -66,13 +83,46 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
     if not names:
         raise NoModelFitsError({route or "": "is not in the router's config"})
 
-    estimates = {name: estimate(policy.models[name], request, features, snapshot) for name in names}
-    ruled_out = {name: why for name in names if (why := objection(situation, policy.reference, estimates[name]))}
+    approach = situation.approach or _approach(policy, situation, names, route)
+    asked = _left_to_ask(situation) if approach and approach.fans_out else situation
+    estimates = {name: estimate(policy.models[name], request, features, snapshot, situation.warm) for name in names}
+    ruled_out = {name: why for name in names if (why := objection(asked, policy.reference, estimates[name]))}
     fitting = {name: option for name, option in estimates.items() if name not in ruled_out}
     if not fitting:
         raise NoModelFitsError(ruled_out)
+    if (loop := request.loop) and loop.sealed and loop.model in fitting:
+        fitting, sent = {loop.model: fitting[loop.model]}, f"Its tool loop holds signed thinking of {loop.model}"
     top, down = policy.top(fitting), situation.outages
     avoided = tuple(name for name in fitting if name in down and may_leave(name, fitting, top, down, waited=down[name]))
-    fitting = {name: option for name, option in fitting.items() if name not in avoided}
     ruled_out |= dict.fromkeys(avoided, "is down")
-    return Shortlist(situation, features, fitting, ruled_out, policy.top(fitting), sent, route, avoided)
+    if asked is situation:
+        ruled_out |= _dearer_than_staying({name: option for name, option in fitting.items() if name not in down}, top)
+    fitting = {name: option for name, option in fitting.items() if name not in ruled_out}
+    return Shortlist(situation, features, fitting, ruled_out, policy.top(fitting), sent, route, avoided, approach)
+
+
+def _approach(policy: Policy, situation: Situation, names: Sequence[str], route: str | None) -> Approach | None:
+    request = situation.request
+    if request.strategy is None:
+        return None
+    models = (policy.models[name] for name in names if name not in request.constraints.exclude_models)
+    tokens = with_margin(request.tokens)
+    fits = any(not m.context_window or tokens + output_room(request, m) <= m.context_window for m in models)
+    return replace(choose(request, situation.history, policy.sensitivity + situation.lean, fits=fits), route=route)
+
+
+def _left_to_ask(situation: Situation) -> Situation:
+    """Children get the text in parts, so its length rules no model out."""
+    images = tuple(part for message in situation.request.messages for part in message.parts if isinstance(part, Image))
+    request = replace(situation.request.without_files(), messages=(Message("user", images),))
+    return replace(situation, request=request, history=())
+
+
+def _dearer_than_staying(fitting: Mapping[str, Estimate], top: str) -> dict[str, str]:
+    """The lesser models whose lower price would not make up for a cache that is lost."""
+    warm = next((option for option in fitting.values() if option.cached_tokens), None)
+    if warm is None:
+        return {}
+    why = f"would cost no less than {warm.model.name}, which has {warm.cached_tokens:,} tokens of this in its cache"
+    lesser = (o for o in fitting.values() if o.model.name != top and dearest([o.model, warm.model]) is not o.model)
+    return {option.model.name: why for option in lesser if option.cost >= warm.cost}

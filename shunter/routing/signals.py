@@ -85,6 +85,11 @@ DEPTH_WORDS = _cues(
     "by step, prove, derive, why, design, architecture, trade offs, tradeoffs, optimise, optimize, in detail,"
     "edge cases, rigorous, comprehensive, justify, and then, constraints"
 )
+FOLLOW_UP_WORDS = _cues(
+    "go on, carry on, keep going, continue, proceed, more, further, next, rest, again, elaborate, expand, finish,"
+    "above, previous, earlier, it, that, this, those, these, them, same, instead, what about, how about, you said"
+)
+FOLLOWS_ON = re.compile(r"\W*(?:and|but|so|then|now|also|ok|okay|yes|no)\b", re.IGNORECASE)
 VAGUE_WORDS = _cues("something, somehow, stuff, thing, things, maybe, whatever, etc, sort of, not sure, better")
 
 CODE = re.compile(

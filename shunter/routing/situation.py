@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shunter.routing.rules import Rules
+from shunter.tasks.approach import Approach, Errand
 from shunter.tasks.decision import Kind
 from shunter.tasks.messages import Message
 from shunter.tasks.model import Model, dearest
@@ -35,6 +36,7 @@ class Policy:
     """Set when fixed weights stand in for the learned router."""
     audit: bool = True
     judge: str | None = None
+    sensitivity: float = 0.5
 
     def top(self, names: Collection[str]) -> str:
         """The best of some models. By price and not by estimated cost, so that a batch's tasks agree on it."""
@@ -57,6 +59,13 @@ class Classified(NamedTuple):
     reason: str = ""
 
 
+class Warm(NamedTuple):
+    """The start of a conversation, which the model of its last turn still has in its cache."""
+
+    model: str
+    tokens: int
+
+
 @dataclass(frozen=True, slots=True)
 class Situation:
     request: Request
@@ -73,3 +82,9 @@ class Situation:
     outages: Mapping[str, bool] = field(default_factory=dict)
     """The models that are down, each with whether the task has waited long enough for it."""
     quality: float | None = None
+    warm: Warm | None = None
+    errand: Errand | None = None
+    approach: Approach | None = None
+    """Once chosen, it stays."""
+    lean: float = 0
+    """What feedback adds to the sensitivity."""

@@ -1,22 +1,78 @@
 """The messages of conversations. Workers keep none between turns."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from shunter.storage.tables import messages
-from shunter.tasks.messages import Message, parse_message
+from shunter.storage.sql import Now
+from shunter.storage.tables import messages, origins, tasks
+from shunter.tasks.messages import Message
+from shunter.tasks.text import digest
+from shunter.tasks.tools import Origin
 
 
-def history(connection: sa.Connection, conversation: str | None, limit: int) -> tuple[Message, ...]:
-    """The last messages, oldest first."""
-    if conversation is None:
-        return ()
-    newest = sa.select(messages.c.message).where(messages.c.conversation == conversation)
-    found = connection.scalars(newest.order_by(messages.c.id.desc()).limit(limit)).all()
-    return tuple(map(parse_message, reversed(found)))
+class History(NamedTuple):
+    messages: tuple[Message, ...] = ()
+    """Oldest first. They start with the user."""
+    whole: bool = True
+    """Whether they go back to the conversation's start."""
+    model: str | None = None
+    """The one that gave the last reply."""
+    age_s: float = 0
+
+
+def history(connection: sa.Connection, conversation: str, limit: int, *, open_turn: bool = False) -> History:
+    """The last `limit` messages. With `open_turn`, all since the user last spoke, if those are more."""
+    own = messages.c.conversation == conversation
+    newest = (
+        sa.select(messages.c.id, messages.c.message, tasks.c.model, (Now() - tasks.c.finished_at).label("age_s"))
+        .select_from(messages.join(tasks))
+        .where(own)
+        .order_by(messages.c.id.desc())
+    )
+    rows = connection.execute(newest.limit(limit + 1)).all()
+    found = [Message.from_stored(row.message) for row in reversed(rows[:limit])]
+    start = next((place for place, message in enumerate(found) if message.role == "user"), None)
+    if start is not None:
+        found = found[start:]
+    elif asking := connection.execute(newest.where(messages.c.from_user).limit(1)).first():
+        # One turn is longer than the limit. Its question says more than its first tool calls do.
+        if open_turn:
+            found = [
+                Message.from_stored(row.message) for row in connection.execute(newest.where(messages.c.id > asking.id))
+            ][::-1]
+        else:
+            found = found[next((n for n, message in enumerate(found) if n and message.role != "tool"), len(found)) :]
+        found = [Message.from_stored(asking.message), *found] if found else []
+    return History(tuple(found), len(rows) <= limit, *((rows[0].model, rows[0].age_s or 0) if rows else ()))
+
+
+def everything(connection: sa.Connection, conversation: str) -> list[Message]:
+    stored = sa.select(messages.c.message).where(messages.c.conversation == conversation).order_by(messages.c.id)
+    return list(map(Message.from_stored, connection.scalars(stored)))
 
 
 def append(connection: sa.Connection, conversation: str, task: int, turn: Sequence[Message]) -> None:
-    rows = [{"conversation": conversation, "task_id": task, "message": message.to_json()} for message in turn]
-    connection.execute(messages.insert(), rows)
+    rows = [{"message": message.to_stored(), "from_user": message.role == "user"} for message in turn]
+    connection.execute(messages.insert().values(conversation=conversation, task_id=task), rows)
+
+
+def keep_origin(connection: sa.Connection, task: int, asking: Message) -> None:
+    """For a caller who keeps the messages, and whose copy of the tool calls will come back without it."""
+    assert asking.origin
+    connection.execute(origins.insert().values(task_id=task, key=_key(asking), origin=asdict(asking.origin)))
+
+
+def with_origins(connection: sa.Connection, given: tuple[Message, ...]) -> tuple[Message, ...]:
+    keys = {place: _key(message) for place, message in enumerate(given) if message.tool_calls}
+    if not keys:
+        return given
+    stored = sa.select(origins.c.key, origins.c.origin).where(origins.c.key.in_(list(keys.values())[-1000:]))
+    known = {key: Origin(**origin) for key, origin in connection.execute(stored.order_by(origins.c.id))}
+    return tuple(replace(message, origin=known.get(keys.get(place))) for place, message in enumerate(given))
+
+
+def _key(asking: Message) -> str:
+    return digest([(call.id, call.name, call.parsed()) for call in asking.tool_calls])

@@ -10,9 +10,11 @@ import sqlalchemy as sa
 from shunter.storage import ledger, vetting
 from shunter.storage.sql import Now, Select, one_of
 from shunter.storage.tables import (
+    UNDER_WAY,
     batch_rows,
     batches,
     is_active,
+    is_child,
     is_finished,
     is_live,
     is_pending,
@@ -23,7 +25,7 @@ from shunter.storage.tables import (
     requests,
     tasks,
 )
-from shunter.tasks.states import CLASSIFY, LIVE, State, Ticket, model_queue, tier
+from shunter.tasks.states import CLASSIFY, CONDUCT, LIVE, UNFINISHED, State, Ticket, model_queue, tier
 
 _AT_ONCE = 1000
 _FIRST_WINDOW = 32
@@ -45,6 +47,11 @@ _is_next_turn = ~sa.exists().where(_same_conversation, one_of(_other.c.state, *L
 )
 
 
+_is_waiting = tasks.c.material.is_not(None) & sa.exists().where(
+    _other.c.parent_id == tasks.c.id, one_of(_other.c.state, *UNFINISHED)
+)
+
+
 def _select(*conditions: sa.ColumnElement[bool]) -> Select:
     return sa.select(tasks.c.id).where(*conditions).with_for_update(of=tasks, key_share=True, skip_locked=True)
 
@@ -53,7 +60,7 @@ _move = (
     tasks.update().where(tasks.c.id.in_(sa.bindparam("ids", expanding=True))).values(epoch=tasks.c.epoch + 1, sends=0)
 )
 _enqueue = _move.values(state=State.QUEUED, due_at=Now(), since=Now())
-_admissible = _select(is_pending, ~is_turn | _is_next_turn).limit(sa.bindparam("room"))
+_admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_is_waiting).limit(sa.bindparam("room"))
 _admissible_alone = _admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)
 _admissible_of_batch = _admissible.where(tasks.c.batch_id == sa.bindparam("batch")).order_by(tasks.c.rank)
 _windows = _active_batches.add_columns(
@@ -97,11 +104,7 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = ()) ->
         if not set(models) <= set(down):
             room += min(_MOST_BOUND, bound.get(batch, 0))
         if sample:
-            finished = sa.select(sa.func.count()).where(tasks.c.batch_id == batch, is_finished)
-            started = connection.execute(finished).scalar_one() + live.get(batch, 0)
-            room = min(room, sample - started)
-            if started >= sample and batch not in live:
-                connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
+            room = min(room, _left_of_pilot(connection, batch, sample, busy=batch in live))
         if room > 0:
             admitted = connection.scalars(_admissible_of_batch, {"batch": batch, "room": min(room, _AT_ONCE)}).all()
             _change(connection, _enqueue, admitted, tier=tier(priority, lone=False))
@@ -115,9 +118,13 @@ def wake(connection: sa.Connection) -> None:
     _change(connection, _enqueue, connection.scalars(_waking).all())
 
 
-def take_back(connection: sa.Connection, *, everything: bool = False) -> Sequence[int]:
+def take_back(connection: sa.Connection, *, everything: bool = False, only_stopped: bool = False) -> Sequence[int]:
     """running → queued, when the lease has passed, or at once when every worker is known to be gone."""
-    ids = connection.scalars(_select(is_running, is_live if everything else _is_due)).all()
+    lapsed = _select(is_running, is_live if everything else _is_due)
+    stopped = (tasks.c.ends_at <= Now()) | tasks.c.batch_id.in_(
+        sa.select(batches.c.id).where(batches.c.ends_at <= Now())
+    )
+    ids = connection.scalars(lapsed.where(stopped) if only_stopped else lapsed).all()
     # They keep their place at the head of the queue.
     _change(connection, _move.values(state=State.QUEUED, due_at=Now(), crashes=tasks.c.crashes + 1), ids)
     if ids:
@@ -134,7 +141,7 @@ def park(connection: sa.Connection) -> None:
 def adopt(connection: sa.Connection, batch: int) -> None:
     """Give the batch the waiting tasks that it shares with batches that are not going on."""
     shared = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
-    orphans = _select(is_pending, _is_orphan, tasks.c.id.in_(shared)).correlate(None)
+    orphans = _select(is_pending, _is_orphan, sa.func.coalesce(tasks.c.root_id, tasks.c.id).in_(shared)).correlate(None)
     moved = connection.scalars(
         tasks.update().where(tasks.c.id.in_(orphans)).values(batch_id=batch).returning(tasks.c.id)
     ).all()
@@ -150,7 +157,7 @@ def adopt(connection: sa.Connection, batch: int) -> None:
 
 def reclassify_strays(connection: sa.Connection, models: Collection[str]) -> None:
     """Route again the tasks that wait for a model which the config no longer has."""
-    known = [CLASSIFY, *map(model_queue, models)]
+    known = [CLASSIFY, CONDUCT, *map(model_queue, models)]
     ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, tasks.c.queue.not_in(known))).all()
     _change(connection, _enqueue.values(queue=CLASSIFY, attempts=0), ids)
     parked = connection.scalars(_select(is_pending, tasks.c.queue.not_in(known))).all()
@@ -173,6 +180,18 @@ def stamp(connection: sa.Connection, tickets: Collection[Ticket], resend_s: floa
     rows = connection.execute(_stampable, {"ids": [ticket.task for ticket in tickets]})
     if ids := [ticket.task for ticket in set(tickets) & {Ticket(*row) for row in rows}]:
         connection.execute(_stamp, {"ids": ids, "seconds": resend_s})
+
+
+def _left_of_pilot(connection: sa.Connection, batch: int, sample: int, *, busy: bool) -> int:
+    """How many more rows may begin. Those that have begun go on regardless."""
+    rows, under_way = sa.select(sa.func.count()).where(tasks.c.batch_id == batch, ~is_child), tasks.c.rank == UNDER_WAY
+    counts = (rows.where(state).scalar_subquery() for state in (is_finished, is_live, is_pending & under_way))
+    left: int = sample - sum(connection.execute(sa.select(*counts)).one())
+    resumed = connection.scalars(_admissible_of_batch.where(under_way), {"batch": batch, "room": _AT_ONCE}).all()
+    _change(connection, _enqueue, resumed)
+    if left <= 0 and not busy and not resumed:
+        connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
+    return left
 
 
 def _finish_or_adopt(connection: sa.Connection, batch: int) -> None:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shunter.storage import purses
 from shunter.storage.purses import Purse
 from shunter.storage.sql import Now
-from shunter.storage.tables import calls
+from shunter.storage.tables import calls, is_own_call, tasks
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
 from shunter.tasks.outcome import Ending, Failure
@@ -40,6 +40,7 @@ def open_call(
     purpose: str,
     paying: Sequence[Purse] = (),
     *,
+    root: int | None = None,
     leased: bool = True,
 ) -> int:
     """`paying` are locked. Nobody would write off a call that is made under no lease, so that starts as unknown."""
@@ -48,7 +49,8 @@ def open_call(
     for purse in paying:
         purse.committed += reserved
     values = {
-        "task_id": task,
+        "task_id": root or task,
+        "child_id": root and task,
         "model": model.name,
         "upstream": model.upstream,
         "purpose": purpose,
@@ -77,5 +79,16 @@ def settle(connection: sa.Connection, call: int, settlement: Settlement) -> bool
 
 def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:
     """Count the open calls of tasks whose worker is gone at their reserved cost."""
-    lost = calls.c.task_id.in_(task_ids) & (calls.c.ending == Ending.OPEN)
+    own = sa.select(calls.c.id).select_from(tasks.join(calls, is_own_call)).where(tasks.c.id.in_(task_ids))
+    lost = calls.c.id.in_(connection.scalars(own.where(calls.c.ending == Ending.OPEN)).all()) & (
+        calls.c.ending == Ending.OPEN
+    )
     connection.execute(calls.update().where(lost).values(ending=Ending.UNKNOWN, cost=calls.c.reserved))
+
+
+def answered(connection: sa.Connection, task: int) -> list[Usage]:
+    """Of the settled calls, by the task and its children, whose replies were used."""
+    used = calls.c.ending.in_((Ending.ANSWERED, Ending.CUT_OFF)) & (calls.c.purpose == "answer")
+    return [
+        Usage(**usage) for usage in connection.scalars(sa.select(calls.c.usage).where(calls.c.task_id == task, used))
+    ]

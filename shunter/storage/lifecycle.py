@@ -11,8 +11,20 @@ from typing import Any
 import sqlalchemy as sa
 
 from shunter.storage.sql import Now, Row, total
-from shunter.storage.tables import batches, calls, decisions, is_active, is_live, is_pending, is_queued, requests, tasks
+from shunter.storage.tables import (
+    UNDER_WAY,
+    batches,
+    calls,
+    decisions,
+    is_active,
+    is_live,
+    is_pending,
+    is_queued,
+    requests,
+    tasks,
+)
 from shunter.tasks import visits as visit_codec
+from shunter.tasks.approach import Approach, Errand
 from shunter.tasks.decision import Decision, Kind
 from shunter.tasks.money import Nanos
 from shunter.tasks.orders import Orders
@@ -27,6 +39,12 @@ from shunter.tasks.visits import Visits
 _GRACE_S = 1.0
 _LAST_RANK = 2 * 16**7
 
+FRESH = dict.fromkeys(("epoch", "sends", "attempts", "crashes", "steps"), 0) | {
+    "queue": CLASSIFY,
+    "since": Now(),
+    "created_at": Now(),
+}
+
 _next_epoch = tasks.update().values(epoch=tasks.c.epoch + 1)
 _guarded = _next_epoch.where(tasks.c.id == sa.bindparam("task"), tasks.c.epoch == sa.bindparam("held"))
 _wait = _guarded.values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double), since=Now(), sends=0)
@@ -38,18 +56,21 @@ _claim = _wait.where(is_queued).values(state=State.RUNNING)
 _queued = (
     sa.select(
         *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
-        *tasks.c["error_code", "error", "crashes", "options", "rank"],
+        *tasks.c["error_code", "error", "crashes", "options", "rank", "root_id", "errand", "approach", "steps"],
         (batches.c.attended_until > Now()).label("attended"),
         *requests.c["request", "expected", "subject"],
         *batches.c["quality", "kind", "made", "labelled", "sample", "budget"],
         sa.func.coalesce(tasks.c.ends_at, batches.c.ends_at).label("deadline"),
-        sa.select(total(calls.c.cost)).where(calls.c.task_id == tasks.c.id).scalar_subquery().label("spent"),
+        sa.select(total(calls.c.cost))
+        .where(calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id))
+        .scalar_subquery()
+        .label("spent"),
     )
     .select_from(tasks.join(requests).outerjoin(batches))
     .where(is_queued, tasks.c.queue == sa.bindparam("queue"))
     .where(tasks.c.batch_id.is_(None) | is_active, tasks.c.ends_at.is_(None) | (tasks.c.ends_at > Now()))
 )
-_unrouted = _queued.where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
+_named = _queued.where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
 _in_order = _queued.order_by(tasks.c.tier, tasks.c.since, tasks.c.id).limit(sa.bindparam("count"))
 _overlooked = _in_order.where(tasks.c.since < Now() - sa.bindparam("seconds", type_=sa.Double))
 _next = _in_order.where(
@@ -81,6 +102,7 @@ class Task:
     expected: Json
     quality: float | None
     spent: Nanos
+    """By its whole tree."""
     attempts: int
     failed_models: tuple[str, ...]
     last_failure: Failure | None
@@ -99,6 +121,24 @@ class Task:
     attended: bool
     """Whether a command waits for its batch."""
     set_aside: bool
+    root: int | None
+    """For a child, the task at the top of its tree."""
+    errand: Errand | None
+    approach: Approach | None
+    steps: int
+
+    @property
+    def account(self) -> int:
+        """The task that pays for its calls."""
+        return self.root or self.ticket.task
+
+    @property
+    def lone(self) -> bool:
+        return self.kind is None and self.root is None
+
+    @property
+    def fans_out(self) -> bool:
+        return self.approach is not None and self.approach.fans_out
 
     @property
     def batch(self) -> int | None:
@@ -123,18 +163,8 @@ def create(
     """
     if not new:
         return []
-    insert = tasks.insert().values(
-        batch_id=batch,
-        state=State.PENDING,
-        epoch=0,
-        queue=CLASSIFY,
-        sends=0,
-        attempts=0,
-        crashes=0,
-        since=Now(),
-        created_at=Now(),
-        tier=tier((orders and orders.priority) or 0, lone=batch is None),
-    )
+    level = tier((orders and orders.priority) or 0, lone=batch is None)
+    insert = tasks.insert().values(FRESH).values(batch_id=batch, state=State.PENDING, tier=level)
     if orders and orders.deadline_s:
         insert = insert.values(ends_at=Now() + orders.deadline_s, ends_as=State.EXPIRED)
     # Files are often sorted. A rank from the key makes the early tasks a fair sample of the whole batch.
@@ -158,15 +188,15 @@ def create(
     return ids
 
 
-def unrouted(connection: sa.Connection, tickets: Sequence[Ticket]) -> list[Task]:
-    """Routing is quick and costs nothing, so it takes no lease: `route` settles any race."""
-    rows = connection.execute(_unrouted, {"queue": CLASSIFY, "ids": [ticket.task for ticket in tickets]})
+def named(connection: sa.Connection, queue: str, tickets: Sequence[Ticket]) -> list[Task]:
+    """For routing and conducting, which cost nothing and so take no lease: the epoch settles any race."""
+    rows = connection.execute(_named, {"queue": queue, "ids": [ticket.task for ticket in tickets]})
     return [_task(row) for row in rows if (row.id, row.epoch) in tickets]
 
 
-def overlooked(connection: sa.Connection, count: int, seconds: float) -> list[Task]:
-    """Those that have waited for a router so long that their message may be lost."""
-    return list(map(_task, connection.execute(_overlooked, {"queue": CLASSIFY, "count": count, "seconds": seconds})))
+def overlooked(connection: sa.Connection, queue: str, count: int, seconds: float) -> list[Task]:
+    """Those that have waited so long that their message may be lost."""
+    return list(map(_task, connection.execute(_overlooked, {"queue": queue, "count": count, "seconds": seconds})))
 
 
 def expect_crash(connection: sa.Connection, ticket: Ticket) -> None:
@@ -175,7 +205,7 @@ def expect_crash(connection: sa.Connection, ticket: Ticket) -> None:
 
 
 def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure]) -> list[tuple[str, Ticket]]:
-    """queued on `classify` → queued on a model's queue, or failed. Returns what must be published."""
+    """queued on `classify` → queued for a model or a conductor, or failed. Returns what must be published."""
     held = [Ticket(*row) for row in connection.execute(_lock, {"ids": [ticket.task for ticket in verdicts]})]
     routed: dict[Ticket, Decision] = {}
     for ticket in held:
@@ -190,7 +220,7 @@ def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure])
         _guard(ticket)
         | {
             "seconds": _GRACE_S,
-            "queue": model_queue(decision.plan.first),
+            "queue": decision.queue,
             "model": decision.model,
             "reason": decision.reason,
             "reference": decision.reference,
@@ -201,6 +231,8 @@ def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure])
             "plan": decision.plan.to_json(),
             "visits": None,
             "options": decision.options if len(decision.options) > 1 else None,
+            "approach": decision.approach and decision.approach.to_json(),
+            "explored": decision.approach.explores if decision.approach and decision.approach.chosen else None,
             "down": next(iter(decision.avoided), None),
         }
         for ticket, decision in routed.items()
@@ -208,7 +240,7 @@ def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure])
     connection.execute(_route, changes)
     records = [{"task_id": ticket.task, "decision": decision.to_json()} for ticket, decision in routed.items()]
     connection.execute(decisions.insert().values(created_at=Now()), records)
-    return [(model_queue(decision.plan.first), Ticket(task, epoch + 1)) for (task, epoch), decision in routed.items()]
+    return [(decision.queue, Ticket(task, epoch + 1)) for (task, epoch), decision in routed.items()]
 
 
 def next_up(
@@ -219,19 +251,17 @@ def next_up(
     *,
     lone: bool = False,
     free_to_move: bool = False,
+    probe: bool = False,
 ) -> list[Task]:
-    """The first tasks of a queue, but for some batches, or only lone ones. They stay locked, to be claimed."""
+    """The first tasks of a queue, but for some batches, or only lone ones. They stay locked, to be claimed.
+
+    For a `probe`, those come first that are least likely to be the cause of their model's failures.
+    """
     under = -MAX_PRIORITY if lone else MAX_PRIORITY + 1
     query = _next.where(tasks.c.options.is_not(None)) if free_to_move else _next
+    query = query.order_by(None).order_by(tasks.c.attempts, tasks.c.since) if probe else query
     rows = connection.execute(query, {"queue": queue, "count": count, "under": under, "skipped": list(skipped)})
     return list(map(_task, rows))
-
-
-def next_probe(connection: sa.Connection, queue: str, skipped: Collection[int]) -> list[Task]:
-    """As `next_up`, but the one task that is least likely to be the cause of its model's failures."""
-    query = _next.order_by(None).order_by(tasks.c.attempts, tasks.c.since)
-    values = {"queue": queue, "count": 1, "under": MAX_PRIORITY + 1, "skipped": list(skipped)}
-    return list(map(_task, connection.execute(query, values)))
 
 
 def claim(connection: sa.Connection, ticket: Ticket, lease_s: float) -> Ticket | None:
@@ -259,6 +289,30 @@ def forward(connection: sa.Connection, ticket: Ticket, model: str, visits: Visit
     """running → queued for the plan's next model."""
     changes = {"state": State.QUEUED, "queue": model_queue(model), "seconds": 0, "attempts": 0}
     return _apply(connection, _go_on, ticket, changes | {"visits": visit_codec.to_json(visits)})
+
+
+def take_step(connection: sa.Connection, ticket: Ticket, model: str, *, pinned: bool) -> bool:
+    """running → queued, for the tools that the model called. A pinned task does not leave it in an outage."""
+    changes = {"state": State.QUEUED, "queue": model_queue(model), "seconds": 0, "attempts": 0, "visits": None}
+    changes |= {"model": model, "plan": Plan(model).to_json()} | ({"options": None} if pinned else {})
+    return _apply(connection, _go_on.values(steps=tasks.c.steps + 1), ticket, changes)
+
+
+def resume_loop(connection: sa.Connection, ticket: Ticket, queue: str) -> bool:
+    """running → queued, when the tools have their results."""
+    return _apply(connection, _go_on, ticket, {"state": State.QUEUED, "queue": queue, "seconds": 0})
+
+
+def await_children(connection: sa.Connection, ticket: Ticket, material: int) -> bool:
+    """queued on `conduct` → pending."""
+    wait = _guarded.values(material=sa.func.coalesce(tasks.c.material, sa.cast(material, sa.BigInteger)))
+    return _apply(connection, wait, ticket, {"state": State.PENDING, "due_at": None, "rank": UNDER_WAY})
+
+
+def remark(connection: sa.Connection, ticket: Ticket, words: str) -> None:
+    """Add to the task's reason."""
+    reason = connection.scalar(sa.select(tasks.c.reason).where(tasks.c.id == ticket.task))
+    _apply(connection, _guarded.values(epoch=tasks.c.epoch), ticket, {"reason": f"{reason} {words}"})
 
 
 def postpone(connection: sa.Connection, ticket: Ticket, seconds: float, attempts: int) -> bool:
@@ -370,4 +424,8 @@ def _task(row: Row) -> Task:
         deadline=row.deadline,
         attended=bool(row.attended),
         set_aside=row.rank == _LAST_RANK,
+        root=row.root_id,
+        errand=row.errand and Errand.from_json(row.errand),
+        approach=row.approach and Approach(**row.approach),
+        steps=row.steps,
     )

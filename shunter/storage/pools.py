@@ -40,6 +40,15 @@ def lock(connection: sa.Connection, model: str) -> Shared:
     return Shared(*connection.execute(_lock, {"name": model}).one()[1:])
 
 
+def lock_throttle(connection: sa.Connection, key: str) -> tuple[float, Json]:
+    """The time and the state, for a caller that is no pool."""
+    insert_if_absent(connection, throttles, key=key, state={})
+    time, state = connection.execute(
+        sa.select(Now(), throttles.c.state).where(throttles.c.key == key).with_for_update(key_share=True)
+    ).one()
+    return time, state
+
+
 def save_breaker(connection: sa.Connection, model: str, state: Json) -> None:
     connection.execute(_save_breaker, {"name": model, "breaker": state})
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shunter.storage import purses, tables
 from shunter.storage.database import Database
 from shunter.storage.sql import now
-from shunter.storage.tables import batch_rows, batches, classifications, idempotency, is_finished, tasks
+from shunter.storage.tables import batch_rows, batches, classifications, idempotency, is_child, is_finished, tasks
 from shunter.tasks.result import Pruned
 
 _CHUNK = 500
@@ -24,7 +24,9 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
         old = sa.select(batches.c.id).where(_ended_by(cutoff))
         kept = sa.exists().where(batch_rows.c.task_id == tasks.c.id, batch_rows.c.batch_id.not_in(old))
         lone = tasks.c.batch_id.is_(None) & is_finished & (tasks.c.finished_at <= cutoff)
-        doomed = sa.select(tasks.c.id).where(lone | (tasks.c.batch_id.in_(old) & ~kept))
+        child = tasks.alias("child")
+        busy = sa.exists().where(child.c.root_id == tasks.c.id, child.c.finished_at.is_(None))
+        doomed = sa.select(tasks.c.id).where((lone & ~busy) | (tasks.c.batch_id.in_(old) & ~kept), ~is_child)
         unfinished = sa.select(batches.c.id).where(~_has_ended, batches.c.created_at <= cutoff)
         found = Pruned(*(_count(connection, query) for query in (old, doomed, unfinished)))
         numbers = connection.scalars(old).all()
@@ -78,14 +80,22 @@ def _remove_last_rows(database: Database, batch: int, cutoff: float) -> bool:
 
 
 def _remove_tasks(connection: sa.Connection, ids: Sequence[int]) -> None:
+    children = sa.select(tasks.c.id).where(tasks.c.root_id.in_(ids))
     for table in _OF_A_TASK:
+        connection.execute(table.delete().where(table.c.task_id.in_(children)))
         connection.execute(table.delete().where(table.c.task_id.in_(ids)))
+    connection.execute(tasks.delete().where(tasks.c.root_id.in_(ids)))
+    purses.drop_trees(connection, ids)
     connection.execute(idempotency.delete().where(idempotency.c.kind == "task", idempotency.c.target.in_(ids)))
     connection.execute(tasks.delete().where(tasks.c.id.in_(ids)))
 
 
 def _remove_batch(connection: sa.Connection, batch: int) -> None:
-    heir = sa.select(sa.func.max(batch_rows.c.batch_id)).where(batch_rows.c.task_id == tasks.c.id).scalar_subquery()
+    heir = (
+        sa.select(sa.func.max(batch_rows.c.batch_id))
+        .where(batch_rows.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id))
+        .scalar_subquery()
+    )
     connection.execute(tasks.update().where(tasks.c.batch_id == batch).values(batch_id=heir))
     connection.execute(idempotency.delete().where(idempotency.c.kind == "batch", idempotency.c.target == batch))
     purses.drop(connection, batch)

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from shunter.storage.database import insert_if_absent
 from shunter.storage.sql import Now, total
-from shunter.storage.tables import batch_rows, calls, is_running, purses, tasks
+from shunter.storage.tables import batch_rows, calls, is_own_call, is_running, purses, tasks
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Ending
 from shunter.tasks.result import Hindrance
@@ -28,7 +28,7 @@ _committed = total(sa.case((calls.c.ending == Ending.OPEN, calls.c.reserved), el
 class Purse:
     key: str
     batch: int | None
-    """None for the day's."""
+    """None for the day's, and for a tree's."""
     ceiling: Nanos
     committed: Nanos
 
@@ -50,6 +50,11 @@ def lock(
     return found
 
 
+def lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, Purse]:
+    """After `lock`. These only count: each child has a limit of its own on what its tree has committed."""
+    return {root: _locked(connection, _of_tree(root), None, 0, calls.c.task_id == root) for root in sorted(roots)}
+
+
 def charge(connection: sa.Connection, keys: Collection[str], amount: Nanos) -> None:
     if keys and amount:
         connection.execute(_charge, [{"name": key, "amount": amount} for key in keys])
@@ -59,7 +64,7 @@ def in_flight(connection: sa.Connection, purse: Purse) -> Nanos:
     """What the purse's open calls have reserved. Most of it will come back."""
     reserved = (
         sa.select(total(calls.c.reserved))
-        .select_from(tasks.join(calls))
+        .select_from(tasks.join(calls, is_own_call))
         .where(is_running, calls.c.ending == Ending.OPEN)
     )
     return connection.execute(reserved.where(tasks.c.batch_id == purse.batch) if purse.batch else reserved).scalar_one()
@@ -83,6 +88,14 @@ def recount_day(connection: sa.Connection, now: float) -> None:
 
 def drop(connection: sa.Connection, batch: int) -> None:
     connection.execute(purses.delete().where(purses.c.key == _of_batch(batch)))
+
+
+def drop_trees(connection: sa.Connection, roots: Collection[int]) -> None:
+    connection.execute(purses.delete().where(purses.c.key.in_(list(map(_of_tree, roots)))))
+
+
+def _of_tree(root: int) -> str:
+    return f"task {root}"
 
 
 def _of_batch(batch: int) -> str:

@@ -38,7 +38,7 @@ def retry_task(connection: sa.Connection, task: int, max_tokens: int | None) -> 
     """For a task outside any batch."""
     if max_tokens:
         _lengthen(connection, tasks.c.id == task, max_tokens)
-    return bool(_reopen(connection, (tasks.c.id == task) & _disappointing, {}))
+    return bool(_reopen_trees(connection, tasks.c.id == task, _disappointing, {}))
 
 
 def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: sa.ColumnElement[bool]) -> None:
@@ -65,7 +65,7 @@ def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: 
 
     own = tasks.c.id.in_(_tasks_of(batch))
     again = connection.execute(sa.select(sa.func.count()).where(own, which, ~_stopped)).scalar_one()
-    _reopen(connection, own & which, {"batch_id": batch})
+    _reopen_trees(connection, own, which, {"batch_id": batch})
     waiting = connection.scalar(sa.select(tasks.c.id).where(own, is_unfinished).limit(1)) is not None
     connection.execute(
         this.values(
@@ -75,6 +75,24 @@ def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: 
     )
     if waiting and not vetted:
         vetting.may_go_on(connection, batch)
+
+
+def _reopen_trees(
+    connection: sa.Connection, among: sa.ColumnElement[bool], which: sa.ColumnElement[bool], changes: dict[str, Any]
+) -> int:
+    """A parent goes on from its last round, whose children run again unless they succeeded."""
+    sibling, parents = tasks.alias("sibling"), tasks.c.material.is_not(None)
+    last_round = (
+        sa.select(sa.func.max(sibling.c.round)).where(sibling.c.parent_id == tasks.c.parent_id).scalar_subquery()
+    )
+    waiting = list(connection.scalars(sa.select(tasks.c.id).where(among, which, parents)))
+    while waiting:
+        children = tasks.c.parent_id.in_(waiting[-_CHUNK:]) & (tasks.c.round == last_round)
+        del waiting[-_CHUNK:]
+        waiting += connection.scalars(sa.select(tasks.c.id).where(children, parents, which | _failed | is_unfinished))
+        connection.execute(tasks.update().where(children, is_unfinished).values(ends_at=None, ends_as=None, **changes))
+        _reopen(connection, children & (which | _failed), changes)
+    return _reopen(connection, among & which, changes)
 
 
 def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: dict[str, Any]) -> int:
@@ -90,6 +108,7 @@ def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: d
 
 def _lengthen(connection: sa.Connection, among: sa.ColumnElement[bool], max_tokens: int) -> None:
     """Rows that were cut off get the new limit, as do those still to come. They keep their keys."""
+    among |= tasks.c.root_id.in_(sa.select(tasks.c.id).where(among).correlate(None)) & _cut_off
     page = (
         sa.select(requests.c.task_id, requests.c.request)
         .select_from(tasks.join(requests))

@@ -11,6 +11,7 @@ from shunter.storage.tables import (
     batches,
     calls,
     is_active,
+    is_child,
     is_finished,
     is_live,
     is_pending,
@@ -69,7 +70,7 @@ def parts(connection: sa.Connection, batch: int) -> dict[str, tuple[int, int]]:
     query = (
         sa.select(tasks.c.work, sa.func.count(tasks.c.id.distinct()), total(calls.c.cost))
         .select_from(tasks.outerjoin(calls))
-        .where(tasks.c.batch_id == batch, is_finished, tasks.c.work.is_not(None))
+        .where(tasks.c.batch_id == batch, is_finished, tasks.c.work.is_not(None), ~is_child)
     )
     return {work: (count, cost) for work, count, cost in connection.execute(query.group_by(tasks.c.work))}
 

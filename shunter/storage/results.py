@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
+from shunter.storage import steps, trees
 from shunter.storage.database import Database
 from shunter.storage.sql import Row, Select, total
-from shunter.storage.tables import batch_rows, calls, decisions, tasks
+from shunter.storage.tables import batch_rows, calls, decisions, is_own_call, tasks
 from shunter.tasks.decision import Decision
 from shunter.tasks.errors import NotFoundError
-from shunter.tasks.ids import task_id
+from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.outcome import Ending, Failure, Reply
 from shunter.tasks.result import Call, Result, RowResult, Story
@@ -20,7 +21,12 @@ _PAGE = 500
 _results = sa.select(
     *tasks.c["id", "state", "model", "reason", "error_code", "error", "finished_at"],
     sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply).label("reply"),
-    sa.select(total(calls.c.cost)).where(calls.c.task_id == tasks.c.id).scalar_subquery().label("cost"),
+    sa.select(total(calls.c.cost))
+    .where(
+        is_own_call | (calls.c.task_id == tasks.c.id), calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id)
+    )
+    .scalar_subquery()
+    .label("cost"),
 )
 
 
@@ -31,10 +37,11 @@ def result(connection: sa.Connection, task: int) -> Result:
     return _result(row)
 
 
-def batch_of(connection: sa.Connection, task: int) -> int | None:
+def part_of(connection: sa.Connection, task: int) -> str | None:
+    """The batch or the tree that the task belongs to."""
     result(connection, task)
-    batch: int | None = connection.scalar(sa.select(tasks.c.batch_id).where(tasks.c.id == task))
-    return batch
+    batch, root = connection.execute(sa.select(tasks.c.batch_id, tasks.c.root_id).where(tasks.c.id == task)).one()
+    return batch_id(batch) if batch else task_id(root) if root else None
 
 
 def rows(database: Database, batch: int) -> Iterator[RowResult]:
@@ -63,16 +70,17 @@ def in_input_order(database: Database, batch: int, query: Select) -> Iterator[Ro
 
 def story(connection: sa.Connection, task: int) -> Story:
     made = sa.select(decisions.c.decision).where(decisions.c.task_id == task).order_by(decisions.c.id)
+    found = result(connection, task)
+    score, parent = connection.execute(sa.select(tasks.c.score, tasks.c.parent_id).where(tasks.c.id == task)).one()
+    own = sa.select(calls).select_from(tasks.join(calls, is_own_call)).where(tasks.c.id == task).order_by(calls.c.id)
     return Story(
-        result=result(connection, task),
-        score=connection.scalar(sa.select(tasks.c.score).where(tasks.c.id == task)),
+        result=found,
+        score=score,
         decisions=tuple(map(Decision.from_json, connection.scalars(made))),
-        calls=tuple(
-            map(
-                _call,
-                connection.execute(sa.select(calls).where(calls.c.task_id == task).order_by(calls.c.id)),
-            )
-        ),
+        calls=tuple(map(_call, connection.execute(own))),
+        tools=steps.uses(connection, task),
+        tree=trees.tree(connection, task),
+        parent=parent and task_id(parent),
     )
 
 

@@ -28,8 +28,13 @@ def cancel_batch(connection: sa.Connection, batch: int) -> None:
 
 
 def cancel_task(connection: sa.Connection, task: int) -> None:
-    unfinished = tasks.update().where(tasks.c.id == task, is_unfinished)
-    connection.execute(unfinished.values(ends_at=Now() - 1, ends_as=State.CANCELLED))
+    """With its descendants, a generation at a time, so that none is born unseen."""
+    cancel = (
+        tasks.update().where(is_unfinished).values(ends_at=Now() - 1, ends_as=State.CANCELLED).returning(tasks.c.id)
+    )
+    generation = connection.scalars(cancel.where(tasks.c.id == task)).all()
+    while generation:
+        generation = connection.scalars(cancel.where(tasks.c.parent_id.in_(generation))).all()
 
 
 def sweep(connection: sa.Connection) -> bool:

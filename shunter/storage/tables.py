@@ -73,6 +73,17 @@ tasks = Table(
     Column("batch_id", Id, ForeignKey("batches.id")),
     Column("rank", sa.Integer, nullable=False),
     Column("conversation", JsonText),
+    Column("parent_id", Id, ForeignKey("tasks.id")),
+    Column("root_id", Id, ForeignKey("tasks.id")),
+    Column("errand", JsonText),
+    Column("round", sa.Integer),
+    Column("approach", JsonText),
+    # Where the router was free to choose the strategy, whether it chose to explore.
+    Column("explored", sa.Boolean),
+    # For a task with children, the estimated tokens of all that they may read.
+    Column("material", sa.BigInteger),
+    # How many replies of its tool loop are in `steps`.
+    Column("steps", sa.Integer, nullable=False),
     Column("state", sa.Text, nullable=False),
     Column("epoch", sa.Integer, nullable=False),
     Column("queue", sa.Text, nullable=False),
@@ -122,6 +133,9 @@ tasks = Table(
     sqlite_autoincrement=True,
 )
 
+UNDER_WAY = -1
+"""The rank of children and of parents that wait for them, ahead of the rows that have not begun."""
+
 is_pending = one_of(tasks.c.state, State.PENDING)
 is_live = one_of(tasks.c.state, *LIVE)
 is_unfinished = one_of(tasks.c.state, *UNFINISHED)
@@ -129,6 +143,8 @@ is_queued = one_of(tasks.c.state, State.QUEUED)
 is_running = one_of(tasks.c.state, State.RUNNING)
 is_finished = tasks.c.finished_at.is_not(None)
 is_turn = tasks.c.conversation.is_not(None)
+is_child = tasks.c.root_id.is_not(None)
+is_judged_choice = tasks.c.explored.is_not(None) & tasks.c.score.is_not(None)
 is_active = (
     (batches.c.loaded == batches.c.total)
     & batches.c.finished_at.is_(None)
@@ -145,6 +161,9 @@ Index("tasks_running", tasks.c.queue, **_where(is_running))
 Index("tasks_finished", tasks.c.batch_id, tasks.c.finished_at, **_where(is_finished))
 Index("tasks_ending", tasks.c.ends_at, **_where(is_unfinished & tasks.c.ends_at.is_not(None)))
 Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live & is_turn))
+Index("tasks_by_parent", tasks.c.parent_id, **_where(tasks.c.parent_id.is_not(None)))
+Index("tasks_by_root", tasks.c.root_id, **_where(is_child))
+Index("tasks_judged_choices", tasks.c.id, **_where(is_judged_choice))
 Index("tasks_pending_turns", tasks.c.conversation, tasks.c.id, **_where(is_pending & is_turn))
 
 # Apart from `tasks`, so that a change of state does not write a long prompt again.
@@ -183,7 +202,9 @@ calls = Table(
     "calls",
     metadata,
     Column("id", Id, primary_key=True),
+    # The task that pays. If a descendant of it made the call, that is the child.
     _task(),
+    Column("child_id", sa.BigInteger),
     Column("model", sa.Text, nullable=False),
     Column("upstream", JsonText, nullable=False),
     Column("purpose", sa.Text, nullable=False),
@@ -202,6 +223,31 @@ calls = Table(
     sqlite_autoincrement=True,
 )
 
+is_own_call = (calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id)) & (
+    sa.func.coalesce(calls.c.child_id, calls.c.task_id) == tasks.c.id
+)
+
+steps = Table(
+    "steps",
+    metadata,
+    Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True),
+    Column("step", sa.Integer, primary_key=True),
+    Column("place", sa.Integer, primary_key=True),
+    Column("message", JsonText, nullable=False),
+    Column("seconds", sa.Double),
+)
+
+origins = Table(
+    "origins",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _task(),
+    Column("key", sa.Text, nullable=False),
+    Column("origin", JsonText, nullable=False),
+    Index("origins_by_key", "key"),
+    Index("origins_by_task", "task_id"),
+)
+
 messages = Table(
     "messages",
     metadata,
@@ -209,6 +255,7 @@ messages = Table(
     Column("conversation", JsonText, nullable=False),
     _task(),
     Column("message", JsonText, nullable=False),
+    Column("from_user", sa.Boolean, nullable=False),
     Index("messages_by_conversation", "conversation", "id"),
     Index("messages_by_task", "task_id"),
 )

@@ -4,7 +4,7 @@ import collections
 
 import sqlalchemy as sa
 
-from shunter.storage.tables import batches, is_finished, is_pending, tasks
+from shunter.storage.tables import batches, is_child, is_finished, is_pending, tasks
 from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import BAD_REPLIES, Ending
 
@@ -17,7 +17,7 @@ _ADVICE = {
 }
 _early = (
     sa.select(tasks.c.id, tasks.c.ending, tasks.c.error)
-    .where(tasks.c.batch_id == sa.bindparam("batch"), is_finished, tasks.c.ending.is_not(None))
+    .where(tasks.c.batch_id == sa.bindparam("batch"), is_finished, tasks.c.ending.is_not(None), ~is_child)
     .order_by(tasks.c.finished_at)
     .limit(_EARLY)
 )

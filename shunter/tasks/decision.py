@@ -3,7 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
+from shunter.tasks.approach import Approach
 from shunter.tasks.plan import Plan
+from shunter.tasks.states import CONDUCT, model_queue
 from shunter.tasks.text import Json
 
 
@@ -70,7 +72,16 @@ class Decision:
     """Every model that the task's constraints allow."""
     avoided: tuple[str, ...] = ()
     """Those that were left out because they are down."""
-    strategy: str = "direct"
+    approach: Approach | None = None
+    """None for a task that may not fan out."""
+
+    @property
+    def strategy(self) -> str:
+        return self.approach.strategy if self.approach else "direct"
+
+    @property
+    def queue(self) -> str:
+        return CONDUCT if self.approach and self.approach.fans_out else model_queue(self.plan.first)
 
     @property
     def model(self) -> str:
@@ -89,6 +100,7 @@ class Decision:
             "features": asdict(self.features),
             "reference": self.reference,
             "work": self.work,
+            "approach": self.approach and self.approach.to_json(),
         }
 
     @classmethod
@@ -104,5 +116,5 @@ class Decision:
             ruled_out=tuple(data["ruled_out"].items()),
             features=Features(**features),
             work=data["work"],
-            strategy=data["strategy"],
+            approach=data["approach"] and Approach(**data["approach"]),
         )

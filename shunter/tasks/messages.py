@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Literal, TypeAlias
 
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.text import Json, fold
+from shunter.tasks.tools import Origin, ToolCall, parse_call
 
-Role: TypeAlias = Literal["system", "user", "assistant"]
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
     "user": "user",
     "assistant": "assistant",
+    "tool": "tool",
 }
 _DATA_URL = re.compile(r"data:(image/[\w.+-]+);base64,([A-Za-z0-9+/]+={0,2})")
 
@@ -38,6 +40,12 @@ class Message:
     role: Role
     parts: tuple[Part, ...]
     name: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    origin: Origin | None = None
+    """Of the tool calls, if they were made through Shunter."""
+    answers: str | None = None
+    """The id of the call whose result this is."""
+    failed: bool = False
 
     @property
     def text(self) -> str:
@@ -49,16 +57,36 @@ class Message:
 
     @property
     def blank(self) -> bool:
-        return all(isinstance(part, str) and not part.strip() for part in self.parts)
+        return not self.tool_calls and all(isinstance(part, str) and not part.strip() for part in self.parts)
 
     def to_json(self) -> Json:
+        if self.role == "tool":
+            return {"role": "tool", "tool_call_id": self.answers, "content": self.text}
         plain = len(self.parts) == 1 and isinstance(self.parts[0], str)
         content = self.parts[0] if plain else [_part_to_json(part) for part in self.parts]
-        return {"role": self.role, "content": content} | ({"name": self.name} if self.name else {})
+        message = {"role": self.role, "content": content} | ({"name": self.name} if self.name else {})
+        if self.tool_calls:
+            calls = [call.to_json() for call in self.tool_calls]
+            return message | {"content": self.text if self.text.strip() else None, "tool_calls": calls}
+        return message
+
+    def to_stored(self) -> Json:
+        """With the fields that no user may set."""
+        own = {"origin": self.origin and asdict(self.origin), "failed": self.failed}
+        return self.to_json() | {name: value for name, value in own.items() if value}
+
+    @classmethod
+    def from_stored(cls, data: Json) -> "Message":
+        origin = Origin(**data["origin"]) if "origin" in data else None
+        return replace(parse_message(data), origin=origin, failed=data.get("failed", False))
 
 
 def say(role: Role, text: str) -> Message:
     return Message(role, (text,))
+
+
+def tool_result(call: ToolCall, text: str, *, failed: bool = False) -> Message:
+    return Message("tool", (f"Error: {text}" if failed else text,), answers=call.id, failed=failed)
 
 
 def parse_messages(value: Json) -> tuple[Message, ...]:
@@ -78,23 +106,27 @@ def parse_message(value: Json) -> Message:
         raise InputError("it must be an object with 'role' and 'content'")
     fields = {fold(key): item for key, item in value.items()}
     role = _ROLES.get(fold(str(fields.get("role"))))
-    if fields.get("tool_calls") or fields.get("role") == "tool":
-        raise InputError("tool calls are not supported")
     if role is None:
-        raise InputError(f"the role must be system, user or assistant, not {quoted(fields.get('role'))}")
-    content = fields.get("content")
+        raise InputError(f"the role must be system, user, assistant or tool, not {quoted(fields.get('role'))}")
+    content, calls, answers = fields.get("content"), fields.get("tool_calls") or [], fields.get("tool_call_id")
+    if content is None and role == "assistant":
+        content = ""
     if not isinstance(content, str | list):
         raise InputError(f"'content' must be text or a list of parts, not {quoted(content)}")
+    if not isinstance(calls, list) or (calls and role != "assistant"):
+        raise InputError("'tool_calls' must be a list, in a message of the assistant")
+    if role == "tool" and not (isinstance(answers, str) and answers):
+        raise InputError("a tool's result needs a 'tool_call_id'")
     parts = (content,) if isinstance(content, str) else tuple(_parse_part(part) for part in content)
-    name = fields.get("name")
-    message = Message(role, parts, name if isinstance(name, str) else None)
+    name = fields["name"] if isinstance(fields.get("name"), str) else None
+    message = Message(role, parts, name, tuple(map(parse_call, calls)), answers=answers if role == "tool" else None)
     if message.images and role != "user":
         raise InputError("only a user's message can hold an image")
     return message
 
 
 def alternating(messages: Iterable[Message]) -> tuple[str, list[Message]]:
-    """The system text, and the other messages with blanks dropped and runs of one role merged."""
+    """The system text, and the other messages with blanks dropped and runs of one role merged, but for results."""
     system: list[str] = []
     turns: list[Message] = []
     for message in messages:
@@ -103,10 +135,10 @@ def alternating(messages: Iterable[Message]) -> tuple[str, list[Message]]:
         parts = tuple(part for part in message.parts if isinstance(part, Image) or part.strip())
         if message.role == "system":
             system.append(message.text)
-        elif turns and turns[-1].role == message.role:
-            turns[-1] = Message(message.role, turns[-1].parts + parts)
+        elif turns and turns[-1].role == message.role != "tool":
+            turns[-1] = replace(message, parts=turns[-1].parts + parts)
         else:
-            turns.append(Message(message.role, parts))
+            turns.append(message if parts == message.parts else replace(message, parts=parts))
     return "\n\n".join(system), turns
 
 

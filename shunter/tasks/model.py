@@ -16,6 +16,7 @@ ProviderName: TypeAlias = Literal["openai", "anthropic", "gemini", "local"]
 AUTO = "auto"
 VISION = "vision"
 JSON_OUTPUT = "json"
+TOOLS = "tools"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,11 @@ class Model:
     tpm: int | None = None
     logprobs: bool = False
     """Whether to ask for log-probabilities, so that a cascade can accept a reply that the model is sure of."""
+
+    @property
+    def identity(self) -> str:
+        """Equal for models that can read each other's signed thinking."""
+        return digest(self.provider, self.base_url, self.upstream)[:16]
 
     @property
     def limit_key(self) -> str:

@@ -1,5 +1,6 @@
 """How a call ended."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -7,9 +8,11 @@ from enum import StrEnum
 from typing import Literal
 
 from shunter.tasks import answers, schemas
+from shunter.tasks.errors import quoted
 from shunter.tasks.money import Usage
 from shunter.tasks.request import Request
 from shunter.tasks.text import Json
+from shunter.tasks.tools import ToolCall
 
 
 class Ending(StrEnum):
@@ -36,19 +39,29 @@ BAD_REPLIES = (Ending.CUT_OFF, Ending.EMPTY, Ending.REFUSED, Ending.INVALID)
 @dataclass(frozen=True, slots=True)
 class Reply:
     text: str | None
-    finish: Literal["stop", "length", "content_filter"]
+    finish: Literal["stop", "length", "content_filter", "tool_calls"]
     usage: Usage
     upstream: str
     request_id: str | None = None
     refusal: str | None = None
     logprobs: Json = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    sealed: Json = None
+    """The signed thinking behind the tool calls."""
+
+    @property
+    def said(self) -> str | None:
+        """The tool calls as JSON or else the text, for where a reply must be one piece of text."""
+        calls = [{"name": call.name, "arguments": call.parsed() or call.arguments} for call in self.tool_calls]
+        return json.dumps(calls, ensure_ascii=False) if calls else self.text
 
     def to_json(self) -> Json:
         return asdict(self)
 
     @classmethod
     def from_json(cls, data: Json) -> "Reply":
-        return cls(**{**data, "usage": Usage(**data["usage"])})
+        calls = tuple(ToolCall(**call) for call in data["tool_calls"])
+        return cls(**{**data, "usage": Usage(**data["usage"]), "tool_calls": calls})
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +98,8 @@ class Outcome:
 
 def judge(request: Request, reply: Reply, check: Callable[[str], object] | None = None) -> Verdict:
     """Decide whether a reply that came with status 200 is an answer."""
+    if reply.tool_calls and reply.finish != "content_filter":
+        return _judge_calls(request, reply)
     verdict = _judge_form(request, reply)
     text = verdict.reply.text or ""
     if not verdict.failure and request.regex and not re.search(request.regex, text):
@@ -94,6 +109,24 @@ def judge(request: Request, reply: Reply, check: Callable[[str], object] | None 
     if not verdict.failure and check and not check(text):
         return Verdict(Ending.INVALID, reply, Failure(Ending.INVALID, f"The reply fails the check {request.check!r}."))
     return verdict
+
+
+def _judge_calls(request: Request, reply: Reply) -> Verdict:
+    """In a worker's loop a call to an unknown tool passes, and the model is told of its mistake."""
+    known = {tool.name for tool in request.tools}
+    unknown = next((call.name for call in reply.tool_calls if call.name not in known), None)
+    if reply.finish == "length":
+        failure = Failure(Ending.CUT_OFF, "The reply reached its token limit inside a tool call.")
+    elif request.tool_choice == "none":
+        when = (
+            f"after its cap of {request.max_steps} steps (max_steps)" if request.steps else "though it was told not to"
+        )
+        failure = Failure(Ending.INVALID, f"The model called a tool {when}.")
+    elif unknown is not None and not request.granted:
+        failure = Failure(Ending.INVALID, f"The model called {quoted(unknown)}, which is none of the task's tools.")
+    else:
+        return Verdict(Ending.ANSWERED, replace(reply, finish="tool_calls"))
+    return Verdict(Ending(failure.code), reply, failure)
 
 
 def _judge_form(request: Request, reply: Reply) -> Verdict:

@@ -5,12 +5,14 @@ Values may arrive as text, since a spreadsheet's cells hold nothing else.
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from typing import TypeAlias
 
+from shunter.tasks.approach import STRATEGIES
 from shunter.tasks.errors import InputError, quoted
-from shunter.tasks.limits import MAX_NAME_CHARS
+from shunter.tasks.limits import MAX_NAME_CHARS, check_nesting
 from shunter.tasks.request import JsonFormat
 from shunter.tasks.schemas import check_schema
 from shunter.tasks.states import MAX_PRIORITY
@@ -121,6 +123,57 @@ def _response_format(value: Json) -> JsonFormat | None:
     raise _WantedError("of type text, json_object, or json_schema with a schema")
 
 
+def _nested(value: Json) -> Json:
+    """A list or an object that a spreadsheet's cell holds as JSON."""
+    if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{"):
+        return value
+    try:
+        check_nesting(parsed := json.loads(value))
+    except (ValueError, RecursionError):
+        raise _WantedError("valid JSON") from None
+    return parsed
+
+
+def _tools(value: Json) -> tuple[Json, ...]:
+    value = _nested(value)
+    if not isinstance(value, str | list | tuple):
+        raise _WantedError("a list of tools")
+    return _names(value) if isinstance(value, str) else tuple(value)
+
+
+def _tool_choice(value: Json) -> Json:
+    match _nested(value):
+        case str(word) if (word := word.strip().lower()) in ("auto", "none", "required"):
+            return None if word == "auto" else word
+        case {"function": {"name": str(name)}}:
+            return {"type": "function", "function": {"name": name}}
+    raise _WantedError("auto, none, required, or a function with its name")
+
+
+def _strategy(value: Json) -> str:
+    if (word := str(value).strip().lower()) not in STRATEGIES:
+        raise _WantedError(f"one of {', '.join(STRATEGIES)}")
+    return word
+
+
+def _path(value: Json) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise _WantedError("a workspace's name or path")
+    return str(value).strip()
+
+
+def _documents(value: Json) -> dict[str, str]:
+    value = _nested(value)
+    if isinstance(value, list | tuple):
+        value = {f"document-{number}": text for number, text in enumerate(value, 1)}
+    if not isinstance(value, dict) or not all(isinstance(text, str) for text in value.values()):
+        raise _WantedError("an object of names and texts, or a list of texts")
+    named = {" ".join(_name(name).split()): text for name, text in value.items()}
+    if len(named) < len(value):
+        raise _WantedError("named differently from each other")
+    return named
+
+
 SAMPLING: dict[str, Reader] = {
     "temperature": _number(0, 2),
     "top_p": _number(0, 1),
@@ -153,6 +206,15 @@ CONSTRAINTS: dict[str, Reader] = {
     "exclude_models": _names,
 }
 
+WORK: dict[str, Reader] = {
+    "tools": _tools,
+    "tool_choice": _tool_choice,
+    "parallel_tool_calls": _flag,
+    "max_steps": _whole(1, 1000),
+    "strategy": _strategy,
+    "workspace": _path,
+    "documents": _documents,
+}
 REQUEST: dict[str, Reader] = {
     "model": _name,
     "system": _text,
@@ -162,6 +224,7 @@ REQUEST: dict[str, Reader] = {
     "response_format": _response_format,
     **SAMPLING,
     **CONSTRAINTS,
+    **WORK,
 }
 
 READERS: dict[str, Reader] = {

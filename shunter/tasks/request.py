@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shunter.tasks.messages import Message, parse_messages
-from shunter.tasks.model import JSON_OUTPUT, VISION
+from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION
 from shunter.tasks.money import Nanos
 from shunter.tasks.text import Json
 from shunter.tasks.tokens import message_tokens, most_tokens, text_tokens
+from shunter.tasks.tools import FILE_TOOLS, Origin, Tool, parse_tool
 
 _AROUND_A_SCHEMA = 300
+_AROUND_TOOLS = 700
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,17 +56,57 @@ class Request:
     """The name of one of the operator's functions."""
     constraints: Constraints = Constraints()
     conversation: str | None = None
+    tools: tuple[Tool, ...] = ()
+    """As stored, the caller's. Hydration adds the definitions of those that are granted."""
+    granted: tuple[str, ...] = ()
+    """The tools that run in the worker."""
+    tool_choice: Json = None
+    parallel_tool_calls: bool | None = None
+    max_steps: int | None = None
+    workspace: str | None = None
+    documents: Mapping[str, str] = field(default_factory=dict)
+    strategy: str | None = None
+    """None for a task that never fans out."""
+    steps: tuple[Message, ...] = ()
+    """The worker's tool loop so far. Hydration adds them, and they are shortened to fit a window."""
+
+    @property
+    def turn(self) -> tuple[Message, ...]:
+        """`messages`, with the documents before the user's first words."""
+        if not self.documents:
+            return self.messages
+        shown = (f"<document name={json.dumps(name)}>\n{text}\n</document>" for name, text in self.documents.items())
+        return Message("user", ("\n\n".join(shown),)), *self.messages
+
+    @property
+    def loop(self) -> Origin | None:
+        """The model whose tool calls this request answers."""
+        for message in reversed(self.messages + self.steps):
+            if message.role != "tool":
+                return message.origin
+        return None
 
     @property
     def tokens(self) -> int:
-        """Estimated input tokens, without history."""
-        schema = text_tokens(self.format.instruction()) if self.format else 0
-        return message_tokens(self.preamble + self.messages) + schema
+        """Estimated input tokens, without history and steps."""
+        return message_tokens(self.preamble + self.turn) + text_tokens(self._schemas())
 
     def most_tokens(self, history: Sequence[Message] = ()) -> int:
-        """The most input tokens that can be billed. Providers add words of their own to a schema."""
-        schema = len(self.format.instruction()) + _AROUND_A_SCHEMA if self.format else 0
-        return most_tokens((*self.preamble, *history, *self.messages)) + schema
+        """The most input tokens that can be billed. Providers add words of their own to schemas and tools."""
+        messages = (*self.preamble, *history, *self.turn, *self.steps)
+        uses_tools = self.tools or any(message.tool_calls for message in messages)
+        around = _AROUND_A_SCHEMA * bool(self.format) + _AROUND_TOOLS * bool(uses_tools)
+        return most_tokens(messages) + len(self._schemas()) + around
+
+    def without_files(self) -> "Request":
+        """What is left to ask of a model when children read the material."""
+        tools = tuple(tool for tool in self.tools if tool.name not in FILE_TOOLS)
+        granted = tuple(name for name in self.granted if name not in FILE_TOOLS)
+        return replace(self, tools=tools, granted=granted, documents={}, workspace=None)
+
+    def _schemas(self) -> str:
+        tools = "".join(json.dumps(tool.to_json()) for tool in self.tools)
+        return tools + self.format.instruction() if self.format else tools
 
     @property
     def needs(self) -> frozenset[str]:
@@ -74,6 +116,8 @@ class Request:
             needs.add(VISION)
         if self.format:
             needs.add(JSON_OUTPUT)
+        if self.tools or self.granted:
+            needs.add(TOOLS)
         return frozenset(needs)
 
     def to_json(self) -> Json:
@@ -91,6 +135,14 @@ class Request:
                 "check": self.check,
                 "constraints": _fields(self.constraints) or None,
                 "conversation": self.conversation,
+                "tools": [tool.to_json() for tool in self.tools],
+                "granted": self.granted,
+                "tool_choice": self.tool_choice,
+                "parallel_tool_calls": self.parallel_tool_calls,
+                "max_steps": self.max_steps,
+                "workspace": self.workspace,
+                "documents": dict(self.documents) or None,
+                "strategy": self.strategy,
             }
         )
 
@@ -110,6 +162,14 @@ class Request:
             check=data.get("check"),
             constraints=Constraints(**constraints),
             conversation=data.get("conversation"),
+            tools=tuple(map(parse_tool, data.get("tools", ()))),
+            granted=tuple(data.get("granted", ())),
+            tool_choice=data.get("tool_choice"),
+            parallel_tool_calls=data.get("parallel_tool_calls"),
+            max_steps=data.get("max_steps"),
+            workspace=data.get("workspace"),
+            documents=data.get("documents", {}),
+            strategy=data.get("strategy"),
         )
 
 

@@ -30,6 +30,13 @@ class Result:
         return self.reply.text if self.reply and self.state is State.SUCCEEDED else None
 
     @property
+    def tool_calls(self) -> list[Json]:
+        """The calls that the caller is to run, as in OpenAI's API."""
+        return (
+            [call.to_json() for call in self.reply.tool_calls] if self.reply and self.state is State.SUCCEEDED else []
+        )
+
+    @property
     def finished(self) -> bool:
         return self.state not in UNFINISHED
 
@@ -58,11 +65,49 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolUse:
+    """A call that ran in the worker, or is yet to."""
+
+    step: int
+    tool: str
+    arguments: str
+    result: str | None
+    failed: bool
+    seconds: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A task in a tree. Cost and tokens include its children's."""
+
+    task: str
+    role: str
+    state: State
+    model: str | None
+    cost_usd: float
+    tokens: int
+    children: tuple["Node", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    root: Node
+    largest_call_tokens: int
+    one_call_tokens: int
+    """Of one call that was given all the material."""
+    tokens_saved: int
+    """Against that call. It is negative where the children used more."""
+
+
+@dataclass(frozen=True, slots=True)
 class Story:
     result: Result
     score: float | None
     decisions: tuple[Decision, ...]
     calls: tuple[Call, ...]
+    tools: tuple[ToolUse, ...]
+    tree: Tree | None
+    parent: str | None
 
 
 @dataclass(frozen=True, slots=True)

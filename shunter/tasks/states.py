@@ -19,6 +19,7 @@ LIVE = (State.QUEUED, State.RUNNING, State.SCHEDULED)
 UNFINISHED = (State.PENDING, *LIVE)
 
 CLASSIFY = "classify"
+CONDUCT = "conduct"
 LEARN = "learn"
 
 MAX_PRIORITY = 100

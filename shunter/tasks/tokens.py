@@ -1,13 +1,15 @@
 """Token counts before a call. They are estimates: what is billed comes from the provider's reply."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from shunter.tasks.messages import Message
+from shunter.tasks.text import as_text
 
 _PER_MESSAGE = 4
 _PER_IMAGE = 1200
 _MOST_A_CALL = 32
 _MOST_AN_IMAGE = 5000
+_AROUND_A_TOOL_CALL = 150
 
 
 def text_tokens(text: str) -> int:
@@ -20,17 +22,49 @@ def text_tokens(text: str) -> int:
 
 
 def message_tokens(messages: Iterable[Message]) -> int:
-    return sum(_PER_MESSAGE + text_tokens(message.text) + _PER_IMAGE * message.images for message in messages)
+    return sum(_PER_MESSAGE + text_tokens(_all_text(message)) + _PER_IMAGE * message.images for message in messages)
 
 
-def most_tokens(messages: Iterable[Message]) -> int:
+def most_tokens(messages: Sequence[Message]) -> int:
     """For promises about money. No tokenizer makes more than one token of a byte."""
     return _MOST_A_CALL + sum(
-        2 * _PER_MESSAGE + len(message.text.encode(errors="surrogatepass")) + _MOST_AN_IMAGE * message.images
+        2 * _PER_MESSAGE
+        + len(_all_text(message).encode(errors="surrogatepass"))
+        + _MOST_AN_IMAGE * message.images
+        + _AROUND_A_TOOL_CALL * len(message.tool_calls)
         for message in messages
     )
+
+
+def _all_text(message: Message) -> str:
+    """Signed thinking is billed as input while its loop goes on."""
+    if not message.tool_calls:
+        return message.text
+    sealed = as_text(message.origin and message.origin.sealed)
+    return " ".join((message.text, sealed, *(f"{call.name} {call.arguments}" for call in message.tool_calls)))
+
+
+def head(text: str, tokens: int) -> str:
+    """The start of the text that fits in so many tokens."""
+    text = text[: 4 * max(0, tokens)]
+    while text and (size := text_tokens(text)) > tokens:
+        text = text[: len(text) * tokens // size]
+    return text
+
+
+def abridged(text: str, tokens: int) -> str:
+    """The text, or its start and end with a note between them."""
+    if text_tokens(text) <= tokens:
+        return text
+    start, end = head(text, (tokens - 12) * 2 // 3), head(text[::-1], (tokens - 12) // 3)[::-1]
+    return f"{start}\n[{len(text) - len(start) - len(end):,} characters left out]\n{end}"
 
 
 def with_margin(tokens: int) -> int:
     """For fitting a window: code and numbers take more tokens than the estimate says."""
     return tokens + tokens // 2
+
+
+def without_margin(room: int) -> int:
+    """The estimated tokens that are safe in so much of a window."""
+    return room * 2 // 3

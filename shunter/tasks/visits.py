@@ -30,7 +30,7 @@ class Visit:
 
     @property
     def text(self) -> str | None:
-        return self.verdict.reply.text if self.verdict else None
+        return self.verdict.reply.said if self.verdict else None
 
     def with_score(self, score: float | None) -> "Visit":
         return replace(self, seen=replace(self.seen, score=score))
@@ -50,7 +50,7 @@ def visit(
     """A text that was cut off is the top's answer, for want of a better; from a cheap model it is none."""
     reply, answer, wordy = verdict.reply, None, False
     if verdict.ending is Ending.ANSWERED or (is_top and not verdict.failure):
-        answer, wordy = answers.answer_of(reply.text or "", answer_field)
+        answer, wordy = answers.answer_of(reply.said or "", answer_field)
     seen = Try(model, answer, reply.usage.output, cost, _confidence(reply), wordy=wordy)
     failure = verdict.failure and Failure(verdict.failure.code, f"{model}: {verdict.failure.message}")
     return Visit(
@@ -69,10 +69,16 @@ def tries_of(visits: Visits) -> dict[str, Try]:
 def judging(request: Request, reference: str, candidate: str) -> Request:
     """The question to a judge."""
     system = [message for message in request.preamble if message.role == "system"]
-    task = "\n\n".join(message.text for message in (*system, *request.messages))
+    task = "\n\n".join(message.text for message in (*system, *request.turn))
     parts = (("task", task), ("reference", reference), ("candidate", candidate))
-    text = "\n\n".join(f"<{name}>\n{part[:JUDGE_SEES]}\n</{name}>" for name, part in parts)
+    text = "\n\n".join(f"<{name}>\n{_ends(part)}\n</{name}>" for name, part in parts)
     return Request((say("user", text),), (say("system", _JUDGE),), labels=("yes", "no"))
+
+
+def _ends(text: str) -> str:
+    """The question may stand at either end of a long text."""
+    half = JUDGE_SEES // 2
+    return text if len(text) <= JUDGE_SEES else f"{text[: half - 1]}\n{text[-half:]}"
 
 
 def to_json(visits: Visits) -> Json:

@@ -10,7 +10,7 @@ import redis
 from celery.loaders.base import BaseLoader
 
 from shunter.tasks.errors import ConfigError, UnavailableError
-from shunter.tasks.states import CLASSIFY, LEARN, Ticket
+from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, Ticket
 
 TICKETS_A_MESSAGE = 50
 
@@ -48,7 +48,7 @@ def make_app(broker_url: str | None) -> celery.Celery:
 
 
 def task_name(queue: str) -> str:
-    return f"shunter.{queue}" if queue in (CLASSIFY, LEARN) else "shunter.call"
+    return f"shunter.{queue}" if queue in (CLASSIFY, CONDUCT, LEARN) else "shunter.call"
 
 
 def check_broker(url: str) -> None:

@@ -1,14 +1,17 @@
 """A call on its way through a model's worker."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shunter.providers.base import Fault
 from shunter.providers.limits import Allowance
 from shunter.storage.lifecycle import Task
+from shunter.storage.steps import Slot
 from shunter.tasks.money import Usage
 from shunter.tasks.plan import Step
 from shunter.tasks.prompt import Prompt
 from shunter.tasks.request import Request
+from shunter.tasks.tools import ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,19 @@ class Call:
     """Whether it is a probe with a prompt of our own in place of the task's."""
     squeezed: bool
     """Whether its output is capped at what is left of a budget."""
+
+    @property
+    def timeout_s(self) -> float:
+        return self.prompt.timeout_s
+
+
+@dataclass(frozen=True, slots=True)
+class ToolRun:
+    """Its task is claimed, for the tools that its last reply called."""
+
+    task: Task
+    waiting: Mapping[Slot, ToolCall]
+    timeout_s: float
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,8 +40,18 @@ def _of_config(config: "Config") -> Iterator[Finding]:
     yield Finding("config", True, f"{counted(len(config.models), 'model')}; the reference is {config.reference}.")
     for name in config.checks:
         config.check(name)
+    for name in config.tools:
+        yield from _guarded(f"tool {name}", functools.partial(_of_tool, config, name))
+    for name, folder in config.workspaces.items():
+        yield Finding(f"workspace {name}", folder.is_dir(), f"{folder} is {'a' if folder.is_dir() else 'no'} folder.")
     for model in config.models.values():
         yield from _guarded(f"model {model.name}", functools.partial(_of_model, model))
+
+
+def _of_tool(config: "Config", name: str) -> Iterator[Finding]:
+    yield Finding(
+        f"tool {name}", True, f"It takes {', '.join(config.tool(name).tool.schema['properties']) or 'nothing'}."
+    )
 
 
 def _of_model(model: Model) -> Iterator[Finding]:

@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from shunter.logs import log
 from shunter.providers import provider_for
 from shunter.routing.features import CATEGORIES, shortened
 from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Classified
-from shunter.storage import classifications, ledger, purses
+from shunter.storage import classifications, ledger, pools, purses
 from shunter.storage.database import Database
 from shunter.storage.lifecycle import Task, budgets_of
-from shunter.storage.sql import now
 from shunter.tasks.answers import json_value
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import Model
@@ -21,6 +21,7 @@ from shunter.tasks.prompt import fit
 from shunter.tasks.request import Constraints, JsonFormat, Request
 from shunter.tasks.text import digest
 from shunter.workers.attempts import attempt
+from shunter.workers.throttle import Throttle, amounts
 
 _UNSURE = 0.85
 _DEADLINE_S = 0.5
@@ -65,7 +66,7 @@ class Classifier:
         self._failures, self._rests_until = 0, 0.0
 
     def classify(self, task: Task, messages: Sequence[Message], daily_budget: Nanos | None) -> Classified | None:
-        """None if no budget has room for the call."""
+        """None if a budget or the rate limit has no room for the call."""
         request = question(messages)
         key = digest(self.model.upstream, request.to_json())
         with self._database.read() as connection:
@@ -77,9 +78,15 @@ class Classifier:
         prompt = fit(request, (), self.model, 0)
         worst = prompt.worst_cost(self.model)
         with self._database.write() as connection:
-            paying = list(purses.lock(connection, now(connection), budgets_of([task]), daily_budget).values())
-            if any(purse.left < worst for purse in paying):
+            now, state = pools.lock_throttle(connection, self.model.limit_key)
+            throttle = Throttle(**state)
+            configured = {"requests": self.model.rpm, "tokens": self.model.tpm}
+            throttle.set_limits(now, {meter: n for meter, n in configured.items() if n} | dict(throttle.configured), {})
+            paying = list(purses.lock(connection, now, budgets_of([task]), daily_budget).values())
+            if throttle.wait_s(now) or any(purse.left < worst for purse in paying):
                 return None
+            throttle.spend(now, amounts(1, prompt.input_tokens, prompt.max_tokens or 0))
+            pools.save_throttle(connection, self.model.limit_key, asdict(throttle))
             call = ledger.open_call(connection, task.ticket.task, self.model, worst, "classifier", paying, leased=False)
         end, settlement, _ = attempt(self._provider, self.model, request, prompt)
         classified = Classified(None)

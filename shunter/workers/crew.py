@@ -13,7 +13,7 @@ from shunter.storage import dispatch, pools
 from shunter.storage.database import Database
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.model import Model
-from shunter.tasks.states import CLASSIFY, LEARN, Ticket, model_queue
+from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, Ticket, model_queue
 from shunter.workers.broker import Publisher
 from shunter.workers.consumer import Consumer
 from shunter.workers.dispatcher import Dispatcher
@@ -41,6 +41,7 @@ class Crew:
 
     def add_router(self) -> None:
         # Imported late, as is the learner: a model's worker has no use for FAISS.
+        from shunter.workers.conductor import Conductor
         from shunter.workers.router import Router
 
         # Twice what the pools can run keeps each of them fed, and no queue long.
@@ -51,11 +52,14 @@ class Crew:
             dispatch.suspect_unrouted(connection, SUSPECT)
             pools.forget_absent(connection)
         router = Router(self._database, self.config, dispatcher)
+        conductor = Conductor(self._database, self.config, dispatcher)
         self._consume(CLASSIFY, router.handle)
+        self._consume(CONDUCT, conductor.handle)
         self._feeders += [
             Ticker("the dispatcher", dispatcher.tick),
             Ticker("the repair of leases", dispatcher.repair),
             Ticker("the router", router.tick),
+            Ticker("the conductor", conductor.tick),
         ]
 
     def add_learner(self) -> None:

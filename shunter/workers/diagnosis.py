@@ -9,7 +9,7 @@ from shunter.storage import pools, purses, reports
 from shunter.storage.pools import Shared
 from shunter.storage.sql import Row, now
 from shunter.tasks.result import Hindrance
-from shunter.tasks.states import CLASSIFY, LEARN, MAX_PRIORITY, model_queue
+from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, MAX_PRIORITY, model_queue
 from shunter.tasks.text import counted
 from shunter.workers.breaker import Breaker
 from shunter.workers.throttle import Throttle
@@ -53,7 +53,7 @@ def _missing_workers(staffed: Mapping[str, int], queues: Sequence[Row], *, learn
     if CLASSIFY not in staffed:
         yield Hindrance("no_worker", "No router is running, so no task starts. Start 'shunter worker router'.")
     for queue in queues:
-        if queue.queue not in (*staffed, CLASSIFY):
+        if queue.queue not in (*staffed, CLASSIFY, CONDUCT):
             start = f"Start 'shunter worker model {queue.queue.partition('.')[2]}'."
             yield Hindrance(
                 "no_worker", f"The queue {queue.queue} has {counted(queue.tasks, 'task')} and no worker. {start}"

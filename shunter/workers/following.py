@@ -8,15 +8,15 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.providers.base import Fault, Remedy
-from shunter.storage import conversations, learning, lifecycle, scoring
+from shunter.storage import learning, lifecycle
 from shunter.storage.ledger import Settlement
 from shunter.storage.lifecycle import Task
-from shunter.tasks.messages import say
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Ending, Failure, Outcome, Verdict
 from shunter.tasks.plan import Plan, Step
 from shunter.tasks.visits import Visit, Visits, missed, tries_of, visit
 from shunter.workers.calls import Call
+from shunter.workers.finishing import accept
 from shunter.workers.next_step import Again, Elsewhere, next_step
 
 
@@ -80,7 +80,8 @@ def _visit(config: Config, task: Task, plan: Plan, model: str, end: Verdict | Fa
     made = visit(
         model, end, settlement.cost, config.answer_field, is_top=model == plan.top, keep_logprobs=keep_logprobs
     )
-    return made.scored(task.expected, config.answer_field)
+    # A step of a loop is not yet an answer.
+    return made if end.reply.tool_calls and task.request.granted else made.scored(task.expected, config.answer_field)
 
 
 def _finding(end: Verdict | Fault) -> float:
@@ -108,41 +109,22 @@ def go_on(
             connection, task.ticket, plan.judge or "" if step.action == "judge" else step.model, visits
         )
 
-    served, number = visits[step.model], task.ticket.task
+    served = visits[step.model]
     if served.failure or not served.verdict:
         assert served.failure
         if not may_move:
             return _fail(connection, task, plan, visits, step.model)
         failed = (*task.failed_models, *(model for model in visits if visits[model].verdict or model == plan.top))
         return lifecycle.reroute(connection, task.ticket, step.model, failed, served.failure, served.verdict)
-    reference_cost = _reference_cost(config, task, plan, visits, served.verdict)
-    if not lifecycle.succeed(connection, task.ticket, step.model, visits, reference_cost):
-        return False
-    if conversation := task.request.conversation:
-        conversations.append(
-            connection, conversation, number, (*task.request.messages, say("assistant", served.text or ""))
-        )
-    tries = tries_of(visits)
-    scoring.tally(connection, number, plan, tries)
-    learning.trace(connection, number, plan, tries)
-    return True
+    return accept(connection, config, task, plan, visits, step.model)
 
 
 def _fail(connection: sa.Connection, task: Task, plan: Plan, visits: Visits, model: str) -> bool:
     failure, verdict = visits[model].failure, visits[model].verdict
     assert failure
-    if ours := lifecycle.fail(connection, task.ticket, failure, verdict, model=model):
+    if (ours := lifecycle.fail(connection, task.ticket, failure, verdict, model=model)) and not task.root:
         # The learner must count the task. A plan that was broken off is reported as one that found no top.
         learning.trace(
             connection, task.ticket.task, plan, {plan.top: missed(plan.top, failure).seen} | tries_of(visits)
         )
     return ours
-
-
-def _reference_cost(config: Config, task: Task, plan: Plan, visits: Visits, served: Verdict) -> int:
-    """What the reference did cost, or else the served call at its prices and its own usual length."""
-    asked = visits.get(task.reference)
-    usage = (asked.verdict if asked and asked.verdict else served).reply.usage
-    if not asked and plan.top == task.reference and plan.top_tokens is not None:
-        usage = replace(usage, output=round(plan.top_tokens))
-    return config.models.get(task.reference, config.models[config.reference]).prices.cost(usage)

@@ -1,7 +1,7 @@
 """Whether the budgets can pay for a call at its worst, and what becomes of its task if they cannot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
@@ -11,7 +11,7 @@ from shunter.storage.purses import Purse
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
-from shunter.tasks.prompt import DEFAULT_MAX_TOKENS, Prompt
+from shunter.tasks.prompt import DEFAULT_MAX_TOKENS, UNMARKED, Prompt
 from shunter.tasks.result import Hindrance
 
 _FEWEST_TOKENS = 16
@@ -50,6 +50,8 @@ class Funding:
             self._set_aside = 0
             return Funded(prompt)
 
+        if prompt.marks != UNMARKED:
+            return self.fund(connection, task, paying, replace(prompt, marks=UNMARKED), usual_output)
         purse = min(short, key=lambda purse: purse.left)
         output = max(1, round(_FEWEST_TOKENS if usual_output is None else usual_output))
         needed = prices.cost(Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output)))

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from shunter.providers.base import Fault, Remedy
 from shunter.tasks.outcome import Ending, Verdict
 from shunter.workers.calls import Call
+from shunter.workers.throttle import LONGEST_WAIT_S
 
 ATTEMPTS_A_MODEL = 4
 ATTEMPTS_WITH_NO_OTHER_MODEL = 6
 MODELS_A_TASK = 3
-
-_LONGEST_WAIT_S = 3600
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +45,13 @@ def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Again | E
         return Again(0, task.attempts)  # With a larger budget it would not have been cut off.
     elif not end.failure:
         return None
-    elif end.ending is Ending.REFUSED:
+    elif end.ending is Ending.REFUSED or (task.steps and call.request.tool_choice == "none"):
         return GiveUp()
     return GiveUp() if last_model else Elsewhere()
 
 
 def _again(call: Call, fault: Fault, rng: random.Random) -> Again | None:
-    task, asked = call.task, min(fault.wait_s or 0, _LONGEST_WAIT_S)
+    task, asked = call.task, min(fault.wait_s or 0, LONGEST_WAIT_S)
     if fault.remedy is Remedy.WAIT:
         return Again(asked or rng.uniform(0.5, 2), task.attempts)
     if fault.remedy is Remedy.MOVE:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
+from shunter.config.loading import Config
 from shunter.logs import describe
-from shunter.storage import conversations, ledger, lifecycle
+from shunter.storage import ledger, lifecycle
 from shunter.storage.lifecycle import Task
 from shunter.storage.purses import Purse
 from shunter.tasks.messages import say
@@ -17,11 +18,15 @@ from shunter.tasks.plan import Plan, Step
 from shunter.tasks.prompt import USUAL_OUTPUT_TOKENS, fit
 from shunter.tasks.request import Request
 from shunter.tasks.visits import judging, tries_of
-from shunter.workers.calls import Call, Report
+from shunter.tools.functions import DEFAULT_TIMEOUT_S
+from shunter.workers.caching import Marker
+from shunter.workers.calls import Call, Report, ToolRun
 from shunter.workers.funding import Funded, Funding, SetAside
+from shunter.workers.hydration import Hydrated, hydrate
 from shunter.workers.quarantine import CRASHED, GUILTY
 from shunter.workers.standing import Standing
 
+_SIBLINGS_SETTLE_S = 0.3
 _PING = Request((say("user", "Say OK."),), max_tokens=16)
 _OVER_BUDGET = Failure("over_budget", "Its earlier calls have left too little of max_cost_usd for another.")
 
@@ -29,6 +34,7 @@ _OVER_BUDGET = Failure("over_budget", "Its earlier calls have left too little of
 class Opener:
     def __init__(self, model: Model, lease_s: float) -> None:
         self._model, self._lease_s, self._funding = model, lease_s, Funding(model)
+        self._marker = Marker() if model.provider == "anthropic" else None
         self._usual_output: float | None = None
         self._hidden_input = 0
         """Tokens that the provider has billed beyond our bound, as for a gateway's own system prompt."""
@@ -41,39 +47,55 @@ class Opener:
             self._hidden_input = max(self._hidden_input, report.usage.input - bound)
 
     def open(
-        self, connection: sa.Connection, task: Task, standing: Standing, paying: Sequence[Purse], history_length: int
-    ) -> Call | Failure | SetAside | Purse:
-        """The call, why the task cannot have one, or the purse that it must wait for. The task's row is locked."""
+        self,
+        connection: sa.Connection,
+        config: Config,
+        task: Task,
+        standing: Standing,
+        paying: Sequence[Purse],
+        tree: Purse | None,
+    ) -> Call | ToolRun | Failure | SetAside | Purse:
+        """The work, why the task cannot have any, or the purse that it must wait for. The task's row is locked."""
         if task.crashes >= GUILTY:
             return CRASHED
         assert task.plan
-        model, tries = self._model, tries_of(task.visits)
-        step, ping = task.plan.next(tries), standing.down and standing.breaker.wants_ping
-        request = _PING if ping else self._request(task, task.plan, step)
-        history = conversations.history(connection, request.conversation, history_length)
+        model, plan, tries = self._model, task.plan, tries_of(task.visits)
+        step, ping = plan.next(tries), standing.down and standing.breaker.wants_ping
+        if isinstance(hydrated := hydrate(connection, config, task), Failure):
+            return hydrated
+        if hydrated.waiting:
+            limits = (config.tools[name].timeout_s for name in task.request.granted if name in config.tools)
+            return ToolRun(self._claimed(connection, task), hydrated.waiting, max([DEFAULT_TIMEOUT_S, *limits]))
+        hydrated = Hydrated(_PING) if ping else self._for_step(hydrated, task, plan, step)
         try:
-            prompt = fit(request, history, model, task.spent, self._hidden_input)
+            prompt = fit(hydrated.request, hydrated.history, model, task.spent, self._hidden_input)
         except Exception as error:
             # Left to escape, it would block the queue behind this task for good.
             return Failure("internal_error", f"The call could not be prepared: {describe(error)}")
-        if (most := task.request.constraints.max_cost) is not None and task.spent + prompt.worst_cost(model) > most:
-            return _OVER_BUDGET
+        if (most := task.request.constraints.max_cost) is not None:
+            if task.spent + prompt.worst_cost(model) > most:
+                return _OVER_BUDGET
+            if tree and tree.committed + prompt.worst_cost(model) > most:
+                lifecycle.postpone(connection, task.ticket, _SIBLINGS_SETTLE_S, task.attempts)
+                return SetAside()
+        prompt = self._marker.mark(prompt, hydrated) if self._marker else prompt
         left_s = math.inf if task.deadline is None else max(0, task.deadline - standing.now) + 1
         prompt = replace(prompt, timeout_s=min(prompt.timeout_s, left_s))
         funded = self._funding.fund(connection, task, paying, prompt, self._usual_output)
         if not isinstance(funded, Funded):
             return funded
 
-        prompt, ticket = funded.prompt, lifecycle.claim(connection, task.ticket, self._lease_s)
-        assert ticket
-        purpose = "probe" if ping else "judge" if step.action == "judge" else task.plan.purpose(step.model, tries)
+        prompt, task, paying = funded.prompt, self._claimed(connection, task), [*paying, *([tree] if tree else [])]
+        purpose = "probe" if ping else "judge" if step.action == "judge" else plan.purpose(step.model, tries)
         usual = USUAL_OUTPUT_TOKENS if self._usual_output is None else self._usual_output
         return Call(
-            task=replace(task, ticket=ticket),
+            task=task,
             step=step,
-            request=request,
+            request=hydrated.request,
             prompt=prompt,
-            row=ledger.open_call(connection, ticket.task, model, prompt.worst_cost(model), purpose, paying),
+            row=ledger.open_call(
+                connection, task.ticket.task, model, prompt.worst_cost(model), purpose, paying, root=task.root
+            ),
             started=standing.now,
             expected_output=min(usual, prompt.max_tokens or usual),
             hidden_input=self._hidden_input,
@@ -82,9 +104,16 @@ class Opener:
             squeezed=funded.squeezed,
         )
 
-    def _request(self, task: Task, plan: Plan, step: Step) -> Request:
+    def _claimed(self, connection: sa.Connection, task: Task) -> Task:
+        ticket = lifecycle.claim(connection, task.ticket, self._lease_s)
+        assert ticket
+        return replace(task, ticket=ticket)
+
+    def _for_step(self, hydrated: Hydrated, task: Task, plan: Plan, step: Step) -> Hydrated:
+        request = hydrated.request
         if step.action == "judge":
-            return judging(task.request, task.visits[plan.top].text or "", task.visits[step.model].text or "")
+            replies = task.visits[plan.top].text or "", task.visits[step.model].text or ""
+            return Hydrated(judging(replace(request, messages=(*hydrated.history[-2:], *request.messages)), *replies))
         if self._model.logprobs and step.model != plan.top:
-            return replace(task.request, sampling={**task.request.sampling, "logprobs": True})
-        return task.request
+            return replace(hydrated, request=replace(request, sampling={**request.sampling, "logprobs": True}))
+        return hydrated

@@ -18,11 +18,12 @@ from shunter.tasks.model import Model
 from shunter.tasks.states import LEARN, Ticket
 from shunter.workers.broker import Publisher
 from shunter.workers.caller import Caller
-from shunter.workers.calls import Call, Report
+from shunter.workers.calls import Call, Report, ToolRun
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.quarantine import Quarantine
 from shunter.workers.starter import Room, Starter
 from shunter.workers.ticker import Ticker
+from shunter.workers.tool_runner import run_tools
 
 # Looking without being woken makes up for a lost message, or for one that a busy peer took.
 _LOOK_WHEN_BUSY_S, _LOOK_WHEN_IDLE_S = 0.25, 1.0
@@ -43,13 +44,13 @@ class Pool:
         lease_s: float,
     ) -> None:
         self._database, self._model, self._publisher = database, model, publisher
-        self._quarantine, self._lease_s = quarantine, lease_s
+        self._config, self._quarantine, self._lease_s = config, quarantine, lease_s
         self._starter = Starter(database, config, model, quarantine, lease_s)
         self._caller = Caller(database, config, model, provider)
         # Threads are made on demand. The room to spare is for those that hang.
         self._threads = ThreadPoolExecutor(2 * model.concurrency + 16, thread_name_prefix=model.name)
         self._changed = threading.Condition()
-        self._calls: dict[Ticket, Call] = {}
+        self._calls: dict[Ticket, Call | ToolRun] = {}
         self._hung_at: dict[Ticket, float] = {}
         self._settled: list[Ticket] = []
         self._idle_from = 0.0
@@ -71,14 +72,14 @@ class Pool:
 
     def _fill(self) -> float:
         with self._changed:
-            busy, lone = len(self._calls), sum(call.task.batch is None for call in self._calls.values())
+            busy, lone = len(self._calls), sum(call.task.lone for call in self._calls.values())
         # One slot is kept beside the pool, so that a lone task never waits for a batch's call to end.
         size = self._model.concurrency
         started, wait_s = self._starter.start(Room(max(0, size - busy), min(size + 1 - busy, size - lone)))
         with self._changed:
             for call in started:
                 self._calls[call.task.ticket] = call
-                patience_s = call.prompt.timeout_s + _HUNG_AFTER_LEASES * self._lease_s
+                patience_s = call.timeout_s + _HUNG_AFTER_LEASES * self._lease_s
                 self._hung_at[call.task.ticket] = time.monotonic() + patience_s
         for call in started:
             self._threads.submit(self._run, call)
@@ -86,7 +87,7 @@ class Pool:
             self._idle_from = time.monotonic() + _IDLE_AFTER_S
         return min(wait_s, _LOOK_WHEN_BUSY_S if time.monotonic() < self._idle_from else _LOOK_WHEN_IDLE_S)
 
-    def _run(self, call: Call) -> None:
+    def _run(self, call: Call | ToolRun) -> None:
         ticket = call.task.ticket
 
         def returned(report: Report) -> None:
@@ -95,7 +96,10 @@ class Pool:
             self._starter.report(report)
 
         try:
-            self._caller.make(call, returned)
+            if isinstance(call, ToolRun):
+                run_tools(self._database, self._config.current, self._model.name, call)
+            else:
+                self._caller.make(call, returned)
         except Exception as error:
             log.error("step failed; it will be tried again", task=task_id(ticket.task), cause=describe(error))
         finally:

@@ -14,20 +14,20 @@ from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Policy, Situation
 from shunter.routing.snapshot import Snapshot
 from shunter.routing.work import Work
-from shunter.storage import conversations, lifecycle, pools
+from shunter.storage import lifecycle, pools
 from shunter.storage.database import Database
 from shunter.tasks.decision import Decision
 from shunter.tasks.ids import task_id
-from shunter.tasks.messages import Message
 from shunter.tasks.outcome import Failure
-from shunter.tasks.states import Ticket, model_queue
+from shunter.tasks.states import CLASSIFY, Ticket, model_queue
 from shunter.workers.breaker import down
 from shunter.workers.broker import TICKETS_A_MESSAGE
 from shunter.workers.classifier import Classifier, wants_classifying
 from shunter.workers.dispatcher import Dispatcher
+from shunter.workers.hydration import Hydrated, hydrate
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.quarantine import CRASHED, GUILTY, SUSPECT
-from shunter.workers.snapshots import LatestSnapshot, LatestWorks
+from shunter.workers.snapshots import LatestSnapshot, LatestWorks, leaning
 
 _OVERLOOKED_AFTER_S = 0.25
 
@@ -43,14 +43,14 @@ class Router:
     def handle(self, tickets: Sequence[Ticket]) -> None:
         with self._routing:
             with self._database.read() as connection:
-                tasks = lifecycle.unrouted(connection, tickets)
+                tasks = lifecycle.named(connection, CLASSIFY, tickets)
             self._take(tasks)
 
     def tick(self) -> float:
         """Route the tasks whose message has not come."""
         with self._routing:
             with self._database.read() as connection:
-                tasks = lifecycle.overlooked(connection, TICKETS_A_MESSAGE, _OVERLOOKED_AFTER_S)
+                tasks = lifecycle.overlooked(connection, CLASSIFY, TICKETS_A_MESSAGE, _OVERLOOKED_AFTER_S)
             self._take(tasks)
         return 0.001 if tasks else _OVERLOOKED_AFTER_S
 
@@ -69,12 +69,17 @@ class Router:
         config, policy = self._config.current, self._policy()
         with self._database.read() as connection:
             snapshot, shared = self._latest.refresh(connection), pools.by_model(connection)
-            histories = [conversations.history(connection, task.request.conversation, config.history) for task in tasks]
+            hydrated = [hydrate(connection, config, task) for task in tasks]
+            lean = leaning(connection) if any(task.request.strategy == "auto" for task in tasks) else 0
         verdicts: dict[Ticket, Decision | Failure] = {}
         lists: dict[Ticket, Shortlist] = {}
-        for task, history in zip(tasks, histories, strict=True):
+        for task, whole in zip(tasks, hydrated, strict=True):
+            if isinstance(whole, Failure):
+                verdicts[task.ticket] = whole
+                continue
             try:
-                listed = _shortlist(policy, task, history, snapshot, _outages(config, shared, task))
+                situation = _situation(task, whole, _outages(config, shared, task), lean)
+                listed = _shortlist(policy, task.ticket, situation, snapshot)
             except NoModelFitsError as error:
                 failure = verdicts[task.ticket] = task.last_failure or Failure("no_model_fits", str(error))
                 log.info("failed", task=task_id(task.ticket.task), code=failure.code)
@@ -140,26 +145,31 @@ def _outages(config: Config, shared: Mapping[str, pools.Shared], task: lifecycle
     }
 
 
-def _shortlist(
-    policy: Policy, task: lifecycle.Task, history: tuple[Message, ...], snapshot: Snapshot, outages: Mapping[str, bool]
-) -> Shortlist | Decision:
-    situation = Situation(
-        request=task.request,
+def _situation(task: lifecycle.Task, hydrated: Hydrated, outages: Mapping[str, bool], lean: float) -> Situation:
+    return Situation(
+        request=hydrated.request,
         kind=task.kind,
         subject=task.subject,
-        history=history,
+        history=hydrated.history,
         failed_models=task.failed_models,
         spent=task.spent,
         will_be_scored=task.expected is not None,
         quality=task.quality,
         outages=outages,
+        warm=hydrated.warm,
+        errand=task.errand,
+        approach=task.approach,
+        lean=lean,
     )
+
+
+def _shortlist(policy: Policy, ticket: Ticket, situation: Situation, snapshot: Snapshot) -> Shortlist | Decision:
     try:
         return shortlist(policy, situation, snapshot)
     except NoModelFitsError:
         raise
     except Exception as error:
-        return _blind(policy, task.ticket, shortlist(policy, situation, Snapshot(), read=False), error)
+        return _blind(policy, ticket, shortlist(policy, situation, Snapshot(), read=False), error)
 
 
 def _blind(policy: Policy, ticket: Ticket, task: Shortlist, error: Exception) -> Decision:

@@ -5,8 +5,9 @@ import sqlalchemy as sa
 from shunter.logs import log
 from shunter.routing.packing import unpack
 from shunter.routing.snapshot import Snapshot
+from shunter.routing.strategy import Record, lean
 from shunter.routing.work import Work
-from shunter.storage import learning
+from shunter.storage import learning, trees
 
 _WORKS_HELD = 16
 
@@ -54,3 +55,9 @@ class LatestWorks:
 
     def clear(self) -> None:
         self._held.clear()
+
+
+def leaning(connection: sa.Connection) -> float:
+    """What feedback on the router's choices of strategy adds to the sensitivity."""
+    verdicts = trees.verdicts(connection)
+    return lean(Record(*verdicts[True]), Record(*verdicts[False]))

@@ -19,7 +19,7 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import model_queue
-from shunter.workers.calls import Call, Report
+from shunter.workers.calls import Call, Report, ToolRun
 from shunter.workers.evacuation import evacuate
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.opening import Opener
@@ -40,7 +40,7 @@ class Room(NamedTuple):
 
 @dataclass(slots=True)
 class _Round:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[Call | ToolRun] = field(default_factory=list)
     entered: int = 0
     """Places that are held in the quarantine."""
     unfunded: set[int] = field(default_factory=set)
@@ -60,14 +60,13 @@ class Starter:
             pools.join(connection, model.name, model.limit_key)
 
     def report(self, report: Report) -> None:
+        self._opener.learn(report)
         self._reports.append(report)
 
-    def start(self, room: Room) -> tuple[list[Call], float]:
+    def start(self, room: Room) -> tuple[list[Call | ToolRun], float]:
         """The calls, and how soon it is worth asking again if nothing happens."""
         config, turn = self._config.current, _Round()
         reports = [self._reports.popleft() for _ in range(len(self._reports))]
-        for report in reports:
-            self._opener.learn(report)
         if changed := config is not self._last_config:
             self._kin = [m for m in config.models.values() if m.limit_key == self._model.limit_key] or [self._model]
         try:
@@ -95,22 +94,26 @@ class Starter:
         if count <= 0:
             tasks = []
         elif standing.down:
-            tasks = lifecycle.next_probe(connection, queue, self._unfunded)
+            tasks = lifecycle.next_up(connection, queue, 1, self._unfunded, probe=True)
         else:
             tasks = lifecycle.next_up(connection, queue, count, self._unfunded, lone=not room.any)
         held = purses.lock(connection, standing.now, lifecycle.budgets_of(tasks), config.daily_budget) if tasks else {}
 
+        trees = purses.lock_trees(
+            connection, {t.root for t in tasks if t.root and t.request.constraints.max_cost is not None}
+        )
         wait_s = 0 if len(tasks) == _AT_ONCE else _SOON_S if self._unfunded else math.inf
         for task in tasks:
-            if standing.wait_s or (task.batch and (len(turn.calls) >= room.any or task.batch in turn.unfunded)):
+            if standing.wait_s or (not task.lone and (len(turn.calls) >= room.any or task.batch in turn.unfunded)):
                 continue
             if not self._quarantine.enter(alone=task.crashes >= SUSPECT):
                 return _SOON_S
             turn.entered += 1
             paying = [purse for batch, purse in held.items() if batch in (task.batch, None)]
-            end = self._opener.open(connection, task, standing, paying, config.history)
+            end = self._opener.open(connection, config, task, standing, paying, trees.get(task.account))
             if isinstance(end, Call):
                 standing.count(end)
+            if isinstance(end, Call | ToolRun):
                 turn.calls.append(end)
                 continue
             turn.entered -= 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 _HEADROOM = 0.95
 _CATCH_UP_S = {"requests": 0.1}
 _TOKENS_CATCH_UP_S = 1.0
-_LONGEST_WAIT_S = 3600
+LONGEST_WAIT_S = 3600
 _LONGEST_GUESS_S = 20
 _CUT = 0.7
 _GROWTH_A_ROUND = 0.1
@@ -68,7 +68,7 @@ class Throttle:
             self.clocks[meter] = since + used[meter] * 60 / (limit * _HEADROOM)
 
     def close(self, now: float, seconds: float) -> None:
-        self.closed_until = max(self.closed_until, now + min(seconds, _LONGEST_WAIT_S))
+        self.closed_until = max(self.closed_until, now + min(seconds, LONGEST_WAIT_S))
 
     def refused(self, now: float, started: float, asked_s: float | None, in_flight: int) -> None:
         """A 429. Calls that were in flight together count as one round."""

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from shunter.config.models import complete
@@ -15,8 +17,8 @@ def connect(project):
         model = complete("small", ModelSection(**project.model("small", provider, **settings)), [])
         connected = provider_for(model)
 
-        def call(*prompt, **fields):
-            return connected.call(fit(request(*prompt, **fields), [], model, 0))
+        def call(*prompt, history=(), steps=(), **fields):
+            return connected.call(fit(replace(request(*prompt, **fields), steps=steps), history, model, 0))
 
         call.model = model
         return call

@@ -42,7 +42,7 @@ def test_a_stale_message_or_one_for_another_queue_claims_nothing(store):
     (ticket,) = store.routed()
     assert store.do(lifecycle.claim, ticket._replace(epoch=ticket.epoch - 1), 60) is None
     assert store.do(lifecycle.next_up, "model.large", 1) == []
-    assert store.do(lifecycle.unrouted, [ticket]) == []
+    assert store.do(lifecycle.named, "classify", [ticket]) == []
     assert store.states() == ["queued"]
 
 
@@ -92,7 +92,7 @@ def test_a_task_is_sent_until_stamped_and_again_when_stale_with_backoff(store):
     assert store.do(dispatch.unsent) == [("classify", ticket)]
     waits = [store.do(dispatch.stamp, [ticket], 1000) or due_at() // 1000 for _ in range(5)]
     assert (waits, store.do(dispatch.unsent)) == ([2, 4, 8, 16, 16], [])
-    assert [task.ticket for task in store.do(lifecycle.overlooked, 10, -1)] == [ticket]
+    assert [task.ticket for task in store.do(lifecycle.overlooked, "classify", 10, -1)] == [ticket]
 
 
 def test_turns_of_a_conversation_go_one_at_a_time_in_order(store):

@@ -74,7 +74,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def route(self):
-        waiting = self.store.do(lifecycle.overlooked, 50, -1)
+        waiting = self.store.do(lifecycle.overlooked, "classify", 50, -1)
         verdicts = {task.ticket: self.store.decision for task in waiting}
         assert len(self.store.do(lifecycle.route, verdicts)) == len(waiting)
         assert self.store.do(lifecycle.route, verdicts) == []

@@ -4,6 +4,9 @@
 """
 
 import base64
+import hashlib
+import itertools
+import json
 import re
 
 
@@ -29,6 +32,24 @@ def objects_in(schema):
         yield from objects_in(child)
 
 
+_numbers = itertools.count(1)
+
+
+def signature(model, name, arguments):
+    """What only this model could have written, for this call."""
+    return base64.b64encode(
+        hashlib.sha256(json.dumps([model, name, arguments], sort_keys=True).encode()).digest()
+    ).decode()
+
+
+def check_tools(tools, chosen):
+    """`tools` are pairs of a name and a schema."""
+    require(all(re.fullmatch(r"[\w-]{1,64}", name, re.ASCII) for name, _ in tools), "a tool's name")
+    require(len(dict(tools)) == len(tools), "two tools of one name")
+    require(all(schema["type"] == "object" for _, schema in tools), "a tool's schema")
+    require(chosen in (None, *dict(tools)), "the chosen tool is not defined")
+
+
 class OpenAI:
     KEYS = (
         *("model", "messages", "temperature", "top_p", "max_tokens", "max_completion_tokens", "stop", "seed"),
@@ -40,7 +61,7 @@ class OpenAI:
             "verbosity",
             "user",
         ),
-        *("logit_bias", "logprobs", "top_logprobs", "metadata", "store"),
+        *("logit_bias", "logprobs", "top_logprobs", "metadata", "store", "tools", "tool_choice", "parallel_tool_calls"),
     )
 
     def key(self, headers):
@@ -52,7 +73,7 @@ class OpenAI:
     def error(self, status, message, **fields):
         return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": None} | fields}
 
-    def read(self, body, headers):
+    def read(self, body, headers, model):
         only(body, self.KEYS)
         require(0 <= body.get("temperature", 1) <= 2, "temperature")
         require(not {"max_tokens", "max_completion_tokens"} <= set(body), "two output limits")
@@ -65,21 +86,62 @@ class OpenAI:
                     set(part.get("required", ())) == set(part["properties"]),
                     "a strict schema has optional fields",
                 )
-        turns = []
+        require(
+            body.get("tools") or body.keys().isdisjoint(("tools", "tool_choice", "parallel_tool_calls")), "no tools"
+        )
+        wish, functions = body.get("tool_choice", "auto"), [tool["function"] for tool in body.get("tools", ())]
+        check_tools(
+            [(function["name"], function.get("parameters", {"type": "object"})) for function in functions],
+            None if wish in ("auto", "none", "required") else wish["function"]["name"],
+        )
+        turns, waiting, ids = [], [], set()
         for message in body["messages"]:
-            only(message, ("role", "content", "name"))
-            require(message["role"] in ("system", "user", "assistant"), "role")
-            content = message["content"]
+            role, content = message["role"], message["content"]
+            only(
+                message,
+                {
+                    "tool": ("role", "content", "tool_call_id"),
+                    "assistant": ("role", "content", "name", "tool_calls"),
+                }.get(role, ("role", "content", "name")),
+            )
+            require(role in ("system", "user", "assistant", "tool"), "role")
+            require(bool(waiting) == (role == "tool"), "tool calls and their results do not pair up")
+            # As Mistral and many chat templates demand.
+            require(
+                not turns or (turns[-1][0], role) not in (("user", "user"), ("tool", "user")), "turns do not alternate"
+            )
+            require(content or message.get("tool_calls"), "empty content")
+            if role == "tool":
+                waiting.remove(message["tool_call_id"])
+            for call in message.get("tool_calls", ()):
+                require(len(call["id"]) <= 40 and call["id"] not in ids, "a tool call's id")
+                require("mistral" not in model or re.fullmatch(r"[A-Za-z0-9]{9}", call["id"]), "an id for Mistral")
+                require(re.fullmatch(r"[\w-]+", call["function"]["name"], re.ASCII), "a tool call's name")
+                require(isinstance(json.loads(call["function"]["arguments"]), dict), "a tool call's arguments")
+                waiting.append(call["id"])
+                ids.add(call["id"])
             if isinstance(content, list):
                 require(all(part[part["type"]] is not None for part in content), "part")
                 content = "\n\n".join(part["text"] for part in content if part["type"] == "text")
-            turns.append((message["role"], content))
-        require(turns, "no messages")
+            turns.append((role, content or ""))
+        require(turns and not waiting, "no messages, or no result for a tool call")
         return "\n\n".join(text for role, text in turns if role == "system"), [t for t in turns if t[0] != "system"]
 
     def reply(self, model, say):
         refused = say.finish == "refused"
         message = {"role": "assistant", "content": say.text, "refusal": "I cannot help." if refused else None}
+        if say.calls:
+            message["tool_calls"] = [
+                {
+                    "id": f"call_{next(_numbers):020}",
+                    "type": "function",
+                    "function": {
+                        "name": name,
+                        "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments),
+                    },
+                }
+                for name, arguments in say.calls
+            ]
         usage = {
             "prompt_tokens": say.tokens[0],
             "completion_tokens": say.tokens[1],
@@ -88,7 +150,7 @@ class OpenAI:
         choice = {
             "index": 0,
             "message": message,
-            "finish_reason": "stop" if refused else say.finish,
+            "finish_reason": "stop" if refused else "tool_calls" if say.calls and say.finish == "stop" else say.finish,
             "logprobs": None if say.logprob is None else {"content": [{"token": say.text, "logprob": say.logprob}]},
         }
         head = {"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": model}
@@ -96,7 +158,18 @@ class OpenAI:
 
 
 class Anthropic:
-    KEYS = ("model", "messages", "max_tokens", "system", "stop_sequences", "output_config", "thinking")
+    KEYS = (
+        "model",
+        "messages",
+        "max_tokens",
+        "system",
+        "stop_sequences",
+        "output_config",
+        "thinking",
+        "tools",
+        "tool_choice",
+    )
+    BLOCKS = {"user": ("text", "image", "tool_result"), "assistant": ("text", "thinking", "tool_use")}  # noqa: RUF012
     OLDER_KEYS = ("temperature", "top_p", "top_k")
 
     def key(self, headers):
@@ -108,39 +181,82 @@ class Anthropic:
     def error(self, status, message, **fields):
         return {"type": "error", "error": {"type": "invalid_request_error", "message": message} | fields}
 
-    def read(self, body, headers):
+    def read(self, body, headers, model):
         require(re.fullmatch(r"20\d\d-\d\d-\d\d", headers.get("anthropic-version", "")), "anthropic-version")
         only(body, self.KEYS + (self.OLDER_KEYS if headers["anthropic-version"] == "2023-06-01" else ()))
         require(body["max_tokens"] >= 1, "max_tokens")
         require(0 <= body.get("temperature", 1) <= 1, "temperature")
-        require(body.get("system", "-").strip(), "blank system prompt")
+        system = body.get("system", "")
+        system = system if isinstance(system, str) else "".join(block["text"] for block in system)
+        require("system" not in body or system.strip(), "blank system prompt")
+        require(json.dumps(body).count('"cache_control": {') <= 4, "too many cache marks")
+        require(body.get("tools") or body.keys().isdisjoint(("tools", "tool_choice")), "no tools")
+        wish = body.get("tool_choice", {"type": "auto"})
+        only(
+            wish,
+            {"none": ("type",), "tool": ("type", "name", "disable_parallel_tool_use")}.get(
+                wish["type"], ("type", "disable_parallel_tool_use")
+            ),
+        )
+        require(wish["type"] in ("auto", "any", "tool", "none"), "tool_choice")
+        check_tools([(tool["name"], tool["input_schema"]) for tool in body.get("tools", ())], wish.get("name"))
         if wanted := body.get("output_config", {}).get("format"):
             require(
                 all(part.get("additionalProperties") is False for part in objects_in(wanted["schema"])),
                 "open object",
             )
             require("'minimum':" not in repr(wanted["schema"]), "bounds in a schema")
-        turns = []
+        turns, waiting, ids = [], [], set()
         for message in body["messages"]:
             only(message, ("role", "content"))
             require(message["role"] in ("user", "assistant"), "role")
-            texts = [block["text"] for block in message["content"] if block["type"] == "text"]
-            require(message["content"] and all(text.strip() for text in texts), "blank text")
-            for source in (block["source"] for block in message["content"] if block["type"] != "text"):
+            of = {
+                kind: [block for block in message["content"] if block["type"] == kind]
+                for kind in self.BLOCKS[message["role"]]
+            }
+            require(0 < len(message["content"]) == sum(map(len, of.values())), "no blocks, or one of an unknown type")
+            require(all(block["text"].strip() for block in of["text"]), "blank text")
+            for source in (block["source"] for block in of.get("image", ())):
                 require(source.get("url") or base64.b64decode(source["data"], validate=True), "image")
-            turns.append((message["role"], "\n\n".join(texts)))
+            results, uses = of.get("tool_result", []), of.get("tool_use", [])
+            require(message["content"][: len(results)] == results, "tool results must come first")
+            require(sorted(block["tool_use_id"] for block in results) == sorted(waiting), "unpaired tool calls")
+            waiting = [block["id"] for block in uses]
+            for use in uses:
+                require(re.fullmatch(r"[\w-]+", use["id"], re.ASCII) and use["id"] not in ids, "a tool call's id")
+                require(isinstance(use["input"], dict) and "tools" in body, "a tool call's input, or no tools")
+                ids.add(use["id"])
+            for block in of.get("thinking", ()):
+                require(block["signature"] == signature(model, block["thinking"], None), "another model's thinking")
+                only(block, ("type", "thinking", "signature"))
+            turns += [("tool", block["content"]) for block in results]
+            if len(results) < len(message["content"]):
+                turns.append((message["role"], "\n\n".join(block["text"] for block in of["text"])))
+        require(not waiting, "no result for a tool call")
         require(turns[0][0] == "user", "the first turn is not the user's")
-        require(turns[-1][0] == "user" or turns[-1][1] == turns[-1][1].rstrip(), "a last turn ends in white space")
-        return body.get("system", ""), turns
+        require(turns[-1][0] != "assistant" or turns[-1][1] == turns[-1][1].rstrip(), "a last turn ends in white space")
+        return system, turns
 
     def reply(self, model, say):
+        blocks = [
+            {"type": "thinking", "thinking": say.thinking, "signature": signature(model, say.thinking, None)}
+        ] * bool(say.thinking)
+        blocks += [] if say.text is None else [{"type": "text", "text": say.text}]
+        blocks += [
+            {"type": "tool_use", "id": f"toolu_{next(_numbers):020}", "name": name, "input": arguments}
+            for name, arguments in say.calls
+        ]
         return {
             "id": "msg_1",
             "type": "message",
             "role": "assistant",
             "model": model,
-            "content": [] if say.text is None else [{"type": "text", "text": say.text}],
-            "stop_reason": {"stop": "end_turn", "length": "max_tokens", "refused": "refusal"}[say.finish],
+            "content": blocks,
+            "stop_reason": {
+                "stop": "tool_use" if say.calls else "end_turn",
+                "length": "max_tokens",
+                "refused": "refusal",
+            }[say.finish],
             "stop_sequence": None,
             "usage": say.usage or {"input_tokens": say.tokens[0], "output_tokens": say.tokens[1]},
         }
@@ -162,29 +278,55 @@ class Gemini:
     def error(self, status, message, **fields):
         return {"error": {"code": status, "message": message, "status": "INVALID_ARGUMENT"} | fields}
 
-    def read(self, body, headers):
-        only(body, ("contents", "systemInstruction", "generationConfig"))
+    def read(self, body, headers, model):
+        only(body, ("contents", "systemInstruction", "generationConfig", "tools", "toolConfig"))
         config = body.get("generationConfig", {})
         only(config, self.CONFIG_KEYS)
         require(
             "responseJsonSchema" not in config or config["responseMimeType"] == "application/json",
             "mime type",
         )
-        turns = []
+        declared = [function for tool in body.get("tools", ()) for function in tool["functionDeclarations"]]
+        wish = body.get("toolConfig", {"functionCallingConfig": {"mode": "AUTO"}})["functionCallingConfig"]
+        require(wish["mode"] in ("AUTO", "ANY", "NONE") and (declared or "toolConfig" not in body), "toolConfig")
+        check_tools(
+            [(f["name"], f.get("parameters_json_schema") or f["parametersJsonSchema"]) for f in declared],
+            wish.get("allowedFunctionNames", [None])[0],
+        )
+        turns, waiting, unsigned = [], [], False
         for content in body["contents"]:
             require(content["role"] in ("user", "model") and content["parts"], "role or parts")
             for part in content["parts"]:
-                only(part, ("text", "inlineData", "fileData"))
-                require(len(part) == 1 and all(part.values()), "an empty part")
-            text = "\n\n".join(part["text"] for part in content["parts"] if "text" in part)
-            turns.append(("user" if content["role"] == "user" else "assistant", text))
-        require(turns, "no contents")
+                only(part, ("text", "inlineData", "fileData", "functionCall", "functionResponse", "thoughtSignature"))
+                require(len(part.keys() - {"thoughtSignature"}) == 1 and all(part.values()), "an empty part")
+            calls = [part for part in content["parts"] if "functionCall" in part]
+            results = [part["functionResponse"] for part in content["parts"] if "functionResponse" in part]
+            require([(result.get("id"), result["name"]) for result in results] == waiting, "unpaired function calls")
+            waiting = [(part["functionCall"].get("id"), part["functionCall"]["name"]) for part in calls]
+            for part in calls[:1]:
+                require(turns and turns[-1][0] != "assistant", "a function call follows no turn of the user")
+                own = signature(model, part["functionCall"]["name"], part["functionCall"]["args"])
+                require(
+                    part.get("thoughtSignature") in (None, own, "skip_thought_signature_validator"),
+                    "a corrupted signature",
+                )
+                unsigned |= "thoughtSignature" not in part
+            turns += [("tool", next(iter(result["response"].values()))) for result in results]
+            if not results:
+                unsigned &= content["role"] != "user"
+                text = "\n\n".join(part["text"] for part in content["parts"] if "text" in part)
+                turns.append(("user" if content["role"] == "user" else "assistant", text))
+        require(turns and not waiting, "no contents, or no response to a function call")
+        require(not unsigned, "a function call of the present turn is missing its thought signature")
         return "".join(part["text"] for part in body.get("systemInstruction", {}).get("parts", ())), turns
 
     def reply(self, model, say):
         candidate = {"finishReason": {"stop": "STOP", "length": "MAX_TOKENS", "refused": "SAFETY"}[say.finish]}
-        if say.text is not None:
-            candidate["content"] = {"role": "model", "parts": [{"text": say.text}]}
+        calls = [{"functionCall": {"name": name, "args": arguments}} for name, arguments in say.calls]
+        for call in calls[:1]:
+            call["thoughtSignature"] = signature(model, *say.calls[0])
+        if parts := [{"text": say.text}] * (say.text is not None) + calls:
+            candidate["content"] = {"role": "model", "parts": parts}
         usage = {"promptTokenCount": say.tokens[0], "candidatesTokenCount": say.tokens[1]}
         return {"candidates": [candidate], "usageMetadata": say.usage or usage, "modelVersion": model}
 

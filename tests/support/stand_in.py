@@ -33,6 +33,12 @@ class Seen:
     def prompt(self):
         return self.turns[-1][1]
 
+    @property
+    def results(self):
+        """Of the tools that were called since the user last spoke."""
+        last = max(place for place, (role, _) in enumerate(self.turns) if role == "user")
+        return [text for role, text in self.turns[last:] if role == "tool"]
+
 
 @dataclass
 class Say:
@@ -44,6 +50,9 @@ class Say:
     usage: dict | None = None
     """The provider's own usage object, in place of one made from `tokens`."""
     headers: dict = field(default_factory=dict)
+    calls: list = field(default_factory=list)
+    """Pairs of a tool's name and its arguments."""
+    thinking: str | None = None
 
 
 @dataclass
@@ -61,6 +70,10 @@ class HangUp:
 
 class EndlessHeader:
     """Drip a header for ever."""
+
+
+def calling(*calls, **fields):
+    return Say(None, calls=list(calls), **fields)
 
 
 def echo(seen):
@@ -102,11 +115,12 @@ class StandIn:
             dialects.require(headers.get("content-type") == "application/json", "the content type is not JSON")
             body = json.loads(payload.decode())
             json.dumps(body, ensure_ascii=False).encode()
-            system, turns = dialect.read(body, headers)
+            model = gemini[1] if gemini else body["model"]
+            system, turns = dialect.read(body, headers, model)
         except (Refusal, ValueError, LookupError, TypeError) as error:
             self.malformed.append(f"{provider}: {error!r}")
             return Raw(400, dialect.error(400, str(error)))
-        seen = Seen(provider, gemini[1] if gemini else body["model"], system, turns, body, headers, path)
+        seen = Seen(provider, model, system, turns, body, headers, path)
         self.seen.append(seen)
         answer = self.respond(seen)
         if isinstance(answer, Say):

@@ -13,7 +13,7 @@ def prices(fresh, output):
 
 
 def model(name="small", price=1, **fields):
-    usual = {"provider": "openai", "upstream": f"{name}-1", "capabilities": frozenset({"json", "vision"})}
+    usual = {"provider": "openai", "upstream": f"{name}-1", "capabilities": frozenset({"json", "vision", "tools"})}
     return Model(name=name, prices=prices(price, 2 * price), **usual | fields)
 
 
@@ -33,3 +33,13 @@ def with_image(text="What is this?", url=PIXEL):
             "content": [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}],
         }
     ]
+
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "Today's weather.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    },
+}

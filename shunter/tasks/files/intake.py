@@ -20,6 +20,7 @@ from shunter.tasks.files.source import FileOrRows, open_source, origin_of
 from shunter.tasks.job import Job
 from shunter.tasks.limits import TOO_LONG
 from shunter.tasks.model import Model
+from shunter.tasks.offer import NOTHING, Offer
 from shunter.tasks.text import Json, counted, digest
 
 _PROBLEMS_SHOWN = 10
@@ -50,6 +51,8 @@ class CheckedFile:
     """Equal for two files that are the same kind of work."""
     routed: bool
     """Whether the router has a choice for some row."""
+    open_ended: bool
+    """Whether some row may take many calls, in a tool loop or through children."""
     total: int
     skipped: int
     layout: Layout
@@ -65,8 +68,10 @@ class CheckedFile:
 
 
 @contextlib.contextmanager
-def check_file(file: FileOrRows, models: Mapping[str, Model], options: BatchOptions) -> Iterator[CheckedFile]:
-    job = make_job(models, options)
+def check_file(
+    file: FileOrRows, models: Mapping[str, Model], options: BatchOptions, offer: Offer = NOTHING
+) -> Iterator[CheckedFile]:
+    job = make_job(models, options, offer)
     encoding, skip_invalid = options.get("encoding"), options.get("skip_invalid")
     # An empty name gives a database on disk that the system removes even after a crash.
     with contextlib.closing(sqlite3.connect("")) as scratch:
@@ -108,6 +113,7 @@ def check_file(file: FileOrRows, models: Mapping[str, Model], options: BatchOpti
             fingerprint=intake.fingerprint.hexdigest()[:32],
             kind=_kind(job, options.get("template"), origin, intake.least_key),
             routed=intake.routed,
+            open_ended=intake.open_ended,
             total=intake.total,
             skipped=bad,
             layout=layout,
@@ -121,7 +127,7 @@ class _Intake:
     def __init__(self, scratch: sqlite3.Connection, job: Job, origin: str, options: BatchOptions) -> None:
         self._scratch, self._job, self._origin, self._scope = scratch, job, origin, options.get("scope")
         self._keep_duplicates = options.get("keep_duplicates")
-        self.routed = False
+        self.routed = self.open_ended = False
         self.total = 0
         self.least_key = "~"
         self.fingerprint = hashlib.sha256()
@@ -149,6 +155,7 @@ class _Intake:
         reachable = {route} if route in models else {m.name for m in models.values() if not route or route in m.groups}
         self.models |= reachable - set(row.request.constraints.exclude_models)
         self.routed = self.routed or len(reachable) > 1
+        self.open_ended |= bool(row.request.granted or row.request.strategy)
 
     def _key(self, row: Row, request: Json) -> tuple[str, bool]:
         """A row's key comes from its request and not from its place, so rows may move or be renamed.
@@ -162,9 +169,12 @@ class _Intake:
         if row.request.conversation:
             # "Go on" in another file is a new turn, not a repeat.
             chain, key = digest(row.request.conversation), digest(key, self._origin)
+        elif row.request.granted:
+            # What tools do and find is not the same another time.
+            chain = key = digest(key, self._origin)
         if before := self._scratch.execute("SELECT key FROM chains WHERE name = ?", (chain,)).fetchone():
             sampled = row.request.sampling.get("temperature", 0) > 0 and "seed" not in row.request.sampling
-            if not (row.request.conversation or sampled or self._keep_duplicates):
+            if not (row.request.conversation or row.request.granted or sampled or self._keep_duplicates):
                 return key, True
             key = digest(key, before[0])
         self._scratch.execute("REPLACE INTO chains VALUES (?, ?)", (chain, key))

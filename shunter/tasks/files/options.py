@@ -14,11 +14,13 @@ from shunter.tasks.job import Job
 from shunter.tasks.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nesting
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import AUTO, Model, find_route
+from shunter.tasks.offer import NOTHING, Offer
 from shunter.tasks.orders import OrderOptions
 from shunter.tasks.request import JsonFormat, Request
 from shunter.tasks.text import Json, as_text, fold
 
 _CHECKS = ("schema", "labels", "regex", "check")
+_WORK = ("tools", "max_steps", "strategy", "workspace")
 _ORDERS = ("priority", "deadline", "idempotency_key")
 _ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
 
@@ -36,6 +38,10 @@ class BatchOptions(OrderOptions, total=False):
     check: str | None
     examples: File | None
     max_tokens: int | None
+    tools: str | Sequence[Json] | None
+    max_steps: int | None
+    strategy: str | None
+    workspace: File | None
     keep_duplicates: bool
     skip_invalid: bool
     encoding: str | None
@@ -43,7 +49,7 @@ class BatchOptions(OrderOptions, total=False):
     idempotency_key: str | None
 
 
-def make_job(models: Mapping[str, Model], options: BatchOptions) -> Job:
+def make_job(models: Mapping[str, Model], options: BatchOptions, offer: Offer = NOTHING) -> Job:
     refuse_unknown(options, BatchOptions.__annotations__)
     model, schema, labels = options.get("model"), options.get("schema"), options.get("labels")
     examples, max_tokens = options.get("examples"), options.get("max_tokens")
@@ -55,7 +61,14 @@ def make_job(models: Mapping[str, Model], options: BatchOptions) -> Job:
         re.compile(options.get("regex") or "")
     except (re.error, RecursionError, OverflowError) as error:
         raise InputError(f"The regular expression is invalid: {error}.") from None
-    return Job(
+    work = {
+        name: parameters.read(name, value) for name, value in options.items() if name in _WORK and value is not None
+    }
+    template = options.get("template")
+    job = Job(
+        offer=offer,
+        work=work,
+        commands=template is None or template.lstrip().startswith("/"),
         regex=options.get("regex"),
         check=options.get("check"),
         models=models,
@@ -66,13 +79,19 @@ def make_job(models: Mapping[str, Model], options: BatchOptions) -> Job:
         examples=() if examples is None else _examples(examples, options.get("template"), models),
         max_tokens=parameters.read_optional("max_tokens", max_tokens),
     )
+    if work:
+        job.request({"prompt": "?"})  # A wrong option is reported once, and not for each row.
+    return job
 
 
-def single_task(models: Mapping[str, Model], prompt: str | None, fields: Mapping[str, Json]) -> tuple[Request, Json]:
+def single_task(
+    models: Mapping[str, Model], prompt: str | None, fields: Mapping[str, Json], offer: Offer = NOTHING
+) -> tuple[Request, Json]:
     """The request of a task outside any batch, and its expected answer."""
     refuse_unknown(fields, ("messages", "expected", *_CHECKS, *_ORDERS, *parameters.REQUEST))
     own = {name: value for name, value in fields.items() if name not in _ORDERS} | {"prompt": prompt}
-    job = make_job(models, cast("BatchOptions", {name: own.pop(name, None) for name in _CHECKS}))
+    job = make_job(models, cast("BatchOptions", {name: own.pop(name, None) for name in _CHECKS}), offer)
+    own |= {"workspace": parameters.read_optional("workspace", own.get("workspace"))}
     check_nesting(own)
     if len(json_line(own)) > MAX_ROW_CHARS:
         raise InputError(TOO_LONG)
@@ -127,7 +146,7 @@ def _examples(file: File, template: str | None, models: Mapping[str, Model]) -> 
                 raise unfit from None
         for record in rows.records():
             try:
-                turns = rows.read(record, Job(models, model=AUTO)).request.messages
+                turns = rows.read(record, Job(models, model=AUTO, commands=False)).request.messages
                 used = rows.template.used if rows.template else ()
                 fields = {name: value for name, value in folded(record.fields).items() if name not in used}
                 answer = next((fields[name] for name in _ANSWER_COLUMNS if not is_empty(fields.get(name))), None)

@@ -29,8 +29,8 @@ def result_line(row: RowResult) -> bytes:
     }
     if own := {name: value for name, value in row.fields.items() if fold(name) not in (*IDS, *PROMPTS)}:
         extra["input"] = own
-    if failure and result.reply and result.reply.text:
-        extra["rejected_reply"] = result.reply.text
+    if failure and result.reply and result.reply.said:
+        extra["rejected_reply"] = result.reply.said
     line = {
         "id": f"batch_req_{result.task}",
         "custom_id": row.id,
@@ -44,9 +44,10 @@ def result_line(row: RowResult) -> bytes:
 
 def _response(result: Result, reply: Reply) -> Json:
     usage = reply.usage
+    calls = {"tool_calls": [call.to_json() for call in reply.tool_calls]} if reply.tool_calls else {}
     choice = {
         "index": 0,
-        "message": {"role": "assistant", "content": reply.text, "refusal": None},
+        "message": {"role": "assistant", "content": reply.text, "refusal": None} | calls,
         "logprobs": reply.logprobs,
         "finish_reason": reply.finish,
     }

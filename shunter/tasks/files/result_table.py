@@ -40,7 +40,7 @@ def cells(layout: Layout, row: RowResult) -> list[Json]:
     reply_fields = parsed if isinstance(parsed, dict) else {}
     return [
         *(row.fields.get(name) for name in layout.inputs),
-        result.reply and result.reply.text,
+        result.reply and result.reply.said,
         result.model,
         result.cost_usd,
         error,

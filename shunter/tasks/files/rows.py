@@ -29,7 +29,7 @@ _EVERYDAY_WORDS = {
     "verbosity",
 }
 _RISKY_TO_MISSPELL = (*parameters.CONSTRAINTS, "max_tokens", "temperature", "response_format")
-_UNSUPPORTED = ("tools", "tool_choice", "functions", "function_call", "audio")
+_UNSUPPORTED = ("functions", "function_call", "audio")
 _IN_A_BODY = ("messages", *parameters.REQUEST, *parameters.BOOKKEEPING)
 _HARMLESS = (("n", 1), ("stream", False), ("service_tier", "auto"), ("service_tier", "default"))
 
@@ -103,13 +103,12 @@ class Rows:
         own: set[str] = set()
         if self.template:
             own = set(self.template.used) | (set() if self.source.kind == "json" else _EVERYDAY_WORDS)
+            own |= {"tools", "strategy", "workspace", "documents"}  # A template's job gets these from its options.
             request: dict[str, Json] = {"prompt": self.template.fill(fields)}
         elif fields.keys().isdisjoint(PROMPTS):
             raise InputError(f"it has no 'prompt' or 'messages', only {quoted(list(fields))} (see --template)")
         else:
             request = {name: fields[name] for name in PROMPTS if not is_empty(fields.get(name))}
-            if isinstance(fields.get("tools"), list) and any(isinstance(t, dict) for t in fields["tools"]):
-                raise InputError("'tools' is not supported")
         for key, value in fields.items():
             name = _joined(key)
             if name in parameters.REQUEST and key not in own and not is_empty(value):

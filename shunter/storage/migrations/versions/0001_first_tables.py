@@ -121,6 +121,14 @@ def upgrade() -> None:
         sa.Column("batch_id", ID),
         sa.Column("rank", sa.Integer(), nullable=False),
         sa.Column("conversation", sa.Text()),
+        sa.Column("parent_id", ID),
+        sa.Column("root_id", ID),
+        sa.Column("errand", sa.Text()),
+        sa.Column("round", sa.Integer()),
+        sa.Column("approach", sa.Text()),
+        sa.Column("explored", sa.Boolean()),
+        sa.Column("material", sa.BigInteger()),
+        sa.Column("steps", sa.Integer(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("epoch", sa.Integer(), nullable=False),
         sa.Column("queue", sa.Text(), nullable=False),
@@ -166,10 +174,14 @@ def upgrade() -> None:
             name="tasks_known_state",
         ),
         sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="tasks_batch_id_fk"),
+        sa.ForeignKeyConstraint(["parent_id"], ["tasks.id"], name="tasks_parent_id_fk"),
+        sa.ForeignKeyConstraint(["root_id"], ["tasks.id"], name="tasks_root_id_fk"),
         sa.PrimaryKeyConstraint("id", name="tasks_pk"),
         sqlite_autoincrement=True,
     )
     op.create_index("tasks_by_key", "tasks", ["key"])
+    op.create_index("tasks_by_parent", "tasks", ["parent_id"], **_where("parent_id IS NOT NULL"))
+    op.create_index("tasks_by_root", "tasks", ["root_id"], **_where("root_id IS NOT NULL"))
     op.create_index(
         "tasks_ending",
         "tasks",
@@ -177,6 +189,7 @@ def upgrade() -> None:
         **_where("state IN ('pending', 'queued', 'running', 'scheduled') AND ends_at IS NOT NULL"),
     )
     op.create_index("tasks_finished", "tasks", ["batch_id", "finished_at"], **_where("finished_at IS NOT NULL"))
+    op.create_index("tasks_judged_choices", "tasks", ["id"], **_where("explored IS NOT NULL AND score IS NOT NULL"))
     op.create_index("tasks_live", "tasks", ["due_at"], **_where("state IN ('queued', 'running', 'scheduled')"))
     op.create_index(
         "tasks_one_live_turn",
@@ -211,6 +224,7 @@ def upgrade() -> None:
         "calls",
         sa.Column("id", ID, nullable=False),
         sa.Column("task_id", ID, nullable=False),
+        sa.Column("child_id", sa.BigInteger()),
         sa.Column("model", sa.Text(), nullable=False),
         sa.Column("upstream", sa.Text(), nullable=False),
         sa.Column("purpose", sa.Text(), nullable=False),
@@ -246,11 +260,23 @@ def upgrade() -> None:
         sa.Column("conversation", sa.Text(), nullable=False),
         sa.Column("task_id", ID, nullable=False),
         sa.Column("message", sa.Text(), nullable=False),
+        sa.Column("from_user", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="messages_task_id_fk"),
         sa.PrimaryKeyConstraint("id", name="messages_pk"),
     )
     op.create_index("messages_by_conversation", "messages", ["conversation", "id"])
     op.create_index("messages_by_task", "messages", ["task_id"])
+    op.create_table(
+        "origins",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("task_id", ID, nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("origin", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="origins_task_id_fk"),
+        sa.PrimaryKeyConstraint("id", name="origins_pk"),
+    )
+    op.create_index("origins_by_key", "origins", ["key"])
+    op.create_index("origins_by_task", "origins", ["task_id"])
     op.create_table(
         "outcomes",
         sa.Column("id", ID, nullable=False),
@@ -274,6 +300,16 @@ def upgrade() -> None:
         sa.Column("subject", sa.Text()),
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="requests_task_id_fk"),
         sa.PrimaryKeyConstraint("task_id", name="requests_pk"),
+    )
+    op.create_table(
+        "steps",
+        sa.Column("task_id", ID, nullable=False),
+        sa.Column("step", sa.Integer(), nullable=False),
+        sa.Column("place", sa.Integer(), nullable=False),
+        sa.Column("message", sa.Text(), nullable=False),
+        sa.Column("seconds", sa.Double()),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="steps_task_id_fk"),
+        sa.PrimaryKeyConstraint("task_id", "step", "place", name="steps_pk"),
     )
     op.create_table(
         "tallies",

@@ -1,0 +1,256 @@
+"""A conversation in the terminal."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import secrets
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shunter.cli import wording
+from shunter.cli.batches import work_options
+from shunter.cli.terminal import OK, SOME_FAILED, deployment, json_option, show, show_json, tell
+from shunter.tasks.errors import InputError, ShunterError, suggestion
+from shunter.tasks.model import AUTO, find_route
+from shunter.tasks.money import format_usd
+from shunter.tasks.result import Result
+from shunter.tasks.text import counted, fold, printable
+
+if TYPE_CHECKING:
+    from shunter.deployment import Deployment
+
+_HELP = """\
+/model [NAME]       Use this model or group from now on; auto, or nothing, lets the router choose
+/new [NAME]         Start another conversation, or go on with a named one
+/history            Show this conversation
+/explain            Tell the story of the last turn
+/good, /bad         Say how the last answer was; the router learns from it
+/rlm TEXT           Explore first; /orchestrate and /hybrid force those strategies
+/quit               Leave, as Ctrl-D does
+A line that ends in \\ goes on in the next, and so do all between two lines of \"\"\". Ctrl-C cancels a turn."""
+_STRATEGIES = ("/rlm", "/orchestrate", "/hybrid")
+_RECALLED = 4
+
+
+@click.command()
+@click.option("--conversation", metavar="NAME", help="Go on with this conversation, or start it.")
+@click.option("--model", metavar="NAME", help="Send every turn to this model or group.")
+@click.option("--system", metavar="TEXT", help="A system prompt for every turn.")
+@click.option("--max-tokens", type=int, metavar="N", help="The longest reply.")
+@click.option("--max-cost-usd", type=float, metavar="USD", help="The most that one turn may cost.")
+@work_options
+@json_option
+def chat(as_json: bool, **fields: Any) -> int:
+    """Talk to the models, and see each turn's model and cost.
+
+    It starts workers if none are running. Each line of stdin is a turn; /help lists the commands.
+    """
+    here = deployment()
+    here.route("?", fields, None)  # A wrong option is reported before anything is typed.
+    session = _Session(here, fields, as_json)
+    others_serve = here.settings.broker_url and here.has_workers()
+    with contextlib.nullcontext() if others_serve else here.workers():
+        session.open(fields["conversation"])
+        for line in _turns(session.interactive):
+            if fold(line) in ("/quit", "/exit"):
+                break
+            session.take(line)
+        session.close()
+    return SOME_FAILED if session.failures and not session.interactive else OK
+
+
+class _Session:
+    def __init__(self, here: "Deployment", fields: dict[str, Any], as_json: bool) -> None:
+        self._here, self._fields, self._as_json = here, fields, as_json
+        self.interactive = sys.stdin.isatty() and sys.stderr.isatty()
+        self.failures = self._turns = 0
+        self._cost_usd = 0.0
+        self._last: str | None = None
+        self._commands: dict[str, Callable[[str], None]] = {
+            "/help": lambda _: tell(_HELP),
+            "/model": self._switch,
+            "/new": self.open,
+            "/history": lambda _: self._recall(None),
+            "/explain": lambda _: tell(wording.story(here.story(self._last_task()))),
+            "/good": lambda _: self._judge("success"),
+            "/bad": lambda _: self._judge("failed"),
+        }
+
+    def open(self, name: str | None) -> None:
+        name = name or f"chat-{secrets.token_hex(4)}"
+        known = len(self._here.history(name))
+        self._fields["conversation"], self._last = name, None
+        so_far = f", with {counted(known, 'message')}" if known else ""
+        self._note(f"Conversation {name}{so_far}. /help lists the commands.")
+        if self.interactive:
+            self._recall(_RECALLED)
+
+    def close(self) -> None:
+        again = f" To go on: shunter chat --conversation {shlex.quote(self._fields['conversation'])}" * bool(
+            self._turns
+        )
+        self._note(f"{counted(self._turns, 'turn')}, {format_usd(self._cost_usd)}.{again}")
+
+    def take(self, line: str) -> None:
+        word, rest = [*line.split(None, 1), ""][:2]
+        try:
+            if command := self._commands.get(word.lower()):
+                command(rest.strip())
+            elif word[0] == "/" and word[1:].isalpha() and word.lower() not in _STRATEGIES and not rest:
+                raise InputError(f"There is no command {word} {suggestion(word, [*self._commands, '/quit'])}.")
+            else:
+                self._ask(line)
+        except ShunterError as error:
+            self.failures += 1
+            tell(f"Error: {error}")
+
+    def _ask(self, prompt: str) -> None:
+        started = time.monotonic()
+        self._last = task = self._here.submit(prompt, self._fields)
+        try:
+            with _ctrl_c_raises(self.interactive):
+                result = self._wait(task, started)
+        except KeyboardInterrupt as interruption:
+            self._here.cancel(task)
+            if not isinstance(interruption, _CtrlC):
+                raise
+            self._note(f"Cancelled {task}. If a call is in flight, its reply still joins the conversation.")
+            return
+        self._turns, self._cost_usd = self._turns + 1, self._cost_usd + result.cost_usd
+        self.failures += result.text is None
+        if self._as_json:
+            error = result.error and dataclasses.asdict(result.error)
+            show_json(
+                {name: getattr(result, name) for name in ("task", "state", "text", "model", "cost_usd", "reason")}
+                | {"error": error}
+            )
+        elif result.error:
+            tell(f"Error ({result.error.code}): {result.error.message}")
+        else:
+            show(result.text or "")
+        sys.stdout.flush()
+        self._note(f"[{', '.join(self._facts(result, time.monotonic() - started))}]" + "\n" * self.interactive)
+
+    def _wait(self, task: str, started: float) -> Result:
+        told = ""
+        try:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    return self._here.result(task, wait=True, timeout=1)
+                if (why := " ".join(each.message for each in self._here.hindrances())) not in ("", told):
+                    self._status("")
+                    self._note(told := why)
+                tree = self._here.story(task).tree if self.interactive else None
+                team = (
+                    f", {counted(len(tree.root.children), 'child task')}, {format_usd(tree.root.cost_usd)}"
+                    if tree
+                    else ""
+                )
+                self._status(f"{time.monotonic() - started:.0f} s{team}")
+        finally:
+            self._status("")
+
+    def _facts(self, result: Result, seconds: float) -> Iterator[str]:
+        story = self._here.story(result.task)
+        yield result.model or "no model"
+        if story.tree:
+            yield f"{story.tree.root.role} with {counted(len(story.tree.root.children), 'child task')}"
+        if story.tools:
+            yield counted(len(story.tools), "tool call")
+        if result.reply and result.reply.finish == "length":
+            yield "cut off"
+        yield from (
+            format_usd(result.cost_usd),
+            f"{seconds:.1f} s",
+            f"{format_usd(self._cost_usd)} in all",
+            result.task,
+        )
+
+    def _switch(self, name: str) -> None:
+        self._fields["model"] = None if fold(name or AUTO) == AUTO else find_route(self._here.config.models, name)
+        self._note(f"Turns now go to {self._fields['model'] or 'the model that the router picks'}.")
+
+    def _judge(self, outcome: str) -> None:
+        self._here.feedback(self._last_task(), outcome, None)
+        self._note("Noted.")
+
+    def _recall(self, count: int | None) -> None:
+        said = [m for m in self._here.history(self._fields["conversation"]) if m.role != "tool" and m.text.strip()]
+        for message in said[-(count or 0) :]:
+            text = wording.brief(message.text, 200) if count else message.text
+            self._note(f"> {text}" if message.role == "user" else text)
+
+    def _last_task(self) -> str:
+        if self._last is None:
+            raise InputError("There has been no turn yet.")
+        return self._last
+
+    def _note(self, text: str) -> None:
+        plain = not self.interactive or os.environ.get("NO_COLOR")
+        with contextlib.suppress(OSError):
+            click.secho(printable(text), dim=True, err=True, color=not plain)
+
+    def _status(self, text: str) -> None:
+        if self.interactive:
+            with contextlib.suppress(OSError):
+                print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+class _CtrlC(KeyboardInterrupt):
+    """It ends a turn or a line, where any other signal ends the command."""
+
+
+@contextlib.contextmanager
+def _ctrl_c_raises(interactive: bool) -> Iterator[None]:
+    def interrupt(_number: int, _frame: object) -> None:
+        raise _CtrlC
+
+    before = signal.signal(signal.SIGINT, interrupt if interactive else signal.getsignal(signal.SIGINT))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _turns(interactive: bool) -> Iterator[str]:
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - It gives `input` its line editing.
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    lines, quoting = list[str](), False
+    while True:
+        try:
+            with _ctrl_c_raises(interactive):
+                line = (
+                    input(("… " if lines or quoting else "> ") * interactive).removeprefix("\ufeff").removesuffix("\r")
+                )
+        except _CtrlC:
+            tell("\n(/quit or Ctrl-D leaves.)")
+            lines, quoting = [], False
+            continue
+        except EOFError:
+            break
+        goes_on = line.endswith("\\") and not quoting
+        if line.strip() == '"""':
+            quoting = not quoting
+        else:
+            lines.append(line[:-1] if goes_on else line)
+        if not quoting and not goes_on:
+            if (turn := "\n".join(lines)).strip():
+                yield turn
+            lines = []
+    if interactive:
+        tell("")
+    elif (turn := "\n".join(lines)).strip():
+        yield turn
+
+
+COMMANDS = (chat,)

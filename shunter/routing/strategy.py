@@ -1,0 +1,147 @@
+"""Choosing how to work on a task: directly, through a team of children, or by exploring first."""
+
+import re
+from typing import NamedTuple, cast
+
+from shunter.routing import work_words as words
+from shunter.routing.features import routing_text
+from shunter.tasks.approach import Approach, Complexity, Scope, Strategy, WorkType
+from shunter.tasks.messages import Message
+from shunter.tasks.request import Request
+
+_BUILDING = ("implement", "fix", "refactor")
+_LOOKING = ("review", "audit", "research")
+_FENCED = re.compile(r"```.*?(?:```|$)", re.DOTALL)
+_MOST_FOCUSED, _MOST_MODERATE = 3, 15
+_LONG_BRIEF_WORDS = 120
+_FEEDBACK_WEIGHT, _FEEDBACK_PRIOR = 0.4, 5
+
+
+class Reading(NamedTuple):
+    complexity: Complexity
+    type: WorkType
+    scope: Scope
+
+
+class Record(NamedTuple):
+    """Of the latest tasks with feedback: how many there were, and the sum of their scores."""
+
+    tasks: int = 0
+    score: float = 0
+
+    @property
+    def disappointment(self) -> float:
+        return (self.tasks - self.score) / (self.tasks + _FEEDBACK_PRIOR)
+
+
+def lean(explored: Record, others: Record) -> float:
+    """What feedback adds to the sensitivity: bad answers without exploring raise it, and bad ones with it lower it."""
+    return _FEEDBACK_WEIGHT * (others.disappointment - explored.disappointment)
+
+
+def choose(request: Request, history: tuple[Message, ...], sensitivity: float, *, fits: bool) -> Approach:
+    """`fits` says whether some model's window holds the prompt and its documents."""
+    raw = routing_text(request, history)
+    text = " ".join(_FENCED.sub(" this code ", raw).lower().replace("’", "'").split())
+    read = _read(text, has_material=bool(request.workspace or request.documents), has_workspace=bool(request.workspace))
+    need, grounds = _need_to_explore(read)
+    building = read.type in _BUILDING
+    if forced := request.strategy != "auto":
+        strategy, why = cast(Strategy, request.strategy), "the task asked for it"
+    elif not fits:
+        strategy, why = "hybrid" if building and read.scope != "broad" else "rlm", "its material fits no model's window"
+    elif need > 1 - sensitivity:
+        strategy, why = (
+            "hybrid" if building and read.complexity != "massive" and read.scope != "broad" else "rlm",
+            grounds,
+        )
+    elif building and read.complexity != "simple":
+        strategy, why = "orchestrate", f"it is {read.complexity} work that changes something"
+    else:
+        strategy, why = "direct", "one model can do it alone"
+    high, draft = words.HIGH_QUALITY.search(text), words.DRAFT_QUALITY.search(text)
+    demanding = high or (request.constraints.min_quality or 0) >= 0.9
+    return Approach(
+        strategy=strategy,
+        complexity=read.complexity,
+        type=read.type,
+        quality="high" if demanding else "draft" if draft else "normal",
+        scope=read.scope,
+        why=why,
+        chosen=fits and not forced,
+    )
+
+
+def _need_to_explore(read: Reading) -> tuple[float, str]:
+    """From 0 to 1. The default threshold is one half."""
+    if read.scope == "broad" and read.type in _LOOKING:
+        return 0.9, f"it is {read.type} over a broad scope"
+    if read.complexity == "massive":
+        return 0.85, "its complexity is massive"
+    if read.scope == "broad" and read.complexity != "simple":
+        return 0.8, f"it is {read.complexity} work over a broad scope"
+    if read.scope == "unknown":
+        return 0.7 if read.type == "research" else 0.6, "its scope is unknown until it has been explored"
+    hints = (
+        read.scope == "broad",
+        read.scope != "focused",
+        read.complexity == "complex",
+        read.type in ("plan", *_LOOKING),
+    )
+    return 0.05 + 0.13 * min(3, sum(hints)) * (read.type != "other"), "the sensitivity is high enough for it"
+
+
+def _read(text: str, *, has_material: bool, has_workspace: bool) -> Reading:
+    software = has_workspace or bool(words.SOFTWARE.search(text) or words.FILE_NAME.search(text))
+    first, kind = _types(text)
+    prose = words.PROSE.search(text) or (text.startswith("write") and not software)
+    if kind in _BUILDING and prose and not has_workspace:
+        return Reading("simple", "other", "focused")
+    scope = _scope(text, first, kind, has_workspace=has_workspace) if software or has_material else "moderate"
+    if scope == "unknown" and not (software and (has_workspace or not has_material)):
+        scope = "focused"  # The documents are all that there is, and they fit.
+    return Reading(_complexity(text, kind, scope), kind, scope)
+
+
+def _types(text: str) -> tuple[WorkType, WorkType]:
+    """The first thing that is asked for, and the aim: in "find out why, and fix it", that is the fix."""
+    found = [(match.start(), kind) for kind, phrases in words.TYPES.items() if (match := phrases.search(text))]
+    first: WorkType = min(found, key=lambda pair: pair[0])[1] if found else "other"
+    if first in _LOOKING:
+        for clause in words.THEN.split(text)[1:]:
+            # "How we create and update sessions" asks for no update, so the verb must point back.
+            points_back = re.search(r"\b(?:it|them|that|those|each|any)\b", clause)
+            for kind in cast("tuple[WorkType, ...]", _BUILDING):
+                if words.TYPES[kind].match(clause) and (points_back or kind == "fix"):
+                    return first, kind
+    return first, first
+
+
+def _scope(text: str, first: WorkType, kind: WorkType, *, has_workspace: bool) -> Scope:
+    files = max([len(set(words.FILE_NAME.findall(text))), *map(int, words.FILE_COUNT.findall(text))])
+    if files > _MOST_MODERATE:
+        return "broad"
+    narrow, broad = bool(files or words.FOCUSED.search(text)), words.BROAD.search(text)
+    if broad and (not narrow or re.search(r"entire|whole|across|throughout|everywhere", broad[0])):
+        return "broad"
+    if narrow:
+        return "focused" if files <= _MOST_FOCUSED else "moderate"
+    whole = kind in ("audit", "review", "refactor") and words.THE_WHOLE.search(text)
+    # "Review the repo", but not "rename the flag in the repo".
+    if whole and (kind != "refactor" or not text[: whole.start()].endswith((" in ", " of ", " to ", " from "))):
+        return "broad"
+    if first == "research" or words.UNKNOWN.search(text) or (kind == "audit" and has_workspace):
+        return "unknown"
+    return "moderate"
+
+
+def _complexity(text: str, kind: WorkType, scope: Scope) -> Complexity:
+    designs = kind == "plan" and words.LARGE_SYSTEM.search(text)
+    founds = kind in _BUILDING and words.FOUNDING.search(text)
+    if scope != "focused" and (designs or founds):
+        return "massive"
+    if words.SIMPLE.search(text) and (scope != "broad" or kind != "implement"):
+        return "simple"
+    if words.COMPLEX.search(text) or text.count(" ") > _LONG_BRIEF_WORDS:
+        return "complex"
+    return "simple" if kind in ("other", "research") and scope not in ("broad", "unknown") else "moderate"

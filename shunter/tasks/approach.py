@@ -1,0 +1,69 @@
+"""How a task is worked on: in one go, or through child tasks."""
+
+from dataclasses import asdict, dataclass
+from typing import Literal, TypeAlias
+
+from shunter.tasks.outcome import Failure
+from shunter.tasks.text import Json
+
+Strategy: TypeAlias = Literal["direct", "orchestrate", "rlm", "hybrid"]
+Complexity: TypeAlias = Literal["simple", "moderate", "complex", "massive"]
+WorkType: TypeAlias = Literal["implement", "fix", "refactor", "review", "audit", "research", "plan", "other"]
+Scope: TypeAlias = Literal["focused", "moderate", "broad", "unknown"]
+
+STRATEGIES = ("auto", "direct", "orchestrate", "rlm", "hybrid")
+
+
+@dataclass(frozen=True, slots=True)
+class Approach:
+    strategy: Strategy
+    complexity: Complexity
+    type: WorkType
+    quality: Literal["draft", "normal", "high"]
+    scope: Scope
+    why: str
+    chosen: bool
+    """Whether the router had the choice, so that feedback says something about it."""
+    route: str | None = None
+    """The model or group that the task is held to, and its children with it."""
+
+    @property
+    def fans_out(self) -> bool:
+        return self.strategy != "direct"
+
+    @property
+    def explores(self) -> bool:
+        return self.strategy in ("rlm", "hybrid")
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+
+@dataclass(frozen=True, slots=True)
+class Errand:
+    """What a child task is to its parent."""
+
+    role: str
+    round: int
+    hard: bool
+    covers: tuple[tuple[str, int], ...] = ()
+    """The passages that it was given, each as a file and a place in it."""
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Errand":
+        return cls(**data | {"covers": tuple(map(tuple, data["covers"]))})
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    """One that has ended."""
+
+    task: str
+    errand: Errand
+    text: str
+    """Empty unless it succeeded."""
+    failure: Failure | None
+    cut_off: bool = False

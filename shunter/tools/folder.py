@@ -1,0 +1,128 @@
+"""A workspace's text files. Nothing outside it or ignored can be named, by any path or link."""
+
+import codecs
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from shunter.tasks.errors import quoted
+from shunter.tools.functions import RefusalError
+
+LARGEST_FILE = 8_000_000
+
+_ALWAYS_IGNORED = GitIgnoreSpec.from_lines(
+    [
+        *(".git", ".hg", ".svn", ".shunter", "node_modules", "__pycache__", ".venv"),
+        *(".env", ".env.*", ".netrc", ".ssh", ".aws", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519"),
+    ]
+)
+
+
+class TooLargeError(RefusalError):
+    pass
+
+
+class Folder:
+    def __init__(self, allowed: Path, inner: str = "") -> None:
+        """`allowed` is the operator's folder, and `inner` the part of it that the task named."""
+        self._allowed = Path(os.path.realpath(allowed))
+        self._root = Path(os.path.realpath(self._allowed / inner))
+        self._rules: dict[Path, list[tuple[Path, GitIgnoreSpec]]] = {}
+        if not self._root.is_dir() or not self._root.is_relative_to(self._allowed) or self._hidden(self._root):
+            raise RefusalError("The workspace is missing on this machine, is ignored, or leaves its allowed folder.")
+
+    def paths(self) -> Iterator[str]:
+        """Links are not listed: what they point to is listed itself, or is out of bounds."""
+        for folder, folders, files in os.walk(self._root):
+            here = Path(folder)
+            folders[:] = sorted(name for name in folders if not self._ignored(here / name, is_folder=True))
+            for path in (here / name for name in sorted(files)):
+                if not self._ignored(path, is_folder=False) and path.is_file() and not path.is_symlink():
+                    yield path.relative_to(self._root).as_posix()
+
+    def text(self, name: str) -> str:
+        missing = RefusalError(f"The workspace has no file {quoted(name, 200)}.")
+        try:
+            named = Path(os.path.normpath(self._root / name))
+            path = Path(os.path.realpath(named))
+            if not all(each.is_relative_to(self._root) and not self._hidden(each) for each in (named, path)):
+                raise missing
+            data = _read(path)
+        except (OSError, ValueError):
+            raise missing from None
+        if len(data) > LARGEST_FILE:
+            raise TooLargeError(f"{quoted(name, 200)} is larger than the limit of {LARGEST_FILE:,} bytes.")
+        if (text := _decoded(data)) is None:
+            raise RefusalError(f"{quoted(name, 200)} is not text.")
+        return text
+
+    def _hidden(self, path: Path) -> bool:
+        below = [each for each in (path, *path.parents) if each.is_relative_to(self._allowed) and each != self._allowed]
+        return any(self._ignored(each, is_folder=each.is_dir()) for each in reversed(below))
+
+    def _ignored(self, path: Path, *, is_folder: bool) -> bool:
+        if _ALWAYS_IGNORED.match_file(path.name.lower()):
+            return True
+        for base, rules in self._rules_in(path.parent):
+            verdict = rules.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+            if verdict is not None:
+                return bool(verdict)
+        return False
+
+    def _rules_in(self, folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:
+        """Nearest first, up to the top of the repository. One that hides the allowed folder itself does not count."""
+        if folder not in self._rules:
+            own = [(folder, r) for name in (".gitignore", ".git/info/exclude") if (r := _rules_at(folder / name))]
+            if not folder.is_relative_to(self._allowed):
+                own = [(folder, r) for _, r in own if not r.match_file(f"{self._allowed.relative_to(folder)}/")]
+            inside = folder != self._allowed and folder.is_relative_to(self._allowed)
+            further = inside or (not _is_repository(folder) and any(map(_is_repository, folder.parents)))
+            self._rules[folder] = own + (self._rules_in(folder.parent) if further else [])
+        return self._rules[folder]
+
+
+def _is_repository(folder: Path) -> bool:
+    return os.path.exists(folder / ".git")  # noqa: PTH110 - Path.exists raises where a folder may not be entered.
+
+
+def _read(path: Path) -> bytes:
+    """It follows no link that has appeared since the check, and does not wait for a pipe."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise OSError
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read(LARGEST_FILE + 1)
+    finally:
+        os.close(descriptor)
+
+
+def _decoded(data: bytes) -> str | None:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    if b"\0" in data or data.startswith(b"%PDF-"):
+        return None
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _rules_at(path: Path) -> GitIgnoreSpec | None:
+    try:
+        lines = (_decoded(_read(path)) or "").splitlines()
+    except OSError:
+        return None
+    return GitIgnoreSpec.from_lines(filter(_is_pattern, lines))
+
+
+def _is_pattern(line: str) -> bool:
+    """Git passes over a line that it cannot read, and goes on with the others."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,80 @@
+"""A stored request, completed from SQL and the config: its history, its tool loop so far and its tools."""
+
+from dataclasses import dataclass, field, replace
+
+import sqlalchemy as sa
+
+from shunter.config.loading import Config
+from shunter.routing.situation import Warm
+from shunter.storage import conversations, steps
+from shunter.storage.conversations import History
+from shunter.storage.lifecycle import Task
+from shunter.storage.steps import Slot
+from shunter.tasks.errors import ConfigError, InputError
+from shunter.tasks.messages import Message
+from shunter.tasks.outcome import Failure
+from shunter.tasks.request import Request
+from shunter.tasks.tokens import message_tokens
+from shunter.tasks.tools import ToolCall
+from shunter.tasks.transcript import check_results
+
+_CACHED_FOR_S = 300
+_LAST_STEP = "\n\n(No more tools can be called. Give your answer now.)"
+
+
+@dataclass(frozen=True, slots=True)
+class Hydrated:
+    request: Request
+    history: tuple[Message, ...] = ()
+    warm: Warm | None = None
+    keeps_prefix: bool = False
+    """Whether the conversation's next turn will start with the same messages."""
+    waiting: dict[Slot, ToolCall] = field(default_factory=dict)
+
+
+def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated | Failure:
+    try:
+        hydrated = hydrate_request(connection, config, task.request)
+    except ConfigError as error:
+        return Failure("bad_tool", str(error))
+    except InputError as error:
+        return Failure("bad_tool_results", f"The turn does not fit its conversation: {error}.")
+    request = hydrated.request
+    if not request.granted:
+        return hydrated
+    loop = steps.loop(connection, task.ticket.task) if task.steps else steps.Loop((), {})
+    request = replace(
+        request, steps=loop.messages, max_steps=min(request.max_steps or config.max_steps, config.max_steps)
+    )
+    if task.steps + 1 >= (request.max_steps or 0):
+        told = (replace(last, parts=(last.text + _LAST_STEP,)) for last in loop.messages[-1:])
+        request = replace(request, tool_choice="none", steps=(*loop.messages[:-1], *told))
+    elif task.steps:
+        request = replace(request, tool_choice=None)  # A tool that is required every time would never let it end.
+    return replace(hydrated, request=request, waiting=loop.waiting)
+
+
+def hydrate_request(connection: sa.Connection, config: Config, request: Request) -> Hydrated:
+    """Raises `ConfigError` for a tool that cannot be loaded, and `InputError` for results that answer no call."""
+    messages = conversations.with_origins(connection, request.messages)
+    if request.granted or messages is not request.messages:
+        request = replace(request, messages=messages, tools=(*request.tools, *map(config.definition, request.granted)))
+    if request.conversation is None:
+        return Hydrated(request)
+    open_turn = messages[0].role == "tool"
+    past = conversations.history(connection, request.conversation, config.history, open_turn=open_turn)
+    history, keeps_prefix = past.messages, past.whole and len(past.messages) + len(request.turn) < config.history
+    warm = _warm(past, request)
+    if open_turn:
+        # The question and the calls that these results answer are never cut.
+        start = max((place for place, message in enumerate(history) if message.role == "user"), default=0)
+        history, request = history[:start], replace(request, messages=(*history[start:], *messages))
+        check_results(request.messages)
+    return Hydrated(request, history, warm, keeps_prefix)
+
+
+def _warm(past: History, request: Request) -> Warm | None:
+    """Once the oldest messages drop out, each turn starts differently, and no cache holds it."""
+    if past.model is None or past.age_s > _CACHED_FOR_S or not past.whole:
+        return None
+    return Warm(past.model, message_tokens((*request.preamble, *past.messages[:-1])))

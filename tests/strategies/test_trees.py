@@ -1,0 +1,287 @@
+"""Tasks that fan out, through the real queues."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+import tokenizers
+
+import shunter
+from shunter.storage.tables import metadata
+from tests.support.gate import Gate
+from tests.support.project import answer
+from tests.support.stand_in import Raw, Say, calling
+from tests.support.team import part, plant, role, team
+
+AUDIT = "Audit the entire codebase for oddities"
+BUILD = "Add a login endpoint with validation"
+FILLER = "".join(f"def step_{n}(value):\n    return value + {n}\n\n" for n in range(60))
+
+
+@pytest.fixture
+def workspace(project, stand_in):
+    """Twenty files that fill about 20 readers, a pool of one for each model, and a planted fact."""
+    stand_in.respond = team
+    (project.folder / "src").mkdir()
+    for n in range(20):
+        project.write(f"src/part_{n:02}.py", FILLER)
+
+    def configure(**strategies):
+        models = {name: project.model(name, context_window=4000, concurrency=1) for name in ("small", "large")}
+        project.configure(models, workspaces={"app": "src"}, strategies=strategies)
+
+    configure()
+    configure.fact = f"part_17.py:{plant(project.folder / 'src/part_17.py', 'timeout is 4711')}"
+    return configure
+
+
+def ask(client, prompt, **fields):
+    return client.result(client.submit(prompt, **{"workspace": "app"} | fields), timeout=90)
+
+
+def roles(stand_in):
+    return [role(seen) for seen in stand_in.seen]
+
+
+def test_rlm_over_a_real_tree_finds_planted_facts_within_the_window_and_survives_a_kill(either, stand_in):
+    window, tokenizer = 8192, tokenizers.Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tree = shutil.copytree(Path(shunter.__file__).parent, either.folder / "src")
+    places = {"cli/chat.py": "port is 7321", "storage/tables.py": "quota is 88", "workers/ticker.py": "seed is 40412"}
+    facts = [f"{path}:{plant(tree / path, fact)}" for path, fact in places.items()]
+    assert sum(len(tokenizer.encode(file.read_text())) for file in tree.rglob("*.py")) > 20 * window
+    either.configure({"small": either.model("small", context_window=window)}, workspaces={"app": "src"})
+    either.environment["SHUNTER_LEASE_S"] = "2"
+    run = ("run", either.write("in.jsonl", [{"prompt": AUDIT}]), "-o", "out.jsonl", "--workspace", "src", "--json")
+
+    gate = Gate(stand_in, after=40, respond=team)
+    first = either.start(*run)
+    gate.wait_until_holding(4)
+    first.signal_all()
+    first.process.wait()
+    gate.open()
+    receipt = either.shunter(*run).json
+
+    assert answer(either.lines()[0]).split("\n") == facts
+    assert len(stand_in.seen) - len({seen.prompt for seen in stand_in.seen}) == 4
+    for seen in stand_in.seen:
+        sent = len(tokenizer.encode(f"{seen.system} {seen.prompt} {json.dumps(seen.body.get('tools'))}"))
+        assert sent + seen.body.get("max_tokens", 256) <= window
+    told = either.shunter("explain", "task_1", "--json").json["tree"]
+    assert (
+        told["root"]["cost_usd"]
+        == receipt["cost_usd"]
+        == pytest.approx(sum(n["cost_usd"] for n in told["root"]["children"]))
+    )
+
+
+def test_a_question_reads_only_what_it_needs_and_explain_shows_the_saving(workspace, project, client, stand_in):
+    with client.workers():
+        result = ask(client, "Where is the timeout configured?", conversation="c")
+    assert (result.text, result.model) == (workspace.fact, "large")
+    assert roles(stand_in) == ["scout", *["reader"] * 4, "scout", "writer"]
+    assert [seen.model for seen in stand_in.seen] == ["small-1"] * 6 + ["large-1"]
+    assert [message["content"] for message in client.history("c")] == [
+        "Where is the timeout configured?",
+        workspace.fact,
+    ]
+    told = project.shunter("explain", result.task).out
+    assert [words for words in ("Strategy    rlm", "    task_3  reader", " tokens saved.") if words not in told] == []
+
+
+def test_a_reader_follows_a_lead_with_its_tools_and_with_no_others(workspace, client, stand_in):
+    calls = [
+        ("search_files", {"text": "4711"}),
+        ("read_file", {"path": "../shunter.yaml"}),
+        ("list_files", {"folder": "x"}),
+    ]
+    stand_in.respond = lambda seen: calling(*calls) if role(seen) == "reader" and not seen.results else team(seen)
+    with client.workers():
+        ask(client, "Where is the timeout configured?")
+    assert next(seen.results for seen in stand_in.seen if seen.results) == [
+        "part_17.py:91: # PLANTED timeout is 4711",
+        "Error: The workspace has no file '../shunter.yaml'.",
+        "There are no files there.",
+    ]
+
+
+def test_documents_and_prompts_that_fit_no_window_are_read_in_parts(workspace, client, stand_in):
+    one_line = f"{'Ünïcode 文字 text. ' * 900} PLANTED rent is 950 {'More. ' * 900}"
+    with client.workers():
+        assert ask(client, "Sum it up.", documents={"lease.txt": one_line}, workspace=None).text.startswith(
+            "lease.txt:1 PLANTED rent"
+        )
+        assert ask(client, f"Sum up:\n{one_line}", strategy="auto", workspace=None).text.startswith(
+            "prompt.txt:2 PLANTED rent"
+        )
+        assert (
+            ask(client, "Sum it up.", documents=["Short."], workspace=None).text
+            == 're: <document name="document-1">\nShort.\n</document>\n\nSum it up.'
+        )
+
+
+def test_findings_that_overflow_the_window_are_merged_first(workspace, client, stand_in):
+    stand_in.respond = lambda seen: Say(team(seen).text + "\nA remark." * 100) if role(seen) == "reader" else team(seen)
+    with client.workers():
+        assert ask(client, AUDIT).text == workspace.fact
+    assert roles(stand_in).count("merger") > 1
+    assert max(len(seen.prompt) for seen in stand_in.seen) < 4 * 2000
+
+
+def test_with_no_material_the_question_is_split(workspace, client, stand_in):
+    with client.workers():
+        result = ask(client, "Plan the architecture for a new microservices system", workspace=None, strategy="auto")
+    assert result.text == "Notes on How is data stored?\nNotes on How do services talk?"
+
+
+@pytest.mark.parametrize(
+    ("failing", "text"),
+    [
+        (0, "Built once."),
+        (1, "Built again."),
+        (9, "Built again.\n\n[This result failed validation after 2 repairs. The validator said: **Fail**: no tests]"),
+    ],
+)
+def test_orchestrate_repairs_a_bounded_number_of_times(workspace, client, stand_in, failing, text):
+    def respond(seen):
+        return (
+            Say("**Fail**: no tests")
+            if role(seen) == "validator" and roles(stand_in).count("validator") <= failing
+            else team(seen)
+        )
+
+    stand_in.respond = respond
+    with client.workers():
+        assert ask(client, BUILD, system="Use Flask.").text == text
+    assert roles(stand_in) == ["researcher", *["builder", "tester", "validator"] * (1 + min(2, failing))]
+    assert [(seen.model, "Flask" in seen.system) for seen in stand_in.seen[:4]] == [
+        ("small-1", False),
+        ("large-1", True),
+        ("small-1", False),
+        ("large-1", False),
+    ]
+
+
+@pytest.mark.parametrize("depth", [2, 1])
+def test_a_hybrid_explores_and_then_builds_within_the_cap_on_depth(workspace, client, stand_in, depth):
+    workspace(max_depth=depth)
+    with client.workers():
+        result = ask(client, "Find out why the timeout is wrong, and fix it", model="small")
+    assert result.text == f"Built once. {workspace.fact * (depth == 2)}".strip()
+    assert {seen.model for seen in stand_in.seen} == {"small-1"}
+
+
+def test_what_went_unread_is_said(workspace, client, stand_in):
+    workspace(max_children=10)
+    with client.workers():
+        capped = ask(client, AUDIT)
+        assert (len(stand_in.seen) <= 10, "was read, as max_children was reached" in capped.text) == (True, True)
+        stand_in.respond = lambda seen: (
+            Say('{"a": 1}')
+            if role(seen) == "writer"
+            else Say("", "refused")
+            if "part_00" in seen.prompt
+            else team(seen)
+        )
+        checked = ask(client, AUDIT, schema={"type": "object"})
+    assert (checked.text, "1 reader failed (refused)" in checked.reason) == ('{"a": 1}', True)
+
+
+def test_children_share_the_limit_on_cost_and_leave_enough_for_the_answer(workspace, project, client, stand_in):
+    models = {"small": project.model("small", context_window=4000, concurrency=8)}
+    project.configure(models, workspaces={"app": "src"})
+    with client.workers():
+        result = ask(client, AUDIT, max_cost_usd=0.025)
+    assert "may be incomplete" in result.text
+    assert (
+        0.005
+        < sum(seen.billed[0] + 2 * seen.billed[1] for seen in stand_in.seen) / 1e6
+        == pytest.approx(result.cost_usd)
+    )
+    assert result.cost_usd <= 0.025
+
+
+def test_a_batchs_budget_pilot_and_pruning_cover_its_children(workspace, any_database, stand_in, monkeypatch):
+    monkeypatch.chdir(any_database.folder)
+    rows, options = [{"prompt": f"{BUILD} {n}"} for n in range(6)], {"workspace": "app", "max_tokens": 50}
+    with shunter.Client(database_url=any_database.environment.get("SHUNTER_DATABASE_URL")) as client:
+        here = client._deployment
+        assert (here.run(rows, None, options, sample=2).succeeded, len(stand_in.seen)) == (2, 8)
+        paused = client.run(rows, budget=0.012, **options)
+        assert (paused.state, paused.cost_usd <= 0.012) == ("paused", True)
+        receipt = client.run(rows, budget=1, **options)
+        assert (receipt.succeeded, receipt.total, len(stand_in.seen)) == (6, 6, 24)
+        assert receipt.cost_usd == pytest.approx(sum(row.result.cost_usd for row in client.results(receipt.batch)))
+        assert receipt.reference_cost_usd == pytest.approx(
+            sum(10 * seen.billed[0] + 30 * seen.billed[1] for seen in stand_in.seen) / 1e6
+        )
+        assert here.prune(0, dry_run=False).tasks == 6
+        with here.database.read() as connection:
+            assert not any(
+                connection.scalar(sa.select(sa.func.count()).select_from(metadata.tables[name]))
+                for name in ("tasks", "calls")
+            )
+
+
+def test_cancel_reaches_the_grandchildren_and_retry_keeps_what_was_paid_for(workspace, client, stand_in):
+    gate = Gate(stand_in, after=2, respond=team)
+    with client.workers():
+        task = client.submit("/hybrid Find the timeout, and fix it", workspace="app", conversation="c")
+        later = client.submit("Hello", conversation="c", model="large")
+        gate.wait_until_holding(1)
+        assert client.result(later, wait=False).state == "pending"
+        client.cancel(task)
+        gate.open()
+        assert client.result(later, timeout=60).text
+        assert [client.result(f"task_{n}", timeout=60).state for n in (1, 3, 6, 7, 8)] == [
+            "cancelled",
+            "cancelled",
+            "succeeded",
+            "cancelled",
+            "cancelled",
+        ]
+        client.retry(task)
+        assert client.result(task, timeout=60).text == f"Built once. {workspace.fact}"
+    assert roles(stand_in).count("reader") == 4
+
+
+def test_a_failed_child_fails_its_parent_by_name_and_retry_runs_only_that_child(workspace, client, stand_in):
+    stand_in.respond = lambda seen: Raw(400, {"error": {"message": "No."}}) if role(seen) == "builder" else team(seen)
+    with client.workers():
+        failed = ask(client, BUILD)
+        assert "Its builder, task_3, got no answer." in failed.error.message
+        stand_in.respond = team
+        client.retry(failed.task)
+        assert client.result(failed.task, timeout=60).text == "Built once."
+    assert roles(stand_in).count("researcher") == 1
+
+
+def test_a_lone_task_does_not_wait_behind_anothers_children(workspace, client, stand_in):
+    gate = Gate(stand_in, after=0, respond=team)
+    stand_in.respond = lambda seen: gate(seen) if part(seen, "passages") else team(seen)
+    with client.workers():
+        audit = client.submit(AUDIT, workspace="app")
+        gate.wait_until_holding(1)
+        assert ask(client, "Hello", workspace=None, model="small").text == "re: Hello"
+        gate.open()
+        assert client.result(audit, timeout=60).text == workspace.fact
+
+
+def test_feedback_moves_the_threshold_both_ways(workspace, project, client):
+    def strategy(prompt):
+        return client._deployment.route(prompt, {"strategy": "auto"}, None).strategy
+
+    def disappoint(prompt, times):
+        for task in [client.submit(prompt, strategy="auto") for _ in range(times)]:
+            client.result(task, timeout=60)
+            client.feedback(task, "failed")
+
+    review = "Review the caching layer for race conditions"
+    with client.workers():
+        assert strategy(review) == "direct"
+        disappoint(review, 2)
+        assert strategy(review) == "rlm"
+        disappoint(review, 2)
+        assert strategy(review) == "direct"
+    assert project.shunter("route", AUDIT, "--strategy", "auto", "--json").json["strategy"] == "rlm"

@@ -1,0 +1,106 @@
+import os
+
+import pytest
+
+from shunter import InputError
+from shunter.tasks.offer import Offer
+from shunter.tasks.request import Request
+from shunter.tools.functions import RefusalError
+from shunter.tools.material import Material
+
+FILES = {
+    ".git/config": "SECRET",
+    ".git/info/exclude": "mine.txt",
+    ".gitignore": "*.log\nbuild/\n!\n/src/top.txt\nvendored/\n",
+    "outside.txt": "SECRET",
+    "src-private/a.txt": "SECRET",
+    "vendored/lib.py": "shown",
+    "src/app.py": "one\r\ntwo \x0c\u2028 Needle\r\nthree\r\n",
+    "src/.env": "SECRET",
+    "src/Server.PEM": "SECRET",
+    "src/mine.txt": "SECRET",
+    "src/top.txt": "SECRET",
+    "src/debug.log": "SECRET",
+    "src/build/out.txt": "SECRET",
+    "src/deep/.gitignore": "\ufeff!kept.log\r\nnotes/\r\n",
+    "src/deep/kept.log": "shown",
+    "src/deep/top.txt": "shown",
+    "src/deep/notes/a.txt": "SECRET",
+}
+LINKS = {"out": "../outside.txt", "up": "..", "env": ".env", "built": "build", "loop": "loop", "alias.py": "app.py"}
+
+
+@pytest.fixture
+def offer(tmp_path):
+    for name, text in FILES.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(text.encode())
+    for name, target in LINKS.items():
+        (tmp_path / "src" / name).symlink_to(target)
+    os.mkfifo(tmp_path / "src/pipe")
+    return Offer(workspaces={"app": tmp_path / "src", "lib": tmp_path / "vendored"})
+
+
+def material(offer, workspace="app", **fields):
+    return Material(Request((), workspace=workspace, **fields), offer)
+
+
+def test_only_plain_files_that_are_not_ignored_are_listed_searched_or_surveyed(offer):
+    shown = ["app.py", "deep/.gitignore", "deep/kept.log", "deep/top.txt"]
+    assert material(offer).list_files().split("\n") == list(material(offer).survey().texts) == shown
+    assert material(offer).search_files("secret") == "No line holds that."
+    assert material(offer).list_files("..") == "There are no files there."
+    assert material(offer, "lib").list_files() == "lib.py"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(
+            "../outside.txt",
+            "../src-private/a.txt",
+            "out",
+            "up/outside.txt",
+            "up/.git/config",
+            "deep/../../outside.txt",
+        ),
+        *(".env", "env", "Server.PEM", "mine.txt", "top.txt", "debug.log", "build/out.txt", "built/out.txt"),
+        *("deep/notes/a.txt", "loop", "pipe", "deep", "", "a\x00b", "x" * 5000, "\ud800", "{root}/outside.txt"),
+    ],
+    ids=lambda path: ascii(path[:30]),
+)
+def test_nothing_outside_or_ignored_can_be_read(offer, tmp_path, path):
+    with pytest.raises(RefusalError, match="has no file"):
+        material(offer).read_file(path.format(root=tmp_path))
+
+
+def test_lines_are_numbered_as_in_an_editor(offer):
+    assert material(offer).read_file("alias.py", 3) == "alias.py has 3 lines.\n3| three"
+    assert material(offer).search_files("needle") == "app.py:2: two \x0c\u2028 Needle"
+    assert material(offer).search_files("(a+)+$") == "No line holds that."
+
+
+def test_files_are_read_as_they_were_saved_and_binary_ones_are_passed_over(offer, tmp_path):
+    for name, data in {
+        "a": "café".encode("utf-16"),
+        "b": "café".encode("cp1252"),
+        "c": b"caf\x00",
+        "d": b"x" * 8_000_001,
+    }.items():
+        (tmp_path / "vendored" / name).write_bytes(data)
+    survey = material(offer, "lib", documents={"memo": "text"}).survey()
+    assert survey == ({"memo": "text", "a": "café", "b": "café", "lib.py": "shown"}, 1)
+
+
+def test_a_workspace_is_a_name_or_a_path_inside_an_allowed_folder(offer, tmp_path):
+    assert [offer.workspace(given) for given in ("app", "app/deep/", str(tmp_path / "src/deep"))] == [
+        "app",
+        "app/deep",
+        "app/deep",
+    ]
+    for given in ("app/..", "app/up", "app//etc", str(tmp_path / "src-private"), "app/app.py", "a\x00"):
+        with pytest.raises(InputError, match="the workspace"):
+            offer.workspace(given)
+    for stored in ("app/up", "app/build", "gone"):
+        with pytest.raises(RefusalError):
+            material(offer, stored)
