@@ -1,15 +1,14 @@
 """The Python interface."""
 
+import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Self, Unpack
 
 from shunter.config.settings import Settings
 from shunter.deployment import Deployment
-from shunter.storage import batches
-from shunter.tasks.files.options import BatchOptions, refuse_unknown
+from shunter.tasks.files.options import BatchOptions, TaskOptions
 from shunter.tasks.files.source import File, FileOrRows
-from shunter.tasks.ids import is_task, number_of
 from shunter.tasks.orders import OrderOptions
 from shunter.tasks.result import Receipt, Result, RowResult
 from shunter.tasks.text import Json
@@ -32,7 +31,7 @@ class Client:
     ) -> None:
         self._deployment = Deployment(Settings.resolve(home, config, database_url, broker_url))
 
-    def submit(self, prompt: str | None = None, **fields: Json) -> str:
+    def submit(self, prompt: str | None = None, **fields: Unpack[TaskOptions]) -> str:
         """Enqueue one task and return its id. The keywords are those of a short row, the checks and the orders."""
         return self._deployment.submit(prompt, fields)
 
@@ -63,17 +62,15 @@ class Client:
 
     def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[OrderOptions]) -> None:
         """Enqueue again a task, or those rows of a batch, that failed, were cut off, expired or were cancelled."""
-        refuse_unknown(options, () if is_task(name) else OrderOptions.__annotations__)
-        if is_task(name):
-            self._deployment.retry_task(name, max_tokens)
-            return
-        self._deployment.reopen(name, options, max_tokens)
-        with self._deployment.database.write() as connection:
-            batches.release(connection, number_of("batch", name))
+        self._deployment.retry(name, options, max_tokens)
 
     def feedback(self, task: str, outcome: str | None = None, *, rating: int | None = None) -> None:
         """Score an answer: `success`, `corrected`, `failed`, or a rating from 1 to 5. The latest counts."""
         self._deployment.feedback(task, outcome, rating)
+
+    def explain(self, task: str) -> Json:
+        """What `shunter explain --json` prints."""
+        return json.loads(json.dumps(self._deployment.story(task).to_json()))
 
     def history(self, conversation: str) -> list[Json]:
         """All stored messages of a conversation, in OpenAI's format."""

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 
@@ -8,6 +9,7 @@ from shunter import Client
 from shunter.storage.database import Database
 from tests.support import servers
 from tests.support.project import Project
+from tests.support.site import serving
 from tests.support.stand_in import KEY, StandIn
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -18,7 +20,7 @@ hypothesis.settings.load_profile("seeded")
 def _no_paid_calls(monkeypatch):
     """No test sees the developer's keys, servers or config."""
     for name in list(os.environ):
-        if re.match(r"SHUNTER_|CELERY_|OPENAI_|ANTHROPIC_|GEMINI_|GOOGLE_|(FAST|REASONING|ROUTER)_MODEL", name):
+        if re.match(r"SHUNTER_|OTEL_|CELERY_|OPENAI_|ANTHROPIC_|GEMINI_|GOOGLE_|(FAST|REASONING|ROUTER)_MODEL", name):
             monkeypatch.delenv(name)
     monkeypatch.setenv("STAND_IN_KEY", KEY)
 
@@ -86,6 +88,14 @@ def any_database(project, database_url):
     """Embedded on each database, which starts far fewer processes than `either`."""
     project.environment |= {"SHUNTER_DATABASE_URL": database_url} if database_url else {}
     return project
+
+
+@pytest.fixture
+def site(project, monkeypatch):
+    """Starts the server, and by default the workers, in this process. It returns a `Site`."""
+    monkeypatch.chdir(project.folder)
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(serving(project, **options))
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import sys
 
 import click
 
-from shunter.cli import batches, chat, control, inspection, routing, setup, workers
+from shunter import tracing
+from shunter.cli import batches, chat, control, inspection, operating, routing, setup, workers
 from shunter.cli.signals import interruptible
 from shunter.cli.terminal import BAD_USAGE, PAUSED, tell
 from shunter.tasks.errors import ShunterError
@@ -23,7 +24,7 @@ def shunter() -> None:
     """
 
 
-for module in (batches, chat, control, inspection, routing, setup, workers):
+for module in (batches, chat, control, inspection, operating, routing, setup, workers):
     for command in module.COMMANDS:
         shunter.add_command(command)
 
@@ -47,6 +48,7 @@ def main() -> None:
         status = PAUSED
     except BrokenPipeError:
         status = 1
+    tracing.flush()
     with contextlib.suppress(OSError):
         sys.stderr.flush()
     # An ordinary exit would wait for every thread, also for a call that was given up on.

@@ -21,7 +21,7 @@ from shunter.tasks.errors import InputError, ShunterError, suggestion
 from shunter.tasks.model import AUTO, find_route
 from shunter.tasks.money import format_usd
 from shunter.tasks.result import Result
-from shunter.tasks.text import counted, fold, printable
+from shunter.tasks.text import brief, counted, fold, printable
 
 if TYPE_CHECKING:
     from shunter.deployment import Deployment
@@ -184,7 +184,7 @@ class _Session:
     def _recall(self, count: int | None) -> None:
         said = [m for m in self._here.history(self._fields["conversation"]) if m.role != "tool" and m.text.strip()]
         for message in said[-(count or 0) :]:
-            text = wording.brief(message.text, 200) if count else message.text
+            text = brief(message.text, 200) if count else message.text
             self._note(f"> {text}" if message.role == "user" else text)
 
     def _last_task(self) -> str:

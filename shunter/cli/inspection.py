@@ -50,17 +50,7 @@ def explain(task: str, as_json: bool) -> int:
     """Tell a task's story: its decisions, calls, tools, children and result."""
     story = deployment().story(task)
     if as_json:
-        show_json(
-            dataclasses.asdict(story.result)
-            | {
-                "score": story.score,
-                "decisions": [decision.to_json() for decision in story.decisions],
-                "calls": [dataclasses.asdict(call) for call in story.calls],
-                "tools": [dataclasses.asdict(use) for use in story.tools],
-                "tree": story.tree and dataclasses.asdict(story.tree),
-                "parent": story.parent,
-            }
-        )
+        show_json(story.to_json())
     else:
         show(wording.story(story))
     return OK
@@ -70,11 +60,14 @@ def explain(task: str, as_json: bool) -> int:
 @json_option
 def models(as_json: bool) -> int:
     """List the models, with what has been measured of each."""
+    from shunter.deployment.operating import Operations
+
     here = deployment()
-    config, (snapshot, index_size) = here.config, here.learned()
+    config, snapshot, index_size = here.config, here.profiles(), here.index_size()
     for warning in config.warnings:
         tell(f"Warning: {warning}")
-    listed = [_described(model, snapshot.profile(name)) for name, model in config.models.items()]
+    pools = {pool.model: dataclasses.asdict(pool) for pool in Operations(here).pools()}
+    listed = [_described(m, snapshot.profile(name)) | {"pool": pools[name]} for name, m in config.models.items()]
     if as_json:
         learned = {"index_size": index_size, "snapshot": snapshot.version}
         show_json({"models": listed, "reference": config.reference} | learned)
@@ -85,6 +78,7 @@ def models(as_json: bool) -> int:
             "$/Mtok in",
             "out",
             "window",
+            "pool",
             "calls",
             "success",
             "median",
@@ -127,6 +121,8 @@ def _line(model: dict[str, Json]) -> tuple[str, ...]:
         f"{model['input_per_mtok']:g}",
         f"{model['output_per_mtok']:g}",
         f"{model['context_window']:,}" if model["context_window"] else "-",
+        f"{model['pool']['size']:,}"
+        + f" {model['pool']['state']}" * (model["pool"]["state"] not in ("running", "unstaffed")),
         f"{model['calls']:,}",
         f"{model['success_rate']:.0%}" if model["calls"] else "-",
         wording.seconds(model["median_latency_s"]),

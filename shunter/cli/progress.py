@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from shunter.tasks.money import format_usd
 from shunter.tasks.result import Progress
+from shunter.tasks.text import duration
 
 _PACE_OVER_S = 120
 _LOG_EVERY_S = 10
@@ -67,10 +68,3 @@ class ProgressLine:
         with contextlib.suppress(OSError):
             sys.stderr.write(text)
             sys.stderr.flush()
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"

@@ -21,7 +21,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 def deployment(log_level: str = "warning") -> "Deployment":
-    from shunter import logs
+    from shunter import logs, tracing
     from shunter.config.settings import Settings
     from shunter.deployment import Deployment
 
@@ -29,6 +29,7 @@ def deployment(log_level: str = "warning") -> "Deployment":
     if level not in ("debug", "info", "warning", "error"):
         raise ConfigError("SHUNTER_LOG must be debug, info, warning or error.")
     logs.configure(level)
+    tracing.configure()
     return Deployment(Settings.resolve())
 
 

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from shunter.cli.progress import duration
 from shunter.cli.terminal import table
 from shunter.tasks.decision import Candidate, Decision
 from shunter.tasks.money import format_usd
 from shunter.tasks.result import Call, Estimate, Node, Projection, Quality, Receipt, Story, Submission, ToolUse, Tree
-from shunter.tasks.text import counted
+from shunter.tasks.text import brief, counted, duration
 
 
 def submission(made: Submission) -> str:
@@ -23,7 +22,7 @@ def submission(made: Submission) -> str:
 def receipt(paper: Receipt) -> str:
     counts = [f"{paper.succeeded:,} succeeded", f"{paper.failed:,} failed"]
     counts += [f"{n:,} {word}" for n, word in ((paper.cancelled, "cancelled"), (paper.expired, "expired")) if n]
-    if unfinished := paper.total - paper.succeeded - paper.failed - paper.cancelled - paper.expired:
+    if unfinished := paper.unfinished:
         counts.append(f"{unfinished:,} not finished")
     if paper.skipped:
         counts.append(f"{counted(paper.skipped, 'bad row')} skipped")
@@ -121,9 +120,7 @@ def _quality(quality: Quality) -> list[tuple[str, str]]:
     interval = f"95% interval {quality.low:.3f} to {quality.high:.3f}"
     against = " or ".join(quality.against)
     grounds = f"{counted(quality.rows, 'routed row')}, with {quality.compared:,} checked against {against}"
-    verdict = ""
-    if quality.estimate < (quality.target or 0):
-        verdict = ": MISSED" if (quality.high or 0) < (quality.target or 0) else ": it may have been missed"
+    verdict = {"missed": ": MISSED", "doubtful": ": it may have been missed"}.get(quality.verdict, "")
     meaning = {
         "labels": f"it is the score on expected answers, relative to that of {against}",
         "agreement": f"it is agreement with {against}, which is stricter than being right as often",
@@ -196,11 +193,6 @@ def _candidate(option: Candidate) -> tuple[str, ...]:
 def _tool_use(use: ToolUse) -> tuple[str, ...]:
     result = "not run yet" if use.result is None else brief(use.result)
     return str(use.step), brief(use.tool), brief(use.arguments), seconds(use.seconds), result
-
-
-def brief(text: str, chars: int = 60) -> str:
-    line = " ".join(text[: 10 * chars].split())
-    return line if len(line) <= chars else f"{line[: chars - 1]}…"
 
 
 def _tree(tree: Tree) -> str:

@@ -1,7 +1,6 @@
 """The commands that run workers until they are stopped."""
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -48,8 +47,7 @@ def worker(role: str, name: str | None, concurrency: int | None, health_file: Pa
     check_broker(here.settings.broker_url)
     crew = Crew(here.settings, here.config, here.database)
     if name:
-        model = find_model(here.config.models, name)
-        crew.add_model(dataclasses.replace(model, concurrency=concurrency or model.concurrency))
+        crew.add_model(find_model(here.config.models, name), concurrency)
     elif role == "router":
         crew.add_router()
     else:

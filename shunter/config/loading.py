@@ -13,7 +13,14 @@ import pydantic
 from shunter.config.document import Document
 from shunter.config.models import UnpricedError, complete
 from shunter.config.rules import load_rules
-from shunter.config.schema import ConfigFile, ModelSection, StrategiesSection, ToolSection
+from shunter.config.schema import (
+    ConfigFile,
+    ModelSection,
+    ServerSection,
+    StrategiesSection,
+    ToolSection,
+    WebhooksSection,
+)
 from shunter.config.settings import DEFAULT_CONFIG
 from shunter.routing.rules import Rules
 from shunter.routing.situation import Policy, Weights
@@ -43,10 +50,12 @@ class Config:
     max_steps: int = ConfigFile.model_fields["max_steps"].default
     workspaces: Mapping[str, Path] = field(default_factory=dict)
     strategies: StrategiesSection = field(default_factory=StrategiesSection)
+    webhooks: WebhooksSection = field(default_factory=WebhooksSection)
+    server: ServerSection = field(default_factory=ServerSection)
 
     @property
     def offer(self) -> Offer:
-        return Offer(self.tools, self.workspaces)
+        return Offer(self.tools, self.workspaces, self.webhooks.hosts)
 
     @property
     def models(self) -> Mapping[str, Model]:
@@ -163,6 +172,8 @@ def _from_file(path: Path) -> Config:
         max_steps=file.max_steps,
         workspaces={name: path.parent / os.path.expanduser(folder) for name, folder in file.workspaces.items()},  # noqa: PTH111
         strategies=file.strategies,
+        webhooks=file.webhooks,
+        server=file.server,
     )
 
 

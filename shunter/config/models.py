@@ -31,6 +31,8 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
             )
         warnings.append(f"The model {name!r} has no price and runs on this machine, so it counts as free.")
     usual = {JSON_OUTPUT} if local else {JSON_OUTPUT, VISION, TOOLS}
+    sizes = (section.min_concurrency or 1, section.max_concurrency) if section.max_concurrency else None
+    concurrency = section.concurrency or section.min_concurrency or (1 if local else _DEFAULT_CONCURRENCY)
     return Model(
         name=name,
         provider=section.provider,
@@ -45,7 +47,8 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
         logprobs=section.logprobs,
         headers=section.headers,
         extra_body=section.extra_body,
-        concurrency=section.concurrency or (1 if local else _DEFAULT_CONCURRENCY),
+        concurrency=min(max(concurrency, sizes[0]), sizes[1]) if sizes else concurrency,
+        concurrency_range=sizes,
         timeout_s=section.timeout_s,
         rpm=section.rpm,
         tpm=section.tpm,

@@ -1,16 +1,20 @@
 """The keys of `shunter.yaml`."""
 
+import base64
+import os
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from shunter.config.document import Count, Number, Section, Word
 from shunter.routing.situation import Weights
-from shunter.tasks.model import AUTO, ProviderName
+from shunter.tasks.errors import ConfigError
+from shunter.tasks.model import AUTO, MOST_CONCURRENCY, ProviderName
 from shunter.tasks.text import fold
 from shunter.tasks.tools import FILE_TOOLS, TOOL_NAME
+from shunter.tasks.webhooks import HOST
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
 
 _OUTPUT_LIMITS = ("maxtokens", "maxcompletiontokens", "maxoutputtokens", "n", "candidatecount", "bestof")
@@ -52,6 +56,7 @@ def _extra_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return body
 
 
+Slots = Annotated[Count, Field(le=MOST_CONCURRENCY)]
 Price = Annotated[Number, Field(ge=0, le=100_000)]
 
 
@@ -71,11 +76,19 @@ class ModelSection(Section):
     logprobs: bool = False
     headers: Annotated[dict[str, str], AfterValidator(_headers)] = {}
     extra_body: Annotated[dict[str, JsonValue], AfterValidator(_extra_body)] = {}
-    concurrency: Annotated[Count, Field(le=5000)] | None = None
+    concurrency: Slots | None = None
+    min_concurrency: Slots | None = None
+    max_concurrency: Slots | None = None
     timeout_s: Annotated[Number, Field(gt=0, le=86_400)] = 600
     rpm: Count | None = None
     tpm: Count | None = None
     batch_api: bool | None = None
+
+    @model_validator(mode="after")
+    def _has_a_range(self) -> Self:
+        if self.min_concurrency and self.min_concurrency > (self.max_concurrency or 0):
+            raise ValueError("min_concurrency needs a max_concurrency that is no smaller")
+        return self
 
 
 Weight = Annotated[Number, Field(ge=0)]
@@ -131,6 +144,33 @@ def _workspace_name(name: str) -> str:
 Tool = Annotated[ToolSection, BeforeValidator(lambda tool: {"function": tool} if isinstance(tool, str) else tool)]
 
 
+def _host(host: str) -> str:
+    if not re.fullmatch(rf"{HOST}(:[0-9]{{1,5}})?", host):
+        raise ValueError("it should be a host with no scheme or path, as in hooks.example.com or 10.0.0.5:9000")
+    return host
+
+
+class WebhooksSection(Section):
+    hosts: list[Annotated[Word, AfterValidator(_host)]] = []
+    secret_env: Annotated[str, AfterValidator(_variable_name)] = "SHUNTER_WEBHOOK_SECRET"
+
+    def secret(self) -> bytes:
+        text = os.environ.get(self.secret_env, "").strip()
+        try:
+            if secret := base64.b64decode(text[6:], validate=True) if text.startswith("whsec_") else text.encode():
+                return secret
+        except ValueError:
+            pass
+        raise ConfigError(
+            f"Webhooks need their secret in {self.secret_env}: whsec_ and then base64, or any other text."
+        )
+
+
+class ServerSection(Section):
+    max_body_mb: Annotated[Number, Field(gt=0, le=1000)] = 32
+    max_file_mb: Annotated[Number, Field(gt=0, le=100_000)] = 200
+
+
 class ConfigFile(Section):
     models: Annotated[dict[Annotated[str, AfterValidator(_model_name)], ModelSection], Field(min_length=1)]
     routing: RoutingSection = RoutingSection()
@@ -139,5 +179,7 @@ class ConfigFile(Section):
     max_steps: Annotated[Count, Field(le=1000)] = 20
     workspaces: dict[Annotated[str, AfterValidator(_workspace_name)], Annotated[str, Field(min_length=1)]] = {}
     strategies: StrategiesSection = StrategiesSection()
+    webhooks: WebhooksSection = WebhooksSection()
+    server: ServerSection = ServerSection()
     history: Annotated[int, Field(ge=0, le=10_000)] = 20
     daily_budget_usd: Annotated[Number, Field(ge=0, le=10**9)] | None = None

@@ -161,6 +161,38 @@ def _narrowed(schema: Json) -> Json:
     return schema
 
 
+class _Gatherer:
+    def __init__(self) -> None:
+        self._message: Json = {}
+        self._blocks: dict[int, Json] = {}
+        self._ended = False
+
+    def take(self, event: Json) -> str:
+        match event["type"]:
+            case "message_start":
+                self._message = event["message"]
+            case "content_block_start":
+                self._blocks[event["index"]] = event["content_block"]
+                return str(event["content_block"].get("text", ""))
+            case "content_block_delta":
+                block, delta = self._blocks[event["index"]], event["delta"]
+                for name in delta.keys() & {"text", "thinking", "signature", "partial_json"}:
+                    block[name] = block.get(name, "") + delta[name]
+                return str(delta.get("text", ""))
+            case "message_delta":
+                usage = {name: value for name, value in (event.get("usage") or {}).items() if value is not None}
+                self._message |= event["delta"] | {"usage": (self._message.get("usage") or {}) | usage}
+            case "message_stop":
+                self._ended = True
+        return ""
+
+    def body(self) -> Json:
+        for block in self._blocks.values():
+            if arguments := block.pop("partial_json", None):
+                block["input"] = arguments
+        return self._message | {"content": list(self._blocks.values())} if self._ended else None
+
+
 WIRE = Wire(
     home="https://api.anthropic.com",
     key_envs=("ANTHROPIC_API_KEY",),
@@ -171,5 +203,7 @@ WIRE = Wire(
     encode=encode,
     decode=decode,
     fault=fault,
+    streamed=lambda url: (url, {"stream": True}),
+    gatherer=_Gatherer,
     max_temperature=1,
 )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
+from shunter.providers.events import Emit, Gatherer
 from shunter.providers.limits import NO_WORD, Allowance
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Reply
@@ -50,8 +51,8 @@ class Provider(Protocol):
     def prepare(self) -> None:
         """Get ready to call, or raise `ConfigError`."""
 
-    def call(self, prompt: Prompt) -> Attempt:
-        """Send exactly one request. A retry in here would hide from the ledger."""
+    def call(self, prompt: Prompt, emit: Emit | None = None) -> Attempt:
+        """Send exactly one request, streamed if there is an `emit`. A retry in here would hide from the ledger."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +71,9 @@ class Wire:
     """May raise `LookupError`, `TypeError`, `ValueError` or `AttributeError` on a body of another shape."""
     fault: Callable[[int, Mapping[str, Json], str], Fault]
     """From the status, the body's `error` object and its message."""
+    streamed: Callable[[str], tuple[str, Mapping[str, Json]]]
+    """From the usual URL, the one for streaming and what the body needs besides."""
+    gatherer: Callable[[], Gatherer]
     max_temperature: float = 2
 
 

@@ -146,6 +146,26 @@ def _part(part: Part) -> Json:
     return {"fileData": {"mimeType": media_type, "fileUri": part.url}}
 
 
+class _Gatherer:
+    def __init__(self) -> None:
+        self._body: Json = {}
+        self._parts: list[Json] = []
+        self._finish: str | None = None
+
+    def take(self, event: Json) -> str:
+        self._body |= event
+        candidate = (event.get("candidates") or [{}])[0]
+        parts = [p for p in (candidate.get("content") or {}).get("parts") or () if p != {"text": ""}]
+        self._parts += parts
+        self._finish = candidate.get("finishReason") or self._finish
+        return "".join(part.get("text", "") for part in parts if not part.get("thought"))
+
+    def body(self) -> Json:
+        ended = self._finish or (self._body.get("promptFeedback") or {}).get("blockReason")
+        candidate = {"content": {"parts": self._parts}, "finishReason": self._finish}
+        return self._body | {"candidates": [candidate]} if ended else None
+
+
 WIRE = Wire(
     home="https://generativelanguage.googleapis.com",
     key_envs=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
@@ -156,4 +176,6 @@ WIRE = Wire(
     encode=encode,
     decode=decode,
     fault=fault,
+    streamed=lambda url: (f"{url.removesuffix(':generateContent')}:streamGenerateContent?alt=sse", {}),
+    gatherer=_Gatherer,
 )

@@ -7,9 +7,9 @@ import math
 import socket
 import time
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
 import urllib3
@@ -17,7 +17,7 @@ from urllib3 import connection, exceptions
 
 from shunter.providers.base import Fault, Remedy
 from shunter.tasks.errors import UnavailableError
-from shunter.tasks.model import Model, is_loopback
+from shunter.tasks.model import MOST_CONCURRENCY, Model, is_loopback
 
 _CONNECT_S = 10
 _MAX_BODY = 64_000_000
@@ -29,6 +29,7 @@ class Response:
     status: int
     headers: Mapping[str, str]
     body: bytes
+    streamed: bool = False
 
     def wait_s(self) -> float | None:
         """How long the server asks us to stay away."""
@@ -82,17 +83,31 @@ class _HttpsPool(urllib3.HTTPSConnectionPool):
 
 
 class Connections:
-    def __init__(self, model: Model) -> None:
-        size = model.concurrency + 1  # A lone task may start beside a full pool.
+    def __init__(self, base_url: str) -> None:
+        size = MOST_CONCURRENCY + 1  # Only those that have been used at once stay open.
         self._pool = urllib3.PoolManager(maxsize=size)
-        if proxy := _proxy_for(model.base_url):
+        if proxy := _proxy_for(base_url):
             parts = urlsplit(proxy)
             login = parts.username and f"{unquote(parts.username)}:{unquote(parts.password or '')}"
             auth = urllib3.make_headers(proxy_basic_auth=login or None)
             self._pool = urllib3.ProxyManager(proxy, proxy_headers=auth, maxsize=size)
         self._pool.pool_classes_by_scheme = {"http": _HttpPool, "https": _HttpsPool}
 
-    def post(self, url: str, headers: Mapping[str, str], body: bytes, timeout_s: float) -> Response | Fault:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool.clear()
+
+    def post(
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes,
+        timeout_s: float,
+        feed: Callable[[bytes], None] | None = None,
+    ) -> Response | Fault:
+        """`feed` gets the body as it comes, if that is a stream of events."""
         try:
             # Redirects are not followed, since they would carry the key to another address.
             response = self._pool.request(
@@ -105,7 +120,8 @@ class Connections:
                 redirect=False,
                 preload_content=False,
             )
-            return Response(response.status, response.headers, _read(response))
+            streams = response.status == 200 and "event-stream" in response.headers.get("content-type", "")
+            return Response(response.status, response.headers, _read(response, feed if streams else None), streams)
         except _NEVER_SENT:
             return Fault(Remedy.RETRY, "unreachable", f"Cannot connect to {_address(url)}.")
         except (exceptions.TimeoutError, TimeoutError):
@@ -132,11 +148,13 @@ def check_reachable(model: Model) -> None:
         ) from None
 
 
-def _read(response: urllib3.BaseHTTPResponse) -> bytes:
+def _read(response: urllib3.BaseHTTPResponse, feed: Callable[[bytes], None] | None) -> bytes:
     body = bytearray()
     try:
         while chunk := response.read1(1 << 16):
             body += chunk
+            if feed:
+                feed(chunk)
             if len(body) > _MAX_BODY:
                 raise exceptions.ProtocolError("the reply has no end")
         return bytes(body)

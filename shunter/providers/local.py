@@ -6,6 +6,7 @@ from typing import Any
 
 from shunter.providers import quirks
 from shunter.providers.base import Attempt, Fault, Remedy
+from shunter.providers.events import Emit
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.messages import alternating
 from shunter.tasks.model import Model
@@ -49,12 +50,12 @@ class LocalProvider:
             raise ConfigError(f"{upstream} has no chat template; the model {name!r} needs a chat model.")
         self._network = network.to("cuda" if gpu else "cpu").eval()
 
-    def call(self, prompt: Prompt) -> Attempt:
+    def call(self, prompt: Prompt, emit: Emit | None = None) -> Attempt:
         prompt = quirks.format_in_words(quirks.adapt(prompt, _PARAMETERS))
         with _GENERATING:
-            return Attempt(self._generate(prompt), prompt.adjustments)
+            return Attempt(self._generate(prompt, emit), prompt.adjustments)
 
-    def _generate(self, prompt: Prompt) -> Reply | Fault:
+    def _generate(self, prompt: Prompt, emit: Emit | None) -> Reply | Fault:
         import jinja2
         import torch
 
@@ -89,6 +90,8 @@ class LocalProvider:
                 max_new_tokens=limit,
                 max_time=prompt.timeout_s,
                 stop_strings=stops,
+                # A stop string is written before it is seen, and must not get out.
+                streamer=_streamer(self._tokenizer, emit) if emit and not stops else None,
                 tokenizer=self._tokenizer,
             )[0, length:].tolist()
         if time.monotonic() - started > prompt.timeout_s:
@@ -99,3 +102,21 @@ class LocalProvider:
             text = text.partition(stop)[0]
         ended = text != whole or tokens[-1] in self._tokenizer.all_special_ids or len(tokens) < limit
         return Reply(text.strip(), "stop" if ended else "length", Usage(length, len(tokens)), self._model.upstream)
+
+
+def _streamer(tokenizer: Any, emit: Emit) -> Any:
+    """White space is held back until a word follows, since the reply is stripped of it."""
+    import transformers
+
+    held: str | None = None
+
+    def take(text: str, stream_end: bool = False) -> None:
+        nonlocal held
+        text = text.lstrip() if held is None else held + text
+        if words := text.rstrip():
+            emit(words)
+        held = text[len(words) :] if words or held is not None else None
+
+    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer.on_finalized_text = take
+    return streamer

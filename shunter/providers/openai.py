@@ -118,6 +118,44 @@ def _allows_strict(schema: Json) -> bool:
     )
 
 
+class _Gatherer:
+    def __init__(self) -> None:
+        self._body: Json = {}
+        self._texts: dict[str, list[Json]] = {name: [] for name in ("content", "refusal", "reasoning_content")}
+        self._details: list[Json] = []
+        self._logprobs: list[Json] = []
+        self._calls: list[Json] = []
+        self._by_index: dict[Json, Json] = {}
+        self._finish: str | None = None
+
+    def take(self, event: Json) -> str:
+        self._body |= {name: event[name] for name in ("model", "usage") if event.get(name)}
+        choice = (event.get("choices") or [{}])[0]
+        delta, self._finish = choice.get("delta") or {}, choice.get("finish_reason") or self._finish
+        for name, pieces in self._texts.items():
+            pieces.append(delta.get(name) or "")
+        self._details += delta.get("reasoning_details") or ()
+        self._logprobs += (choice.get("logprobs") or {}).get("content") or ()
+        for piece in delta.get("tool_calls") or ():
+            call = self._by_index.get(piece.get("index"))
+            # Some servers give every call the same index, or none.
+            if call is None or piece.get("id") not in (None, "", call["id"]):
+                call = self._by_index[piece.get("index")] = {"id": piece.get("id"), "function": {"arguments": ""}}
+                self._calls.append(call)
+            function = piece.get("function") or {}
+            call["function"]["name"] = function.get("name") or call["function"].get("name")
+            call["function"]["arguments"] += function.get("arguments") or ""
+            call["extra_content"] = piece.get("extra_content") or call.get("extra_content")
+        return delta.get("content") or ""
+
+    def body(self) -> Json:
+        message: Json = {name: "".join(pieces) or None for name, pieces in self._texts.items()}
+        message |= {"tool_calls": self._calls, "reasoning_details": self._details}
+        logprobs = {"content": self._logprobs} if self._logprobs else None
+        choice = {"message": message, "finish_reason": self._finish, "logprobs": logprobs}
+        return self._body | {"choices": [choice]} if self._finish else None
+
+
 WIRE = Wire(
     home=HOME,
     key_envs=("OPENAI_API_KEY",),
@@ -128,4 +166,6 @@ WIRE = Wire(
     encode=encode,
     decode=decode,
     fault=fault,
+    streamed=lambda url: (url, {"stream": True, "stream_options": {"include_usage": True}}),
+    gatherer=_Gatherer,
 )

@@ -15,7 +15,7 @@ _REFUSES = re.compile(
     r"unsupported|not support|n't support|deprecated|not (enabled|allowed|permitted|available)"
     r"|unavailable|unrecogni[sz]ed|unknown|extra_forbidden|cannot both|may only be"
 )
-_LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
+_OF_THE_BODY = ("max_tokens", "max_completion_tokens", "stream", "stream_options")
 _FORMAT = "response_format"
 _FORMAT_WORDS = re.compile(r"response_?format|json_?(schema|object)|output[_ ](config|format)|json mode|mime")
 _TOP_P_BESIDE_TEMPERATURE = "top_p beside temperature"
@@ -31,7 +31,7 @@ def refused_by(fault: Fault, prompt: Prompt, sent: Collection[str]) -> frozenset
         return frozenset()
     if "cannot both" in words and {"temperature", "top_p"} <= prompt.sampling.keys():
         return frozenset({_TOP_P_BESIDE_TEMPERATURE})
-    names = [*prompt.sampling, *(name for name in _LIMIT_NAMES if name in sent)]
+    names = [*prompt.sampling, *(name for name in _OF_THE_BODY if name in sent)]
     named = [fault.parameter] if fault.parameter in names else [name for name in names if _is_named(name, words)]
     # "Unsupported value" is about this row's value, and other rows keep theirs.
     by_value = "value" in words

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from shunter.providers import quirks
 from shunter.providers.base import Attempt, Fault, Remedy, Wire
+from shunter.providers.events import Emit, EventReader
 from shunter.providers.http import Connections, Response
 from shunter.providers.limits import allowance
 from shunter.tasks.errors import ConfigError
@@ -26,7 +27,7 @@ class RemoteProvider:
         self._url = wire.url(model)
         headers = {"Content-Type": "application/json", "User-Agent": "shunter", **wire.headers(self._key)}
         self._headers = {name.lower(): value for name, value in (*headers.items(), *model.headers.items())}
-        self._connections = Connections(model)
+        self._connections = Connections(model.base_url)
         self._refused: frozenset[str] = frozenset()
         self._learning = threading.Lock()
 
@@ -37,20 +38,29 @@ class RemoteProvider:
         if self._key and not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError(f"{variable} holds characters that no API key has; copy the key again.")
 
-    def call(self, prompt: Prompt) -> Attempt:
+    def call(self, prompt: Prompt, emit: Emit | None = None) -> Attempt:
         refused = self._refused
         prompt = quirks.adapt(prompt, self._wire.parameters, refused, self._wire.max_temperature)
-        body = _merged(self._wire.encode(self._model, prompt, refused), self._model.extra_body)
+        url, body, events = self._url, self._wire.encode(self._model, prompt, refused), None
+        if emit and "stream" not in refused:
+            (url, more), events = self._wire.streamed(url), EventReader(self._wire.gatherer(), emit)
+            body |= {name: value for name, value in more.items() if name not in refused}
+        body = _merged(body, self._model.extra_body)
         notes = prompt.adjustments
         if prompt.max_tokens and "max_completion_tokens" in body:
             notes += ("renamed max_tokens to max_completion_tokens",)
 
         payload = well_formed(json.dumps(body, ensure_ascii=False)).encode()
-        response = self._connections.post(self._url, self._headers, payload, prompt.timeout_s)
+        response = self._connections.post(
+            url, self._headers, payload, prompt.timeout_s, events.feed if events else None
+        )
         if isinstance(response, Fault):
             return Attempt(response, notes)
         if response.status == 200:
-            return Attempt(*self._replied(response, prompt, notes), allowance(response.headers))
+            return Attempt(
+                *self._replied(response, events if response.streamed else None, prompt, notes),
+                allowance(response.headers),
+            )
         fault = self._fault(response)
         if fault.code == "rejected" and (new := quirks.refused_by(fault, prompt, body) - refused):
             with self._learning:
@@ -59,12 +69,14 @@ class RemoteProvider:
         return Attempt(fault, notes, allowance(response.headers))
 
     def _replied(
-        self, response: Response, prompt: Prompt, notes: tuple[str, ...]
+        self, response: Response, events: EventReader | None, prompt: Prompt, notes: tuple[str, ...]
     ) -> tuple[Reply | Fault, tuple[str, ...]]:
         try:
-            reply: Reply = self._wire.decode(_parsed(response.body))
+            reply: Reply = self._wire.decode(events.body() if events else _parsed(response.body))
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             message = f"Status 200, but not a reply: {self._excerpt(response.body.decode(errors='replace'))}"
+            if events:
+                message = f"The stream broke off: {self._excerpt(str(events.error or 'it has no end'))}"
             return Fault(Remedy.RETRY, "garbled", message, maybe_billed=True), notes
         if reply.usage == Usage():
             reply = replace(reply, usage=Usage(prompt.input_tokens, text_tokens(reply.said or "")))

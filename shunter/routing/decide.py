@@ -51,7 +51,10 @@ def decide(policy: Policy, shortlists: Sequence[Shortlist], works: Works, rng: r
         asks = [_ask(policy, shortlists[n], basis) for n in members]
         planner = Planner(work, batch, goal, asks, pilot=bool(kind and kind.pilot))
         for place, n in enumerate(members):
-            task, plan = shortlists[n], replace(planner.plan(place, rng), target=goal.quality)
+            task, plan = (
+                shortlists[n],
+                replace(planner.plan(place, rng), target=goal.quality, hurried=shortlists[n].situation.request.stream),
+            )
             guessed = not kind and work.account(0).tally.compared < _FIRST_COMPARISONS and task.easy
             if guessed and asks[place].most_calls > 1 and (cheapest := _cheapest(task)) != task.top:
                 exits = {"passed": _FIRST_GUESS}

@@ -34,19 +34,22 @@ class Profile:
     quality: Mapping[str, Mean] = field(default_factory=dict)
     """By category, as is `output_tokens`. Only scores count: a call that returned is not yet a good answer."""
     output_tokens: Mapping[str, Mean] = field(default_factory=dict)
+    agreement: Mapping[str, Mean] = field(default_factory=dict)
 
     @property
     def success_rate(self) -> float | None:
         return sum(self.successes) / len(self.successes) if self.successes else None
 
     def with_outcomes(self, outcomes: Sequence[Outcome]) -> "Profile":
-        quality, output_tokens = dict(self.quality), dict(self.output_tokens)
+        quality, output_tokens, agreement = dict(self.quality), dict(self.output_tokens), dict(self.agreement)
         for outcome in outcomes:
             category = outcome.category
             if (outcome.score, outcome.previous_score) != (None, None):
                 quality[category] = quality.get(category, Mean()).plus(outcome.score, outcome.previous_score)
             if outcome.output_tokens is not None:
                 output_tokens[category] = output_tokens.get(category, Mean()).plus(outcome.output_tokens)
+            if outcome.agreed is not None:
+                agreement[category] = agreement.get(category, Mean()).plus(outcome.agreed)
         successes = [outcome.succeeded for outcome in outcomes if outcome.succeeded is not None]
         latencies = (*self.latencies, *(o.latency_s for o in outcomes if o.latency_s is not None))[-_RECENT:]
         return Profile(
@@ -57,4 +60,5 @@ class Profile:
             p95_latency_s=sorted(latencies)[(len(latencies) * 95 - 1) // 100] if latencies else None,
             quality=quality,
             output_tokens=output_tokens,
+            agreement=agreement,
         )

@@ -49,7 +49,12 @@ class Shortlist:
         unconstrained = limits.max_cost is None and classifier.capabilities.issuperset(limits.capabilities)
         settled = self.situation.errand or self.situation.request.loop or (self.approach and self.approach.fans_out)
         choice = len(self.fitting) > 1 and not self.situation.failed_models and not settled
-        return allowed and unconstrained and choice and classifier.name not in self.situation.outages
+        return (
+            allowed
+            and unconstrained
+            and choice
+            and classifier.name not in (*self.situation.outages, *self.situation.drained)
+        )
 
     @property
     def easy(self) -> bool:
@@ -92,6 +97,11 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
         raise NoModelFitsError(ruled_out)
     if (loop := request.loop) and loop.sealed and loop.model in fitting:
         fitting, sent = {loop.model: fitting[loop.model]}, f"Its tool loop holds signed thinking of {loop.model}"
+    if drained := situation.drained & fitting.keys():
+        # Where no other model is left, the task waits for the best of these.
+        leaving = drained - {policy.top(fitting)} if len(drained) == len(fitting) else drained
+        fitting = {name: option for name, option in fitting.items() if name not in leaving}
+        ruled_out |= dict.fromkeys(sorted(leaving), "is drained")
     top, down = policy.top(fitting), situation.outages
     avoided = tuple(name for name in fitting if name in down and may_leave(name, fitting, top, down, waited=down[name]))
     ruled_out |= dict.fromkeys(avoided, "is down")

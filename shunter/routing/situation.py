@@ -88,3 +88,4 @@ class Situation:
     """Once chosen, it stays."""
     lean: float = 0
     """What feedback adds to the sensitivity."""
+    drained: frozenset[str] = frozenset()

@@ -46,6 +46,7 @@ def store(
                 connection,
                 batches,
                 fingerprint=file.fingerprint,
+                owner=orders.owner,
                 source=file.source,
                 inputs=[],
                 layout=asdict(file.layout),
@@ -79,7 +80,7 @@ def store(
                 reopening.resume(connection, batch, orders)
                 return int(batch)
             rows = file.rows(loaded, _CHUNK)
-            _store_rows(connection, batch, file.source, rows, answer_field)
+            _store_rows(connection, batch, file.source, rows, orders, answer_field)
             connection.execute(batches.update().where(this).values(loaded=loaded + len(rows)))
 
 
@@ -125,7 +126,12 @@ def abandon_all(connection: sa.Connection) -> None:
 
 
 def _store_rows(
-    connection: sa.Connection, batch: int, source: str, rows: Sequence[CheckedRow], answer_field: str | None
+    connection: sa.Connection,
+    batch: int,
+    source: str,
+    rows: Sequence[CheckedRow],
+    orders: Orders,
+    answer_field: str | None,
 ) -> None:
     shared = _serving(connection, source, rows)
     for row in rows:
@@ -136,7 +142,9 @@ def _store_rows(
         lifecycle.NewTask(r.request, r.expected, r.key, r.subject) for r in rows if r.key not in shared and not r.repeat
     ]
     ids = {key: task.id for key, task in shared.items()}
-    ids |= dict(zip((task.key or "" for task in fresh), lifecycle.create(connection, fresh, batch), strict=True))
+    ids |= dict(
+        zip((task.key or "" for task in fresh), lifecycle.create(connection, fresh, batch, orders), strict=True)
+    )
     labelled = sum(task.expected is not None for task in fresh)
     counts = {"made": batches.c.made + len(fresh), "labelled": batches.c.labelled + labelled}
     connection.execute(batches.update().where(batches.c.id == batch).values(counts))

@@ -54,19 +54,26 @@ def everything(connection: sa.Connection, conversation: str) -> list[Message]:
     return list(map(Message.from_stored, connection.scalars(stored)))
 
 
+def names(connection: sa.Connection, owner: int | None, after: str | None, count: int) -> list[str]:
+    """As stored, in the order of their stored form."""
+    query = sa.select(messages.c.conversation).select_from(messages.join(tasks)).where(tasks.c.owner == owner)
+    query = query if after is None else query.where(messages.c.conversation > after)
+    return list(connection.scalars(query.distinct().order_by(messages.c.conversation).limit(count)))
+
+
 def append(connection: sa.Connection, conversation: str, task: int, turn: Sequence[Message]) -> None:
     rows = [{"message": message.to_stored(), "from_user": message.role == "user"} for message in turn]
     connection.execute(messages.insert().values(conversation=conversation, task_id=task), rows)
 
 
-def keep_origin(connection: sa.Connection, task: int, asking: Message) -> None:
+def keep_origin(connection: sa.Connection, task: int, owner: int | None, asking: Message) -> None:
     """For a caller who keeps the messages, and whose copy of the tool calls will come back without it."""
     assert asking.origin
-    connection.execute(origins.insert().values(task_id=task, key=_key(asking), origin=asdict(asking.origin)))
+    connection.execute(origins.insert().values(task_id=task, key=_key(owner, asking), origin=asdict(asking.origin)))
 
 
-def with_origins(connection: sa.Connection, given: tuple[Message, ...]) -> tuple[Message, ...]:
-    keys = {place: _key(message) for place, message in enumerate(given) if message.tool_calls}
+def with_origins(connection: sa.Connection, owner: int | None, given: tuple[Message, ...]) -> tuple[Message, ...]:
+    keys = {place: _key(owner, message) for place, message in enumerate(given) if message.tool_calls}
     if not keys:
         return given
     stored = sa.select(origins.c.key, origins.c.origin).where(origins.c.key.in_(list(keys.values())[-1000:]))
@@ -74,5 +81,5 @@ def with_origins(connection: sa.Connection, given: tuple[Message, ...]) -> tuple
     return tuple(replace(message, origin=known.get(keys.get(place))) for place, message in enumerate(given))
 
 
-def _key(asking: Message) -> str:
-    return digest([(call.id, call.name, call.parsed()) for call in asking.tool_calls])
+def _key(owner: int | None, asking: Message) -> str:
+    return digest(owner, [(call.id, call.name, call.parsed()) for call in asking.tool_calls])

@@ -21,6 +21,7 @@ _PASSING = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
 _NETWORK = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "20000"}
 _FROZEN_AFTER_S = 10
 _PING_AFTER_IDLE_S = 1
+_INHERITED: list[sa.Pool] = []
 
 
 class Database:
@@ -69,6 +70,10 @@ class Database:
             with self._writer, self.read() as connection:
                 connection.exec_driver_sql("VACUUM")
                 connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def abandon(self) -> None:
+        """In a forked child. Closing the connections would close them for the parent too."""
+        _INHERITED.append(self._engine.pool)
 
     def close(self) -> None:
         self._engine.dispose()

@@ -31,6 +31,7 @@ class StoredTrace:
     plan: Plan
     tries: Tries
     before: Tries | None
+    span: str | None
 
 
 def record(connection: sa.Connection, outcome: Outcome) -> None:
@@ -66,7 +67,7 @@ def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome
     """What is consumed is deleted. A cursor on ids would skip a transaction that commits late."""
     calls = sa.select(outcomes).order_by(outcomes.c.id).limit(limit)
     finished = (
-        sa.select(traces, *tasks.c["batch_id", "work", "terms", "tokens"])
+        sa.select(traces, *tasks.c["batch_id", "work", "terms", "tokens"], tasks.c.trace.label("span"))
         .select_from(traces.join(tasks))
         .order_by(traces.c.id)
         .limit(limit)
@@ -140,4 +141,6 @@ def _listed(tries: Tries) -> Json:
 def _stored(row: Row) -> StoredTrace:
     tries, before = ({each["model"]: Try(**each) for each in row.trace[name] or ()} for name in ("tries", "before"))
     plan = Plan.from_json(row.trace["plan"])
-    return StoredTrace(row.task_id, row.batch_id or 0, row.work, row.terms, row.tokens, plan, tries, before or None)
+    return StoredTrace(
+        row.task_id, row.batch_id or 0, row.work, row.terms, row.tokens, plan, tries, before or None, row.span
+    )

@@ -1,11 +1,12 @@
 """One row for every request to a provider, committed before the request is sent."""
 
+import collections
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
-from shunter.storage import purses
+from shunter.storage import counting, purses
 from shunter.storage.purses import Purse
 from shunter.storage.sql import Now
 from shunter.storage.tables import calls, is_own_call, tasks
@@ -70,6 +71,8 @@ def settle(connection: sa.Connection, call: int, settlement: Settlement) -> bool
         "latency_s": settlement.latency_s,
         "adjustments": settlement.adjustments or None,
         "usage": settlement.usage and asdict(settlement.usage),
+        "input_tokens": settlement.usage and settlement.usage.input,
+        "output_tokens": settlement.usage and settlement.usage.output,
         "error": settlement.failure and asdict(settlement.failure),
     }
     if row := connection.execute(_settle, values).first():
@@ -83,7 +86,11 @@ def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:
     lost = calls.c.id.in_(connection.scalars(own.where(calls.c.ending == Ending.OPEN)).all()) & (
         calls.c.ending == Ending.OPEN
     )
-    connection.execute(calls.update().where(lost).values(ending=Ending.UNKNOWN, cost=calls.c.reserved))
+    unknown = calls.update().where(lost).values(ending=Ending.UNKNOWN, cost=calls.c.reserved)
+    written_off = collections.defaultdict[tuple[str, ...], float](float)
+    for model, cost in connection.execute(unknown.returning(calls.c.model, calls.c.cost)).all():
+        written_off["written_off", model] += cost
+    counting.add(connection, written_off)
 
 
 def answered(connection: sa.Connection, task: int) -> list[Usage]:

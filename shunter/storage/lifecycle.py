@@ -4,12 +4,13 @@ Each is guarded by the epoch and raises it, so a stale message or a lapsed lease
 The dispatcher's changes are in `dispatch.py`.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
+from shunter.storage.controls import owed_while_draining
 from shunter.storage.sql import Now, Row, total
 from shunter.storage.tables import (
     UNDER_WAY,
@@ -20,6 +21,7 @@ from shunter.storage.tables import (
     is_live,
     is_pending,
     is_queued,
+    keys,
     requests,
     tasks,
 )
@@ -49,7 +51,11 @@ _next_epoch = tasks.update().values(epoch=tasks.c.epoch + 1)
 _guarded = _next_epoch.where(tasks.c.id == sa.bindparam("task"), tasks.c.epoch == sa.bindparam("held"))
 _wait = _guarded.values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double), since=Now(), sends=0)
 _go_on = _wait.values(crashes=0)
-_route = _go_on.values(avoided=sa.func.coalesce(sa.bindparam("down", type_=sa.Text), tasks.c.avoided))
+_route = _go_on.values(
+    avoided=sa.func.coalesce(sa.bindparam("down", type_=sa.Text), tasks.c.avoided),
+    trace=sa.func.coalesce(tasks.c.trace, sa.bindparam("span", type_=sa.Text)),
+    routed_at=Now(),
+)
 _end = _guarded.values(due_at=None, finished_at=Now())
 _claim = _wait.where(is_queued).values(state=State.RUNNING)
 
@@ -57,6 +63,8 @@ _queued = (
     sa.select(
         *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
         *tasks.c["error_code", "error", "crashes", "options", "rank", "root_id", "errand", "approach", "steps"],
+        *tasks.c["owner", "trace"],
+        sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
         (batches.c.attended_until > Now()).label("attended"),
         *requests.c["request", "expected", "subject"],
         *batches.c["quality", "kind", "made", "labelled", "sample", "budget"],
@@ -126,6 +134,9 @@ class Task:
     errand: Errand | None
     approach: Approach | None
     steps: int
+    owner: int | None
+    owner_budget: Nanos | None
+    trace: str | None
 
     @property
     def account(self) -> int:
@@ -154,18 +165,24 @@ def budgets_of(some: Iterable[Task]) -> dict[int, Nanos]:
     return {task.batch: task.budget for task in some if task.batch and task.budget is not None}
 
 
+def key_budgets_of(some: Iterable[Task]) -> dict[int, Nanos]:
+    return {task.owner: task.owner_budget for task in some if task.owner and task.owner_budget is not None}
+
+
 def create(
     connection: sa.Connection, new: Sequence[NewTask], batch: int | None = None, orders: Orders | None = None
 ) -> list[int]:
     """→ pending. The ids rise in the order given, which is the order of a conversation's turns.
 
-    `orders` are for lone tasks. A batch holds its own.
+    Of the `orders`, a batch's tasks take only the owner. The batch holds the rest.
     """
     if not new:
         return []
-    level = tier((orders and orders.priority) or 0, lone=batch is None)
-    insert = tasks.insert().values(FRESH).values(batch_id=batch, state=State.PENDING, tier=level)
-    if orders and orders.deadline_s:
+    orders = orders or Orders()
+    insert = tasks.insert().values(FRESH).values(batch_id=batch, state=State.PENDING, owner=orders.owner, tier=0)
+    if batch is None:
+        insert = insert.values(tier=tier(orders.priority or 0, lone=True), webhook=orders.webhook, trace=orders.trace)
+    if batch is None and orders.deadline_s:
         insert = insert.values(ends_at=Now() + orders.deadline_s, ends_as=State.EXPIRED)
     # Files are often sorted. A rank from the key makes the early tasks a fair sample of the whole batch.
     # Those with labels go first, since the others depend on what they teach.
@@ -204,7 +221,11 @@ def expect_crash(connection: sa.Connection, ticket: Ticket) -> None:
     _apply(connection, _guarded.values(epoch=tasks.c.epoch, crashes=tasks.c.crashes + 1), ticket, {})
 
 
-def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure]) -> list[tuple[str, Ticket]]:
+def route(
+    connection: sa.Connection,
+    verdicts: dict[Ticket, Decision | Failure],
+    spans: Mapping[Ticket, str | None] | None = None,
+) -> list[tuple[str, Ticket]]:
     """queued on `classify` → queued for a model or a conductor, or failed. Returns what must be published."""
     held = [Ticket(*row) for row in connection.execute(_lock, {"ids": [ticket.task for ticket in verdicts]})]
     routed: dict[Ticket, Decision] = {}
@@ -233,12 +254,22 @@ def route(connection: sa.Connection, verdicts: dict[Ticket, Decision | Failure])
             "options": decision.options if len(decision.options) > 1 else None,
             "approach": decision.approach and decision.approach.to_json(),
             "explored": decision.approach.explores if decision.approach and decision.approach.chosen else None,
+            "span": (spans or {}).get(ticket),
             "down": next(iter(decision.avoided), None),
         }
         for ticket, decision in routed.items()
     ]
     connection.execute(_route, changes)
-    records = [{"task_id": ticket.task, "decision": decision.to_json()} for ticket, decision in routed.items()]
+    records = [
+        {
+            "task_id": ticket.task,
+            "decision": decision.to_json(),
+            "model": decision.model,
+            "category": decision.features.category,
+            "confidence": decision.confidence,
+        }
+        for ticket, decision in routed.items()
+    ]
     connection.execute(decisions.insert().values(created_at=Now()), records)
     return [(decision.queue, Ticket(task, epoch + 1)) for (task, epoch), decision in routed.items()]
 
@@ -252,6 +283,7 @@ def next_up(
     lone: bool = False,
     free_to_move: bool = False,
     probe: bool = False,
+    draining_since: float | None = None,
 ) -> list[Task]:
     """The first tasks of a queue, but for some batches, or only lone ones. They stay locked, to be claimed.
 
@@ -259,6 +291,7 @@ def next_up(
     """
     under = -MAX_PRIORITY if lone else MAX_PRIORITY + 1
     query = _next.where(tasks.c.options.is_not(None)) if free_to_move else _next
+    query = query if draining_since is None else query.where(owed_while_draining(draining_since))
     query = query.order_by(None).order_by(tasks.c.attempts, tasks.c.since) if probe else query
     rows = connection.execute(query, {"queue": queue, "count": count, "under": under, "skipped": list(skipped)})
     return list(map(_task, rows))
@@ -428,4 +461,7 @@ def _task(row: Row) -> Task:
         errand=row.errand and Errand.from_json(row.errand),
         approach=row.approach and Approach(**row.approach),
         steps=row.steps,
+        owner=row.owner,
+        owner_budget=row.owner_budget,
+        trace=row.trace,
     )

@@ -1,13 +1,14 @@
 """What the workers of a model share: its breaker and its rate limit. And which queues have a worker."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from shunter.storage.controls import COLUMNS, Control
 from shunter.storage.database import insert_if_absent
-from shunter.storage.sql import Now
-from shunter.storage.tables import is_running, pools, tasks, throttles, workers
+from shunter.storage.sql import Now, Row
+from shunter.storage.tables import controls, is_running, pools, tasks, throttles, workers
 from shunter.tasks.states import model_queue
 from shunter.tasks.text import Json
 
@@ -17,12 +18,13 @@ class Shared(NamedTuple):
     breaker: Json
     throttle: Json
     throttle_key: str
+    control: Control
 
 
-_all = sa.select(pools.c.model, Now(), pools.c.breaker, throttles.c.state, throttles.c.key).select_from(
-    pools.join(throttles)
+_all = sa.select(pools.c.model, Now(), pools.c.breaker, throttles.c.state, throttles.c.key, *COLUMNS).select_from(
+    pools.join(throttles).outerjoin(controls, controls.c.model == pools.c.model)
 )
-_lock = _all.where(pools.c.model == sa.bindparam("name")).with_for_update(key_share=True)
+_lock = _all.where(pools.c.model == sa.bindparam("name")).with_for_update(of=(pools, throttles), key_share=True)
 _save_breaker = pools.update().where(pools.c.model == sa.bindparam("name"))
 _save_throttle = throttles.update().where(throttles.c.key == sa.bindparam("name"))
 _in_flight = sa.select(sa.func.count()).where(is_running, tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
@@ -37,7 +39,7 @@ def join(connection: sa.Connection, model: str, throttle: str) -> None:
 
 def lock(connection: sa.Connection, model: str) -> Shared:
     """Workers of one model, or of two that share a limit, start their calls in turn."""
-    return Shared(*connection.execute(_lock, {"name": model}).one()[1:])
+    return _shared(connection.execute(_lock, {"name": model}).one())
 
 
 def lock_throttle(connection: sa.Connection, key: str) -> tuple[float, Json]:
@@ -58,18 +60,18 @@ def save_throttle(connection: sa.Connection, key: str, state: Json) -> None:
 
 
 def by_model(connection: sa.Connection) -> dict[str, Shared]:
-    return {row.model: Shared(*row[1:]) for row in connection.execute(_all)}
+    return {row.model: _shared(row) for row in connection.execute(_all)}
 
 
 def in_flight(connection: sa.Connection, models: Collection[str]) -> int:
     return int(connection.execute(_in_flight, {"queues": list(map(model_queue, models))}).scalar_one())
 
 
-def report_present(connection: sa.Connection, process: str, queues: Collection[str], seconds: float) -> None:
-    """Say which queues a process serves, for so long. With no queues, it has left."""
+def report_present(connection: sa.Connection, process: str, queues: Mapping[str, int], seconds: float) -> None:
+    """Say which queues a process serves, with how many slots, for so long. With no queues, it has left."""
     connection.execute(workers.delete().where(workers.c.process == process))
     if queues:
-        present = [{"queue": queue} for queue in queues]
+        present = [{"queue": queue, "slots": slots} for queue, slots in queues.items()]
         connection.execute(workers.insert().values(process=process, until=Now() + seconds), present)
 
 
@@ -81,3 +83,13 @@ def staffed(connection: sa.Connection) -> dict[str, int]:
     """The number of workers on each queue that has any."""
     present = sa.select(workers.c.queue, sa.func.count()).where(workers.c.until >= Now())
     return dict(connection.execute(present.group_by(workers.c.queue)).all())
+
+
+def own_slots(connection: sa.Connection) -> dict[str, int]:
+    """By queue, the sum of its workers' own `concurrency`."""
+    present = sa.select(workers.c.queue, sa.func.sum(workers.c.slots)).where(workers.c.until >= Now())
+    return dict(connection.execute(present.group_by(workers.c.queue)).all())
+
+
+def _shared(row: Row) -> Shared:
+    return Shared(row[1], row.breaker, row.state, row.key, Control(*row[5:]))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from shunter.storage import purses, tables
+from shunter.storage import chunks, counting, purses, tables, uploads
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.storage.tables import batch_rows, batches, classifications, idempotency, is_child, is_finished, tasks
@@ -33,6 +33,9 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
     if dry_run:
         return found
 
+    with database.write() as connection:
+        counting.fold(connection, min(age_s, counting.SETTLED_AFTER_S))
+        chunks.discard(connection, age_s)
     for batch in numbers:
         while _remove_last_rows(database, batch, cutoff):
             pass
@@ -48,6 +51,7 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
     with database.write() as connection:
         for batch in connection.scalars(old.where(batches.c.loaded == 0).with_for_update()).all():
             _remove_batch(connection, batch)
+        uploads.prune(connection, cutoff)
         # The classifying model's reasons can quote a prompt, and they are only a cache.
         if found.tasks:
             connection.execute(classifications.delete())
@@ -99,4 +103,5 @@ def _remove_batch(connection: sa.Connection, batch: int) -> None:
     connection.execute(tasks.update().where(tasks.c.batch_id == batch).values(batch_id=heir))
     connection.execute(idempotency.delete().where(idempotency.c.kind == "batch", idempotency.c.target == batch))
     purses.drop(connection, batch)
+    uploads.forget_batch(connection, batch)
     connection.execute(batches.delete().where(batches.c.id == batch))

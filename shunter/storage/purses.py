@@ -5,7 +5,7 @@ gives back what it did not cost.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import sqlalchemy as sa
 
@@ -28,9 +28,10 @@ _committed = total(sa.case((calls.c.ending == Ending.OPEN, calls.c.reserved), el
 class Purse:
     key: str
     batch: int | None
-    """None for the day's, and for a tree's."""
     ceiling: Nanos
     committed: Nanos
+    owner: int | None = None
+    """Set for a key's. The day's has neither this nor a batch."""
 
     @property
     def left(self) -> Nanos:
@@ -50,8 +51,30 @@ def lock(
     return found
 
 
+def lock_keys(connection: sa.Connection, budgets: Mapping[int, Nanos]) -> dict[int, Purse]:
+    """After `lock`."""
+    return {
+        owner: replace(_locked(connection, _of_key(owner), None, ceiling, _by_owner(owner)), owner=owner)
+        for owner, ceiling in sorted(budgets.items())
+    }
+
+
+def spent_by_key(connection: sa.Connection, owner: int) -> Nanos:
+    """With the worst case of its calls in flight."""
+    purse = connection.execute(sa.select(purses).where(purses.c.key == _of_key(owner))).first()
+    if purse and purse.ceiling != _UNCOUNTED:
+        return int(purse.committed)
+    return max(
+        purse.committed if purse else 0, connection.execute(sa.select(_committed).where(_by_owner(owner))).scalar_one()
+    )
+
+
+def recount_key(connection: sa.Connection, owner: int) -> None:
+    connection.execute(purses.update().where(purses.c.key == _of_key(owner)).values(ceiling=_UNCOUNTED))
+
+
 def lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, Purse]:
-    """After `lock`. These only count: each child has a limit of its own on what its tree has committed."""
+    """Last of all. These only count: each child has a limit of its own on what its tree has committed."""
     return {root: _locked(connection, _of_tree(root), None, 0, calls.c.task_id == root) for root in sorted(roots)}
 
 
@@ -67,6 +90,7 @@ def in_flight(connection: sa.Connection, purse: Purse) -> Nanos:
         .select_from(tasks.join(calls, is_own_call))
         .where(is_running, calls.c.ending == Ending.OPEN)
     )
+    reserved = reserved.where(tasks.c.owner == purse.owner) if purse.owner else reserved
     return connection.execute(reserved.where(tasks.c.batch_id == purse.batch) if purse.batch else reserved).scalar_one()
 
 
@@ -92,6 +116,14 @@ def drop(connection: sa.Connection, batch: int) -> None:
 
 def drop_trees(connection: sa.Connection, roots: Collection[int]) -> None:
     connection.execute(purses.delete().where(purses.c.key.in_(list(map(_of_tree, roots)))))
+
+
+def _by_owner(owner: int) -> sa.ColumnElement[bool]:
+    return calls.c.task_id.in_(sa.select(tasks.c.id).where(tasks.c.owner == owner))
+
+
+def _of_key(owner: int) -> str:
+    return f"key {owner}"
 
 
 def _of_tree(root: int) -> str:

@@ -44,11 +44,16 @@ def retry_task(connection: sa.Connection, task: int, max_tokens: int | None) -> 
 def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: sa.ColumnElement[bool]) -> None:
     this = batches.update().where(batches.c.id == batch)
     connection.execute(this.where(batches.c.ends_at <= Now()).values(ends_at=None, ends_as=None))
-    given = {"budget": orders.budget, "priority": orders.priority, "vetted": orders.keep_going or None}
+    given = {
+        "budget": orders.budget,
+        "priority": orders.priority,
+        "vetted": orders.keep_going or None,
+        "webhook": orders.webhook,
+    }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if orders.deadline_s:
         changes |= {"ends_at": Now() + orders.deadline_s, "ends_as": State.EXPIRED}
-    vetted = connection.scalar(this.values(pause=None, **changes).returning(batches.c.vetted))
+    vetted = connection.scalar(this.values(pause=None, told=None, **changes).returning(batches.c.vetted))
 
     # Another file may have had the same request answered since, or have it under way.
     twin = tasks.alias("twin")
@@ -100,7 +105,7 @@ def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: d
     connection.execute(tallies.delete().where(tallies.c.task_id.in_(sa.select(tasks.c.id).where(which))))
     cleared = dict.fromkeys(("error_code", "error", "ending", "reply", "score", "ends_at", "ends_as", "finished_at"))
     reopen = tasks.update().values(state=State.PENDING, epoch=tasks.c.epoch + 1, attempts=0, crashes=0)
-    reopen = reopen.values(cleared | changes | {"failed_models": None})
+    reopen = reopen.values(cleared | changes | {"failed_models": None, "told": None})
     reopen = reopen.values(earlier_reply=sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply))
     afresh = reopen.where(which).values(queue=CLASSIFY, avoided=None)
     return connection.execute(reopen.where(which, _stopped)).rowcount + connection.execute(afresh).rowcount

@@ -21,19 +21,48 @@ from shunter.storage.tables import (
 )
 from shunter.tasks.errors import NotFoundError
 from shunter.tasks.files.layout import Layout
-from shunter.tasks.ids import batch_id
+from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.money import to_usd
 from shunter.tasks.outcome import Ending
-from shunter.tasks.result import BatchState, FailureGroup, Hindrance, Progress, Quality, Receipt
+from shunter.tasks.result import BatchState, FailureGroup, Headline, Hindrance, Progress, Quality, Receipt
 from shunter.tasks.states import UNFINISHED, State
 from shunter.tasks.tally import Tally
 
-_flags = is_active.label("active"), (batches.c.ends_at <= Now()).label("ended")
+_PACE_OF, _PACE_OVER_S = 2000, 600
+
+_flags = is_active.label("active"), (batches.c.ends_at <= Now()).label("ended"), Now().label("now")
 _find = sa.select(batches, *_flags).where(batches.c.id == sa.bindparam("batch"))
 
 
 def latest(connection: sa.Connection, count: int) -> Sequence[int]:
     return connection.scalars(sa.select(batches.c.id).order_by(batches.c.id.desc()).limit(count)).all()
+
+
+def headlines(connection: sa.Connection, before: int | None, count: int, owner: int | None = None) -> list[Headline]:
+    """Newest first. With no owner, everyone's."""
+    query = sa.select(batches, *_flags).order_by(batches.c.id.desc()).limit(count)
+    query = query if before is None else query.where(batches.c.id < before)
+    return list(map(headline, connection.execute(query.where(batches.c.owner == owner) if owner else query)))
+
+
+def headline(row: Row) -> Headline:
+    state: BatchState = "running" if row.active else "stopping" if row.ended else "paused"
+    finished_at = None if row.sample else row.finished_at
+    if row.loaded < row.total:
+        state = "loading"
+    elif finished_at:
+        state = row.ends_as if row.ends_at and row.ends_at <= finished_at else "finished"
+    return Headline(batch_id(row.id), row.source, state, row.total, row.created_at, finished_at)
+
+
+def pace(connection: sa.Connection, batch: int) -> float | None:
+    """Tasks a second, over the latest ones."""
+    latest = sa.select(tasks.c.finished_at).where(
+        tasks.c.batch_id == batch, is_finished, tasks.c.finished_at > Now() - _PACE_OVER_S
+    )
+    recent = latest.where(~is_child).order_by(tasks.c.finished_at.desc()).limit(_PACE_OF).subquery()
+    count, seconds = connection.execute(sa.select(sa.func.count(), Now() - sa.func.min(recent.c.finished_at))).one()
+    return count / seconds if count > 2 and seconds > 0 else None
 
 
 def has_stopped(connection: sa.Connection, batch: int) -> bool:
@@ -145,7 +174,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
     most_first = sa.func.count().desc()
     models = _over(batch, tasks.c.model, sa.func.count()).where(succeeded).group_by(tasks.c.model)
     failures = (
-        _over(batch, tasks.c.error_code, sa.func.count(), sa.func.min(tasks.c.error))
+        _over(batch, tasks.c.error_code, sa.func.count(), sa.func.min(tasks.c.error), sa.func.min(tasks.c.id))
         .where(tasks.c.state == State.FAILED)
         .group_by(tasks.c.error_code)
     )
@@ -172,7 +201,10 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         models=dict(connection.execute(models.order_by(most_first, tasks.c.model)).all()),
         plans=dict(connection.execute(plans.order_by(most_first, tallies.c.plan)).all()),
         spend_usd={purpose: to_usd(cost) for purpose, cost in connection.execute(spend.group_by(calls.c.purpose))},
-        failures=tuple(FailureGroup(*group) for group in connection.execute(failures.order_by(most_first))),
+        failures=tuple(
+            FailureGroup(code, rows, example, task_id(task))
+            for code, rows, example, task in connection.execute(failures.order_by(most_first))
+        ),
         outages=dict(connection.execute(outages.group_by(tasks.c.avoided)).all()),
         why=now.why,
     )

@@ -1,13 +1,14 @@
 """Reading tasks back: results, and the story of one task."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import sqlalchemy as sa
 
 from shunter.storage import steps, trees
 from shunter.storage.database import Database
 from shunter.storage.sql import Row, Select, total
-from shunter.storage.tables import batch_rows, calls, decisions, is_own_call, tasks
+from shunter.storage.tables import batch_rows, batches, calls, decisions, is_child, is_finished, is_own_call, tasks
 from shunter.tasks.decision import Decision
 from shunter.tasks.errors import NotFoundError
 from shunter.tasks.ids import batch_id, task_id
@@ -28,6 +29,10 @@ _results = sa.select(
     .scalar_subquery()
     .label("cost"),
 )
+_rows = _results.add_columns(*batch_rows.c["custom_id", "fields", "repeat"]).select_from(batch_rows.join(tasks))
+_unfinished = sa.select(tasks.c.id).where(
+    tasks.c.id.in_(sa.bindparam("ids", expanding=True)), tasks.c.finished_at.is_(None)
+)
 
 
 def result(connection: sa.Connection, task: int) -> Result:
@@ -44,10 +49,37 @@ def part_of(connection: sa.Connection, task: int) -> str | None:
     return batch_id(batch) if batch else task_id(root) if root else None
 
 
+def belongs(connection: sa.Connection, kind: Literal["task", "batch"], number: int, owner: int | None) -> bool:
+    """With no owner, whether it exists."""
+    table = tasks if kind == "task" else batches
+    query = sa.select(table.c.id).where(table.c.id == number)
+    return connection.scalar(query.where(table.c.owner == owner) if owner else query) is not None
+
+
+def ended(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Result | NotFoundError]:
+    """Those of the tasks that need no more waiting for."""
+    found: dict[int, Result | NotFoundError] = {}
+    for page in (set(ids[start : start + _PAGE]) for start in range(0, len(ids), _PAGE)):
+        if done := page.difference(connection.scalars(_unfinished, {"ids": list(page)})):
+            found |= {task: NotFoundError(f"There is no {task_id(task)}.") for task in done}
+            for row in connection.execute(_results.where(tasks.c.id.in_(done))):
+                found[row.id] = _result(row)
+    return {task: end for task, end in found.items() if not isinstance(end, Result) or end.finished}
+
+
+def latest_lone(connection: sa.Connection, count: int) -> list[Result]:
+    """Those that ended last."""
+    lone = _results.where(tasks.c.batch_id.is_(None), is_finished, ~is_child)
+    return list(map(_result, connection.execute(lone.order_by(tasks.c.finished_at.desc()).limit(count))))
+
+
+def some_rows(connection: sa.Connection, batch: int, start: int, count: int) -> list[RowResult]:
+    page = _rows.where(batch_rows.c.batch_id == batch, batch_rows.c.position.between(start, start + count - 1))
+    return list(map(_row, connection.execute(page.order_by(batch_rows.c.position))))
+
+
 def rows(database: Database, batch: int) -> Iterator[RowResult]:
-    query = _results.add_columns(*batch_rows.c["custom_id", "fields", "repeat"]).select_from(batch_rows.join(tasks))
-    for row in in_input_order(database, batch, query):
-        yield RowResult(row.custom_id, row.fields, _result(row, paid=not row.repeat))
+    return map(_row, in_input_order(database, batch, _rows))
 
 
 def in_input_order(database: Database, batch: int, query: Select) -> Iterator[Row]:
@@ -82,6 +114,10 @@ def story(connection: sa.Connection, task: int) -> Story:
         tree=trees.tree(connection, task),
         parent=parent and task_id(parent),
     )
+
+
+def _row(row: Row) -> RowResult:
+    return RowResult(row.custom_id, row.fields, _result(row, paid=not row.repeat))
 
 
 def _result(row: Row, *, paid: bool = True) -> Result:

@@ -26,11 +26,34 @@ def _task() -> Column[int]:
     return Column("task_id", Id, ForeignKey("tasks.id"), nullable=False)
 
 
+def _owner() -> Column[int]:
+    """The key that submitted it. There is none for the command line and the Python client."""
+    return Column("owner", Id, ForeignKey("keys.id"))
+
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("name", JsonText, nullable=False, unique=True),
+    Column("digest", sa.Text, nullable=False, unique=True),
+    Column("operator", sa.Boolean, nullable=False),
+    Column("budget", sa.BigInteger),
+    Column("grants", JsonText, nullable=False),
+    Column("created_at", sa.Double, nullable=False),
+    Column("revoked_at", sa.Double),
+    sqlite_autoincrement=True,
+)
+
 batches = Table(
     "batches",
     metadata,
     Column("id", Id, primary_key=True),
     Column("fingerprint", sa.Text, nullable=False, unique=True),
+    _owner(),
+    Column("webhook", sa.Text),
+    # What its webhook last told: finished or paused.
+    Column("told", sa.Text),
     Column("source", JsonText, nullable=False),
     Column("inputs", JsonText, nullable=False),
     Column("layout", JsonText, nullable=False),
@@ -69,6 +92,11 @@ tasks = Table(
     metadata,
     Column("id", Id, primary_key=True),
     Column("key", sa.Text),
+    _owner(),
+    Column("trace", sa.Text),
+    Column("webhook", sa.Text),
+    Column("told", sa.Boolean),
+    Column("routed_at", sa.Double),
     # The batch through whose window the task goes. Rows of other batches may point at it too.
     Column("batch_id", Id, ForeignKey("batches.id")),
     Column("rank", sa.Integer, nullable=False),
@@ -144,6 +172,7 @@ is_running = one_of(tasks.c.state, State.RUNNING)
 is_finished = tasks.c.finished_at.is_not(None)
 is_turn = tasks.c.conversation.is_not(None)
 is_child = tasks.c.root_id.is_not(None)
+is_untold = is_finished & tasks.c.webhook.is_not(None) & tasks.c.told.is_(None)
 is_judged_choice = tasks.c.explored.is_not(None) & tasks.c.score.is_not(None)
 is_active = (
     (batches.c.loaded == batches.c.total)
@@ -162,6 +191,8 @@ Index("tasks_finished", tasks.c.batch_id, tasks.c.finished_at, **_where(is_finis
 Index("tasks_ending", tasks.c.ends_at, **_where(is_unfinished & tasks.c.ends_at.is_not(None)))
 Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live & is_turn))
 Index("tasks_by_parent", tasks.c.parent_id, **_where(tasks.c.parent_id.is_not(None)))
+Index("tasks_by_owner", tasks.c.owner, **_where(tasks.c.owner.is_not(None)))
+Index("tasks_untold", tasks.c.id, **_where(is_untold))
 Index("tasks_by_root", tasks.c.root_id, **_where(is_child))
 Index("tasks_judged_choices", tasks.c.id, **_where(is_judged_choice))
 Index("tasks_pending_turns", tasks.c.conversation, tasks.c.id, **_where(is_pending & is_turn))
@@ -195,7 +226,11 @@ decisions = Table(
     _task(),
     Column("decision", JsonText, nullable=False),
     Column("created_at", sa.Double, nullable=False),
+    Column("model", sa.Text, nullable=False),
+    Column("category", sa.Text, nullable=False),
+    Column("confidence", sa.Double, nullable=False),
     Index("decisions_by_task", "task_id"),
+    sqlite_autoincrement=True,
 )
 
 calls = Table(
@@ -213,6 +248,8 @@ calls = Table(
     Column("cost", sa.BigInteger, nullable=False),
     Column("purses", JsonText),
     Column("usage", JsonText),
+    Column("input_tokens", sa.Integer),
+    Column("output_tokens", sa.Integer),
     Column("adjustments", JsonText),
     Column("error", JsonText),
     Column("latency_s", sa.Double),
@@ -220,6 +257,7 @@ calls = Table(
     Column("settled_at", sa.Double),
     sa.CheckConstraint("reserved >= 0 AND cost >= 0", name="calls_cost_is_not_negative"),
     Index("calls_by_task", "task_id"),
+    Index("calls_settled", "settled_at", **_where(sa.column("settled_at").is_not(None))),
     sqlite_autoincrement=True,
 )
 
@@ -273,6 +311,7 @@ outcomes = Table(
     Column("output_tokens", sa.Integer),
     Column("score", sa.Double),
     Column("previous_score", sa.Double),
+    Column("agreed", sa.Double),
     sqlite_autoincrement=True,
 )
 
@@ -333,6 +372,7 @@ workers = Table(
     metadata,
     Column("process", sa.Text, primary_key=True),
     Column("queue", sa.Text, primary_key=True),
+    Column("slots", sa.Integer, nullable=False),
     Column("until", sa.Double, nullable=False),
 )
 
@@ -368,4 +408,89 @@ idempotency = Table(
     Column("key", sa.Text, primary_key=True),
     Column("content", sa.Text, nullable=False),
     Column("target", sa.BigInteger),
+)
+
+controls = Table(
+    "controls",
+    metadata,
+    Column("model", sa.Text, primary_key=True),
+    Column("size", sa.Integer),
+    Column("wanted", sa.Integer),
+    Column("wanted_until", sa.Double),
+    Column("mode", sa.Text),
+    Column("mode_since", sa.Double),
+)
+
+counters = Table(
+    "counters",
+    metadata,
+    Column("key", JsonText, primary_key=True),
+    Column("value", sa.Double, nullable=False),
+)
+
+chunks = Table(
+    "chunks",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("task", sa.BigInteger, nullable=False),
+    Column("call", sa.BigInteger, nullable=False),
+    Column("start", sa.Integer, nullable=False),
+    Column("text", JsonText, nullable=False),
+    Column("reply", JsonText),
+    Column("created_at", sa.Double, nullable=False),
+    Index("chunks_by_task", "task", "id"),
+    sqlite_autoincrement=True,
+)
+
+deliveries = Table(
+    "deliveries",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("url", sa.Text, nullable=False),
+    Column("event", JsonText, nullable=False),
+    Column("attempts", sa.Integer, nullable=False),
+    Column("due_at", sa.Double, nullable=False),
+    Index("deliveries_due", "due_at"),
+    sqlite_autoincrement=True,
+)
+
+files = Table(
+    "files",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _owner(),
+    Column("filename", JsonText, nullable=False),
+    Column("purpose", sa.Text, nullable=False),
+    Column("bytes", sa.BigInteger),
+    # For a batch's results: the batch, and `output` or `error`.
+    Column("batch_id", Id, ForeignKey("batches.id")),
+    Column("part", sa.Text),
+    Column("deleted", sa.Boolean, nullable=False),
+    Column("created_at", sa.Double, nullable=False),
+    sa.UniqueConstraint("batch_id", "part"),
+    sqlite_autoincrement=True,
+)
+
+file_parts = Table(
+    "file_parts",
+    metadata,
+    Column("file_id", Id, ForeignKey("files.id"), primary_key=True),
+    Column("start", sa.BigInteger, primary_key=True),
+    Column("data", sa.LargeBinary, nullable=False),
+)
+
+# A batch as OpenAI's API shows it. One whose file was refused has errors, and no row in `batches`.
+submissions = Table(
+    "submissions",
+    metadata,
+    Column("id", Id, primary_key=True),
+    _owner(),
+    Column("name", JsonText, nullable=False, unique=True),
+    Column("file_id", Id, ForeignKey("files.id"), nullable=False),
+    Column("batch_id", Id, ForeignKey("batches.id")),
+    Column("asked", JsonText, nullable=False),
+    Column("errors", JsonText),
+    Column("created_at", sa.Double, nullable=False),
+    Index("submissions_by_file", "file_id"),
+    sqlite_autoincrement=True,
 )

@@ -30,7 +30,9 @@ def spawn(
     if not lifecycle.await_children(connection, parent.ticket, material_tokens):
         return []
     # Read under the parent's lock, so that a cancel either reaches the children or is copied to them.
-    inherited = sa.select(*tasks.c["batch_id", "tier", "ends_at", "ends_as"]).where(tasks.c.id == parent.ticket.task)
+    inherited = sa.select(*tasks.c["batch_id", "tier", "ends_at", "ends_as", "owner", "trace"]).where(
+        tasks.c.id == parent.ticket.task
+    )
     row = connection.execute(inherited).one()
     insert = tasks.insert().values(
         # Below lone tasks, or a turn of a chat would wait behind a hundred readers.

@@ -126,6 +126,7 @@ class Brief:
             workspace=None,
             documents={},
             strategy=None,
+            stream=False,
         )
         return Assignment(errand, request)
 

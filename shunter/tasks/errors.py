@@ -16,6 +16,19 @@ class InputError(ShunterError):
     """A file, a row or an argument cannot be used."""
 
 
+class UnknownModelError(InputError):
+    """No model or group has the given name."""
+
+
+class BadRowsError(InputError):
+    """A batch's file is refused."""
+
+    def __init__(self, message: str, problems: Iterable[tuple[str, str]] = ()) -> None:
+        super().__init__(message)
+        self.problems = list(problems) or [("", message)]
+        """The first few, each as its place and its cause."""
+
+
 class NotFoundError(ShunterError):
     """No task or batch has the given id."""
 

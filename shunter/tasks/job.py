@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from shunter.tasks import parameters
+from shunter.tasks.access import conversation_of
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.messages import Message, parse_messages, say
 from shunter.tasks.model import AUTO, Model, find_model, find_route
@@ -63,7 +64,7 @@ class Job:
             regex=self.regex,
             check=self.check,
             constraints=self._constraints(values),
-            conversation=values.get("conversation"),
+            conversation=values.get("conversation") and conversation_of(self.offer.owner, values["conversation"]),
         )
         return self._with_work(request, {**values, **self.work})
 

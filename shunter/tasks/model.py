@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
-from shunter.tasks.errors import InputError, quoted, suggestion
+from shunter.tasks.errors import UnknownModelError, quoted, suggestion
 from shunter.tasks.money import Prices
 from shunter.tasks.text import Json, digest, fold
 
 ProviderName: TypeAlias = Literal["openai", "anthropic", "gemini", "local"]
 
 AUTO = "auto"
+MOST_CONCURRENCY = 5000
 VISION = "vision"
 JSON_OUTPUT = "json"
 TOOLS = "tools"
@@ -35,11 +36,18 @@ class Model:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     extra_body: Mapping[str, Json] = field(default_factory=dict)
     concurrency: int = 1
+    concurrency_range: tuple[int, int] | None = None
+    """Where it is set, the pool is sized within it, over all of its workers."""
     timeout_s: float = 600
     rpm: int | None = None
     tpm: int | None = None
     logprobs: bool = False
     """Whether to ask for log-probabilities, so that a cascade can accept a reply that the model is sure of."""
+
+    @property
+    def connection(self) -> tuple[object, ...]:
+        """The settings that a provider is made from."""
+        return self.provider, self.upstream, self.base_url, self.api_key_env, self.headers, self.extra_body
 
     @property
     def identity(self) -> str:
@@ -72,7 +80,7 @@ def find_model(models: Mapping[str, Model], name: str) -> Model:
     ):
         if len(matches) == 1:
             return matches[0]
-    raise InputError(f"the model {quoted(name)} is not configured {suggestion(name, models)}")
+    raise UnknownModelError(f"the model {quoted(name)} is not configured {suggestion(name, models)}")
 
 
 def find_route(models: Mapping[str, Model], name: str) -> str:

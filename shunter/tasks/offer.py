@@ -1,10 +1,11 @@
-"""What the operator lets tasks use besides models: tools and folders."""
+"""What the operator lets a producer use besides models: tools, folders, and hosts for webhooks."""
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from shunter.tasks.access import Key
 from shunter.tasks.errors import InputError, quoted
 
 
@@ -12,9 +13,22 @@ from shunter.tasks.errors import InputError, quoted
 class Offer:
     tools: Collection[str] = ()
     workspaces: Mapping[str, Path] = field(default_factory=dict)
+    webhook_hosts: Collection[str] = ()
+    owner: int | None = None
+    remote: bool = False
+    """Whether the request came over HTTP, and so may name no path."""
+
+    def to(self, key: Key | None) -> "Offer":
+        if key is None:
+            return self
+        tools = [name for name in self.tools if key.operator or name in key.tools]
+        folders = {name: path for name, path in self.workspaces.items() if key.operator or name in key.workspaces}
+        return replace(self, tools=tools, workspaces=folders, owner=key.id, remote=True)
 
     def workspace(self, given: str) -> str:
         """A name, or a path inside an allowed folder, as `name` or `name/subfolder`: the same on every machine."""
+        if self.remote and given not in self.workspaces:
+            raise InputError(f"the workspace {quoted(given)} is not the name of one that this key may use")
         name, _, inner = given.partition("/")
         try:
             named = name in self.workspaces

@@ -1,5 +1,6 @@
 """How a batch or a lone task is to be run, as opposed to what it asks. None of this changes a row's identity."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
@@ -10,7 +11,9 @@ from typing import TypedDict
 from shunter.tasks import parameters
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.money import Nanos, from_usd
+from shunter.tasks.offer import NOTHING, Offer
 from shunter.tasks.text import Json, digest
+from shunter.tasks.webhooks import checked_webhook
 
 _UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _PART = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(d(?:ays?)?|h(?:ours?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) *")
@@ -22,6 +25,7 @@ class OrderOptions(TypedDict, total=False):
     deadline: str | float | timedelta | datetime | None
     priority: int | None
     keep_going: bool
+    webhook: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +40,12 @@ class Orders:
     """Whether to go on though the early replies are mostly bad."""
     idempotency_key: str | None = None
     """A digest of the user's."""
+    webhook: str | None = None
+    owner: int | None = None
+    trace: str | None = None
 
     @classmethod
-    def read(cls, options: Mapping[str, Json]) -> "Orders":
+    def read(cls, options: Mapping[str, Json], offer: Offer = NOTHING) -> "Orders":
         budget, deadline, priority, key = map(options.get, ("budget", "deadline", "priority", "idempotency_key"))
         if isinstance(budget, str):
             budget = budget.strip().removeprefix("$")
@@ -47,7 +54,11 @@ class Orders:
             deadline_s=None if deadline is None else _seconds_until(deadline),
             priority=parameters.read_optional("priority", priority),
             keep_going=bool(options.get("keep_going")),
-            idempotency_key=None if key is None else digest(parameters.read("idempotency_key", key)),
+            idempotency_key=None if key is None else digest(parameters.read("idempotency_key", key), offer.owner),
+            webhook=None
+            if options.get("webhook") is None
+            else checked_webhook(options["webhook"], offer.webhook_hosts),
+            owner=offer.owner,
         )
 
 
@@ -66,7 +77,8 @@ def seconds_in(span: object) -> float | None:
 def _seconds_until(deadline: object) -> float:
     seconds = seconds_in(deadline)
     if seconds is None and (moment := _moment(deadline)):
-        seconds = moment.timestamp() - datetime.now().timestamp()
+        with contextlib.suppress(ValueError, OverflowError):
+            seconds = moment.timestamp() - datetime.now().timestamp()
     if seconds is None:
         raise InputError(
             "'deadline' must be a span such as 10h or 90m, a time of day such as 07:30, or a date and time "

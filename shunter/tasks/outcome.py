@@ -94,6 +94,8 @@ class Outcome:
     score: float | None = None
     previous_score: float | None = None
     """The score that this one replaces."""
+    agreed: float | None = None
+    """Whether the reply was as good as the reference's, where both were asked and nothing scores them."""
 
 
 def judge(request: Request, reply: Reply, check: Callable[[str], object] | None = None) -> Verdict:

@@ -83,6 +83,14 @@ class Plan:
     """Whether going up reveals the loss. Under labels, that takes an expected answer."""
     top_tokens: float | None = None
     """How much the top is expected to write, for the estimate of what it would have cost."""
+    hurried: bool = False
+    """Whether someone waits for the first word, so that calls which only measure come after the answer."""
+
+    @property
+    def certain(self) -> str | None:
+        """The model whose reply will be served if it is sound, where the draw settles that beforehand."""
+        ups = {self.draw < taken.up for taken in self.exits.values()}
+        return self.top if not self.rungs or ups == {True} else self.rungs[-1] if ups == {False} else None
 
     @property
     def first(self) -> str:
@@ -104,6 +112,8 @@ class Plan:
         return taken is not None and taken.up < 1
 
     def next(self, tries: Tries) -> Step:
+        if self.hurried and self.top not in tries and self.certain == self.top:
+            return Step("ask", self.top)
         for model in self.rungs:
             if model not in tries:
                 return Step("ask", model)
@@ -127,6 +137,8 @@ class Plan:
         """Why the model is asked, for the ledger."""
         if model in self.shadows:
             return "exploration"
+        if self.top in tries and tries[self.top].answer is not None:
+            return "audit"
         return "audit" if model == self.top and self.audits(tries) else "answer"
 
     def to_json(self) -> Json:

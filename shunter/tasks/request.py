@@ -67,6 +67,8 @@ class Request:
     documents: Mapping[str, str] = field(default_factory=dict)
     strategy: str | None = None
     """None for a task that never fans out."""
+    stream: bool = False
+    """Whether someone reads the reply as it is written."""
     steps: tuple[Message, ...] = ()
     """The worker's tool loop so far. Hydration adds them, and they are shortened to fit a window."""
 
@@ -143,6 +145,7 @@ class Request:
                 "workspace": self.workspace,
                 "documents": dict(self.documents) or None,
                 "strategy": self.strategy,
+                "stream": self.stream or None,
             }
         )
 
@@ -170,6 +173,7 @@ class Request:
             workspace=data.get("workspace"),
             documents=data.get("documents", {}),
             strategy=data.get("strategy"),
+            stream=data.get("stream", False),
         )
 
 

@@ -1,7 +1,7 @@
 """What comes back: a task's result and story, and a batch's receipt."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal, TypeAlias
 
 from shunter.tasks.decision import Decision
@@ -109,6 +109,16 @@ class Story:
     tree: Tree | None
     parent: str | None
 
+    def to_json(self) -> Json:
+        return asdict(self.result) | {
+            "score": self.score,
+            "decisions": [decision.to_json() for decision in self.decisions],
+            "calls": list(map(asdict, self.calls)),
+            "tools": list(map(asdict, self.tools)),
+            "tree": self.tree and asdict(self.tree),
+            "parent": self.parent,
+        }
+
 
 @dataclass(frozen=True, slots=True)
 class Submission:
@@ -131,6 +141,18 @@ class Hindrance:
 
 
 BatchState: TypeAlias = Literal["loading", "running", "paused", "stopping", "finished", "cancelled", "expired"]
+
+
+@dataclass(frozen=True, slots=True)
+class Headline:
+    """What is known of a batch without counting its rows."""
+
+    batch: str
+    source: str
+    state: BatchState
+    total: int
+    created_at: float
+    finished_at: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,12 +191,21 @@ class Quality:
     against: tuple[str, ...] = ()
     """The reference and, for rows that may not go there, the best model that they may use."""
 
+    @property
+    def verdict(self) -> Literal["unmeasured", "held", "doubtful", "missed"]:
+        if self.estimate is None:
+            return "unmeasured"
+        target = self.target or 0
+        return "held" if self.estimate >= target else "missed" if (self.high or 0) < target else "doubtful"
+
 
 @dataclass(frozen=True, slots=True)
 class FailureGroup:
     code: str
     rows: int
     example: str
+    task: str
+    """One of them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,6 +236,10 @@ class Receipt:
     outages: Mapping[str, int]
     """By model, the rows that had to do without it because it was down."""
     why: tuple[Hindrance, ...]
+
+    @property
+    def unfinished(self) -> int:
+        return self.total - self.succeeded - self.failed - self.cancelled - self.expired
 
 
 @dataclass(frozen=True, slots=True)

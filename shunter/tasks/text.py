@@ -42,3 +42,15 @@ def digest(*values: Json) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def brief(text: str, chars: int = 60) -> str:
+    line = " ".join(text[: 10 * chars].split())
+    return line if len(line) <= chars else f"{line[: chars - 1]}…"

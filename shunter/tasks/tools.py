@@ -93,8 +93,8 @@ def split_tools(listed: Collection[Json], registered: Collection[str]) -> tuple[
     granted = tuple(dict.fromkeys(item for item in listed if isinstance(item, str)))
     for name in granted:
         if name not in registered:
-            hint = suggestion(name, registered) if registered else "(it has no 'tools')"
-            raise InputError(f"the config has no tool called {quoted(name)} {hint}")
+            hint = suggestion(name, registered) if registered else "(none is registered, or granted to this key)"
+            raise InputError(f"there is no tool called {quoted(name)} {hint}")
     if len(listed) > _MOST_TOOLS:
         raise InputError(f"there are {len(listed)} tools, and providers take at most {_MOST_TOOLS}")
     return defined, granted

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from shunter.logs import describe
 from shunter.providers.base import Attempt, Fault, Provider, Remedy
+from shunter.providers.events import Emit
 from shunter.providers.limits import Allowance
 from shunter.storage.ledger import Settlement
 from shunter.tasks.model import Model
@@ -14,12 +15,17 @@ from shunter.tasks.request import Request
 
 
 def attempt(
-    provider: Provider, model: Model, request: Request, prompt: Prompt, check: Callable[[str], object] | None = None
+    provider: Provider,
+    model: Model,
+    request: Request,
+    prompt: Prompt,
+    check: Callable[[str], object] | None = None,
+    emit: Emit | None = None,
 ) -> tuple[Verdict | Fault, Settlement, Allowance]:
     """It raises nothing: an error that escaped would have the call made, and paid for, again."""
     started = time.monotonic()
     try:
-        made = provider.call(prompt)
+        made = provider.call(prompt, emit)
     except Exception as error:
         made = Attempt(Fault(Remedy.MOVE, "internal_error", describe(error), maybe_billed=True), ())
     latency_s = time.monotonic() - started

@@ -48,7 +48,7 @@ def make_app(broker_url: str | None) -> celery.Celery:
 
 
 def task_name(queue: str) -> str:
-    return f"shunter.{queue}" if queue in (CLASSIFY, CONDUCT, LEARN) else "shunter.call"
+    return f"shunter.{queue}" if queue in (CLASSIFY, LEARN) else "shunter.call"
 
 
 def check_broker(url: str) -> None:
@@ -71,7 +71,8 @@ class Publisher:
     def send(self, addressed: Iterable[tuple[str, Ticket]]) -> None:
         by_queue: dict[str, list[Ticket]] = {}
         for queue, ticket in addressed:
-            by_queue.setdefault(queue, []).append(ticket)
+            # The conductor lives in the router's process, where Redis allows only one Celery worker.
+            by_queue.setdefault(CLASSIFY if queue == CONDUCT else queue, []).append(ticket)
         for queue, tickets in by_queue.items():
             for start in range(0, len(tickets), TICKETS_A_MESSAGE):
                 self._send(queue, tickets[start : start + TICKETS_A_MESSAGE])

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable
 
+from shunter import tracing
 from shunter.logs import describe, log
 from shunter.providers.base import Fault, Provider, Remedy
 from shunter.storage import ledger, lifecycle
@@ -18,13 +19,17 @@ from shunter.workers.attempts import attempt
 from shunter.workers.calls import Call, Report
 from shunter.workers.following import follow
 from shunter.workers.live_config import LiveConfig
+from shunter.workers.streaming import Streamer
 
 _WARN_EVERY_S = 60
 _STORE_AGAIN_S = 1
 
 
 class Caller:
-    def __init__(self, database: Database, config: LiveConfig, model: Model, provider: Provider) -> None:
+    def __init__(
+        self, database: Database, config: LiveConfig, model: Model, provider: Provider, streamer: Streamer
+    ) -> None:
+        self._streamer = streamer
         self._database, self._config, self._model, self._provider = database, config, model, provider
         self._rng = random.Random()
         self._quiet_until: dict[str, float] = {}
@@ -33,7 +38,9 @@ class Caller:
         name, check = task_id(call.task.ticket.task), call.request.check
         # Loaded inside the attempt, where a check that is missing fails the task and loses no reply.
         passes = (lambda text: self._config.current.check(check)(text)) if check else None
-        end, settlement, allowance = attempt(self._provider, self._model, call.request, call.prompt, passes)
+        emit = self._streamer.emitter(call) if call.streams else None
+        end, settlement, allowance = attempt(self._provider, self._model, call.request, call.prompt, passes, emit)
+        self._trace(call, settlement)
         fault = end if isinstance(end, Fault) else None
         returned(Report(call, fault, settlement.usage or Usage(), allowance))
         while True:
@@ -44,6 +51,16 @@ class Caller:
                 # The reply is paid for, and no other work can be done without the database anyway.
                 self._warn("holding replies until the database is back", task=name, cause=str(error))
                 time.sleep(_STORE_AGAIN_S)
+        plan = call.task.plan
+        if (
+            emit
+            and still_ours
+            and isinstance(end, Verdict)
+            and not end.failure
+            and plan
+            and plan.top == call.step.model
+        ):
+            self._streamer.settle(call, end.reply)
         log.info(
             "called" if still_ours else "called, but the lease had passed",
             task=name,
@@ -56,6 +73,14 @@ class Caller:
             self._warn("the provider is limiting the rate, so tasks wait", task=name)
         if settlement.failure:
             log.debug("cause", task=name, message=settlement.failure.message)
+
+    def _trace(self, call: Call, settlement: Settlement) -> None:
+        usage, failure = settlement.usage or Usage(), settlement.failure
+        figures = {"input_tokens": usage.input, "output_tokens": usage.output, "cost_usd": to_usd(settlement.cost)}
+        about = {"task": task_id(call.task.ticket.task), "model": self._model.name, "ending": settlement.ending.value}
+        tracing.record(
+            "call", call.task.trace, settlement.latency_s, str(failure.code) if failure else None, **about, **figures
+        )
 
     def _store(self, call: Call, end: Verdict | Fault, settlement: Settlement) -> bool:
         config, ticket = self._config.current, call.task.ticket

@@ -35,6 +35,15 @@ class Call:
     """Whether its output is capped at what is left of a budget."""
 
     @property
+    def streams(self) -> bool:
+        """Only a reply that is sure to be the answer, unless it turns out bad, is shown as it is written."""
+        request, plan = self.request, self.task.plan
+        checked = request.labels or request.regex or request.check or request.granted or self.squeezed
+        if not request.stream or checked or not plan:
+            return False
+        return self.step.model == plan.top or (self.step.model == plan.certain and not request.format)
+
+    @property
     def timeout_s(self) -> float:
         return self.prompt.timeout_s
 

@@ -42,6 +42,8 @@ def _of_config(config: "Config") -> Iterator[Finding]:
         config.check(name)
     for name in config.tools:
         yield from _guarded(f"tool {name}", functools.partial(_of_tool, config, name))
+    if config.webhooks.hosts:
+        config.webhooks.secret()
     for name, folder in config.workspaces.items():
         yield Finding(f"workspace {name}", folder.is_dir(), f"{folder} is {'a' if folder.is_dir() else 'no'} folder.")
     for model in config.models.values():
@@ -73,9 +75,9 @@ def _of_broker(settings: Settings) -> Iterator[Finding]:
 
 def _of_work(database: Database) -> Iterator[Finding]:
     with database.write() as connection:
-        pools.report_present(connection, "doctor", ["none"], 0)  # A full disk shows only when something is written.
+        pools.report_present(connection, "doctor", {"none": 0}, 0)  # A full disk shows only when something is written.
     with database.write() as connection:
-        pools.report_present(connection, "doctor", (), 0)
+        pools.report_present(connection, "doctor", {}, 0)
     yield Finding("database", True, f"{database.name} takes writes.")
     with database.read() as connection:
         staffed = ", ".join(f"{queue} {count}" for queue, count in sorted(pools.staffed(connection).items()))

@@ -9,9 +9,10 @@ from shunter.providers import provider_for
 from shunter.routing.features import CATEGORIES, shortened
 from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Classified
-from shunter.storage import classifications, ledger, pools, purses
+from shunter.storage import classifications, controls, ledger, pools, purses
+from shunter.storage.controls import Control
 from shunter.storage.database import Database
-from shunter.storage.lifecycle import Task, budgets_of
+from shunter.storage.lifecycle import Task, budgets_of, key_budgets_of
 from shunter.tasks.answers import json_value
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import Model
@@ -68,7 +69,7 @@ class Classifier:
     def classify(self, task: Task, messages: Sequence[Message], daily_budget: Nanos | None) -> Classified | None:
         """None if a budget or the rate limit has no room for the call."""
         request = question(messages)
-        key = digest(self.model.upstream, request.to_json())
+        key = digest(self.model.upstream, request.to_json(), task.owner)
         with self._database.read() as connection:
             if known := classifications.cached(connection, key):
                 return Classified(*known)
@@ -83,7 +84,9 @@ class Classifier:
             configured = {"requests": self.model.rpm, "tokens": self.model.tpm}
             throttle.set_limits(now, {meter: n for meter, n in configured.items() if n} | dict(throttle.configured), {})
             paying = list(purses.lock(connection, now, budgets_of([task]), daily_budget).values())
-            if throttle.wait_s(now) or any(purse.left < worst for purse in paying):
+            paying += purses.lock_keys(connection, key_budgets_of([task])).values()
+            stopped = controls.by_model(connection).get(self.model.name, Control()).slots == 0
+            if stopped or throttle.wait_s(now) or any(purse.left < worst for purse in paying):
                 return None
             throttle.spend(now, amounts(1, prompt.input_tokens, prompt.max_tokens or 0))
             pools.save_throttle(connection, self.model.limit_key, asdict(throttle))

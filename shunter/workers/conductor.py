@@ -3,10 +3,9 @@
 A move calls no model, so it takes no lease: the task's epoch settles any race.
 """
 
-import threading
-from collections.abc import Sequence
 from dataclasses import replace
 
+from shunter import tracing
 from shunter.config.loading import Config
 from shunter.logs import describe, log
 from shunter.storage import lifecycle, results, trees
@@ -20,7 +19,7 @@ from shunter.tasks.ids import number_of, task_id
 from shunter.tasks.material import PROMPT, Survey, prompt_of
 from shunter.tasks.model import TOOLS, Model
 from shunter.tasks.outcome import Ending, Failure, Verdict
-from shunter.tasks.states import CONDUCT, Ticket
+from shunter.tasks.states import CONDUCT
 from shunter.tasks.tokens import text_tokens
 from shunter.tasks.visits import visit
 from shunter.tools.functions import RefusalError
@@ -30,30 +29,17 @@ from shunter.workers.finishing import accept
 from shunter.workers.hydration import hydrate
 from shunter.workers.live_config import LiveConfig
 
-_OVERLOOKED_AFTER_S = 1
+_LOOK_EVERY_S = 0.5
 _USUAL_WINDOW, _SMALLEST_WINDOW = 32_000, 2000
 
 
 class Conductor:
     def __init__(self, database: Database, config: LiveConfig, dispatcher: Dispatcher) -> None:
         self._database, self._config, self._dispatcher = database, config, dispatcher
-        self._conducting = threading.Lock()
-
-    def handle(self, tickets: Sequence[Ticket]) -> None:
-        for ticket in tickets:
-            with self._conducting:
-                with self._database.read() as connection:
-                    tasks = lifecycle.named(connection, CONDUCT, [ticket])
-                self._take(tasks)
 
     def tick(self) -> float:
-        with self._conducting:
-            with self._database.read() as connection:
-                tasks = lifecycle.overlooked(connection, CONDUCT, 1, _OVERLOOKED_AFTER_S)
-            self._take(tasks)
-        return 0.001 if tasks else _OVERLOOKED_AFTER_S
-
-    def _take(self, tasks: Sequence[Task]) -> None:
+        with self._database.read() as connection:
+            tasks = lifecycle.overlooked(connection, CONDUCT, 1, -1)
         for task in tasks:
             config, tokens = self._config.current, 0
             try:
@@ -66,6 +52,7 @@ class Conductor:
             except Exception as error:
                 move = Failure("internal_error", f"Its next move could not be made: {describe(error)}")
             self._make(config, task, move, tokens)
+        return 0 if tasks else _LOOK_EVERY_S
 
     def _brief(self, config: Config, task: Task) -> Brief | Failure:
         assert task.approach
@@ -127,6 +114,7 @@ class Conductor:
                 )
             else:
                 spawned = trees.spawn(connection, task, move, material_tokens)
+        tracing.record("conduct", task.trace, 0, task=name, children=len(spawned))
         log.info("conducted", task=name, children=len(spawned), failed=isinstance(move, Failure))
         self._dispatcher.send(spawned)
 

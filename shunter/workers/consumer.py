@@ -11,6 +11,7 @@ from typing import Any
 import redis
 from celery.concurrency.thread import TaskPool
 from celery.exceptions import WorkerShutdown
+from celery.result import task_join_will_block
 
 from shunter.logs import describe, log
 from shunter.tasks.ids import task_id
@@ -27,6 +28,8 @@ class _Threads(TaskPool):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.executor = ThreadPoolExecutor(self.limit, initializer=self.app.set_current)
+        # Celery copies this to a global, which would forbid the user's own `result.get()` in this process.
+        self.task_join_will_block = task_join_will_block()
 
 
 class Consumer:

@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import log
-from shunter.providers import provider_for
 from shunter.storage import dispatch, pools
 from shunter.storage.database import Database
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.model import Model
-from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, Ticket, model_queue
+from shunter.tasks.states import CLASSIFY, LEARN, Ticket, model_queue
 from shunter.workers.broker import Publisher
 from shunter.workers.consumer import Consumer
 from shunter.workers.dispatcher import Dispatcher
@@ -21,8 +20,6 @@ from shunter.workers.live_config import LiveConfig
 from shunter.workers.pool import Pool
 from shunter.workers.quarantine import SUSPECT, Quarantine
 from shunter.workers.ticker import Ticker
-
-_SMALLEST_WINDOW = 4
 
 
 class Crew:
@@ -42,25 +39,28 @@ class Crew:
     def add_router(self) -> None:
         # Imported late, as is the learner: a model's worker has no use for FAISS.
         from shunter.workers.conductor import Conductor
+        from shunter.workers.courier import Courier
         from shunter.workers.router import Router
+        from shunter.workers.sizer import Sizer
 
-        # Twice what the pools can run keeps each of them fed, and no queue long.
-        window = max(_SMALLEST_WINDOW, 2 * sum(model.concurrency for model in self.config.first.models.values()))
-        dispatcher = Dispatcher(self._database, self._publisher, window, self._settings.lease_s)
+        dispatcher = Dispatcher(self._database, self.config, self._publisher, self._settings.lease_s)
+        courier = Courier(self._database, self.config)
         with self._database.write() as connection:
             dispatch.reclassify_strays(connection, self.config.first.models)
             dispatch.suspect_unrouted(connection, SUSPECT)
             pools.forget_absent(connection)
-        router = Router(self._database, self.config, dispatcher)
-        conductor = Conductor(self._database, self.config, dispatcher)
+        conductor = Ticker("the conductor", Conductor(self._database, self.config, dispatcher).tick)
+        router = Router(self._database, self.config, dispatcher, conductor.wake)
         self._consume(CLASSIFY, router.handle)
-        self._consume(CONDUCT, conductor.handle)
         self._feeders += [
             Ticker("the dispatcher", dispatcher.tick),
             Ticker("the repair of leases", dispatcher.repair),
             Ticker("the router", router.tick),
-            Ticker("the conductor", conductor.tick),
+            conductor,
+            Ticker("the sizer", Sizer(self._database, self.config).tick),
+            Ticker("the courier", courier.tick),
         ]
+        self._last_steps.append(courier.finish)
 
     def add_learner(self) -> None:
         from shunter.workers.learner import Learner
@@ -70,11 +70,9 @@ class Crew:
         self._keepers.append(Ticker("the learner", learner.tick))
         self._last_steps.append(learner.finish)
 
-    def add_model(self, model: Model) -> None:
-        provider = provider_for(model)
-        provider.prepare()
+    def add_model(self, model: Model, concurrency: int | None = None) -> None:
         pool = Pool(
-            self._database, self.config, model, provider, self._publisher, self._quarantine, self._settings.lease_s
+            self._database, self.config, model, concurrency, self._publisher, self._quarantine, self._settings.lease_s
         )
         self._consume(model_queue(model.name), pool.wake)
         self._pools.append(pool)
@@ -126,7 +124,8 @@ class Crew:
         self._consumers.append(Consumer(self._settings.broker_url, queue, handle))
 
     def _report_present(self, *, staying: bool = True) -> float:
-        queues = [consumer.queue for consumer in self._consumers if staying]
+        slots = {model_queue(pool.model.name): pool.model.concurrency for pool in self._pools}
+        queues = {consumer.queue: slots.get(consumer.queue, 0) for consumer in self._consumers if staying}
         with self._database.write() as connection:
             pools.report_present(connection, self._name, queues, self._settings.lease_s)
         return self._settings.lease_s / 3

@@ -65,9 +65,16 @@ def _missing_workers(staffed: Mapping[str, int], queues: Sequence[Row], *, learn
 
 
 def _of_models(shared: Mapping[str, Shared], used: set[str], staffed: Mapping[str, int]) -> Iterator[Hindrance]:
-    for model, (time, breaker_state, throttle_state, _) in sorted(shared.items()):
+    for model, (time, breaker_state, throttle_state, _, control) in sorted(shared.items()):
         breaker, throttle = Breaker(**breaker_state), Throttle(**throttle_state)
         if model_queue(model) not in staffed:
+            continue
+        if model_queue(model) in used and (control.mode or control.slots == 0):
+            remedy = f"resume {model}" if control.mode else f"scale {model} auto"
+            state = control.mode or "scaled to 0"
+            yield Hindrance(
+                "model_held", f"{model} is {state}, so new tasks for it wait. 'shunter {remedy}' ends that."
+            )
             continue
         # With no task to probe it, nobody knows whether a model is still down.
         if breaker.down_since is not None and (model_queue(model) in used or time < breaker.probe_at + _LATELY_S):

@@ -1,29 +1,35 @@
 """Moves tasks from SQL onto the queues, and repairs whatever a crash left behind."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sqlalchemy.exc import IntegrityError
 
+from shunter.config.loading import Config
 from shunter.logs import log
-from shunter.storage import dispatch, pools, stopping
+from shunter.storage import chunks, counting, dispatch, pools, stopping
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id
-from shunter.tasks.states import Ticket
+from shunter.tasks.states import Ticket, model_queue
 from shunter.workers.breaker import down
 from shunter.workers.broker import Publisher
+from shunter.workers.live_config import LiveConfig
 
 _BUSY_S, _IDLE_S = 0.02, 0.1
 _REPAIR_EVERY_S = 1.0
 _ABSENCE_S = 3.0
+_TIDY_EVERY_S = 15
+_SMALLEST_WINDOW = 4
 
 
 class Dispatcher:
-    def __init__(self, database: Database, publisher: Publisher, window: int, lease_s: float) -> None:
+    def __init__(self, database: Database, config: LiveConfig, publisher: Publisher, lease_s: float) -> None:
         self._database, self._publisher = database, publisher
-        self._window, self._lease_s = window, lease_s
+        self._config, self._lease_s = config, lease_s
+        self._window = _window(config.first, {}, {})
+        self._tidied_at = 0.0
         self._down: list[str] = []
         self._repaired_at = self._trust_leases_at = self._broker_rests_until = 0.0
 
@@ -61,10 +67,27 @@ class Dispatcher:
                 self._trust_leases_at = time_now + self._lease_s / 5 + _ABSENCE_S
             if time_now >= self._trust_leases_at:
                 lapsed = list(dispatch.take_back(connection))
-            self._down = list(down(pools.by_model(connection)))
+            shared = pools.by_model(connection)
+            held = [model for model, pool in shared.items() if pool.control.mode or pool.control.slots == 0]
+            self._down = [*down(shared), *held]
+            self._window = _window(self._config.current, shared, pools.own_slots(connection))
             dispatch.park(connection)
             more = stopping.sweep(connection)
         self._repaired_at = time_now
+        if time_now > self._tidied_at + _TIDY_EVERY_S:
+            self._tidied_at = time_now
+            with self._database.write() as connection:
+                counting.fold(connection)
+                chunks.discard(connection)
         for task in lapsed:
             log.warning("its worker went silent, so the task is queued again", task=task_id(task))
         return _BUSY_S if more else _REPAIR_EVERY_S
+
+
+def _window(config: Config, shared: Mapping[str, pools.Shared], own_slots: Mapping[str, int]) -> int:
+    """Twice what the pools can run keeps each of them fed, and no queue long."""
+    slots = 0
+    for name, model in config.models.items():
+        usual = max(model.concurrency, own_slots.get(model_queue(name), 0))
+        slots += (name in shared and shared[name].control.slots) or usual
+    return max(_SMALLEST_WINDOW, 2 * slots)

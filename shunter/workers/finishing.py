@@ -10,8 +10,9 @@ from shunter.storage.lifecycle import Task
 from shunter.storage.steps import Slot
 from shunter.tasks.messages import Message
 from shunter.tasks.money import Nanos
-from shunter.tasks.outcome import Reply
+from shunter.tasks.outcome import Outcome, Reply
 from shunter.tasks.plan import Plan
+from shunter.tasks.tally import loss_of
 from shunter.tasks.tools import Origin
 from shunter.tasks.visits import Visits, tries_of
 
@@ -38,10 +39,13 @@ def accept(connection: sa.Connection, config: Config, task: Task, plan: Plan, vi
             (*(request.messages if task.fans_out else request.turn), *loop, said),
         )
     elif said.origin:
-        conversations.keep_origin(connection, number, said)
+        conversations.keep_origin(connection, number, task.owner, said)
     if not task.root:
         scoring.tally(connection, number, plan, tries_of(visits))
         learning.trace(connection, number, plan, tries_of(visits))
+    for other in visits.keys() - {plan.top} if plan.basis == "agreement" else ():
+        if (loss := loss_of(plan, tries_of(visits), other)) is not None:
+            learning.record(connection, Outcome(number, other, task.category, None, agreed=1 - loss))
     return True
 
 

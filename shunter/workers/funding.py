@@ -11,6 +11,7 @@ from shunter.storage.purses import Purse
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
+from shunter.tasks.outcome import Failure
 from shunter.tasks.prompt import DEFAULT_MAX_TOKENS, UNMARKED, Prompt
 from shunter.tasks.result import Hindrance
 
@@ -19,6 +20,7 @@ _FEWEST_TOKENS = 16
 _WORTH_USING = 0.05
 _SET_ASIDE_IN_A_ROW = 20
 _LOOK_AGAIN_S = 2
+_SETTLES_IN_S = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,19 +35,19 @@ class SetAside:
 
 class Funding:
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self.model = model
         self._set_aside = 0
 
     def fund(
         self, connection: sa.Connection, task: Task, paying: Sequence[Purse], prompt: Prompt, usual_output: float | None
-    ) -> Funded | SetAside | Purse:
+    ) -> Funded | SetAside | Failure | Purse:
         """The prompt to send, or the purse that has no room for it."""
         if not paying:
             return Funded(prompt)
-        prices = self._model.prices
+        prices = self.model.prices
         if prompt.max_tokens is None and prices.output:
             prompt = prompt.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
-        worst = prompt.worst_cost(self._model)
+        worst = prompt.worst_cost(self.model)
         if not (short := [purse for purse in paying if purse.left < worst]):
             self._set_aside = 0
             return Funded(prompt)
@@ -58,6 +60,9 @@ class Funding:
         in_flight = purses.in_flight(connection, purse)
         if needed > purse.ceiling - purse.committed + in_flight:
             return self._refuse(connection, task, purse, needed, purse.committed - in_flight)
+        if in_flight and purse.owner and not task.batch:
+            lifecycle.postpone(connection, task.ticket, _SETTLES_IN_S, task.attempts)  # Other keys' tasks go past it.
+            return SetAside()
         if in_flight:
             return purse
         # The worst case is many times the usual one, so the end of a budget would otherwise go unused.
@@ -67,7 +72,10 @@ class Funding:
 
     def _refuse(
         self, connection: sa.Connection, task: Task, purse: Purse, needed: Nanos, spent: Nanos
-    ) -> SetAside | Purse:
+    ) -> SetAside | Failure | Purse:
+        if purse.owner and not task.batch:
+            cause = _shortfall(purse, task, needed, spent)
+            return Failure(cause.code, cause.message)
         others_may_fit = purse.ceiling - spent > _WORTH_USING * purse.ceiling
         if others_may_fit and task.batch and not task.set_aside and self._set_aside < _SET_ASIDE_IN_A_ROW:
             self._set_aside += 1
@@ -77,7 +85,7 @@ class Funding:
             lifecycle.postpone(connection, task.ticket, _LOOK_AGAIN_S, task.attempts)
             return SetAside()
         cause = _shortfall(purse, task, needed, spent)
-        if task.batch and (purse.batch or task.attended):
+        if task.batch and (purse.batch or purse.owner or task.attended):
             batches.pause(connection, task.batch, cause)
         else:
             purses.note_refusal(connection, purse, cause)
@@ -94,5 +102,7 @@ def _shortfall(purse: Purse, task: Task, needed: Nanos, spent: Nanos) -> Hindran
     facts = f"of {ceiling} has {left} left, and the next call, for {task_id(task.ticket.task)}, may cost {need}."
     if purse.batch:
         return Hindrance("budget", f"The budget {facts} Raise --budget.")
+    if purse.owner:
+        return Hindrance("key_budget", f"The key's budget {facts} An operator can raise it with 'shunter keys budget'.")
     midnight = ", or wait for midnight UTC" if needed <= purse.ceiling else ""
     return Hindrance("daily_budget", f"Today's budget {facts} Raise daily_budget_usd in the config{midnight}.")

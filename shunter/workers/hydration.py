@@ -34,7 +34,7 @@ class Hydrated:
 
 def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated | Failure:
     try:
-        hydrated = hydrate_request(connection, config, task.request)
+        hydrated = hydrate_request(connection, config, task.request, task.owner)
     except ConfigError as error:
         return Failure("bad_tool", str(error))
     except InputError as error:
@@ -54,9 +54,9 @@ def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated |
     return replace(hydrated, request=request, waiting=loop.waiting)
 
 
-def hydrate_request(connection: sa.Connection, config: Config, request: Request) -> Hydrated:
+def hydrate_request(connection: sa.Connection, config: Config, request: Request, owner: int | None = None) -> Hydrated:
     """Raises `ConfigError` for a tool that cannot be loaded, and `InputError` for results that answer no call."""
-    messages = conversations.with_origins(connection, request.messages)
+    messages = conversations.with_origins(connection, owner, request.messages)
     if request.granted or messages is not request.messages:
         request = replace(request, messages=messages, tools=(*request.tools, *map(config.definition, request.granted)))
     if request.conversation is None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from shunter import tracing
 from shunter.logs import describe, log
 from shunter.routing.decide import goal_of
 from shunter.routing.evidence import Sketch, Trace
@@ -90,6 +91,8 @@ class Learner:
             self._works.put(key, version, work)
         self._rest_until = time.monotonic() + 0.1 + sum(entries for _, entries in packed.values()) / _ENTRIES_A_SECOND
         for trace in traces.values():
+            if trace.span:
+                tracing.record("learn", trace.span, 0, task=task_id(trace.task), snapshot=version)
             log.debug("learned", task=task_id(trace.task), snapshot=version)
         return max(len(outcomes), len(traces))
 

@@ -39,6 +39,10 @@ class Opener:
         self._hidden_input = 0
         """Tokens that the provider has billed beyond our bound, as for a gateway's own system prompt."""
 
+    def use(self, model: Model) -> None:
+        """New prices or limits for the same model, so what was learned of it stays."""
+        self._model = self._funding.model = model
+
     def learn(self, report: Report) -> None:
         if not report.fault and not report.call.ping:
             output, usual = report.usage.output, self._usual_output

@@ -8,20 +8,23 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from shunter.logs import describe, log
-from shunter.providers.base import Provider
+from shunter.providers import provider_for
 from shunter.storage import lifecycle
 from shunter.storage.database import Database
+from shunter.tasks.errors import ConfigError
 from shunter.tasks.ids import task_id
-from shunter.tasks.model import Model
+from shunter.tasks.model import MOST_CONCURRENCY, Model
 from shunter.tasks.states import LEARN, Ticket
 from shunter.workers.broker import Publisher
 from shunter.workers.caller import Caller
 from shunter.workers.calls import Call, Report, ToolRun
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.quarantine import Quarantine
-from shunter.workers.starter import Room, Starter
+from shunter.workers.starter import Slots, Starter
+from shunter.workers.streaming import Streamer
 from shunter.workers.ticker import Ticker
 from shunter.workers.tool_runner import run_tools
 
@@ -38,24 +41,32 @@ class Pool:
         database: Database,
         config: LiveConfig,
         model: Model,
-        provider: Provider,
+        concurrency: int | None,
         publisher: Publisher,
         quarantine: Quarantine,
         lease_s: float,
     ) -> None:
-        self._database, self._model, self._publisher = database, model, publisher
+        """`concurrency` stands in for the config's. Raises `ConfigError` if the model cannot be called."""
+        self._database, self._publisher, self._concurrency = database, publisher, concurrency
         self._config, self._quarantine, self._lease_s = config, quarantine, lease_s
-        self._starter = Starter(database, config, model, quarantine, lease_s)
-        self._caller = Caller(database, config, model, provider)
+        self._configured, self.model = model, replace(model, concurrency=concurrency or model.concurrency)
+        self._provider, self._streamer = provider_for(model), Streamer(database)
+        self._provider.prepare()
+        self._starter = Starter(database, config, self.model, quarantine, lease_s)
+        self._caller = Caller(database, config, self.model, self._provider, self._streamer)
         # Threads are made on demand. The room to spare is for those that hang.
-        self._threads = ThreadPoolExecutor(2 * model.concurrency + 16, thread_name_prefix=model.name)
+        self._threads = ThreadPoolExecutor(2 * MOST_CONCURRENCY, thread_name_prefix=model.name)
         self._changed = threading.Condition()
         self._calls: dict[Ticket, Call | ToolRun] = {}
         self._hung_at: dict[Ticket, float] = {}
         self._settled: list[Ticket] = []
         self._idle_from = 0.0
         self.feeder = Ticker(f"the worker of {model.name}", self._fill)
-        self.keepers = (Ticker("the heartbeat", self._heartbeat), Ticker("the callback", self._call_back))
+        self.keepers = (
+            Ticker("the heartbeat", self._heartbeat),
+            Ticker("the callback", self._call_back),
+            self._streamer.ticker,
+        )
 
     def wake(self, tickets: Sequence[Ticket]) -> None:
         self.feeder.wake()
@@ -68,26 +79,44 @@ class Pool:
 
     def finish(self) -> None:
         """Pass on what the last calls showed, such as a wait that the provider asked for."""
-        self._starter.start(Room(0, 0))
+        self._starter.start(None)
+
+    def _follow_config(self) -> None:
+        """Calls in flight end under the settings that they started with."""
+        configured = self._config.current.models.get(self.model.name, self._configured)
+        if configured is self._configured:
+            return
+        model, provider = replace(configured, concurrency=self._concurrency or configured.concurrency), self._provider
+        try:
+            if model.connection != self.model.connection:
+                (provider := provider_for(model)).prepare()
+        except ConfigError as error:
+            log.warning(
+                "the model's new settings are refused, and the old ones stay", model=model.name, cause=str(error)
+            )
+        else:
+            self._starter.use(model)
+            self.model, self._provider = model, provider
+            self._caller = Caller(self._database, self._config, model, provider, self._streamer)
+        self._configured = configured
 
     def _fill(self) -> float:
+        self._follow_config()
         with self._changed:
             busy, lone = len(self._calls), sum(call.task.lone for call in self._calls.values())
-        # One slot is kept beside the pool, so that a lone task never waits for a batch's call to end.
-        size = self._model.concurrency
-        started, wait_s = self._starter.start(Room(max(0, size - busy), min(size + 1 - busy, size - lone)))
+        started, wait_s = self._starter.start(Slots(busy, lone))
         with self._changed:
             for call in started:
                 self._calls[call.task.ticket] = call
                 patience_s = call.timeout_s + _HUNG_AFTER_LEASES * self._lease_s
                 self._hung_at[call.task.ticket] = time.monotonic() + patience_s
         for call in started:
-            self._threads.submit(self._run, call)
+            self._threads.submit(self._run, self._caller, call)
         if busy or started:
             self._idle_from = time.monotonic() + _IDLE_AFTER_S
         return min(wait_s, _LOOK_WHEN_BUSY_S if time.monotonic() < self._idle_from else _LOOK_WHEN_IDLE_S)
 
-    def _run(self, call: Call | ToolRun) -> None:
+    def _run(self, caller: Caller, call: Call | ToolRun) -> None:
         ticket = call.task.ticket
 
         def returned(report: Report) -> None:
@@ -97,9 +126,9 @@ class Pool:
 
         try:
             if isinstance(call, ToolRun):
-                run_tools(self._database, self._config.current, self._model.name, call)
+                run_tools(self._database, self._config.current, self.model.name, call)
             else:
-                self._caller.make(call, returned)
+                caller.make(call, returned)
         except Exception as error:
             log.error("step failed; it will be tried again", task=task_id(ticket.task), cause=describe(error))
         finally:

@@ -2,10 +2,12 @@
 
 import random
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from shunter import tracing
 from shunter.config.loading import Config
 from shunter.logs import describe, log
 from shunter.routing.constraints import NoModelFitsError
@@ -17,6 +19,7 @@ from shunter.routing.work import Work
 from shunter.storage import lifecycle, pools
 from shunter.storage.database import Database
 from shunter.tasks.decision import Decision
+from shunter.tasks.errors import ConfigError
 from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import CLASSIFY, Ticket, model_queue
@@ -33,7 +36,10 @@ _OVERLOOKED_AFTER_S = 0.25
 
 
 class Router:
-    def __init__(self, database: Database, config: LiveConfig, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, database: Database, config: LiveConfig, dispatcher: Dispatcher, wake_conductor: Callable[[], None]
+    ) -> None:
+        self._wake_conductor = wake_conductor
         self._database, self._config, self._dispatcher = database, config, dispatcher
         self._latest, self._works = LatestSnapshot(), LatestWorks()
         self._rng, self._routing = random.Random(), threading.Lock()
@@ -44,6 +50,8 @@ class Router:
         with self._routing:
             with self._database.read() as connection:
                 tasks = lifecycle.named(connection, CLASSIFY, tickets)
+            if len(tasks) < len(tickets):
+                self._wake_conductor()
             self._take(tasks)
 
     def tick(self) -> float:
@@ -66,11 +74,12 @@ class Router:
             self._route([task])
 
     def _route(self, tasks: Sequence[lifecycle.Task]) -> None:
-        config, policy = self._config.current, self._policy()
+        config, policy, started = self._config.current, self._policy(), time.monotonic()
         with self._database.read() as connection:
             snapshot, shared = self._latest.refresh(connection), pools.by_model(connection)
             hydrated = [hydrate(connection, config, task) for task in tasks]
             lean = leaning(connection) if any(task.request.strategy == "auto" for task in tasks) else 0
+        drained = frozenset(model for model, pool in shared.items() if pool.control.mode == "draining")
         verdicts: dict[Ticket, Decision | Failure] = {}
         lists: dict[Ticket, Shortlist] = {}
         for task, whole in zip(tasks, hydrated, strict=True):
@@ -79,6 +88,7 @@ class Router:
                 continue
             try:
                 situation = _situation(task, whole, _outages(config, shared, task), lean)
+                situation = replace(situation, drained=drained) if drained else situation
                 listed = _shortlist(policy, task.ticket, situation, snapshot)
             except NoModelFitsError as error:
                 failure = verdicts[task.ticket] = task.last_failure or Failure("no_model_fits", str(error))
@@ -93,8 +103,9 @@ class Router:
             verdicts[ticket] = decision
             log.info("routed", task=task_id(ticket.task), plan=decision.plan.name, category=decision.features.category)
         if verdicts:
+            spans = {task.ticket: _trace(task, verdicts[task.ticket], time.monotonic() - started) for task in tasks}
             with self._database.write() as connection:
-                routed = lifecycle.route(connection, verdicts)
+                routed = lifecycle.route(connection, verdicts, spans)
             self._dispatcher.send(routed)
 
     def _policy(self) -> Policy:
@@ -110,9 +121,14 @@ class Router:
     def _classified(
         self, policy: Policy, lists: dict[Ticket, Shortlist], snapshot: Snapshot, tasks: Mapping[Ticket, lifecycle.Task]
     ) -> dict[Ticket, Shortlist]:
-        classifier = self._classifier
-        if classifier is None:
+        if (wanted := self._config.current.classifier) is None:
             return {}
+        if self._classifier is None or self._classifier.model != wanted:
+            try:
+                self._classifier = Classifier(self._database, wanted)
+            except ConfigError:
+                return {}  # `doctor` says why.
+        classifier = self._classifier
 
         def classify(ticket: Ticket) -> Shortlist:
             situation = lists[ticket].situation
@@ -134,6 +150,13 @@ class Router:
             return decide(policy, list(lists.values()), work, self._rng)
         except Exception as error:
             return [_blind(policy, ticket, task, error) for ticket, task in lists.items()]
+
+
+def _trace(task: lifecycle.Task, verdict: Decision | Failure, seconds: float) -> str | None:
+    name = task_id(task.ticket.task)
+    if isinstance(verdict, Failure):
+        return tracing.record("route", task.trace, seconds, str(verdict.code), task=name)
+    return tracing.record("route", task.trace, seconds, task=name, model=verdict.model, strategy=verdict.strategy)
 
 
 def _outages(config: Config, shared: Mapping[str, pools.Shared], task: lifecycle.Task) -> dict[str, bool]:

@@ -23,6 +23,7 @@ class Standing:
         self._connection, self._model = connection, model
         self._stored = stored = pools.lock(connection, model.name)
         self.now, self.breaker, self._throttle = stored.now, Breaker(**stored.breaker), Throttle(**stored.throttle)
+        self.control = stored.control
         given = {"requests": [m.rpm for m in kin if m.rpm], "tokens": [m.tpm for m in kin if m.tpm]}
         self._throttle.set_limits(self.now, {meter: min(limits) for meter, limits in given.items() if limits}, {})
         crowded = self._throttle.width or any(r.fault and r.fault.remedy is Remedy.WAIT for r in reports)

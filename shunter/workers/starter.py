@@ -31,8 +31,8 @@ _SHORTEST_WAIT_S = 0.01
 _AT_ONCE = 200
 
 
-class Room(NamedTuple):
-    """How many calls may start."""
+class Slots(NamedTuple):
+    """A number of calls: all of them, and those of lone tasks."""
 
     any: int
     lone: int
@@ -51,7 +51,7 @@ class Starter:
         self, database: Database, config: LiveConfig, model: Model, quarantine: Quarantine, lease_s: float
     ) -> None:
         self._database, self._config, self._model, self._quarantine = database, config, model, quarantine
-        self._opener = Opener(model, lease_s)
+        self._opener, self._lease_s = Opener(model, lease_s), lease_s
         self._reports: collections.deque[Report] = collections.deque()
         self._kin = [model]
         self._last_config: Config | None = None
@@ -59,12 +59,20 @@ class Starter:
         with database.write() as connection:
             pools.join(connection, model.name, model.limit_key)
 
+    def use(self, model: Model) -> None:
+        if model.connection != self._model.connection:
+            with self._database.write() as connection:
+                pools.join(connection, model.name, model.limit_key)
+            self._opener = Opener(model, self._lease_s)
+        self._opener.use(model)
+        self._model, self._last_config = model, None
+
     def report(self, report: Report) -> None:
         self._opener.learn(report)
         self._reports.append(report)
 
-    def start(self, room: Room) -> tuple[list[Call | ToolRun], float]:
-        """The calls, and how soon it is worth asking again if nothing happens."""
+    def start(self, busy: Slots | None) -> tuple[list[Call | ToolRun], float]:
+        """The calls, and how soon it is worth asking again if nothing happens. With no `busy`, none is started."""
         config, turn = self._config.current, _Round()
         reports = [self._reports.popleft() for _ in range(len(self._reports))]
         if changed := config is not self._last_config:
@@ -74,6 +82,7 @@ class Starter:
                 standing = Standing(connection, self._model, self._kin, reports)
                 if changed and config.daily_budget is None:
                     purses.recount_day(connection, standing.now)
+                room = self._room(connection, standing, busy) if busy else Slots(0, 0)
                 wait_s = self._fill(connection, config, standing, room, turn)
                 if evacuate(connection, config, self._model.name, standing.breaker, standing.now):
                     wait_s = 0
@@ -89,16 +98,27 @@ class Starter:
         self._unfunded = self._unfunded | turn.unfunded if turn.unfunded else set()
         return turn.calls, 0 if turn.unfunded else wait_s
 
-    def _fill(self, connection: sa.Connection, config: Config, standing: Standing, room: Room, turn: _Round) -> float:
+    def _room(self, connection: sa.Connection, standing: Standing, busy: Slots) -> Slots:
+        size, taken = standing.control.slots, busy.any
+        if size is None:
+            size = self._model.concurrency
+        else:
+            taken = max(taken, pools.in_flight(connection, [self._model.name]))
+        # One slot is kept beside the pool, so that a lone task never waits for a batch's call to end.
+        return Slots(max(0, size - taken), min(size + 1 - taken, size - busy.lone))
+
+    def _fill(self, connection: sa.Connection, config: Config, standing: Standing, room: Slots, turn: _Round) -> float:
         queue, count = model_queue(self._model.name), int(min(_AT_ONCE, max(room), standing.most_calls))
+        since = standing.control.mode_since if standing.control.mode == "draining" else None
         if count <= 0:
             tasks = []
         elif standing.down:
-            tasks = lifecycle.next_up(connection, queue, 1, self._unfunded, probe=True)
+            tasks = lifecycle.next_up(connection, queue, 1, self._unfunded, probe=True, draining_since=since)
         else:
-            tasks = lifecycle.next_up(connection, queue, count, self._unfunded, lone=not room.any)
+            tasks = lifecycle.next_up(connection, queue, count, self._unfunded, lone=not room.any, draining_since=since)
         held = purses.lock(connection, standing.now, lifecycle.budgets_of(tasks), config.daily_budget) if tasks else {}
 
+        of_keys = purses.lock_keys(connection, lifecycle.key_budgets_of(tasks))
         trees = purses.lock_trees(
             connection, {t.root for t in tasks if t.root and t.request.constraints.max_cost is not None}
         )
@@ -110,6 +130,7 @@ class Starter:
                 return _SOON_S
             turn.entered += 1
             paying = [purse for batch, purse in held.items() if batch in (task.batch, None)]
+            paying += [purse for owner, purse in of_keys.items() if owner == task.owner]
             end = self._opener.open(connection, config, task, standing, paying, trees.get(task.account))
             if isinstance(end, Call):
                 standing.count(end)
@@ -123,8 +144,8 @@ class Starter:
                 log.warning("failed", task=task_id(task.ticket.task), code=end.code)
             if not isinstance(end, Purse):
                 wait_s = 0
-            elif end.batch:
-                turn.unfunded.add(end.batch)
+            elif task.batch and (end.batch or end.owner):
+                turn.unfunded.add(task.batch)
             else:
                 return math.inf
         return max(_SHORTEST_WAIT_S, standing.wait_s) if standing.wait_s else wait_s

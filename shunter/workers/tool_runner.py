@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import sqlalchemy as sa
 
+from shunter import tracing
 from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.storage import lifecycle, steps, trees
@@ -53,6 +54,7 @@ def run_tools(database: Database, config: Config, model: str, run: ToolRun) -> N
         seconds = time.monotonic() - started
         _store(database, lambda connection: steps.keep(connection, task.ticket.task, slot, result, seconds))
         name = call.name if call.name in task.request.granted else "(not granted)"
+        tracing.record("tool", task.trace, seconds, "failed" if result.failed else None, tool=name)
         log.info(
             "ran a tool", task=task_id(task.ticket.task), tool=name, failed=result.failed, seconds=round(seconds, 3)
         )

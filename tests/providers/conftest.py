@@ -17,8 +17,8 @@ def connect(project):
         model = complete("small", ModelSection(**project.model("small", provider, **settings)), [])
         connected = provider_for(model)
 
-        def call(*prompt, history=(), steps=(), **fields):
-            return connected.call(fit(replace(request(*prompt, **fields), steps=steps), history, model, 0))
+        def call(*prompt, history=(), steps=(), emit=None, **fields):
+            return connected.call(fit(replace(request(*prompt, **fields), steps=steps), history, model, 0), emit)
 
         call.model = model
         return call

@@ -14,7 +14,7 @@ SMOL = model(provider="local", upstream="HuggingFaceTB/SmolLM2-135M-Instruct")
 def call():
     provider = provider_for(SMOL)
     provider.prepare()
-    return lambda *prompt, **fields: provider.call(fit(request(*prompt, **fields), [], SMOL, 0))
+    return lambda *prompt, emit=None, **fields: provider.call(fit(request(*prompt, **fields), [], SMOL, 0), emit)
 
 
 def test_it_answers_and_counts_its_tokens(call):
@@ -28,6 +28,12 @@ def test_it_says_when_it_was_cut_off(call):
     attempt = call("Tell a long story. \x00\ud83d", max_tokens=3, presence_penalty=1)
     assert (attempt.end.finish, attempt.end.usage.output) == ("length", 3)
     assert attempt.adjustments == ("dropped presence_penalty",)
+
+
+def test_it_streams_the_reply_that_it_returns(call):
+    pieces = []
+    assert call("Count to five.", max_tokens=12, emit=pieces.append).end.text == "".join(pieces)
+    assert len(pieces) > 2
 
 
 def test_a_seed_repeats_a_sample(call):

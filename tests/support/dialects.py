@@ -62,6 +62,7 @@ class OpenAI:
             "user",
         ),
         *("logit_bias", "logprobs", "top_logprobs", "metadata", "store", "tools", "tool_choice", "parallel_tool_calls"),
+        *("stream", "stream_options"),
     )
 
     def key(self, headers):
@@ -78,6 +79,7 @@ class OpenAI:
         require(0 <= body.get("temperature", 1) <= 2, "temperature")
         require(not {"max_tokens", "max_completion_tokens"} <= set(body), "two output limits")
         require(body.get("max_tokens", 1) >= 1, "max_tokens")
+        require(body.get("stream") or "stream_options" not in body, "stream_options without a stream")
         if wanted := body.get("response_format", {}).get("json_schema"):
             require(re.fullmatch(r"[\w-]{1,64}", wanted["name"], re.ASCII), "the schema's name")
             for part in objects_in(wanted["schema"]) if wanted.get("strict") else ():
@@ -168,6 +170,7 @@ class Anthropic:
         "thinking",
         "tools",
         "tool_choice",
+        "stream",
     )
     BLOCKS = {"user": ("text", "image", "tool_result"), "assistant": ("text", "thinking", "tool_use")}  # noqa: RUF012
     OLDER_KEYS = ("temperature", "top_p", "top_k")

@@ -6,10 +6,11 @@ import re
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support import dialects
+from tests.support import dialects, streams
 from tests.support.dialects import Refusal
 
 KEY = "sk-stand-in-0123456789"
@@ -53,6 +54,8 @@ class Say:
     calls: list = field(default_factory=list)
     """Pairs of a tool's name and its arguments."""
     thinking: str | None = None
+    midway: Callable[[], bool | None] = lambda: None
+    """Called in a stream, after the first word. If it returns True, the stream breaks off there."""
 
 
 @dataclass
@@ -62,6 +65,12 @@ class Raw:
     headers: dict = field(default_factory=dict)
     drip_s: float = 0
     """A pause before each byte of the body."""
+
+
+@dataclass
+class Events:
+    events: list
+    say: Say
 
 
 class HangUp:
@@ -103,7 +112,7 @@ class StandIn:
         self._server.server_close()
 
     def answer(self, path, headers, payload):
-        gemini = re.fullmatch(r"/v1(?:beta)?/models/([^/]+):generateContent", path)
+        gemini = re.fullmatch(r"/v1(?:beta)?/models/([^/]+):(generateContent|streamGenerateContent\?alt=sse)", path)
         routes = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
         provider = "gemini" if gemini else routes.get(path.partition("?")[0])
         if provider is None:
@@ -125,6 +134,8 @@ class StandIn:
         answer = self.respond(seen)
         if isinstance(answer, Say):
             seen.billed = answer.tokens
+            if body.get("stream") or path.endswith("alt=sse"):
+                return Events(list(streams.ALL[provider](dialect.reply(seen.model, answer), body)), answer)
             return Raw(
                 200, dialect.reply(seen.model, answer), {"x-request-id": f"req_{len(self.seen)}", **answer.headers}
             )
@@ -149,6 +160,9 @@ class _Handler(BaseHTTPRequestHandler):
         payload = self.rfile.read(length)
         headers = {name.lower(): value for name, value in self.headers.items()}
         answer = stand_in.answer(self.path, headers, payload) if len(payload) == length else HangUp()
+        if isinstance(answer, Events):
+            self._stream(answer)
+            return
         if isinstance(answer, EndlessHeader):
             self.wfile.write(b"HTTP/1.1 200 OK\r\nx-slow: ")
             while not stand_in.closing.wait(0.05):
@@ -170,6 +184,19 @@ class _Handler(BaseHTTPRequestHandler):
                 if answer.drip_s and stand_in.closing.wait(answer.drip_s):
                     return
                 self.wfile.write(piece)
+
+    def _stream(self, answer):
+        self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
+        paused, first_word = False, streams.words(answer.say.text)[:1]
+        for event in answer.events:
+            # In two pieces, which may part inside a character.
+            for piece in (event.encode()[:-9], event.encode()[-9:]):
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
+            if not paused and first_word and json.dumps(first_word[0], ensure_ascii=False) in event:
+                paused = True
+                if answer.say.midway():
+                    break
+        self.wfile.write(b"0\r\n\r\n")
 
     def log_message(self, *args):
         pass

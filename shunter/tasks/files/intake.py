@@ -11,7 +11,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.errors import BadRowsError, InputError, quoted
 from shunter.tasks.files.encodings import WESTERN
 from shunter.tasks.files.layout import Layout, LayoutBuilder
 from shunter.tasks.files.options import BatchOptions, make_job
@@ -77,28 +77,32 @@ def check_file(
     with contextlib.closing(sqlite3.connect("")) as scratch:
         origin = origin_of(file)
         intake = _Intake(scratch, job, origin, options)
-        problems: list[str] = []
+        found: list[tuple[str, str]] = []
         bad = 0
-        with open_source(file, encoding) as source:
-            rows = Rows(source, options.get("template"))
-            for record in rows.records():
-                try:
-                    intake.add(rows.read(record, job), record.place)
-                except InputError as error:
-                    bad += 1
-                    if bad <= _PROBLEMS_SHOWN:
-                        problems.append(f"{source.name}, {record.place}: {error}")
-                    if record.problem == TOO_LONG and not skip_invalid:
-                        break
-            layout = intake.layout.build()
-            doubts = list(rows.warnings(layout.inputs))
+        try:
+            with open_source(file, encoding) as source:
+                rows = Rows(source, options.get("template"))
+                for record in rows.records():
+                    try:
+                        intake.add(rows.read(record, job), record.place)
+                    except InputError as error:
+                        bad += 1
+                        if bad <= _PROBLEMS_SHOWN:
+                            found.append((record.place, str(error)))
+                        if record.problem == TOO_LONG and not skip_invalid:
+                            break
+                layout = intake.layout.build()
+                doubts = list(rows.warnings(layout.inputs))
+        except InputError as error:
+            raise BadRowsError(str(error)) from None
+        problems = [f"{source.name}, {place}: {cause}" for place, cause in found]
         if bad > len(problems):
             problems.append(f"{source.name}: {counted(bad - len(problems), 'more bad row')}")
         if bad and not (skip_invalid and intake.total):
             advice = " Fix the file, or give --skip-invalid to run the other rows." if intake.total else ""
-            raise InputError("\n".join([*problems, f"Nothing was run.{advice}"]))
+            raise BadRowsError("\n".join([*problems, f"Nothing was run.{advice}"]), found)
         if not intake.total:
-            raise InputError(f"{source.name} has no rows.")
+            raise BadRowsError(f"{source.name} has no rows.")
 
         warnings = [f"Skipped {problem}" for problem in problems] + doubts
         if source.encoding == WESTERN and not encoding:
@@ -125,7 +129,10 @@ def check_file(
 
 class _Intake:
     def __init__(self, scratch: sqlite3.Connection, job: Job, origin: str, options: BatchOptions) -> None:
-        self._scratch, self._job, self._origin, self._scope = scratch, job, origin, options.get("scope")
+        self._scratch, self._job, self._origin = scratch, job, origin
+        self._scope: Json = options.get("scope")
+        if job.offer.owner is not None:
+            self._scope = [self._scope, job.offer.owner]  # One key never gets the replies of another.
         self._keep_duplicates = options.get("keep_duplicates")
         self.routed = self.open_ended = False
         self.total = 0

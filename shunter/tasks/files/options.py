@@ -4,7 +4,8 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import cast
+from datetime import datetime, timedelta
+from typing import TypedDict, cast
 
 from shunter.tasks import answers, parameters
 from shunter.tasks.errors import InputError, suggestion
@@ -21,7 +22,7 @@ from shunter.tasks.text import Json, as_text, fold
 
 _CHECKS = ("schema", "labels", "regex", "check")
 _WORK = ("tools", "max_steps", "strategy", "workspace")
-_ORDERS = ("priority", "deadline", "idempotency_key")
+_ORDERS = ("priority", "deadline", "idempotency_key", "webhook")
 _ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
 
 
@@ -49,10 +50,57 @@ class BatchOptions(OrderOptions, total=False):
     idempotency_key: str | None
 
 
+class TaskOptions(TypedDict, total=False):
+    """The fields of a lone task. None is the same as absent."""
+
+    messages: Sequence[Mapping[str, Json]] | None
+    system: str | None
+    model: str | None
+    conversation: str | None
+    expected: Json
+    max_tokens: int | None
+    max_completion_tokens: int | None
+    response_format: Mapping[str, Json] | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    stop: str | list[str] | None
+    reasoning_effort: str | None
+    verbosity: str | None
+    logit_bias: Mapping[str, float] | None
+    logprobs: bool | None
+    top_logprobs: int | None
+    max_cost_usd: float | None
+    max_latency_s: float | None
+    min_quality: float | None
+    capabilities: str | Sequence[str] | None
+    exclude_models: str | Sequence[str] | None
+    tools: str | Sequence[Json] | None
+    tool_choice: str | Mapping[str, Json] | None
+    parallel_tool_calls: bool | None
+    max_steps: int | None
+    strategy: str | None
+    workspace: File | None
+    documents: Mapping[str, str] | Sequence[str] | None
+    schema: File | Mapping[str, Json] | None
+    labels: str | Sequence[str] | None
+    regex: str | None
+    check: str | None
+    priority: int | None
+    deadline: str | float | timedelta | datetime | None
+    idempotency_key: str | None
+    webhook: str | None
+
+
 def make_job(models: Mapping[str, Model], options: BatchOptions, offer: Offer = NOTHING) -> Job:
     refuse_unknown(options, BatchOptions.__annotations__)
     model, schema, labels = options.get("model"), options.get("schema"), options.get("labels")
     examples, max_tokens = options.get("examples"), options.get("max_tokens")
+    if offer.remote and (examples is not None or not isinstance(schema, Mapping | None)):
+        raise InputError("A request cannot name a file.")
     if schema is not None and labels is not None:
         raise InputError("Give labels or a schema, not both; a schema can hold the labels as an 'enum'.")
     if model is not None and fold(model) != AUTO:
@@ -88,7 +136,7 @@ def single_task(
     models: Mapping[str, Model], prompt: str | None, fields: Mapping[str, Json], offer: Offer = NOTHING
 ) -> tuple[Request, Json]:
     """The request of a task outside any batch, and its expected answer."""
-    refuse_unknown(fields, ("messages", "expected", *_CHECKS, *_ORDERS, *parameters.REQUEST))
+    refuse_unknown(fields, ("messages", "expected", *_CHECKS, *_ORDERS, *parameters.REQUEST, *parameters.BOOKKEEPING))
     own = {name: value for name, value in fields.items() if name not in _ORDERS} | {"prompt": prompt}
     job = make_job(models, cast("BatchOptions", {name: own.pop(name, None) for name in _CHECKS}), offer)
     own |= {"workspace": parameters.read_optional("workspace", own.get("workspace"))}

@@ -43,18 +43,23 @@ def result_line(row: RowResult) -> bytes:
 
 
 def _response(result: Result, reply: Reply) -> Json:
+    body = completion(result.task, reply, result.finished_at or 0)
+    return {"status_code": 200, "request_id": reply.request_id or result.task, "body": body}
+
+
+def completion(task: str, reply: Reply, created: float) -> Json:
     usage = reply.usage
     calls = {"tool_calls": [call.to_json() for call in reply.tool_calls]} if reply.tool_calls else {}
     choice = {
         "index": 0,
-        "message": {"role": "assistant", "content": reply.text, "refusal": None} | calls,
+        "message": {"role": "assistant", "content": reply.text, "refusal": reply.refusal} | calls,
         "logprobs": reply.logprobs,
         "finish_reason": reply.finish,
     }
-    body = {
-        "id": f"chatcmpl-{result.task}",
+    return {
+        "id": f"chatcmpl-{task}",
         "object": "chat.completion",
-        "created": int(result.finished_at or 0),
+        "created": int(created),
         "model": reply.upstream,
         "choices": [choice],
         "usage": {
@@ -65,4 +70,3 @@ def _response(result: Result, reply: Reply) -> Json:
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
         },
     }
-    return {"status_code": 200, "request_id": reply.request_id or result.task, "body": body}

@@ -31,7 +31,13 @@ _EVERYDAY_WORDS = {
 _RISKY_TO_MISSPELL = (*parameters.CONSTRAINTS, "max_tokens", "temperature", "response_format")
 _UNSUPPORTED = ("functions", "function_call", "audio")
 _IN_A_BODY = ("messages", *parameters.REQUEST, *parameters.BOOKKEEPING)
-_HARMLESS = (("n", 1), ("stream", False), ("service_tier", "auto"), ("service_tier", "default"))
+_HARMLESS = (
+    ("n", 1),
+    ("stream", False),
+    ("service_tier", "auto"),
+    ("service_tier", "default"),
+    ("modalities", ["text"]),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +100,7 @@ class Rows:
         expected = None if is_empty(fields.get("expected")) else fields["expected"]
         if not self.template and isinstance(fields.get("body"), dict) and fields.keys().isdisjoint(PROMPTS):
             own = {key: value for key, value in record.fields.items() if fold(key) not in ("body", "method", "url")}
-            return Row(row_id, job.request(_openai_body(fields)), expected, own)
+            return Row(row_id, job.request(_openai_line(fields)), expected, own)
         request = job.request(self._short_row(fields))
         subject = "\n".join(as_text(fields[name]) for name in sorted(self.template.used)) if self.template else None
         return Row(row_id, request, expected, record.fields, subject)
@@ -148,11 +154,16 @@ def _joined(key: str) -> str:
     return key.replace(" ", "_").replace("-", "_")
 
 
-def _openai_body(fields: Mapping[str, Json]) -> dict[str, Json]:
+def _openai_line(fields: Mapping[str, Json]) -> dict[str, Json]:
     if not str(fields.get("url") or "/chat/completions").lower().rstrip("/").endswith("/chat/completions"):
         raise InputError(f"only /v1/chat/completions is supported, not {quoted(fields['url'])}")
+    return openai_body(fields["body"])
+
+
+def openai_body(given: Mapping[str, Json]) -> dict[str, Json]:
+    """The fields of a request for a chat completion."""
     body = {}
-    for name, value in folded(fields["body"]).items():
+    for name, value in folded(given).items():
         if value is None or (name, value) in _HARMLESS:
             continue
         if name in _UNSUPPORTED or name in dict(_HARMLESS):

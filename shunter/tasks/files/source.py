@@ -28,6 +28,17 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 @dataclass(frozen=True, slots=True)
+class Upload(os.PathLike[str]):
+    """A scratch copy of a file that has another name for its user."""
+
+    path: str
+    name: str
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
     """One row of a file, or the reason why it cannot be read."""
 
@@ -63,7 +74,7 @@ class Source:
 def open_source(rows: FileOrRows, encoding: str | None = None) -> Iterator[Source]:
     """What can be read only once, such as a pipe or a generator, is first copied to a temporary file."""
     if isinstance(rows, str | os.PathLike) and rows != STDIN and Path(rows).is_file():
-        yield _identify(os.fspath(rows), Path(rows), encoding)
+        yield _identify(rows.name if isinstance(rows, Upload) else os.fspath(rows), Path(rows), encoding)
         return
     with tempfile.TemporaryDirectory(prefix="shunter-") as folder:
         copy = Path(folder, "input")
@@ -86,6 +97,8 @@ def open_source(rows: FileOrRows, encoding: str | None = None) -> Iterator[Sourc
 
 def origin_of(rows: FileOrRows) -> str:
     """Tells the versions of one file from other files."""
+    if isinstance(rows, Upload):
+        return rows.name
     return str(Path(rows).resolve()) if isinstance(rows, str | os.PathLike) and rows != STDIN else STDIN
 
 

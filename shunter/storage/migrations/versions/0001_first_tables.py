@@ -17,37 +17,18 @@ def _where(condition: str) -> dict[str, Any]:
 
 def upgrade() -> None:
     op.create_table(
-        "batches",
+        "chunks",
         sa.Column("id", ID, nullable=False),
-        sa.Column("fingerprint", sa.Text(), nullable=False),
-        sa.Column("source", sa.Text(), nullable=False),
-        sa.Column("inputs", sa.Text(), nullable=False),
-        sa.Column("layout", sa.Text(), nullable=False),
-        sa.Column("total", sa.Integer(), nullable=False),
-        sa.Column("loaded", sa.Integer(), nullable=False),
-        sa.Column("skipped", sa.Integer(), nullable=False),
-        sa.Column("quality", sa.Double()),
-        sa.Column("kind", sa.Text(), nullable=False),
-        sa.Column("routed", sa.Boolean(), nullable=False),
-        sa.Column("models", sa.Text(), nullable=False),
-        sa.Column("made", sa.Integer(), nullable=False),
-        sa.Column("labelled", sa.Integer(), nullable=False),
-        sa.Column("learned", sa.Integer(), nullable=False),
-        sa.Column("sample", sa.Integer()),
-        sa.Column("submitted", sa.Boolean(), nullable=False),
-        sa.Column("attended_until", sa.Double(), nullable=False),
-        sa.Column("priority", sa.Integer(), nullable=False),
-        sa.Column("budget", sa.BigInteger()),
-        sa.Column("vetted", sa.Boolean(), nullable=False),
-        sa.Column("pause", sa.Text()),
-        sa.Column("ends_at", sa.Double()),
-        sa.Column("ends_as", sa.Text()),
+        sa.Column("task", sa.BigInteger(), nullable=False),
+        sa.Column("call", sa.BigInteger(), nullable=False),
+        sa.Column("start", sa.Integer(), nullable=False),
+        sa.Column("text", sa.Text(), nullable=False),
+        sa.Column("reply", sa.Text()),
         sa.Column("created_at", sa.Double(), nullable=False),
-        sa.Column("finished_at", sa.Double()),
-        sa.PrimaryKeyConstraint("id", name="batches_pk"),
-        sa.UniqueConstraint("fingerprint", name="batches_fingerprint_unique"),
+        sa.PrimaryKeyConstraint("id", name="chunks_pk"),
         sqlite_autoincrement=True,
     )
+    op.create_index("chunks_by_task", "chunks", ["task", "id"])
     op.create_table(
         "classifications",
         sa.Column("key", sa.Text(), nullable=False),
@@ -55,12 +36,54 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("key", name="classifications_pk"),
     )
     op.create_table(
+        "controls",
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("size", sa.Integer()),
+        sa.Column("wanted", sa.Integer()),
+        sa.Column("wanted_until", sa.Double()),
+        sa.Column("mode", sa.Text()),
+        sa.Column("mode_since", sa.Double()),
+        sa.PrimaryKeyConstraint("model", name="controls_pk"),
+    )
+    op.create_table(
+        "counters",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("value", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("key", name="counters_pk"),
+    )
+    op.create_table(
+        "deliveries",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("url", sa.Text(), nullable=False),
+        sa.Column("event", sa.Text(), nullable=False),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("due_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="deliveries_pk"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("deliveries_due", "deliveries", ["due_at"])
+    op.create_table(
         "idempotency",
         sa.Column("kind", sa.Text(), nullable=False),
         sa.Column("key", sa.Text(), nullable=False),
         sa.Column("content", sa.Text(), nullable=False),
         sa.Column("target", sa.BigInteger()),
         sa.PrimaryKeyConstraint("kind", "key", name="idempotency_pk"),
+    )
+    op.create_table(
+        "keys",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("operator", sa.Boolean(), nullable=False),
+        sa.Column("budget", sa.BigInteger()),
+        sa.Column("grants", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("revoked_at", sa.Double()),
+        sa.PrimaryKeyConstraint("id", name="keys_pk"),
+        sa.UniqueConstraint("digest", name="keys_digest_unique"),
+        sa.UniqueConstraint("name", name="keys_name_unique"),
+        sqlite_autoincrement=True,
     )
     op.create_table(
         "leases",
@@ -95,6 +118,7 @@ def upgrade() -> None:
         "workers",
         sa.Column("process", sa.Text(), nullable=False),
         sa.Column("queue", sa.Text(), nullable=False),
+        sa.Column("slots", sa.Integer(), nullable=False),
         sa.Column("until", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("process", "queue", name="workers_pk"),
     )
@@ -107,6 +131,42 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("key", name="works_pk"),
     )
     op.create_table(
+        "batches",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("fingerprint", sa.Text(), nullable=False),
+        sa.Column("owner", ID),
+        sa.Column("webhook", sa.Text()),
+        sa.Column("told", sa.Text()),
+        sa.Column("source", sa.Text(), nullable=False),
+        sa.Column("inputs", sa.Text(), nullable=False),
+        sa.Column("layout", sa.Text(), nullable=False),
+        sa.Column("total", sa.Integer(), nullable=False),
+        sa.Column("loaded", sa.Integer(), nullable=False),
+        sa.Column("skipped", sa.Integer(), nullable=False),
+        sa.Column("quality", sa.Double()),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("routed", sa.Boolean(), nullable=False),
+        sa.Column("models", sa.Text(), nullable=False),
+        sa.Column("made", sa.Integer(), nullable=False),
+        sa.Column("labelled", sa.Integer(), nullable=False),
+        sa.Column("learned", sa.Integer(), nullable=False),
+        sa.Column("sample", sa.Integer()),
+        sa.Column("submitted", sa.Boolean(), nullable=False),
+        sa.Column("attended_until", sa.Double(), nullable=False),
+        sa.Column("priority", sa.Integer(), nullable=False),
+        sa.Column("budget", sa.BigInteger()),
+        sa.Column("vetted", sa.Boolean(), nullable=False),
+        sa.Column("pause", sa.Text()),
+        sa.Column("ends_at", sa.Double()),
+        sa.Column("ends_as", sa.Text()),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("finished_at", sa.Double()),
+        sa.ForeignKeyConstraint(["owner"], ["keys.id"], name="batches_owner_fk"),
+        sa.PrimaryKeyConstraint("id", name="batches_pk"),
+        sa.UniqueConstraint("fingerprint", name="batches_fingerprint_unique"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
         "pools",
         sa.Column("model", sa.Text(), nullable=False),
         sa.Column("throttle", sa.Text(), nullable=False),
@@ -115,9 +175,31 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("model", name="pools_pk"),
     )
     op.create_table(
+        "files",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("owner", ID),
+        sa.Column("filename", sa.Text(), nullable=False),
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("bytes", sa.BigInteger()),
+        sa.Column("batch_id", ID),
+        sa.Column("part", sa.Text()),
+        sa.Column("deleted", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="files_batch_id_fk"),
+        sa.ForeignKeyConstraint(["owner"], ["keys.id"], name="files_owner_fk"),
+        sa.PrimaryKeyConstraint("id", name="files_pk"),
+        sa.UniqueConstraint("batch_id", "part", name="files_batch_id_unique"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
         "tasks",
         sa.Column("id", ID, nullable=False),
         sa.Column("key", sa.Text()),
+        sa.Column("owner", ID),
+        sa.Column("trace", sa.Text()),
+        sa.Column("webhook", sa.Text()),
+        sa.Column("told", sa.Boolean()),
+        sa.Column("routed_at", sa.Double()),
         sa.Column("batch_id", ID),
         sa.Column("rank", sa.Integer(), nullable=False),
         sa.Column("conversation", sa.Text()),
@@ -174,12 +256,14 @@ def upgrade() -> None:
             name="tasks_known_state",
         ),
         sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="tasks_batch_id_fk"),
+        sa.ForeignKeyConstraint(["owner"], ["keys.id"], name="tasks_owner_fk"),
         sa.ForeignKeyConstraint(["parent_id"], ["tasks.id"], name="tasks_parent_id_fk"),
         sa.ForeignKeyConstraint(["root_id"], ["tasks.id"], name="tasks_root_id_fk"),
         sa.PrimaryKeyConstraint("id", name="tasks_pk"),
         sqlite_autoincrement=True,
     )
     op.create_index("tasks_by_key", "tasks", ["key"])
+    op.create_index("tasks_by_owner", "tasks", ["owner"], **_where("owner IS NOT NULL"))
     op.create_index("tasks_by_parent", "tasks", ["parent_id"], **_where("parent_id IS NOT NULL"))
     op.create_index("tasks_by_root", "tasks", ["root_id"], **_where("root_id IS NOT NULL"))
     op.create_index(
@@ -207,6 +291,9 @@ def upgrade() -> None:
     )
     op.create_index("tasks_queued", "tasks", ["queue", "tier", "since", "id"], **_where("state IN ('queued')"))
     op.create_index("tasks_running", "tasks", ["queue"], **_where("state IN ('running')"))
+    op.create_index(
+        "tasks_untold", "tasks", ["id"], **_where("finished_at IS NOT NULL AND webhook IS NOT NULL AND told IS NULL")
+    )
     op.create_table(
         "batch_rows",
         sa.Column("batch_id", ID, nullable=False),
@@ -233,6 +320,8 @@ def upgrade() -> None:
         sa.Column("cost", sa.BigInteger(), nullable=False),
         sa.Column("purses", sa.Text()),
         sa.Column("usage", sa.Text()),
+        sa.Column("input_tokens", sa.Integer()),
+        sa.Column("output_tokens", sa.Integer()),
         sa.Column("adjustments", sa.Text()),
         sa.Column("error", sa.Text()),
         sa.Column("latency_s", sa.Double()),
@@ -244,16 +333,29 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index("calls_by_task", "calls", ["task_id"])
+    op.create_index("calls_settled", "calls", ["settled_at"], **_where("settled_at IS NOT NULL"))
     op.create_table(
         "decisions",
         sa.Column("id", ID, nullable=False),
         sa.Column("task_id", ID, nullable=False),
         sa.Column("decision", sa.Text(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("category", sa.Text(), nullable=False),
+        sa.Column("confidence", sa.Double(), nullable=False),
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="decisions_task_id_fk"),
         sa.PrimaryKeyConstraint("id", name="decisions_pk"),
+        sqlite_autoincrement=True,
     )
     op.create_index("decisions_by_task", "decisions", ["task_id"])
+    op.create_table(
+        "file_parts",
+        sa.Column("file_id", ID, nullable=False),
+        sa.Column("start", sa.BigInteger(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["file_id"], ["files.id"], name="file_parts_file_id_fk"),
+        sa.PrimaryKeyConstraint("file_id", "start", name="file_parts_pk"),
+    )
     op.create_table(
         "messages",
         sa.Column("id", ID, nullable=False),
@@ -288,6 +390,7 @@ def upgrade() -> None:
         sa.Column("output_tokens", sa.Integer()),
         sa.Column("score", sa.Double()),
         sa.Column("previous_score", sa.Double()),
+        sa.Column("agreed", sa.Double()),
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="outcomes_task_id_fk"),
         sa.PrimaryKeyConstraint("id", name="outcomes_pk"),
         sqlite_autoincrement=True,
@@ -311,6 +414,24 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="steps_task_id_fk"),
         sa.PrimaryKeyConstraint("task_id", "step", "place", name="steps_pk"),
     )
+    op.create_table(
+        "submissions",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("owner", ID),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("file_id", ID, nullable=False),
+        sa.Column("batch_id", ID),
+        sa.Column("asked", sa.Text(), nullable=False),
+        sa.Column("errors", sa.Text()),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="submissions_batch_id_fk"),
+        sa.ForeignKeyConstraint(["file_id"], ["files.id"], name="submissions_file_id_fk"),
+        sa.ForeignKeyConstraint(["owner"], ["keys.id"], name="submissions_owner_fk"),
+        sa.PrimaryKeyConstraint("id", name="submissions_pk"),
+        sa.UniqueConstraint("name", name="submissions_name_unique"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("submissions_by_file", "submissions", ["file_id"])
     op.create_table(
         "tallies",
         sa.Column("task_id", ID, autoincrement=False, nullable=False),

@@ -1,17 +1,16 @@
-"""One installation's settings, config and database, and what the front doors do with them.
-
-`Client` is the part of this that is promised to stay. The command line uses the rest as well.
-"""
+"""One installation's settings, config and database, and the tasks and batches in it."""
 
 import contextlib
 import functools
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from shunter import tracing
 from shunter.config.settings import Settings
 from shunter.storage import (
     batches,
@@ -30,16 +29,18 @@ from shunter.storage import (
 from shunter.storage.database import Database
 from shunter.storage.watching import watch
 from shunter.tasks import parameters
+from shunter.tasks.access import Key
 from shunter.tasks.answers import feedback_score
 from shunter.tasks.decision import Decision
 from shunter.tasks.errors import InputError, UnavailableError
 from shunter.tasks.files.intake import check_file
 from shunter.tasks.files.labelling import read_labels, write_disagreements
-from shunter.tasks.files.options import BatchOptions, single_task
+from shunter.tasks.files.options import BatchOptions, refuse_unknown, single_task
 from shunter.tasks.files.output import check_output, write_results
 from shunter.tasks.files.source import File, FileOrRows
 from shunter.tasks.ids import batch_id, is_task, number_of, task_id
 from shunter.tasks.messages import Message
+from shunter.tasks.offer import NOTHING
 from shunter.tasks.orders import OrderOptions, Orders
 from shunter.tasks.result import (
     Estimate,
@@ -54,12 +55,13 @@ from shunter.tasks.result import (
     Story,
     Submission,
 )
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, digest
 from shunter.workers import diagnosis
 
 if TYPE_CHECKING:
     from shunter.config.loading import Config
     from shunter.routing.snapshot import Snapshot
+    from shunter.workers.live_config import LiveConfig
 
 
 def _ignore(_: object) -> None:
@@ -71,20 +73,40 @@ class Deployment:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self._database: Database | None = None
+        self._opening, self._pid = threading.Lock(), os.getpid()
 
-    @functools.cached_property
+    @property
     def config(self) -> "Config":
-        from shunter.config.loading import load_config
+        """The last good one."""
+        return self._live_config.current
 
-        return load_config(self.settings.config_path)
+    @property
+    def config_refusal(self) -> str | None:
+        return self._live_config.refusal
+
+    @property
+    def database(self) -> Database:
+        if self._pid != os.getpid():
+            # After a fork, as in a user's Celery worker, the connections and the locks are the parent's.
+            if self._database:
+                self._database.abandon()
+            self._database, self._opening, self._pid = None, threading.Lock(), os.getpid()
+        with self._opening:
+            self._database = self._database or Database.open(self.settings.database_url, self.settings.home)
+            return self._database
 
     @functools.cached_property
-    def database(self) -> Database:
-        return Database.open(self.settings.database_url, self.settings.home)
+    def _live_config(self) -> "LiveConfig":
+        from shunter.config.loading import load_config
+        from shunter.workers.live_config import LiveConfig
+
+        return LiveConfig(load_config(self.settings.config_path))
 
     def close(self) -> None:
-        if database := vars(self).pop("database", None):
-            database.close()
+        if self._database and self._pid == os.getpid():
+            self._database.close()
+            self._database = None
 
     @contextlib.contextmanager
     def workers(self) -> Iterator[None]:
@@ -109,11 +131,22 @@ class Deployment:
         with self.database.read() as connection:
             return bool(pools.staffed(connection))
 
-    def submit(self, prompt: str | None, fields: Mapping[str, Json]) -> str:
-        request, expected = single_task(self.config.models, prompt, fields, self.config.offer)
+    def submit(
+        self,
+        prompt: str | None,
+        fields: Mapping[str, Json],
+        key: Key | None = None,
+        trace: str | None = None,
+        *,
+        stream: bool = False,
+    ) -> str:
+        config = self.config
+        offer = config.offer.to(key)
+        request, expected = single_task(config.models, prompt, fields, offer)
         if request.check:
-            self.config.check(request.check)
-        task, orders = lifecycle.NewTask(request.to_json(), expected), Orders.read(fields)
+            config.check(request.check)
+        task = lifecycle.NewTask((replace(request, stream=True) if stream else request).to_json(), expected)
+        orders = replace(Orders.read(fields, offer), trace=tracing.record("submit", trace, 0))
         with self.database.write() as connection:
             return task_id(batches.store_task(connection, task, orders))
 
@@ -137,8 +170,8 @@ class Deployment:
         with self.database.read() as connection:
             return conversations.everything(connection, parameters.read("conversation", conversation))
 
-    def submit_batch(self, rows: FileOrRows, options: BatchOptions) -> Submission:
-        submission, _ = self._store(rows, options)
+    def submit_batch(self, rows: FileOrRows, options: BatchOptions, key: Key | None = None) -> Submission:
+        submission, _ = self.store(rows, options, key)
         with self.database.write() as connection:
             batches.release(connection, number_of("batch", submission.batch))
         return submission
@@ -155,13 +188,16 @@ class Deployment:
         if out is not None:
             inputs = (rows, options.get("schema"), options.get("examples"))
             check_output(out, [*(file for file in inputs if isinstance(file, str | os.PathLike)), *self._own_files()])
-        submission, models = self._store(rows, options, sample)
+        submission, models = self.store(rows, options, sample=sample)
         on_stored(submission)
         return self._see_through(submission, models, out, on_progress, finished_only=sample is not None)
 
     def reopen(self, batch: str, options: OrderOptions, max_tokens: int | None) -> tuple[Submission, bool]:
         """Make the batch's failed, cut-off and stopped rows wait again. The flag: other workers will run them."""
-        number, orders = number_of("batch", batch), Orders.read(options)
+        number, orders = (
+            number_of("batch", batch),
+            Orders.read(options, self.config.offer if options.get("webhook") else NOTHING),
+        )
         limit = parameters.read_optional("max_tokens", max_tokens)
         self._require_loaded(batch)
         with self.database.write() as connection:
@@ -175,6 +211,16 @@ class Deployment:
         with self.database.read() as connection:
             reachable = reports.find(connection, number_of("batch", submission.batch)).models
         return self._see_through(submission, self.config.models.keys() & reachable, out, on_progress)
+
+    def retry(self, name: str, options: OrderOptions, max_tokens: int | None) -> None:
+        """A task or a batch, for workers that run elsewhere."""
+        refuse_unknown(options, () if is_task(name) else OrderOptions.__annotations__)
+        if is_task(name):
+            self.retry_task(name, max_tokens)
+            return
+        self.reopen(name, options, max_tokens)
+        with self.database.write() as connection:
+            batches.release(connection, number_of("batch", name))
 
     def retry_task(self, task: str, max_tokens: int | None) -> bool:
         number = number_of("task", task)
@@ -240,6 +286,13 @@ class Deployment:
     def wait(self, batch: str, on_progress: Callable[[Progress], None] = _ignore) -> None:
         watch(self.database, number_of("batch", batch), on_progress, unattended_s=self.settings.lease_s)
 
+    def has_stopped(self, batch: str) -> bool:
+        with contextlib.suppress(UnavailableError), self.database.read() as connection:
+            row = reports.find(connection, number_of("batch", batch))
+            unattended = not row.submitted and max(row.attended_until, row.created_at) + self.settings.lease_s < row.now
+            return bool(row.finished_at or row.pause or unattended)
+        return False
+
     def rows(self, batch: str) -> Iterator[RowResult]:
         self._require_loaded(batch)
         return results.rows(self.database, number_of("batch", batch))
@@ -297,12 +350,15 @@ class Deployment:
             models = reports.models_asked(connection, number)
         return write_disagreements(out, models, scoring.disagreements(self.database, number))
 
-    def learned(self) -> tuple["Snapshot", int]:
-        """The models' profiles, and how many tasks the index holds."""
+    def profiles(self) -> "Snapshot":
         from shunter.workers.snapshots import LatestSnapshot
 
         with self.database.read() as connection:
-            return LatestSnapshot().refresh(connection), learning.index_size(connection)
+            return LatestSnapshot().refresh(connection)
+
+    def index_size(self) -> int:
+        with self.database.read() as connection:
+            return learning.index_size(connection)
 
     def route(self, prompt: str, fields: Mapping[str, Json], quality: float | None) -> Decision:
         """The decision that a router would make now. No model is called and nothing is stored."""
@@ -313,21 +369,31 @@ class Deployment:
         from shunter.workers.snapshots import LatestWorks, leaning
 
         request, _ = single_task(self.config.models, prompt, fields, self.config.offer)
-        policy, snapshot = self.config.policy, self.learned()[0]
+        policy, snapshot = self.config.policy, self.profiles()
         with self.database.read() as connection:
             whole = hydrate_request(connection, self.config, request)
             situation = Situation(whole.request, history=whole.history, warm=whole.warm, lean=leaning(connection))
             task = shortlist(policy, replace(situation, quality=_quality(quality)), snapshot)
             return decide(policy, [task], functools.partial(LatestWorks().get, connection), random.Random())[0]
 
-    def _store(
-        self, rows: FileOrRows, options: BatchOptions, sample: int | None = None
+    def store(
+        self,
+        rows: FileOrRows,
+        options: BatchOptions,
+        key: Key | None = None,
+        *,
+        sample: int | None = None,
+        salt: str | None = None,
     ) -> tuple[Submission, frozenset[str]]:
-        quality, orders = _quality(options.get("quality")), Orders.read(options)
+        """A batch that does not run yet, and the models that it can reach. A `salt` sets it apart from its twins."""
+        config = self.config
+        offer = config.offer.to(key)
+        quality, orders = _quality(options.get("quality")), Orders.read(options, offer)
         if check := options.get("check"):
-            self.config.check(check)
-        with check_file(rows, self.config.models, options, self.config.offer) as file:
-            batch = batches.store(self.database, file, orders, quality, self.config.answer_field, sample)
+            config.check(check)
+        with check_file(rows, config.models, options, offer) as file:
+            file = replace(file, fingerprint=digest(file.fingerprint, salt)) if salt else file
+            batch = batches.store(self.database, file, orders, quality, config.answer_field, sample)
         warnings = [*self.config.warnings, *file.warnings]
         with self.database.read() as connection:
             done = reports.progress(connection, batch).done

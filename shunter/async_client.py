@@ -1,0 +1,100 @@
+"""The Python interface, for asyncio."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator
+from typing import Self, Unpack
+
+from shunter.client import Client
+from shunter.deployment.watcher import Watcher
+from shunter.tasks.files.options import BatchOptions, TaskOptions
+from shunter.tasks.files.source import File, FileOrRows
+from shunter.tasks.orders import OrderOptions
+from shunter.tasks.result import Receipt, Result, RowResult
+from shunter.tasks.text import Json
+
+_PAGE = 500
+
+
+class AsyncClient:
+    """`Client`, with methods to await. Use it in one event loop. Waiting for results takes no thread."""
+
+    def __init__(
+        self,
+        *,
+        home: File | None = None,
+        config: File | None = None,
+        database_url: str | None = None,
+        broker_url: str | None = None,
+    ) -> None:
+        self._client = Client(home=home, config=config, database_url=database_url, broker_url=broker_url)
+        self._watcher = Watcher(self._client._deployment)
+
+    async def submit(self, prompt: str | None = None, **fields: Unpack[TaskOptions]) -> str:
+        return await asyncio.to_thread(self._client.submit, prompt, **fields)
+
+    async def submit_batch(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> str:
+        return await asyncio.to_thread(self._client.submit_batch, rows, **options)
+
+    async def run(self, rows: FileOrRows, out: File | None = None, **options: Unpack[BatchOptions]) -> Receipt:
+        """Cancelling the wait pauses the batch, as Ctrl-C does."""
+        cancelled = False
+
+        def check(_progress: object) -> None:
+            if cancelled:
+                raise asyncio.CancelledError
+
+        try:
+            return await asyncio.to_thread(self._client._deployment.run, rows, out, options, on_progress=check)
+        finally:
+            cancelled = True
+
+    async def result(self, task: str, *, wait: bool = True, timeout: float | None = None) -> Result:
+        if wait and (found := await self._watcher.finished(task, timeout)):
+            return found
+        return await asyncio.to_thread(self._client.result, task, wait=wait, timeout=0)
+
+    async def results(self, batch: str, *, wait: bool = True) -> AsyncIterator[RowResult]:
+        while wait and not await asyncio.to_thread(self._client._deployment.has_stopped, batch):
+            await asyncio.sleep(0.1)
+        rows = await asyncio.to_thread(self._client.results, batch, wait=False)
+        while page := await asyncio.to_thread(lambda: list(itertools.islice(rows, _PAGE))):
+            for row in page:
+                yield row
+
+    async def report(self, batch: str) -> Receipt:
+        return await asyncio.to_thread(self._client.report, batch)
+
+    async def cancel(self, name: str) -> None:
+        await asyncio.to_thread(self._client.cancel, name)
+
+    async def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[OrderOptions]) -> None:
+        await asyncio.to_thread(self._client.retry, name, max_tokens=max_tokens, **options)
+
+    async def feedback(self, task: str, outcome: str | None = None, *, rating: int | None = None) -> None:
+        await asyncio.to_thread(self._client.feedback, task, outcome, rating=rating)
+
+    async def explain(self, task: str) -> Json:
+        return await asyncio.to_thread(self._client.explain, task)
+
+    async def history(self, conversation: str) -> list[Json]:
+        return await asyncio.to_thread(self._client.history, conversation)
+
+    @contextlib.asynccontextmanager
+    async def workers(self) -> AsyncIterator[None]:
+        stack = contextlib.ExitStack()
+        try:
+            await asyncio.to_thread(stack.enter_context, self._client.workers())
+            yield
+        finally:
+            await asyncio.to_thread(stack.close)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._client.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,83 @@
+"""Waiting for tasks in an event loop. One poll serves everyone who waits, so waiting takes no thread."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from shunter.deployment.core import Deployment
+from shunter.storage import chunks, results
+from shunter.storage.chunks import Chunk
+from shunter.tasks.errors import UnavailableError
+from shunter.tasks.ids import number_of
+from shunter.tasks.result import Result
+
+__all__ = ["Chunk", "News", "Watcher"]
+
+News: TypeAlias = "asyncio.Queue[Chunk | Result | Exception]"
+
+_EVERY_S = 0.015
+
+
+@dataclass(slots=True, eq=False)
+class _Follower:
+    task: int
+    cursor: int | None
+    """The last chunk that it has had, if it wants them."""
+    news: News = field(default_factory=asyncio.Queue)
+
+
+class Watcher:
+    def __init__(self, here: Deployment) -> None:
+        self._here = here
+        self._followers: set[_Follower] = set()
+        self._polling: asyncio.Task[None] | None = None
+
+    @contextlib.contextmanager
+    def follow(self, task: str, *, streamed: bool = False) -> Iterator[News]:
+        """The task's chunks, if wanted, and then its result."""
+        self._followers.add(follower := _Follower(number_of("task", task), 0 if streamed else None))
+        if self._polling is None or self._polling.done():
+            self._polling = asyncio.create_task(self._poll())
+        try:
+            yield follower.news
+        finally:
+            self._followers.discard(follower)
+
+    async def finished(self, task: str, timeout_s: float | None) -> Result | None:
+        """None if the time runs out first."""
+        with self.follow(task) as news, contextlib.suppress(TimeoutError):
+            if isinstance(end := await asyncio.wait_for(news.get(), timeout_s), Exception):
+                raise end
+            assert isinstance(end, Result)
+            return end
+        return None
+
+    async def _poll(self) -> None:
+        while followers := list(self._followers):
+            cursors: dict[int, int] = {}
+            for follower in (each for each in followers if each.cursor is not None):
+                cursors[follower.task] = min(follower.cursor or 0, cursors.get(follower.task, follower.cursor or 0))
+            try:
+                new, ended = await asyncio.to_thread(self._read, cursors, [follower.task for follower in followers])
+            except UnavailableError:
+                await asyncio.sleep(0.5)  # A wait outlasts a database that goes away for a while.
+                continue
+            except Exception as error:
+                new, ended = [], dict.fromkeys((follower.task for follower in followers), error)
+            for follower in followers:
+                for number, chunk in new if follower.cursor is not None else ():
+                    if chunk.task == follower.task and number > (follower.cursor or 0):
+                        follower.cursor = number
+                        follower.news.put_nowait(chunk)
+                if follower.task in ended:
+                    follower.news.put_nowait(ended[follower.task])
+                    self._followers.discard(follower)
+            await asyncio.sleep(_EVERY_S + len(followers) / 20_000)
+
+    def _read(
+        self, cursors: Mapping[int, int], tasks: Sequence[int]
+    ) -> tuple[list[tuple[int, Chunk]], Mapping[int, Result | Exception]]:
+        with self._here.database.read() as connection:
+            return chunks.after(connection, cursors), results.ended(connection, tasks)

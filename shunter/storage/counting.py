@@ -1,0 +1,92 @@
+"""Counters of decisions and calls over all processes, which never go back.
+
+They are read off the rows that the work writes anyway, so counting costs a task nothing and a crash loses
+no count. Older rows are folded into sums, which keeps a reading quick and outlasts pruning.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import sqlalchemy as sa
+
+from shunter.storage.database import insert_if_absent
+from shunter.storage.sql import now, total
+from shunter.storage.tables import calls, counters, decisions
+
+Counts: TypeAlias = dict[tuple[str, ...], float]
+"""By a counter's name and its labels' values. A histogram's bucket goes by its place among the bounds."""
+
+CONFIDENCE_BOUNDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
+LATENCY_BOUNDS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+# A row is folded only when no open transaction can still add an earlier one.
+SETTLED_AFTER_S = 60
+_LAST_DECISION, _LAST_CALL = ("folded", "decisions"), ("folded", "calls")
+
+
+def read(connection: sa.Connection) -> Counts:
+    counts = collections.defaultdict(float, _stored(connection))
+    _add_decisions(connection, counts, decisions.c.id > int(counts.pop(_LAST_DECISION, 0)))
+    _add_calls(connection, counts, calls.c.settled_at > counts.pop(_LAST_CALL, 0))
+    return dict(counts)
+
+
+def fold(connection: sa.Connection, after_s: float = SETTLED_AFTER_S) -> None:
+    add(connection, {_LAST_CALL: 0})  # Its lock keeps other folders out.
+    stored, until, new = (
+        _stored(connection),
+        now(connection) - after_s,
+        collections.defaultdict[tuple[str, ...], float](float),
+    )
+    unfolded = decisions.c.id > int(stored.get(_LAST_DECISION, 0))
+    if last := connection.scalar(
+        sa.select(sa.func.max(decisions.c.id)).where(unfolded, decisions.c.created_at <= until)
+    ):
+        _add_decisions(connection, new, unfolded & (decisions.c.id <= last))
+        new[_LAST_DECISION] = last - stored.get(_LAST_DECISION, 0)
+    if until > stored[_LAST_CALL]:
+        _add_calls(connection, new, (calls.c.settled_at > stored[_LAST_CALL]) & (calls.c.settled_at <= until))
+        connection.execute(counters.update().where(counters.c.key == _LAST_CALL).values(value=until))
+    add(connection, new)
+
+
+def add(connection: sa.Connection, counts: Counts) -> None:
+    for key, amount in sorted(counts.items()):
+        insert_if_absent(connection, counters, key=key, value=0)
+        connection.execute(counters.update().where(counters.c.key == key).values(value=counters.c.value + amount))
+
+
+def _stored(connection: sa.Connection) -> Counts:
+    return {tuple(key): value for key, value in connection.execute(sa.select(counters.c.key, counters.c.value))}
+
+
+def _add_decisions(connection: sa.Connection, counts: Counts, which: sa.ColumnElement[bool]) -> None:
+    by = decisions.c.model, decisions.c.category, _bucket(decisions.c.confidence, CONFIDENCE_BOUNDS)
+    query = sa.select(*by, sa.func.count(), sa.func.sum(decisions.c.confidence)).where(which).group_by(*by)
+    for model, category, bucket, count, confidence in connection.execute(query):
+        counts["decisions", model, category] += count
+        counts["confidence", str(bucket)] += count
+        counts["confidence_sum",] += confidence
+
+
+def _add_calls(connection: sa.Connection, counts: Counts, which: sa.ColumnElement[bool]) -> None:
+    by = calls.c.model, calls.c.purpose, calls.c.ending, _bucket(calls.c.latency_s, LATENCY_BOUNDS_S)
+    sums = map(total, calls.c["cost", "input_tokens", "output_tokens"])
+    query = sa.select(*by, sa.func.count(), sa.func.sum(calls.c.latency_s), *sums).where(which).group_by(*by)
+    for model, purpose, ending, bucket, count, latency_s, cost, read, written in connection.execute(query):
+        counts["outcomes", model, ending] += count
+        counts["latency", model, str(bucket)] += count
+        counts["latency_sum", model] += latency_s
+        counts["spend", model, purpose] += cost
+        counts["tokens", model, "input"] += read
+        counts["tokens", model, "output"] += written
+
+
+def _bucket(value: sa.ColumnElement[float], bounds: Sequence[float]) -> sa.Label[int]:
+    """Written out, since PostgreSQL cannot group by an expression with bound values."""
+    whens = [
+        (value <= sa.literal_column(str(bound)), sa.literal_column(str(n), sa.Integer))
+        for n, bound in enumerate(bounds)
+    ]
+    return sa.case(*whens, else_=sa.literal_column(str(len(bounds)))).label("bucket")

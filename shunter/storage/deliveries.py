@@ -1,0 +1,71 @@
+"""Webhooks: noticing what has ended or paused, and the outbox of what is to be told."""
+
+import secrets
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from shunter.storage.sql import Now, Row
+from shunter.storage.tables import batches, deliveries, is_untold, tasks
+from shunter.tasks.ids import batch_id, task_id
+from shunter.tasks.text import Json
+
+_AT_ONCE = 200
+
+_news = sa.case(
+    (batches.c.finished_at.is_not(None) & batches.c.sample.is_(None), "finished"),
+    (batches.c.pause.is_not(None), "paused"),
+)
+_ended_tasks = sa.select(*tasks.c["id", "state", "webhook", "finished_at"]).where(is_untold).limit(_AT_ONCE)
+_changed_batches = sa.select(batches, _news.label("news"), Now().label("now")).where(
+    batches.c.webhook.is_not(None), batches.c.told.is_distinct_from(_news)
+)
+_due = sa.select(deliveries).where(deliveries.c.due_at <= Now()).order_by(deliveries.c.due_at)
+
+
+def anything_to_do(connection: sa.Connection) -> bool:
+    return any(connection.execute(query.limit(1)).first() for query in (_ended_tasks, _changed_batches, _due))
+
+
+def notice(connection: sa.Connection) -> None:
+    """Each event enters the outbox in the transaction that marks it as told."""
+    for task in connection.execute(_ended_tasks.with_for_update(key_share=True, skip_locked=True)).all():
+        connection.execute(tasks.update().where(tasks.c.id == task.id).values(told=True))
+        _post(connection, task.webhook, f"task.{task.state}", task.finished_at, {"id": task_id(task.id)})
+    for batch in connection.execute(_changed_batches.with_for_update(key_share=True, skip_locked=True)).all():
+        connection.execute(batches.update().where(batches.c.id == batch.id).values(told=batch.news))
+        data = {"id": batch_id(batch.id)}
+        if batch.news == "paused":
+            _post(connection, batch.webhook, "batch.paused", batch.now, data | {"code": batch.pause["code"]})
+        elif batch.news:
+            stopped = batch.ends_at is not None and batch.ends_at <= batch.finished_at
+            _post(
+                connection, batch.webhook, f"batch.{batch.ends_as if stopped else 'completed'}", batch.finished_at, data
+            )
+
+
+def take(connection: sa.Connection, count: int, seconds: float) -> Sequence[Row]:
+    """They are due again after so long, in case their sender dies."""
+    rows = connection.execute(_due.limit(count).with_for_update(skip_locked=True)).all()
+    taken = deliveries.update().where(deliveries.c.id.in_([row.id for row in rows]))
+    connection.execute(taken.values(due_at=Now() + seconds, attempts=deliveries.c.attempts + 1))
+    return rows
+
+
+def postpone(connection: sa.Connection, delivery: int, seconds: float) -> None:
+    connection.execute(deliveries.update().where(deliveries.c.id == delivery).values(due_at=Now() + seconds))
+
+
+def remove(connection: sa.Connection, delivery: int) -> None:
+    connection.execute(deliveries.delete().where(deliveries.c.id == delivery))
+
+
+def _post(connection: sa.Connection, url: str, kind: str, moment: float, data: Json) -> None:
+    event = {
+        "object": "event",
+        "id": f"evt_{secrets.token_hex(16)}",
+        "type": kind,
+        "created_at": int(moment),
+        "data": data,
+    }
+    connection.execute(deliveries.insert().values(url=url, event=event, attempts=0, due_at=Now()))

@@ -1,0 +1,145 @@
+"""OpenAI's files and batches."""
+
+import re
+from typing import Annotated, Literal, cast
+
+from fastapi import APIRouter, Form, Query, Request, Response, UploadFile
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
+
+from shunter.deployment.uploads import StoredFile, Submitted
+from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.files.options import BatchOptions
+from shunter.tasks.orders import seconds_in
+from shunter.tasks.text import Json
+from shunter.web.context import IdempotencyKey, TheUploads, given
+from shunter.web.replies import JsonReply, listing
+
+router = APIRouter(prefix="/v1", tags=["OpenAI's API"])
+
+_STATUSES = {"loading": "validating", "finished": "completed", "cancelled": "cancelled", "expired": "expired"}
+
+
+class BatchRequest(BaseModel):
+    """The last five are Shunter's own; the `openai` package sends them as `extra_body`."""
+
+    input_file_id: str = Field(examples=["file-1"])
+    endpoint: Literal["/v1/chat/completions", "/chat/completions"]
+    completion_window: str = Field(description="A span, after which unfinished rows expire.", examples=["24h"])
+    metadata: dict[str, str] | None = None
+    quality: float | None = Field(None, ge=0, le=1)
+    budget: float | None = Field(None, description="In dollars.")
+    priority: int | None = None
+    webhook: str | None = None
+    scope: str | None = Field(None, description="A new one asks afresh for rows that already have a reply.")
+
+
+@router.post("/files")
+def create_file(file: UploadFile, purpose: Annotated[Literal["batch"], Form()], uploads: TheUploads) -> Response:
+    return JsonReply(_file(uploads.add((file.filename or "upload")[-200:], purpose, file.file)))
+
+
+@router.get("/files")
+def list_files(
+    uploads: TheUploads,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    order: Literal["asc", "desc"] = "desc",
+    purpose: Annotated[str | None, Query(pattern=r"^[a-z_-]*$")] = None,
+) -> Response:
+    return listing(list(map(_file, uploads.files(purpose, after, limit + 1, rising=order == "asc"))), limit)
+
+
+@router.get("/files/{file_id}")
+def retrieve_file(file_id: str, uploads: TheUploads) -> Response:
+    return JsonReply(_file(uploads.file(file_id)))
+
+
+@router.get("/files/{file_id}/content")
+def download_file(file_id: str, uploads: TheUploads) -> Response:
+    return StreamingResponse(uploads.content(file_id), media_type="application/octet-stream")
+
+
+@router.delete("/files/{file_id}")
+def delete_file(file_id: str, uploads: TheUploads) -> Response:
+    """A batch that was made of it goes on."""
+    uploads.delete(file_id)
+    return JsonReply({"id": file_id, "object": "file", "deleted": True})
+
+
+@router.post("/batches")
+def create_batch(
+    body: BatchRequest, request: Request, uploads: TheUploads, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """A file with bad rows gives a batch whose status is `failed`, and nothing is run."""
+    if not seconds_in(body.completion_window):
+        raise InputError(f"'completion_window' must be a span such as 24h, not {quoted(body.completion_window)}.")
+    asked = given(body)
+    options = {name: value for name, value in asked.items() if name in BatchOptions.__annotations__}
+    options |= {"deadline": body.completion_window, "idempotency_key": idempotency_key}
+    is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
+    # OpenAI's API knows no pause, so bad replies must not cause one.
+    made = uploads.submit(
+        body.input_file_id, asked, cast(BatchOptions, options | {"keep_going": True}), is_retry=is_retry
+    )
+    return JsonReply(_batch(made))
+
+
+@router.get("/batches")
+def list_batches(
+    uploads: TheUploads, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+) -> Response:
+    return listing(list(map(_batch, uploads.batches(after, limit + 1))), limit)
+
+
+@router.get("/batches/{batch_id}")
+def retrieve_batch(batch_id: str, uploads: TheUploads) -> Response:
+    return JsonReply(_batch(uploads.batch(batch_id)))
+
+
+@router.post("/batches/{batch_id}/cancel")
+def cancel_batch(batch_id: str, uploads: TheUploads) -> Response:
+    return JsonReply(_batch(uploads.cancel(batch_id)))
+
+
+def _file(file: StoredFile) -> Json:
+    about = {"id": file.id, "object": "file", "bytes": file.bytes, "created_at": int(file.created_at)}
+    return about | {"filename": file.filename, "purpose": file.purpose, "status": "processed", "expires_at": None}
+
+
+def _batch(batch: Submitted) -> Json:
+    now, created = batch.progress, int(batch.created_at)
+    expires = created + round(seconds_in(batch.asked["completion_window"]) or 0)
+    status = (
+        "failed" if now is None else _STATUSES.get(now.state, "cancelling" if batch.cancelled_at else "in_progress")
+    )
+    status = "cancelled" if status == "completed" and batch.cancelled_at else status
+    times = dict.fromkeys(
+        ("finalizing", "completed", "failed", "expired", "cancelling", "cancelled"), cast(float | None, None)
+    )
+    times |= {"in_progress": created if now else None, "cancelling": batch.cancelled_at}
+    times |= {status: batch.finished_at or created} if batch.finished_at or now is None else {}
+    counts = (now.total, now.succeeded, now.done - now.succeeded) if now else (0, 0, 0)
+    return {
+        "id": batch.id,
+        "object": "batch",
+        "endpoint": batch.asked["endpoint"],
+        "input_file_id": batch.file,
+        "completion_window": batch.asked["completion_window"],
+        "metadata": batch.asked.get("metadata"),
+        "status": status,
+        "errors": batch.errors and {"object": "list", "data": list(map(_problem, batch.errors))},
+        "output_file_id": batch.output_file,
+        "error_file_id": batch.error_file,
+        "created_at": created,
+        "expires_at": expires,
+        **{f"{name}_at": moment and max(created, int(moment)) for name, moment in times.items()},
+        "request_counts": dict(zip(("total", "completed", "failed"), counts, strict=True)),
+        "shunter": now and {"cost_usd": now.cost_usd, "paused": next((why.code for why in now.why), None)},
+    }
+
+
+def _problem(problem: Json) -> Json:
+    place, message = problem
+    line = re.search(r"[0-9]+", place)
+    return {"code": "invalid_request", "message": message, "param": None, "line": int(line[0]) if line else None}

@@ -1,0 +1,79 @@
+"""What routes are given: the installation, and the view of it that the request's key has."""
+
+import json
+import re
+from typing import Annotated
+
+from fastapi import Depends, Header, Request
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel
+
+from shunter.deployment import Deployment
+from shunter.deployment.operating import Operations
+from shunter.deployment.overview import Overview
+from shunter.deployment.tenancy import Tenant
+from shunter.deployment.uploads import Memo, Uploads
+from shunter.deployment.watcher import Watcher
+from shunter.tasks.access import Key
+from shunter.tasks.errors import InputError
+from shunter.tasks.limits import check_nesting
+from shunter.tasks.text import Json
+from shunter.web.replies import RefusedError
+
+# It only tells the OpenAPI page. The gate has read the key before any route runs.
+_BEARER = HTTPBearer(auto_error=False, description="A key from 'shunter keys create'. None is needed until one exists.")
+
+
+class Site:
+    def __init__(self, here: Deployment) -> None:
+        self.here, self.operations, self.overview = here, Operations(here), Overview(here)
+        self.watcher, self.memo = Watcher(here), Memo()
+
+
+async def _site(request: Request) -> Site:
+    site: Site = request.app.state.site
+    return site
+
+
+async def _key(request: Request, _: Annotated[object, Depends(_BEARER)]) -> Key:
+    key: Key = request.state.key
+    return key
+
+
+async def operator(key: Annotated[Key, Depends(_key)]) -> None:
+    if not key.operator:
+        raise RefusedError(403, "operator_only", "This needs an operator's key.")
+
+
+TheSite = Annotated[Site, Depends(_site)]
+
+
+async def _tenant(site: TheSite, key: Annotated[Key, Depends(_key)]) -> Tenant:
+    return Tenant(site.here, key)
+
+
+async def _uploads(site: TheSite, key: Annotated[Key, Depends(_key)]) -> Uploads:
+    return Uploads(site.here, key, site.memo)
+
+
+async def _trace(request: Request) -> str | None:
+    given = request.headers.get("traceparent", "")
+    return given if re.fullmatch(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}", given) else None
+
+
+TheTenant = Annotated[Tenant, Depends(_tenant)]
+TheUploads = Annotated[Uploads, Depends(_uploads)]
+Trace = Annotated[str | None, Depends(_trace)]
+IdempotencyKey = Annotated[str | None, Header(description="The same key again returns what the first request made.")]
+
+
+def given(body: BaseModel, **defaults: Json) -> dict[str, Json]:
+    """The fields that a request set, as plain JSON."""
+    fields = {type(body).model_fields[n].alias or n if n in type(body).model_fields else n: value for n, value in body}
+    fields = {name: value for name, value in (*defaults.items(), *fields.items()) if value is not None}
+    check_nesting(fields)
+    try:
+        json.dumps(fields, allow_nan=False)
+    except ValueError:
+        raise InputError("The body has NaN or an infinity, which JSON lacks.") from None
+    return fields

@@ -1,0 +1,204 @@
+"""Shunter's own API for producers."""
+
+import contextlib
+import dataclasses
+import typing
+from typing import Annotated, Any, Literal, cast
+
+from fastapi import APIRouter, Query, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from shunter.deployment.uploads import in_pieces
+from shunter.tasks.errors import InputError
+from shunter.tasks.files.options import BatchOptions, TaskOptions
+from shunter.tasks.files.result_lines import result_line
+from shunter.tasks.orders import OrderOptions
+from shunter.tasks.outcome import Failure
+from shunter.tasks.result import Receipt, Result
+from shunter.tasks.states import State
+from shunter.web.context import IdempotencyKey, TheSite, TheTenant, TheUploads, Trace, given
+from shunter.web.replies import JsonReply, listing
+
+router = APIRouter(prefix="/api", tags=["Tasks, batches and conversations"])
+
+Wait = Annotated[float, Query(ge=0, le=600, description="Seconds to wait for the task to finish.")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+
+# In place of types that name a file or that JSON lacks.
+_OVER_HTTP = {"schema": dict[str, Any] | None, "workspace": str | None, "deadline": str | float | None}
+# A pattern that backtracks would stall a worker for every key.
+_NOT_OVER_HTTP = ("regex", "examples")
+
+
+def _body(name: str, options: type, doc: str, **own: Any) -> type[BaseModel]:
+    """A request's model, from the options that the Python client takes."""
+    hints = {
+        key: _OVER_HTTP.get(key, hint)
+        for key, hint in typing.get_type_hints(options).items()
+        if key not in _NOT_OVER_HTTP
+    }
+    fields: dict[str, Any] = {f"{key}_": (hint, Field(None, alias=key)) for key, hint in hints.items()}
+    return create_model(
+        name, __config__=ConfigDict(extra="forbid", protected_namespaces=()), __doc__=doc, **own, **fields
+    )
+
+
+_TaskRequest = _body(
+    "TaskRequest", TaskOptions, "A `prompt` or `messages`.", prompt=(str | None, Field(None, examples=["Name a bird."]))
+)
+_BatchRequest = _body(
+    "RowsRequest",
+    BatchOptions,
+    "`rows`, or the `input_file_id` of a JSONL or CSV file from /v1/files.",
+    rows=(list[dict[str, Any]] | None, Field(None, examples=[[{"prompt": "Name a bird."}]])),
+    input_file_id=(str | None, None),
+)
+_RetryRequest = _body("RetryRequest", OrderOptions, "A task takes only `max_tokens`.", max_tokens=(int | None, None))
+
+
+class FeedbackRequest(BaseModel):
+    """One of the two."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    outcome: Literal["success", "corrected", "failed"] | None = None
+    rating: int | None = Field(None, ge=1, le=5)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Task:
+    id: str
+    state: State
+    finished: bool
+    text: str | None
+    tool_calls: list[dict[str, Any]]
+    model: str | None
+    cost_usd: float
+    reason: str | None
+    error: Failure | None
+
+
+@router.post("/tasks", response_model=Task, responses={202: {"model": Task, "description": "It has not finished."}})
+async def submit_task(
+    body: _TaskRequest,  # type: ignore[valid-type]
+    site: TheSite,
+    tenant: TheTenant,
+    trace: Trace,
+    wait: Wait = 0,
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    fields = given(body, idempotency_key=idempotency_key)
+    task = await run_in_threadpool(tenant.submit, fields.pop("prompt", None), fields, trace)
+    result = (wait and await site.watcher.finished(task, wait)) or await run_in_threadpool(tenant.result, task)
+    return _task(result, 200 if result.finished else 202)
+
+
+@router.get("/tasks/{task}", response_model=Task)
+async def get_task(task: str, site: TheSite, tenant: TheTenant, wait: Wait = 0) -> Response:
+    result = await run_in_threadpool(tenant.result, task)
+    if wait and not result.finished:
+        result = await site.watcher.finished(task, wait) or await run_in_threadpool(tenant.result, task)
+    return _task(result)
+
+
+@router.post("/tasks/{task}/cancel", response_model=Task)
+def cancel_task(task: str, tenant: TheTenant) -> Response:
+    """A call in flight is left to finish."""
+    tenant.cancel("task", task)
+    return _task(tenant.result(task))
+
+
+@router.post("/tasks/{task}/retry", response_model=Task)
+def retry_task(task: str, tenant: TheTenant, body: _RetryRequest | None = None) -> Response:  # type: ignore[valid-type]
+    tenant.retry("task", task, *_retrying(body))
+    return _task(tenant.result(task))
+
+
+@router.post("/tasks/{task}/feedback", status_code=204)
+def give_feedback(task: str, body: FeedbackRequest, tenant: TheTenant) -> None:
+    """The router learns from it. The latest counts."""
+    tenant.feedback(task, body.outcome, body.rating)
+
+
+@router.get("/tasks/{task}/explain")
+def explain_task(task: str, tenant: TheTenant) -> Response:
+    """What `shunter explain --json` prints."""
+    return JsonReply(tenant.story(task).to_json())
+
+
+@router.post("/batches", response_model=Receipt, status_code=202)
+def submit_batch(
+    body: _BatchRequest,  # type: ignore[valid-type]
+    tenant: TheTenant,
+    uploads: TheUploads,
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    """The same rows again give the same batch."""
+    options = given(body, idempotency_key=idempotency_key)
+    rows, file = options.pop("rows", None), options.pop("input_file_id", None)
+    if (rows is None) == (file is None):
+        raise InputError("Give either 'rows' or an 'input_file_id'.")
+    with uploads.copy_of(file) if rows is None else contextlib.nullcontext(rows) as source:
+        batch = tenant.submit_batch(source, cast(BatchOptions, options))
+    return JsonReply(dataclasses.asdict(tenant.receipt(batch)), 202)
+
+
+@router.get("/batches")
+def list_own_batches(tenant: TheTenant, after: str | None = None, limit: Limit = 20) -> Response:
+    """Newest first."""
+    return listing(
+        [
+            {"id": b.batch, "state": b.state, "total": b.total, "created_at": b.created_at}
+            for b in tenant.batches(after, limit + 1)
+        ],
+        limit,
+    )
+
+
+@router.get("/batches/{batch}", response_model=Receipt)
+def get_receipt(batch: str, tenant: TheTenant) -> Response:
+    return JsonReply(dataclasses.asdict(tenant.receipt(batch)))
+
+
+@router.get("/batches/{batch}/results", response_class=StreamingResponse)
+def get_results(batch: str, tenant: TheTenant) -> Response:
+    """JSONL, a line for each row, in input order."""
+    return StreamingResponse(in_pieces(map(result_line, tenant.rows(batch))), media_type="application/jsonl")
+
+
+@router.post("/batches/{batch}/cancel", response_model=Receipt)
+def cancel_own_batch(batch: str, tenant: TheTenant) -> Response:
+    tenant.cancel("batch", batch)
+    return get_receipt(batch, tenant)
+
+
+@router.post("/batches/{batch}/retry", response_model=Receipt)
+def retry_batch(batch: str, tenant: TheTenant, body: _RetryRequest | None = None) -> Response:  # type: ignore[valid-type]
+    """Run again what failed, was cut off, expired or was cancelled. It also resumes a paused batch."""
+    tenant.retry("batch", batch, *_retrying(body))
+    return get_receipt(batch, tenant)
+
+
+@router.get("/conversations")
+def list_conversations(tenant: TheTenant, after: str | None = None, limit: Limit = 100) -> Response:
+    """A task with a `conversation` is its next turn."""
+    return listing([{"id": name} for name in tenant.conversations(after, limit + 1)], limit)
+
+
+@router.get("/conversations/{name:path}")
+def get_conversation(name: str, tenant: TheTenant) -> Response:
+    """Its messages, in OpenAI's format."""
+    return JsonReply({"id": name, "messages": tenant.history(name)})
+
+
+def _retrying(body: BaseModel | None) -> tuple[OrderOptions, int | None]:
+    options = given(body) if body else {}
+    max_tokens = options.pop("max_tokens", None)
+    return cast(OrderOptions, options), max_tokens
+
+
+def _task(result: Result, status: int = 200) -> Response:
+    rest = (getattr(result, field.name) for field in dataclasses.fields(Task)[1:])
+    return JsonReply(dataclasses.asdict(Task(result.task, *rest)), status)

@@ -1,0 +1,55 @@
+"""Rendering pages. Every value is escaped, so users' text stays text."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+
+from shunter.tasks.money import format_usd
+from shunter.tasks.text import brief, counted, duration, printable, well_formed
+from shunter.web.gate import COOKIE
+
+_LONGEST_TEXT = 20_000
+
+
+def _clipped(text: str) -> str:
+    rest = len(text) - _LONGEST_TEXT
+    return printable(text[:_LONGEST_TEXT].replace("\r\n", "\n")) + f"\n… and {rest:,} more characters" * (rest > 0)
+
+
+def _moment(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC).astimezone():%a %d %b, %H:%M}"
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("shunter.web"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= {
+    "usd": format_usd,
+    "number": "{:,}".format,
+    "percent": "{:.0%}".format,
+    "counted": counted,
+    "duration": duration,
+    "moment": _moment,
+    "brief": lambda text, chars=80: printable(brief(text, chars)),
+    "clipped": _clipped,
+}
+
+
+def load() -> None:
+    for name in _templates.list_templates():
+        _templates.get_template(name)
+
+
+def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
+    page = _templates.get_template(template).render(
+        path=request.scope["path"], signed_in=COOKIE in request.cookies, **values
+    )
+    return HTMLResponse(well_formed(page), status)

@@ -1,0 +1,107 @@
+"""The dashboard, in Chromium."""
+
+import contextlib
+import re
+
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium
+from tests.support.gate import Gate
+from tests.support.project import rows
+from tests.support.stand_in import Raw, echo
+from tests.support.team import team
+
+MARKUP = '</pre><script>window.hit = 1</script><img src=x onerror="window.hit = 1"> {{ 7 * 7 }}'
+
+expect.set_options(timeout=60_000)
+
+
+@contextlib.contextmanager
+def browsing(here):
+    """A page that may log no error, and load nothing from elsewhere."""
+    with chromium() as browser:
+        page, troubles = browser.new_page(base_url=here.url), []
+        page.on("pageerror", troubles.append)
+        page.on("console", lambda line: "status of 40" in line.text or troubles.append(line.text))
+        page.on("request", lambda request: request.url.startswith(here.url) or troubles.append(request.url))
+        yield page
+        assert not troubles
+
+
+def test_a_morning_from_the_empty_page_to_the_download(site, stand_in):
+    here, broken = site(), {"Name thing 3.", "Name thing 4."}
+    gate = Gate(
+        stand_in,
+        after=6,
+        respond=lambda seen: Raw(400, {"error": {"message": MARKUP}}) if seen.prompt in broken else echo(seen),
+    )
+    with browsing(here) as page:
+        page.goto("/")
+        expect(page.get_by_text("No batches yet")).to_be_visible()
+        here.post("/api/batches", {"rows": [{"id": MARKUP, "prompt": MARKUP}, *rows(19)], "model": "small"})
+        page.get_by_role("link", name="batch_1").click()
+        expect(page.locator(".card").first).to_contain_text(re.compile(r"30%.*left", re.DOTALL))
+        page.get_by_role("link", name="Later rows").focus()
+        gate.open()
+        expect(page.locator(".cards")).to_contain_text(
+            re.compile(r"Yes.*18 of 20 rows.*\$0.00216.*91% less.*2 rejected", re.DOTALL)
+        )
+        expect(page.get_by_role("link", name="Later rows")).to_be_focused()
+        expect(page.get_by_role("row", name=re.compile("^rejected 2"))).to_contain_text("<script>")
+
+        broken.clear()
+        page.get_by_role("button", name="Retry what failed").click()
+        expect(page.get_by_text("Every row has its answer.")).to_be_visible()
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Download CSV").click()
+        assert len(download.value.path().read_text().splitlines()) == 21
+
+        page.get_by_role("link", name="</pre>").click()
+        expect(page.locator("pre")).to_have_text([MARKUP, f"re: {MARKUP}"])
+        page.get_by_role("button", name="Wrong").click()
+        expect(page.get_by_role("button", name="Wrong", pressed=True)).to_be_visible()
+        assert page.evaluate("window.hit") is None
+        page.get_by_role("link", name="Models").click()
+        expect(page.locator(".plot circle")).to_have_count(1)
+        page.get_by_role("link", name="API").click()
+        page.get_by_text("/api/tasks/{task}/feedback").click()
+        expect(page.get_by_role("row", name="outcome body success, corrected, failed")).to_be_visible()
+
+
+def test_an_operator_signs_in_and_works_by_keyboard_in_light_and_dark(site, stand_in):
+    stand_in.respond, here = team, site()
+    ann, boss = here.key("ann"), here.key("boss", operator=True)
+    here.post("/api/tasks?wait=60", {"prompt": "/orchestrate Add a page"}, key=ann)
+    with browsing(here) as page:
+        page.goto("/models")
+        for key, heading in ((ann, "That is not an operator's key."), (boss, "Pools")):
+            expect(page.get_by_label("An operator's key")).to_be_focused()
+            page.keyboard.type(f"{key}\n")
+            expect(page.get_by_text(heading, exact=True)).to_be_visible()
+        assert page.evaluate("document.cookie") == ""
+
+        for key in ("Tab", "Enter", "Tab", "9"):  # The link that skips the header, and then the first field.
+            page.keyboard.press(key)
+        here.post("/api/pools/large/pause", key=boss)
+        expect(page.get_by_role("button", name="Resume large")).to_be_visible()
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+        assert here.operations.pool("small").size == 9
+
+        page.get_by_label("Go to a task or a batch").fill("task_1")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("row", name=re.compile("task_5 validator succeeded large"))).to_be_visible()
+        colours = []
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            style = page.evaluate(
+                "(({color, backgroundColor}) => [color, backgroundColor])(getComputedStyle(document.body))"
+            )
+            colours.append([sum(map(int, re.findall(r"\d+", colour))) > 384 for colour in style])
+        assert colours == [[False, True], [True, False]]
+        page.set_viewport_size({"width": 380, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
+        assert page.goto("/tasks/task_99").status == 404
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+        assert page.context.cookies() == []

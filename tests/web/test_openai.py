@@ -1,0 +1,224 @@
+"""The official `openai` package, unchanged, against the server."""
+
+import json
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+
+import openai
+import pydantic
+import pytest
+
+from tests.support.gate import Gate
+from tests.support.servers import until
+from tests.support.site import served
+from tests.support.stand_in import Raw, Say, calling, echo
+from tests.support.values import WEATHER
+
+HELLO = [{"role": "user", "content": "Hello"}]
+BATCH = {"endpoint": "/v1/chat/completions", "completion_window": "24h"}
+
+
+def upload(client, *prompts, model="auto"):
+    bodies = ({"model": model, "messages": [{"role": "user", "content": prompt}]} for prompt in prompts)
+    lines = [
+        {"custom_id": f"r{n}", "method": "POST", "url": "/v1/chat/completions", "body": body}
+        for n, body in enumerate(bodies)
+    ]
+    return client.files.create(file=("in.jsonl", "\n".join(map(json.dumps, lines)).encode()), purpose="batch")
+
+
+def ended(client, batch):
+    return until(lambda: (now := client.batches.retrieve(batch.id)).status not in ("in_progress", "cancelling") and now)
+
+
+def lines(client, file):
+    return [json.loads(line) for line in client.files.content(file).text.splitlines()]
+
+
+def test_a_script_for_openais_batch_api_runs_with_only_its_base_url_changed(project):
+    project.configure({"mini": project.model("small", model="gpt-5-mini")})
+    site, server = served(project)
+    project.executable = [sys.executable, str(Path(__file__).parents[2] / "examples/openai_batch.py")]
+    out = project.shunter(OPENAI_BASE_URL=f"{site.url}/v1", OPENAI_API_KEY="sk-the-users-own").out
+    assert out.splitlines() == [f"{name}: re: What does a {name} eat?" for name in ("panda", "koala", "heron")]
+    server.process.send_signal(signal.SIGTERM)
+    server.finish(0)
+
+
+def test_completions_tools_and_models(site, stand_in):
+    class Bird(pydantic.BaseModel):
+        name: str
+
+    client = site().openai()
+    reply = client.chat.completions.create(model="auto", messages=HELLO, user="u1", n=1)
+    assert (reply.choices[0].message.content, reply.model, reply.usage.total_tokens) == ("re: Hello", "small-1", 110)
+    assert (reply.shunter["cost_usd"], reply._request_id) == (0.00012, "task_1")
+    stand_in.respond = lambda seen: Say('{"name": "Wren"}')
+    assert (
+        client.chat.completions.parse(model="large", messages=HELLO, response_format=Bird)
+        .choices[0]
+        .message.parsed.name
+        == "Wren"
+    )
+
+    stand_in.respond = lambda seen: Say(seen.results[0]) if seen.results else calling(("weather", {"city": "Oslo"}))
+    asking = client.chat.completions.create(model="auto", messages=HELLO, tools=[WEATHER]).choices[0].message
+    result = {"role": "tool", "tool_call_id": asking.tool_calls[0].id, "content": "Sunny"}
+    assert (
+        client.chat.completions.create(model="auto", messages=[*HELLO, asking, result], tools=[WEATHER])
+        .choices[0]
+        .message.content
+        == "Sunny"
+    )
+    assert [model.id for model in client.models.list()] == ["auto", "small", "large", "local"]
+    assert client.models.retrieve("large").owned_by == "anthropic"
+
+
+def test_errors_have_openais_classes_and_are_not_retried_into_new_tasks(site, stand_in):
+    create = site().openai().chat.completions.create
+    with pytest.raises(openai.NotFoundError, match="did you mean 'small'") as raised:
+        create(model="smal", messages=HELLO)
+    assert (raised.value.code, raised.value.param, raised.value.type) == (
+        "model_not_found",
+        "model",
+        "invalid_request_error",
+    )
+    for wrong in ({"temperature": 9}, {"n": 2}, {"messages": []}, {"extra_body": {"capabilities": ["flight"]}}):
+        with pytest.raises(openai.BadRequestError):
+            create(**{"model": "auto", "messages": HELLO} | wrong)
+    stand_in.respond = lambda seen: Raw(400, {"error": {"message": "Too long.", "code": "context_length_exceeded"}})
+    for stream in (False, True):
+        with pytest.raises(openai.BadRequestError, match="Too long") as raised:
+            create(model="small", messages=HELLO, stream=stream)
+        assert raised.value.code == "context_length_exceeded"
+    stand_in.respond = lambda seen: Say(None, "refused")
+    assert create(model="small", messages=HELLO).choices[0].message.refusal == "I cannot help."
+    assert len(stand_in.seen) == 3
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini"])
+def test_the_first_word_arrives_while_the_model_is_still_writing(any_database, site, stand_in, provider):
+    any_database.configure({"small": any_database.model("small", provider)})
+    read = threading.Event()
+    stand_in.respond = lambda seen: Say(
+        "Grüße aus\x00 東京", calls=[("weather", {"city": "Oslo"})], midway=lambda: not read.wait(60)
+    )
+    options = {"tools": [WEATHER], "stream_options": {"include_usage": True}}
+    chunks = []
+    for chunk in site().openai().chat.completions.create(model="auto", messages=HELLO, stream=True, **options):
+        chunks.append(chunk)
+        if chunk.choices and chunk.choices[0].delta.content == "Grüße":
+            read.set()
+    *deltas, last, usage = chunks
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in deltas) == "Grüße aus\x00 東京"
+    assert json.loads(deltas[-1].choices[0].delta.tool_calls[0].function.arguments) == {"city": "Oslo"}
+    assert (last.choices[0].finish_reason, usage.usage.completion_tokens, len(stand_in.seen)) == ("tool_calls", 10, 1)
+
+
+def test_a_stream_does_not_wait_for_the_calls_that_only_measure(project, site, stand_in):
+    project.configure(routing={"audit": True})
+    gate = Gate(stand_in, after=0)
+    stand_in.respond = lambda seen: gate(seen) if seen.model == "small-1" else echo(seen)
+    client, messages = site().openai(), [{"role": "user", "content": "Prove, step by step, why this holds."}]
+    for _ in range(4):
+        with client.chat.completions.stream(model="auto", messages=messages) as stream:
+            assert stream.get_final_completion().choices[0].message.content == f"re: {messages[0]['content']}"
+    gate.wait_until_holding(1)
+    gate.open()
+
+
+def test_a_stream_never_splices_two_replies(site, stand_in):
+    read = threading.Event()
+    stand_in.respond = lambda seen: (
+        Say("Second try") if read.is_set() else Say("First try", midway=lambda: read.wait(60))
+    )
+    texts = []
+
+    def follow():
+        for chunk in site().openai().chat.completions.create(model="small", messages=HELLO, stream=True):
+            texts.append(chunk.choices[0].delta.content)
+            read.set() if texts[-1] else None
+
+    with pytest.raises(openai.APIError, match="in the middle of its reply"):
+        follow()
+    assert texts == ["", "First"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_cancels_its_task(site, stream):
+    here = site(workers=False)
+    body = json.dumps({"model": "auto", "messages": HELLO, "stream": stream})
+    with socket.create_connection(("127.0.0.1", here.url.rpartition(":")[2])) as line:
+        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json"
+        line.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        until(here.here.hindrances)
+    assert here.get("/api/tasks/task_1?wait=60")["state"] == "cancelled"
+
+
+def test_a_batch_has_an_output_file_and_an_error_file(any_database, site, stand_in):
+    stand_in.respond = lambda seen: Raw(400, {"error": {"message": "No."}}) if seen.prompt == "Bad" else echo(seen)
+    client = site().openai()
+    file = upload(client, "One", "Bad", "Three")
+    batch = ended(client, client.batches.create(input_file_id=file.id, metadata={"job": "night"}, **BATCH))
+    assert (batch.status, batch.metadata, batch.expires_at - batch.created_at) == (
+        "completed",
+        {"job": "night"},
+        86_400,
+    )
+    assert (batch.request_counts.model_dump(), batch.completed_at >= batch.created_at) == (
+        {"total": 3, "completed": 2, "failed": 1},
+        True,
+    )
+    assert [line["custom_id"] for line in lines(client, batch.output_file_id)] == ["r0", "r2"]
+    assert [(line["custom_id"], line["error"]["code"]) for line in lines(client, batch.error_file_id)] == [
+        ("r1", "rejected")
+    ]
+    for each in client.files.list():
+        assert each.bytes == len(client.files.content(each.id).read()) > 0
+    assert [each.id for each in client.files.list(purpose="batch")] == [file.id]
+    assert client.files.delete(file.id).deleted
+    with pytest.raises(openai.NotFoundError):
+        client.files.content(file.id)
+
+
+def test_lists_are_paged_and_a_file_that_is_sent_again_is_not_paid_for_again(site, stand_in):
+    here = site()
+    client = here.openai()
+    files = [upload(client, "One") for _ in range(3)]
+    batches = [ended(client, client.batches.create(input_file_id=file.id, **BATCH)) for file in (*files, *files[:2])]
+    assert [batch.id for batch in client.batches.list(limit=2)] == [f"batch_{n}" for n in (5, 4, 3, 2, 1)]
+    assert [file.id for file in client.files.list(limit=1, order="asc", purpose="batch")] == [file.id for file in files]
+    again = here.post("/v1/batches", {"input_file_id": files[1].id, **BATCH}, headers={"x-stainless-retry-count": "1"})
+    assert (again["id"], len(stand_in.seen)) == (batches[-1].id, 1)
+    assert here.here.prune(0, dry_run=False).batches == 5
+    assert list(client.batches.list()) == list(client.files.list()) == []
+
+
+def test_a_bad_file_gives_a_failed_batch_that_names_the_line(site, stand_in):
+    client = site().openai()
+    batch = client.batches.create(input_file_id=upload(client, "One", " ").id, **BATCH)
+    assert (batch.status, batch.errors.data[0].line, bool(batch.failed_at)) == ("failed", 2, True)
+    assert (client.batches.retrieve(batch.id), client.batches.cancel(batch.id).status, stand_in.seen) == (
+        batch,
+        "failed",
+        [],
+    )
+    with pytest.raises(openai.BadRequestError, match="endpoint"):
+        client.batches.create(input_file_id=batch.input_file_id, endpoint="/v1/embeddings", completion_window="24h")
+
+
+def test_a_cancelled_batch_keeps_what_it_finished(site, stand_in):
+    gate, client = Gate(stand_in, after=2), site().openai()
+    batch = client.batches.create(input_file_id=upload(client, *map(str, range(30)), model="small").id, **BATCH)
+    gate.wait_until_holding(4)
+    assert client.batches.cancel(batch.id).status == "cancelling"
+    gate.open()
+    batch = ended(client, batch)
+    assert (batch.status, len(lines(client, batch.output_file_id)), len(lines(client, batch.error_file_id))) == (
+        "cancelled",
+        6,
+        24,
+    )
