@@ -59,7 +59,7 @@ def chat(as_json: bool, **fields: Any) -> int:
     with contextlib.nullcontext() if others_serve else here.workers():
         session.open(fields["conversation"])
         for line in _turns(session.interactive):
-            if fold(line) in ("/quit", "/exit"):
+            if fold(line.split()[0]) in ("/quit", "/exit"):
                 break
             session.take(line)
         session.close()
@@ -71,7 +71,8 @@ class _Session:
         self._here, self._fields, self._as_json = here, fields, as_json
         self.interactive = sys.stdin.isatty() and sys.stderr.isatty()
         self.failures = self._turns = 0
-        self._cost_usd = 0.0
+        self._settled_usd = 0.0
+        self._cancelled: list[str] = []
         self._last: str | None = None
         self._commands: dict[str, Callable[[str], None]] = {
             "/help": lambda _: tell(_HELP),
@@ -82,6 +83,10 @@ class _Session:
             "/good": lambda _: self._judge("success"),
             "/bad": lambda _: self._judge("failed"),
         }
+
+    @property
+    def _cost_usd(self) -> float:
+        return self._settled_usd + sum(self._here.result(task, wait=False).cost_usd for task in self._cancelled)
 
     def open(self, name: str | None) -> None:
         name = name or f"chat-{secrets.token_hex(4)}"
@@ -103,10 +108,11 @@ class _Session:
         try:
             if command := self._commands.get(word.lower()):
                 command(rest.strip())
-            elif word[0] == "/" and word[1:].isalpha() and word.lower() not in _STRATEGIES and not rest:
-                raise InputError(f"There is no command {word} {suggestion(word, [*self._commands, '/quit'])}.")
+            elif word[0] == "/" and word[1:].isalpha() and word.lower() not in _STRATEGIES:
+                hint = suggestion(word, [*self._commands, "/quit"])
+                raise InputError(f"There is no command {word} {hint}. To send it, start with //.")
             else:
-                self._ask(line)
+                self._ask(line[line.startswith("//") :])
         except ShunterError as error:
             self.failures += 1
             tell(f"Error: {error}")
@@ -119,11 +125,12 @@ class _Session:
                 result = self._wait(task, started)
         except KeyboardInterrupt as interruption:
             self._here.cancel(task)
+            self._cancelled.append(task)
             if not isinstance(interruption, _CtrlC):
                 raise
             self._note(f"Cancelled {task}. If a call is in flight, its reply still joins the conversation.")
             return
-        self._turns, self._cost_usd = self._turns + 1, self._cost_usd + result.cost_usd
+        self._turns, self._settled_usd = self._turns + 1, self._settled_usd + result.cost_usd
         self.failures += result.text is None
         if self._as_json:
             error = result.error and dataclasses.asdict(result.error)

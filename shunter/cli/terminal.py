@@ -4,8 +4,9 @@ import contextlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO, cast
 
 import click
 
@@ -20,6 +21,16 @@ OK, SOME_FAILED, BAD_USAGE, PAUSED = range(4)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+class _OwnStdout:
+    """What a tool or a check prints in a worker's thread goes to stderr, and not into the command's data."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream if threading.current_thread() is threading.main_thread() else sys.stderr, name)
+
+
 def deployment(log_level: str = "warning") -> "Deployment":
     from shunter import logs, tracing
     from shunter.config.settings import Settings
@@ -29,6 +40,7 @@ def deployment(log_level: str = "warning") -> "Deployment":
     if level not in ("debug", "info", "warning", "error"):
         raise ConfigError("SHUNTER_LOG must be debug, info, warning or error.")
     logs.configure(level)
+    sys.stdout = cast(TextIO, _OwnStdout(sys.stdout))
     tracing.configure()
     return Deployment(Settings.resolve())
 

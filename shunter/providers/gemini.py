@@ -44,7 +44,9 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     config = {_NAMES[name]: value for name, value in prompt.sampling.items()}
     if prompt.max_tokens:
         config["maxOutputTokens"] = prompt.max_tokens
-    if prompt.format:
+    if prompt.format and prompt.tools:
+        system = f"{system}\n\n{prompt.format.instruction()}".strip()  # Most of its models refuse JSON mode with tools.
+    elif prompt.format:
         config["responseMimeType"] = "application/json"
         if prompt.format.schema is not None:
             config["responseJsonSchema"] = prompt.format.schema

@@ -29,12 +29,12 @@ def routing_text(request: Request, history: Sequence[Message] = ()) -> str:
 def _thread(request: Request, history: Sequence[Message]) -> list[str]:
     said = [message.text for message in (*history, *request.messages) if message.role == "user"] or [""]
     start = len(said) - 1
-    while start and _follows_up(said[start]):
+    while start and follows_up(said[start]):
         start -= 1
     return said[start:]
 
 
-def _follows_up(text: str) -> bool:
+def follows_up(text: str) -> bool:
     words = signals.Words(shortened(text))
     if words.length <= _SHORT_WORDS and (words.count(signals.FOLLOW_UP_WORDS) or signals.FOLLOWS_ON.match(text)):
         return True

@@ -13,7 +13,7 @@ from shunter.routing.strategy import choose
 from shunter.tasks.approach import Approach
 from shunter.tasks.decision import Features
 from shunter.tasks.messages import Image, Message
-from shunter.tasks.model import Model, dearest
+from shunter.tasks.model import TOOLS, Model, dearest
 from shunter.tasks.prompt import output_room
 from shunter.tasks.tokens import with_margin
 
@@ -89,7 +89,11 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
         raise NoModelFitsError({route or "": "is not in the router's config"})
 
     approach = situation.approach or _approach(policy, situation, names, route)
-    asked = _left_to_ask(situation) if approach and approach.fans_out else situation
+    asked, fans_out = situation, approach is not None and approach.fans_out
+    if fans_out:
+        asked = _left_to_ask(situation)
+    elif approach and _are_blind(policy, situation, names):
+        asked = replace(situation, request=replace(request.without_files(), documents=request.documents))
     estimates = {name: estimate(policy.models[name], request, features, snapshot, situation.warm) for name in names}
     ruled_out = {name: why for name in names if (why := objection(asked, policy.reference, estimates[name]))}
     fitting = {name: option for name, option in estimates.items() if name not in ruled_out}
@@ -105,7 +109,7 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
     top, down = policy.top(fitting), situation.outages
     avoided = tuple(name for name in fitting if name in down and may_leave(name, fitting, top, down, waited=down[name]))
     ruled_out |= dict.fromkeys(avoided, "is down")
-    if asked is situation:
+    if not fans_out:
         ruled_out |= _dearer_than_staying({name: option for name, option in fitting.items() if name not in down}, top)
     fitting = {name: option for name, option in fitting.items() if name not in ruled_out}
     return Shortlist(situation, features, fitting, ruled_out, policy.top(fitting), sent, route, avoided, approach)
@@ -116,9 +120,23 @@ def _approach(policy: Policy, situation: Situation, names: Sequence[str], route:
     if request.strategy is None:
         return None
     models = (policy.models[name] for name in names if name not in request.constraints.exclude_models)
-    tokens = with_margin(request.tokens)
+    tokens = with_margin(request.bulk)
     fits = any(not m.context_window or tokens + output_room(request, m) <= m.context_window for m in models)
-    return replace(choose(request, situation.history, policy.sensitivity + situation.lean, fits=fits), route=route)
+    return replace(
+        choose(
+            request,
+            situation.history,
+            policy.sensitivity + situation.lean,
+            fits=fits,
+            blind=_are_blind(policy, situation, names),
+        ),
+        route=route,
+    )
+
+
+def _are_blind(policy: Policy, situation: Situation, names: Sequence[str]) -> bool:
+    allowed = set(names).difference(situation.request.constraints.exclude_models)
+    return not any(TOOLS in policy.models[name].capabilities for name in allowed)
 
 
 def _left_to_ask(situation: Situation) -> Situation:

@@ -1,10 +1,11 @@
 """Choosing how to work on a task: directly, through a team of children, or by exploring first."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from shunter.routing import work_words as words
-from shunter.routing.features import routing_text
+from shunter.routing.features import follows_up, routing_text
 from shunter.tasks.approach import Approach, Complexity, Scope, Strategy, WorkType
 from shunter.tasks.messages import Message
 from shunter.tasks.request import Request
@@ -39,11 +40,18 @@ def lean(explored: Record, others: Record) -> float:
     return _FEEDBACK_WEIGHT * (others.disappointment - explored.disappointment)
 
 
-def choose(request: Request, history: tuple[Message, ...], sensitivity: float, *, fits: bool) -> Approach:
-    """`fits` says whether some model's window holds the prompt and its documents."""
-    raw = routing_text(request, history)
+def choose(request: Request, history: tuple[Message, ...], sensitivity: float, *, fits: bool, blind: bool) -> Approach:
+    """`fits` says whether some model's window holds the prompt and its documents, and `blind` that none has tools.
+
+    Only the newest message counts: what came before it has had its answer, and must not fan out again.
+    """
+    said = [message for message in request.messages if message.role == "user"]
+    raw = routing_text(replace(request, messages=tuple(said[-1:])))
     text = " ".join(_FENCED.sub(" this code ", raw).lower().replace("’", "'").split())
     read = _read(text, has_material=bool(request.workspace or request.documents), has_workspace=bool(request.workspace))
+    technical = _is_about_software(text) or words.TECHNICAL.search(text)
+    if (history or len(said) > 1) and follows_up(raw) and read.type != "fix" and not technical:
+        read = Reading("simple", "other", "focused")
     need, grounds = _need_to_explore(read)
     building = read.type in _BUILDING
     if forced := request.strategy != "auto":
@@ -57,6 +65,8 @@ def choose(request: Request, history: tuple[Message, ...], sensitivity: float, *
         )
     elif building and read.complexity != "simple":
         strategy, why = "orchestrate", f"it is {read.complexity} work that changes something"
+    elif blind and request.workspace and read.type != "other":
+        strategy, why = "rlm", "no model can use the file tools"
     else:
         strategy, why = "direct", "one model can do it alone"
     high, draft = words.HIGH_QUALITY.search(text), words.DRAFT_QUALITY.search(text)
@@ -68,7 +78,7 @@ def choose(request: Request, history: tuple[Message, ...], sensitivity: float, *
         quality="high" if demanding else "draft" if draft else "normal",
         scope=read.scope,
         why=why,
-        chosen=fits and not forced,
+        chosen=fits and not forced and not blind,
     )
 
 
@@ -91,12 +101,19 @@ def _need_to_explore(read: Reading) -> tuple[float, str]:
     return 0.05 + 0.13 * min(3, sum(hints)) * (read.type != "other"), "the sensitivity is high enough for it"
 
 
+def _is_about_software(text: str) -> bool:
+    return any(pattern.search(text) for pattern in (words.SOFTWARE, words.FILE_NAME, words.IDENTIFIER))
+
+
 def _read(text: str, *, has_material: bool, has_workspace: bool) -> Reading:
-    software = has_workspace or bool(words.SOFTWARE.search(text) or words.FILE_NAME.search(text))
-    first, kind = _types(text)
-    prose = words.PROSE.search(text) or (text.startswith("write") and not software)
-    if kind in _BUILDING and prose and not has_workspace:
+    software, (first, kind) = has_workspace or _is_about_software(text), _types(text)
+    everyday = words.PROSE.search(text) and not has_workspace
+    if (
+        kind in _BUILDING and (everyday or not (software or words.TECHNICAL.search(text)))
+    ) or not words.SUBSTANCE.search(text):
         return Reading("simple", "other", "focused")
+    is_ours = words.TECHNICAL.search(text) and (kind != "research" or words.DEFINITE.search(text))
+    software = software or bool(is_ours)
     scope = _scope(text, first, kind, has_workspace=has_workspace) if software or has_material else "moderate"
     if scope == "unknown" and not (software and (has_workspace or not has_material)):
         scope = "focused"  # The documents are all that there is, and they fit.
@@ -108,11 +125,11 @@ def _types(text: str) -> tuple[WorkType, WorkType]:
     found = [(match.start(), kind) for kind, phrases in words.TYPES.items() if (match := phrases.search(text))]
     first: WorkType = min(found, key=lambda pair: pair[0])[1] if found else "other"
     if first in _LOOKING:
-        for clause in words.THEN.split(text)[1:]:
-            # "How we create and update sessions" asks for no update, so the verb must point back.
-            points_back = re.search(r"\b(?:it|them|that|those|each|any)\b", clause)
+        for joint, clause in re.findall(words.THEN, text):
+            # "How we create, update and delete sessions" asks for no change.
+            is_request = joint not in ("and", ",") or words.OWN_OBJECT.search(clause)
             for kind in cast("tuple[WorkType, ...]", _BUILDING):
-                if words.TYPES[kind].match(clause) and (points_back or kind == "fix"):
+                if words.TYPES[kind].match(clause) and (kind == "fix" or is_request):
                     return first, kind
     return first, first
 

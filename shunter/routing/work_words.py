@@ -60,7 +60,12 @@ TYPES: dict[WorkType, re.Pattern[str]] = {
         r"roll out|annotate|document",
     ),
 }
-THEN = re.compile(r"(?:\b(?:and|then)|[.,;:?]) +(?:please )?")
+THEN = re.compile(r"(\b(?:and then|and|then)|[.,;:?]) +(?:please )?(?=([^.,;:?]{0,200}))")
+OWN_OBJECT = re.compile(r"^\w+ (?:up )?(?:an?|some|support)\b|\b(?:it|them|that|those|each|any)\b")
+SUBSTANCE = re.compile(
+    r"\b(?!(?:what|why|how|who|when|where|which|does|that|this|the|are|was|you|plus|times)\b)[^\W\d]{3}"
+)
+IDENTIFIER = re.compile(r"[a-z]_[a-z]|\w\(\)|`|(?<!\S)(?:/|--)[a-z]")
 
 BROAD = _any(
     rf"(?:entire|whole|full|complete|all(?: of)?(?: {_OUR})?|every (?:part|corner) of {_OUR}) ~{_WHOLE}",
@@ -94,13 +99,23 @@ SOFTWARE = _any(
     r"auth\w*|log(?:in|out|ging|s)|sign-?(?:up|in)|password|permissions?|middleware|cach\w+|config\w*",
     r"deploy\w*|sql|cli|ui",
     r"pipeline|layer|logic|flow|billing|payments?|checkout|class|software|infrastructure|architecture|data|saas",
-    r"implemented|handled|stored|validated|defined|retr(?:y|ies)|rate limit\w*|here|we|our",
+    r"implemented|handled|stored|validated|defined|retr(?:y|ies)|rate limit\w*|here|we|our|folder|directory",
     rf"{_OUR} (?!solar|immune|nervous|metric|digestive|electoral)\w+ (?:sub)?system",
 )
+# These make a change a matter of software, but a question about them may be general knowledge.
+TECHNICAL = _any(
+    r"implement|refactor|debug|patch|integrat\w+|scaffold|migrat\w+|validation|pagina\w+|sort(?:ing)?|filter(?:ing|s)?",
+    r"(?:button|form|page|field|column|table|index|modal|dialog|dashboard|screen|view|flag|option|parameter|feature)s?",
+    r"(?:upload|export|import|parser|crash|exception|timeout|leak|variable|type|dependenc(?:y|ie)|secret)s?",
+    r"(?:admin|role)s?",
+    r"python|java(?:script)?|typescript|react|django|flask|rust|golang|node|docker\w*|kubernetes|redis|postgres\w*|sdk",
+    r"json|csv|html|css|https?|graphql|grpc|oauth\w*|jwt|crud|cron|ci|async|websockets?|dark mode|search|notifications?",
+)
+DEFINITE = _any(rf"{_OUR} (?:[\w-]+ )?{TECHNICAL.pattern}")
 PROSE = _any(
     r"poem|haiku|story|essay|e-?mail to|letter|song|joke|slogan|tweet|limerick|speech|recipe|itinerary",
     r"blog post|sentence"
-    r"|paragraph|grammar",
+    r"|paragraph|grammar|shorter|longer|politer|more formal",
 )
 LARGE_SYSTEM = _any(
     r"architecture|(?:re-?)?architect|micro-?services?|distributed|platform|infrastructure|system|monolith|ecosystem",
@@ -118,7 +133,7 @@ COMPLEX = _any(
 SIMPLE = _any(
     r"typos?|spelling|misspel\w+|whitespace|indent\w*|one-liner|one-line|comment|docstring|semicolon|copyright|trivial",
     r"rename ~(?:variable|parameter|argument)|version number|unused import|(?:print|log) (?:statement|line)",
-    r"write an? (?:\w+ )?(?:function|regex|query|snippet|command)",
+    r"(?:write|give me) an? (?:\w+ )?(?:function|regex|query|snippet|command)",
 )
 HIGH_QUALITY = _any(
     r"secur\w+|vulnerab\w+|injection|production|critical|complian\w+|legal|payments?|thorough\w*|rigorous\w*|careful\w*"

@@ -18,7 +18,10 @@ _stopped = one_of(tasks.c.state, State.CANCELLED, State.EXPIRED)
 # A turn that succeeded is part of its conversation, and later turns have built on it.
 _cut_off = (tasks.c.ending == Ending.CUT_OFF) & (_failed | ((tasks.c.state == State.SUCCEEDED) & ~is_turn))
 _unanswered = _stopped | (_failed & tasks.c.error_code.not_in(BAD_REPLIES))
-_disappointing = _stopped | _failed | _cut_off
+_child = tasks.alias("child")
+_lacks_a_child = sa.exists().where(_child.c.parent_id == tasks.c.id, _child.c.state != State.SUCCEEDED)
+_incomplete = (tasks.c.state == State.SUCCEEDED) & tasks.c.material.is_not(None) & ~is_turn & _lacks_a_child
+_disappointing = _stopped | _failed | _cut_off | _incomplete
 
 
 def resume(connection: sa.Connection, batch: int, orders: Orders) -> None:
@@ -85,19 +88,22 @@ def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: 
 def _reopen_trees(
     connection: sa.Connection, among: sa.ColumnElement[bool], which: sa.ColumnElement[bool], changes: dict[str, Any]
 ) -> int:
-    """A parent goes on from its last round, whose children run again unless they succeeded."""
+    """A parent goes on from its last round. Children with no answer run again, whatever their round."""
     sibling, parents = tasks.alias("sibling"), tasks.c.material.is_not(None)
     last_round = (
         sa.select(sa.func.max(sibling.c.round)).where(sibling.c.parent_id == tasks.c.parent_id).scalar_subquery()
     )
-    waiting = list(connection.scalars(sa.select(tasks.c.id).where(among, which, parents)))
+    roots = connection.scalars(sa.select(tasks.c.id).where(among, which, parents)).all()
+    # The parents go first, while what is wrong with their children still shows.
+    reopened, waiting = _reopen(connection, among & which, changes), list(roots)
     while waiting:
-        children = tasks.c.parent_id.in_(waiting[-_CHUNK:]) & (tasks.c.round == last_round)
+        children = tasks.c.parent_id.in_(waiting[-_CHUNK:])
+        again = _stopped | _failed | (which & (tasks.c.round == last_round))
         del waiting[-_CHUNK:]
-        waiting += connection.scalars(sa.select(tasks.c.id).where(children, parents, which | _failed | is_unfinished))
+        waiting += connection.scalars(sa.select(tasks.c.id).where(children, parents, again | is_unfinished))
         connection.execute(tasks.update().where(children, is_unfinished).values(ends_at=None, ends_as=None, **changes))
-        _reopen(connection, children & (which | _failed), changes)
-    return _reopen(connection, among & which, changes)
+        _reopen(connection, children & again, changes)
+    return reopened
 
 
 def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: dict[str, Any]) -> int:

@@ -48,7 +48,7 @@ def spawn(
 
 
 def children(connection: sa.Connection, parent: int) -> list[Child]:
-    columns = tasks.c["id", "errand", "state", "ending", "reply", "error_code", "error"]
+    columns = tasks.c["id", "errand", "state", "ending", "reply", "error_code", "error", "finished_at"]
     return list(
         map(_child, connection.execute(sa.select(*columns).where(tasks.c.parent_id == parent).order_by(tasks.c.id)))
     )
@@ -99,5 +99,5 @@ def tree(connection: sa.Connection, task: int) -> Tree | None:
 def _child(row: Row) -> Child:
     errand = Errand.from_json(row.errand)
     if row.state != State.SUCCEEDED:
-        return Child(task_id(row.id), errand, "", Failure(row.error_code, row.error))
-    return Child(task_id(row.id), errand, row.reply["text"] or "", None, row.ending == Ending.CUT_OFF)
+        return Child(task_id(row.id), errand, "", Failure(row.error_code, row.error), row.finished_at or 0)
+    return Child(task_id(row.id), errand, row.reply["text"] or "", None, row.finished_at, row.ending == Ending.CUT_OFF)

@@ -1,6 +1,6 @@
 """What a strategy is given, and what it may decide."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -9,7 +9,7 @@ from shunter.tasks.material import SHORT_PROMPT_TOKENS, Survey, prompt_of
 from shunter.tasks.messages import Image, Message, say
 from shunter.tasks.outcome import Failure
 from shunter.tasks.request import Request
-from shunter.tasks.tokens import abridged, message_tokens, text_tokens, without_margin
+from shunter.tasks.tokens import abridged, bulk, message_bulk, without_margin
 from shunter.tasks.tools import FILE_TOOLS
 
 _LONGEST_NOTES = 4096
@@ -51,7 +51,7 @@ class Brief:
     request: Request
     history: tuple[Message, ...]
     approach: Approach
-    survey: Survey
+    survey: Callable[[], Survey]
     children: Sequence[Child]
     children_left: int
     may_nest: bool
@@ -61,11 +61,10 @@ class Brief:
     large: Room
     """Of the best model."""
     can_use_tools: bool
-
-    @property
-    def round(self) -> int:
-        """The number of the next one."""
-        return self.children[-1].errand.round + 1 if self.children else 1
+    round: int
+    """The number of the next one."""
+    affordable_bytes: float
+    """Of input, for the child that answers, under the task's limit on cost."""
 
     @property
     def latest(self) -> list[Child]:
@@ -79,20 +78,22 @@ class Brief:
         limit = max(SHORT_PROMPT_TOKENS, room.text // 3)
         prompt = abridged(prompt_of(self.request), limit)
         said = "\n".join(f"{message.role}: {abridged(message.text, 400)}" for message in self.history[-6:])
-        spare = limit - text_tokens(prompt)
+        spare = limit - bulk(prompt)
         return tagged(conversation=abridged(said, spare) if spare > 50 else "", task=prompt)
 
     def holds_prompt(self, room: Room) -> bool:
-        return text_tokens(prompt_of(self.request)) <= max(SHORT_PROMPT_TOKENS, room.text // 3)
+        return bulk(prompt_of(self.request)) <= max(SHORT_PROMPT_TOKENS, room.text // 3)
 
     def left_beside_task(self, room: Room) -> int:
-        return room.text - text_tokens(self.task(room))
+        return room.text - bulk(self.task(room))
 
-    def left_for_answering(self) -> int:
+    def left_for_answering(self, *, whatever_it_costs: bool = False) -> int:
         """The child that answers also has the user's system prompt, schema, tools and output limit."""
         own = replace(self.request.without_files(), messages=()).tokens + 1200 * len(self._images())
         longer = max(0, min(self.request.max_tokens or 0, self.large.window // 2) - self.large.output)
-        return max(100, self.left_beside_task(self.large) - own - without_margin(longer))
+        fits = self.left_beside_task(self.large) - own - without_margin(longer)
+        paid_for = self.affordable_bytes / 4 - own - bulk(self.task(self.large)) - _OVERHEAD_TOKENS
+        return max(100, int(fits if whatever_it_costs else min(fits, paid_for)))
 
     def helper(
         self, errand: Errand, instruction: str, text: str, *, share: float, tools: Sequence[str] = ()
@@ -153,7 +154,7 @@ def shared_out(tokens: int, **parts: str) -> str:
     fitted = dict(parts)
     for done, name in enumerate(sorted(parts, key=lambda name: len(parts[name]))):
         fitted[name] = abridged(parts[name], max(40, tokens // (len(parts) - done)))
-        tokens -= message_tokens([say("user", fitted[name])])
+        tokens -= message_bulk([say("user", fitted[name])])
     return tagged(**fitted)
 
 

@@ -46,16 +46,22 @@ def next_move(brief: Brief) -> Move:
         return [_build(brief)]
     if last.errand.role != "validator":
         return [_check(brief, builds[-1], tested=last.errand.role == "tester")]
-    verdict = re.search(r"\A\W*(?:verdict\W*)?(?i:(pass|fail))|\b(PASS|FAIL)(?:ED)?\b", last.text)
-    if verdict is None:
+    if (passed := _passed(last.text)) is None:
         return Finish(builds[-1], "This result is not validated. Its validator gave no verdict.")
-    if (verdict[1] or verdict[2]).upper() == "PASS":
+    if passed:
         return Finish(builds[-1])
     if len(builds) <= brief.repair_rounds and brief.children_left >= CHILDREN_A_BUILD:
         return [_build(brief, builds[-1])]
     return Finish(
         builds[-1], f"This result failed validation after {counted(len(builds) - 1, 'repair')}.{_objections(brief)}"
     )
+
+
+def _passed(text: str) -> bool | None:
+    if verdict := re.search(r"(?:\A|\bverdict)\W*(pass|fail)(?:ed)?(?=\s*(?:[^\w\s-]|\s-|\n|\Z))", text, re.IGNORECASE):
+        return verdict[1].lower() == "pass"
+    shouted = set(re.findall(r"\b(PASS|FAIL)(?:ED)?\b", text))
+    return "FAIL" not in shouted if shouted else None
 
 
 def _objections(brief: Brief) -> str:

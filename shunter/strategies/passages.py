@@ -3,13 +3,14 @@
 import collections
 import math
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shunter.tasks.material import lines_of
-from shunter.tasks.tokens import head, text_tokens
+from shunter.tasks.tokens import bulk, head
 
-# Small enough for any window, and the same in every round: children record passages by their number.
+# Small enough for any window, and the same in every round.
 _PASSAGE_TOKENS = 150
 _OVERLAP_CHARS = 80
 _STEM = 6
@@ -63,20 +64,25 @@ class Passage(NamedTuple):
     text: str
     tokens: int
 
+    @property
+    def mark(self) -> tuple[str, int]:
+        """By its content, so that what changes between two rounds is read again."""
+        return self.path, zlib.crc32(self.text.encode(errors="replace"))
+
 
 def cut(texts: Mapping[str, str]) -> list[Passage]:
     passages = []
     for path, text in texts.items():
         for number, lines in enumerate(packed(_numbered(text), _PASSAGE_TOKENS)):
             joined = "\n".join(lines)
-            passages.append(Passage(path, number, joined, text_tokens(joined) + 1))
+            passages.append(Passage(path, number, joined, bulk(joined) + 1))
     return passages
 
 
 def packed(lines: Iterable[str], tokens: int) -> Iterator[list[str]]:
     group, used = list[str](), 0
     for line in lines:
-        size = text_tokens(line) + 1
+        size = bulk(line) + 1
         if group and used + size > tokens:
             yield group
             group, used = [], 0
@@ -119,7 +125,7 @@ def ranked(passages: Sequence[Passage], question: str) -> list[Passage]:
 def portions(passages: Iterable[Passage], tokens: int) -> Iterator[list[Passage]]:
     portion, paths, used = list[Passage](), set[str](), 0
     for passage in passages:
-        heading = text_tokens(passage.path) + 3
+        heading = bulk(passage.path) + 3
         if portion and used + passage.tokens + heading > tokens:
             yield portion
             portion, paths, used = [], set(), 0
@@ -145,7 +151,7 @@ def outline(paths: Iterable[str], tokens: int) -> str:
     for depth in range(min(8, max(map(len, split), default=1)), 0, -1):
         counts = collections.Counter("/".join(parts[:depth]) + "/" * (len(parts) > depth) for parts in split)
         text = "\n".join(f"{name} ({count} files)" if name.endswith("/") else name for name, count in counts.items())
-        if text_tokens(text) <= tokens:
+        if bulk(text) <= tokens:
             break
     return head(text, tokens)
 

@@ -47,7 +47,9 @@ class Errand:
     round: int
     hard: bool
     covers: tuple[tuple[str, int], ...] = ()
-    """The passages that it was given, each as a file and a place in it."""
+    """The passages that it was given, each as a file and a checksum."""
+    caveat: str | None = None
+    """For a writer, what its findings lack."""
 
     def to_json(self) -> Json:
         return asdict(self)
@@ -66,4 +68,5 @@ class Child:
     text: str
     """Empty unless it succeeded."""
     failure: Failure | None
+    finished_at: float
     cut_off: bool = False

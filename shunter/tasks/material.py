@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from shunter.tasks.request import Request
-from shunter.tasks.tokens import text_tokens
+from shunter.tasks.tokens import bulk
 
 PROMPT = "prompt.txt"
 """The name under which a long prompt can be read in parts."""
@@ -23,7 +23,7 @@ def prompt_of(request: Request) -> str:
 
 def documents_of(request: Request) -> dict[str, str]:
     prompt = prompt_of(request)
-    return ({PROMPT: prompt} if text_tokens(prompt) > SHORT_PROMPT_TOKENS else {}) | dict(request.documents)
+    return ({PROMPT: prompt} if bulk(prompt) > SHORT_PROMPT_TOKENS else {}) | dict(request.documents)
 
 
 def lines_of(text: str) -> list[str]:

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shunter.tasks.cutting import history_that_fits, steps_that_fit
 from shunter.tasks.messages import Message
-from shunter.tasks.model import Model
+from shunter.tasks.model import TOOLS, Model
 from shunter.tasks.money import Nanos, Usage
 from shunter.tasks.request import JsonFormat, Request
 from shunter.tasks.text import Json
-from shunter.tasks.tokens import abridged, message_tokens, with_margin, without_margin
+from shunter.tasks.tokens import message_bulk, message_tokens, with_margin, without_margin
 from shunter.tasks.tools import Tool
-from shunter.tasks.transcript import groups, replayable
+from shunter.tasks.transcript import replayable
 
 DEFAULT_MAX_TOKENS = 4096
 """Stands in for the output limit where neither the request nor the config has one."""
@@ -21,8 +22,6 @@ USUAL_OUTPUT_TOKENS = 256
 
 SHORTEST_CACHED_TOKENS = 1024
 """Providers cache no shorter prefix."""
-
-_SHORTEST_RESULT_TOKENS = 40
 
 
 class Marks(NamedTuple):
@@ -79,11 +78,12 @@ def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos
     """
     kept, notes, own = history, [], request.tokens
     if model.context_window and (history or request.steps):
-        room = without_margin(model.context_window - output_room(request, model)) - own
-        steps = _steps_that_fit(request.steps, room)
-        kept = _history_that_fits(history, room - message_tokens(steps))
+        room = without_margin(model.context_window - output_room(request, model)) - request.bulk
+        steps = steps_that_fit(request.steps, room)
+        kept = history_that_fits(history, room - message_bulk(steps))
         notes += ["shortened the oldest tool results"] if steps != request.steps else []
         notes += [f"left out the {len(history) - len(kept)} oldest messages"] if len(kept) < len(history) else []
+        notes += ["shortened the last turn"] if not set(map(id, kept)) <= set(map(id, history)) else []
         request = replace(request, steps=steps)
     cut = bool(notes)
     tokens, most_tokens = own + message_tokens((*kept, *request.steps)), request.most_tokens(kept) + hidden_input
@@ -108,52 +108,8 @@ def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos
         input_tokens=tokens,
         most_input_tokens=most_tokens,
         adjustments=tuple(notes),
-        tools=request.tools,
+        tools=request.tools if TOOLS in model.capabilities else (),
         tool_choice=request.tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,
         cut=cut,
     )
-
-
-def _history_that_fits(history: Sequence[Message], room: int) -> Sequence[Message]:
-    """It starts with the user. What was said comes before old tool calls, which go whole with their results."""
-    if message_tokens(history) <= room:
-        return history
-    grouped, kept, said = groups(history), set[int](), list[int]()
-    newest_first = [(place, message_tokens(group)) for place, group in enumerate(grouped)][::-1]
-    left = room
-    for place, tokens in (pair for pair in newest_first if not grouped[pair[0]][0].tool_calls):
-        if (left := left - tokens) < 0:
-            break
-        said.append(place)
-        if grouped[place][0].role == "user":
-            kept, room = set(said), left
-    for place, tokens in newest_first:
-        if grouped[place][0].tool_calls and place > min(kept, default=place) and tokens <= room:
-            kept, room = kept | {place}, room - tokens
-    return [message for place in sorted(kept) for message in grouped[place]]
-
-
-def _steps_that_fit(steps: tuple[Message, ...], room: int) -> tuple[Message, ...]:
-    """Older results are shortened first, then older steps dropped. The last step's results share what is left."""
-    if not steps or (over := message_tokens(steps) - room) <= 0:
-        return steps
-    *older, (asking, *results) = groups(steps)
-    for group in older:
-        for place, result in enumerate(group[1:], 1):
-            if over > 0:
-                group[place] = _abridged(result, message_tokens([result]) - over - 8)
-                over -= message_tokens([result]) - message_tokens([group[place]])
-    while older and over > 0 and message_tokens(m for group in older for m in group) > room // 3:
-        over -= message_tokens(older.pop(0))
-    kept = [*(message for group in older for message in group), asking]
-    left = room - message_tokens(kept)
-    by_size = sorted(range(len(results)), key=lambda place: len(results[place].text))
-    for done, place in enumerate(by_size):
-        results[place] = _abridged(results[place], left // (len(results) - done) - 4)
-        left -= message_tokens([results[place]])
-    return (*kept, *results)
-
-
-def _abridged(result: Message, tokens: int) -> Message:
-    return replace(result, parts=(abridged(result.text, max(_SHORTEST_RESULT_TOKENS, tokens)),))

@@ -8,7 +8,7 @@ from shunter.tasks.messages import Message, parse_messages
 from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION
 from shunter.tasks.money import Nanos
 from shunter.tasks.text import Json
-from shunter.tasks.tokens import message_tokens, most_tokens, text_tokens
+from shunter.tasks.tokens import message_bulk, message_tokens, most_tokens, text_tokens
 from shunter.tasks.tools import FILE_TOOLS, Origin, Tool, parse_tool
 
 _AROUND_A_SCHEMA = 300
@@ -92,6 +92,10 @@ class Request:
     def tokens(self) -> int:
         """Estimated input tokens, without history and steps."""
         return message_tokens(self.preamble + self.turn) + text_tokens(self._schemas())
+
+    @property
+    def bulk(self) -> int:
+        return message_bulk(self.preamble + self.turn) + text_tokens(self._schemas())
 
     def most_tokens(self, history: Sequence[Message] = ()) -> int:
         """The most input tokens that can be billed. Providers add words of their own to schemas and tools."""

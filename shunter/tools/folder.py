@@ -6,14 +6,13 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
 from shunter.tasks.errors import quoted
 from shunter.tools.functions import RefusalError
+from shunter.tools.ignoring import Pattern, patterns, verdict
 
 LARGEST_FILE = 8_000_000
 
-_ALWAYS_IGNORED = GitIgnoreSpec.from_lines(
+_ALWAYS_IGNORED = patterns(
     [
         *(".git", ".hg", ".svn", ".shunter", "node_modules", "__pycache__", ".venv"),
         *(".env", ".env.*", ".netrc", ".ssh", ".aws", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519"),
@@ -30,7 +29,7 @@ class Folder:
         """`allowed` is the operator's folder, and `inner` the part of it that the task named."""
         self._allowed = Path(os.path.realpath(allowed))
         self._root = Path(os.path.realpath(self._allowed / inner))
-        self._rules: dict[Path, list[tuple[Path, GitIgnoreSpec]]] = {}
+        self._rules: dict[Path, list[tuple[Path, list[Pattern]]]] = {}
         if not self._root.is_dir() or not self._root.is_relative_to(self._allowed) or self._hidden(self._root):
             raise RefusalError("The workspace is missing on this machine, is ignored, or leaves its allowed folder.")
 
@@ -64,20 +63,18 @@ class Folder:
         return any(self._ignored(each, is_folder=each.is_dir()) for each in reversed(below))
 
     def _ignored(self, path: Path, *, is_folder: bool) -> bool:
-        if _ALWAYS_IGNORED.match_file(path.name.lower()):
+        if verdict(_ALWAYS_IGNORED, [path.name.lower()], is_folder=is_folder):
             return True
-        for base, rules in self._rules_in(path.parent):
-            verdict = rules.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
-            if verdict is not None:
-                return bool(verdict)
-        return False
+        said = (
+            verdict(rules, path.parts[len(base.parts) :], is_folder=is_folder)
+            for base, rules in self._rules_in(path.parent)
+        )
+        return next((ignored for ignored in said if ignored is not None), False)
 
-    def _rules_in(self, folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:
-        """Nearest first, up to the top of the repository. One that hides the allowed folder itself does not count."""
+    def _rules_in(self, folder: Path) -> list[tuple[Path, list[Pattern]]]:
+        """Nearest first, up to the top of the repository."""
         if folder not in self._rules:
             own = [(folder, r) for name in (".gitignore", ".git/info/exclude") if (r := _rules_at(folder / name))]
-            if not folder.is_relative_to(self._allowed):
-                own = [(folder, r) for _, r in own if not r.match_file(f"{self._allowed.relative_to(folder)}/")]
             inside = folder != self._allowed and folder.is_relative_to(self._allowed)
             further = inside or (not _is_repository(folder) and any(map(_is_repository, folder.parents)))
             self._rules[folder] = own + (self._rules_in(folder.parent) if further else [])
@@ -111,18 +108,8 @@ def _decoded(data: bytes) -> str | None:
         return data.decode("cp1252", "replace")
 
 
-def _rules_at(path: Path) -> GitIgnoreSpec | None:
+def _rules_at(path: Path) -> list[Pattern]:
     try:
-        lines = (_decoded(_read(path)) or "").splitlines()
+        return patterns((_decoded(_read(path)) or "").splitlines())
     except OSError:
-        return None
-    return GitIgnoreSpec.from_lines(filter(_is_pattern, lines))
-
-
-def _is_pattern(line: str) -> bool:
-    """Git passes over a line that it cannot read, and goes on with the others."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except Exception:
-        return False
-    return True
+        return []

@@ -3,6 +3,8 @@
 A move calls no model, so it takes no lease: the task's epoch settles any race.
 """
 
+import functools
+import math
 from dataclasses import replace
 
 from shunter import tracing
@@ -16,7 +18,7 @@ from shunter.strategies.moves import Brief, Finish, Move, Room
 from shunter.strategies.orchestrating import CHILDREN_A_BUILD
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import number_of, task_id
-from shunter.tasks.material import PROMPT, Survey, prompt_of
+from shunter.tasks.material import PROMPT, prompt_of
 from shunter.tasks.model import TOOLS, Model
 from shunter.tasks.outcome import Ending, Failure, Verdict
 from shunter.tasks.states import CONDUCT
@@ -72,12 +74,11 @@ class Conductor:
         for_the_parent = (
             min(limits.max_children // 3, CHILDREN_A_BUILD * (1 + limits.repair_rounds)) if task.root else 0
         )
-        reads = task.approach.strategy == "rlm" or not children
         return Brief(
             request=hydrated.request,
             history=hydrated.history,
             approach=task.approach,
-            survey=Material(task.request, config.offer).survey() if reads else Survey({}, 0),
+            survey=functools.cache(lambda: Material(task.request, config.offer).survey()),
             children=children,
             children_left=limits.max_children - made - for_the_parent,
             may_nest=not task.root and limits.max_depth > 1,
@@ -85,6 +86,8 @@ class Conductor:
             small=Room(min(_window(cheapest), _window(best))),
             large=Room(_window(best)),
             can_use_tools=bool(able),
+            round=children[-1].errand.round + 1 if children else 1,
+            affordable_bytes=_affordable_bytes(task, best),
         )
 
     def _make(self, config: Config, task: Task, move: Move, material_tokens: int) -> None:
@@ -123,6 +126,16 @@ def _window(model: Model) -> int:
     return model.context_window or _USUAL_WINDOW
 
 
+def _affordable_bytes(task: Task, model: Model) -> float:
+    """A limit on cost reckons a token for each byte. A third of what is left is kept for the reply."""
+    if (most := task.request.constraints.max_cost) is None or not model.prices.input:
+        return math.inf
+    return (most - task.spent) * 2 / 3 / float(model.prices.input * 1000)
+
+
 def _material_tokens(brief: Brief) -> int:
-    texts = (text for path, text in brief.survey.texts.items() if path != PROMPT or PROMPT in brief.request.documents)
+    """It is stored with the first children."""
+    if brief.children:
+        return 0
+    texts = (text for path, text in brief.survey().texts.items() if path != PROMPT or PROMPT in brief.request.documents)
     return sum(map(text_tokens, texts)) + text_tokens(prompt_of(brief.request))

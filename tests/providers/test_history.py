@@ -112,7 +112,9 @@ def histories(draw):
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 def test_any_history_cut_anywhere_is_accepted(provider, history, window, with_tools):
     target = model(provider=provider, context_window=window)
-    prompt = fit(request("Go on.", tools=[WEATHER] * with_tools), history, target, 0)
+    prompt = fit(
+        request("Go on.", tools=[WEATHER] * with_tools, response_format={"type": "json_object"}), history, target, 0
+    )
     body = json.loads(json.dumps(WIRES[provider].encode(target, prompt, frozenset()), allow_nan=False))
     _, turns = dialects.ALL[provider].read(body, {"anthropic-version": "2023-06-01"}, target.upstream)
     assert turns[-1][1].endswith("Go on.")

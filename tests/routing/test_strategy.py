@@ -16,7 +16,7 @@ WORDINGS = {
         "Plan the architecture for a new microservices system",
         "Migrate all files in the entire codebase to use async/await",
         "Walk me through what happens when a user logs in",
-        "Where do we validate and update session tokens?",
+        "Where do we validate, refresh and update session tokens?",
         "Go through the whole repo and look for hardcoded secrets",
         "Come up with a design for a multi-region payments platform",
         "Convert every module to TypeScript",
@@ -34,6 +34,7 @@ WORDINGS = {
         "Could you change billing.py and tax.py to round half up?",
     ],
     "hybrid": [
+        "First understand the caching layer, then add TTL support",
         "Find out why checkout sometimes charges twice, and fix it",
         "There is a leak somewhere in the app. Fix it.",
     ],
@@ -44,6 +45,8 @@ WORDINGS = {
         "Fix the typo in README.md",
         "Explain this function",
         "Plan a birthday party",
+        "add 15% tip to $84",
+        "create a grocery list for taco night",
         "Translate to French: good morning",
     ],
 }

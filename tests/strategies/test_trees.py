@@ -1,6 +1,8 @@
 """Tasks that fan out, through the real queues."""
 
+import base64
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import tokenizers
 
 import shunter
 from shunter.storage.tables import metadata
+from shunter.strategies import orchestrating
 from tests.support.gate import Gate
 from tests.support.project import answer
 from tests.support.stand_in import Raw, Say, calling
@@ -285,3 +288,106 @@ def test_feedback_moves_the_threshold_both_ways(workspace, project, client):
         disappoint(review, 2)
         assert strategy(review) == "direct"
     assert project.shunter("route", AUDIT, "--strategy", "auto", "--json").json["strategy"] == "rlm"
+
+
+def test_a_follow_up_does_not_fan_out_again(workspace, client, stand_in):
+    with client.workers():
+        ask(client, AUDIT, conversation="c")
+        before = len(stand_in.seen)
+        assert all(
+            ask(client, text, conversation="c").text
+            for text in ("thanks!", "make that shorter", "What is 2+2?", "why?")
+        )
+    assert len(stand_in.seen) == before + 4
+
+
+@pytest.mark.parametrize(
+    ("said", "passed"),
+    [
+        ("Passwords are stored in plain text. Verdict: FAIL", False),
+        ("Pass the token instead. FAIL", False),
+        ("Test 1: PASS. Test 2: FAIL.", False),
+        ("**Pass**. No test would FAIL.", True),
+        ("PASS it is", True),
+        ("Failures are handled well.", None),
+    ],
+)
+def test_a_validators_words(said, passed):
+    assert orchestrating._passed(said) is passed
+
+
+def test_figures_hashes_and_many_tool_calls_stay_within_the_window(workspace, project, client, stand_in):
+    tokenizer, rng = tokenizers.Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), random.Random(1)
+    project.write(
+        "src/figures.csv", "".join(f"{rng.random()},{rng.randrange(10**9)},{rng.random()}\n" for _ in range(200))
+    )
+    project.write(
+        "src/hashes.lock",
+        "".join(f"{rng.randbytes(32).hex()} {base64.b64encode(rng.randbytes(48))}\n" for _ in range(60)),
+    )
+    greedy = calling(*[("read_file", {"path": "figures.csv"})] * 30)
+    stand_in.respond = lambda seen: (
+        greedy if "figures.csv" in part(seen, "passages") and not seen.results else team(seen)
+    )
+    with client.workers():
+        assert ask(client, AUDIT).text == workspace.fact
+    for seen in stand_in.seen:
+        sent = [seen.system, *(text for _, text in seen.turns), json.dumps(seen.body.get("tools"))]
+        sent += [
+            json.dumps(call["function"]) for message in seen.body["messages"] for call in message.get("tool_calls", ())
+        ]
+        assert sum(len(tokenizer.encode(text)) + 4 for text in sent) + seen.body.get("max_tokens", 256) <= 4000
+
+
+def test_findings_are_cut_to_the_money_that_is_left(workspace, project, client, stand_in):
+    project.configure({"large": project.model("large", context_window=32_000)})
+    stand_in.respond = lambda seen: (
+        Say("A finding of some length.\n" * 1900, tokens=(9000, 4000)) if role(seen) == "reader" else Say("Done.")
+    )
+    with client.workers():
+        result = ask(
+            client, "/rlm Sum it up.", documents=["Some words here. " * 3000], workspace=None, max_cost_usd=0.85
+        )
+    assert (result.text[:5], "max_cost_usd" in result.text, result.cost_usd <= 0.85) == ("Done.", True, True)
+
+
+def test_what_changes_during_a_sweep_is_read_again_and_a_paid_answer_outlasts_its_folder(
+    workspace, project, client, stand_in
+):
+    file = project.folder / "src/part_00.py"
+
+    def respond(seen):
+        if role(seen) == "reader" and "part_19.py" in seen.prompt:
+            file.write_text(FILLER.replace("value + 3\n", "PLANTED late is 5\n"))
+        if role(seen) == "writer":
+            file.parent.rename(project.folder / "gone")
+        return team(seen)
+
+    stand_in.respond = respond
+    with client.workers():
+        assert ask(client, AUDIT).text == f"{workspace.fact}\npart_00.py:11 PLANTED late is 5"
+
+
+def test_retry_fills_the_gap_in_an_incomplete_answer(workspace, client, stand_in):
+    stand_in.respond = lambda seen: (
+        Raw(400, {"error": {"message": "No."}}) if "4711" in part(seen, "passages") else team(seen)
+    )
+    with client.workers():
+        result = ask(client, AUDIT)
+        assert "1 reader failed" in result.text
+        stand_in.respond, before = team, len(stand_in.seen)
+        client.retry(result.task)
+        assert client.result(result.task, timeout=60).text == workspace.fact
+    assert roles(stand_in)[before:] == ["reader", "writer"]
+
+
+def test_a_model_without_tools_reads_a_workspace_through_rlm(workspace, project, client, stand_in):
+    project.configure(
+        {"small": project.model("small", context_window=4000, capabilities=["json"])}, workspaces={"app": "src"}
+    )
+    with client.workers():
+        assert (ask(client, "Explain the timeout in part_17.py").text, ask(client, "Hello").text) == (
+            workspace.fact,
+            "re: Hello",
+        )
+    assert not any("tools" in seen.body for seen in stand_in.seen)

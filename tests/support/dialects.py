@@ -296,6 +296,7 @@ class Gemini:
             [(f["name"], f.get("parameters_json_schema") or f["parametersJsonSchema"]) for f in declared],
             wish.get("allowedFunctionNames", [None])[0],
         )
+        require(not (declared and "responseMimeType" in config), "function calling with a response mime type")
         turns, waiting, unsigned = [], [], False
         for content in body["contents"]:
             require(content["role"] in ("user", "model") and content["parts"], "role or parts")

@@ -39,3 +39,14 @@ def test_a_request_is_the_same_after_storage():
     original = request(messages=with_image(), system="S", schema={}, temperature=0, conversation="c", **limits)
     assert Request.from_json(original.to_json()) == original
     assert original.constraints.max_cost == 0
+
+
+def test_a_last_turn_that_is_too_long_by_itself_keeps_its_question_and_its_ends():
+    history = [say("user", "Prove it."), say("assistant", f"First {'and so on ' * 4000}last.")]
+    question, reply, _ = fit(request("ok, go on"), history, model(context_window=8000), 0).messages
+    assert (question.text, reply.text[:5], reply.text[-5:], 15_000 < len(reply.text) < 21_000) == (
+        "Prove it.",
+        "First",
+        "last.",
+        True,
+    )

@@ -1,10 +1,14 @@
 import os
+import subprocess
 
 import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
 
 from shunter import InputError
 from shunter.tasks.offer import Offer
 from shunter.tasks.request import Request
+from shunter.tools.folder import Folder
 from shunter.tools.functions import RefusalError
 from shunter.tools.material import Material
 
@@ -98,9 +102,46 @@ def test_a_workspace_is_a_name_or_a_path_inside_an_allowed_folder(offer, tmp_pat
         "app/deep",
         "app/deep",
     ]
-    for given in ("app/..", "app/up", "app//etc", str(tmp_path / "src-private"), "app/app.py", "a\x00"):
+    for wrong in ("app/..", "app/up", "app//etc", str(tmp_path / "src-private"), "app/app.py", "a\x00"):
         with pytest.raises(InputError, match="the workspace"):
-            offer.workspace(given)
+            offer.workspace(wrong)
     for stored in ("app/up", "app/build", "gone"):
         with pytest.raises(RefusalError):
             material(offer, stored)
+
+
+NAMES = ["a.py", "b.yml", "#c", "src/a.py", "src/b.yml", "src/deep/a.py", "src/deep/src/b.yml", "deep/[a] b.py"]
+PATTERNS = [
+    "*",
+    "*/",
+    "*.py",
+    "/a.py",
+    "src",
+    "src/",
+    "src/*",
+    "src/**",
+    "**/deep",
+    "src/**/b.yml",
+    "deep/*.py",
+    "?.yml",
+]
+PATTERNS += ["[a-b].*", "[^a].*", "\\#c", "#c", "\\[a] b.py ", "**", "/src/deep/", "*/a.py", "**/"]
+
+
+@given(lines=st.lists(st.tuples(st.sampled_from(["", "!"]), st.sampled_from(PATTERNS)).map("".join), max_size=4))
+@example(lines=["*", "!*/", "!*.py"])
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_what_is_ignored_is_what_git_ignores(tmp_path, lines):
+    if not (tmp_path / ".git").exists():
+        subprocess.run(["git", "init", "-q", tmp_path], check=True)
+        for name in NAMES:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).touch()
+    (tmp_path / ".gitignore").write_text("\n".join(lines))
+    listed = subprocess.run(
+        ["git", "ls-files", "-oz", "--exclude-per-directory=.gitignore"], cwd=tmp_path, capture_output=True, text=True
+    )
+    shown = set(listed.stdout.split("\0")) - {""}
+    assert set(Folder(tmp_path).paths()) == shown
+    if inner := {name.removeprefix("src/") for name in shown if name.startswith("src/")}:
+        assert set(Folder(tmp_path / "src").paths()) == inner

@@ -162,7 +162,7 @@ def test_prefixes_that_will_recur_are_marked_for_anthropics_cache(project, clien
 
 
 def test_chat_shows_each_turns_model_and_cost_and_goes_on_after_a_restart(project, stand_in):
-    typed = 'Hello\n/model large\n"""\nTwo\nlines\x1b[2J\n"""\n/good\n/modle\n/explain\n/quit\nNever sent\n'
+    typed = 'Hello\n/model large\n"""\nTwo\nlines\x1b[2J\n"""\n/good\n/modle small\n/explain\n/quit now\nNever sent\n'
     first = project.shunter("chat", "--conversation", "c", stdin=typed.encode(), status=1)
     assert first.out == "re: Hello\nre: Two\nlines\\x1b[2J\n"
     for words in (
@@ -196,7 +196,7 @@ def test_on_a_terminal_ctrl_c_cancels_the_turn_and_not_the_chat(project, stand_i
         until(lambda: shows(b"Cancelled task_1"))
         gate.open()
         os.write(ours, b"Hello\n")
-        until(lambda: shows(b"in all, task_2]"))
+        until(lambda: shows(b"$0.000240 in all, task_2]"))
         os.write(ours, b"/quit\n")
         assert chat.wait(60) == 0
     finally:
