@@ -11,6 +11,7 @@ x-shunter: &shunter
     OPENAI_API_KEY:
     ANTHROPIC_API_KEY:
     GEMINI_API_KEY:
+    SHUNTER_WEBHOOK_SECRET:
   configs:
     - source: shunter
       target: /etc/shunter.yaml
@@ -70,6 +71,17 @@ services:
   model-strong:
     <<: *worker
     command: [worker, model, strong, --health-file, /tmp/healthy]
+
+  # It needs a key first, so it starts only when named: docker compose up -d serve
+  serve:
+    <<: *shunter
+    profiles: [serve]
+    restart: unless-stopped
+    command: [serve, --host, 0.0.0.0]
+    ports: ["127.0.0.1:8000:8000"]
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readyz')"]
+      interval: 10s
 
   # For the other commands: docker compose run --rm -T cli submit - < tasks.jsonl
   cli:

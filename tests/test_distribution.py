@@ -50,6 +50,7 @@ def test_the_installed_package_runs_a_batch_beside_a_users_tasks_module(project,
     project.write("tasks.py", "raise SystemExit('imported the wrong module')")
     project.executable = [str(work / "venv/bin/shunter")]
     assert project.run(rows(3)).json["succeeded"] == 3
+    assert all((packages / "shunter/web" / name).exists() for name in ("templates/base.html", "static/style.css"))
 
 
 def test_the_example_is_answered_by_real_local_models(project):

@@ -9,7 +9,15 @@ import yaml
 import shunter
 from shunter.config.loading import load_config
 from shunter.config.rules import RulesFile
-from shunter.config.schema import ConfigFile, ModelSection, RoutingSection, StrategiesSection, ToolSection
+from shunter.config.schema import (
+    ConfigFile,
+    ModelSection,
+    RoutingSection,
+    ServerSection,
+    StrategiesSection,
+    ToolSection,
+    WebhooksSection,
+)
 from shunter.tasks import parameters
 from shunter.tasks.approach import STRATEGIES
 from tests.support.stand_in import Say, calling
@@ -64,6 +72,7 @@ def test_the_tool_example_runs(project, stand_in):
     [
         ("configuration.md", [*ConfigFile.model_fields, *ModelSection.model_fields, *RoutingSection.model_fields]),
         ("strategies.md", [*StrategiesSection.model_fields, *STRATEGIES]),
+        ("http.md", [*ServerSection.model_fields, *WebhooksSection.model_fields]),
         ("tools.md", [*ToolSection.model_fields]),
         ("routing.md", [*RulesFile.model_fields]),
         ("batches.md", [*parameters.REQUEST, *parameters.BOOKKEEPING, *shunter.Receipt.__slots__]),

@@ -13,6 +13,7 @@ from shunter.tasks.request import Request
 from shunter.tasks.result import Headline, Receipt, Result, RowResult
 
 _PATIENCE_S = 0.1
+_QUICK_ROWS = 10_000
 _KEPT = 500
 # How many times as long as its counting took a receipt is good for, while its batch runs and when it has ended.
 _GOOD_WHILE_RUNNING, _GOOD_WHEN_ENDED = 5, 100
@@ -38,7 +39,7 @@ class Counted:
 class Overview:
     def __init__(self, here: Deployment) -> None:
         self._here = here
-        self._counter, self._lock = ThreadPoolExecutor(1, thread_name_prefix="receipts"), threading.Lock()
+        self._counter, self._lock = ThreadPoolExecutor(2, thread_name_prefix="receipts"), threading.Lock()
         self._counted: dict[str, Counted] = {}
         self._counting: dict[str, Future[None]] = {}
 
@@ -58,7 +59,8 @@ class Overview:
                 known = self._counted.get(batch.batch)
                 if batch.batch not in self._counting and not (known and known.stands_for(batch)):
                     self._counting[batch.batch] = self._counter.submit(self._count, batch)
-            jobs = [self._counting[batch.batch] for batch in batches if batch.batch in self._counting]
+            quick = (batch.batch for batch in batches if batch.total <= _QUICK_ROWS)
+            jobs = [self._counting[name] for name in quick if name in self._counting]
         wait(jobs, _PATIENCE_S)
         return {batch.batch: known for batch in batches if (known := self._counted.get(batch.batch))}
 
@@ -91,6 +93,7 @@ class Overview:
         started = time.monotonic()
         with self._here.database.read() as connection:
             receipt = reports.receipt(connection, number_of("batch", batch.batch))
-        self._counted[batch.batch] = Counted(receipt, time.monotonic(), time.monotonic() - started, batch)
-        while len(self._counted) > _KEPT:
-            del self._counted[next(iter(self._counted))]
+        with self._lock:
+            self._counted[batch.batch] = Counted(receipt, time.monotonic(), time.monotonic() - started, batch)
+            for oldest in list(self._counted)[:-_KEPT]:
+                self.forget(oldest)

@@ -109,7 +109,8 @@ TECHNICAL = _any(
     r"(?:upload|export|import|parser|crash|exception|timeout|leak|variable|type|dependenc(?:y|ie)|secret)s?",
     r"(?:admin|role)s?",
     r"python|java(?:script)?|typescript|react|django|flask|rust|golang|node|docker\w*|kubernetes|redis|postgres\w*|sdk",
-    r"json|csv|html|css|https?|graphql|grpc|oauth\w*|jwt|crud|cron|ci|async|websockets?|dark mode|search|notifications?",
+    r"json|csv|html|css|https?|graphql|grpc|oauth\w*|jwt|crud|cron|ci|async|websockets?",
+    r"dark mode|search|notifications?",
 )
 DEFINITE = _any(rf"{_OUR} (?:[\w-]+ )?{TECHNICAL.pattern}")
 PROSE = _any(

@@ -22,7 +22,6 @@ _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"),
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"same-origin"),
-    (b"cache-control", b"no-store"),
 ]
 
 
@@ -41,11 +40,12 @@ class Gate:
             return
         request, received = Request(scope), 0
         limit = self._limit(request)
+        caching = b"max-age=600" if scope["path"].startswith("/static/") else b"no-store"
         too_large = f"The body is larger than the limit of {limit:,} bytes."
 
         async def guarded_send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+                message["headers"] = [*message.get("headers", ()), *_HEADERS, (b"cache-control", caching)]
             await send(message)
 
         async def counted_receive() -> Message:

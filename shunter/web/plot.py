@@ -34,7 +34,7 @@ def plot(points: Mapping[str, tuple[float, float]]) -> Plot | None:
     free = any(cost <= 0 for cost, _ in points.values())
     low, high = math.floor(math.log10(min(paid))) - free, math.floor(math.log10(max(paid))) + 1
     tenths = min(8, math.floor(10 * min(quality for _, quality in points.values()) - 0.2))
-    floor = max(0, tenths) / 10
+    floor = max(0, tenths // 2 * 2) / 10
 
     def x(power: float) -> float:
         return round(_LEFT + (power - low) / (high - low) * (_RIGHT - _LEFT), 1)

@@ -1,9 +1,11 @@
 import asyncio
 import http.server
 import json
+import re
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import openai
 import pytest
@@ -87,6 +89,8 @@ def test_a_pool_of_two_processes_is_scaled_mid_batch_and_the_metrics_cover_them_
         counts["decisions_total", "simple", "small"],
     ) == (60, 60, 60)
     assert (counts["spend_usd_total", "small", "answer"], counts["tokens_total", "input", "small"]) == (0.0072, 6000)
+    listed = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    assert [name for name, *_ in counts if f"`{re.sub('_(bucket|count|sum)$', '', name)}`" not in listed] == []
     assert counts["decision_confidence_bucket", "1.0"] == counts["call_latency_seconds_count", "small"] == 60
 
 

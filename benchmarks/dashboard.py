@@ -1,0 +1,151 @@
+"""How long each page of the dashboard takes with many tasks stored. It can also take screenshots.
+
+A made-up night's work is really run against the stand-in. Its largest batch is then copied in SQL, with every
+call and decision: half of the copies as batches of 50,000, and half as one batch.
+"""
+
+import argparse
+import contextlib
+import random
+import statistics
+import time
+import zlib
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from shunter.storage import counting
+from shunter.storage.database import Database
+from shunter.storage.tables import batch_rows, batches, calls, decisions, requests, tallies, tasks
+from tests.support import servers
+from tests.support.browser import chromium
+from tests.support.project import scratch_project
+from tests.support.site import served
+from tests.support.stand_in import Raw, Say
+from tests.support.team import role, team
+
+ROWS = 2000
+MOODS = ("happy", "angry", "neutral")
+THINGS = ("parcel", "kettle", "invoice", "refund", "warranty", "lamp", "charger", "manual")
+ERRORS = {"nano": (0.02, 0.5), "mini": (0.01, 0.12), "sonnet": (0, 0)}
+"""By model: how often it is wrong about a plain review, and about a sarcastic one."""
+
+
+def respond(seen):
+    if role(seen):
+        return team(seen)
+    if "#1117" in seen.prompt or "#42." in seen.prompt:
+        return Raw(400, {"error": {"message": "The prompt was flagged by the content filter."}})
+    name, truth = seen.model.partition("-")[0], zlib.crc32(seen.prompt.encode())
+    wrong = random.Random(f"{name} {seen.prompt}").random() < ERRORS[name]["wonderful" in seen.prompt]
+    return Say(MOODS[(truth + wrong) % 3], tokens=(1900, 4))
+
+
+def night(project):
+    prices = {"nano": (0.1, 0.4), "mini": (0.4, 1.6), "sonnet": (3, 15)}
+    formats = {"nano": "gemini", "mini": "openai", "sonnet": "anthropic"}
+    models = {
+        n: project.model(n, formats[n], input_per_mtok=i, output_per_mtok=o, concurrency=16)
+        for n, (i, o) in prices.items()
+    }
+    project.configure(models, routing={"quality": 0.95})
+    project.stand_in.respond, rng = respond, random.Random(0)
+    for name, count in (("support-tickets.csv", 400), ("survey-answers.csv", 600), ("reviews.csv", ROWS)):
+        lines = (
+            f"{'Oh wonderful' if rng.random() < 0.2 else 'Well'}: my {rng.choice(THINGS)} in {name} #{n}."
+            for n in range(count)
+        )
+        project.write(name, "\n".join(["review", *lines]))
+        project.start(
+            "run",
+            name,
+            "-o",
+            "out.csv",
+            "--template",
+            "How does this customer feel? {review}",
+            "--labels",
+            ",".join(MOODS),
+        ).process.wait()
+    project.shunter("chat", stdin=b"/orchestrate Add a login endpoint with validation")
+
+
+def copy(connection, batch, copies, first):
+    """Add a batch that holds so many copies of the third."""
+    row = connection.execute(sa.select(batches).where(batches.c.id == 3)).one()._asdict()
+    sizes = dict.fromkeys(("total", "loaded", "made", "learned"), copies * ROWS)
+    connection.execute(batches.insert().values(row | sizes | {"id": batch, "fingerprint": str(batch)}))
+    own = connection.execute(
+        sa.select(sa.func.min(tasks.c.id), sa.func.max(tasks.c.id)).where(tasks.c.batch_id == 3, tasks.c.id < 10**4)
+    ).one()
+    for n in range(copies):
+        for table in (tasks, requests, batch_rows, decisions, calls, tallies):
+            number = table.c.id if table is tasks else table.c.task_id
+            changed = {number.name: number + (first + n + 1) * 10**4, "batch_id": sa.literal(batch)}
+            changed |= {"position": batch_rows.c.position + n * ROWS}
+            columns = [column for column in table.c if column.name != "id" or table is tasks]
+            source = sa.select(*(changed.get(column.name, column) for column in columns)).where(number.between(*own))
+            connection.execute(table.insert().from_select(columns, source))
+
+
+def multiply(database, count):
+    half = count // 2 // ROWS
+    sizes = [25] * (half // 25) + [half]
+    for n, copies in enumerate(sizes):
+        with database.write() as connection:
+            copy(connection, 4 + n, copies, sum(sizes[:n]))
+    with database.write() as connection:
+        connection.execute(sa.text("DELETE FROM counters"))
+        counting.fold(connection, 0)
+        connection.execute(sa.text("ANALYZE" if not database.is_sqlite else "SELECT 1"))
+        print(f"{connection.scalar(sa.select(sa.func.count()).select_from(tasks)):,} tasks are stored.")
+    return 3 + len(sizes)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", type=int, default=1_000_000)
+    parser.add_argument("--postgresql", action="store_true")
+    parser.add_argument("--screenshots", type=Path, metavar="FOLDER")
+    options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        project, _, _ = stack.enter_context(scratch_project(distributed=False))
+        if options.postgresql:
+            stack.callback((server := servers.PostgreSQL()).remove)
+            project.environment["SHUNTER_DATABASE_URL"] = server.new_database()
+        night(project)
+        with contextlib.closing(
+            Database.open(project.environment.get("SHUNTER_DATABASE_URL"), project.folder / ".shunter")
+        ) as database:
+            largest = multiply(database, options.tasks) if options.tasks else 3
+        site, _ = served(project)
+        page = stack.enter_context(chromium()).new_page(base_url=site.url, viewport={"width": 1240, "height": 600})
+        page.goto("/healthz")
+        pages = {
+            "overview": "/",
+            "batch": f"/batches/batch_{largest}",
+            "rows": f"/batches/batch_{largest}?start={options.tasks // 3}",
+        }
+        pages |= {"models": "/models", "task": "/tasks/task_2500", "tree": "/tasks/task_3001", "api": "/docs"}
+        started = time.monotonic()
+        for name, path in pages.items():
+            times = []
+            for _ in range(10):
+                assert page.goto(path).ok
+                times.append(page.evaluate("performance.getEntriesByType('navigation')[0].loadEventStart"))
+            print(
+                f"{name:9} first {times[0]:4.0f} ms, median {statistics.median(times):4.0f}, longest {max(times):4.0f}"
+            )
+        servers.until(lambda: b"Counting" not in site.send("GET", "/").data, "the receipts", 600)
+        print(f"Every receipt on the overview was counted within {time.monotonic() - started:.0f} s of the first page.")
+        started = time.monotonic()
+        site.metrics()
+        print(f"/metrics took {1000 * (time.monotonic() - started):.0f} ms.")
+        for scheme in ("light", "dark") if options.screenshots else ():
+            page.emulate_media(color_scheme=scheme)
+            for name, path in pages.items():
+                page.goto(path)
+                page.screenshot(path=options.screenshots / f"{name}-{scheme}.png", full_page=True)
+
+
+if __name__ == "__main__":
+    main()
