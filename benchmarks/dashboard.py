@@ -101,6 +101,14 @@ def multiply(database, count):
     return 3 + len(sizes)
 
 
+def _load(page, path):
+    """Milliseconds from the request to the page's last byte, and to the browser's load event."""
+    assert page.goto(path).ok
+    timing = page.evaluate("performance.getEntriesByType('navigation')[0].toJSON()")
+    time.sleep(0.2)
+    return timing["responseEnd"] - timing["requestStart"], timing["loadEventStart"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=1_000_000)
@@ -119,7 +127,8 @@ def main():
             largest = multiply(database, options.tasks) if options.tasks else 3
         site, _ = served(project)
         page = stack.enter_context(chromium()).new_page(base_url=site.url, viewport={"width": 1240, "height": 600})
-        page.goto("/healthz")
+        page.goto("/login")
+        time.sleep(3)  # The browser and the workers finish starting.
         pages = {
             "overview": "/",
             "batch": f"/batches/batch_{largest}",
@@ -128,13 +137,9 @@ def main():
         pages |= {"models": "/models", "task": "/tasks/task_2500", "tree": "/tasks/task_3001", "api": "/docs"}
         started = time.monotonic()
         for name, path in pages.items():
-            times = []
-            for _ in range(10):
-                assert page.goto(path).ok
-                times.append(page.evaluate("performance.getEntriesByType('navigation')[0].loadEventStart"))
-            print(
-                f"{name:9} first {times[0]:4.0f} ms, median {statistics.median(times):4.0f}, longest {max(times):4.0f}"
-            )
+            times = [_load(page, path) for _ in range(10)]
+            for what, some in zip(("sent", "loaded"), zip(*times, strict=True), strict=True):
+                print(f"{name:9} {what:7} median {statistics.median(some):4.0f} ms, longest {max(some):4.0f}")
         servers.until(lambda: b"Counting" not in site.send("GET", "/").data, "the receipts", 600)
         print(f"Every receipt on the overview was counted within {time.monotonic() - started:.0f} s of the first page.")
         started = time.monotonic()

@@ -1,6 +1,6 @@
 """How often the router picks the strategy that a prompt is labelled with.
 
-The prompts and labels in `wordings.jsonl` are a model's. Do not write phrases for its misses: it would then measure nothing.
+The prompts and labels in `wordings.jsonl` are a model's. Write no phrases for its misses, or it measures nothing.
 """
 
 import collections

@@ -14,6 +14,7 @@ from shunter import tracing
 from shunter.config.settings import Settings
 from shunter.storage import (
     batches,
+    controls,
     conversations,
     dispatch,
     learning,
@@ -83,7 +84,11 @@ class Deployment:
 
     @property
     def config_refusal(self) -> str | None:
-        return self._live_config.refusal
+        with self.database.read() as connection:
+            of_workers = (
+                cause for model, cause in controls.refusals(connection).items() if model in self.config.models
+            )
+        return self._live_config.refusal or next(of_workers, None)
 
     @property
     def database(self) -> Database:

@@ -1,5 +1,8 @@
 """What the dashboard reads. Nothing here takes longer as a batch grows, but for the receipts, which are kept."""
 
+import contextlib
+import os
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -39,7 +42,7 @@ class Counted:
 class Overview:
     def __init__(self, here: Deployment) -> None:
         self._here = here
-        self._counter, self._lock = ThreadPoolExecutor(2, thread_name_prefix="receipts"), threading.Lock()
+        self._counter, self._lock = ThreadPoolExecutor(1, "receipts", _stand_back), threading.Lock()
         self._counted: dict[str, Counted] = {}
         self._counting: dict[str, Future[None]] = {}
 
@@ -97,3 +100,10 @@ class Overview:
             self._counted[batch.batch] = Counted(receipt, time.monotonic(), time.monotonic() - started, batch)
             for oldest in list(self._counted)[:-_KEPT]:
                 self.forget(oldest)
+
+
+def _stand_back() -> None:
+    """SQLite counts in the calling thread, and pages come first. Only Linux gives a thread a priority of its own."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.nice(10)

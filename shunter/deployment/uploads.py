@@ -4,7 +4,7 @@ import contextlib
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO
 
 from shunter.deployment.core import Deployment
@@ -102,8 +102,9 @@ class Uploads:
         Orders.read(options, self._here.config.offer)
         with self._here.database.read() as connection:
             earlier = uploads.submissions_of(connection, file)
-        if is_retry and earlier and earlier[-1].asked == asked and earlier[-1].age_s < _RETRIES_COME_WITHIN_S:
-            return self._submitted(earlier[-1])
+        alike = is_retry and earlier and earlier[-1].asked == asked and earlier[-1].age_s < _RETRIES_COME_WITHIN_S
+        if alike and not (first_try := self._submitted(earlier[-1])).cancelled_at:
+            return first_try
         # A retry that overtakes its first try counts the same earlier batches, and so makes the same one.
         salt = digest(self._key.id, options.get("idempotency_key") or [file, len(earlier), asked])
         batch, errors = None, None
@@ -150,7 +151,9 @@ class Uploads:
             return uploads.content(self._here.database, file.id)
         rows = self._here.rows(batch_id(file.batch_id))
         return in_pieces(
-            result_line(row) for row in rows if (row.result.state is State.SUCCEEDED) == (file.part == "output")
+            result_line(row, error_body=True)
+            for row in rows
+            if (row.result.state is State.SUCCEEDED) == (file.part == "output")
         )
 
     def _described(self, file: Row) -> StoredFile:
@@ -159,7 +162,7 @@ class Uploads:
             with self._here.database.read() as connection:
                 stamp = file.id, reports.find(connection, file.batch_id).finished_at
             size = self._memo.sizes.get(stamp) or sum(map(len, self._content(file)))
-            self._memo.sizes |= {stamp: size} if stamp[1] else {}
+            self._memo.sizes |= {stamp: size} if (file.batch_id, stamp[1]) in self._memo.progress else {}
         return StoredFile(_file_id(file.id), file.filename, file.purpose, size, file.created_at)
 
     def _submitted(self, row: Row) -> Submitted:
@@ -170,9 +173,14 @@ class Uploads:
             batch, parts = reports.find(connection, row.batch_id), uploads.of_results(connection, row.batch_id)
             progress = self._memo.progress.get((batch.id, batch.finished_at)) or reports.progress(connection, batch.id)
         cancelled_at = batch.ends_at if batch.ends_as == State.CANCELLED else None
-        if progress.done < progress.total:
+        state = reports.headline(batch).state
+        if progress.done == progress.total and batch.finished_at:
+            self._memo.progress[batch.id, batch.finished_at] = progress
+        # Rows that a batch shares go on for the other one after it has stopped.
+        if state in ("cancelled", "expired"):
+            progress = replace(progress, state=state)
+        elif progress.done < progress.total:
             return Submitted(*known, progress, cancelled_at)
-        self._memo.progress |= {(batch.id, batch.finished_at): progress} if batch.finished_at else {}
         wanted = [
             part
             for part, rows in (("output", progress.succeeded), ("error", progress.total - progress.succeeded))

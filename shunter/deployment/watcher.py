@@ -13,11 +13,15 @@ from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import number_of
 from shunter.tasks.result import Result
 
-__all__ = ["Chunk", "News", "Watcher"]
+__all__ = ["Chunk", "News", "StoppingError", "Watcher"]
 
 News: TypeAlias = "asyncio.Queue[Chunk | Result | Exception]"
 
 _EVERY_S = 0.015
+
+
+class StoppingError(Exception):
+    """The wait is over, since the server stops."""
 
 
 @dataclass(slots=True, eq=False)
@@ -47,12 +51,16 @@ class Watcher:
 
     async def finished(self, task: str, timeout_s: float | None) -> Result | None:
         """None if the time runs out first."""
-        with self.follow(task) as news, contextlib.suppress(TimeoutError):
+        with self.follow(task) as news, contextlib.suppress(TimeoutError, StoppingError):
             if isinstance(end := await asyncio.wait_for(news.get(), timeout_s), Exception):
                 raise end
             assert isinstance(end, Result)
             return end
         return None
+
+    def interrupt(self) -> None:
+        for follower in self._followers:
+            follower.news.put_nowait(StoppingError())
 
     async def _poll(self) -> None:
         while followers := list(self._followers):

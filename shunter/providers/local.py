@@ -29,6 +29,8 @@ class LocalProvider:
         self._network: Any = None
 
     def prepare(self) -> None:
+        if self._network is not None:
+            return
         name, upstream = self._model.name, self._model.upstream
         try:
             import torch

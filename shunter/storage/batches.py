@@ -36,11 +36,11 @@ def store(
     with database.write() as connection:
         key = orders.idempotency_key
         earlier = idempotency.claim(connection, "batch", key, file.fingerprint) if key else None
-        cancelled = sa.select(batches.c.id).where(
-            this, batches.c.loaded == file.total, batches.c.ends_as == State.CANCELLED
-        )
-        if earlier and connection.scalar(cancelled):
-            return earlier  # A client that repeats its request must not undo a cancel.
+        handed_over = batches.c.submitted | (batches.c.ends_as == State.CANCELLED)
+        if earlier and connection.scalar(
+            sa.select(batches.c.id).where(this, batches.c.loaded == file.total, handed_over)
+        ):
+            return earlier  # A client that repeats its request must not undo a cancel, or run anything again.
         if connection.scalar(sa.select(batches.c.id).where(this)) is None:
             insert_if_absent(
                 connection,

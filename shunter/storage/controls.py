@@ -57,6 +57,16 @@ def want(connection: sa.Connection, model: str, size: int, seconds: float) -> No
     _set(connection, model, wanted=size, wanted_until=Now() + seconds)
 
 
+def note_refusal(connection: sa.Connection, model: str, cause: str | None) -> None:
+    _set(connection, model, refusal=cause)
+
+
+def refusals(connection: sa.Connection) -> dict[str, str]:
+    return dict(
+        connection.execute(sa.select(controls.c.model, controls.c.refusal).where(controls.c.refusal.is_not(None))).all()
+    )
+
+
 def loads(connection: sa.Connection) -> dict[str, Load]:
     """By queue."""
     columns = sa.func.count().filter(is_running), sa.func.count().filter(~is_running)

@@ -108,9 +108,17 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = ()) ->
         if room > 0:
             admitted = connection.scalars(_admissible_of_batch, {"batch": batch, "room": min(room, _AT_ONCE)}).all()
             _change(connection, _enqueue, admitted, tier=tier(priority, lone=False))
-            if not admitted and batch not in live:
-                _finish_or_adopt(connection, batch)
+            if not admitted and batch not in live and not finish_if_done(connection, batch):
+                adopt(connection, batch)
     return len(active)
+
+
+def finish_if_done(connection: sa.Connection, batch: int) -> bool:
+    waiting = sa.select(batch_rows.c.task_id).join(tasks).where(batch_rows.c.batch_id == batch, is_unfinished)
+    if done := connection.scalar(waiting.limit(1)) is None:
+        unmarked = batches.update().where(batches.c.id == batch, batches.c.finished_at.is_(None))
+        connection.execute(unmarked.values(finished_at=Now()))
+    return done
 
 
 def wake(connection: sa.Connection) -> None:
@@ -155,13 +163,13 @@ def adopt(connection: sa.Connection, batch: int) -> None:
         connection.execute(batches.update().where(batches.c.id == batch).values(made=made, labelled=labelled))
 
 
-def reclassify_strays(connection: sa.Connection, models: Collection[str]) -> None:
+def reclassify_strays(connection: sa.Connection, models: Collection[str], *, parked: bool = True) -> None:
     """Route again the tasks that wait for a model which the config no longer has."""
     known = [CLASSIFY, CONDUCT, *map(model_queue, models)]
     ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, tasks.c.queue.not_in(known))).all()
     _change(connection, _enqueue.values(queue=CLASSIFY, attempts=0), ids)
-    parked = connection.scalars(_select(is_pending, tasks.c.queue.not_in(known))).all()
-    _change(connection, _move.values(queue=CLASSIFY, attempts=0), parked)
+    ids = connection.scalars(_select(is_pending, tasks.c.queue.not_in(known))).all() if parked else ()
+    _change(connection, _move.values(queue=CLASSIFY, attempts=0), ids)
 
 
 def suspect_unrouted(connection: sa.Connection, crashes: int) -> None:
@@ -192,14 +200,6 @@ def _left_of_pilot(connection: sa.Connection, batch: int, sample: int, *, busy: 
     if left <= 0 and not busy and not resumed:
         connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
     return left
-
-
-def _finish_or_adopt(connection: sa.Connection, batch: int) -> None:
-    waiting = sa.select(batch_rows.c.task_id).join(tasks).where(batch_rows.c.batch_id == batch, is_unfinished)
-    if connection.scalar(waiting.limit(1)) is None:
-        connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
-    else:
-        adopt(connection, batch)
 
 
 def _change(connection: sa.Connection, statement: sa.Update, ids: Sequence[int], **values: int) -> None:

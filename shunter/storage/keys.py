@@ -26,7 +26,7 @@ def create(connection: sa.Connection, key: Key) -> str:
         )
     secret, grants = _secret(), {"tools": key.tools, "workspaces": key.workspaces}
     values = {"name": key.name, "operator": key.operator, "budget": key.budget, "grants": grants}
-    connection.execute(keys.insert().values(digest=_digest(secret), created_at=Now(), **values))
+    connection.execute(keys.insert().values(digest=_digest(secret), created_at=Now(), pruned=0, **values))
     return secret
 
 

@@ -84,6 +84,7 @@ def _remove_last_rows(database: Database, batch: int, cutoff: float) -> bool:
 
 
 def _remove_tasks(connection: sa.Connection, ids: Sequence[int]) -> None:
+    purses.keep_spend(connection, ids)
     children = sa.select(tasks.c.id).where(tasks.c.root_id.in_(ids))
     for table in _OF_A_TASK:
         connection.execute(table.delete().where(table.c.task_id.in_(children)))

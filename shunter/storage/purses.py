@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from shunter.storage.database import insert_if_absent
 from shunter.storage.sql import Now, total
-from shunter.storage.tables import batch_rows, calls, is_own_call, is_running, purses, tasks
+from shunter.storage.tables import batch_rows, calls, is_own_call, is_running, keys, purses, tasks
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Ending
 from shunter.tasks.result import Hindrance
@@ -45,9 +45,9 @@ def lock(
     found: dict[int | None, Purse] = {}
     for batch, ceiling in sorted(budgets.items()):
         own = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
-        found[batch] = _locked(connection, _of_batch(batch), batch, ceiling, calls.c.task_id.in_(own))
+        found[batch] = _locked(connection, _of_batch(batch), batch, ceiling, _ledger(calls.c.task_id.in_(own)))
     if daily is not None:
-        found[None] = _locked(connection, _day(now), None, daily, calls.c.started_at >= now // _DAY_S * _DAY_S)
+        found[None] = _locked(connection, _day(now), None, daily, _ledger(calls.c.started_at >= now // _DAY_S * _DAY_S))
     return found
 
 
@@ -61,12 +61,18 @@ def lock_keys(connection: sa.Connection, budgets: Mapping[int, Nanos]) -> dict[i
 
 def spent_by_key(connection: sa.Connection, owner: int) -> Nanos:
     """With the worst case of its calls in flight."""
-    purse = connection.execute(sa.select(purses).where(purses.c.key == _of_key(owner))).first()
-    if purse and purse.ceiling != _UNCOUNTED:
-        return int(purse.committed)
-    return max(
-        purse.committed if purse else 0, connection.execute(sa.select(_committed).where(_by_owner(owner))).scalar_one()
+    return connection.execute(_by_owner(owner)).scalar_one()
+
+
+def keep_spend(connection: sa.Connection, ids: Collection[int]) -> None:
+    """For tasks that are about to be removed."""
+    owned = (
+        sa.select(tasks.c.owner, _committed)
+        .select_from(tasks.join(calls))
+        .where(tasks.c.id.in_(ids), tasks.c.owner.is_not(None))
     )
+    for owner, amount in connection.execute(owned.group_by(tasks.c.owner).order_by(tasks.c.owner)).all():
+        connection.execute(keys.update().where(keys.c.id == owner).values(pruned=keys.c.pruned + amount))
 
 
 def recount_key(connection: sa.Connection, owner: int) -> None:
@@ -75,12 +81,14 @@ def recount_key(connection: sa.Connection, owner: int) -> None:
 
 def lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, Purse]:
     """Last of all. These only count: each child has a limit of its own on what its tree has committed."""
-    return {root: _locked(connection, _of_tree(root), None, 0, calls.c.task_id == root) for root in sorted(roots)}
+    return {
+        root: _locked(connection, _of_tree(root), None, 0, _ledger(calls.c.task_id == root)) for root in sorted(roots)
+    }
 
 
-def charge(connection: sa.Connection, keys: Collection[str], amount: Nanos) -> None:
-    if keys and amount:
-        connection.execute(_charge, [{"name": key, "amount": amount} for key in keys])
+def charge(connection: sa.Connection, names: Collection[str], amount: Nanos) -> None:
+    if names and amount:
+        connection.execute(_charge, [{"name": name, "amount": amount} for name in names])
 
 
 def in_flight(connection: sa.Connection, purse: Purse) -> Nanos:
@@ -118,8 +126,13 @@ def drop_trees(connection: sa.Connection, roots: Collection[int]) -> None:
     connection.execute(purses.delete().where(purses.c.key.in_(list(map(_of_tree, roots)))))
 
 
-def _by_owner(owner: int) -> sa.ColumnElement[bool]:
-    return calls.c.task_id.in_(sa.select(tasks.c.id).where(tasks.c.owner == owner))
+def _ledger(covered: sa.ColumnElement[bool]) -> sa.Select[int]:
+    return sa.select(_committed).where(covered)
+
+
+def _by_owner(owner: int) -> sa.Select[int]:
+    own = _ledger(calls.c.task_id.in_(sa.select(tasks.c.id).where(tasks.c.owner == owner)))
+    return sa.select(keys.c.pruned + own.scalar_subquery()).where(keys.c.id == owner)
 
 
 def _of_key(owner: int) -> str:
@@ -138,16 +151,14 @@ def _day(now: float) -> str:
     return f"day {now // _DAY_S:.0f}"
 
 
-def _locked(
-    connection: sa.Connection, key: str, batch: int | None, ceiling: Nanos, covered: sa.ColumnElement[bool]
-) -> Purse:
+def _locked(connection: sa.Connection, key: str, batch: int | None, ceiling: Nanos, spent: sa.Select[int]) -> Purse:
     if (row := connection.execute(_lock, {"name": key}).first()) is None:
         insert_if_absent(connection, purses, key=key, ceiling=_UNCOUNTED, committed=0)
         row = connection.execute(_lock, {"name": key}).one()
     committed = row.committed
     if row.ceiling != ceiling:
         # Calls that were made with no budget count too. The ledger alone would miss those that were pruned.
-        committed = max(committed, connection.execute(sa.select(_committed).where(covered)).scalar_one())
+        committed = max(committed, connection.execute(spent).scalar_one())
         changes = {"ceiling": ceiling, "committed": committed, "refused_at": None}
         connection.execute(purses.update().where(purses.c.key == key).values(changes))
     return Purse(key, batch, ceiling, committed)

@@ -39,6 +39,8 @@ keys = Table(
     Column("digest", sa.Text, nullable=False, unique=True),
     Column("operator", sa.Boolean, nullable=False),
     Column("budget", sa.BigInteger),
+    # The cost of its calls that are no longer in the ledger.
+    Column("pruned", sa.BigInteger, nullable=False),
     Column("grants", JsonText, nullable=False),
     Column("created_at", sa.Double, nullable=False),
     Column("revoked_at", sa.Double),
@@ -419,6 +421,8 @@ controls = Table(
     Column("wanted_until", sa.Double),
     Column("mode", sa.Text),
     Column("mode_since", sa.Double),
+    # Why its worker cannot use the model's settings in the config.
+    Column("refusal", JsonText),
 )
 
 counters = Table(

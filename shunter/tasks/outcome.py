@@ -36,6 +36,15 @@ BAD_REPLIES = (Ending.CUT_OFF, Ending.EMPTY, Ending.REFUSED, Ending.INVALID)
 """A task that failed with one of these was paid for. Any other failure is worth another try later."""
 
 
+_HTTP_STATUSES: dict[str, int] = {
+    **dict.fromkeys(("no_model_fits", "no_material", "rejected", "too_long", "bad_tool_results", "over_budget"), 400),
+    **dict.fromkeys(map(str, BAD_REPLIES), 422),
+    "cancelled": 409,
+    "key_budget": 429,
+    "expired": 504,
+}
+
+
 @dataclass(frozen=True, slots=True)
 class Reply:
     text: str | None
@@ -70,6 +79,10 @@ class Failure:
 
     code: str
     message: str
+
+    @property
+    def http_status(self) -> int:
+        return _HTTP_STATUSES.get(self.code, 502)
 
 
 @dataclass(frozen=True, slots=True)

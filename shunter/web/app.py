@@ -1,5 +1,6 @@
 """The application, and the server that runs it."""
 
+import asyncio
 import contextlib
 import ipaddress
 import socket
@@ -22,7 +23,8 @@ from shunter.web.context import Site
 from shunter.web.gate import Gate, is_for_programs
 from shunter.web.replies import ErrorBody, RefusedError
 
-_PATIENCE_S = 20
+_PATIENCE_S = 10
+"""How long a server that stops lets requests wait for their tasks."""
 
 
 def make_app(here: Deployment, *, loopback: bool) -> FastAPI:
@@ -78,9 +80,20 @@ def make_server(here: Deployment, listener: socket.socket) -> uvicorn.Server:
     """Run it with `run([listener])`."""
     app = make_app(here, loopback=_is_loopback(listener.getsockname()[0]))
     options = uvicorn.Config(
-        app, log_config=None, access_log=False, server_header=False, ws="none", timeout_graceful_shutdown=_PATIENCE_S
+        app,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=2 * _PATIENCE_S,
     )
-    return uvicorn.Server(options)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            asyncio.get_running_loop().call_later(_PATIENCE_S, app.state.site.watcher.interrupt)
+            await super().shutdown(sockets)
+
+    return Server(options)
 
 
 def _is_loopback(address: object) -> bool:
@@ -89,7 +102,7 @@ def _is_loopback(address: object) -> bool:
 
 async def _answer_error(request: Request, error: Exception) -> Response:
     refusal = _refusal(error)
-    if refusal.status >= 500:
+    if refusal.status >= 500 and refusal is not error:
         log.error("a request failed", route=getattr(request.scope.get("route"), "path", None), cause=describe(error))
     wants_page = not is_for_programs(request) and "text/html" in request.headers.get("accept", "")
     reply = pages.render(request, "error.html", refusal.status, refusal=refusal) if wants_page else refusal.reply()

@@ -119,7 +119,9 @@ def _batch(batch: Submitted) -> Json:
     )
     times |= {"in_progress": created if now else None, "cancelling": batch.cancelled_at}
     times |= {status: batch.finished_at or created} if batch.finished_at or now is None else {}
-    counts = (now.total, now.succeeded, now.done - now.succeeded) if now else (0, 0, 0)
+    counts = (
+        (now.total, now.succeeded, (now.total if batch.finished_at else now.done) - now.succeeded) if now else (0, 0, 0)
+    )
     return {
         "id": batch.id,
         "object": "batch",

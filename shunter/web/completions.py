@@ -13,7 +13,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from shunter.deployment.watcher import Chunk, News
+from shunter.deployment.watcher import Chunk, News, StoppingError
 from shunter.tasks.errors import UnknownModelError, quoted
 from shunter.tasks.files.result_lines import completion
 from shunter.tasks.files.rows import openai_body
@@ -28,13 +28,6 @@ router = APIRouter(prefix="/v1", tags=["OpenAI's API"])
 
 _DEADLINE_S = 600
 _KEEP_ALIVE_S = 10
-_STATUSES = {
-    **dict.fromkeys(("no_model_fits", "no_material", "rejected", "too_long", "bad_tool_results", "over_budget"), 400),
-    "cancelled": 409,
-    Ending.INVALID: 422,
-    "key_budget": 429,
-    "expired": 504,
-}
 
 
 class StreamOptions(BaseModel):
@@ -124,7 +117,9 @@ async def _events(site: Site, task: str, *, streamed: bool, keep: bool) -> Async
 
 async def _next(news: News) -> Chunk | Result | None:
     with anyio.move_on_after(_KEEP_ALIVE_S):
-        if isinstance(event := await news.get(), Exception):
+        if isinstance(event := await news.get(), StoppingError):
+            raise RefusedError(503, "unavailable", "The server is stopping, and has cancelled the task. Send it again.")
+        if isinstance(event, Exception):
             raise event
         return event
     return None
@@ -155,7 +150,7 @@ def _refusal(result: Result) -> RefusedError | None:
     if error is None or (result.reply and error.code in (Ending.EMPTY, Ending.CUT_OFF, Ending.REFUSED)):
         return None
     code = {"key_budget": "insufficient_quota", "too_long": "context_length_exceeded"}.get(error.code, error.code)
-    return RefusedError(_STATUSES.get(error.code, 502), code, error.message)
+    return RefusedError(error.http_status, code, error.message)
 
 
 def _extra(result: Result) -> Json:
@@ -185,13 +180,17 @@ class _Stream:
                     self._call, self._length = event.call, self._length + len(event.text)
                     self._sent.append(event.text)
                     yield self._chunk({"content": event.text})
-                event = await anext(events)
+                try:
+                    event = await anext(events)
+                except RefusedError as refusal:
+                    yield _line(refusal.body())
+                    return
             yield self._ending(event)
 
     def _ending(self, event: Chunk | Result) -> str:
         refusal, reply, sent = _refusal(event) if isinstance(event, Result) else None, event.reply, "".join(self._sent)
-        # JSON that came in a code fence is stored without it.
-        fits = reply and (not sent or (reply.text or "").startswith(sent) or (reply.text or "\0") in sent)
+        # What follows a reply's JSON is not stored.
+        fits = reply and ((reply.text or "").startswith(sent) or sent.startswith(reply.text or "\0"))
         if refusal or not reply or not fits:
             broken = RefusedError(
                 502, "stream_broken", "The model failed in the middle of its reply. Send the request again."
@@ -208,15 +207,16 @@ class _Stream:
         lines += [
             self._chunk({"tool_calls": [{"index": n, **call.to_json()}]}) for n, call in enumerate(reply.tool_calls)
         ]
-        lines.append(self._chunk({}, reply.finish, **extra))
+        last = {"index": 0, "delta": {}, "finish_reason": reply.finish, "logprobs": reply.logprobs}
+        lines.append(self._chunk({}, choices=[last], **extra))
         if self._with_usage:
             lines.append(self._chunk({}, choices=[], usage=completion(self._task, reply, 0)["usage"]))
         return [*lines, "data: [DONE]\n\n"]
 
-    def _chunk(self, delta: Json, finish: str | None = None, **more: Json) -> str:
+    def _chunk(self, delta: Json, **more: Json) -> str:
         head = {"id": f"chatcmpl-{self._task}", "object": "chat.completion.chunk", "created": self._created}
         return _line(
-            head | {"model": self._model, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]} | more
+            head | {"model": self._model, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]} | more
         )
 
 

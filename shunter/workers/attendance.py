@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.providers.http import check_reachable
-from shunter.storage import batches, pools, reports
+from shunter.storage import batches, dispatch, pools, reports
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.storage.watching import watch
@@ -61,6 +61,8 @@ def see_through(
             lease.stop()
             with contextlib.suppress(UnavailableError):
                 attend(0)
+                with database.write() as connection:
+                    dispatch.finish_if_done(connection, batch)  # No dispatcher looks at it any more.
 
 
 def _reason_to_stop(connection: sa.Connection, config: Config, batch: int, began: float) -> Hindrance | None:

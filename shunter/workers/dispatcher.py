@@ -70,6 +70,8 @@ class Dispatcher:
             shared = pools.by_model(connection)
             held = [model for model, pool in shared.items() if pool.control.mode or pool.control.slots == 0]
             self._down = [*down(shared), *held]
+            if stranded := set(held) - self._config.current.models.keys():
+                dispatch.reclassify_strays(connection, {*self._config.current.models, *shared} - stranded, parked=False)
             self._window = _window(self._config.current, shared, pools.own_slots(connection))
             dispatch.park(connection)
             more = stopping.sweep(connection)

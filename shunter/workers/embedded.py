@@ -62,11 +62,11 @@ class EmbeddedWorkers:
         if config is not self._config:
             added = [model for name, model in config.models.items() if name not in self._ever]
             self._config = config
-            self._ever |= config.models.keys()
             self._write_note()
             for model in added:
                 try:
                     self._crew.add_model(model)
+                    self._ever.add(model.name)
                 except ConfigError as error:
                     log.warning("a new model cannot be used", cause=str(error))
 

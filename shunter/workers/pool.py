@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from shunter.logs import describe, log
 from shunter.providers import provider_for
-from shunter.storage import lifecycle
+from shunter.providers.base import Provider
+from shunter.storage import controls, lifecycle
 from shunter.storage.database import Database
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.ids import task_id
@@ -51,7 +52,7 @@ class Pool:
         self._config, self._quarantine, self._lease_s = config, quarantine, lease_s
         self._configured, self.model = model, replace(model, concurrency=concurrency or model.concurrency)
         self._provider, self._streamer = provider_for(model), Streamer(database)
-        self._provider.prepare()
+        self._prepare(self._provider)
         self._starter = Starter(database, config, self.model, quarantine, lease_s)
         self._caller = Caller(database, config, self.model, self._provider, self._streamer)
         # Threads are made on demand. The room to spare is for those that hang.
@@ -88,8 +89,7 @@ class Pool:
             return
         model, provider = replace(configured, concurrency=self._concurrency or configured.concurrency), self._provider
         try:
-            if model.connection != self.model.connection:
-                (provider := provider_for(model)).prepare()
+            self._prepare(provider := provider_for(model) if model.connection != self.model.connection else provider)
         except ConfigError as error:
             log.warning(
                 "the model's new settings are refused, and the old ones stay", model=model.name, cause=str(error)
@@ -99,6 +99,18 @@ class Pool:
             self.model, self._provider = model, provider
             self._caller = Caller(self._database, self._config, model, provider, self._streamer)
         self._configured = configured
+
+    def _prepare(self, provider: Provider) -> None:
+        """Only a model's worker has its key, so it tells the others whether the settings can be used."""
+        refusal = None
+        try:
+            provider.prepare()
+        except ConfigError as error:
+            refusal = str(error)
+            raise
+        finally:
+            with self._database.write() as connection:
+                controls.note_refusal(connection, self.model.name, refusal)
 
     def _fill(self) -> float:
         self._follow_config()

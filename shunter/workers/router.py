@@ -89,7 +89,7 @@ class Router:
             try:
                 situation = _situation(task, whole, _outages(config, shared, task), lean)
                 situation = replace(situation, drained=drained) if drained else situation
-                listed = _shortlist(policy, task.ticket, situation, snapshot)
+                listed = _shortlist((policy, config.policy), task.ticket, situation, snapshot)
             except NoModelFitsError as error:
                 failure = verdicts[task.ticket] = task.last_failure or Failure("no_model_fits", str(error))
                 log.info("failed", task=task_id(task.ticket.task), code=failure.code)
@@ -186,10 +186,16 @@ def _situation(task: lifecycle.Task, hydrated: Hydrated, outages: Mapping[str, b
     )
 
 
-def _shortlist(policy: Policy, ticket: Ticket, situation: Situation, snapshot: Snapshot) -> Shortlist | Decision:
+def _shortlist(
+    policies: Sequence[Policy], ticket: Ticket, situation: Situation, snapshot: Snapshot
+) -> Shortlist | Decision:
+    """A task that only a new model can take goes by the second policy, and waits for that model's worker."""
+    policy, *others = policies
     try:
         return shortlist(policy, situation, snapshot)
     except NoModelFitsError:
+        if others and others[0] is not policy:
+            return _shortlist(others, ticket, situation, snapshot)
         raise
     except Exception as error:
         return _blind(policy, ticket, shortlist(policy, situation, Snapshot(), read=False), error)

@@ -23,12 +23,17 @@ class Streamer:
         self.ticker = Ticker("the stream", self._flush)
 
     def emitter(self, call: Call) -> Callable[[str], None]:
-        length = 0
+        length, muted = 0, False
 
         def emit(text: str) -> None:
-            nonlocal length
-            self._add(Chunk(call.task.ticket.task, call.row, length, text))
-            length += len(text)
+            nonlocal length, muted
+            if call.request.format and not length:
+                # JSON in a code fence or a sentence is served without them, so it is sent whole.
+                text = text.lstrip()
+                muted |= text[:1] not in "{["
+            if text and not muted:
+                self._add(Chunk(call.task.ticket.task, call.row, length, text))
+                length += len(text)
 
         return emit
 

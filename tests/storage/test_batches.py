@@ -26,10 +26,10 @@ def test_the_same_file_from_many_processes_at_once_is_one_batch(store):
 def test_a_submit_that_died_half_way_runs_nothing_and_the_next_completes_it(store, monkeypatch):
     create = lifecycle.create
 
-    def dying(connection, new, batch):
+    def dying(connection, new, *rest):
         if len(new) < 500:
             raise KeyboardInterrupt
-        return create(connection, new, batch)
+        return create(connection, new, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(lifecycle, "create", dying)

@@ -48,30 +48,31 @@ def roles(stand_in):
     return [role(seen) for seen in stand_in.seen]
 
 
-def test_rlm_over_a_real_tree_finds_planted_facts_within_the_window_and_survives_a_kill(either, stand_in):
+def test_rlm_over_a_real_tree_finds_planted_facts_within_the_window_and_survives_a_kill(any_database, stand_in):
+    project = any_database
     window, tokenizer = 8192, tokenizers.Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    tree = shutil.copytree(Path(shunter.__file__).parent, either.folder / "src")
+    tree = shutil.copytree(Path(shunter.__file__).parent, project.folder / "src")
     places = {"cli/chat.py": "port is 7321", "storage/tables.py": "quota is 88", "workers/ticker.py": "seed is 40412"}
     facts = [f"{path}:{plant(tree / path, fact)}" for path, fact in places.items()]
     assert sum(len(tokenizer.encode(file.read_text())) for file in tree.rglob("*.py")) > 20 * window
-    either.configure({"small": either.model("small", context_window=window)}, workspaces={"app": "src"})
-    either.environment["SHUNTER_LEASE_S"] = "2"
-    run = ("run", either.write("in.jsonl", [{"prompt": AUDIT}]), "-o", "out.jsonl", "--workspace", "src", "--json")
+    project.configure({"small": project.model("small", context_window=window)}, workspaces={"app": "src"})
+    project.environment["SHUNTER_LEASE_S"] = "2"
+    run = ("run", project.write("in.jsonl", [{"prompt": AUDIT}]), "-o", "out.jsonl", "--workspace", "src", "--json")
 
     gate = Gate(stand_in, after=40, respond=team)
-    first = either.start(*run)
+    first = project.start(*run)
     gate.wait_until_holding(4)
     first.signal_all()
     first.process.wait()
     gate.open()
-    receipt = either.shunter(*run).json
+    receipt = project.shunter(*run).json
 
-    assert answer(either.lines()[0]).split("\n") == facts
+    assert answer(project.lines()[0]).split("\n") == facts
     assert len(stand_in.seen) - len({seen.prompt for seen in stand_in.seen}) == 4
     for seen in stand_in.seen:
         sent = len(tokenizer.encode(f"{seen.system} {seen.prompt} {json.dumps(seen.body.get('tools'))}"))
         assert sent + seen.body.get("max_tokens", 256) <= window
-    told = either.shunter("explain", "task_1", "--json").json["tree"]
+    told = project.shunter("explain", "task_1", "--json").json["tree"]
     assert (
         told["root"]["cost_usd"]
         == receipt["cost_usd"]
@@ -391,3 +392,10 @@ def test_a_model_without_tools_reads_a_workspace_through_rlm(workspace, project,
             "re: Hello",
         )
     assert not any("tools" in seen.body for seen in stand_in.seen)
+
+
+def test_a_tree_and_a_tool_loop_run_over_redis(workspace, distributed, stand_in):
+    lookup = calling(("search_files", {"text": "4711"}))
+    stand_in.respond = lambda seen: lookup if role(seen) == "builder" and not seen.results else team(seen)
+    distributed.run([{"prompt": "/hybrid Find the timeout, and fix it"}], "--workspace", "app", "--model", "small")
+    assert answer(distributed.lines()[0]) == f"Built once. {workspace.fact}"

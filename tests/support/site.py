@@ -13,7 +13,8 @@ from tests.support.servers import until
 
 
 class Site:
-    def __init__(self, url, here=None):
+    def __init__(self, url, here=None, server=None):
+        self.server = server
         self.url, self.here, self.operations = url, here, here and Operations(here)
         self._http = urllib3.PoolManager(maxsize=8, retries=False, timeout=90)
 
@@ -63,7 +64,7 @@ def serving(project, workers=True):
         thread.start()
         until(lambda: server.started, "the server")
         try:
-            yield Site(f"http://127.0.0.1:{listener.getsockname()[1]}", here)
+            yield Site(f"http://127.0.0.1:{listener.getsockname()[1]}", here, server)
         finally:
             server.should_exit = server.force_exit = True
             thread.join(30)

@@ -97,6 +97,10 @@ def test_a_keys_budget_holds_over_all_its_tasks_and_stops_no_other_key(any_datab
     here.operations.set_key_budget("ann", "1")
     until(lambda: here.get(f"/api/batches/{batch}", key=ann)["succeeded"] == 40)
     assert [key.spent_usd for key in here.operations.list_keys()] == [0.0048, 0.00012]
+    until(lambda: here.here.prune(0, dry_run=False).batches)
+    here.operations.set_key_budget("bob", "0.00013")
+    assert here.post("/api/tasks?wait=60", {"prompt": "Hello"}, key=bob)["error"]["code"] == "key_budget"
+    assert [key.spent_usd for key in here.operations.list_keys()] == [0.0048, 0.00012]
 
 
 @pytest.mark.parametrize(

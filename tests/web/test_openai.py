@@ -5,6 +5,8 @@ import signal
 import socket
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
@@ -13,7 +15,7 @@ import pytest
 
 from tests.support.gate import Gate
 from tests.support.servers import until
-from tests.support.site import served
+from tests.support.site import served, serving
 from tests.support.stand_in import Raw, Say, calling, echo
 from tests.support.values import WEATHER
 
@@ -53,7 +55,7 @@ def test_completions_tools_and_models(site, stand_in):
         name: str
 
     client = site().openai()
-    reply = client.chat.completions.create(model="auto", messages=HELLO, user="u1", n=1)
+    reply = client.chat.completions.create(model="auto", messages=HELLO, user="u1", n=1, service_tier="flex")
     assert (reply.choices[0].message.content, reply.model, reply.usage.total_tokens) == ("re: Hello", "small-1", 110)
     assert (reply.shunter["cost_usd"], reply._request_id) == (0.00012, "task_1")
     stand_in.respond = lambda seen: Say('{"name": "Wren"}')
@@ -173,8 +175,8 @@ def test_a_batch_has_an_output_file_and_an_error_file(any_database, site, stand_
         True,
     )
     assert [line["custom_id"] for line in lines(client, batch.output_file_id)] == ["r0", "r2"]
-    assert [(line["custom_id"], line["error"]["code"]) for line in lines(client, batch.error_file_id)] == [
-        ("r1", "rejected")
+    assert [(line["custom_id"], line["response"]["status_code"]) for line in lines(client, batch.error_file_id)] == [
+        ("r1", 400)
     ]
     for each in client.files.list():
         assert each.bytes == len(client.files.content(each.id).read()) > 0
@@ -222,3 +224,42 @@ def test_a_cancelled_batch_keeps_what_it_finished(site, stand_in):
         6,
         24,
     )
+
+
+def test_a_replay_runs_nothing_again_and_a_cancelled_twin_ends_by_itself(site, stand_in):
+    here, keyed = site(), {"extra_headers": {"idempotency-key": "k"}}
+    stand_in.respond, client = lambda seen: Raw(400, {"error": {"message": "No."}}), here.openai()
+    file = upload(client, "Bad", model="small")
+    first = ended(client, client.batches.create(input_file_id=file.id, **BATCH, **keyed))
+    assert (client.batches.create(input_file_id=file.id, **BATCH, **keyed).status, len(stand_in.seen)) == (
+        first.status,
+        1,
+    )
+    here.post("/api/pools/small/pause")
+    original, twin = (client.batches.create(input_file_id=file.id, **BATCH) for _ in range(2))
+    assert (client.batches.cancel(twin.id).status, client.batches.retrieve(original.id).status) == (
+        "cancelled",
+        "in_progress",
+    )
+
+
+@pytest.mark.parametrize("text", ['```json\n{"name": "Wren"}\n```', ' {"name": "Wren"}\n', 'Here: {"name": "Wren"}'])
+def test_streamed_json_is_json_however_the_model_wrapped_it(site, stand_in, text):
+    stand_in.respond = lambda seen: Say(text, midway=lambda: time.sleep(0.1))
+    chunks = (
+        site()
+        .openai()
+        .chat.completions.create(model="small", messages=HELLO, stream=True, response_format={"type": "json_object"})
+    )
+    assert json.loads("".join(chunk.choices[0].delta.content or "" for chunk in chunks)) == {"name": "Wren"}
+
+
+def test_a_server_that_stops_cancels_what_it_cannot_answer_and_says_so(project, client, monkeypatch):
+    monkeypatch.setattr("shunter.web.app._PATIENCE_S", 0.5)
+    with ThreadPoolExecutor(1) as thread:
+        with serving(project, workers=False) as here:
+            reply = thread.submit(here.openai(max_retries=0).chat.completions.create, model="auto", messages=HELLO)
+            until(here.here.hindrances)
+            here.server.should_exit = True
+            assert (reply.exception(60).status_code, reply.exception().code) == (503, "unavailable")
+        assert client.result("task_1", wait=False).state == "cancelled"

@@ -294,3 +294,19 @@ def ask(prompt):
     ):
         sent = [app.send_task("ask", [f"Thing {n}"]) for n in range(8)]
         assert [each.get(90) for each in sent] == [f"re: Thing {n}" for n in range(8)]
+
+
+def test_settings_that_a_worker_cannot_use_are_reported_and_tasks_wait_for_a_new_model(project, site):
+    here, models = site(), {name: project.model(name) for name in ("small", "large")}
+    here.post("/api/pools/small/pause")
+    stranded = here.post("/api/tasks", {"prompt": "Hello"})["id"]
+    until(here.here.hindrances)
+    project.configure({"large": models["large"], "new": project.model("new", api_key_env="NO_SUCH_KEY")})
+    assert here.get(f"/api/tasks/{stranded}?wait=60")["model"] == "large"
+    until(lambda: b"NO_SUCH_KEY" in here.send("GET", "/models").data)
+    named = here.post("/api/tasks?wait=0.5", {"prompt": "Hello", "model": "new"}, status=202)["id"]
+    project.configure({"large": models["large"], "new": project.model("new")})
+    assert here.get(f"/api/tasks/{named}?wait=60")["model"] == "new"
+    assert here.get("/readyz")["config_is_current"]
+    project.configure({"large": project.model("large", api_key_env="NO_SUCH_KEY")})
+    until(lambda: not here.get("/readyz")["config_is_current"])

@@ -6,6 +6,7 @@ import re
 from shunter.tasks.files.rows import IDS, PROMPTS
 from shunter.tasks.outcome import Failure, Reply
 from shunter.tasks.result import Result, RowResult
+from shunter.tasks.states import State
 from shunter.tasks.text import Json, fold
 
 # Lone surrogates cannot be written as UTF-8, and many readers split lines at the other three.
@@ -18,7 +19,8 @@ def failure_of(result: Result) -> Failure | None:
     return result.error
 
 
-def result_line(row: RowResult) -> bytes:
+def result_line(row: RowResult, *, error_body: bool = False) -> bytes:
+    """With `error_body`, a row that failed also has a response, as in OpenAI's error files."""
     result = row.result
     failure = failure_of(result)
     extra: dict[str, Json] = {
@@ -38,6 +40,9 @@ def result_line(row: RowResult) -> bytes:
         "error": failure and {"code": failure.code, "message": failure.message},
         "shunter": extra,
     }
+    if failure and error_body and result.state is State.FAILED:
+        error = {"message": failure.message, "type": "invalid_request_error", "param": None, "code": failure.code}
+        line["response"] = {"status_code": failure.http_status, "request_id": result.task, "body": {"error": error}}
     text = json.dumps(line, ensure_ascii=False)
     return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
 

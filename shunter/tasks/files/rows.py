@@ -31,13 +31,9 @@ _EVERYDAY_WORDS = {
 _RISKY_TO_MISSPELL = (*parameters.CONSTRAINTS, "max_tokens", "temperature", "response_format")
 _UNSUPPORTED = ("functions", "function_call", "audio")
 _IN_A_BODY = ("messages", *parameters.REQUEST, *parameters.BOOKKEEPING)
-_HARMLESS = (
-    ("n", 1),
-    ("stream", False),
-    ("service_tier", "auto"),
-    ("service_tier", "default"),
-    ("modalities", ["text"]),
-)
+_HARMLESS = (("n", 1), ("stream", False), ("modalities", ["text"]))
+# They ask OpenAI for speed or a price, and change no reply.
+_HINTS = ("service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options")
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +160,7 @@ def openai_body(given: Mapping[str, Json]) -> dict[str, Json]:
     """The fields of a request for a chat completion."""
     body = {}
     for name, value in folded(given).items():
-        if value is None or (name, value) in _HARMLESS:
+        if value is None or name in _HINTS or (name, value) in _HARMLESS:
             continue
         if name in _UNSUPPORTED or name in dict(_HARMLESS):
             raise InputError(f"{name!r} is not supported" + (f" as {quoted(value)}" if name == "n" else ""))
@@ -173,4 +169,7 @@ def openai_body(given: Mapping[str, Json]) -> dict[str, Json]:
         body[name] = value
     if "messages" not in body:
         raise InputError("the body has no 'messages'")
+    match body["messages"]:
+        case [{"role": "system" | "developer"} as only]:
+            body["messages"] = [only | {"role": "user"}]  # Other providers need a turn of the user.
     return body

@@ -43,6 +43,7 @@ def upgrade() -> None:
         sa.Column("wanted_until", sa.Double()),
         sa.Column("mode", sa.Text()),
         sa.Column("mode_since", sa.Double()),
+        sa.Column("refusal", sa.Text()),
         sa.PrimaryKeyConstraint("model", name="controls_pk"),
     )
     op.create_table(
@@ -77,6 +78,7 @@ def upgrade() -> None:
         sa.Column("digest", sa.Text(), nullable=False),
         sa.Column("operator", sa.Boolean(), nullable=False),
         sa.Column("budget", sa.BigInteger()),
+        sa.Column("pruned", sa.BigInteger(), nullable=False),
         sa.Column("grants", sa.Text(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("revoked_at", sa.Double()),
