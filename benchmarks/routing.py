@@ -1,8 +1,9 @@
 """Replays tables in many orders, and prints the figures of docs/method.md.
 
-    python -m benchmarks.routing TABLE.jsonl.gz:SIGNAL:QUALITY[:LABELLED] ... [--orders 20] [--queues]
+    python -m benchmarks.routing TABLE.jsonl.gz:SIGNAL:QUALITY[:LABELLED] ... [--orders 20] [--queues [--deadline 10h]]
 
 With --queues, each order is a `shunter run` against the stand-in instead, which takes a minute or more.
+With --deadline as well, every model has a batch API.
 Each table's prices are in the file beside it that ends in .prices.json.
 """
 
@@ -37,16 +38,18 @@ def one_order(path, basis, quality, labelled, seed):
     return run.cost(), run.quality(), run.quality() >= quality, low <= run.quality() <= high, early
 
 
-def through_queues(path, basis, quality, labelled, seed):
+def through_queues(path, basis, quality, labelled, seed, deadline):
     recorded, results = Recorded.read(path, prices_of(path)), table(path)
     with scratch_project(distributed=False) as (project, *_):
         project.stand_in.respond = recorded.respond
-        recorded.configure(project, concurrency=16, reference=results.reference)
+        recorded.configure(project, concurrency=16, reference=results.reference, batch_api=True)
         tasks = recorded.tasks(labelled=basis == "labels")
         tasks[labelled or len(tasks) :] = recorded.tasks(labelled=False)[labelled or len(tasks) :]
         # A batch's order comes from its rows' keys, which the scope changes.
         options = ("-o", "out.jsonl", "--json", "--quality", str(quality), "--scope", str(seed))
+        options += ("--deadline", deadline) if deadline else ()
         receipt = project.start("run", project.write("in.jsonl", tasks), *options).finish(timeout_s=3600).json
+        assert abs(receipt["cost_usd"] / recorded.bill(project.stand_in) - 1) < 1e-3
         served = [line["shunter"]["model"] for line in project.lines()]
     merits = [
         sum(results.merit(n, model, basis) for n, model in enumerate(models))
@@ -68,13 +71,14 @@ def main():
     parser.add_argument("--orders", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--queues", action="store_true")
+    parser.add_argument("--deadline")
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.orders)
     with multiprocessing.Pool() as pool:
         for case in arguments.cases:
             path, basis, quality, *labelled = case.split(":")
             order = functools.partial(
-                through_queues if arguments.queues else one_order,
+                functools.partial(through_queues, deadline=arguments.deadline) if arguments.queues else one_order,
                 path,
                 basis,
                 float(quality),

@@ -61,7 +61,9 @@ _JOB_OPTIONS = (
 )
 _ORDER_OPTIONS = (
     click.option("--budget", metavar="USD", help="The most that the batch may cost in all. It pauses there."),
-    click.option("--deadline", metavar="WHEN", help="When unfinished rows expire: 10h, 07:30, or a date and time."),
+    click.option(
+        "--deadline", metavar="WHEN", help="10h, 07:30, or a date and time. Rows may wait that long for batch APIs."
+    ),
     click.option("--priority", type=int, metavar="N", help="From -100 to 100. Higher goes first; the default is 0."),
     click.option("--webhook", metavar="URL", help="Where to tell that the batch has ended or paused."),
     click.option("--keep-going", is_flag=True, help="Do not pause when the early replies are mostly bad."),

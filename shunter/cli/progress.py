@@ -40,9 +40,11 @@ class ProgressLine:
         parts = [f"{progress.done:,}/{progress.total:,} done", f"{format_usd(progress.cost_usd)} spent"]
         if progress.failed:
             parts.insert(1, f"{progress.failed:,} failed")
+        if progress.at_providers:
+            parts.append(f"{progress.at_providers:,} at providers")
         if progress.state not in ("running", "finished"):
             parts.append(progress.state)
-        elif not finished and (left := self._seconds_left(now, progress)) is not None:
+        elif not finished and not progress.at_providers and (left := self._seconds_left(now, progress)) is not None:
             parts.append(f"{duration(left)} left")
         line = ", ".join(parts)
         if self._terminal:

@@ -30,6 +30,10 @@ def receipt(paper: Receipt) -> str:
     alone = f"the reference alone would cost about {format_usd(paper.reference_cost_usd)}"
     cost = f"{format_usd(paper.cost_usd)}{budget}; {alone}"
     lines = [("Cost", cost)]
+    if paper.discount_usd:
+        verb = "saved" if paper.routing_saving_usd >= 0 else "added"
+        routing = f"routing {verb} {format_usd(abs(paper.routing_saving_usd))}"
+        lines.append(("", f"{routing}, and the batch APIs' discount saved {format_usd(paper.discount_usd)}"))
     if paper.unconfirmed_cost_usd:
         lines.append(
             (
@@ -59,7 +63,10 @@ def troubles(paper: Receipt) -> list[tuple[str, str]]:
     """What must be noticed even by someone who asked for JSON."""
     return [
         *(("Outage", f"{model} was down, so {counted(n, 'row')} did without it") for model, n in paper.outages.items()),
-        *(("Paused" if paper.state == "paused" else "Waiting", why.message) for why in paper.why),
+        *(
+            ("Paused" if paper.state == "paused" and why.code != "at_provider" else "Waiting", why.message)
+            for why in paper.why
+        ),
     ]
 
 

@@ -52,6 +52,9 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
         timeout_s=section.timeout_s,
         rpm=section.rpm,
         tpm=section.tpm,
+        batch_api=not local
+        and (base_url == WIRES[section.provider].home if section.batch_api is None else section.batch_api),
+        batch_tokens=section.batch_tokens,
     )
 
 

@@ -83,6 +83,7 @@ class ModelSection(Section):
     rpm: Count | None = None
     tpm: Count | None = None
     batch_api: bool | None = None
+    batch_tokens: Count | None = None
 
     @model_validator(mode="after")
     def _has_a_range(self) -> Self:

@@ -17,7 +17,7 @@ from shunter.tasks.result import Headline, Hindrance, Receipt, Result, RowResult
 from shunter.tasks.text import Json
 
 # Other causes are told in words that may name another key's task, or quote a provider's error.
-_OWN_CAUSES = ("budget", "key_budget", "bad_replies")
+_OWN_CAUSES = ("budget", "key_budget", "bad_replies", "at_provider")
 
 
 class Tenant:

@@ -99,19 +99,21 @@ class Connections:
     def __exit__(self, *exception: object) -> None:
         self._pool.clear()
 
-    def post(
+    def request(
         self,
+        method: str,
         url: str,
         headers: Mapping[str, str],
-        body: bytes,
+        body: bytes | None,
         timeout_s: float,
         feed: Callable[[bytes], None] | None = None,
+        most_bytes: int = _MAX_BODY,
     ) -> Response | Fault:
         """`feed` gets the body as it comes, if that is a stream of events."""
         try:
             # Redirects are not followed, since they would carry the key to another address.
             response = self._pool.request(
-                "POST",
+                method,
                 url,
                 body=body,
                 headers=headers,
@@ -121,7 +123,9 @@ class Connections:
                 preload_content=False,
             )
             streams = response.status == 200 and "event-stream" in response.headers.get("content-type", "")
-            return Response(response.status, response.headers, _read(response, feed if streams else None), streams)
+            return Response(
+                response.status, response.headers, _read(response, feed if streams else None, most_bytes), streams
+            )
         except _NEVER_SENT:
             return Fault(Remedy.RETRY, "unreachable", f"Cannot connect to {_address(url)}.")
         except (exceptions.TimeoutError, TimeoutError):
@@ -148,14 +152,14 @@ def check_reachable(model: Model) -> None:
         ) from None
 
 
-def _read(response: urllib3.BaseHTTPResponse, feed: Callable[[bytes], None] | None) -> bytes:
+def _read(response: urllib3.BaseHTTPResponse, feed: Callable[[bytes], None] | None, most_bytes: int) -> bytes:
     body = bytearray()
     try:
         while chunk := response.read1(1 << 16):
             body += chunk
             if feed:
                 feed(chunk)
-            if len(body) > _MAX_BODY:
+            if len(body) > most_bytes:
                 raise exceptions.ProtocolError("the reply has no end")
         return bytes(body)
     except BaseException:

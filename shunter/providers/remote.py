@@ -19,10 +19,12 @@ from shunter.tasks.prompt import Prompt
 from shunter.tasks.text import Json, well_formed
 from shunter.tasks.tokens import text_tokens
 
+_LARGEST_RESULTS = 2_000_000_000
+
 
 class RemoteProvider:
     def __init__(self, model: Model, wire: Wire) -> None:
-        self._model, self._wire = model, wire
+        self.model, self._wire = model, wire
         self._key = os.environ.get(model.api_key_env or "", "").strip() or None
         self._url = wire.url(model)
         headers = {"Content-Type": "application/json", "User-Agent": "shunter", **wire.headers(self._key)}
@@ -32,47 +34,67 @@ class RemoteProvider:
         self._learning = threading.Lock()
 
     def prepare(self) -> None:
-        name, variable = self._model.name, self._model.api_key_env
+        name, variable = self.model.name, self.model.api_key_env
         if variable and not self._key:
             raise ConfigError(f"The model {name!r} needs an API key in {variable}, which is not set.")
         if self._key and not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError(f"{variable} holds characters that no API key has; copy the key again.")
 
     def call(self, prompt: Prompt, emit: Emit | None = None) -> Attempt:
-        refused = self._refused
-        prompt = quirks.adapt(prompt, self._wire.parameters, refused, self._wire.max_temperature)
-        url, body, events = self._url, self._wire.encode(self._model, prompt, refused), None
+        refused, url, more, events = self._refused, self._url, dict[str, Json](), None
         if emit and "stream" not in refused:
-            (url, more), events = self._wire.streamed(url), EventReader(self._wire.gatherer(), emit)
-            body |= {name: value for name, value in more.items() if name not in refused}
-        body = _merged(body, self._model.extra_body)
-        notes = prompt.adjustments
-        if prompt.max_tokens and "max_completion_tokens" in body:
-            notes += ("renamed max_tokens to max_completion_tokens",)
-
+            (url, wanted), events = self._wire.streamed(url), EventReader(self._wire.gatherer(), emit)
+            more = {name: value for name, value in wanted.items() if name not in refused}
+        prompt, body = self._encoded(prompt, refused, more)
         payload = well_formed(json.dumps(body, ensure_ascii=False)).encode()
-        response = self._connections.post(
-            url, self._headers, payload, prompt.timeout_s, events.feed if events else None
+        response = self._connections.request(
+            "POST", url, self._headers, payload, prompt.timeout_s, events.feed if events else None
         )
         if isinstance(response, Fault):
-            return Attempt(response, notes)
+            return Attempt(response, prompt.adjustments)
+        return self._attempt(response, events if response.streamed else None, prompt, body, refused)
+
+    def body_for(self, prompt: Prompt) -> Json:
+        return self._encoded(prompt, self._refused, {})[1]
+
+    def outcome(self, prompt: Prompt, response: Response) -> Attempt:
+        """Of a call that a batch API made. An error may be about a parameter that has been learned since."""
+        refused = self._refused if response.status == 200 else frozenset()
+        return self._attempt(response, None, *self._encoded(prompt, refused, {}), refused)
+
+    def send(
+        self, method: str, url: str, body: bytes | None, headers: Mapping[str, str], timeout_s: float
+    ) -> Response | Fault:
+        """Any other request to the provider."""
+        response = self._connections.request(
+            method, url, {**self._headers, **headers}, body, timeout_s, most_bytes=_LARGEST_RESULTS
+        )
+        return response if isinstance(response, Fault) or 200 <= response.status < 300 else self._fault(response)
+
+    def _encoded(self, prompt: Prompt, refused: frozenset[str], more: Mapping[str, Json]) -> tuple[Prompt, Json]:
+        prompt = quirks.adapt(prompt, self._wire.parameters, refused, self._wire.max_temperature)
+        body = _merged(self._wire.encode(self.model, prompt, refused) | dict(more), self.model.extra_body)
+        if prompt.max_tokens and "max_completion_tokens" in body:
+            prompt = replace(prompt, adjustments=(*prompt.adjustments, "renamed max_tokens to max_completion_tokens"))
+        return prompt, body
+
+    def _attempt(
+        self, response: Response, events: EventReader | None, prompt: Prompt, body: Json, refused: frozenset[str]
+    ) -> Attempt:
         if response.status == 200:
-            return Attempt(
-                *self._replied(response, events if response.streamed else None, prompt, notes),
-                allowance(response.headers),
-            )
+            return Attempt(*self._replied(response, events, prompt, prompt.adjustments), allowance(response.headers))
         fault = self._fault(response)
         if fault.code == "rejected" and (new := quirks.refused_by(fault, prompt, body) - refused):
             with self._learning:
                 self._refused |= new
             fault = replace(fault, remedy=Remedy.ADJUST, code="parameter_refused")
-        return Attempt(fault, notes, allowance(response.headers))
+        return Attempt(fault, prompt.adjustments, allowance(response.headers))
 
     def _replied(
         self, response: Response, events: EventReader | None, prompt: Prompt, notes: tuple[str, ...]
     ) -> tuple[Reply | Fault, tuple[str, ...]]:
         try:
-            reply: Reply = self._wire.decode(events.body() if events else _parsed(response.body))
+            reply: Reply = self._wire.decode(events.body() if events else parsed(response.body))
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             message = f"Status 200, but not a reply: {self._excerpt(response.body.decode(errors='replace'))}"
             if events:
@@ -82,10 +104,10 @@ class RemoteProvider:
             reply = replace(reply, usage=Usage(prompt.input_tokens, text_tokens(reply.said or "")))
             notes += ("estimated the usage, which the server left out",)
         request_id = response.headers.get("x-request-id") or response.headers.get("request-id")
-        return replace(reply, upstream=reply.upstream or self._model.upstream, request_id=request_id), notes
+        return replace(reply, upstream=reply.upstream or self.model.upstream, request_id=request_id), notes
 
     def _fault(self, response: Response) -> Fault:
-        body = _parsed(response.body)
+        body = parsed(response.body)
         if isinstance(body, list) and body:
             body = body[0]
         error = body.get("error", body) if isinstance(body, dict) else None
@@ -96,13 +118,13 @@ class RemoteProvider:
 
     def _excerpt(self, text: str) -> str:
         """Servers echo keys in their errors, and errors are stored and shown."""
-        for secret in (self._key, *self._model.headers.values()):
+        for secret in (self._key, *self.model.headers.values()):
             if secret and len(secret) >= 8:
                 text = text.replace(secret, "[hidden]")
         return " ".join(text[:600].split())
 
 
-def _parsed(body: bytes) -> Json:
+def parsed(body: bytes) -> Json:
     try:
         return json.loads(body.decode("utf-8-sig", "replace"), strict=False, parse_constant=lambda _: None)
     except (ValueError, RecursionError):

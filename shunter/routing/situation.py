@@ -1,7 +1,7 @@
 """What the router is given: the operator's policy, and each task's circumstances."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shunter.routing.rules import Rules
@@ -9,7 +9,7 @@ from shunter.tasks.approach import Approach, Errand
 from shunter.tasks.decision import Kind
 from shunter.tasks.messages import Message
 from shunter.tasks.model import Model, dearest
-from shunter.tasks.money import Nanos
+from shunter.tasks.money import BATCH_SHARE, Nanos
 from shunter.tasks.plan import Basis
 from shunter.tasks.request import Request
 
@@ -41,6 +41,13 @@ class Policy:
     def top(self, names: Collection[str]) -> str:
         """The best of some models. By price and not by estimated cost, so that a batch's tasks agree on it."""
         return self.reference if self.reference in names else dearest(self.models[name] for name in names).name
+
+    def overnight(self) -> "Policy":
+        """At the prices of the batch APIs."""
+        models = {
+            n: replace(m, prices=m.prices.times(BATCH_SHARE)) if m.batch_api else m for n, m in self.models.items()
+        }
+        return replace(self, models=models)
 
     def basis(self, tasks: int, labelled: int) -> Basis:
         if labelled >= min(_ENOUGH_LABELS, tasks / 2):

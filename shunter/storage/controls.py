@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from shunter.storage.database import insert_if_absent
 from shunter.storage.sql import Now
-from shunter.storage.tables import batches, controls, is_active, is_live, is_pending, is_running, tasks
+from shunter.storage.tables import HELD, batches, controls, is_active, is_held, is_live, is_pending, is_running, tasks
 from shunter.tasks.states import model_queue
 
 Mode: TypeAlias = Literal["paused", "draining"]
@@ -77,7 +77,10 @@ def loads(connection: sa.Connection) -> dict[str, Load]:
 
 def pending(connection: sa.Connection) -> int:
     """The tasks that will enter the queues when there is room."""
-    count, active = sa.select(sa.func.count()).where(is_pending), sa.select(batches.c.id).where(is_active)
+    count, active = (
+        sa.select(sa.func.count()).where(is_pending, tasks.c.rank < HELD),
+        sa.select(batches.c.id).where(is_active),
+    )
     kinds = (tasks.c.batch_id.is_(None), tasks.c.batch_id.in_(active))
     return sum(connection.execute(count.where(kind)).scalar_one() for kind in kinds)
 
@@ -85,9 +88,8 @@ def pending(connection: sa.Connection) -> int:
 def left_to_drain(connection: sa.Connection, model: str) -> int:
     since = sa.select(controls.c.mode_since).where(controls.c.model == model).scalar_subquery()
     owed = is_running | owed_while_draining(since)
-    return connection.execute(
-        sa.select(sa.func.count()).where(is_live, tasks.c.queue == model_queue(model), owed)
-    ).scalar_one()
+    own = sa.select(sa.func.count()).where(tasks.c.queue == model_queue(model))
+    return sum(connection.execute(own.where(which)).scalar_one() for which in (is_live & owed, is_held))
 
 
 def owed_while_draining(since: float | sa.ColumnElement[float]) -> sa.ColumnElement[bool]:

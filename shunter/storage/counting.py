@@ -73,11 +73,15 @@ def _add_decisions(connection: sa.Connection, counts: Counts, which: sa.ColumnEl
 def _add_calls(connection: sa.Connection, counts: Counts, which: sa.ColumnElement[bool]) -> None:
     by = calls.c.model, calls.c.purpose, calls.c.ending, _bucket(calls.c.latency_s, LATENCY_BOUNDS_S)
     sums = map(total, calls.c["cost", "input_tokens", "output_tokens"])
-    query = sa.select(*by, sa.func.count(), sa.func.sum(calls.c.latency_s), *sums).where(which).group_by(*by)
-    for model, purpose, ending, bucket, count, latency_s, cost, read, written in connection.execute(query):
+    query = (
+        sa.select(*by, sa.func.count(), sa.func.count(calls.c.latency_s), sa.func.sum(calls.c.latency_s), *sums)
+        .where(which)
+        .group_by(*by)
+    )
+    for model, purpose, ending, bucket, count, timed, latency_s, cost, read, written in connection.execute(query):
         counts["outcomes", model, ending] += count
-        counts["latency", model, str(bucket)] += count
-        counts["latency_sum", model] += latency_s
+        counts["latency", model, str(bucket)] += timed
+        counts["latency_sum", model] += latency_s or 0
         counts["spend", model, purpose] += cost
         counts["tokens", model, "input"] += read
         counts["tokens", model, "output"] += written

@@ -3,19 +3,22 @@
 Rows that another transaction holds are skipped, never waited for, so none of this can deadlock.
 """
 
+import math
 from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
-from shunter.storage import ledger, vetting
+from shunter.storage import ledger, schedules, vetting
 from shunter.storage.sql import Now, Select, one_of
 from shunter.storage.tables import (
+    HELD,
     UNDER_WAY,
     batch_rows,
     batches,
     is_active,
     is_child,
     is_finished,
+    is_held,
     is_live,
     is_pending,
     is_queued,
@@ -62,9 +65,11 @@ _move = (
 _enqueue = _move.values(state=State.QUEUED, due_at=Now(), since=Now())
 _admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_is_waiting).limit(sa.bindparam("room"))
 _admissible_alone = _admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)
-_admissible_of_batch = _admissible.where(tasks.c.batch_id == sa.bindparam("batch")).order_by(tasks.c.rank)
+_admissible_of_batch = _admissible.where(tasks.c.batch_id == sa.bindparam("batch"), tasks.c.rank < HELD).order_by(
+    tasks.c.rank
+)
 _windows = _active_batches.add_columns(
-    *batches.c["routed", "learned", "sample", "priority", "vetted", "models"]
+    *batches.c["routed", "learned", "sample", "priority", "vetted", "models"], *schedules.COLUMNS
 ).with_for_update(key_share=True, skip_locked=True)
 _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
 _bound_counts = _live_counts.where(tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
@@ -84,7 +89,7 @@ _stamp = (
 )
 
 
-def admit(connection: sa.Connection, window: int, down: Collection[str] = ()) -> int:
+def admit(connection: sa.Connection, window: int, down: Collection[str] = (), batch_apis: Collection[str] = ()) -> int:
     """pending → queued: every task outside a batch, and a batch's tasks up to its window.
 
     Tasks that are bound to a model which is `down` make way for the rows of other models.
@@ -96,7 +101,8 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = ()) ->
     active = connection.execute(_windows).all()
     live = dict(connection.execute(_live_counts).all()) if active else {}
     bound = dict(connection.execute(_bound_counts, {"queues": list(map(model_queue, down))}).all()) if down else {}
-    for batch, routed, learned, sample, priority, vetted, models in active:
+    for row in active:
+        batch, routed, learned, sample, priority, vetted, models = row[:7]
         if not vetted and not vetting.may_go_on(connection, batch):
             continue
         # A routed batch starts slowly, or its first hundreds of tasks would all be planned with nothing learned.
@@ -105,12 +111,25 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = ()) ->
             room += min(_MOST_BOUND, bound.get(batch, 0))
         if sample:
             room = min(room, _left_of_pilot(connection, batch, sample, busy=batch in live))
+        if (schedule := schedules.of(row)) and schedule.ships and not set(models).isdisjoint(batch_apis):
+            room = _left_of_wave(connection, batch, schedule.wave - live.get(batch, 0), window - live.get(batch, 0))
         if room > 0:
             admitted = connection.scalars(_admissible_of_batch, {"batch": batch, "room": min(room, _AT_ONCE)}).all()
             _change(connection, _enqueue, admitted, tier=tier(priority, lone=False))
             if not admitted and batch not in live and not finish_if_done(connection, batch):
                 adopt(connection, batch)
     return len(active)
+
+
+def _left_of_wave(connection: sa.Connection, batch: int, wave: float, room: int) -> int:
+    """Rows that have begun come first in rank, and go on whatever the wave."""
+    if wave >= math.inf or room <= 0:
+        return room
+    pending = sa.select(sa.func.count()).where(is_pending, tasks.c.batch_id == batch)
+    held, resuming = (
+        connection.execute(pending.where(tasks.c.rank == rank)).scalar_one() for rank in (HELD, UNDER_WAY)
+    )
+    return min(room, max(resuming, int(wave - held)))
 
 
 def finish_if_done(connection: sa.Connection, batch: int) -> bool:
@@ -168,8 +187,13 @@ def reclassify_strays(connection: sa.Connection, models: Collection[str], *, par
     known = [CLASSIFY, CONDUCT, *map(model_queue, models)]
     ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, tasks.c.queue.not_in(known))).all()
     _change(connection, _enqueue.values(queue=CLASSIFY, attempts=0), ids)
-    ids = connection.scalars(_select(is_pending, tasks.c.queue.not_in(known))).all() if parked else ()
-    _change(connection, _move.values(queue=CLASSIFY, attempts=0), ids)
+    ids = (
+        connection.scalars(_select(is_pending, tasks.c.queue.not_in(known), tasks.c.parcel_id.is_(None))).all()
+        if parked
+        else ()
+    )
+    rank = sa.case((is_held, UNDER_WAY), else_=tasks.c.rank)
+    _change(connection, _move.values(queue=CLASSIFY, attempts=0, rank=rank), ids)
 
 
 def suspect_unrouted(connection: sa.Connection, crashes: int) -> None:

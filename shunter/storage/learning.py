@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
+from shunter.storage import schedules
 from shunter.storage.database import insert_if_absent
 from shunter.storage.sql import Now, Row, total
 from shunter.storage.tables import batches, leases, outcomes, snapshots, tasks, traces, works
@@ -80,7 +81,9 @@ def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome
 
 def batch_sizes(connection: sa.Connection, ids: Collection[int]) -> dict[int, Row]:
     """`made`, `labelled` and `learned` tasks, and the `quality` that was asked for."""
-    query = sa.select(*batches.c["id", "made", "labelled", "learned", "quality"]).where(batches.c.id.in_(ids))
+    query = sa.select(*batches.c["id", "made", "labelled", "learned", "quality"], *schedules.COLUMNS).where(
+        batches.c.id.in_(ids)
+    )
     return {row.id: row for row in connection.execute(query)}
 
 

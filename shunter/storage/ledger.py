@@ -27,10 +27,12 @@ _settle = (
 class Settlement:
     ending: Ending
     cost: Nanos
-    latency_s: float
+    latency_s: float | None
+    """None for a call through a batch API."""
     adjustments: tuple[str, ...]
     usage: Usage | None = None
     failure: Failure | None = None
+    discount: Nanos | None = None
 
 
 def open_call(
@@ -42,6 +44,7 @@ def open_call(
     paying: Sequence[Purse] = (),
     *,
     root: int | None = None,
+    parcel: int | None = None,
     leased: bool = True,
 ) -> int:
     """`paying` are locked. Nobody would write off a call that is made under no lease, so that starts as unknown."""
@@ -52,6 +55,7 @@ def open_call(
     values = {
         "task_id": root or task,
         "child_id": root and task,
+        "parcel_id": parcel,
         "model": model.name,
         "upstream": model.upstream,
         "purpose": purpose,
@@ -68,6 +72,7 @@ def settle(connection: sa.Connection, call: int, settlement: Settlement) -> bool
         "call": call,
         "ending": settlement.ending,
         "cost": settlement.cost,
+        "discount": settlement.discount,
         "latency_s": settlement.latency_s,
         "adjustments": settlement.adjustments or None,
         "usage": settlement.usage and asdict(settlement.usage),

@@ -10,9 +10,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from shunter.storage import schedules
 from shunter.storage.controls import owed_while_draining
 from shunter.storage.sql import Now, Row, total
 from shunter.storage.tables import (
+    HELD,
     UNDER_WAY,
     batches,
     calls,
@@ -33,6 +35,7 @@ from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import BAD_REPLIES, Failure, Verdict
 from shunter.tasks.plan import Plan
 from shunter.tasks.request import Request
+from shunter.tasks.schedule import Schedule
 from shunter.tasks.states import CLASSIFY, MAX_PRIORITY, State, Ticket, model_queue, tier
 from shunter.tasks.text import Json
 from shunter.tasks.visits import Visits
@@ -59,24 +62,23 @@ _route = _go_on.values(
 _end = _guarded.values(due_at=None, finished_at=Now())
 _claim = _wait.where(is_queued).values(state=State.RUNNING)
 
-_queued = (
-    sa.select(
-        *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
-        *tasks.c["error_code", "error", "crashes", "options", "rank", "root_id", "errand", "approach", "steps"],
-        *tasks.c["owner", "trace"],
-        sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
-        (batches.c.attended_until > Now()).label("attended"),
-        *requests.c["request", "expected", "subject"],
-        *batches.c["quality", "kind", "made", "labelled", "sample", "budget"],
-        sa.func.coalesce(tasks.c.ends_at, batches.c.ends_at).label("deadline"),
-        sa.select(total(calls.c.cost))
-        .where(calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id))
-        .scalar_subquery()
-        .label("spent"),
-    )
-    .select_from(tasks.join(requests).outerjoin(batches))
-    .where(is_queued, tasks.c.queue == sa.bindparam("queue"))
-    .where(tasks.c.batch_id.is_(None) | is_active, tasks.c.ends_at.is_(None) | (tasks.c.ends_at > Now()))
+_tasks = sa.select(
+    *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
+    *tasks.c["error_code", "error", "crashes", "options", "rank", "root_id", "errand", "approach", "steps"],
+    *tasks.c["owner", "trace"],
+    *schedules.COLUMNS,
+    sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
+    (batches.c.attended_until > Now()).label("attended"),
+    *requests.c["request", "expected", "subject"],
+    *batches.c["quality", "kind", "made", "labelled", "sample", "budget"],
+    sa.func.coalesce(tasks.c.ends_at, batches.c.ends_at).label("deadline"),
+    sa.select(total(calls.c.cost))
+    .where(calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id))
+    .scalar_subquery()
+    .label("spent"),
+).select_from(tasks.join(requests).outerjoin(batches))
+_queued = _tasks.where(is_queued, tasks.c.queue == sa.bindparam("queue")).where(
+    tasks.c.batch_id.is_(None) | is_active, tasks.c.ends_at.is_(None) | (tasks.c.ends_at > Now())
 )
 _named = _queued.where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
 _in_order = _queued.order_by(tasks.c.tier, tasks.c.since, tasks.c.id).limit(sa.bindparam("count"))
@@ -137,11 +139,17 @@ class Task:
     owner: int | None
     owner_budget: Nanos | None
     trace: str | None
+    schedule: Schedule | None
 
     @property
     def account(self) -> int:
         """The task that pays for its calls."""
         return self.root or self.ticket.task
+
+    @property
+    def can_wait(self) -> bool:
+        """For a batch API, where its model has one."""
+        return self.schedule is not None and self.schedule.ships and self.root is None and self.request.can_wait
 
     @property
     def lone(self) -> bool:
@@ -209,6 +217,10 @@ def named(connection: sa.Connection, queue: str, tickets: Sequence[Ticket]) -> l
     """For routing and conducting, which cost nothing and so take no lease: the epoch settles any race."""
     rows = connection.execute(_named, {"queue": queue, "ids": [ticket.task for ticket in tickets]})
     return [_task(row) for row in rows if (row.id, row.epoch) in tickets]
+
+
+def by_id(connection: sa.Connection, ids: Collection[int]) -> list[Task]:
+    return list(map(_task, connection.execute(_tasks.where(tasks.c.id.in_(list(ids))).order_by(tasks.c.id))))
 
 
 def overlooked(connection: sa.Connection, queue: str, count: int, seconds: float) -> list[Task]:
@@ -322,6 +334,19 @@ def forward(connection: sa.Connection, ticket: Ticket, model: str, visits: Visit
     """running → queued for the plan's next model."""
     changes = {"state": State.QUEUED, "queue": model_queue(model), "seconds": 0, "attempts": 0}
     return _apply(connection, _go_on, ticket, changes | {"visits": visit_codec.to_json(visits)})
+
+
+def hold(connection: sa.Connection, tickets: Sequence[Ticket]) -> None:
+    """queued for a model → pending, to be gathered for its batch API."""
+    if tickets:
+        held = _guarded.values(state=State.PENDING, due_at=None, rank=HELD, since=Now())
+        connection.execute(held, list(map(_guard, tickets)))
+
+
+def unhold(connection: sa.Connection, ticket: Ticket) -> bool:
+    """pending → running, when its parcel has brought its reply. A change of state must follow."""
+    running = _guarded.values(epoch=tasks.c.epoch, state=State.RUNNING, due_at=Now(), parcel_id=None, rank=UNDER_WAY)
+    return _apply(connection, running, ticket, {})
 
 
 def take_step(connection: sa.Connection, ticket: Ticket, model: str, *, pinned: bool) -> bool:
@@ -464,4 +489,5 @@ def _task(row: Row) -> Task:
         owner=row.owner,
         owner_budget=row.owner_budget,
         trace=row.trace,
+        schedule=schedules.of(row),
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from shunter.storage import chunks, counting, purses, tables, uploads
+from shunter.storage import chunks, counting, parcels, purses, tables, uploads
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.storage.tables import batch_rows, batches, classifications, idempotency, is_child, is_finished, tasks
@@ -51,6 +51,7 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
     with database.write() as connection:
         for batch in connection.scalars(old.where(batches.c.loaded == 0).with_for_update()).all():
             _remove_batch(connection, batch)
+        parcels.prune(connection, cutoff)
         uploads.prune(connection, cutoff)
         # The classifying model's reasons can quote a prompt, and they are only a cache.
         if found.tasks:

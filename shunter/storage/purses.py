@@ -96,10 +96,13 @@ def in_flight(connection: sa.Connection, purse: Purse) -> Nanos:
     reserved = (
         sa.select(total(calls.c.reserved))
         .select_from(tasks.join(calls, is_own_call))
-        .where(is_running, calls.c.ending == Ending.OPEN)
+        .where(calls.c.ending == Ending.OPEN)
     )
     reserved = reserved.where(tasks.c.owner == purse.owner) if purse.owner else reserved
-    return connection.execute(reserved.where(tasks.c.batch_id == purse.batch) if purse.batch else reserved).scalar_one()
+    reserved = reserved.where(tasks.c.batch_id == purse.batch) if purse.batch else reserved
+    return sum(
+        connection.execute(reserved.where(how)).scalar_one() for how in (is_running, tasks.c.parcel_id.is_not(None))
+    )
 
 
 def note_refusal(connection: sa.Connection, purse: Purse, cause: Hindrance) -> None:

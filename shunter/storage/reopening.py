@@ -6,7 +6,17 @@ import sqlalchemy as sa
 
 from shunter.storage import vetting
 from shunter.storage.sql import Now, one_of
-from shunter.storage.tables import batch_rows, batches, is_turn, is_unfinished, requests, tallies, tasks
+from shunter.storage.tables import (
+    HELD,
+    UNDER_WAY,
+    batch_rows,
+    batches,
+    is_turn,
+    is_unfinished,
+    requests,
+    tallies,
+    tasks,
+)
 from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import BAD_REPLIES, Ending
 from shunter.tasks.states import CLASSIFY, State
@@ -55,7 +65,7 @@ def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: 
     }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if orders.deadline_s:
-        changes |= {"ends_at": Now() + orders.deadline_s, "ends_as": State.EXPIRED}
+        changes |= {"ends_at": Now() + orders.deadline_s, "ends_as": State.EXPIRED, "timed_at": Now(), "rushed": False}
     vetted = connection.scalar(this.values(pause=None, told=None, **changes).returning(batches.c.vetted))
 
     # Another file may have had the same request answered since, or have it under way.
@@ -111,6 +121,7 @@ def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: d
     connection.execute(tallies.delete().where(tallies.c.task_id.in_(sa.select(tasks.c.id).where(which))))
     cleared = dict.fromkeys(("error_code", "error", "ending", "reply", "score", "ends_at", "ends_as", "finished_at"))
     reopen = tasks.update().values(state=State.PENDING, epoch=tasks.c.epoch + 1, attempts=0, crashes=0)
+    reopen = reopen.values(rank=sa.case((tasks.c.rank == HELD, UNDER_WAY), else_=tasks.c.rank))
     reopen = reopen.values(cleared | changes | {"failed_models": None, "told": None})
     reopen = reopen.values(earlier_reply=sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply))
     afresh = reopen.where(which).values(queue=CLASSIFY, avoided=None)

@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from shunter.storage import parcels
 from shunter.storage.sql import Now, Row, Select, total
 from shunter.storage.tables import (
     batch_rows,
@@ -154,6 +155,7 @@ def progress(connection: sa.Connection, batch: int) -> Progress:
         expired=counts.get(State.EXPIRED, 0),
         running=running,
         waiting=row.total - done - running,
+        at_providers=sum(model.tasks for model in parcels.at_providers(connection, batch)),
         cost_usd=to_usd(_cost(connection, batch)),
         why=(Hindrance(**row.pause),) if row.pause and state == "paused" else (),
     )
@@ -181,6 +183,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
     plans = _tallied(batch, tallies.c.plan, sa.func.count()).group_by(tallies.c.plan)
     outages = _over(batch, tasks.c.avoided, sa.func.count()).where(succeeded, tasks.c.avoided.is_not(None))
     spend = _paid(batch, calls.c.purpose, total(calls.c.cost))
+    discount = connection.execute(_paid(batch, total(calls.c.discount))).scalar_one() if row.timed_at else 0
     return Receipt(
         batch=now.batch,
         state=now.state,
@@ -195,6 +198,9 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         unconfirmed_cost_usd=to_usd(_cost(connection, batch, calls.c.ending == Ending.UNKNOWN)),
         budget_usd=None if row.budget is None else to_usd(row.budget),
         reference_cost_usd=to_usd(reference_cost),
+        routing_saving_usd=round(to_usd(reference_cost - discount) - now.cost_usd, 9),
+        discount_usd=to_usd(discount),
+        at_providers=now.at_providers,
         quality=_quality(connection, batch),
         scored=scored,
         mean_score=mean_score,

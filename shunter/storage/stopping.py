@@ -1,6 +1,6 @@
 """Cancelling and expiry. Both set a time after which a task starts no call; `sweep` then ends it.
 
-A call in flight is left to finish, since its reply is paid for.
+A call in flight is left to finish, since its reply is paid for, and a provider's batch is first collected.
 """
 
 import sqlalchemy as sa
@@ -57,7 +57,12 @@ def sweep(connection: sa.Connection) -> bool:
 
 
 def _end(connection: sa.Connection, which: sa.ColumnElement[bool], state: State) -> int:
-    free = sa.select(tasks.c.id).where(which).limit(_AT_ONCE).with_for_update(key_share=True, skip_locked=True)
+    free = (
+        sa.select(tasks.c.id)
+        .where(which, tasks.c.parcel_id.is_(None))
+        .limit(_AT_ONCE)
+        .with_for_update(key_share=True, skip_locked=True)
+    )
     if ids := connection.scalars(free).all():
         end = tasks.update().where(tasks.c.id.in_(ids)).values(state=state, epoch=tasks.c.epoch + 1, due_at=None)
         connection.execute(end.values(finished_at=Now(), ending=None, error_code=state, error=_CAUSES[state]))

@@ -84,6 +84,9 @@ batches = Table(
     # From this time on, its unfinished tasks end in the given state: expired or cancelled.
     Column("ends_at", sa.Double),
     Column("ends_as", sa.Text),
+    # When its deadline was set, and whether that is now too near for the providers' batch APIs.
+    Column("timed_at", sa.Double),
+    Column("rushed", sa.Boolean),
     Column("created_at", sa.Double, nullable=False),
     Column("finished_at", sa.Double),
     sqlite_autoincrement=True,
@@ -99,6 +102,7 @@ tasks = Table(
     Column("webhook", sa.Text),
     Column("told", sa.Boolean),
     Column("routed_at", sa.Double),
+    Column("parcel_id", sa.BigInteger),
     # The batch through whose window the task goes. Rows of other batches may point at it too.
     Column("batch_id", Id, ForeignKey("batches.id")),
     Column("rank", sa.Integer, nullable=False),
@@ -166,7 +170,11 @@ tasks = Table(
 UNDER_WAY = -1
 """The rank of children and of parents that wait for them, ahead of the rows that have not begun."""
 
+HELD = 2**31 - 1
+"""The rank of tasks that wait for a provider's batch API, and that no window admits."""
+
 is_pending = one_of(tasks.c.state, State.PENDING)
+is_held = is_pending & (tasks.c.rank == sa.literal_column(str(HELD)))
 is_live = one_of(tasks.c.state, *LIVE)
 is_unfinished = one_of(tasks.c.state, *UNFINISHED)
 is_queued = one_of(tasks.c.state, State.QUEUED)
@@ -195,6 +203,8 @@ Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live
 Index("tasks_by_parent", tasks.c.parent_id, **_where(tasks.c.parent_id.is_not(None)))
 Index("tasks_by_owner", tasks.c.owner, **_where(tasks.c.owner.is_not(None)))
 Index("tasks_untold", tasks.c.id, **_where(is_untold))
+Index("tasks_held", tasks.c.queue, tasks.c.batch_id, tasks.c.parcel_id, tasks.c.since, **_where(is_held))
+Index("tasks_by_parcel", tasks.c.parcel_id, **_where(tasks.c.parcel_id.is_not(None)))
 Index("tasks_by_root", tasks.c.root_id, **_where(is_child))
 Index("tasks_judged_choices", tasks.c.id, **_where(is_judged_choice))
 Index("tasks_pending_turns", tasks.c.conversation, tasks.c.id, **_where(is_pending & is_turn))
@@ -249,6 +259,9 @@ calls = Table(
     Column("reserved", sa.BigInteger, nullable=False),
     Column("cost", sa.BigInteger, nullable=False),
     Column("purses", JsonText),
+    Column("parcel_id", sa.BigInteger),
+    # What the batch API took off its price.
+    Column("discount", sa.BigInteger),
     Column("usage", JsonText),
     Column("input_tokens", sa.Integer),
     Column("output_tokens", sa.Integer),
@@ -259,6 +272,11 @@ calls = Table(
     Column("settled_at", sa.Double),
     sa.CheckConstraint("reserved >= 0 AND cost >= 0", name="calls_cost_is_not_negative"),
     Index("calls_by_task", "task_id"),
+    Index(
+        "calls_in_parcels",
+        "parcel_id",
+        **_where(sa.column("parcel_id").is_not(None) & sa.column("settled_at").is_(None)),
+    ),
     Index("calls_settled", "settled_at", **_where(sa.column("settled_at").is_not(None))),
     sqlite_autoincrement=True,
 )
@@ -496,5 +514,34 @@ submissions = Table(
     Column("errors", JsonText),
     Column("created_at", sa.Double, nullable=False),
     Index("submissions_by_file", "file_id"),
+    sqlite_autoincrement=True,
+)
+
+parcels = Table(
+    "parcels",
+    metadata,
+    Column("id", Id, primary_key=True),
+    # By this the provider's copy, and each of its rows, is known for ours.
+    Column("tag", sa.Text, nullable=False, unique=True),
+    Column("model", sa.Text, nullable=False),
+    Column("stage", sa.Text, nullable=False),
+    Column("epoch", sa.Integer, nullable=False),
+    Column("due_at", sa.Double, nullable=False),
+    Column("rows", sa.Integer, nullable=False),
+    Column("tokens", sa.BigInteger, nullable=False),
+    Column("file", JsonText),
+    Column("job", JsonText),
+    Column("results", JsonText),
+    # False while `job` only looks like ours. `strangers` are those that did, and were not.
+    Column("sure", sa.Boolean, nullable=False),
+    Column("strangers", JsonText),
+    Column("sent_at", sa.Double),
+    # When a search first failed to find it at the provider.
+    Column("missed_at", sa.Double),
+    # Set once it is recalled: when its tasks go on without it.
+    Column("recall_by", sa.Double),
+    Column("cancelled", sa.Boolean, nullable=False),
+    Column("created_at", sa.Double, nullable=False),
+    Index("parcels_open", "model", "due_at", **_where(~one_of(sa.column("stage"), "done"))),
     sqlite_autoincrement=True,
 )

@@ -41,6 +41,9 @@ class Model:
     timeout_s: float = 600
     rpm: int | None = None
     tpm: int | None = None
+    batch_api: bool = False
+    batch_tokens: int | None = None
+    """The most input tokens that the account may have queued there."""
     logprobs: bool = False
     """Whether to ask for log-probabilities, so that a cascade can accept a reply that the model is sure of."""
 

@@ -1,5 +1,6 @@
 """Usage and prices. Money is a whole number of nanodollars everywhere but at the edges."""
 
+import math
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import TypeAlias
@@ -7,6 +8,8 @@ from typing import TypeAlias
 Nanos: TypeAlias = int
 
 _NANOS_PER_USD = 10**9
+BATCH_SHARE = Decimal("0.5")
+"""Of the usual price, what each provider's batch API charges."""
 
 
 def to_usd(amount: Nanos) -> float:
@@ -15,6 +18,10 @@ def to_usd(amount: Nanos) -> float:
 
 def from_usd(dollars: float) -> Nanos:
     return round(Decimal(str(dollars)) * _NANOS_PER_USD)
+
+
+def discounted(amount: Nanos) -> Nanos:
+    return math.ceil(amount * BATCH_SHARE)
 
 
 def format_usd(dollars: float) -> str:
@@ -47,6 +54,13 @@ class Prices:
     cache_write_hour: Decimal
     tiers: tuple[tuple[int, "Prices"], ...] = ()
     """In rising order: the prices of a whole call whose input has more tokens than the number."""
+
+    def times(self, share: Decimal) -> "Prices":
+        rates = (self.input, self.output, self.cache_read, self.cache_write, self.cache_write_hour)
+        fresh, output, read, write, hour = (rate * share for rate in rates)
+        return Prices(
+            fresh, output, read, write, hour, tuple((start, prices.times(share)) for start, prices in self.tiers)
+        )
 
     def for_input(self, tokens: int) -> "Prices":
         return next((prices for start, prices in reversed(self.tiers) if tokens > start), self)

@@ -104,6 +104,12 @@ class Request:
         around = _AROUND_A_SCHEMA * bool(self.format) + _AROUND_TOOLS * bool(uses_tools)
         return most_tokens(messages) + len(self._schemas()) + around
 
+    @property
+    def can_wait(self) -> bool:
+        """Whether it suits a batch API. Turns, loops and children follow one another, and would each take hours."""
+        limited = self.constraints.max_latency_s or self.constraints.max_cost is not None
+        return not (self.conversation or self.granted or self.strategy or limited)
+
     def without_files(self) -> "Request":
         """What is left to ask of a model when children read the material."""
         tools = tuple(tool for tool in self.tools if tool.name not in FILE_TOOLS)

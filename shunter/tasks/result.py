@@ -167,6 +167,8 @@ class Progress:
     expired: int
     running: int
     waiting: int
+    at_providers: int
+    """Of those that wait."""
     cost_usd: float
     why: tuple[Hindrance, ...] = ()
 
@@ -225,6 +227,11 @@ class Receipt:
     """The part of `cost_usd` for calls whose end is unknown, at their reserved cost."""
     budget_usd: float | None
     reference_cost_usd: float
+    routing_saving_usd: float
+    """What the same calls would have saved at full price. It is negative where they cost more than the reference."""
+    discount_usd: float
+    """What the batch APIs took off."""
+    at_providers: int
     quality: Quality
     scored: int
     mean_score: float | None

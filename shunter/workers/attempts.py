@@ -31,13 +31,17 @@ def attempt(
     latency_s = time.monotonic() - started
     end, notes = made.end, made.adjustments
     if isinstance(end, Reply):
-        try:
-            verdict = judge(request, end, check)
-        except Exception as error:
-            verdict = Verdict(
-                Ending.INVALID, end, Failure(Ending.INVALID, f"The reply could not be checked: {describe(error)}")
-            )
+        verdict = judged(request, end, check)
         cost = model.prices.cost(end.usage)
         return verdict, Settlement(verdict.ending, cost, latency_s, notes, end.usage, verdict.failure), made.allowance
     ending, cost = (Ending.UNKNOWN, prompt.worst_cost(model)) if end.maybe_billed else (Ending.ERROR, 0)
     return end, Settlement(ending, cost, latency_s, notes, None, Failure(end.code, end.message)), made.allowance
+
+
+def judged(request: Request, reply: Reply, check: Callable[[str], object] | None) -> Verdict:
+    try:
+        return judge(request, reply, check)
+    except Exception as error:
+        return Verdict(
+            Ending.INVALID, reply, Failure(Ending.INVALID, f"The reply could not be checked: {describe(error)}")
+        )

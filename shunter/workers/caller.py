@@ -67,7 +67,7 @@ class Caller:
             model=self._model.name,
             ending=settlement.failure.code if settlement.failure else settlement.ending.value,
             cost_usd=to_usd(settlement.cost),
-            seconds=round(settlement.latency_s, 3),
+            seconds=round(settlement.latency_s or 0, 3),
         )
         if fault and fault.remedy is Remedy.WAIT:
             self._warn("the provider is limiting the rate, so tasks wait", task=name)
@@ -79,7 +79,12 @@ class Caller:
         figures = {"input_tokens": usage.input, "output_tokens": usage.output, "cost_usd": to_usd(settlement.cost)}
         about = {"task": task_id(call.task.ticket.task), "model": self._model.name, "ending": settlement.ending.value}
         tracing.record(
-            "call", call.task.trace, settlement.latency_s, str(failure.code) if failure else None, **about, **figures
+            "call",
+            call.task.trace,
+            settlement.latency_s or 0,
+            str(failure.code) if failure else None,
+            **about,
+            **figures,
         )
 
     def _store(self, call: Call, end: Verdict | Fault, settlement: Settlement) -> bool:

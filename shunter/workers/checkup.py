@@ -84,4 +84,4 @@ def _of_work(database: Database) -> Iterator[Finding]:
         found = [("work", hindrance) for hindrance in hindrances(connection, None)]
         found += [(batch_id(n), why) for n in reports.self_paused(connection) for why in hindrances(connection, n)]
     yield Finding("workers", True, f"By queue: {staffed}." if staffed else "None is running. 'run' starts its own.")
-    yield from (Finding(subject, why.code == "rate_limit", why.message) for subject, why in found)
+    yield from (Finding(subject, why.code in ("rate_limit", "at_provider"), why.message) for subject, why in found)

@@ -81,7 +81,7 @@ def _send(config: Config, delivery: Row) -> str | None:
     headers = {"webhook-id": name, "webhook-timestamp": moment, "webhook-signature": f"v1,{signature}"}
     headers |= {"content-type": "application/json", "user-agent": "shunter"}
     with Connections(url) as connections:
-        response = connections.post(url, headers, body.encode(), _TIMEOUT_S)
+        response = connections.request("POST", url, headers, body.encode(), _TIMEOUT_S)
     if isinstance(response, Fault):
         return response.message
     return None if 200 <= response.status < 300 else f"HTTP {response.status}"

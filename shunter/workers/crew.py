@@ -76,12 +76,12 @@ class Crew:
         )
         self._consume(model_queue(model.name), pool.wake)
         self._pools.append(pool)
-        self._feeders.append(pool.feeder)
+        self._feeders += [pool.feeder, pool.shipper.ticker]
         self._keepers += pool.keepers
         self._last_steps.insert(0, pool.finish)
         if self._running:
             self._consumers[-1].start()
-            for ticker in (*pool.keepers, pool.feeder):
+            for ticker in (*pool.keepers, pool.feeder, pool.shipper.ticker):
                 ticker.start()
             self._presence.wake()
 

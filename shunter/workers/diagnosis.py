@@ -5,7 +5,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from shunter.storage import pools, purses, reports
+from shunter.storage import parcels, pools, purses, reports
 from shunter.storage.pools import Shared
 from shunter.storage.sql import Row, now
 from shunter.tasks.result import Hindrance
@@ -21,6 +21,19 @@ _UNATTENDED = Hindrance("unattended", "Its 'shunter run' has ended. The same com
 def hindrances(connection: sa.Connection, batch: int | None) -> tuple[Hindrance, ...]:
     """Of one batch, or of all work."""
     row = reports.find(connection, batch) if batch else None
+    away = tuple(map(_at_provider, parcels.at_providers(connection, batch)))
+    return (*_of_the_work(connection, batch, row), *away)
+
+
+def _at_provider(model: Row) -> Hindrance:
+    since = f"{datetime.fromtimestamp(model.oldest):%Y-%m-%d %H:%M}"
+    rows = f"{counted(model.tasks, 'row')} for {model.model} {'has' if model.tasks == 1 else 'have'}"
+    words = f"{rows} waited at its provider's batch API since {since}. Workers collect the results."
+    doubt = " After a crash, the provider cannot confirm which batch is ours until it ends, so none is sent again."
+    return Hindrance("at_provider", words + doubt * bool(model.unsure))
+
+
+def _of_the_work(connection: sa.Connection, batch: int | None, row: Row | None) -> tuple[Hindrance, ...]:
     if row is not None and not row.active:
         if row.pause:
             return (Hindrance(**row.pause),)

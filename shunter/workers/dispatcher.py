@@ -7,7 +7,7 @@ from sqlalchemy.exc import IntegrityError
 
 from shunter.config.loading import Config
 from shunter.logs import log
-from shunter.storage import chunks, counting, dispatch, pools, stopping
+from shunter.storage import chunks, counting, dispatch, parcels, pools, stopping
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.tasks.errors import UnavailableError
@@ -34,10 +34,11 @@ class Dispatcher:
         self._repaired_at = self._trust_leases_at = self._broker_rests_until = 0.0
 
     def tick(self) -> float:
+        batch_apis = [name for name, model in self._config.current.models.items() if model.batch_api]
         try:
             with self._database.write() as connection:
                 dispatch.wake(connection)
-                active_batches = dispatch.admit(connection, self._window, self._down)
+                active_batches = dispatch.admit(connection, self._window, self._down, batch_apis)
                 unsent = dispatch.unsent(connection)
         except IntegrityError:
             return _BUSY_S  # Another dispatcher started a turn of the same conversation.
@@ -77,8 +78,10 @@ class Dispatcher:
             more = stopping.sweep(connection)
         self._repaired_at = time_now
         if time_now > self._tidied_at + _TIDY_EVERY_S:
-            self._tidied_at = time_now
+            first_time, self._tidied_at = not self._tidied_at, time_now
             with self._database.write() as connection:
+                if not first_time:  # The models' workers have had time to start.
+                    parcels.abandon_orphans(connection, pools.staffed(connection))
                 counting.fold(connection)
                 chunks.discard(connection)
         for task in lapsed:

@@ -105,10 +105,14 @@ def go_on(
     while (step := plan.next(tries_of(visits))).action == "ask" and step.model not in config.models:
         visits[step.model] = missed(step.model, Failure("not_found", f"{step.model} has left the config."))
     if step.action != "serve":
-        return lifecycle.forward(
-            connection, task.ticket, plan.judge or "" if step.action == "judge" else step.model, visits
-        )
-
+        model = plan.judge or "" if step.action == "judge" else step.model
+        if (
+            (ours := lifecycle.forward(connection, task.ticket, model, visits))
+            and task.can_wait
+            and config.models[model].batch_api
+        ):
+            lifecycle.hold(connection, [task.ticket._replace(epoch=task.ticket.epoch + 1)])
+        return ours
     served = visits[step.model]
     if served.failure or not served.verdict:
         assert served.failure

@@ -16,7 +16,7 @@ from shunter.routing.evidence import Sketch, Trace
 from shunter.routing.packing import pack
 from shunter.routing.situation import Policy
 from shunter.routing.work import Work
-from shunter.storage import learning
+from shunter.storage import learning, schedules
 from shunter.storage.database import Database
 from shunter.storage.learning import StoredTrace
 from shunter.storage.sql import Row
@@ -121,7 +121,8 @@ class Learner:
 
 
 def _teach(work: Work, policy: Policy, batch: int, traces: Sequence[StoredTrace], row: Row | None, new: int) -> None:
-    work.use(policy.models)
+    schedule = schedules.of(row) if row else None
+    work.use((policy.overnight() if schedule and schedule.ships else policy).models)
     for start in range(0, len(traces), _TRACES_A_STEP):
         work.learn(batch, [_trace(stored) for stored in traces[start : start + _TRACES_A_STEP]])
     if work.basis == "unmeasured":

@@ -70,7 +70,7 @@ class Opener:
         if hydrated.waiting:
             limits = (config.tools[name].timeout_s for name in task.request.granted if name in config.tools)
             return ToolRun(self._claimed(connection, task), hydrated.waiting, max([DEFAULT_TIMEOUT_S, *limits]))
-        hydrated = Hydrated(_PING) if ping else self._for_step(hydrated, task, plan, step)
+        hydrated = Hydrated(_PING) if ping else for_step(model, hydrated, task, plan, step)
         try:
             prompt = fit(hydrated.request, hydrated.history, model, task.spent, self._hidden_input)
         except Exception as error:
@@ -113,11 +113,12 @@ class Opener:
         assert ticket
         return replace(task, ticket=ticket)
 
-    def _for_step(self, hydrated: Hydrated, task: Task, plan: Plan, step: Step) -> Hydrated:
-        request = hydrated.request
-        if step.action == "judge":
-            replies = task.visits[plan.top].text or "", task.visits[step.model].text or ""
-            return Hydrated(judging(replace(request, messages=(*hydrated.history[-2:], *request.messages)), *replies))
-        if self._model.logprobs and step.model != plan.top:
-            return replace(hydrated, request=replace(request, sampling={**request.sampling, "logprobs": True}))
-        return hydrated
+
+def for_step(model: Model, hydrated: Hydrated, task: Task, plan: Plan, step: Step) -> Hydrated:
+    request = hydrated.request
+    if step.action == "judge":
+        replies = task.visits[plan.top].text or "", task.visits[step.model].text or ""
+        return Hydrated(judging(replace(request, messages=(*hydrated.history[-2:], *request.messages)), *replies))
+    if model.logprobs and step.model != plan.top:
+        return replace(hydrated, request=replace(request, sampling={**request.sampling, "logprobs": True}))
+    return hydrated

@@ -24,6 +24,7 @@ from shunter.workers.caller import Caller
 from shunter.workers.calls import Call, Report, ToolRun
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.quarantine import Quarantine
+from shunter.workers.shipping.shipper import Shipper
 from shunter.workers.starter import Slots, Starter
 from shunter.workers.streaming import Streamer
 from shunter.workers.ticker import Ticker
@@ -62,11 +63,13 @@ class Pool:
         self._hung_at: dict[Ticket, float] = {}
         self._settled: list[Ticket] = []
         self._idle_from = 0.0
+        self.shipper = Shipper(database, config, lambda: (self.model, self._provider), lease_s)
         self.feeder = Ticker(f"the worker of {model.name}", self._fill)
         self.keepers = (
             Ticker("the heartbeat", self._heartbeat),
             Ticker("the callback", self._call_back),
             self._streamer.ticker,
+            self.shipper.keeper,
         )
 
     def wake(self, tickets: Sequence[Ticket]) -> None:
@@ -81,6 +84,7 @@ class Pool:
     def finish(self) -> None:
         """Pass on what the last calls showed, such as a wait that the provider asked for."""
         self._starter.start(None)
+        self.shipper.finish()
 
     def _follow_config(self) -> None:
         """Calls in flight end under the settings that they started with."""

@@ -63,8 +63,9 @@ class Router:
         return 0.001 if tasks else _OVERLOOKED_AFTER_S
 
     def _take(self, tasks: Sequence[lifecycle.Task]) -> None:
-        if trusted := [task for task in tasks if task.crashes < SUSPECT]:
-            self._route(trusted)
+        for can_wait in (False, True):
+            if trusted := [task for task in tasks if task.crashes < SUSPECT and task.can_wait == can_wait]:
+                self._route(trusted)
         for task in (task for task in tasks if task.crashes >= SUSPECT):
             with self._database.write() as connection:
                 if task.crashes >= GUILTY:
@@ -75,6 +76,9 @@ class Router:
 
     def _route(self, tasks: Sequence[lifecycle.Task]) -> None:
         config, policy, started = self._config.current, self._policy(), time.monotonic()
+        can_wait = all(task.can_wait for task in tasks)
+        policy = policy.overnight() if can_wait else policy
+        patient = {model_queue(name) for name, model in policy.models.items() if can_wait and model.batch_api}
         with self._database.read() as connection:
             snapshot, shared = self._latest.refresh(connection), pools.by_model(connection)
             hydrated = [hydrate(connection, config, task) for task in tasks]
@@ -106,7 +110,8 @@ class Router:
             spans = {task.ticket: _trace(task, verdicts[task.ticket], time.monotonic() - started) for task in tasks}
             with self._database.write() as connection:
                 routed = lifecycle.route(connection, verdicts, spans)
-            self._dispatcher.send(routed)
+                lifecycle.hold(connection, [ticket for queue, ticket in routed if queue in patient])
+            self._dispatcher.send([(queue, ticket) for queue, ticket in routed if queue not in patient])
 
     def _policy(self) -> Policy:
         """A model that was added since the start is left out until it has had a worker."""

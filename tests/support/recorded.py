@@ -56,11 +56,11 @@ class Recorded:
             / 1e6
         )
 
-    def configure(self, project, concurrency, **routing):
+    def configure(self, project, concurrency, batch_api=False, **routing):
         """The models are spread over the three wire formats."""
         formats = itertools.cycle(("gemini", "openai", "anthropic"))
         models = {
-            name: project.model(name, next(formats), model=name, concurrency=concurrency, **price)
+            name: project.model(name, next(formats), model=name, concurrency=concurrency, batch_api=batch_api, **price)
             for name, price in self.prices.items()
         }
         project.configure(models, routing={"answer": "answer", **routing})
@@ -68,7 +68,7 @@ class Recorded:
     def bill(self, requests):
         """The stand-in's own count, in dollars."""
         return sum(
-            tokens * Decimal(str(self.prices[seen.model][price])) / 10**6
+            tokens * Decimal(str(self.prices[seen.model][price])) / 10**6 / (1 + seen.batched)
             for seen in requests
             for tokens, price in zip(seen.billed or (0, 0), ("input_per_mtok", "output_per_mtok"), strict=True)
         )

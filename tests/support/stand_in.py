@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support import dialects, streams
+from tests.support.desks import Desks
 from tests.support.dialects import Refusal
 
 KEY = "sk-stand-in-0123456789"
@@ -28,6 +29,7 @@ class Seen:
     headers: dict
     path: str
     billed: tuple[int, int] | None = None
+    batched: bool = False
     at: float = field(default_factory=time.monotonic)
 
     @property
@@ -94,6 +96,7 @@ class StandIn:
         self.respond = respond
         self.seen = []
         self.malformed = []
+        self.desks = Desks(self, KEY)
         self.closing = threading.Event()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.stand_in = self
@@ -111,7 +114,7 @@ class StandIn:
         self._server.shutdown()
         self._server.server_close()
 
-    def answer(self, path, headers, payload):
+    def answer(self, path, headers, payload, batched=False):
         gemini = re.fullmatch(r"/v1(?:beta)?/models/([^/]+):(generateContent|streamGenerateContent\?alt=sse)", path)
         routes = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
         provider = "gemini" if gemini else routes.get(path.partition("?")[0])
@@ -129,7 +132,7 @@ class StandIn:
         except (Refusal, ValueError, LookupError, TypeError) as error:
             self.malformed.append(f"{provider}: {error!r}")
             return Raw(400, dialect.error(400, str(error)))
-        seen = Seen(provider, model, system, turns, body, headers, path)
+        seen = Seen(provider, model, system, turns, body, headers, path, batched=batched)
         self.seen.append(seen)
         answer = self.respond(seen)
         if isinstance(answer, Say):
@@ -156,10 +159,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         stand_in = self.server.stand_in
-        length = int(self.headers["content-length"])
+        length = int(self.headers.get("content-length", 0))
         payload = self.rfile.read(length)
         headers = {name.lower(): value for name, value in self.headers.items()}
-        answer = stand_in.answer(self.path, headers, payload) if len(payload) == length else HangUp()
+        if len(payload) < length:
+            answer = HangUp()
+        elif re.search(r"/files|/batches|:batchGenerateContent", self.path):
+            at_desk = stand_in.desks.answer(self.command, self.path, headers, payload)
+            answer = Raw(*at_desk) if at_desk else HangUp()
+        else:
+            answer = stand_in.answer(self.path, headers, payload)
         if isinstance(answer, Events):
             self._stream(answer)
             return
@@ -184,6 +193,8 @@ class _Handler(BaseHTTPRequestHandler):
                 if answer.drip_s and stand_in.closing.wait(answer.drip_s):
                     return
                 self.wfile.write(piece)
+
+    do_GET = do_DELETE = do_POST
 
     def _stream(self, answer):
         self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")

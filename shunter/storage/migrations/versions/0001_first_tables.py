@@ -95,6 +95,31 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("name", name="leases_pk"),
     )
     op.create_table(
+        "parcels",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("tag", sa.Text(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("stage", sa.Text(), nullable=False),
+        sa.Column("epoch", sa.Integer(), nullable=False),
+        sa.Column("due_at", sa.Double(), nullable=False),
+        sa.Column("rows", sa.Integer(), nullable=False),
+        sa.Column("tokens", sa.BigInteger(), nullable=False),
+        sa.Column("file", sa.Text()),
+        sa.Column("job", sa.Text()),
+        sa.Column("results", sa.Text()),
+        sa.Column("sure", sa.Boolean(), nullable=False),
+        sa.Column("strangers", sa.Text()),
+        sa.Column("sent_at", sa.Double()),
+        sa.Column("missed_at", sa.Double()),
+        sa.Column("recall_by", sa.Double()),
+        sa.Column("cancelled", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="parcels_pk"),
+        sa.UniqueConstraint("tag", name="parcels_tag_unique"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("parcels_open", "parcels", ["model", "due_at"], **_where("(stage NOT IN ('done'))"))
+    op.create_table(
         "purses",
         sa.Column("key", sa.Text(), nullable=False),
         sa.Column("ceiling", sa.BigInteger(), nullable=False),
@@ -161,6 +186,8 @@ def upgrade() -> None:
         sa.Column("pause", sa.Text()),
         sa.Column("ends_at", sa.Double()),
         sa.Column("ends_as", sa.Text()),
+        sa.Column("timed_at", sa.Double()),
+        sa.Column("rushed", sa.Boolean()),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("finished_at", sa.Double()),
         sa.ForeignKeyConstraint(["owner"], ["keys.id"], name="batches_owner_fk"),
@@ -202,6 +229,7 @@ def upgrade() -> None:
         sa.Column("webhook", sa.Text()),
         sa.Column("told", sa.Boolean()),
         sa.Column("routed_at", sa.Double()),
+        sa.Column("parcel_id", sa.BigInteger()),
         sa.Column("batch_id", ID),
         sa.Column("rank", sa.Integer(), nullable=False),
         sa.Column("conversation", sa.Text()),
@@ -266,6 +294,7 @@ def upgrade() -> None:
     )
     op.create_index("tasks_by_key", "tasks", ["key"])
     op.create_index("tasks_by_owner", "tasks", ["owner"], **_where("owner IS NOT NULL"))
+    op.create_index("tasks_by_parcel", "tasks", ["parcel_id"], **_where("parcel_id IS NOT NULL"))
     op.create_index("tasks_by_parent", "tasks", ["parent_id"], **_where("parent_id IS NOT NULL"))
     op.create_index("tasks_by_root", "tasks", ["root_id"], **_where("root_id IS NOT NULL"))
     op.create_index(
@@ -275,6 +304,12 @@ def upgrade() -> None:
         **_where("state IN ('pending', 'queued', 'running', 'scheduled') AND ends_at IS NOT NULL"),
     )
     op.create_index("tasks_finished", "tasks", ["batch_id", "finished_at"], **_where("finished_at IS NOT NULL"))
+    op.create_index(
+        "tasks_held",
+        "tasks",
+        ["queue", "batch_id", "parcel_id", "since"],
+        **_where("state IN ('pending') AND rank = 2147483647"),
+    )
     op.create_index("tasks_judged_choices", "tasks", ["id"], **_where("explored IS NOT NULL AND score IS NOT NULL"))
     op.create_index("tasks_live", "tasks", ["due_at"], **_where("state IN ('queued', 'running', 'scheduled')"))
     op.create_index(
@@ -321,6 +356,8 @@ def upgrade() -> None:
         sa.Column("reserved", sa.BigInteger(), nullable=False),
         sa.Column("cost", sa.BigInteger(), nullable=False),
         sa.Column("purses", sa.Text()),
+        sa.Column("parcel_id", sa.BigInteger()),
+        sa.Column("discount", sa.BigInteger()),
         sa.Column("usage", sa.Text()),
         sa.Column("input_tokens", sa.Integer()),
         sa.Column("output_tokens", sa.Integer()),
@@ -335,6 +372,9 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index("calls_by_task", "calls", ["task_id"])
+    op.create_index(
+        "calls_in_parcels", "calls", ["parcel_id"], **_where("parcel_id IS NOT NULL AND settled_at IS NULL")
+    )
     op.create_index("calls_settled", "calls", ["settled_at"], **_where("settled_at IS NOT NULL"))
     op.create_table(
         "decisions",

@@ -1,0 +1,49 @@
+"""A task's call as it goes into a parcel. It comes out the same each time, so nothing of it is stored."""
+
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shunter.config.loading import Config
+from shunter.storage.lifecycle import Task
+from shunter.tasks.model import Model
+from shunter.tasks.outcome import Failure
+from shunter.tasks.plan import Step
+from shunter.tasks.prompt import DEFAULT_MAX_TOKENS, Prompt, fit
+from shunter.tasks.request import Request
+from shunter.tasks.visits import tries_of
+from shunter.workers.hydration import hydrate
+from shunter.workers.opening import for_step
+
+CHUNK = 250
+"""Tasks in one transaction."""
+
+
+class Order(NamedTuple):
+    task: Task
+    step: Step
+    request: Request
+    prompt: Prompt
+    purpose: str
+
+
+def order_for(connection: sa.Connection, config: Config, model: Model, task: Task, *, budgeted: bool) -> Order | None:
+    """None for a task that cannot be prepared. The live pool then finds out why, and says so."""
+    assert task.plan
+    try:
+        if isinstance(hydrated := hydrate(connection, config, task), Failure):
+            return None
+        step = task.plan.next(tries := tries_of(task.visits))
+        request = for_step(model, hydrated, task, task.plan, step).request
+        prompt = fit(request, (), model, 0)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return None
+    if budgeted and prompt.max_tokens is None:
+        prompt = prompt.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
+    return Order(
+        task, step, request, prompt, "judge" if step.action == "judge" else task.plan.purpose(step.model, tries)
+    )
+
+
+def key_of(tag: str, call: int) -> str:
+    return f"{tag}-{call}"

@@ -1,0 +1,155 @@
+"""Making parcels of the tasks that are gathered for a model, or sending them live when time or money is short."""
+
+import math
+import time
+
+import sqlalchemy as sa
+
+from shunter.config.loading import Config
+from shunter.logs import log
+from shunter.providers.desks.base import Desk
+from shunter.providers.remote import RemoteProvider
+from shunter.storage import ledger, lifecycle, parcels, pools, purses
+from shunter.storage.database import Database
+from shunter.storage.parcels import Stage
+from shunter.storage.sql import Row, now
+from shunter.tasks.errors import UnavailableError
+from shunter.tasks.ids import batch_id
+from shunter.tasks.model import Model
+from shunter.tasks.money import discounted
+from shunter.tasks.prompt import USUAL_OUTPUT_TOKENS
+from shunter.tasks.schedule import Schedule
+from shunter.tasks.states import model_queue
+from shunter.workers.shipping.orders import CHUNK, key_of, order_for
+from shunter.workers.snapshots import LatestSnapshot
+from shunter.workers.throttle import Throttle, amounts
+
+# Well under every provider's limit. Several parcels come back sooner than one, and each fits in memory.
+_MOST_ROWS = 10_000
+_QUIET_S, _LONGEST_GATHERING_S = 0.4, 30
+_USUAL_LATENCY_S = 10
+_MOST_PARCELS_A_CALL = 2
+_REST_S = 600
+
+
+class Packer:
+    def __init__(self, database: Database, lease_s: float) -> None:
+        self._database, self._lease_s = database, lease_s
+        self._latest = LatestSnapshot()
+        self._most_tokens, self._rests_until = math.inf, 0.0
+
+    def pack_less_than(self, tokens: int) -> None:
+        """The provider has refused so many queued tokens."""
+        self._most_tokens = min(self._most_tokens, tokens // 2)
+
+    def rest(self) -> None:
+        """The batch API refuses the model or the account, so tasks run live for a while."""
+        self._rests_until = time.monotonic() + _REST_S
+
+    def pack(self, config: Config, model: Model, provider: RemoteProvider, desk: Desk) -> None:
+        with self._database.read() as connection:
+            waiting = parcels.waiting_batches(connection, model.name)
+        for batch, schedule in waiting:
+            with self._database.write() as connection:
+                ready = self._is_ready(connection, model, batch, schedule)
+                room = min(self._most_tokens, model.batch_tokens or math.inf) - (
+                    queued := parcels.queued_tokens(connection, model.name)
+                )
+            if ready and (room > 0 or not queued):
+                self._fill(config, model, provider, desk, batch, room, alone=not queued)
+
+    def _is_ready(self, connection: sa.Connection, model: Model, batch: int, schedule: Schedule | None) -> bool:
+        shared = pools.by_model(connection)[model.name]
+        if (
+            schedule
+            and not schedule.rushed
+            and schedule.must_rush(self._seconds_a_call(connection, model, shared, batch, schedule))
+        ):
+            log.warning("the deadline is near, so the rest runs live", batch=batch_id(batch), model=model.name)
+            parcels.rush(connection, batch)
+            schedule = None
+        closed = not model.batch_api or time.monotonic() < self._rests_until or shared.control.mode == "draining"
+        if closed or not (schedule and schedule.ships):
+            parcels.release_gathered(connection, model.name, batch)
+            return False
+        count, newest_s, oldest_s, routing = parcels.gathering(connection, model.name, batch)
+        complete = (
+            count >= _MOST_ROWS
+            or oldest_s > min(_LONGEST_GATHERING_S, schedule.span_s / 20)
+            or (newest_s > _QUIET_S and not routing)
+        )
+        return bool(count) and complete and shared.control.slots != 0
+
+    def _seconds_a_call(
+        self, connection: sa.Connection, model: Model, shared: pools.Shared, batch: int, schedule: Schedule
+    ) -> float:
+        """At the live pool's best pace. A short deadline suggests a quick model, until it has been timed."""
+        profile, limits = self._latest.refresh(connection).profile(model.name), Throttle(**shared.throttle).limits
+        slots = (
+            shared.control.size
+            or (model.concurrency_range or [0])[-1]
+            or pools.own_slots(connection).get(model_queue(model.name))
+            or model.concurrency
+        )
+        output = max((mean.value or 0 for mean in profile.output_tokens.values()), default=USUAL_OUTPUT_TOKENS)
+        used = amounts(1, parcels.usual_tokens(connection, model.name, batch), output)
+        latency_s = profile.median_latency_s or min(_USUAL_LATENCY_S, schedule.span_s / 100)
+        return max([latency_s / slots, *(60 * used[meter] / limit for meter, limit in limits.items())])
+
+    def _fill(
+        self,
+        config: Config,
+        model: Model,
+        provider: RemoteProvider,
+        desk: Desk,
+        batch: int,
+        room: float,
+        *,
+        alone: bool,
+    ) -> None:
+        """Each call gets its row in the ledger, and its worst case from the budgets, before anything is sent."""
+        parcel: Row | None = None
+        rows = tokens = size = 0
+        full = False
+        while not full:
+            with self._database.write() as connection:
+                tasks = lifecycle.by_id(
+                    connection, parcels.gathered(connection, model.name, batch, min(CHUNK, _MOST_ROWS - rows))
+                )
+                held = purses.lock(connection, now(connection), lifecycle.budgets_of(tasks), config.daily_budget)
+                paying = [*held.values(), *purses.lock_keys(connection, lifecycle.key_budgets_of(tasks)).values()]
+                packed, live, full = list[int](), list[int](), len(tasks) < CHUNK
+                for task in tasks:
+                    order = order_for(connection, config, model, task, budgeted=bool(paying))
+                    length = (
+                        len(desk.line(key_of("-" * 40, 10**12), provider.body_for(order.prompt))) + 1 if order else 0
+                    )
+                    if order is None or task.attempts >= _MOST_PARCELS_A_CALL or length > desk.most_bytes:
+                        live.append(task.ticket.task)
+                        continue
+                    worst = discounted(order.prompt.worst_cost(model))
+                    short = [purse for purse in paying if purse.left < worst]
+                    if short or tokens + order.prompt.input_tokens > room or size + length > desk.most_bytes:
+                        # Unless room will come back, it is for the live pool, which can make a small budget stretch.
+                        comes_back = rows or (
+                            any(purses.in_flight(connection, purse) for purse in short) if short else not alone
+                        )
+                        if full := bool(comes_back):
+                            break
+                        live.append(task.ticket.task)
+                        continue
+                    parcel = parcel or parcels.begin(connection, model.name, self._lease_s)
+                    ledger.open_call(
+                        connection, task.ticket.task, model, worst, order.purpose, paying, parcel=parcel.id
+                    )
+                    packed.append(task.ticket.task)
+                    rows, tokens, size = rows + 1, tokens + order.prompt.input_tokens, size + length
+                parcels.release(connection, live)
+                if parcel:
+                    parcels.pack(connection, parcel.id, packed)
+                    full = full or rows >= _MOST_ROWS
+                    stage = Stage.UPLOADING if full else Stage.PACKING
+                    if not parcels.change(
+                        connection, parcel, 0 if full else self._lease_s, rows=rows, tokens=tokens, stage=stage
+                    ):
+                        raise UnavailableError("The lease on a parcel has passed.")

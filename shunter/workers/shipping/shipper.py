@@ -1,0 +1,68 @@
+"""A model's dealings with its batch API.
+
+Between two steps a parcel holds no worker, and any worker may take the next.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+from shunter.providers.desks import desk_for
+from shunter.providers.remote import RemoteProvider
+from shunter.storage import parcels
+from shunter.storage.database import Database
+from shunter.storage.parcels import Stage
+from shunter.tasks.model import Model
+from shunter.workers.live_config import LiveConfig
+from shunter.workers.shipping.packer import Packer
+from shunter.workers.shipping.shipment import LeaseLostError, Shipment
+from shunter.workers.ticker import Ticker
+
+_BUSY_S, _IDLE_S = 0.2, 1
+
+
+class Shipper:
+    """`current` gives the model and its provider, which follow the config."""
+
+    def __init__(
+        self, database: Database, config: LiveConfig, current: Callable[[], tuple[Model, object]], lease_s: float
+    ) -> None:
+        self._database, self._config, self._current, self._lease_s = database, config, current, lease_s
+        self._packer, self._in_hand = Packer(database, lease_s), list[Shipment]()
+        self.ticker, self.keeper = Ticker("the batch API", self._tick), Ticker("a parcel's lease", self._renew)
+
+    def finish(self) -> None:
+        """Clear away the files of what has just been collected, since `run` stops its workers with its batch."""
+        while self._advance(only=Stage.CLEARING):
+            pass
+
+    def _tick(self) -> float:
+        model, provider = self._current()
+        with self._database.read() as connection:
+            if not isinstance(provider, RemoteProvider) or not parcels.anything_for(connection, model.name):
+                return _BUSY_S if model.batch_api else _IDLE_S
+        self._packer.pack(self._config.current, model, provider, desk_for(provider))
+        return 0 if self._advance() else _BUSY_S
+
+    def _advance(self, only: Stage | None = None) -> bool:
+        model, provider = self._current()
+        if not isinstance(provider, RemoteProvider):
+            return False
+        with self._database.write() as connection:
+            parcel = parcels.take(connection, model.name, self._lease_s, only)
+        if parcel:
+            shipment = Shipment(
+                self._database, self._config.current, model, provider, self._packer, parcel, self._lease_s
+            )
+            self._in_hand = [shipment]
+            try:
+                with contextlib.suppress(LeaseLostError):
+                    shipment.advance()
+            finally:
+                self._in_hand = []
+        return parcel is not None
+
+    def _renew(self) -> float:
+        for shipment in self._in_hand:
+            with self._database.write() as connection:
+                parcels.change(connection, shipment.parcel, self._lease_s)
+        return self._lease_s / 5

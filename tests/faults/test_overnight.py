@@ -1,0 +1,264 @@
+"""Batches with a deadline, through the providers' batch APIs."""
+
+import collections
+import itertools
+import threading
+
+import pytest
+
+from shunter import Client
+from shunter.tasks.schedule import Schedule
+from tests.support.desks import Job
+from tests.support.project import rows
+from tests.support.servers import until
+from tests.support.stand_in import Raw, Say, echo
+
+FORMATS = ("openai", "anthropic", "gemini")
+FULL = 0.00012
+
+
+@pytest.fixture
+def overnight(project, monkeypatch):
+    """Configures one model with a batch API, and returns a client."""
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("SHUNTER_LEASE_S", "1")
+    clients = []
+
+    def configure(provider="openai", **settings):
+        project.configure({"small": project.model("small", provider, batch_api=True, **settings)})
+        clients.append(Client(database_url=project.environment.get("SHUNTER_DATABASE_URL")))
+        return clients[-1]
+
+    yield configure
+    for client in clients:
+        client.close()
+
+
+def how(stand_in):
+    return collections.Counter("batched" if seen.batched else "live" for seen in stand_in.seen)
+
+
+def all_answered(client, receipt):
+    return all(row.result.text == f"re: {row.fields['prompt']}" for row in client.results(receipt.batch))
+
+
+def test_rows_go_at_half_price_in_each_format_and_others_run_live(any_database, overnight, stand_in):
+    client, project = overnight(), any_database
+    project.configure(
+        {name: project.model(name, name, batch_api=True) for name in FORMATS} | {"plain": project.model("plain")}
+    )
+    mixed = [row | {"model": name} for row, name in zip(rows(20), itertools.cycle((*FORMATS, "plain")))]
+    mixed += [
+        {"prompt": "A turn\u2028", "conversation": "c", "model": "openai"},
+        {"prompt": "Odd\u2028\x85", "model": "anthropic"},
+    ]
+    receipt = client.run(mixed, deadline="10h")
+    assert (all_answered(client, receipt), how(stand_in), len(stand_in.desks.jobs)) == (
+        True,
+        {"batched": 16, "live": 6},
+        3,
+    )
+    assert (receipt.cost_usd, receipt.discount_usd, receipt.routing_saving_usd) == pytest.approx(
+        (14 * FULL, 8 * FULL, 0)
+    )
+    assert stand_in.desks.files == {}
+    client.run(rows(2, model="openai", seed=1))
+    assert len(stand_in.desks.jobs) == 3
+
+
+@pytest.mark.parametrize("provider", FORMATS)
+def test_failed_missing_and_expired_rows_are_each_answered_once(overnight, stand_in, provider):
+    desks, failed = stand_in.desks, set()
+
+    def respond(seen):
+        if seen.prompt == "Name thing 0.":
+            return Raw(400, {"error": {"type": "invalid_request_error", "message": "No."}})
+        if seen.prompt == "Name thing 1." and not failed:
+            return failed.add(1) or Raw(500, {"error": {"message": "Oops."}})
+        return echo(seen)
+
+    def work(job):
+        if len(desks.jobs) > 1:
+            return desks.finish(job)
+        desks.run(job, 6)
+        desks.end(job, "expired")
+        del job.results[list(job.rows)[-1]]
+        job.results["not-ours"] = None
+        return None
+
+    stand_in.respond, desks.work = respond, work
+    receipt = overnight(provider).run(rows(10), deadline="72h")
+    assert (receipt.succeeded, receipt.failures[0].code, how(stand_in)) == (9, "rejected", {"batched": 11, "live": 1})
+    assert receipt.cost_usd - receipt.unconfirmed_cost_usd == pytest.approx(4.5 * FULL)
+    assert receipt.unconfirmed_cost_usd > 0
+
+
+def test_a_refused_parameter_is_learned_and_the_rows_still_get_the_discount(overnight, stand_in):
+    refusal = Raw(400, {"error": {"message": "Unsupported parameter: 'max_tokens'.", "param": "max_tokens"}})
+    stand_in.respond = lambda seen: refusal if "max_tokens" in seen.body else echo(seen)
+    assert overnight().run(rows(5), deadline="10h", max_tokens=9).cost_usd == pytest.approx(2.5 * FULL)
+
+
+@pytest.mark.parametrize("trouble", ["validation", "no such route"])
+def test_a_batch_that_the_provider_will_not_take_runs_live(overnight, stand_in, trouble):
+    desks = stand_in.desks
+    desks.work = lambda job: desks.end(job, "failed", ("model_not_found", "This model has no batch API."))
+    desks.before = lambda step: (404, {}) if step == "create" and trouble != "validation" else None
+    receipt = overnight().run(rows(5), deadline="10h")
+    assert (receipt.cost_usd, how(stand_in), desks.files) == (pytest.approx(5 * FULL), {"live": 5}, {})
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_queued_tokens_keep_to_the_accounts_limit(overnight, stand_in, known):
+    desks = stand_in.desks
+    desks.work = lambda job: (
+        desks.end(job, "failed", ("token_limit_exceeded", "Too many.")) if len(job.rows) > 6 else desks.finish(job)
+    )
+    receipt = overnight(batch_tokens=50 if known else None).run(rows(10), deadline="10h")
+    assert (receipt.succeeded, how(stand_in)) == (10, {"batched": 10})
+    assert [len(job.rows) for job in desks.jobs.values()] == ([6, 4] if known else [10, 5, 5])
+
+
+@pytest.mark.parametrize(("provider", "cancels"), [*((name, True) for name in FORMATS), ("openai", False)])
+def test_a_provider_that_never_finishes_lets_the_batch_end_on_time(overnight, stand_in, provider, cancels):
+    desks = stand_in.desks
+    desks.work = lambda job: (
+        desks.finish(job) if job.state == "cancelling" and cancels else desks.run(job, 3 - len(job.results))
+    )
+    client = overnight(provider, concurrency=2, rpm=600)
+    receipt = client.run(rows(12), deadline="12s")
+    assert (receipt.state, all_answered(client, receipt)) == ("finished", True)
+    assert (how(stand_in), receipt.unconfirmed_cost_usd > 0) == (
+        {"batched": 3, "live": 9 if cancels else 12},
+        not cancels,
+    )
+    if not cancels:
+        desks.work = desks.finish
+        with client.workers():
+            until(lambda: not desks.files)
+        assert client.report(receipt.batch).cost_usd == pytest.approx(13.5 * FULL)
+
+
+def test_cancel_keeps_what_the_provider_finished_and_status_shows_what_waits(project, overnight, stand_in):
+    desks, client = stand_in.desks, overnight()
+    desks.work = lambda job: desks.finish(job) if job.state == "cancelling" else desks.run(job, 2 - len(job.results))
+    with client.workers():
+        batch = client.submit_batch(rows(5), deadline="10h")
+        until(lambda: len(stand_in.seen) == 2)
+        assert "5 rows for small have waited at its provider's batch API" in project.shunter("status").out
+        client.cancel(batch)
+        assert sorted(row.result.state for row in client.results(batch)) == ["cancelled"] * 3 + ["succeeded"] * 2
+        client.retry(batch)
+        assert all_answered(client, client.report(batch))
+    assert how(stand_in) == {"batched": 2, "live": 3}
+
+
+def test_a_budget_holds_over_parcels(overnight, stand_in):
+    stand_in.respond = lambda seen: Say("Yes.", "stop", (10, 5))
+    client = overnight(input_per_mtok=1, output_per_mtok=2)
+    receipt = client.run(rows(60), deadline="10h", budget=0.0004, max_tokens=10)
+    spent = sum(20e-6 / (1 + seen.batched) for seen in stand_in.seen)
+    assert (receipt.state, receipt.cost_usd, 0.0003 < spent <= 0.0004) == ("paused", pytest.approx(spent), True)
+    assert len(stand_in.desks.jobs) > 1
+
+
+def test_a_cascade_goes_in_waves_and_the_sample_first(project, overnight, stand_in):
+    client = overnight()
+    project.configure(
+        {name: project.model(name, batch_api=True) for name in ("small", "large")}, routing={"audit": True}
+    )
+    stand_in.respond = lambda seen: Say("yes")
+    receipt = client.run(rows(200), deadline="10h", labels="yes,no")
+    assert (receipt.succeeded, how(stand_in).keys(), receipt.quality.estimate > 0.9) == (200, {"batched"}, True)
+    assert len(next(iter(stand_in.desks.jobs.values())).rows) <= 64
+    assert (receipt.discount_usd, receipt.routing_saving_usd > 0) == (pytest.approx(receipt.cost_usd), True)
+
+
+def test_the_schedule():
+    def at(hours, of=10, made=5000, learned=0):
+        return Schedule(hours * 3600, 0, of * 3600, False, True, True, made, learned)
+
+    assert [at(0).ships, at(3).ships, at(0, of=2).ships, at(0, made=50_000).ships, at(0, of=2, learned=200).ships] == [
+        True,
+        False,
+        False,
+        False,
+        True,
+    ]
+    assert [at(0).wave, at(1, learned=1000).wave, at(5, learned=200).wave] == [64, 564, 4800]
+    assert [at(hours).must_rush(seconds) for hours, seconds in ((8.8, 0), (8.9, 0), (5.6, 1), (5.7, 1))] == [
+        False,
+        True,
+        False,
+        True,
+    ]
+
+
+@pytest.mark.parametrize("made", [True, False])
+@pytest.mark.parametrize("provider", FORMATS)
+def test_a_create_with_no_answer_is_looked_for_before_it_is_repeated(overnight, stand_in, provider, made):
+    desks, failures = (
+        stand_in.desks,
+        [
+            (),
+        ],
+    )
+
+    def fail(step):
+        if step != "create" or not failures:
+            return None
+        # Others use the account too, with batches of the same size.
+        for n in range(3):
+            desks.jobs[f"other{n}"] = Job(
+                provider, f"other{n}", dict.fromkeys("abc"), tag={} if provider == "openai" else "x"
+            )
+        return failures.pop()
+
+    desks.work = lambda job: desks.end(job, "expired") if job.id.startswith("other") else desks.finish(job)
+    setattr(desks, "after" if made else "before", fail)
+    receipt = overnight(provider).run(rows(3), deadline="10h")
+    assert (len(desks.jobs), how(stand_in), receipt.cost_usd) == (4, {"batched": 3}, pytest.approx(1.5 * FULL))
+
+
+STEPS = [
+    ("before", "upload"),
+    ("after", "upload"),
+    ("before", "create"),
+    ("after", "create"),
+    ("after", "look"),
+    ("after", "results"),
+    ("after", "delete"),
+]
+
+
+@pytest.mark.parametrize(
+    ("provider", "database_url"),
+    [("openai", "sqlite"), ("anthropic", "postgresql"), ("gemini", "sqlite")],
+    indirect=["database_url"],
+)
+def test_a_kill_at_each_step_makes_no_second_batch(any_database, overnight, stand_in, provider):
+    project, desks, client = any_database, stand_in.desks, overnight(provider)
+    skipped = {"openai": (), "anthropic": ("upload", "delete"), "gemini": ("upload", "delete", "results")}[provider]
+    batch = client.submit_batch(rows(5), deadline="10h")
+    for moment, fatal in (step for step in STEPS if step[1] not in skipped):
+        worker, killed = project.start("up"), threading.Event()
+
+        def kill(step, worker=worker, killed=killed, fatal=fatal):
+            if step != fatal:
+                return None
+            worker.signal_all()
+            killed.set()
+            return ()
+
+        setattr(desks, moment, kill)
+        assert killed.wait(90), (moment, fatal, worker.err)
+        worker.process.wait()
+        setattr(desks, moment, lambda step: None)
+    with client.workers():
+        assert all_answered(client, client.report(batch))
+        until(lambda: not desks.files)
+    assert (len(desks.jobs), how(stand_in), client.report(batch).cost_usd) == (
+        1,
+        {"batched": 5},
+        pytest.approx(2.5 * FULL),
+    )
