@@ -86,5 +86,6 @@ def test_the_public_surface_is_listed(name, surface):
 def test_links_lead_somewhere():
     for source in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text()):
-            headings = re.findall(r"^#+ (.*)", (source.parent / (path or source.name)).read_text(), re.MULTILINE)
+            target = (source.parent / (path or source.name)).read_text(errors="replace")
+            headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -125,8 +125,9 @@ def test_a_second_run_shares_the_workers_and_takes_over_when_they_die(project, s
 def test_a_second_run_with_another_config_is_refused(project, half_way):
     half_way(project)
     assert "with other API keys" in project.shunter(*RUN, status=2, STAND_IN_KEY="other").err
-    project.configure({"small": project.model("small", model="other")})
-    assert "with another config" in project.shunter(*RUN, status=2).err
+    # In a file of its own, since the running workers would take up an edit of theirs.
+    other = project.write("other.yaml", (project.folder / "shunter.yaml").read_text().replace("small-1", "other"))
+    assert "with another config" in project.shunter(*RUN, status=2, SHUNTER_CONFIG=other).err
 
 
 def test_a_call_that_outlasts_its_lease_many_times_is_made_once(project, stand_in, half_way):
