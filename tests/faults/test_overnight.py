@@ -2,7 +2,9 @@
 
 import collections
 import itertools
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -174,6 +176,18 @@ def test_a_cascade_goes_in_waves_and_the_sample_first(project, overnight, stand_
     assert (receipt.discount_usd, receipt.routing_saving_usd > 0) == (pytest.approx(receipt.cost_usd), True)
 
 
+def test_the_smoke_test_passes_only_if_the_batch_apis_were_used(project, stand_in):
+    project.executable = [sys.executable, str(Path(__file__).parents[2] / "examples/smoke.py")]
+    names = ("openai:gpt-5-mini", "anthropic:claude-haiku-4-5", "gemini:gemini-2.5-flash")
+    key, urls = project.environment["STAND_IN_KEY"], ("OPENAI", "ANTHROPIC", "GOOGLE_GEMINI")
+    for name, url in zip(FORMATS, urls, strict=True):
+        project.environment[f"{name.upper()}_API_KEY"] = key
+        project.environment[f"{url}_BASE_URL"] = project.model(name, name)["base_url"]
+    assert (project.shunter(*names).out.count("passed"), how(stand_in)) == (2, {"live": 6, "batched": 6})
+    stand_in.desks.before = lambda step: (404, {}) if step == "create" else None
+    assert "batch: FAILED" in project.shunter("openai:gpt-5", status=1).out
+
+
 def test_the_schedule():
     def at(hours, of=10, made=5000, learned=0):
         return Schedule(hours * 3600, 0, of * 3600, False, True, True, made, learned)
@@ -197,12 +211,7 @@ def test_the_schedule():
 @pytest.mark.parametrize("made", [True, False])
 @pytest.mark.parametrize("provider", FORMATS)
 def test_a_create_with_no_answer_is_looked_for_before_it_is_repeated(overnight, stand_in, provider, made):
-    desks, failures = (
-        stand_in.desks,
-        [
-            (),
-        ],
-    )
+    desks, failures = stand_in.desks, [()]
 
     def fail(step):
         if step != "create" or not failures:
