@@ -27,6 +27,7 @@ from shunter.storage.tables import (
     is_unfinished,
     requests,
     tasks,
+    traces,
 )
 from shunter.tasks.states import CLASSIFY, CONDUCT, LIVE, UNFINISHED, State, Ticket, model_queue, tier
 
@@ -122,14 +123,15 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
 
 
 def _left_of_wave(connection: sa.Connection, batch: int, wave: float, room: int) -> int:
-    """Rows that have begun come first in rank, and go on whatever the wave."""
+    """Rows that have begun come first in rank, and go on whatever the wave. A row is in it until it is learned from."""
     if wave >= math.inf or room <= 0:
         return room
     pending = sa.select(sa.func.count()).where(is_pending, tasks.c.batch_id == batch)
     held, resuming = (
         connection.execute(pending.where(tasks.c.rank == rank)).scalar_one() for rank in (HELD, UNDER_WAY)
     )
-    return min(room, max(resuming, int(wave - held)))
+    unlearned = sa.select(sa.func.count()).select_from(traces.join(tasks)).where(tasks.c.batch_id == batch)
+    return min(room, max(resuming, int(wave - held - connection.execute(unlearned).scalar_one())))
 
 
 def finish_if_done(connection: sa.Connection, batch: int) -> bool:

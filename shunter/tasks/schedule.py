@@ -38,14 +38,17 @@ class Schedule(NamedTuple):
 
     @property
     def wave(self) -> float:
-        """The most rows under way. It grows with the evidence, and with time, so that all have begun half way."""
+        """The most rows under way. It grows with the evidence, and with time, so that all have begun half way.
+
+        So a quick provider gets many small waves, each planned on the last, and a slow one gets a few large ones.
+        """
         if not self.routed:
             first_look = (
                 not self.vetted and self.made > 5 * _SAMPLE and self.learned < _SAMPLE and self._elapsed < 1 / 8
             )
             return _SAMPLE - self.learned if first_look else math.inf
         due = 0 if self._sampling else _FIRST_WAVE * (self.made / _FIRST_WAVE) ** min(1, 2 * self._elapsed)
-        return max(_FIRST_WAVE + self.learned // 2, due - self.learned)
+        return max(_FIRST_WAVE + self.learned // 8, due - self.learned)
 
     @property
     def cancel_s(self) -> float:

@@ -199,7 +199,7 @@ def test_the_schedule():
         False,
         True,
     ]
-    assert [at(0).wave, at(1, learned=1000).wave, at(5, learned=200).wave] == [64, 564, 4800]
+    assert [at(0).wave, at(1, learned=1000).wave, at(5, learned=200).wave] == [64, 189, 4800]
     assert [at(hours).must_rush(seconds) for hours, seconds in ((8.8, 0), (8.9, 0), (5.6, 1), (5.7, 1))] == [
         False,
         True,
