@@ -213,6 +213,9 @@ def attend(here: "Deployment", stored: Sequence[Submission], as_json: bool) -> I
         if stored:
             now = here.progress(stored[0].batch)
             tell(f"{now.batch} is paused with {now.done:,} of {now.total:,} rows done. The same command resumes it.")
+            if now.at_providers:
+                left = counted(now.at_providers, "row")
+                tell(f"Providers go on with {left}, which they will bill. 'shunter cancel {now.batch}' stops that.")
             if as_json:
                 show_json(dataclasses.asdict(here.receipt(now.batch)))
         raise click.exceptions.Exit(PAUSED) from None

@@ -33,6 +33,8 @@ def cancel(name: str, as_json: bool) -> int:
         now = here.progress(name)
         data, words = dataclasses.asdict(now), f"{now.batch}: {now.cancelled:,} cancelled, {now.succeeded:,} succeeded"
         words += f", {counted(now.running, 'call')} still in flight" if now.running else ""
+        if now.at_providers:
+            words += f". Workers collect what a provider has finished of {counted(now.at_providers, 'row')} more"
     show_json(data) if as_json else show(f"{words}.")
     return OK
 

@@ -19,6 +19,7 @@ from shunter.storage import (
     dispatch,
     learning,
     lifecycle,
+    parcels,
     pools,
     pruning,
     reopening,
@@ -242,11 +243,18 @@ class Deployment:
                 results.result(connection, number := number_of("task", name))
                 stopping.cancel_task(connection, number)
             else:
-                stopping.cancel_batch(connection, reports.find(connection, number_of("batch", name)).id)
-            if not pools.staffed(connection):
-                dispatch.take_back(
-                    connection, only_stopped=True
-                )  # No dispatcher is there to notice a dead worker's tasks.
+                stopping.cancel_batch(connection, number := reports.find(connection, number_of("batch", name)).id)
+                parcels.look_now(connection, number)
+            if unstaffed := not pools.staffed(connection):
+                # No dispatcher is there to notice a dead worker's tasks.
+                dispatch.take_back(connection, only_stopped=True)
+            away = parcels.at_providers(connection, None) if unstaffed and not is_task(name) else ()
+        if away:
+            from shunter.workers.shipping.shipper import look_without_workers
+
+            look_without_workers(
+                self.database, self._live_config, {row.model: row.parcels for row in away}, self.settings.lease_s
+            )
         more = True
         while more:
             with self.database.write() as connection:

@@ -87,6 +87,10 @@ def waiting_batches(connection: sa.Connection, model: str) -> list[tuple[int, Sc
 
 def rush(connection: sa.Connection, batch: int) -> None:
     connection.execute(batches.update().where(batches.c.id == batch).values(rushed=True))
+    look_now(connection, batch)
+
+
+def look_now(connection: sa.Connection, batch: int) -> None:
     sent = sa.select(tasks.c.parcel_id).where(is_held, tasks.c.batch_id == batch)
     # It may cut a lease short, which in this stage does no harm.
     connection.execute(
@@ -174,9 +178,16 @@ def still_in(connection: sa.Connection, parcel: int, ids: Collection[int], *, lo
 
 
 def schedules_of(connection: sa.Connection, parcel: int) -> list[Schedule | None]:
-    """Of the batches whose tasks are in it, which need not be the batch that packed it."""
+    """Of the batches whose tasks are in it, which need not be the batch that packed it.
+
+    One is left out if another version of its file runs in its place.
+    """
+    others = batches.alias()
+    running = sa.select(others.c.source).where(others.c.attended_until > Now(), others.c.source.is_not(None))
+    replaced = sa.func.coalesce((batches.c.attended_until == 0) & batches.c.source.in_(running), sa.false())
     owners = sa.select(tasks.c.batch_id).where(tasks.c.parcel_id == parcel)
-    return list(map(schedules.of, connection.execute(sa.select(*schedules.COLUMNS).where(batches.c.id.in_(owners)))))
+    query = sa.select(*schedules.COLUMNS).where(batches.c.id.in_(owners), ~replaced)
+    return list(map(schedules.of, connection.execute(query)))
 
 
 def queued_tokens(connection: sa.Connection, model: str) -> int:

@@ -29,9 +29,14 @@ class Schedule(NamedTuple):
         return max(1e-3, self.deadline - self.started)
 
     @property
+    def waits(self) -> bool:
+        """Whether there is still time for what is at a provider."""
+        return not self.rushed and self.now < self.deadline
+
+    @property
     def ships(self) -> bool:
         """The learning sample runs live where time is short, or where its discount would be too small to wait for."""
-        if self.rushed or self.now >= self.deadline:
+        if not self.waits:
             return False
         worth_the_wait = self.span_s >= _TIME_FOR_A_SAMPLE_S and self.made * _TOO_SMALL_TO_MATTER < _SAMPLE
         return not self._sampling or (worth_the_wait and self._elapsed < 1 / 4)
@@ -56,9 +61,13 @@ class Schedule(NamedTuple):
         return min(_LONGEST_CANCEL_S, self.span_s / 6)
 
     def must_rush(self, seconds_a_call: float) -> bool:
-        """With room for two calls a row, and then half as much again."""
-        live_s = 3 * max(0, self.made - self.learned) * seconds_a_call
-        return self.now >= self.deadline - max(self.span_s / 10, live_s) - self.cancel_s
+        """With room for three calls a row, or down to half that if the provider would get under half of the time.
+
+        Where live calls cannot finish in time anyway, the provider is the better hope.
+        """
+        least_s, left_s = max(0, self.made - self.learned) * seconds_a_call, self.deadline - self.now
+        live_s = min(3 * least_s, max(1.5 * least_s, self.span_s / 2)) if least_s < left_s else 0
+        return left_s <= max(self.span_s / 10, live_s) + self.cancel_s
 
     @property
     def _elapsed(self) -> float:

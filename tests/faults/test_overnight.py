@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from shunter import Client
+from shunter.storage.tables import parcels
 from shunter.tasks.schedule import Schedule
 from tests.support.desks import Job
 from tests.support.project import rows
@@ -155,6 +157,52 @@ def test_cancel_keeps_what_the_provider_finished_and_status_shows_what_waits(pro
     assert how(stand_in) == {"batched": 2, "live": 3}
 
 
+def test_after_ctrl_c_a_corrected_file_or_cancel_stops_the_providers_batch(project, overnight, stand_in):
+    desks, client = stand_in.desks, overnight()
+    desks.work = lambda job: None
+    for seed in (0, 1):
+        run = project.start(
+            "run", project.write("in.jsonl", rows(3, seed=seed)), "-o", "out.jsonl", "--deadline", "10h"
+        )
+        until(
+            lambda seed=seed: (
+                [job.state for job in desks.jobs.values() if job.looks] == ["cancelling"] * seed + ["running"]
+            )
+        )
+        run.process.send_signal(signal.SIGINT)
+        assert "Providers go on with 3" in run.finish(3).err
+    client.cancel("batch_2")
+    assert [job.state for job in desks.jobs.values()] == ["cancelling"] * 2
+
+
+def test_a_recalled_batch_is_waited_for_once_the_deadline_has_moved(overnight, stand_in):
+    desks, client, failures = stand_in.desks, overnight(), [(503, {})]
+    desks.work = lambda job: desks.run(job)
+    with client.workers():
+        batch = client.submit_batch(rows(5), deadline="10h")
+        until(lambda: len(stand_in.seen) == 5)
+    with client._deployment.database.write() as connection:
+        connection.execute(parcels.update().values(recall_by=1, due_at=0))
+    desks.work, desks.before = desks.finish, lambda step: failures.pop() if failures else None
+    with client.workers():
+        assert all_answered(client, client.report(batch))
+    assert how(stand_in) == {"batched": 5}
+
+
+def test_a_provider_that_keeps_a_batch_leaves_budget_for_the_live_run(overnight, stand_in):
+    stand_in.respond, stand_in.desks.work = lambda seen: Say("Yes.", "stop", (10, 5)), lambda job: None
+    receipt = overnight(input_per_mtok=1, output_per_mtok=2).run(rows(20), deadline="8s", budget=0.003, max_tokens=200)
+    assert (receipt.succeeded, 0.001 < receipt.unconfirmed_cost_usd <= 0.0015) == (20, True)
+
+
+def test_a_full_queue_at_the_provider_is_waited_out(overnight, stand_in):
+    desks = stand_in.desks
+    desks.work = lambda job: (
+        desks.end(job, "failed", ("token_limit_exceeded", "Too many.")) if len(desks.jobs) < 3 else desks.finish(job)
+    )
+    assert (overnight().run(rows(2), deadline="10h").succeeded, how(stand_in)) == (2, {"batched": 2})
+
+
 def test_a_budget_holds_over_parcels(overnight, stand_in):
     stand_in.respond = lambda seen: Say("Yes.", "stop", (10, 5))
     client = overnight(input_per_mtok=1, output_per_mtok=2)
@@ -200,16 +248,11 @@ def test_the_schedule():
         True,
     ]
     assert [at(0).wave, at(1, learned=1000).wave, at(5, learned=200).wave] == [64, 189, 4800]
-    assert [at(hours).must_rush(seconds) for hours, seconds in ((8.8, 0), (8.9, 0), (5.6, 1), (5.7, 1))] == [
-        False,
-        True,
-        False,
-        True,
-    ]
+    for seconds_a_call, hours in ((0, 8.8), (1, 5.6), (2, 4.8), (4, 1.4), (8, 8.8)):
+        assert [at(hours + more).must_rush(seconds_a_call) for more in (0, 0.11)] == [False, True]
 
 
-@pytest.mark.parametrize("made", [True, False])
-@pytest.mark.parametrize("provider", FORMATS)
+@pytest.mark.parametrize(("provider", "made"), [*((name, True) for name in FORMATS), ("anthropic", False)])
 def test_a_create_with_no_answer_is_looked_for_before_it_is_repeated(overnight, stand_in, provider, made):
     desks, failures = stand_in.desks, [()]
 

@@ -30,17 +30,21 @@ _QUIET_S, _LONGEST_GATHERING_S = 0.4, 30
 _USUAL_LATENCY_S = 10
 _MOST_PARCELS_A_CALL = 2
 _REST_S = 600
+_FIRST_PAUSE_S = 0.5
+_SHORT_OF_MONEY = "a budget limits how many rows wait for half price; a lower max_tokens lets more go at once"
 
 
 class Packer:
     def __init__(self, database: Database, lease_s: float) -> None:
         self._database, self._lease_s = database, lease_s
         self._latest = LatestSnapshot()
-        self._most_tokens, self._rests_until = math.inf, 0.0
+        self._most_tokens, self._pause_s, self._refused_at, self._rests_until = math.inf, 0.0, 0.0, 0.0
+        self._warned = set[int]()
 
     def pack_less_than(self, tokens: int) -> None:
-        """The provider has refused so many queued tokens."""
-        self._most_tokens = min(self._most_tokens, tokens // 2)
+        """The provider has refused so many queued tokens. Others may fill the queue, so the limit is soon forgotten."""
+        self._most_tokens, self._refused_at = max(1, min(self._most_tokens, tokens // 2)), time.monotonic()
+        self._pause_s = min(_REST_S / 2, 2 * self._pause_s or _FIRST_PAUSE_S)
 
     def rest(self) -> None:
         """The batch API refuses the model or the account, so tasks run live for a while."""
@@ -49,21 +53,31 @@ class Packer:
     def pack(self, config: Config, model: Model, provider: RemoteProvider, desk: Desk) -> None:
         with self._database.read() as connection:
             waiting = parcels.waiting_batches(connection, model.name)
+        if (calm_s := time.monotonic() - self._refused_at) > _REST_S:
+            self._most_tokens, self._pause_s = math.inf, 0
         for batch, schedule in waiting:
             with self._database.write() as connection:
-                ready = self._is_ready(connection, model, batch, schedule)
+                ready = self._is_ready(connection, config, model, batch, schedule) and calm_s > self._pause_s
                 room = min(self._most_tokens, model.batch_tokens or math.inf) - (
                     queued := parcels.queued_tokens(connection, model.name)
                 )
             if ready and (room > 0 or not queued):
                 self._fill(config, model, provider, desk, batch, room, alone=not queued)
 
-    def _is_ready(self, connection: sa.Connection, model: Model, batch: int, schedule: Schedule | None) -> bool:
+    def _is_ready(
+        self, connection: sa.Connection, config: Config, model: Model, batch: int, schedule: Schedule | None
+    ) -> bool:
         shared = pools.by_model(connection)[model.name]
+        # A routed row may have to go on to the reference, which may be the slower.
+        callers = {model.name, config.reference if schedule and schedule.routed else model.name} & config.models.keys()
+        tokens = parcels.usual_tokens(connection, model.name, batch)
         if (
             schedule
             and not schedule.rushed
-            and schedule.must_rush(self._seconds_a_call(connection, model, shared, batch, schedule))
+            and any(
+                schedule.must_rush(self._seconds_a_call(connection, config.models[name], tokens, schedule))
+                for name in callers
+            )
         ):
             log.warning("the deadline is near, so the rest runs live", batch=batch_id(batch), model=model.name)
             parcels.rush(connection, batch)
@@ -80,10 +94,10 @@ class Packer:
         )
         return bool(count) and complete and shared.control.slots != 0
 
-    def _seconds_a_call(
-        self, connection: sa.Connection, model: Model, shared: pools.Shared, batch: int, schedule: Schedule
-    ) -> float:
+    def _seconds_a_call(self, connection: sa.Connection, model: Model, tokens: float, schedule: Schedule) -> float:
         """At the live pool's best pace. A short deadline suggests a quick model, until it has been timed."""
+        if (shared := pools.by_model(connection).get(model.name)) is None:
+            return 0
         profile, limits = self._latest.refresh(connection).profile(model.name), Throttle(**shared.throttle).limits
         slots = (
             shared.control.size
@@ -92,7 +106,7 @@ class Packer:
             or model.concurrency
         )
         output = max((mean.value or 0 for mean in profile.output_tokens.values()), default=USUAL_OUTPUT_TOKENS)
-        used = amounts(1, parcels.usual_tokens(connection, model.name, batch), output)
+        used = amounts(1, tokens, output)
         latency_s = profile.median_latency_s or min(_USUAL_LATENCY_S, schedule.span_s / 100)
         return max([latency_s / slots, *(60 * used[meter] / limit for meter, limit in limits.items())])
 
@@ -118,6 +132,10 @@ class Packer:
                 )
                 held = purses.lock(connection, now(connection), lifecycle.budgets_of(tasks), config.daily_budget)
                 paying = [*held.values(), *purses.lock_keys(connection, lifecycle.key_budgets_of(tasks)).values()]
+                # Parcels hold at most half of what is unspent. The rest is for live calls, and for a parcel's loss.
+                spare = min(
+                    ((purse.left - purses.in_flight(connection, purse)) / 2 for purse in paying), default=math.inf
+                )
                 packed, live, full = list[int](), list[int](), len(tasks) < CHUNK
                 for task in tasks:
                     order = order_for(connection, config, model, task, budgeted=bool(paying))
@@ -128,11 +146,15 @@ class Packer:
                         live.append(task.ticket.task)
                         continue
                     worst = discounted(order.prompt.worst_cost(model))
-                    short = [purse for purse in paying if purse.left < worst]
-                    if short or tokens + order.prompt.input_tokens > room or size + length > desk.most_bytes:
+                    short, queued = worst > spare, order.prompt.input_tokens
+                    fits = tokens + queued <= room or (alone and not rows and queued <= (model.batch_tokens or queued))
+                    if short or not fits or size + length > desk.most_bytes:
+                        if short and batch not in self._warned:
+                            self._warned.add(batch)
+                            log.warning(_SHORT_OF_MONEY, batch=batch_id(batch), model=model.name)
                         # Unless room will come back, it is for the live pool, which can make a small budget stretch.
                         comes_back = rows or (
-                            any(purses.in_flight(connection, purse) for purse in short) if short else not alone
+                            any(purses.in_flight(connection, purse) for purse in paying) if short else not alone
                         )
                         if full := bool(comes_back):
                             break
@@ -143,6 +165,7 @@ class Packer:
                         connection, task.ticket.task, model, worst, order.purpose, paying, parcel=parcel.id
                     )
                     packed.append(task.ticket.task)
+                    spare -= worst
                     rows, tokens, size = rows + 1, tokens + order.prompt.input_tokens, size + length
                 parcels.release(connection, live)
                 if parcel:

@@ -78,7 +78,10 @@ class Shipment:
         """When none of its tasks can wait for it any more."""
         with self._database.read() as connection:
             schedules = parcels.schedules_of(connection, self.parcel.id)
-        if self.parcel.recall_by is None and not any(schedule and schedule.ships for schedule in schedules):
+        if any(schedule and schedule.waits for schedule in schedules):
+            if self.parcel.recall_by is not None:
+                self._set(recall_by=None)  # The deadline has been moved.
+        elif self.parcel.recall_by is None:
             self._set(
                 recall_by=Now() + min((schedule.cancel_s for schedule in schedules if schedule), default=_CANCEL_S)
             )
@@ -160,7 +163,7 @@ class Shipment:
 
     def _unpack(self, job: Job, outcomes: dict[str, Any]) -> None:
         if job.problem is None:
-            self._unpacker.unpack(outcomes, _NOT_RUN, again=True, maybe_billed=not self.parcel.cancelled)
+            self._unpacker.unpack(outcomes, _NOT_RUN, again=True, maybe_billed=True)
         elif job.too_large:
             self._make_room()
             self._unpacker.unpack(

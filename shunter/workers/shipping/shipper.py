@@ -4,8 +4,10 @@ Between two steps a parcel holds no worker, and any worker may take the next.
 """
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 
+from shunter.providers import provider_for
 from shunter.providers.desks import desk_for
 from shunter.providers.remote import RemoteProvider
 from shunter.storage import parcels
@@ -34,6 +36,11 @@ class Shipper:
         """Clear away the files of what has just been collected, since `run` stops its workers with its batch."""
         while self._advance(only=Stage.CLEARING):
             pass
+
+    def look_once(self, count: int) -> None:
+        """At so many of the parcels that are due, for a command that finds no worker."""
+        for _ in range(count):
+            self._advance()
 
     def _tick(self) -> float:
         model, provider = self._current()
@@ -66,3 +73,11 @@ class Shipper:
             with self._database.write() as connection:
                 parcels.change(connection, shipment.parcel, self._lease_s)
         return self._lease_s / 5
+
+
+def look_without_workers(database: Database, config: LiveConfig, counts: Mapping[str, int], lease_s: float) -> None:
+    """So that `cancel` reaches the providers. `counts` has each model's parcels."""
+    for name, count in counts.items():
+        if model := config.current.models.get(name):
+            current = functools.partial(lambda model: (model, provider_for(model)), model)
+            Shipper(database, config, current, lease_s).look_once(count)
