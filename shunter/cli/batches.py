@@ -24,6 +24,7 @@ from shunter.cli.terminal import (
 from shunter.tasks.approach import STRATEGIES
 from shunter.tasks.money import format_usd
 from shunter.tasks.result import Progress, Receipt, Submission
+from shunter.tasks.text import counted
 
 if TYPE_CHECKING:
     from shunter.deployment import Deployment
