@@ -1,13 +1,17 @@
 """The dashboard, in Chromium."""
 
 import contextlib
+import json
 import re
+from dataclasses import replace
 
 from playwright.sync_api import expect
 
+from shunter.storage import reports
 from tests.support.browser import chromium
 from tests.support.gate import Gate
 from tests.support.project import rows
+from tests.support.servers import until
 from tests.support.stand_in import Raw, echo
 from tests.support.team import team
 
@@ -105,3 +109,23 @@ def test_an_operator_signs_in_and_works_by_keyboard_in_light_and_dark(site, stan
         page.get_by_role("button", name="Sign out").click()
         expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
         assert page.context.cookies() == []
+
+
+def test_a_batch_whose_first_answers_come_while_it_is_counted_is_shown(project, site, monkeypatch):
+    batch, progress = project.run(rows(2, model="small")).json["batch"], reports.progress
+    monkeypatch.setattr(reports, "progress", lambda *arguments: replace(progress(*arguments), succeeded=0))
+    here = site(workers=False)
+    until(lambda: b"0 of 2 rows answered" in here.send("GET", f"/batches/{batch}").data)
+
+
+def test_a_completion_window_waits_at_the_provider_and_the_page_shows_both_savings(project, site, stand_in):
+    project.configure({"small": project.model("small", batch_api=True)})
+    here, desks = site(), stand_in.desks
+    desks.work = lambda job: None
+    body = {"model": "auto", "messages": [{"role": "user", "content": "Hello"}]}
+    line = json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body})
+    file = here.openai().files.create(file=("in.jsonl", line.encode()), purpose="batch")
+    here.openai().batches.create(input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h")
+    until(lambda: b"Waiting at providers: 1." in here.send("GET", "/").data)
+    desks.work = desks.finish
+    until(lambda: b"the batch discount saved $0.00006" in here.send("GET", "/").data)
