@@ -1,0 +1,95 @@
+"""What every measure starts from: a scratch project whose models are the quick stand-in."""
+
+import contextlib
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import urllib3
+
+from shunter import Client
+from tests.support.project import scratch_project
+from tests.support.servers import until
+
+HERE = Path(__file__).parent
+SLOTS = 64
+MODES = {"embedded": False, "Redis and PostgreSQL": True}
+_WORDS = (
+    "the parcel came late early broken whole and but so I we will never again order from this shop because "
+    "its staff were kind rude slow quick price size colour quality strap screen battery sound fit is was too very"
+).split()
+
+
+def reviews(count, seed=0):
+    """Rows of about 60 tokens, all different."""
+    rng = random.Random(seed)
+    for n in range(count):
+        text = " ".join(rng.choices(_WORDS, k=35))
+        yield {"id": f"r{n}", "prompt": f"Is review {seed}-{n} positive or negative? Say one word.\n\n{text}."}
+
+
+class Bench:
+    def __init__(self, project, port, redis):
+        self.project, self.redis, self._port = project, redis, port
+        self.configure()
+
+    def url(self, call_s=0):
+        return f"http://127.0.0.1:{self._port}/{call_s}/v1"
+
+    def configure(self, names=("small", "large"), call_s=0, slots=SLOTS):
+        """Routing, audits and learning are as a user gets them. Each model costs three times the one before."""
+        address = {"base_url": self.url(call_s), "concurrency": slots}
+        models = {
+            name: self.project.model(name, input_per_mtok=3**n, output_per_mtok=4 * 3**n, **address)
+            for n, name in enumerate(names)
+        }
+        self.project.configure(models, routing={})
+
+    def write(self, count, seed=0):
+        return self.project.folder / self.project.write(f"in-{seed}.jsonl", list(reviews(count, seed)))
+
+    def calls(self):
+        return int(urllib3.request("GET", f"http://127.0.0.1:{self._port}/calls").data)
+
+    def calls_a_second(self, seconds):
+        before, began = self.calls(), time.monotonic()
+        time.sleep(seconds)
+        return (self.calls() - before) / (time.monotonic() - began)
+
+    def client(self):
+        folder, environment = self.project.folder, self.project.environment
+        urls = {name: environment.get(f"SHUNTER_{name.upper()}") for name in ("database_url", "broker_url")}
+        return Client(home=folder / ".shunter", config=folder / "shunter.yaml", **urls)
+
+    def up(self):
+        """`shunter up`, once all of its workers are ready."""
+        command = self.project.start("up")
+        models = (self.project.folder / "shunter.yaml").read_text().count("base_url")
+        until(lambda: command.err.count('"ready"') == (models + 2 if self.redis else 1), "the workers")
+        return command
+
+
+@contextlib.contextmanager
+def bench(*, distributed):
+    with (
+        subprocess.Popen([sys.executable, HERE / "provider.py"], stdout=subprocess.PIPE) as provider,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(provider.kill)
+        project, _, redis = stack.enter_context(scratch_project(distributed=distributed))
+        yield Bench(project, int(provider.stdout.readline()), redis)
+
+
+def cpu_s(command):
+    """Of all of its processes so far."""
+    fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in command.survivors()]
+    return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mb(command):
+    """The sum of its processes' largest resident sizes."""
+    texts = (Path(f"/proc/{pid}/status").read_text() for pid in command.survivors())
+    return sum(int(text.partition("VmHWM:")[2].split()[0]) for text in texts) * 1024 / 1e6
