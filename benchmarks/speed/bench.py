@@ -17,10 +17,48 @@ from tests.support.servers import until
 HERE = Path(__file__).parent
 SLOTS = 64
 MODES = {"embedded": False, "Redis and PostgreSQL": True}
-_WORDS = (
-    "the parcel came late early broken whole and but so I we will never again order from this shop because "
-    "its staff were kind rude slow quick price size colour quality strap screen battery sound fit is was too very"
-).split()
+_WORDS = [
+    "the",
+    "parcel",
+    "came",
+    "late",
+    "early",
+    "broken",
+    "whole",
+    "and",
+    "but",
+    "so",
+    "I",
+    "we",
+    "will",
+    "never",
+    "again",
+    "order",
+    "from",
+    "this",
+    "shop",
+    "because",
+    "its",
+    "staff",
+    "were",
+    "kind",
+    "rude",
+    "slow",
+    "quick",
+    "price",
+    "size",
+    "colour",
+    "quality",
+    "strap",
+    "screen",
+    "battery",
+    "sound",
+    "fit",
+    "is",
+    "was",
+    "too",
+    "very",
+]
 
 
 def reviews(count, seed=0):
@@ -66,9 +104,10 @@ class Bench:
 
     def up(self):
         """`shunter up`, once all of its workers are ready."""
-        command = self.project.start("up")
-        models = (self.project.folder / "shunter.yaml").read_text().count("base_url")
-        until(lambda: command.err.count('"ready"') == (models + 2 if self.redis else 1), "the workers")
+        # Like the peers, it writes no line for each task.
+        command = self.project.start("up", SHUNTER_LOG="warning")
+        until(lambda: "learn 1" in self.project.start("doctor").finish().out, "the workers")
+        time.sleep(2)
         return command
 
 

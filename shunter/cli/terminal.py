@@ -1,6 +1,7 @@
 """What all commands share: exit statuses, output, and the way in."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import sys
@@ -42,7 +43,9 @@ def deployment(log_level: str = "warning") -> "Deployment":
     logs.configure(level)
     sys.stdout = cast(TextIO, _OwnStdout(sys.stdout))
     tracing.configure()
-    return Deployment(Settings.resolve())
+    here = Deployment(dataclasses.replace(Settings.resolve(), owns_process=True))
+    click.get_current_context().call_on_close(here.close)
+    return here
 
 
 def show(text: str) -> None:

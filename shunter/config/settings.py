@@ -17,6 +17,8 @@ class Settings:
     database_url: str | None = field(default=None, repr=False)
     broker_url: str | None = field(default=None, repr=False)
     lease_s: float = 15
+    owns_process: bool = False
+    """Whether this is the command line, and not a part of someone's program."""
 
     @classmethod
     def resolve(

@@ -5,7 +5,6 @@ import functools
 import os
 import random
 import threading
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -27,9 +26,10 @@ from shunter.storage import (
     results,
     scoring,
     stopping,
+    watching,
 )
+from shunter.storage.bells import WORK
 from shunter.storage.database import Database
-from shunter.storage.watching import watch
 from shunter.tasks import parameters
 from shunter.tasks.access import Key
 from shunter.tasks.answers import feedback_score
@@ -154,23 +154,20 @@ class Deployment:
         task = lifecycle.NewTask((replace(request, stream=True) if stream else request).to_json(), expected)
         orders = replace(Orders.read(fields, offer), trace=tracing.record("submit", trace, 0))
         with self.database.write() as connection:
-            return task_id(batches.store_task(connection, task, orders))
+            number = batches.store_task(connection, task, orders)
+        self.database.bells.ring(WORK)
+        return task_id(number)
 
     def result(self, task: str, *, wait: bool, timeout: float | None = None) -> Result:
-        number, started = number_of("task", task), time.monotonic()
-        while True:
-            waited = time.monotonic() - started
-            last = not wait or (timeout is not None and waited >= timeout)
-            # A wait outlasts a database that goes away for a while.
-            with contextlib.nullcontext() if last else contextlib.suppress(UnavailableError):
-                with self.database.read() as connection:
-                    result = results.result(connection, number)
-                if result.finished or not wait:
-                    return result
-            if last:
-                why = (hindrance.message for hindrance in self.hindrances())
-                raise TimeoutError(" ".join((f"{result.task} is still {result.state}.", *why)))
-            time.sleep(min(0.25, 0.005 + waited / 20))
+        number = number_of("task", task)
+        if wait:
+            watching.watch_task(self.database, number, timeout)
+        with self.database.read() as connection:
+            result = results.result(connection, number)
+        if wait and not result.finished:
+            why = (hindrance.message for hindrance in self.hindrances())
+            raise TimeoutError(" ".join((f"{result.task} is still {result.state}.", *why)))
+        return result
 
     def history(self, conversation: str) -> list[Message]:
         with self.database.read() as connection:
@@ -180,6 +177,7 @@ class Deployment:
         submission, _ = self.store(rows, options, key)
         with self.database.write() as connection:
             batches.release(connection, number_of("batch", submission.batch))
+        self.database.bells.ring(WORK)
         return submission
 
     def run(
@@ -297,7 +295,7 @@ class Deployment:
         return project(self.config, self.database, number_of("batch", batch))
 
     def wait(self, batch: str, on_progress: Callable[[Progress], None] = _ignore) -> None:
-        watch(self.database, number_of("batch", batch), on_progress, unattended_s=self.settings.lease_s)
+        watching.watch(self.database, number_of("batch", batch), on_progress, unattended_s=self.settings.lease_s)
 
     def has_stopped(self, batch: str) -> bool:
         with contextlib.suppress(UnavailableError), self.database.read() as connection:

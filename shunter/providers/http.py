@@ -1,6 +1,7 @@
 """One HTTP request with a deadline, and no retry."""
 
 import email.utils
+import functools
 import http.client
 import io
 import math
@@ -92,6 +93,16 @@ class Connections:
             auth = urllib3.make_headers(proxy_basic_auth=login or None)
             self._pool = urllib3.ProxyManager(proxy, proxy_headers=auth, maxsize=size)
         self._pool.pool_classes_by_scheme = {"http": _HttpPool, "https": _HttpsPool}
+        self._send: Callable[..., urllib3.BaseHTTPResponse] = self._pool.urlopen if proxy else self._send_directly
+        self._route = functools.lru_cache(8)(self._find_route)
+
+    def _send_directly(self, method: str, url: str, **options: Any) -> urllib3.BaseHTTPResponse:
+        """As the manager would, but for parsing the same address anew, which is a fifth of a call's work."""
+        pool, path = self._route(url)
+        return pool.urlopen(method, path, assert_same_host=False, **options)
+
+    def _find_route(self, url: str) -> tuple[urllib3.HTTPConnectionPool, str]:
+        return self._pool.connection_from_url(url), urllib3.util.parse_url(url).request_uri
 
     def __enter__(self) -> Self:
         return self
@@ -112,7 +123,7 @@ class Connections:
         """`feed` gets the body as it comes, if that is a stream of events."""
         try:
             # Redirects are not followed, since they would carry the key to another address.
-            response = self._pool.request(
+            response = self._send(
                 method,
                 url,
                 body=body,

@@ -57,12 +57,12 @@ def extract(request: Request, history: Sequence[Message] = (), failures: int = 0
     tokens = request.tokens + message_tokens((*history, *request.steps))
     turns = sum(message.role == "user" for message in (*history, *request.messages))
     languages = tuple(name for name, cues in signals.LANGUAGES.items() if words.count(cues))
-    code = bool(signals.CODE.search(text))
-    maths = bool(signals.MATHS.search(text)) or words.count(signals.MATHS_WORDS) >= 2
+    code = signals.has_code(text)
+    maths = signals.has_maths(text) or words.count(signals.MATHS_WORDS) >= 2
 
     evidence = {category: float(words.count(cues)) for category, cues in signals.CATEGORY_WORDS.items()}
     evidence["coding"] += 2.5 * code + 1.5 * bool(languages)
-    evidence["reasoning"] += (0.5 if code else 2) * maths + (len(signals.NUMBER.findall(text)) >= 3 and "?" in text)
+    evidence["reasoning"] += (0.5 if code else 2) * maths + ("?" in text and len(signals.NUMBER.findall(text)) >= 3)
     evidence["analysis"] += 0.4 if words.length > _SHORT_WORDS else 0
     evidence["simple"] += (0.7 if words.length <= _SHORT_WORDS else 0) + bool(request.labels)
     if len(thread) > 1:
@@ -71,7 +71,7 @@ def extract(request: Request, history: Sequence[Message] = (), failures: int = 0
     evidence["conversation"] += 0.8 * (turns > len(thread) and words.length <= _SHORT_WORDS)
     runner_up, best = sorted(CATEGORIES, key=evidence.__getitem__)[-2:]
 
-    steps = words.count(signals.DEPTH_WORDS) + max(0, text.count("?") - 1) + len(signals.LIST_ITEM.findall(text)) / 3
+    steps = words.count(signals.DEPTH_WORDS) + max(0, text.count("?") - 1) + signals.list_items(text) / 3
     vague = words.count(signals.VAGUE_WORDS) + (words.length < 4) + bool(turns == 1 and signals.DANGLING.match(text))
     return Features(
         category=best,

@@ -1,5 +1,6 @@
 """The learned router: a plan for each task, from a kind of work and its batch's pace."""
 
+import functools
 import math
 import random
 from collections.abc import Sequence
@@ -116,23 +117,24 @@ class Planner:
 
     def options(self, n: int) -> list[Option]:
         """The top alone, and then the cheap plans that the task may use."""
-        forecast, evidence, forecaster = self._forecast, self._work.evidence, self._work.forecaster
-        owner, top_cost = forecaster.owner, forecast.model_costs.item(n, 0)
-        stays = forecast.share[n] * (1 - self._up[n])
-        costs = top_cost + forecast.arm_costs[n] - (stays * forecast.top_costs[n]) @ owner
-        columns = (
-            self._worth[n] / top_cost,
-            costs,
-            (stays * forecast.loss[n]) @ owner,
-            (stays * forecast.error[n]) @ owner,
-        )
-        arms = zip(evidence.arms, forecaster.names, forecaster.measured, np.array(columns).T.tolist(), strict=True)
+        evidence, forecaster = self._work.evidence, self._work.forecaster
+        arms = zip(evidence.arms, forecaster.names, forecaster.measured, self._figures[n], strict=True)
         cheap = [
             Option(name, arm.rungs[-1], worth, cost, loss, error, count)
             for arm, name, count, (worth, cost, loss, error) in arms
             if math.isfinite(worth)
         ]
-        return [Option(evidence.top, evidence.top, 1, top_cost, 0, 0, 0), *cheap]
+        return [Option(evidence.top, evidence.top, 1, self._forecast.model_costs.item(n, 0), 0, 0, 0), *cheap]
+
+    @functools.cached_property
+    def _figures(self) -> list[list[list[float]]]:
+        """By task and arm: the worth, cost, loss and error."""
+        forecast, owner = self._forecast, self._work.forecaster.owner
+        top_costs, stays = forecast.model_costs[:, :1], forecast.share * (1 - self._up)
+        costs = top_costs + forecast.arm_costs - (stays * forecast.top_costs) @ owner
+        columns = self._worth / top_costs, costs, (stays * forecast.loss) @ owner, (stays * forecast.error) @ owner
+        figures: list[list[list[float]]] = np.stack(columns, axis=2).tolist()
+        return figures
 
 
 def _within(ask: Ask, rungs: tuple[str, ...], shadows: Sequence[str]) -> tuple[str, ...]:

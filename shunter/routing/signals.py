@@ -92,14 +92,30 @@ FOLLOW_UP_WORDS = _cues(
 FOLLOWS_ON = re.compile(r"\W*(?:and|but|so|then|now|also|ok|okay|yes|no)\b", re.IGNORECASE)
 VAGUE_WORDS = _cues("something, somehow, stuff, thing, things, maybe, whatever, etc, sort of, not sure, better")
 
-CODE = re.compile(
+_CODE = re.compile(
     r"```(?!json|text|\s)|^\s*(?:def \w+\(|class \w+[:({ ]*$|import [\w.]+;?$|from [\w.]+ import |#include\s*<)"
     r"|\bfunction\s*\w*\(|\b(?:const|let|var) \w+ =|\) *(?:=>|\{$)|\bSELECT\b.{1,200}\bFROM\b|^Traceback \(",
     re.MULTILINE,
 )
-MATHS = re.compile(
+_MATHS = re.compile(
     r"\\(?:frac|sqrt|sum|int|begin|cdot|times|pi)\b|[∑∫√≤≥≠²³]|\d ?[+*×÷^=] ?[\d(]|\b[a-z]\^|\d[a-z] [-+=] "
 )
 NUMBER = re.compile(r"\d+")
-LIST_ITEM = re.compile(r"^ *(?:\d+[.)]|[-*•]) ", re.MULTILINE)
+_LIST_ITEM = re.compile(r"\n *(?:\d+[.)]|[-*•]) ")
 DANGLING = re.compile(r"\W*(?:\w+ ){0,3}(?:it|this|that)\b[\w ]{0,12}\W*$", re.IGNORECASE)
+
+# Every match of the patterns above has one of these, and looking for them takes a tenth of the time.
+_CODE_MARKS = ("```", "(", ")", " =", "class ", "import ", "#include", "SELECT")
+_MATHS_MARKS = (*"\\∑∫√≤≥≠²³+*×÷^=", " - ")
+
+
+def has_code(text: str) -> bool:
+    return any(map(text.__contains__, _CODE_MARKS)) and _CODE.search(text) is not None
+
+
+def has_maths(text: str) -> bool:
+    return any(map(text.__contains__, _MATHS_MARKS)) and _MATHS.search(text) is not None
+
+
+def list_items(text: str) -> int:
+    return len(_LIST_ITEM.findall(f"\n{text}"))

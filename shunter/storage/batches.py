@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 import sqlalchemy as sa
 
-from shunter.storage import dispatch, idempotency, lifecycle, reopening, scoring
+from shunter.storage import bulk, dispatch, idempotency, lifecycle, reopening, scoring, statistics
 from shunter.storage.database import Database, insert_if_absent
-from shunter.storage.sql import Now, Row
+from shunter.storage.sql import Now, Row, among
 from shunter.storage.tables import batch_rows, batches, requests, tasks
 from shunter.tasks.files.intake import CheckedFile, CheckedRow
 from shunter.tasks.orders import Orders
@@ -16,7 +16,16 @@ from shunter.tasks.result import Hindrance
 from shunter.tasks.states import UNFINISHED, State
 from shunter.tasks.text import digest
 
-_CHUNK = 500
+_CHUNK = 1000
+_stored = (
+    sa.select(
+        *tasks.c["id", "key", "state", "ending", "error_code"], requests.c.expected, *batches.c["source", "inputs"]
+    )
+    .select_from(tasks.join(requests).join(batches))
+    .where(among(tasks.c.key, "keys"))
+    .order_by(tasks.c.ending.is_not_distinct_from(Ending.ANSWERED), tasks.c.id)
+    .with_for_update(of=tasks, read=True, key_share=True)  # Against `prune`.
+)
 
 
 def store(
@@ -72,16 +81,19 @@ def store(
         )
         if key:
             idempotency.bind(connection, "batch", key, batch)
+    made = 0
     while True:
         with database.write() as connection:
-            position = sa.select(batches.c.id, batches.c.loaded).where(this).with_for_update(key_share=True)
-            batch, loaded = connection.execute(position).one()
+            position = sa.select(*batches.c["id", "loaded", "ends_at"]).where(this).with_for_update(key_share=True)
+            batch, loaded, ends_at = connection.execute(position).one()
             if loaded == file.total:
-                reopening.resume(connection, batch, orders)
+                reopening.resume(connection, batch, orders, all_new=made == file.total and ends_at is None)
                 return int(batch)
             rows = file.rows(loaded, _CHUNK)
-            _store_rows(connection, batch, file.source, rows, orders, answer_field)
+            made += _store_rows(connection, batch, file.source, rows, orders, answer_field)
             connection.execute(batches.update().where(this).values(loaded=loaded + len(rows)))
+            # Beside a long history, a batch adds little to the size of `tasks`, but all of its pending rows.
+            statistics.refresh(connection, *[tasks] * (file.total > _CHUNK and loaded + len(rows) == file.total))
 
 
 def store_task(connection: sa.Connection, task: lifecycle.NewTask, orders: Orders) -> int:
@@ -132,7 +144,8 @@ def _store_rows(
     rows: Sequence[CheckedRow],
     orders: Orders,
     answer_field: str | None,
-) -> None:
+) -> int:
+    """Returns the number of new tasks."""
     shared = _serving(connection, source, rows)
     for row in rows:
         if (task := shared.get(row.key)) and row.expected not in (None, task.expected) and not row.repeat:
@@ -161,7 +174,8 @@ def _store_rows(
         }
         for row in rows
     ]
-    connection.execute(batch_rows.insert().values(batch_id=batch), links)
+    bulk.insert(connection, batch_rows, links, batch_id=batch)
+    return len(fresh)
 
 
 def unpaid(database: Database, file: CheckedFile) -> Iterator[CheckedRow]:
@@ -176,15 +190,7 @@ def unpaid(database: Database, file: CheckedFile) -> Iterator[CheckedRow]:
 
 
 def _serving(connection: sa.Connection, source: str, rows: Sequence[CheckedRow]) -> dict[str, Row]:
-    stored = connection.execute(
-        sa.select(
-            *tasks.c["id", "key", "state", "ending", "error_code"], requests.c.expected, *batches.c["source", "inputs"]
-        )
-        .select_from(tasks.join(requests).join(batches))
-        .where(tasks.c.key.in_([row.key for row in rows]))
-        .order_by(tasks.c.ending.is_not_distinct_from(Ending.ANSWERED), tasks.c.id)
-        .with_for_update(of=tasks, read=True, key_share=True)  # Against `prune`.
-    )
+    stored = connection.execute(_stored, {"keys": [row.key for row in rows]})
     return {task.key: task for task in stored if _can_serve(task, source)}
 
 

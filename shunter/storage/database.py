@@ -13,13 +13,22 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from shunter.storage import migrations
+from shunter.storage.bells import Bells
 from shunter.tasks.errors import ConfigError, UnavailableError
 
 _EAGER_S, _BUSY_S = 2, 30
 _PASSING = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
 # A server that vanishes without a word is given up on in about 20 s, and not in the system's two hours.
 _NETWORK = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "20000"}
-_FROZEN_AFTER_S = 10
+_SESSION = {
+    # Or a worker that freezes inside a transaction would keep its locks from all the others.
+    "idle_in_transaction_session_timeout": "10s",
+    # A batch makes a table grow a thousandfold in a minute, and a plan from when it was small would scan it all.
+    "enable_seqscan": "off",
+    # Unlike a plain index scan, this kind never marks the entries of finished tasks as dead.
+    "enable_bitmapscan": "off",
+    "jit": "off",
+}
 _PING_AFTER_IDLE_S = 1
 _INHERITED: list[sa.Pool] = []
 
@@ -30,9 +39,12 @@ class Database:
     def __init__(self, url: sa.URL) -> None:
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.name = str(url.database) if self.is_sqlite else url.set(query={}).render_as_string()
-        self._engine = _sqlite_engine(url) if self.is_sqlite else _postgresql_engine(url)
+        self._engine = _sqlite_engine(url, pool_size=8) if self.is_sqlite else _postgresql_engine(url)
+        # A SQLite connection drops its cache whenever another has written, so one does all the writing.
+        self._writing = _sqlite_engine(url, pool_size=1, cache_mb=16) if self.is_sqlite else self._engine
         # SQLite's own wait for its one writer is a loop of sleeps, so threads queue here instead.
         self._writer = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
+        self.bells = Bells(self._engine)
 
     @classmethod
     def open(cls, url: str | None, home: Path) -> "Database":
@@ -54,14 +66,17 @@ class Database:
 
     @contextlib.contextmanager
     def read(self) -> Iterator[sa.Connection]:
+        """In no transaction: each statement sees what has been committed by its start."""
         with self._translating(), self._engine.connect() as connection:
             yield connection
 
     @contextlib.contextmanager
     def write(self) -> Iterator[sa.Connection]:
-        with self._translating(), self._writer, self._engine.begin() as connection:
+        with self._translating(), self._writer, self._writing.begin() as connection:
             if self.is_sqlite:
                 _begin_immediate(connection)
+            else:
+                connection.exec_driver_sql("BEGIN")
             yield connection
 
     def compact(self) -> None:
@@ -73,10 +88,12 @@ class Database:
 
     def abandon(self) -> None:
         """In a forked child. Closing the connections would close them for the parent too."""
-        _INHERITED.append(self._engine.pool)
+        _INHERITED.extend((self._engine.pool, self._writing.pool))
 
     def close(self) -> None:
+        self.bells.close()
         self._engine.dispose()
+        self._writing.dispose()
 
     @contextlib.contextmanager
     def _translating(self) -> Iterator[None]:
@@ -118,15 +135,19 @@ def _parsed(text: str) -> sa.URL:
 
 def _postgresql_engine(url: sa.URL) -> sa.Engine:
     # A few connections serve hundreds of threads, since none is held during a call.
+    # A read that ended in a rollback would cost two more round trips, and the driver's prepared statements.
     engine = sa.create_engine(
-        url.set(query={**_NETWORK, **url.query}), pool_size=4, max_overflow=2, hide_parameters=True
+        url.set(query={**_NETWORK, **url.query}),
+        pool_size=4,
+        max_overflow=2,
+        pool_use_lifo=True,
+        hide_parameters=True,
+        isolation_level="AUTOCOMMIT",
     )
 
     @sa.event.listens_for(engine, "connect")
-    def limit_locks(connection: Any, _record: object) -> None:
-        """Or a worker that freezes inside a transaction would keep its locks from all the others."""
-        connection.execute(f"SET idle_in_transaction_session_timeout = '{_FROZEN_AFTER_S}s'")
-        connection.commit()
+    def set_up(connection: Any, _record: object) -> None:
+        connection.execute(";".join(f"SET {name} = '{value}'" for name, value in _SESSION.items()))
 
     @sa.event.listens_for(engine, "checkout")
     def replace_if_dead(connection: Any, record: ConnectionPoolEntry, _proxy: object) -> None:
@@ -142,11 +163,15 @@ def _postgresql_engine(url: sa.URL) -> sa.Engine:
     return engine
 
 
-def _sqlite_engine(url: sa.URL) -> sa.Engine:
+def _sqlite_engine(url: sa.URL, pool_size: int, cache_mb: int = 2) -> sa.Engine:
     engine = sa.create_engine(
-        url, connect_args={"timeout": _BUSY_S, "isolation_level": None}, pool_size=8, hide_parameters=True
+        url,
+        connect_args={"timeout": _BUSY_S, "isolation_level": None},
+        pool_size=pool_size,
+        pool_use_lifo=True,
+        hide_parameters=True,
     )
-    sa.event.listen(engine, "connect", _prepare_sqlite)
+    sa.event.listen(engine, "connect", lambda connection, _record: _prepare_sqlite(connection, cache_mb))
     return engine
 
 
@@ -174,7 +199,7 @@ def _begin_immediate(connection: sa.Connection) -> None:
     connection.exec_driver_sql("BEGIN IMMEDIATE")
 
 
-def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+def _prepare_sqlite(connection: sqlite3.Connection, cache_mb: int) -> None:
     deadline = time.monotonic() + _BUSY_S
     while True:
         try:
@@ -187,6 +212,9 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
             time.sleep(0.02)
     connection.execute("PRAGMA synchronous = FULL")
     connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute(f"PRAGMA cache_size = -{cache_mb * 1000}")
+    # A batch writes the same index pages over and over, which a longer log copies to the file less often.
+    connection.execute("PRAGMA wal_autocheckpoint = 4000")
 
 
 def _first_line(error: Exception) -> str:

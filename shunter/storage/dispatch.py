@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import sqlalchemy as sa
 
 from shunter.storage import ledger, schedules, vetting
-from shunter.storage.sql import Now, Select, one_of
+from shunter.storage.sql import Now, Select, among, one_of
 from shunter.storage.tables import (
     HELD,
     UNDER_WAY,
@@ -60,9 +60,7 @@ def _select(*conditions: sa.ColumnElement[bool]) -> Select:
     return sa.select(tasks.c.id).where(*conditions).with_for_update(of=tasks, key_share=True, skip_locked=True)
 
 
-_move = (
-    tasks.update().where(tasks.c.id.in_(sa.bindparam("ids", expanding=True))).values(epoch=tasks.c.epoch + 1, sends=0)
-)
+_move = tasks.update().where(among(tasks.c.id, "ids")).values(epoch=tasks.c.epoch + 1, sends=0)
 _enqueue = _move.values(state=State.QUEUED, due_at=Now(), since=Now())
 _admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_is_waiting).limit(sa.bindparam("room"))
 _admissible_alone = _admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)
@@ -76,16 +74,16 @@ _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group
 _bound_counts = _live_counts.where(tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
 _waking = _select(_is_due, tasks.c.state == State.SCHEDULED).limit(_AT_ONCE)
 _unsent = (
-    sa.select(tasks.c.queue, tasks.c.id, tasks.c.epoch)
-    .where(_is_due, tasks.c.state == State.QUEUED)
+    _select(_is_due, tasks.c.state == State.QUEUED)
+    .add_columns(tasks.c.epoch, tasks.c.queue)
     .order_by(tasks.c.due_at)
     .limit(_AT_ONCE)
 )
-_stampable = _select(tasks.c.id.in_(sa.bindparam("ids", expanding=True))).add_columns(tasks.c.epoch)
+_any_live = sa.select(tasks.c.id).where(is_live).order_by(tasks.c.due_at).limit(1)
 _backoff = sa.case({0: 1, 1: 2, 2: 4, 3: 8}, value=tasks.c.sends, else_=_LONGEST_BACKOFF)
 _stamp = (
     tasks.update()
-    .where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
+    .where(among(tasks.c.id, "ids"))
     .values(sends=tasks.c.sends + 1, due_at=Now() + _backoff * sa.bindparam("seconds", type_=sa.Double))
 )
 
@@ -204,16 +202,19 @@ def suspect_unrouted(connection: sa.Connection, crashes: int) -> None:
     _change(connection, _move.values(crashes=crashes, due_at=Now()), ids)
 
 
-def unsent(connection: sa.Connection) -> list[tuple[str, Ticket]]:
-    """The outbox: queued tasks that were never published, or whose message seems lost."""
-    return [(queue, Ticket(task, epoch)) for queue, task, epoch in connection.execute(_unsent)]
+def unsent(connection: sa.Connection, resend_s: float) -> list[tuple[str, Ticket]]:
+    """The outbox: queued tasks that were never published, or whose message seems lost.
+
+    They are stamped as sent. Each is due again if it stays queued, at doubling intervals.
+    """
+    addressed = [(queue, Ticket(task, epoch)) for task, epoch, queue in connection.execute(_unsent)]
+    if addressed:
+        connection.execute(_stamp, {"ids": [ticket.task for _, ticket in addressed], "seconds": resend_s})
+    return addressed
 
 
-def stamp(connection: sa.Connection, tickets: Collection[Ticket], resend_s: float) -> None:
-    """Note that the tasks were published. Each is sent again if it stays queued, at doubling intervals."""
-    rows = connection.execute(_stampable, {"ids": [ticket.task for ticket in tickets]})
-    if ids := [ticket.task for ticket in set(tickets) & {Ticket(*row) for row in rows}]:
-        connection.execute(_stamp, {"ids": ids, "seconds": resend_s})
+def anything_live(connection: sa.Connection) -> bool:
+    return connection.scalar(_any_live) is not None
 
 
 def _left_of_pilot(connection: sa.Connection, batch: int, sample: int, *, busy: bool) -> int:

@@ -1,25 +1,38 @@
 """Evidence on its way to the learner, and what it has learned on its way back to the routers."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from shunter.storage import schedules
+from shunter.storage import grouping, schedules
 from shunter.storage.database import insert_if_absent
-from shunter.storage.sql import Now, Row, total
+from shunter.storage.sql import Now, Packed, Row, among, total
 from shunter.storage.tables import batches, leases, outcomes, snapshots, tasks, traces, works
 from shunter.tasks.outcome import Outcome
 from shunter.tasks.plan import Plan, Tries, Try
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, fields_of
 
 _LEARNER = leases.c.name == "learner"
 _SNAPSHOTS_KEPT = 3
 _WORKS_KEPT = 64
 _FIELDS = tuple(name for name in Outcome.__slots__ if name != "task")
 
-_record = outcomes.insert()
-_trace = traces.insert()
+_outcome = Packed(*outcomes.c["id", "task_id", *_FIELDS])
+_outcomes = sa.select(_outcome.column).select_from(outcomes).order_by(outcomes.c.id).limit(sa.bindparam("limit"))
+_finished = Packed(*traces.c, *tasks.c["batch_id", "work", "tokens"], tasks.c.trace.label("span"))
+_traces = (
+    sa.select(_finished.column, tasks.c.terms)
+    .select_from(traces.join(tasks))
+    .order_by(traces.c.id)
+    .limit(sa.bindparam("limit"))
+)
+_versions = sa.select(snapshots.c.version).order_by(snapshots.c.version.desc())
+_newer_work = sa.select(works.c.version, works.c.data).where(
+    works.c.key == sa.bindparam("name"), works.c.version > sa.bindparam("known")
+)
+_record = grouping.inserting(outcomes)
+_trace = grouping.inserting(traces)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,13 +49,13 @@ class StoredTrace:
 
 
 def record(connection: sa.Connection, outcome: Outcome) -> None:
-    connection.execute(_record, {"task_id": outcome.task} | {name: getattr(outcome, name) for name in _FIELDS})
+    grouping.write(connection, _record, {"task_id": outcome.task} | {name: getattr(outcome, name) for name in _FIELDS})
 
 
 def trace(connection: sa.Connection, task: int, plan: Plan, tries: Tries, before: Tries | None = None) -> None:
     """Report a finished task, or a change to the scores of one."""
     data = {"plan": plan.to_json(), "tries": _listed(tries), "before": before and _listed(before)}
-    connection.execute(_trace, {"task_id": task, "trace": data})
+    grouping.write(connection, _trace, {"task_id": task, "trace": data})
 
 
 def hold_lease(connection: sa.Connection, holder: str, seconds: float) -> bool:
@@ -66,17 +79,9 @@ def drop_lease(connection: sa.Connection, holder: str | None) -> None:
 
 def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome], dict[int, StoredTrace]]:
     """What is consumed is deleted. A cursor on ids would skip a transaction that commits late."""
-    calls = sa.select(outcomes).order_by(outcomes.c.id).limit(limit)
-    finished = (
-        sa.select(traces, *tasks.c["batch_id", "work", "terms", "tokens"], tasks.c.trace.label("span"))
-        .select_from(traces.join(tasks))
-        .order_by(traces.c.id)
-        .limit(limit)
-    )
-    return (
-        {row.id: Outcome(row.task_id, *(getattr(row, name) for name in _FIELDS)) for row in connection.execute(calls)},
-        {row.id: _stored(row) for row in connection.execute(finished)},
-    )
+    calls = map(_outcome.read, connection.scalars(_outcomes, {"limit": limit}))
+    finished = ((_finished.read(packed), terms) for packed, terms in connection.execute(_traces, {"limit": limit}))
+    return {row.id: Outcome(*row[1:]) for row in calls}, {row.id: _stored(row, terms) for row, terms in finished}
 
 
 def batch_sizes(connection: sa.Connection, ids: Collection[int]) -> dict[int, Row]:
@@ -89,7 +94,7 @@ def batch_sizes(connection: sa.Connection, ids: Collection[int]) -> dict[int, Ro
 
 def publish(connection: sa.Connection, version: int, data: bytes, consumed: Sequence[int]) -> None:
     connection.execute(snapshots.insert().values(version=version, data=data, created_at=Now()))
-    connection.execute(outcomes.delete().where(outcomes.c.id.in_(consumed)))
+    connection.execute(outcomes.delete().where(among(outcomes.c.id, "ids")), {"ids": consumed})
     connection.execute(snapshots.delete().where(snapshots.c.version <= version - _SNAPSHOTS_KEPT))
 
 
@@ -106,14 +111,14 @@ def publish_works(
         connection.execute(works.insert().values(key=key, version=version, data=data, entries=entries))
     newest = sa.select(works.c.key).order_by(works.c.version.desc()).limit(_WORKS_KEPT)
     connection.execute(works.delete().where(works.c.key.not_in(connection.scalars(newest).all())))
-    connection.execute(traces.delete().where(traces.c.id.in_(consumed)))
+    connection.execute(traces.delete().where(among(traces.c.id, "ids")), {"ids": consumed})
     for batch, count in sorted(learned.items()):
         connection.execute(batches.update().where(batches.c.id == batch).values(learned=batches.c.learned + count))
 
 
 def versions(connection: sa.Connection) -> Sequence[int]:
     """Newest first."""
-    return connection.scalars(sa.select(snapshots.c.version).order_by(snapshots.c.version.desc())).all()
+    return connection.scalars(_versions).all()
 
 
 def snapshot_data(connection: sa.Connection, version: int) -> bytes | None:
@@ -123,9 +128,7 @@ def snapshot_data(connection: sa.Connection, version: int) -> bytes | None:
 
 def work_after(connection: sa.Connection, key: str, version: int) -> tuple[int, bytes] | None:
     """A kind of work's version and data, if it is newer than the given one."""
-    row = connection.execute(
-        sa.select(works.c.version, works.c.data).where(works.c.key == key, works.c.version > version)
-    ).first()
+    row = connection.execute(_newer_work, {"name": key, "known": version}).first()
     return None if row is None else (row.version, row.data)
 
 
@@ -138,12 +141,12 @@ def index_size(connection: sa.Connection) -> int:
 
 
 def _listed(tries: Tries) -> Json:
-    return [asdict(each) for each in tries.values()]
+    return [fields_of(each) for each in tries.values()]
 
 
-def _stored(row: Row) -> StoredTrace:
+def _stored(row: Row, terms: bytes) -> StoredTrace:
     tries, before = ({each["model"]: Try(**each) for each in row.trace[name] or ()} for name in ("tries", "before"))
     plan = Plan.from_json(row.trace["plan"])
     return StoredTrace(
-        row.task_id, row.batch_id or 0, row.work, row.terms, row.tokens, plan, tries, before or None, row.span
+        row.task_id, row.batch_id or 0, row.work, terms, row.tokens, plan, tries, before or None, row.span
     )

@@ -1,26 +1,28 @@
 """One row for every request to a provider, committed before the request is sent."""
 
 import collections
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from shunter.storage import counting, purses
+from shunter.storage import bulk, counting, grouping, purses
 from shunter.storage.purses import Purse
-from shunter.storage.sql import Now
+from shunter.storage.sql import Now, among
 from shunter.storage.tables import calls, is_own_call, tasks
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
 from shunter.tasks.outcome import Ending, Failure
+from shunter.tasks.text import fields_of
 
-_open = calls.insert().values(started_at=Now()).returning(calls.c.id)
-_settle = (
-    calls.update()
-    .where(calls.c.id == sa.bindparam("call"), calls.c.settled_at.is_(None))
-    .values(settled_at=Now())
-    .returning(calls.c.reserved, calls.c.purses)
+_open = grouping.inserting(calls, started_at=Now())
+_lock = (
+    sa.select(*calls.c["id", "reserved", "purses", "settled_at"])
+    .where(among(calls.c.id, "ids"))
+    .order_by(calls.c.id)
+    .with_for_update(key_share=True)
 )
+_settle = calls.update().where(calls.c.id == sa.bindparam("call")).values(settled_at=Now())
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +37,14 @@ class Settlement:
     discount: Nanos | None = None
 
 
+def new_rows(connection: sa.Connection, count: int) -> Iterator[int]:
+    """Ids for the calls that this transaction may open."""
+    return iter(bulk.new_ids(connection, calls, count))
+
+
 def open_call(
     connection: sa.Connection,
+    row: int,
     task: int,
     model: Model,
     reserved: Nanos,
@@ -46,13 +54,14 @@ def open_call(
     root: int | None = None,
     parcel: int | None = None,
     leased: bool = True,
-) -> int:
+) -> None:
     """`paying` are locked. Nobody would write off a call that is made under no lease, so that starts as unknown."""
     keys = [purse.key for purse in paying]
-    purses.charge(connection, keys, reserved)
+    purses.charge(connection, dict.fromkeys(keys, reserved))
     for purse in paying:
         purse.committed += reserved
     values = {
+        "id": row,
         "task_id": root or task,
         "child_id": root and task,
         "parcel_id": parcel,
@@ -63,26 +72,18 @@ def open_call(
         "purses": keys or None,
     }
     state = {"ending": Ending.OPEN, "cost": 0} if leased else {"ending": Ending.UNKNOWN, "cost": reserved}
-    return int(connection.execute(_open, values | state).scalar_one())
+    grouping.write(connection, _open, values | state)
 
 
-def settle(connection: sa.Connection, call: int, settlement: Settlement) -> bool:
-    """Needs no lease: a worker that lost its task still knows what the call cost. False if already done."""
-    values = {
-        "call": call,
-        "ending": settlement.ending,
-        "cost": settlement.cost,
-        "discount": settlement.discount,
-        "latency_s": settlement.latency_s,
-        "adjustments": settlement.adjustments or None,
-        "usage": settlement.usage and asdict(settlement.usage),
-        "input_tokens": settlement.usage and settlement.usage.input,
-        "output_tokens": settlement.usage and settlement.usage.output,
-        "error": settlement.failure and asdict(settlement.failure),
-    }
-    if row := connection.execute(_settle, values).first():
-        purses.charge(connection, row.purses or (), settlement.cost - row.reserved)
-    return row is not None
+def settle(connection: sa.Connection, settlements: Mapping[int, Settlement]) -> None:
+    """By call. It needs no lease: a worker that lost its task still knows what the call cost. The first one stays."""
+    rows = [row for row in connection.execute(_lock, {"ids": list(settlements)}) if row.settled_at is None]
+    bulk.update(connection, _settle, [{"call": row.id, **_columns(settlements[row.id])} for row in rows])
+    charges = collections.Counter[str]()
+    for row in rows:
+        for name in row.purses or ():
+            charges[name] += settlements[row.id].cost - row.reserved
+    purses.charge(connection, charges)
 
 
 def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:
@@ -104,3 +105,17 @@ def answered(connection: sa.Connection, task: int) -> list[Usage]:
     return [
         Usage(**usage) for usage in connection.scalars(sa.select(calls.c.usage).where(calls.c.task_id == task, used))
     ]
+
+
+def _columns(settlement: Settlement) -> dict[str, object]:
+    return {
+        "ending": settlement.ending,
+        "cost": settlement.cost,
+        "discount": settlement.discount,
+        "latency_s": settlement.latency_s,
+        "adjustments": settlement.adjustments or None,
+        "usage": settlement.usage and fields_of(settlement.usage),
+        "input_tokens": settlement.usage and settlement.usage.input,
+        "output_tokens": settlement.usage and settlement.usage.output,
+        "error": settlement.failure and fields_of(settlement.failure),
+    }

@@ -6,13 +6,13 @@ The dispatcher's changes are in `dispatch.py`.
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from shunter.storage import schedules
+from shunter.storage import bulk, grouping, schedules
 from shunter.storage.controls import owed_while_draining
-from shunter.storage.sql import Now, Row, total
+from shunter.storage.sql import Now, Packed, Row, among, now, total
 from shunter.storage.tables import (
     HELD,
     UNDER_WAY,
@@ -59,28 +59,31 @@ _route = _go_on.values(
     trace=sa.func.coalesce(tasks.c.trace, sa.bindparam("span", type_=sa.Text)),
     routed_at=Now(),
 )
+_NOW = Now()
 _end = _guarded.values(due_at=None, finished_at=Now())
+_hold = _guarded.values(state=State.PENDING, due_at=None, rank=HELD, since=Now())
 _claim = _wait.where(is_queued).values(state=State.RUNNING)
 
-_tasks = sa.select(
+_facts = Packed(
     *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
     *tasks.c["error_code", "error", "crashes", "options", "rank", "root_id", "errand", "approach", "steps"],
     *tasks.c["owner", "trace"],
     *schedules.COLUMNS,
     sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
     (batches.c.attended_until > Now()).label("attended"),
-    *requests.c["request", "expected", "subject"],
+    *requests.c["expected", "subject"],
     *batches.c["quality", "kind", "made", "labelled", "sample", "budget"],
     sa.func.coalesce(tasks.c.ends_at, batches.c.ends_at).label("deadline"),
     sa.select(total(calls.c.cost))
     .where(calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id))
     .scalar_subquery()
     .label("spent"),
-).select_from(tasks.join(requests).outerjoin(batches))
+)
+_tasks = sa.select(_facts.column, requests.c.request).select_from(tasks.join(requests).outerjoin(batches))
 _queued = _tasks.where(is_queued, tasks.c.queue == sa.bindparam("queue")).where(
     tasks.c.batch_id.is_(None) | is_active, tasks.c.ends_at.is_(None) | (tasks.c.ends_at > Now())
 )
-_named = _queued.where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
+_named = _queued.where(among(tasks.c.id, "ids"))
 _in_order = _queued.order_by(tasks.c.tier, tasks.c.since, tasks.c.id).limit(sa.bindparam("count"))
 _overlooked = _in_order.where(tasks.c.since < Now() - sa.bindparam("seconds", type_=sa.Double))
 _next = _in_order.where(
@@ -89,14 +92,13 @@ _next = _in_order.where(
 ).with_for_update(of=tasks, key_share=True, skip_locked=True)
 _lock = (
     sa.select(tasks.c.id, tasks.c.epoch)
-    .where(tasks.c.id.in_(sa.bindparam("ids", expanding=True)))
+    .where(among(tasks.c.id, "ids"))
     .order_by(tasks.c.id)
     .with_for_update(key_share=True)
 )
 
 
-@dataclass(frozen=True, slots=True)
-class NewTask:
+class NewTask(NamedTuple):
     request: Json
     expected: Json = None
     key: str | None = None
@@ -187,36 +189,39 @@ def create(
     if not new:
         return []
     orders = orders or Orders()
-    insert = tasks.insert().values(FRESH).values(batch_id=batch, state=State.PENDING, owner=orders.owner, tier=0)
+    ids = bulk.new_ids(connection, tasks, len(new))
+    own: dict[str, Any] = {"batch_id": batch, "owner": orders.owner, "tier": 0}
     if batch is None:
-        insert = insert.values(tier=tier(orders.priority or 0, lone=True), webhook=orders.webhook, trace=orders.trace)
+        own = {"owner": orders.owner, "tier": tier(orders.priority or 0, lone=True)}
+        own |= {"webhook": orders.webhook, "trace": orders.trace}
     if batch is None and orders.deadline_s:
-        insert = insert.values(ends_at=Now() + orders.deadline_s, ends_as=State.EXPIRED)
+        own |= {"ends_at": now(connection) + orders.deadline_s, "ends_as": State.EXPIRED}
     # Files are often sorted. A rank from the key makes the early tasks a fair sample of the whole batch.
     # Those with labels go first, since the others depend on what they teach.
     rows = [
         {
+            "id": number,
             "key": task.key,
             "rank": int((task.key or "0")[:7], 16) + (task.expected is None) * 16**7,
             "conversation": task.request.get("conversation"),
+            **own,
         }
-        for task in new
+        for number, task in zip(ids, new, strict=True)
     ]
-    ids = list(connection.scalars(insert.returning(tasks.c.id, sort_by_parameter_order=True), rows))
-    connection.execute(
-        requests.insert(),
-        [
-            {"task_id": n, "request": task.request, "expected": task.expected, "subject": task.subject}
-            for n, task in zip(ids, new, strict=True)
-        ],
-    )
-    return ids
+    bulk.insert(connection, tasks, rows, state=State.PENDING.value, **FRESH)
+    asked = [
+        {"task_id": number, "request": task.request, "expected": task.expected, "subject": task.subject}
+        for number, task in zip(ids, new, strict=True)
+    ]
+    bulk.insert(connection, requests, asked)
+    return list(ids)
 
 
 def named(connection: sa.Connection, queue: str, tickets: Sequence[Ticket]) -> list[Task]:
     """For routing and conducting, which cost nothing and so take no lease: the epoch settles any race."""
     rows = connection.execute(_named, {"queue": queue, "ids": [ticket.task for ticket in tickets]})
-    return [_task(row) for row in rows if (row.id, row.epoch) in tickets]
+    wanted = set(tickets)
+    return [task for task in map(_task, rows) if task.ticket in wanted]
 
 
 def by_id(connection: sa.Connection, ids: Collection[int]) -> list[Task]:
@@ -226,6 +231,11 @@ def by_id(connection: sa.Connection, ids: Collection[int]) -> list[Task]:
 def overlooked(connection: sa.Connection, queue: str, count: int, seconds: float) -> list[Task]:
     """Those that have waited so long that their message may be lost."""
     return list(map(_task, connection.execute(_overlooked, {"queue": queue, "count": count, "seconds": seconds})))
+
+
+def lock(connection: sa.Connection, tickets: Iterable[Ticket]) -> list[Ticket]:
+    """The tasks' present tickets, which hold until the transaction ends."""
+    return [Ticket(*row) for row in connection.execute(_lock, {"ids": [ticket.task for ticket in tickets]})]
 
 
 def expect_crash(connection: sa.Connection, ticket: Ticket) -> None:
@@ -239,9 +249,8 @@ def route(
     spans: Mapping[Ticket, str | None] | None = None,
 ) -> list[tuple[str, Ticket]]:
     """queued on `classify` → queued for a model or a conductor, or failed. Returns what must be published."""
-    held = [Ticket(*row) for row in connection.execute(_lock, {"ids": [ticket.task for ticket in verdicts]})]
     routed: dict[Ticket, Decision] = {}
-    for ticket in held:
+    for ticket in lock(connection, verdicts):
         match verdicts.get(ticket):
             case Decision() as decision:
                 routed[ticket] = decision
@@ -271,7 +280,7 @@ def route(
         }
         for ticket, decision in routed.items()
     ]
-    connection.execute(_route, changes)
+    bulk.update(connection, _route, changes)
     records = [
         {
             "task_id": ticket.task,
@@ -282,7 +291,7 @@ def route(
         }
         for ticket, decision in routed.items()
     ]
-    connection.execute(decisions.insert().values(created_at=Now()), records)
+    bulk.insert(connection, decisions, records, created_at=_NOW)
     return [(decision.queue, Ticket(task, epoch + 1)) for (task, epoch), decision in routed.items()]
 
 
@@ -338,9 +347,8 @@ def forward(connection: sa.Connection, ticket: Ticket, model: str, visits: Visit
 
 def hold(connection: sa.Connection, tickets: Sequence[Ticket]) -> None:
     """queued for a model → pending, to be gathered for its batch API."""
-    if tickets:
-        held = _guarded.values(state=State.PENDING, due_at=None, rank=HELD, since=Now())
-        connection.execute(held, list(map(_guard, tickets)))
+    grouping.flush(connection)
+    bulk.update(connection, _hold, list(map(_guard, tickets)))
 
 
 def unhold(connection: sa.Connection, ticket: Ticket) -> bool:
@@ -437,6 +445,7 @@ def fail(
     )
     if not _apply(connection, _end, ticket, {"state": State.FAILED} | changes):
         return False
+    grouping.flush(connection)
     batch, conversation = connection.execute(
         sa.select(tasks.c.batch_id, tasks.c.conversation).where(tasks.c.id == ticket.task)
     ).one()
@@ -448,7 +457,7 @@ def fail(
 
 
 def _apply(connection: sa.Connection, statement: sa.Update, ticket: Ticket, changes: dict[str, Any]) -> bool:
-    return bool(connection.execute(statement, _guard(ticket) | changes).rowcount)
+    return grouping.write_guarded(connection, statement, ticket, _guard(ticket) | changes)
 
 
 def _guard(ticket: Ticket) -> dict[str, Any]:
@@ -460,10 +469,11 @@ def _what_happened(failure: Failure | None, verdict: Verdict | None) -> dict[str
     return changes | {"ending": verdict and verdict.ending, "reply": verdict and verdict.reply.to_json()}
 
 
-def _task(row: Row) -> Task:
+def _task(stored: Row) -> Task:
+    row = _facts.read(stored[0])
     return Task(
         ticket=Ticket(row.id, row.epoch),
-        request=Request.from_json(row.request),
+        request=Request.from_json(stored[1]),
         expected=row.expected,
         quality=row.quality,
         spent=row.spent,

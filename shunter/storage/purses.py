@@ -4,11 +4,14 @@ A call takes its worst case from its purses in the transaction that opens it, un
 gives back what it did not cost.
 """
 
-from collections.abc import Collection, Mapping
+import collections
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 import sqlalchemy as sa
 
+from shunter.storage import grouping
+from shunter.storage.bulk import Values
 from shunter.storage.database import insert_if_absent
 from shunter.storage.sql import Now, total
 from shunter.storage.tables import batch_rows, calls, is_own_call, is_running, keys, purses, tasks
@@ -86,13 +89,16 @@ def lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, P
     }
 
 
-def charge(connection: sa.Connection, names: Collection[str], amount: Nanos) -> None:
-    if names and amount:
-        connection.execute(_charge, [{"name": name, "amount": amount} for name in names])
+def charge(connection: sa.Connection, amounts: Mapping[str, Nanos]) -> None:
+    """By the purse's key. Sorted by kind and number, they are in the order in which they are locked."""
+    for name in sorted(amounts, key=lambda name: (name.split()[0], int(name.split()[1]))):
+        if amounts[name]:
+            grouping.write(connection, _charge_all, {"name": name, "amount": amounts[name]})
 
 
 def in_flight(connection: sa.Connection, purse: Purse) -> Nanos:
     """What the purse's open calls have reserved. Most of it will come back."""
+    grouping.flush(connection)
     reserved = (
         sa.select(total(calls.c.reserved))
         .select_from(tasks.join(calls, is_own_call))
@@ -127,6 +133,13 @@ def drop(connection: sa.Connection, batch: int) -> None:
 
 def drop_trees(connection: sa.Connection, roots: Collection[int]) -> None:
     connection.execute(purses.delete().where(purses.c.key.in_(list(map(_of_tree, roots)))))
+
+
+def _charge_all(connection: sa.Connection, charges: Sequence[Values]) -> None:
+    sums = collections.Counter[str]()
+    for each in charges:
+        sums[each["name"]] += each["amount"]
+    connection.execute(_charge, [{"name": name, "amount": amount} for name, amount in sums.items()])
 
 
 def _ledger(covered: sa.ColumnElement[bool]) -> sa.Select[int]:

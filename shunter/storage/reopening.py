@@ -34,9 +34,14 @@ _incomplete = (tasks.c.state == State.SUCCEEDED) & tasks.c.material.is_not(None)
 _disappointing = _stopped | _failed | _cut_off | _incomplete
 
 
-def resume(connection: sa.Connection, batch: int, orders: Orders) -> None:
+def resume(connection: sa.Connection, batch: int, orders: Orders, *, all_new: bool) -> None:
     """Rows that ended with no reply run again, since the key or the server may have been mended."""
-    _reopen_batch(connection, batch, orders, _unanswered)
+    if all_new:
+        _give_orders(connection, batch, orders)
+        # It may have ended once, and been half pruned.
+        connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=None))
+    else:
+        _reopen_batch(connection, batch, orders, _unanswered)
 
 
 def retry(connection: sa.Connection, batch: int, orders: Orders, max_tokens: int | None) -> None:
@@ -54,7 +59,8 @@ def retry_task(connection: sa.Connection, task: int, max_tokens: int | None) -> 
     return bool(_reopen_trees(connection, tasks.c.id == task, _disappointing, {}))
 
 
-def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: sa.ColumnElement[bool]) -> None:
+def _give_orders(connection: sa.Connection, batch: int, orders: Orders) -> bool:
+    """Returns whether the batch is vetted."""
     this = batches.update().where(batches.c.id == batch)
     connection.execute(this.where(batches.c.ends_at <= Now()).values(ends_at=None, ends_as=None))
     given = {
@@ -66,7 +72,12 @@ def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: 
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if orders.deadline_s:
         changes |= {"ends_at": Now() + orders.deadline_s, "ends_as": State.EXPIRED, "timed_at": Now(), "rushed": False}
-    vetted = connection.scalar(this.values(pause=None, told=None, **changes).returning(batches.c.vetted))
+    going = this.values(pause=None, told=None, **changes)
+    return bool(connection.scalar(going.returning(batches.c.vetted)))
+
+
+def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: sa.ColumnElement[bool]) -> None:
+    this, vetted = batches.update().where(batches.c.id == batch), _give_orders(connection, batch, orders)
 
     # Another file may have had the same request answered since, or have it under way.
     twin = tasks.alias("twin")

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from shunter.storage import steps, trees
 from shunter.storage.database import Database
-from shunter.storage.sql import Row, Select, total
+from shunter.storage.sql import Row, Select, among, total
 from shunter.storage.tables import batch_rows, batches, calls, decisions, is_child, is_finished, is_own_call, tasks
 from shunter.tasks.decision import Decision
 from shunter.tasks.errors import NotFoundError
@@ -29,17 +29,20 @@ _results = sa.select(
     .scalar_subquery()
     .label("cost"),
 )
+_one = _results.where(tasks.c.id == sa.bindparam("task"))
 _rows = _results.add_columns(*batch_rows.c["custom_id", "fields", "repeat"]).select_from(batch_rows.join(tasks))
-_unfinished = sa.select(tasks.c.id).where(
-    tasks.c.id.in_(sa.bindparam("ids", expanding=True)), tasks.c.finished_at.is_(None)
-)
+_unfinished = sa.select(tasks.c.id).where(among(tasks.c.id, "ids"), tasks.c.finished_at.is_(None))
 
 
 def result(connection: sa.Connection, task: int) -> Result:
-    row = connection.execute(_results.where(tasks.c.id == task)).first()
+    row = connection.execute(_one, {"task": task}).first()
     if row is None:
         raise NotFoundError(f"There is no {task_id(task)}.")
     return _result(row)
+
+
+def is_unfinished(connection: sa.Connection, task: int) -> bool:
+    return connection.scalar(_unfinished, {"ids": [task]}) is not None
 
 
 def part_of(connection: sa.Connection, task: int) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from shunter.storage import learning, results
+from shunter.storage import grouping, learning, results
 from shunter.storage.database import Database
 from shunter.storage.tables import batch_rows, requests, tallies, tasks
 from shunter.tasks import visits as visit_codec
@@ -16,12 +16,12 @@ from shunter.tasks.tally import tally_of
 from shunter.tasks.text import Json
 from shunter.tasks.visits import Visits, tries_of
 
-_tally = tallies.insert()
+_tally = grouping.inserting(tallies)
 
 
 def tally(connection: sa.Connection, task: int, plan: Plan, tries: Tries) -> None:
     about = {"task_id": task, "basis": plan.basis, "plan": plan.name, "top": plan.top, "target": plan.target}
-    connection.execute(_tally, about | tally_of(plan, tries)._asdict())
+    grouping.write(connection, _tally, about | tally_of(plan, tries)._asdict())
 
 
 def rescore(

@@ -1,8 +1,11 @@
 """Column types and functions that behave alike on SQLite and PostgreSQL."""
 
+import collections
 import json
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import pydantic_core
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
@@ -15,6 +18,19 @@ Select: TypeAlias = sa.Select[*tuple[Any, ...]]
 Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+
+
+def as_stored(value: Json) -> str | None:
+    # Texts and lists are also compared as stored, so their spelling must not depend on a library's version.
+    if type(value) is dict:
+        try:
+            return pydantic_core.to_json(value, ensure_ascii=True).decode()
+        except pydantic_core.PydanticSerializationError:
+            pass  # It has a lone surrogate, or is very deep.
+    return None if value is None else _ENCODER.encode(value)
+
+
 class JsonText(sa.TypeDecorator[Json]):
     """Any JSON value, stored in ASCII. All text from users and models is kept this way.
 
@@ -25,7 +41,7 @@ class JsonText(sa.TypeDecorator[Json]):
     cache_ok = True
 
     def process_bind_param(self, value: Json, dialect: sa.Dialect) -> str | None:
-        return None if value is None else json.dumps(value, separators=(",", ":"))
+        return as_stored(value)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Json:
         return None if value is None else json.loads(value)
@@ -48,6 +64,59 @@ def _sqlite_now(element: Now, compiler: Any, **options: Any) -> str:
     return "((julianday('now') - 2440587.5) * 86400.0)"
 
 
+class _List(sa.TypeDecorator[Sequence[int | str]]):
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Sequence[int | str] | None, dialect: sa.Dialect) -> str:
+        text = _ENCODER.encode(value)
+        return text if dialect.name == "sqlite" else f"{{{text[1:-1]}}}"
+
+
+class _Among(FunctionElement[bool]):
+    inherit_cache = True
+
+
+@compiles(_Among)
+def _among(element: _Among, compiler: Any, **options: Any) -> str:
+    column, values = (compiler.process(clause, **options) for clause in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"{column} IN (SELECT value FROM json_each({values}))"
+    kind = f"{next(iter(element.clauses)).type.compile(compiler.dialect)}[]"
+    # As a subquery, the list is parsed once and not for every row.
+    return f"{column} = ANY(CAST((SELECT CAST({values} AS {kind})) AS {kind}))"
+
+
+class _Array(FunctionElement[str]):
+    type = sa.Text()
+    inherit_cache = True
+
+
+@compiles(_Array)
+def _array(element: _Array, compiler: Any, **options: Any) -> str:
+    items = compiler.process(element.clauses, **options)
+    return f"json_array({items})" if compiler.dialect.name == "sqlite" else f"json_build_array({items})::text"
+
+
+class Packed:
+    """Many columns, read as one. Python's SQLite lets other threads run between any two, which is slow under load.
+
+    Numbers keep 15 digits, and truth values may come as 0 and 1.
+    """
+
+    def __init__(self, *columns: sa.ColumnElement[Any]) -> None:
+        self.column = _Array(*columns)
+        self._row: Any = collections.namedtuple("_row", [column.name for column in columns])  # type: ignore[misc]
+        self._nested = [place for place, column in enumerate(columns) if isinstance(column.type, JsonText)]
+
+    def read(self, text: str) -> Any:
+        """As a row."""
+        values = json.loads(text)
+        for place in self._nested:
+            values[place] = values[place] and json.loads(values[place])
+        return self._row._make(values)
+
+
 def now(connection: sa.Connection) -> float:
     return connection.execute(sa.select(Now())).scalar_one()
 
@@ -55,6 +124,14 @@ def now(connection: sa.Connection) -> float:
 def one_of(column: sa.ColumnElement[str], *values: str) -> sa.ColumnElement[bool]:
     """A test against our own constants, written out: a partial index is not used for bound values."""
     return column.in_([sa.literal_column(f"'{value}'") for value in values])
+
+
+def among(column: sa.ColumnElement[Any], name: str) -> sa.ColumnElement[bool]:
+    """Whether the column has one of the ids or digests that are bound, as a list, to the name.
+
+    Unlike `IN` with a mark for each value, the statement stays the same, and so is prepared only once.
+    """
+    return _Among(column, sa.bindparam(name, type_=_List())).as_comparison(1, 2)
 
 
 def total(amounts: sa.ColumnElement[int]) -> sa.ColumnElement[int]:

@@ -1,12 +1,15 @@
-"""Waiting for a batch to finish."""
+"""Waiting for a batch or a task to finish."""
 
+import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable
 
-from shunter.storage import reports
+from shunter.storage import reports, results
 from shunter.storage.database import Database
 from shunter.tasks.errors import UnavailableError
+from shunter.tasks.ids import task_id
 from shunter.tasks.result import Progress
 
 _POLL_S = 0.05
@@ -39,3 +42,15 @@ def watch(
         except UnavailableError:
             seen_going = time.monotonic()
         time.sleep(_POLL_S)
+
+
+def watch_task(database: Database, task: int, timeout_s: float | None) -> None:
+    """Until the task has ended or is gone, or the time is up. It outlasts an outage."""
+    rung, started = threading.Event(), time.monotonic()
+    with database.bells.listening(task_id(task), rung.set):
+        while (left_s := math.inf if timeout_s is None else started + timeout_s - time.monotonic()) > 0:
+            rung.clear()
+            with contextlib.suppress(UnavailableError), database.read() as connection:
+                if not results.is_unfinished(connection, task):
+                    return
+            rung.wait(min(left_s, _REPORT_EVERY_S, _POLL_S + (time.monotonic() - started) / 20))

@@ -1,12 +1,12 @@
 """The router's choice for a task, with its grounds."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from shunter.tasks.approach import Approach
 from shunter.tasks.plan import Plan
 from shunter.tasks.states import CONDUCT, model_queue
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, fields_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,11 +93,11 @@ class Decision:
             "strategy": self.strategy,
             "reason": self.reason,
             "confidence": self.confidence,
-            "chosen": asdict(self.chosen),
-            "alternatives": [asdict(other) for other in self.alternatives],
+            "chosen": fields_of(self.chosen),
+            "alternatives": [fields_of(other) for other in self.alternatives],
             "ruled_out": dict(self.ruled_out),
             "plan": self.plan.to_json(),
-            "features": asdict(self.features),
+            "features": fields_of(self.features),
             "reference": self.reference,
             "work": self.work,
             "approach": self.approach and self.approach.to_json(),

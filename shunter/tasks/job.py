@@ -12,7 +12,7 @@ from shunter.tasks.messages import Message, parse_messages, say
 from shunter.tasks.model import AUTO, Model, find_model, find_route
 from shunter.tasks.money import from_usd
 from shunter.tasks.offer import NOTHING, Offer
-from shunter.tasks.request import Constraints, JsonFormat, Request
+from shunter.tasks.request import UNCONSTRAINED, Constraints, JsonFormat, Request
 from shunter.tasks.text import Json, fold
 from shunter.tasks.tools import FILE_TOOLS, split_tools
 from shunter.tasks.transcript import check_results
@@ -104,6 +104,8 @@ class Job:
         )
 
     def _constraints(self, values: Mapping[str, Json]) -> Constraints:
+        if values.keys().isdisjoint(parameters.CONSTRAINTS):
+            return UNCONSTRAINED
         excluded = {find_model(self.models, name).name for name in values.get("exclude_models", ())}
         return Constraints(
             max_cost=from_usd(values["max_cost_usd"]) if "max_cost_usd" in values else None,
@@ -131,16 +133,17 @@ def _messages(fields: Mapping[str, Json], *, continues: bool) -> tuple[Message, 
     if prompt is not None and listed is not None:
         raise InputError("there is both a 'prompt' and 'messages'; give one of them")
     if listed is None:
-        messages: tuple[Message, ...] = (say("user", "" if prompt is None else parameters.read("prompt", prompt)),)
-    else:
-        try:
-            messages = parse_messages(json.loads(listed) if isinstance(listed, str) else listed)
-        except (ValueError, RecursionError):
-            raise InputError("'messages' must be a list in JSON; plain text goes in 'prompt'") from None
+        if (asking := say("user", "" if prompt is None else parameters.read("prompt", prompt))).blank:
+            raise InputError("the prompt is empty")
+        return (asking,)
+    try:
+        messages = parse_messages(json.loads(listed) if isinstance(listed, str) else listed)
+    except (ValueError, RecursionError):
+        raise InputError("'messages' must be a list in JSON; plain text goes in 'prompt'") from None
     spoken = [message for message in messages if message.role != "system"]
     if continues and spoken and spoken[0].role == "tool":
         return messages  # The calls are in the conversation, where they are checked once it is this turn's time.
     check_results(messages)
     if all(message.blank for message in messages if message.role == "user"):
-        raise InputError("the prompt is empty" if listed is None else "'messages' holds nothing from the user")
+        raise InputError("'messages' holds nothing from the user")
     return messages

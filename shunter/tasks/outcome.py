@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -11,7 +11,7 @@ from shunter.tasks import answers, schemas
 from shunter.tasks.errors import quoted
 from shunter.tasks.money import Usage
 from shunter.tasks.request import Request
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, fields_of
 from shunter.tasks.tools import ToolCall
 
 
@@ -65,7 +65,7 @@ class Reply:
         return json.dumps(calls, ensure_ascii=False) if calls else self.text
 
     def to_json(self) -> Json:
-        return asdict(self)
+        return fields_of(self) | {"usage": fields_of(self.usage), "tool_calls": list(map(fields_of, self.tool_calls))}
 
     @classmethod
     def from_json(cls, data: Json) -> "Reply":

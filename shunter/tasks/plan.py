@@ -6,10 +6,10 @@ which is the audit. Either way the task then gets the top model's answer, and th
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, fields_of
 
 Gate: TypeAlias = Literal["check", "agreement", "confidence"]
 Basis: TypeAlias = Literal["labels", "agreement", "unmeasured"]
@@ -142,7 +142,7 @@ class Plan:
         return "audit" if model == self.top and self.audits(tries) else "answer"
 
     def to_json(self) -> Json:
-        return asdict(self) | {"exits": {name: taken._asdict() for name, taken in self.exits.items()}}
+        return fields_of(self) | {"exits": {name: taken._asdict() for name, taken in self.exits.items()}}
 
     @classmethod
     def from_json(cls, data: Json) -> "Plan":

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from shunter.tasks.messages import Message, parse_messages
 from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION
 from shunter.tasks.money import Nanos
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, fields_of
 from shunter.tasks.tokens import message_bulk, message_tokens, most_tokens, text_tokens
 from shunter.tasks.tools import FILE_TOOLS, Origin, Tool, parse_tool
 
@@ -22,6 +22,9 @@ class Constraints:
     min_quality: float | None = None
     capabilities: tuple[str, ...] = ()
     exclude_models: tuple[str, ...] = ()
+
+
+UNCONSTRAINED = Constraints()
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +57,7 @@ class Request:
     regex: str | None = None
     check: str | None = None
     """The name of one of the operator's functions."""
-    constraints: Constraints = Constraints()
+    constraints: Constraints = UNCONSTRAINED
     conversation: str | None = None
     tools: tuple[Tool, ...] = ()
     """As stored, the caller's. Hydration adds the definitions of those that are granted."""
@@ -134,30 +137,31 @@ class Request:
 
     def to_json(self) -> Json:
         """Unset fields are left out, so that adding a field never changes a stored request's digest."""
-        return _set_only(
-            {
-                "messages": [message.to_json() for message in self.messages],
-                "preamble": [message.to_json() for message in self.preamble],
-                "model": self.model,
-                "max_tokens": self.max_tokens,
-                "sampling": dict(self.sampling) or None,
-                "format": self.format and _fields(self.format),
-                "labels": self.labels,
-                "regex": self.regex,
-                "check": self.check,
-                "constraints": _fields(self.constraints) or None,
-                "conversation": self.conversation,
-                "tools": [tool.to_json() for tool in self.tools],
-                "granted": self.granted,
-                "tool_choice": self.tool_choice,
-                "parallel_tool_calls": self.parallel_tool_calls,
-                "max_steps": self.max_steps,
-                "workspace": self.workspace,
-                "documents": dict(self.documents) or None,
-                "strategy": self.strategy,
-                "stream": self.stream or None,
-            }
-        )
+        fields = {
+            "messages": [message.to_json() for message in self.messages],
+            "preamble": [message.to_json() for message in self.preamble],
+            "model": self.model,
+            "max_tokens": self.max_tokens,
+            "sampling": dict(self.sampling),
+            "format": self.format and _fields(self.format),
+            "labels": self.labels,
+            "regex": self.regex,
+            "check": self.check,
+            "constraints": self.constraints is not UNCONSTRAINED and _fields(self.constraints),
+            "conversation": self.conversation,
+            "tools": [tool.to_json() for tool in self.tools],
+            "granted": self.granted,
+            "tool_choice": self.tool_choice,
+            "max_steps": self.max_steps,
+            "workspace": self.workspace,
+            "documents": dict(self.documents),
+            "strategy": self.strategy,
+            "stream": self.stream,
+        }
+        given = {name: value for name, value in fields.items() if value}
+        if self.parallel_tool_calls is not None:
+            given["parallel_tool_calls"] = self.parallel_tool_calls
+        return given
 
     @classmethod
     def from_json(cls, data: Json) -> "Request":
@@ -173,7 +177,7 @@ class Request:
             labels=tuple(data.get("labels", ())),
             regex=data.get("regex"),
             check=data.get("check"),
-            constraints=Constraints(**constraints),
+            constraints=Constraints(**constraints) if constraints else UNCONSTRAINED,
             conversation=data.get("conversation"),
             tools=tuple(map(parse_tool, data.get("tools", ()))),
             granted=tuple(data.get("granted", ())),
@@ -188,8 +192,4 @@ class Request:
 
 
 def _fields(value: Constraints | JsonFormat) -> dict[str, Json]:
-    return _set_only({name: getattr(value, name) for name in value.__slots__})
-
-
-def _set_only(fields: dict[str, Json]) -> dict[str, Json]:
-    return {name: value for name, value in fields.items() if value not in (None, (), [])}
+    return {name: each for name, each in fields_of(value).items() if each not in (None, ())}

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 Json: TypeAlias = Any
 """A value as `json.loads` returns it. It appears only where a format belongs to someone else."""
 
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -36,8 +37,13 @@ def as_text(value: Json) -> str:
 
 def digest(*values: Json) -> str:
     """A fingerprint of JSON values. Digests are stored, so its recipe must never change."""
-    canonical = json.dumps(values, sort_keys=True, separators=(",", ":"))
+    canonical = _CANONICAL.encode(values)
     return hashlib.sha256(canonical.encode()).hexdigest()[:32]
+
+
+def fields_of(value: Any) -> dict[str, Json]:
+    """Of a dataclass with slots. `asdict` copies each one deeply, and takes ten times as long."""
+    return {name: getattr(value, name) for name in value.__slots__}
 
 
 def counted(number: int, noun: str) -> str:

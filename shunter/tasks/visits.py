@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from shunter.tasks import answers
@@ -10,7 +10,7 @@ from shunter.tasks.messages import say
 from shunter.tasks.outcome import Ending, Failure, Reply, Verdict
 from shunter.tasks.plan import Try
 from shunter.tasks.request import Request
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, fields_of
 
 _SHORT_REPLY_TOKENS = 20
 JUDGE_SEES = 6000
@@ -84,10 +84,10 @@ def _ends(text: str) -> str:
 def to_json(visits: Visits) -> Json:
     return [
         {
-            "seen": asdict(each.seen),
+            "seen": fields_of(each.seen),
             "ending": each.verdict and each.verdict.ending,
             "reply": each.verdict and each.verdict.reply.to_json(),
-            "failure": each.failure and asdict(each.failure),
+            "failure": each.failure and fields_of(each.failure),
         }
         for each in visits.values()
     ]

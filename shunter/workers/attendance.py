@@ -9,6 +9,7 @@ from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.providers.http import check_reachable
 from shunter.storage import batches, dispatch, pools, reports
+from shunter.storage.bells import WORK
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.storage.watching import watch
@@ -54,6 +55,7 @@ def see_through(
         with database.write() as connection:
             batches.take_over(connection, batch, settings.lease_s)
             began = now(connection)
+        database.bells.ring(WORK)
         try:
             lease.start()
             watch(database, batch, on_progress, workers.keep_running)

@@ -12,7 +12,7 @@ from celery.loaders.base import BaseLoader
 from shunter.tasks.errors import ConfigError, UnavailableError
 from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, Ticket
 
-TICKETS_A_MESSAGE = 50
+TICKETS_A_MESSAGE = 100
 
 
 class _Loader(BaseLoader):  # type: ignore[misc]
@@ -85,7 +85,12 @@ class Publisher:
         with self._lock:
             try:
                 self._app.send_task(
-                    task_name(queue), [tickets], queue=queue, connection=self._connection, ignore_result=True
+                    task_name(queue),
+                    [tickets],
+                    queue=queue,
+                    connection=self._connection,
+                    ignore_result=True,
+                    argsrepr="",
                 )
             except (kombu.exceptions.OperationalError, redis.RedisError, OSError) as error:
                 self._connection.collect()

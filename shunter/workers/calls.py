@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from shunter.providers.base import Fault
 from shunter.providers.limits import Allowance
+from shunter.storage.ledger import Settlement
 from shunter.storage.lifecycle import Task
 from shunter.storage.steps import Slot
 from shunter.tasks.money import Usage
+from shunter.tasks.outcome import Verdict
 from shunter.tasks.plan import Step
 from shunter.tasks.prompt import Prompt
 from shunter.tasks.request import Request
@@ -59,9 +61,17 @@ class ToolRun:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """What the end of a call says about the provider."""
+    """How a call ended."""
 
     call: Call
-    fault: Fault | None
-    usage: Usage
+    end: Verdict | Fault
+    settlement: Settlement
     allowance: Allowance
+
+    @property
+    def fault(self) -> Fault | None:
+        return self.end if isinstance(self.end, Fault) else None
+
+    @property
+    def usage(self) -> Usage:
+        return self.settlement.usage or Usage()

@@ -90,11 +90,12 @@ class Classifier:
                 return None
             throttle.spend(now, amounts(1, prompt.input_tokens, prompt.max_tokens or 0))
             pools.save_throttle(connection, self.model.limit_key, asdict(throttle))
-            call = ledger.open_call(connection, task.ticket.task, self.model, worst, "classifier", paying, leased=False)
+            (call,) = ledger.new_rows(connection, 1)
+            ledger.open_call(connection, call, task.ticket.task, self.model, worst, "classifier", paying, leased=False)
         end, settlement, _ = attempt(self._provider, self.model, request, prompt)
         classified = Classified(None)
         with self._database.write() as connection:
-            ledger.settle(connection, call, settlement)
+            ledger.settle(connection, {call: settlement})
             if isinstance(end, Verdict) and not end.failure:
                 answer = json_value(end.reply.text or "")
                 classified = Classified(answer["category"], answer["hard"], answer["reason"][:200])

@@ -11,6 +11,7 @@ from shunter import tracing
 from shunter.config.loading import Config
 from shunter.logs import describe, log
 from shunter.storage import lifecycle, results, trees
+from shunter.storage.bells import WORK
 from shunter.storage.database import Database
 from shunter.storage.lifecycle import Task
 from shunter.strategies import next_move
@@ -30,19 +31,21 @@ from shunter.workers.dispatcher import Dispatcher
 from shunter.workers.finishing import accept
 from shunter.workers.hydration import hydrate
 from shunter.workers.live_config import LiveConfig
+from shunter.workers.ticker import Lookout
 
-_LOOK_EVERY_S = 0.5
 _USUAL_WINDOW, _SMALLEST_WINDOW = 32_000, 2000
 
 
 class Conductor:
     def __init__(self, database: Database, config: LiveConfig, dispatcher: Dispatcher) -> None:
         self._database, self._config, self._dispatcher = database, config, dispatcher
+        self._lookout = Lookout()
 
     def tick(self) -> float:
         with self._database.read() as connection:
             tasks = lifecycle.overlooked(connection, CONDUCT, 1, -1)
         for task in tasks:
+            self._lookout.saw_work()
             config, tokens = self._config.current, 0
             try:
                 brief = self._brief(config, task)
@@ -54,7 +57,7 @@ class Conductor:
             except Exception as error:
                 move = Failure("internal_error", f"Its next move could not be made: {describe(error)}")
             self._make(config, task, move, tokens)
-        return 0 if tasks else _LOOK_EVERY_S
+        return 0 if tasks else self._lookout.pause_s
 
     def _brief(self, config: Config, task: Task) -> Brief | Failure:
         assert task.approach
@@ -120,6 +123,8 @@ class Conductor:
         tracing.record("conduct", task.trace, 0, task=name, children=len(spawned))
         log.info("conducted", task=name, children=len(spawned), failed=isinstance(move, Failure))
         self._dispatcher.send(spawned)
+        if not spawned:
+            self._database.bells.ring(name, WORK)
 
 
 def _window(model: Model) -> int:

@@ -9,10 +9,12 @@ from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import log
 from shunter.storage import dispatch, pools
+from shunter.storage.bells import WORK
 from shunter.storage.database import Database
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.model import Model
 from shunter.tasks.states import CLASSIFY, LEARN, Ticket, model_queue
+from shunter.workers.affinity import Affinity
 from shunter.workers.broker import Publisher
 from shunter.workers.consumer import Consumer
 from shunter.workers.dispatcher import Dispatcher
@@ -33,8 +35,12 @@ class Crew:
         self._keepers: list[Ticker] = []
         self._pools: list[Pool] = []
         self._last_steps: list[Callable[[], object]] = []
+        self._bells: list[contextlib.AbstractContextManager[None]] = []
+        self._listening = contextlib.ExitStack()
         self._name, self._quarantine = uuid.uuid4().hex, Quarantine()
         self._presence = Ticker("the roll call", self._report_present)
+        if settings.owns_process:
+            self._keepers.append(Ticker("the choice of a core", Affinity(self.config).tick))
 
     def add_router(self) -> None:
         # Imported late, as is the learner: a model's worker has no use for FAISS.
@@ -52,8 +58,10 @@ class Crew:
         conductor = Ticker("the conductor", Conductor(self._database, self.config, dispatcher).tick)
         router = Router(self._database, self.config, dispatcher, conductor.wake)
         self._consume(CLASSIFY, router.handle)
+        dispatching = Ticker("the dispatcher", dispatcher.tick)
+        self._bells.append(self._database.bells.listening(WORK, dispatching.wake))
         self._feeders += [
-            Ticker("the dispatcher", dispatcher.tick),
+            dispatching,
             Ticker("the repair of leases", dispatcher.repair),
             Ticker("the router", router.tick),
             conductor,
@@ -87,6 +95,8 @@ class Crew:
 
     def start(self) -> None:
         self._running = True
+        for bell in self._bells:
+            self._listening.enter_context(bell)
         for consumer in self._consumers:
             consumer.start()
         for ticker in (self._presence, *self._keepers, *self._feeders):
@@ -101,6 +111,7 @@ class Crew:
 
     def stop(self, patience_s: float) -> bool:
         """Take no more tasks, and wait for the calls in flight. False if some were left unfinished."""
+        self._listening.close()
         for consumer in self._consumers:
             consumer.stop_taking()
         for feeder in self._feeders:

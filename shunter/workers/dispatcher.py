@@ -7,7 +7,7 @@ from sqlalchemy.exc import IntegrityError
 
 from shunter.config.loading import Config
 from shunter.logs import log
-from shunter.storage import chunks, counting, dispatch, parcels, pools, stopping
+from shunter.storage import chunks, counting, dispatch, parcels, pools, statistics, stopping
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.tasks.errors import UnavailableError
@@ -17,7 +17,7 @@ from shunter.workers.breaker import down
 from shunter.workers.broker import Publisher
 from shunter.workers.live_config import LiveConfig
 
-_BUSY_S, _IDLE_S = 0.02, 0.1
+_SOONEST_S, _LATEST_S, _IDLE_S = 0.02, 0.1, 0.5
 _REPAIR_EVERY_S = 1.0
 _ABSENCE_S = 3.0
 _TIDY_EVERY_S = 15
@@ -29,7 +29,7 @@ class Dispatcher:
         self._database, self._publisher = database, publisher
         self._config, self._lease_s = config, lease_s
         self._window = _window(config.first, {}, {})
-        self._tidied_at = 0.0
+        self._tidied_at, self._pause_s, self._busy = 0.0, _SOONEST_S, True
         self._down: list[str] = []
         self._repaired_at = self._trust_leases_at = self._broker_rests_until = 0.0
 
@@ -39,14 +39,18 @@ class Dispatcher:
             with self._database.write() as connection:
                 dispatch.wake(connection)
                 active_batches = dispatch.admit(connection, self._window, self._down, batch_apis)
-                unsent = dispatch.unsent(connection)
+                unsent = dispatch.unsent(connection, self._lease_s)
+                self._busy = bool(active_batches or unsent or dispatch.anything_live(connection))
         except IntegrityError:
-            return _BUSY_S  # Another dispatcher started a turn of the same conversation.
+            return _SOONEST_S  # Another dispatcher started a turn of the same conversation.
         self.send(unsent)
-        return _BUSY_S if active_batches or unsent else _IDLE_S
+        # Routing costs far less a task in full messages, so a round waits for about a quarter of the window.
+        pause_s = self._pause_s * min(1.5, self._window / 4 / (len(unsent) or 0.1))
+        self._pause_s = min(_LATEST_S, max(_SOONEST_S, pause_s))
+        return self._pause_s if self._busy else _IDLE_S
 
     def send(self, addressed: Sequence[tuple[str, Ticket]]) -> None:
-        """Publish tasks whose state is committed, then stamp them. A crash in between only sends twice."""
+        """Publish tasks whose state is committed. If that fails, the workers come across them in SQL."""
         if not addressed or time.monotonic() < self._broker_rests_until:
             return
         try:
@@ -55,10 +59,8 @@ class Dispatcher:
             if not self._broker_rests_until:
                 log.warning("the broker is away, so workers find their tasks more slowly", cause=str(error))
             self._broker_rests_until = time.monotonic() + _ABSENCE_S
-            return
-        self._broker_rests_until = 0
-        with self._database.write() as connection:
-            dispatch.stamp(connection, [ticket for _, ticket in addressed], self._lease_s)
+        else:
+            self._broker_rests_until = 0
 
     def repair(self) -> float:
         with self._database.write() as connection:
@@ -76,6 +78,8 @@ class Dispatcher:
             self._window = _window(self._config.current, shared, pools.own_slots(connection))
             dispatch.park(connection)
             more = stopping.sweep(connection)
+            if self._busy:
+                statistics.refresh(connection)
         self._repaired_at = time_now
         if time_now > self._tidied_at + _TIDY_EVERY_S:
             first_time, self._tidied_at = not self._tidied_at, time_now
@@ -86,7 +90,7 @@ class Dispatcher:
                 chunks.discard(connection)
         for task in lapsed:
             log.warning("its worker went silent, so the task is queued again", task=task_id(task))
-        return _BUSY_S if more else _REPAIR_EVERY_S
+        return _SOONEST_S if more else _REPAIR_EVERY_S
 
 
 def _window(config: Config, shared: Mapping[str, pools.Shared], own_slots: Mapping[str, int]) -> int:

@@ -24,12 +24,11 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.states import Ticket
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks
+from shunter.workers.ticker import Lookout
 
 _OUTCOMES_AT_ONCE = 2000
 # A step's features are those from before the step, so a long one would learn less.
 _TRACES_A_STEP = 64
-# A kind of work is published whole, so the larger its index, the rarer that is: 5 s apart when full.
-_ENTRIES_A_SECOND = 20_000
 
 
 class Learner:
@@ -39,16 +38,17 @@ class Learner:
         self._name = uuid.uuid4().hex
         self._latest = LatestSnapshot()
         self._lock = threading.Lock()
-        self._rest_until = 0.0
+        self._rest_until, self._lookout = 0.0, Lookout()
 
     def handle(self, tickets: Sequence[Ticket]) -> None:
         """The message only wakes the learner. What there is to learn is in SQL."""
+        self._lookout.saw_work()
         self.tick()
 
     def tick(self) -> float:
         if time.monotonic() >= self._rest_until:
             self.learn()
-        return 0.25
+        return self._lookout.pause_s
 
     def learn(self) -> None:
         with self._lock:
@@ -73,6 +73,7 @@ class Learner:
                 return 0
             known = {key: self._works.get(connection, key) for key in {trace.work for trace in traces.values()}}
             sizes = learning.batch_sizes(connection, {trace.batch for trace in traces.values()})
+        self._lookout.saw_work()
         version = self._latest.newest_version + 1
         snapshot = replace(before.learn(list(outcomes.values())), version=version)
         learned = collections.Counter(trace.batch for trace in traces.values() if trace.before is None)
@@ -89,7 +90,7 @@ class Learner:
         self._latest.snapshot, self._latest.newest_version = snapshot, version
         for key, work in works.items():
             self._works.put(key, version, work)
-        self._rest_until = time.monotonic() + 0.1 + sum(entries for _, entries in packed.values()) / _ENTRIES_A_SECOND
+        self._rest_until = time.monotonic() + _rest_s(sum(entries for _, entries in packed.values()))
         for trace in traces.values():
             if trace.span:
                 tracing.record("learn", trace.span, 0, task=task_id(trace.task), snapshot=version)
@@ -118,6 +119,11 @@ class Learner:
                 self._works.clear()
                 log.error("some results cannot be learned from", task=task_id(group[0].task), cause=describe(error))
         return works
+
+
+def _rest_s(entries: int) -> float:
+    """A kind of work is published whole, and the more it holds, the less a few tasks add. When full, it is 6 s."""
+    return 0.1 + min(1, entries / 4000) + entries / 20_000
 
 
 def _teach(work: Work, policy: Policy, batch: int, traces: Sequence[StoredTrace], row: Row | None, new: int) -> None:

@@ -58,6 +58,7 @@ class Opener:
         standing: Standing,
         paying: Sequence[Purse],
         tree: Purse | None,
+        row: int,
     ) -> Call | ToolRun | Failure | SetAside | Purse:
         """The work, why the task cannot have any, or the purse that it must wait for. The task's row is locked."""
         if task.crashes >= GUILTY:
@@ -91,15 +92,16 @@ class Opener:
 
         prompt, task, paying = funded.prompt, self._claimed(connection, task), [*paying, *([tree] if tree else [])]
         purpose = "probe" if ping else "judge" if step.action == "judge" else plan.purpose(step.model, tries)
+        ledger.open_call(
+            connection, row, task.ticket.task, model, prompt.worst_cost(model), purpose, paying, root=task.root
+        )
         usual = USUAL_OUTPUT_TOKENS if self._usual_output is None else self._usual_output
         return Call(
             task=task,
             step=step,
             request=hydrated.request,
             prompt=prompt,
-            row=ledger.open_call(
-                connection, task.ticket.task, model, prompt.worst_cost(model), purpose, paying, root=task.root
-            ),
+            row=row,
             started=standing.now,
             expected_output=min(usual, prompt.max_tokens or usual),
             hidden_input=self._hidden_input,

@@ -19,20 +19,18 @@ from shunter.tasks.errors import ConfigError
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import MOST_CONCURRENCY, Model
 from shunter.tasks.states import LEARN, Ticket
-from shunter.workers.broker import Publisher
-from shunter.workers.caller import Caller
-from shunter.workers.calls import Call, Report, ToolRun
+from shunter.workers.broker import TICKETS_A_MESSAGE, Publisher
+from shunter.workers.caller import make_call
+from shunter.workers.calls import Call, ToolRun
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.quarantine import Quarantine
+from shunter.workers.settler import Settler
 from shunter.workers.shipping.shipper import Shipper
 from shunter.workers.starter import Slots, Starter
 from shunter.workers.streaming import Streamer
-from shunter.workers.ticker import Ticker
+from shunter.workers.ticker import UNTIL_WOKEN_S, Lookout, Ticker
 from shunter.workers.tool_runner import run_tools
 
-# Looking without being woken makes up for a lost message, or for one that a busy peer took.
-_LOOK_WHEN_BUSY_S, _LOOK_WHEN_IDLE_S = 0.25, 1.0
-_IDLE_AFTER_S = 5
 _CALLBACKS_EVERY_S = 0.2
 _HUNG_AFTER_LEASES = 4
 
@@ -55,19 +53,20 @@ class Pool:
         self._provider, self._streamer = provider_for(model), Streamer(database)
         self._prepare(self._provider)
         self._starter = Starter(database, config, self.model, quarantine, lease_s)
-        self._caller = Caller(database, config, self.model, self._provider, self._streamer)
+        self._settler = Settler(database, config, model.name, self._streamer, self._release)
         # Threads are made on demand. The room to spare is for those that hang.
         self._threads = ThreadPoolExecutor(2 * MOST_CONCURRENCY, thread_name_prefix=model.name)
         self._changed = threading.Condition()
         self._calls: dict[Ticket, Call | ToolRun] = {}
         self._hung_at: dict[Ticket, float] = {}
         self._settled: list[Ticket] = []
-        self._idle_from = 0.0
+        self._lookout, self._callback = Lookout(), Ticker("the callback", self._call_back)
         self.shipper = Shipper(database, config, lambda: (self.model, self._provider), lease_s)
         self.feeder = Ticker(f"the worker of {model.name}", self._fill)
         self.keepers = (
             Ticker("the heartbeat", self._heartbeat),
-            Ticker("the callback", self._call_back),
+            self._settler.ticker,
+            self._callback,
             self._streamer.ticker,
             self.shipper.keeper,
         )
@@ -101,7 +100,6 @@ class Pool:
         else:
             self._starter.use(model)
             self.model, self._provider = model, provider
-            self._caller = Caller(self._database, self._config, model, provider, self._streamer)
         self._configured = configured
 
     def _prepare(self, provider: Provider) -> None:
@@ -127,44 +125,43 @@ class Pool:
                 patience_s = call.timeout_s + _HUNG_AFTER_LEASES * self._lease_s
                 self._hung_at[call.task.ticket] = time.monotonic() + patience_s
         for call in started:
-            self._threads.submit(self._run, self._caller, call)
+            self._threads.submit(self._run, self.model, self._provider, call)
         if busy or started:
-            self._idle_from = time.monotonic() + _IDLE_AFTER_S
-        return min(wait_s, _LOOK_WHEN_BUSY_S if time.monotonic() < self._idle_from else _LOOK_WHEN_IDLE_S)
+            self._lookout.saw_work()
+        return min(wait_s, self._lookout.pause_s)
 
-    def _run(self, caller: Caller, call: Call | ToolRun) -> None:
-        ticket = call.task.ticket
-
-        def returned(report: Report) -> None:
-            with self._changed:
-                self._hung_at.pop(ticket, None)
-            self._starter.report(report)
-
+    def _run(self, model: Model, provider: Provider, call: Call | ToolRun) -> None:
+        ticket, config = call.task.ticket, self._config.current
         try:
-            if isinstance(call, ToolRun):
-                run_tools(self._database, self._config.current, self.model.name, call)
-            else:
-                caller.make(call, returned)
+            if isinstance(call, Call):
+                report = make_call(config, model, provider, self._streamer, call)
+                with self._changed:
+                    self._hung_at.pop(ticket, None)
+                self._starter.report(report)
+                self._settler.add(report, len(self._calls))
+                return
+            run_tools(self._database, config, model.name, call)
         except Exception as error:
             log.error("step failed; it will be tried again", task=task_id(ticket.task), cause=describe(error))
-        finally:
-            self._release(ticket)
+        self._release([ticket])
 
-    def _release(self, ticket: Ticket) -> None:
+    def _release(self, tickets: Sequence[Ticket]) -> None:
         with self._changed:
-            self._hung_at.pop(ticket, None)
-            if self._calls.pop(ticket, None):
-                self._quarantine.leave()
-                self._settled.append(ticket)
+            for ticket in tickets:
+                self._hung_at.pop(ticket, None)
+                if self._calls.pop(ticket, None):
+                    self._quarantine.leave()
+                    self._settled.append(ticket)
             self._changed.notify_all()
         self.feeder.wake()
+        self._callback.wake()
 
     def _heartbeat(self) -> float:
         with self._changed:
             for ticket in [ticket for ticket, moment in self._hung_at.items() if moment < time.monotonic()]:
                 # A check that never returns is beyond any timeout. Its lease is left to pass, as at a crash.
                 log.error("a call or its check hangs, and is given up", task=task_id(ticket.task))
-                self._release(ticket)
+                self._release([ticket])
             held = list(self._calls)
         if held:
             with self._database.write() as connection:
@@ -175,5 +172,7 @@ class Pool:
         """Tell the learner of new outcomes. It also looks by itself, so a lost message only delays it."""
         with self._changed:
             settled, self._settled = self._settled, []
-        self._publisher.send((LEARN, ticket) for ticket in settled)
-        return _CALLBACKS_EVERY_S
+        if settled:
+            time.sleep(_CALLBACKS_EVERY_S)
+            self._publisher.send((LEARN, ticket) for ticket in settled[-TICKETS_A_MESSAGE:])
+        return UNTIL_WOKEN_S

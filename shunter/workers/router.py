@@ -31,6 +31,7 @@ from shunter.workers.hydration import Hydrated, hydrate
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.quarantine import CRASHED, GUILTY, SUSPECT
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks, leaning
+from shunter.workers.ticker import Lookout
 
 _OVERLOOKED_AFTER_S = 0.25
 
@@ -42,7 +43,7 @@ class Router:
         self._wake_conductor = wake_conductor
         self._database, self._config, self._dispatcher = database, config, dispatcher
         self._latest, self._works = LatestSnapshot(), LatestWorks()
-        self._rng, self._routing = random.Random(), threading.Lock()
+        self._rng, self._routing, self._lookout = random.Random(), threading.Lock(), Lookout()
         self._staffed = set(config.first.models)
         self._classifier = Classifier(database, config.first.classifier) if config.first.classifier else None
 
@@ -60,9 +61,11 @@ class Router:
             with self._database.read() as connection:
                 tasks = lifecycle.overlooked(connection, CLASSIFY, TICKETS_A_MESSAGE, _OVERLOOKED_AFTER_S)
             self._take(tasks)
-        return 0.001 if tasks else _OVERLOOKED_AFTER_S
+        return 0.001 if tasks else self._lookout.pause_s
 
     def _take(self, tasks: Sequence[lifecycle.Task]) -> None:
+        if tasks:
+            self._lookout.saw_work()
         for can_wait in (False, True):
             if trusted := [task for task in tasks if task.crashes < SUSPECT and task.can_wait == can_wait]:
                 self._route(trusted)

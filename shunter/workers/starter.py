@@ -5,6 +5,7 @@ One transaction does it for all of them, and first passes on what the calls that
 
 import collections
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.logs import log
-from shunter.storage import lifecycle, pools, purses
+from shunter.storage import grouping, ledger, lifecycle, pools, purses
 from shunter.storage.database import Database
+from shunter.storage.lifecycle import Task
 from shunter.storage.purses import Purse
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
@@ -83,7 +85,9 @@ class Starter:
                 if changed and config.daily_budget is None:
                     purses.recount_day(connection, standing.now)
                 room = self._room(connection, standing, busy) if busy else Slots(0, 0)
-                wait_s = self._fill(connection, config, standing, room, turn)
+                tasks = self._next_up(connection, standing, room)
+                with grouping.together(connection, [task.ticket for task in tasks]):
+                    wait_s = self._fill(connection, config, standing, tasks, room, turn)
                 if evacuate(connection, config, self._model.name, standing.breaker, standing.now):
                     wait_s = 0
                 standing.save()
@@ -107,15 +111,25 @@ class Starter:
         # One slot is kept beside the pool, so that a lone task never waits for a batch's call to end.
         return Slots(max(0, size - taken), min(size + 1 - taken, size - busy.lone))
 
-    def _fill(self, connection: sa.Connection, config: Config, standing: Standing, room: Slots, turn: _Round) -> float:
+    def _next_up(self, connection: sa.Connection, standing: Standing, room: Slots) -> list[Task]:
         queue, count = model_queue(self._model.name), int(min(_AT_ONCE, max(room), standing.most_calls))
         since = standing.control.mode_since if standing.control.mode == "draining" else None
         if count <= 0:
-            tasks = []
-        elif standing.down:
-            tasks = lifecycle.next_up(connection, queue, 1, self._unfunded, probe=True, draining_since=since)
-        else:
-            tasks = lifecycle.next_up(connection, queue, count, self._unfunded, lone=not room.any, draining_since=since)
+            return []
+        if standing.down:
+            return lifecycle.next_up(connection, queue, 1, self._unfunded, probe=True, draining_since=since)
+        return lifecycle.next_up(connection, queue, count, self._unfunded, lone=not room.any, draining_since=since)
+
+    def _fill(
+        self,
+        connection: sa.Connection,
+        config: Config,
+        standing: Standing,
+        tasks: Sequence[Task],
+        room: Slots,
+        turn: _Round,
+    ) -> float:
+        rows = ledger.new_rows(connection, len(tasks))
         held = purses.lock(connection, standing.now, lifecycle.budgets_of(tasks), config.daily_budget) if tasks else {}
 
         of_keys = purses.lock_keys(connection, lifecycle.key_budgets_of(tasks))
@@ -131,7 +145,7 @@ class Starter:
             turn.entered += 1
             paying = [purse for batch, purse in held.items() if batch in (task.batch, None)]
             paying += [purse for owner, purse in of_keys.items() if owner == task.owner]
-            end = self._opener.open(connection, config, task, standing, paying, trees.get(task.account))
+            end = self._opener.open(connection, config, task, standing, paying, trees.get(task.account), next(rows))
             if isinstance(end, Call):
                 standing.count(end)
             if isinstance(end, Call | ToolRun):

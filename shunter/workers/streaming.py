@@ -9,10 +9,9 @@ from shunter.storage.chunks import Chunk
 from shunter.storage.database import Database
 from shunter.tasks.outcome import Reply
 from shunter.workers.calls import Call
-from shunter.workers.ticker import Ticker
+from shunter.workers.ticker import UNTIL_WOKEN_S, Ticker
 
 _GATHER_S = 0.02
-_IDLE_S = 60
 
 
 class Streamer:
@@ -55,4 +54,4 @@ class Streamer:
             with self._database.write() as connection:
                 chunks.append(connection, some)
             time.sleep(_GATHER_S)
-        return _IDLE_S
+        return UNTIL_WOKEN_S

@@ -8,8 +8,9 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shunter.tasks.errors import BadRowsError, InputError, quoted
 from shunter.tasks.files.encodings import WESTERN
@@ -24,10 +25,10 @@ from shunter.tasks.offer import NOTHING, Offer
 from shunter.tasks.text import Json, counted, digest
 
 _PROBLEMS_SHOWN = 10
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
-@dataclass(frozen=True, slots=True)
-class CheckedRow:
+class CheckedRow(NamedTuple):
     position: int
     id: str
     key: str
@@ -62,9 +63,11 @@ class CheckedFile:
     scratch: sqlite3.Connection
 
     def rows(self, start: int, count: int) -> list[CheckedRow]:
-        query = "SELECT position, data FROM rows WHERE position >= ? ORDER BY position LIMIT ?"
-        found = self.scratch.execute(query, (start, count))
-        return [CheckedRow(position, *json.loads(data)) for position, data in found]
+        found = self.scratch.execute(
+            "SELECT data FROM rows WHERE position >= ? ORDER BY position LIMIT ?", (start, count)
+        )
+        listed = json.loads(f"[{','.join(data for (data,) in found)}]")
+        return [CheckedRow(position, *row) for position, row in enumerate(listed, start)]
 
 
 @contextlib.contextmanager
@@ -140,52 +143,69 @@ class _Intake:
         self.fingerprint = hashlib.sha256()
         self.layout = LayoutBuilder()
         self.models: set[str] = set()
+        self._reaches: set[tuple[str | None, tuple[str, ...]]] = set()
         scratch.executescript(
-            "PRAGMA journal_mode = OFF;"
-            "CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT UNIQUE, place TEXT, data TEXT);"
+            "PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;"
+            "CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT UNIQUE, chain TEXT UNIQUE, place, data);"
             "CREATE TABLE chains (name TEXT PRIMARY KEY, key TEXT) WITHOUT ROWID;"
         )
 
     def add(self, row: Row, place: str) -> None:
-        row_id = json.dumps(row.id)
-        if first := self._scratch.execute("SELECT place FROM rows WHERE id = ?", (row_id,)).fetchone():
-            raise InputError(f"the id {quoted(row.id)} is already used on {first[0]}")
         request = row.request.to_json()
-        key, repeat = self._key(row, request)
-        data = json.dumps([row.id, key, request, row.expected, row.fields, row.subject, repeat])
-        self._scratch.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", (self.total, row_id, place, data))
+        chain, key = self._key(row, request)
+        # Most rows have a new id and start a chain, which one statement then shows.
+        if not self._insert(row, place, request, chain, key, repeat=False):
+            if first := self._scratch.execute("SELECT place FROM rows WHERE id = ?", (json.dumps(row.id),)).fetchone():
+                raise InputError(f"the id {quoted(row.id)} is already used on {first[0]}")
+            sampled = row.request.sampling.get("temperature", 0) > 0 and "seed" not in row.request.sampling
+            repeat = not (row.request.conversation or row.request.granted or sampled or self._keep_duplicates)
+            key = key if repeat else self._next_key(chain, key)
+            self._insert(row, place, request, None, key, repeat=repeat)
         self.total += 1
         self.least_key = min(self.least_key, key)
-        self.fingerprint.update(data.encode())
         self.layout.add(row)
-        route, models = row.request.model or "", self._job.models
-        reachable = {route} if route in models else {m.name for m in models.values() if not route or route in m.groups}
-        self.models |= reachable - set(row.request.constraints.exclude_models)
-        self.routed = self.routed or len(reachable) > 1
         self.open_ended |= bool(row.request.granted or row.request.strategy)
+        if (reach := (row.request.model, row.request.constraints.exclude_models)) not in self._reaches:
+            self._reaches.add(reach)
+            self._note_models(row.request.model or "", row.request.constraints.exclude_models)
 
-    def _key(self, row: Row, request: Json) -> tuple[str, bool]:
-        """A row's key comes from its request and not from its place, so rows may move or be renamed.
+    def _note_models(self, route: str, excluded: Iterable[str]) -> None:
+        models = self._job.models
+        reachable = {route} if route in models else {m.name for m in models.values() if not route or route in m.groups}
+        self.models |= reachable.difference(excluded)
+        self.routed = self.routed or len(reachable) > 1
 
-        Rows that belong together are chained, each key taking in the one before. A second sample of a
-        request thus gets its own reply, and a changed turn changes all later turns of its conversation.
+    def _insert(self, row: Row, place: str, request: Json, chain: str | None, key: str, *, repeat: bool) -> bool:
+        data = _ENCODER.encode([row.id, key, request, row.expected, row.fields, row.subject, repeat])
+        values = self.total, _ENCODER.encode(row.id), chain, place, data
+        if new := self._scratch.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?)", values).rowcount:
+            self.fingerprint.update(data.encode())
+        return bool(new)
+
+    def _key(self, row: Row, request: Json) -> tuple[str, str]:
+        """A row's chain, and its key if it is the chain's first.
+
+        A key comes from the request and not from the place, so rows may move or be renamed. Rows that belong
+        together are chained, each key taking in the one before. A second sample of a request thus gets its own
+        reply, and a changed turn changes all later turns of its conversation.
         """
         model = self._job.models.get(row.request.model or "")
         key = digest(request, self._scope, model and [model.provider, model.upstream, dict(model.extra_body)])
-        chain = key
         if row.request.conversation:
             # "Go on" in another file is a new turn, not a repeat.
-            chain, key = digest(row.request.conversation), digest(key, self._origin)
-        elif row.request.granted:
-            # What tools do and find is not the same another time.
-            chain = key = digest(key, self._origin)
-        if before := self._scratch.execute("SELECT key FROM chains WHERE name = ?", (chain,)).fetchone():
-            sampled = row.request.sampling.get("temperature", 0) > 0 and "seed" not in row.request.sampling
-            if not (row.request.conversation or row.request.granted or sampled or self._keep_duplicates):
-                return key, True
-            key = digest(key, before[0])
+            return digest(row.request.conversation), digest(key, self._origin)
+        # What tools do and find is not the same another time.
+        key = digest(key, self._origin) if row.request.granted else key
+        return key, key
+
+    def _next_key(self, chain: str, key: str) -> str:
+        last = self._scratch.execute("SELECT key FROM chains WHERE name = ?", (chain,)).fetchone()
+        if last is None:
+            (first,) = self._scratch.execute("SELECT data FROM rows WHERE chain = ?", (chain,)).fetchone()
+            last = json.loads(first)[1:]
+        key = digest(key, last[0])
         self._scratch.execute("REPLACE INTO chains VALUES (?, ?)", (chain, key))
-        return key, False
+        return key
 
 
 def _kind(job: Job, template: str | None, origin: str, least_key: str) -> str:

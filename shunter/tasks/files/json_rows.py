@@ -10,7 +10,7 @@ from typing import IO
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.files.encodings import undecodable
 from shunter.tasks.files.source import Record, Source
-from shunter.tasks.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nesting
+from shunter.tasks.limits import MAX_NESTING, MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nesting
 from shunter.tasks.text import Json
 
 _BLANK = " \t\n\ufeff\xa0\x1a"
@@ -113,7 +113,8 @@ def _record(source: Source, place: str, default_id: str, text: str, value: Json)
             raise InputError(TOO_LONG)
         if undecodable(text):
             raise InputError(source.bad_bytes())
-        check_nesting(value)
+        if text.count("{") + text.count("[") >= MAX_NESTING:
+            check_nesting(value)
         if not isinstance(value, dict):
             raise InputError(f'a row must be an object such as {{"prompt": "…"}}, not {quoted(value)}')
     except InputError as error:

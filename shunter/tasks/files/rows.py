@@ -3,7 +3,7 @@
 import difflib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shunter.tasks import parameters
 from shunter.tasks.errors import InputError, quoted, suggestion
@@ -15,6 +15,7 @@ from shunter.tasks.request import Request
 from shunter.tasks.text import Json, as_text, fold
 
 IDS = ("custom_id", "id")
+_IDS = {name.replace("_", gap): name for name in IDS for gap in "_- "}
 PROMPTS = ("prompt", "messages")
 
 # In a spreadsheet that is given a template, these are far more likely a car's model or the weather.
@@ -36,8 +37,7 @@ _HARMLESS = (("n", 1), ("stream", False), ("modalities", ["text"]))
 _HINTS = ("service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options")
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(NamedTuple):
     id: str
     request: Request
     expected: Json
@@ -90,7 +90,7 @@ class Rows:
         if record.problem:
             raise InputError(record.problem)
         fields = folded(record.fields)
-        ids = {_joined(key): value for key, value in fields.items() if _joined(key) in IDS and not is_empty(value)}
+        ids = {_IDS[key]: value for key, value in fields.items() if key in _IDS and not is_empty(value)}
         name = next((name for name in IDS if name in ids), None)
         row_id = parameters.read(name, ids[name]) if name else record.default_id
         expected = None if is_empty(fields.get("expected")) else fields["expected"]

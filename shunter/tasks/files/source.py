@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal, TypeAlias, cast
+from typing import IO, Literal, NamedTuple, TypeAlias, cast
 
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.files import encodings
@@ -38,8 +38,7 @@ class Upload(os.PathLike[str]):
         return self.path
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
+class Record(NamedTuple):
     """One row of a file, or the reason why it cannot be read."""
 
     place: str

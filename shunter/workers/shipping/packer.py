@@ -136,6 +136,7 @@ class Packer:
                 spare = min(
                     ((purse.left - purses.in_flight(connection, purse)) / 2 for purse in paying), default=math.inf
                 )
+                ids = ledger.new_rows(connection, len(tasks))
                 packed, live, full = list[int](), list[int](), len(tasks) < CHUNK
                 for task in tasks:
                     order = order_for(connection, config, model, task, budgeted=bool(paying))
@@ -162,7 +163,7 @@ class Packer:
                         continue
                     parcel = parcel or parcels.begin(connection, model.name, self._lease_s)
                     ledger.open_call(
-                        connection, task.ticket.task, model, worst, order.purpose, paying, parcel=parcel.id
+                        connection, next(ids), task.ticket.task, model, worst, order.purpose, paying, parcel=parcel.id
                     )
                     packed.append(task.ticket.task)
                     spare -= worst

@@ -1,0 +1,134 @@
+"""Writing many rows with one statement.
+
+PostgreSQL gets them as one JSON document: its driver takes longer over each value than the server takes to parse it.
+"""
+
+import functools
+import itertools
+import json
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, cast
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.sql import visitors
+
+from shunter.storage.sql import JsonText, as_stored
+
+Values: TypeAlias = Mapping[str, Any]
+_Shared: TypeAlias = tuple[tuple[str, object], ...]
+
+_STATEMENTS_KEPT = 128
+_ROWS_A_STATEMENT = (50, 5, 1)
+_LAST_ID = sa.text("SELECT seq FROM sqlite_sequence WHERE name = :name")
+_NEXT_IDS = sa.text("SELECT nextval(CAST(:name AS regclass)) FROM generate_series(1, :count) ORDER BY 1")
+
+
+def new_ids(connection: sa.Connection, table: sa.Table, count: int) -> Sequence[int]:
+    """In rising order, for this transaction's next rows. Some may be left unused."""
+    if not count:
+        return ()
+    if connection.dialect.name == "postgresql":
+        return connection.scalars(_NEXT_IDS, {"name": f"{table.name}_id_seq", "count": count}).all()
+    last = connection.scalar(_LAST_ID, {"name": table.name}) or 0
+    return range(last + 1, last + 1 + count)
+
+
+def insert(connection: sa.Connection, table: sa.Table, rows: Sequence[Values], **shared: object) -> None:
+    """All rows have the same keys, in the same order. What they have in common may be SQL."""
+    if not rows:
+        return
+    names = tuple(rows[0])
+    if connection.dialect.name == "postgresql":
+        statement = _insert_from_document(table, names, tuple(shared.items()))
+        connection.execute(statement, {"document": _document(table, names, rows)})
+    else:
+        # SQLite builds the lists of each constraint and partial index anew for every statement.
+        (into, marks), stored = (
+            _insert_of_tuples(table, names, tuple(shared.items())),
+            _stored(table, names, rows, bytes),
+        )
+        start = 0
+        for size in _ROWS_A_STATEMENT:
+            end = len(stored) - (len(stored) - start) % size
+            if some := [tuple(itertools.chain(*stored[at : at + size])) for at in range(start, end, size)]:
+                connection.exec_driver_sql(into + ",".join([marks] * size), some)
+            start = end
+
+
+def update(connection: sa.Connection, statement: sa.Update, rows: Sequence[Values]) -> None:
+    """As `execute` with many rows. Each is for another row of the table."""
+    if len(rows) < 2:
+        for row in rows:
+            connection.execute(statement, row)
+        return
+    table, names = cast(sa.Table, statement.table), tuple(rows[0])
+    if connection.dialect.name == "postgresql":
+        connection.execute(_update_from_document(statement, names), {"document": _document(table, names, rows)})
+    else:
+        sql, constants, arrange = _update_of_tuples(statement, names)
+        connection.exec_driver_sql(sql, [arrange(row + constants) for row in _stored(table, names, rows, bytes)])
+
+
+def _stored(
+    table: sa.Table, names: Sequence[str], rows: Sequence[Values], binary: Callable[[bytes], object]
+) -> list[tuple[Any, ...]]:
+    """A column at a time, which is far quicker than SQLAlchemy's way."""
+    columns: list[Iterable[Any]] = list(zip(*(row.values() for row in rows), strict=True))
+    for place, name in enumerate(names):
+        kind = table.c[name].type if name in table.c else None
+        if isinstance(kind, JsonText | sa.LargeBinary):
+            columns[place] = map(as_stored if isinstance(kind, JsonText) else binary, columns[place])
+    return list(zip(*columns, strict=True))
+
+
+def _document(table: sa.Table, names: Sequence[str], rows: Sequence[Values]) -> str:
+    return json.dumps(_stored(table, names, rows, lambda data: f"\\x{data.hex()}"))
+
+
+def _fields(types: Mapping[str, sa.types.TypeEngine[Any]]) -> dict[str, sa.ColumnElement[Any]]:
+    row = sa.func.jsonb_array_elements(sa.cast(sa.bindparam("document", type_=sa.Text), postgresql.JSONB))
+    value = row.table_valued("value").c.value
+    return {
+        name: sa.cast(value.op("->>")(sa.literal_column(str(place))), kind)
+        for place, (name, kind) in enumerate(types.items())
+    }
+
+
+@functools.lru_cache(_STATEMENTS_KEPT)
+def _insert_from_document(table: sa.Table, names: tuple[str, ...], shared: _Shared) -> sa.Insert:
+    values = _fields({name: table.c[name].type for name in names})
+    values |= {name: sa.cast(value, table.c[name].type) for name, value in shared}
+    return table.insert().from_select(list(values), sa.select(*values.values()))
+
+
+@functools.lru_cache(_STATEMENTS_KEPT)
+def _insert_of_tuples(table: sa.Table, names: tuple[str, ...], shared: _Shared) -> tuple[str, str]:
+    options: dict[str, Any] = {"dialect": sqlite.dialect(), "compile_kwargs": {"literal_binds": True}}
+    same = {name: str(sa.type_coerce(value, table.c[name].type).compile(**options)) for name, value in shared}
+    columns = ", ".join(f'"{name}"' for name in (*names, *same))
+    return f"INSERT INTO {table.name} ({columns}) VALUES ", f"({', '.join([*'?' * len(names), *same.values()])})"
+
+
+@functools.lru_cache(_STATEMENTS_KEPT)
+def _update_from_document(statement: sa.Update, names: tuple[str, ...]) -> sa.Update:
+    bound = {each.key: each.type for each in visitors.iterate(statement) if isinstance(each, sa.BindParameter)}
+    fields = _fields({name: bound[name] if name in bound else statement.table.c[name].type for name in names})
+
+    def field_for(element: object, **_options: object) -> Any:
+        return fields.get(element.key) if isinstance(element, sa.BindParameter) else None
+
+    whole = statement.values({name: sa.bindparam(name) for name in names if name not in bound})
+    return cast(sa.Update, visitors.replacement_traverse(whole, {}, field_for))
+
+
+@functools.lru_cache(_STATEMENTS_KEPT)
+def _update_of_tuples(
+    statement: sa.Update, names: tuple[str, ...]
+) -> tuple[str, tuple[object, ...], Callable[[tuple[Any, ...]], Any]]:
+    """The SQL, the values that are part of the statement, and what puts a row and those in its order."""
+    compiled = statement.compile(dialect=sqlite.dialect(), column_keys=list(names))
+    constants = {name: value for name, value in (compiled.params or {}).items() if name not in names}
+    places = map([*names, *constants].index, compiled.positiontup or ())
+    return str(compiled), tuple(constants.values()), operator.itemgetter(*places)
