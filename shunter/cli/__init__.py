@@ -33,6 +33,8 @@ def main() -> None:
     interruptible()
     # At the default, much of the start-up goes on collecting garbage that imports do not make.
     gc.set_threshold(50_000)
+    # A thread that wants its turn waits this long for a busy one, and a lone task takes dozens of turns.
+    sys.setswitchinterval(0.001)
     # The router's matrices are tiny, and idle BLAS threads would spin on the workers' cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:

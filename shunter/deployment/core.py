@@ -159,11 +159,7 @@ class Deployment:
         return task_id(number)
 
     def result(self, task: str, *, wait: bool, timeout: float | None = None) -> Result:
-        number = number_of("task", task)
-        if wait:
-            watching.watch_task(self.database, number, timeout)
-        with self.database.read() as connection:
-            result = results.result(connection, number)
+        result = watching.watch_task(self.database, number_of("task", task), timeout if wait else 0)
         if wait and not result.finished:
             why = (hindrance.message for hindrance in self.hindrances())
             raise TimeoutError(" ".join((f"{result.task} is still {result.state}.", *why)))
@@ -247,12 +243,8 @@ class Deployment:
                 # No dispatcher is there to notice a dead worker's tasks.
                 dispatch.take_back(connection, only_stopped=True)
             away = parcels.at_providers(connection, None) if unstaffed and not is_task(name) else ()
-        if away:
-            from shunter.workers.shipping.shipper import look_without_workers
-
-            look_without_workers(
-                self.database, self._live_config, {row.model: row.parcels for row in away}, self.settings.lease_s
-            )
+        for row in away:
+            self._recall(row.model, row.parcels)
         more = True
         while more:
             with self.database.write() as connection:
@@ -438,6 +430,14 @@ class Deployment:
         if out is not None:
             self.write(submission.batch, out, finished_only=finished_only)
         return self.receipt(submission.batch)
+
+    def _recall(self, name: str, count: int) -> None:
+        from shunter.providers import provider_for
+        from shunter.workers.shipping.shipper import Shipper
+
+        if model := self.config.models.get(name):
+            current = model, provider_for(model)
+            Shipper(self.database, self._live_config, lambda: current, self.settings.lease_s).look_without_worker(count)
 
     def _require_loaded(self, batch: str) -> None:
         with self.database.read() as connection:

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -10,14 +11,14 @@ from shunter.deployment.core import Deployment
 from shunter.storage import chunks, results
 from shunter.storage.chunks import Chunk
 from shunter.tasks.errors import UnavailableError
-from shunter.tasks.ids import number_of
+from shunter.tasks.ids import number_of, task_id
 from shunter.tasks.result import Result
 
 __all__ = ["Chunk", "News", "StoppingError", "Watcher"]
 
 News: TypeAlias = "asyncio.Queue[Chunk | Result | Exception]"
 
-_EVERY_S = 0.015
+_STREAMS_EVERY_S, _EVERY_S = 0.015, 0.1
 
 
 class StoppingError(Exception):
@@ -37,15 +38,20 @@ class Watcher:
         self._here = here
         self._followers: set[_Follower] = set()
         self._polling: asyncio.Task[None] | None = None
+        self._news = asyncio.Event()
 
     @contextlib.contextmanager
     def follow(self, task: str, *, streamed: bool = False) -> Iterator[News]:
         """The task's chunks, if wanted, and then its result."""
         self._followers.add(follower := _Follower(number_of("task", task), 0 if streamed else None))
         if self._polling is None or self._polling.done():
+            self._news = asyncio.Event()
             self._polling = asyncio.create_task(self._poll())
+        wake = functools.partial(_from_any_thread, asyncio.get_running_loop(), self._news.set)
         try:
-            yield follower.news
+            with self._here.database.bells.listening(task_id(follower.task), wake):
+                self._news.set()
+                yield follower.news
         finally:
             self._followers.discard(follower)
 
@@ -64,6 +70,7 @@ class Watcher:
 
     async def _poll(self) -> None:
         while followers := list(self._followers):
+            self._news.clear()
             cursors: dict[int, int] = {}
             for follower in (each for each in followers if each.cursor is not None):
                 cursors[follower.task] = min(follower.cursor or 0, cursors.get(follower.task, follower.cursor or 0))
@@ -82,10 +89,17 @@ class Watcher:
                 if follower.task in ended:
                     follower.news.put_nowait(ended[follower.task])
                     self._followers.discard(follower)
-            await asyncio.sleep(_EVERY_S + len(followers) / 20_000)
+            await asyncio.sleep(len(followers) / 20_000)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), _STREAMS_EVERY_S if cursors else _EVERY_S)
 
     def _read(
         self, cursors: Mapping[int, int], tasks: Sequence[int]
     ) -> tuple[list[tuple[int, Chunk]], Mapping[int, Result | Exception]]:
         with self._here.database.read() as connection:
             return chunks.after(connection, cursors), results.ended(connection, tasks)
+
+
+def _from_any_thread(loop: asyncio.AbstractEventLoop, action: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(action)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import sqlalchemy as sa
 
 from shunter.storage import ledger, schedules, vetting
-from shunter.storage.sql import Now, Select, among, one_of
+from shunter.storage.sql import Now, Select, among, chosen_by, one_of
 from shunter.storage.tables import (
     HELD,
     UNDER_WAY,
@@ -60,10 +60,16 @@ def _select(*conditions: sa.ColumnElement[bool]) -> Select:
     return sa.select(tasks.c.id).where(*conditions).with_for_update(of=tasks, key_share=True, skip_locked=True)
 
 
-_move = tasks.update().where(among(tasks.c.id, "ids")).values(epoch=tasks.c.epoch + 1, sends=0)
-_enqueue = _move.values(state=State.QUEUED, due_at=Now(), since=Now())
+def _update(which: Select) -> sa.Update:
+    return tasks.update().where(chosen_by(tasks.c.id, which.correlate(None)))
+
+
+_MOVED = {"epoch": tasks.c.epoch + 1, "sends": 0}
+_QUEUED = _MOVED | {"state": State.QUEUED, "due_at": Now(), "since": Now()}
+_move = tasks.update().where(among(tasks.c.id, "ids")).values(_MOVED)
+_enqueue = _move.values(_QUEUED)
 _admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_is_waiting).limit(sa.bindparam("room"))
-_admissible_alone = _admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)
+_admit_alone = _update(_admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)).values(_QUEUED)
 _admissible_of_batch = _admissible.where(tasks.c.batch_id == sa.bindparam("batch"), tasks.c.rank < HELD).order_by(
     tasks.c.rank
 )
@@ -72,19 +78,13 @@ _windows = _active_batches.add_columns(
 ).with_for_update(key_share=True, skip_locked=True)
 _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
 _bound_counts = _live_counts.where(tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
-_waking = _select(_is_due, tasks.c.state == State.SCHEDULED).limit(_AT_ONCE)
-_unsent = (
-    _select(_is_due, tasks.c.state == State.QUEUED)
-    .add_columns(tasks.c.epoch, tasks.c.queue)
-    .order_by(tasks.c.due_at)
-    .limit(_AT_ONCE)
-)
+_wake = _update(_select(_is_due, tasks.c.state == State.SCHEDULED).limit(_AT_ONCE)).values(_QUEUED)
 _any_live = sa.select(tasks.c.id).where(is_live).order_by(tasks.c.due_at).limit(1)
 _backoff = sa.case({0: 1, 1: 2, 2: 4, 3: 8}, value=tasks.c.sends, else_=_LONGEST_BACKOFF)
 _stamp = (
-    tasks.update()
-    .where(among(tasks.c.id, "ids"))
+    _update(_select(_is_due, tasks.c.state == State.QUEUED).order_by(tasks.c.due_at).limit(_AT_ONCE))
     .values(sends=tasks.c.sends + 1, due_at=Now() + _backoff * sa.bindparam("seconds", type_=sa.Double))
+    .returning(*tasks.c["queue", "id", "epoch"])
 )
 
 
@@ -96,7 +96,7 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
     Returns the number of active batches. Raises `IntegrityError` if another dispatcher started a turn of
     the same conversation at the same moment; the next round then sees that turn.
     """
-    _change(connection, _enqueue, connection.scalars(_admissible_alone, {"room": _AT_ONCE}).all())
+    connection.execute(_admit_alone, {"room": _AT_ONCE})
     active = connection.execute(_windows).all()
     live = dict(connection.execute(_live_counts).all()) if active else {}
     bound = dict(connection.execute(_bound_counts, {"queues": list(map(model_queue, down))}).all()) if down else {}
@@ -142,7 +142,7 @@ def finish_if_done(connection: sa.Connection, batch: int) -> bool:
 
 def wake(connection: sa.Connection) -> None:
     """scheduled → queued, when its time has come."""
-    _change(connection, _enqueue, connection.scalars(_waking).all())
+    connection.execute(_wake)
 
 
 def take_back(connection: sa.Connection, *, everything: bool = False, only_stopped: bool = False) -> Sequence[int]:
@@ -207,10 +207,8 @@ def unsent(connection: sa.Connection, resend_s: float) -> list[tuple[str, Ticket
 
     They are stamped as sent. Each is due again if it stays queued, at doubling intervals.
     """
-    addressed = [(queue, Ticket(task, epoch)) for task, epoch, queue in connection.execute(_unsent)]
-    if addressed:
-        connection.execute(_stamp, {"ids": [ticket.task for _, ticket in addressed], "seconds": resend_s})
-    return addressed
+    stamped = connection.execute(_stamp, {"seconds": resend_s}).all()
+    return [(queue, Ticket(task, epoch)) for queue, task, epoch in stamped]
 
 
 def anything_live(connection: sa.Connection) -> bool:

@@ -34,6 +34,12 @@ class Stage(StrEnum):
 _open = ~one_of(parcels.c.stage, Stage.DONE)
 _gathered = is_held & tasks.c.parcel_id.is_(None)
 _release = tasks.update().values(parcel_id=None, rank=UNDER_WAY, epoch=tasks.c.epoch + 1)
+_held = sa.exists().where(is_held, tasks.c.queue == sa.bindparam("queue"))
+_outlook = sa.select(
+    sa.exists().where(_open, parcels.c.model == sa.bindparam("name"), parcels.c.due_at <= Now()),
+    _held.where(tasks.c.parcel_id.is_(None)),
+    _held.where(tasks.c.parcel_id.is_not(None)),
+)
 _unsettled = calls.c.settled_at.is_(None)
 
 
@@ -70,10 +76,10 @@ def change(connection: sa.Connection, parcel: Row, due_in_s: float, **changes: A
     ).first()
 
 
-def anything_for(connection: sa.Connection, model: str) -> bool:
-    due = sa.select(parcels.c.id).where(_open, parcels.c.model == model, parcels.c.due_at <= Now())
-    held = sa.select(tasks.c.id).where(is_held, tasks.c.queue == model_queue(model))
-    return any(connection.scalar(query.limit(1)) for query in (due, held))
+def outlook(connection: sa.Connection, model: str) -> tuple[bool, bool, bool]:
+    """Whether the model has a parcel that is due, tasks that are gathered, and tasks in parcels."""
+    due, gathered, shipped = connection.execute(_outlook, {"name": model, "queue": model_queue(model)}).one()
+    return due, gathered, shipped
 
 
 def waiting_batches(connection: sa.Connection, model: str) -> list[tuple[int, Schedule | None]]:

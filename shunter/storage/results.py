@@ -41,10 +41,6 @@ def result(connection: sa.Connection, task: int) -> Result:
     return _result(row)
 
 
-def is_unfinished(connection: sa.Connection, task: int) -> bool:
-    return connection.scalar(_unfinished, {"ids": [task]}) is not None
-
-
 def part_of(connection: sa.Connection, task: int) -> str | None:
     """The batch or the tree that the task belongs to."""
     result(connection, task)

@@ -87,6 +87,16 @@ def _among(element: _Among, compiler: Any, **options: Any) -> str:
     return f"{column} = ANY(CAST((SELECT CAST({values} AS {kind})) AS {kind}))"
 
 
+class _ChosenBy(FunctionElement[bool]):
+    inherit_cache = True
+
+
+@compiles(_ChosenBy)
+def _chosen_by(element: _ChosenBy, compiler: Any, **options: Any) -> str:
+    column, query = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"{column} IN {query}" if compiler.dialect.name == "sqlite" else f"{column} = ANY(ARRAY{query})"
+
+
 class _Array(FunctionElement[str]):
     type = sa.Text()
     inherit_cache = True
@@ -132,6 +142,11 @@ def among(column: sa.ColumnElement[Any], name: str) -> sa.ColumnElement[bool]:
     Unlike `IN` with a mark for each value, the statement stays the same, and so is prepared only once.
     """
     return _Among(column, sa.bindparam(name, type_=_List())).as_comparison(1, 2)
+
+
+def chosen_by(column: sa.ColumnElement[int], query: Select) -> sa.ColumnElement[bool]:
+    """`IN`, for a query with a limit and locks, which PostgreSQL might otherwise run again for every row."""
+    return _ChosenBy(column, query.scalar_subquery()).as_comparison(1, 2)
 
 
 def total(amounts: sa.ColumnElement[int]) -> sa.ColumnElement[int]:

@@ -10,7 +10,7 @@ from shunter.storage import reports, results
 from shunter.storage.database import Database
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id
-from shunter.tasks.result import Progress
+from shunter.tasks.result import Progress, Result
 
 _POLL_S = 0.05
 _REPORT_EVERY_S = 0.25
@@ -44,13 +44,15 @@ def watch(
         time.sleep(_POLL_S)
 
 
-def watch_task(database: Database, task: int, timeout_s: float | None) -> None:
-    """Until the task has ended or is gone, or the time is up. It outlasts an outage."""
+def watch_task(database: Database, task: int, timeout_s: float | None) -> Result:
+    """Until the task has ended or the time is up. It outlasts an outage."""
     rung, started = threading.Event(), time.monotonic()
-    with database.bells.listening(task_id(task), rung.set):
-        while (left_s := math.inf if timeout_s is None else started + timeout_s - time.monotonic()) > 0:
+    with contextlib.nullcontext() if timeout_s == 0 else database.bells.listening(task_id(task), rung.set):
+        while True:
             rung.clear()
-            with contextlib.suppress(UnavailableError), database.read() as connection:
-                if not results.is_unfinished(connection, task):
-                    return
-            rung.wait(min(left_s, _REPORT_EVERY_S, _POLL_S + (time.monotonic() - started) / 20))
+            waited_s = time.monotonic() - started
+            left_s = math.inf if timeout_s is None else timeout_s - waited_s
+            with contextlib.suppress(*[UnavailableError] * (left_s > 0)), database.read() as connection:
+                if (result := results.result(connection, task)).finished or left_s <= 0:
+                    return result
+            rung.wait(min(left_s, _REPORT_EVERY_S, _POLL_S + waited_s / 20))

@@ -1,6 +1,7 @@
 """The Celery app, and the sending of tickets to queues. Nothing that is sent here is precious."""
 
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
@@ -9,10 +10,12 @@ import kombu.exceptions
 import redis
 from celery.loaders.base import BaseLoader
 
+from shunter.logs import log
 from shunter.tasks.errors import ConfigError, UnavailableError
 from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, Ticket
 
 TICKETS_A_MESSAGE = 100
+_REST_S = 3
 
 
 class _Loader(BaseLoader):  # type: ignore[misc]
@@ -66,16 +69,26 @@ class Publisher:
         self._url = broker_url or ""
         self._app = make_app(broker_url)
         self._connection = self._app.connection_for_write()
-        self._lock = threading.Lock()
+        self._lock, self._rests_until = threading.Lock(), 0.0
 
     def send(self, addressed: Iterable[tuple[str, Ticket]]) -> None:
+        """For tasks whose state is committed. If the broker is away, the workers come across them in SQL."""
         by_queue: dict[str, list[Ticket]] = {}
         for queue, ticket in addressed:
             # The conductor lives in the router's process, where Redis allows only one Celery worker.
             by_queue.setdefault(CLASSIFY if queue == CONDUCT else queue, []).append(ticket)
-        for queue, tickets in by_queue.items():
-            for start in range(0, len(tickets), TICKETS_A_MESSAGE):
-                self._send(queue, tickets[start : start + TICKETS_A_MESSAGE])
+        if not by_queue or time.monotonic() < self._rests_until:
+            return
+        try:
+            for queue, tickets in by_queue.items():
+                for start in range(0, len(tickets), TICKETS_A_MESSAGE):
+                    self._send(queue, tickets[start : start + TICKETS_A_MESSAGE])
+        except UnavailableError as error:
+            if not self._rests_until:
+                log.warning("the broker is away, so workers find their tasks more slowly", cause=str(error))
+            self._rests_until = time.monotonic() + _REST_S
+        else:
+            self._rests_until = 0
 
     def close(self) -> None:
         with self._lock:

@@ -27,7 +27,7 @@ from shunter.tasks.tokens import text_tokens
 from shunter.tasks.visits import visit
 from shunter.tools.functions import RefusalError
 from shunter.tools.material import Material
-from shunter.workers.dispatcher import Dispatcher
+from shunter.workers.broker import Publisher
 from shunter.workers.finishing import accept
 from shunter.workers.hydration import hydrate
 from shunter.workers.live_config import LiveConfig
@@ -37,8 +37,8 @@ _USUAL_WINDOW, _SMALLEST_WINDOW = 32_000, 2000
 
 
 class Conductor:
-    def __init__(self, database: Database, config: LiveConfig, dispatcher: Dispatcher) -> None:
-        self._database, self._config, self._dispatcher = database, config, dispatcher
+    def __init__(self, database: Database, config: LiveConfig, publisher: Publisher) -> None:
+        self._database, self._config, self._publisher = database, config, publisher
         self._lookout = Lookout()
 
     def tick(self) -> float:
@@ -122,7 +122,7 @@ class Conductor:
                 spawned = trees.spawn(connection, task, move, material_tokens)
         tracing.record("conduct", task.trace, 0, task=name, children=len(spawned))
         log.info("conducted", task=name, children=len(spawned), failed=isinstance(move, Failure))
-        self._dispatcher.send(spawned)
+        self._publisher.send(spawned)
         if not spawned:
             self._database.bells.ring(name, WORK)
 

@@ -49,21 +49,21 @@ class Crew:
         from shunter.workers.router import Router
         from shunter.workers.sizer import Sizer
 
-        dispatcher = Dispatcher(self._database, self.config, self._publisher, self._settings.lease_s)
         courier = Courier(self._database, self.config)
         with self._database.write() as connection:
             dispatch.reclassify_strays(connection, self.config.first.models)
             dispatch.suspect_unrouted(connection, SUSPECT)
             pools.forget_absent(connection)
-        conductor = Ticker("the conductor", Conductor(self._database, self.config, dispatcher).tick)
-        router = Router(self._database, self.config, dispatcher, conductor.wake)
+        conductor = Ticker("the conductor", Conductor(self._database, self.config, self._publisher).tick)
+        router = Router(self._database, self.config, self._publisher, conductor.wake)
+        dispatcher = Dispatcher(self._database, self.config, self._publisher, self._settings.lease_s, router.hand)
         self._consume(CLASSIFY, router.handle)
         dispatching = Ticker("the dispatcher", dispatcher.tick)
         self._bells.append(self._database.bells.listening(WORK, dispatching.wake))
         self._feeders += [
             dispatching,
             Ticker("the repair of leases", dispatcher.repair),
-            Ticker("the router", router.tick),
+            router.ticker,
             conductor,
             Ticker("the sizer", Sizer(self._database, self.config).tick),
             Ticker("the courier", courier.tick),

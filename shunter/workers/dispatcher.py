@@ -1,7 +1,6 @@
 """Moves tasks from SQL onto the queues, and repairs whatever a crash left behind."""
 
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from sqlalchemy.exc import IntegrityError
 
@@ -10,9 +9,8 @@ from shunter.logs import log
 from shunter.storage import chunks, counting, dispatch, parcels, pools, statistics, stopping
 from shunter.storage.database import Database
 from shunter.storage.sql import now
-from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id
-from shunter.tasks.states import Ticket, model_queue
+from shunter.tasks.states import CLASSIFY, Ticket, model_queue
 from shunter.workers.breaker import down
 from shunter.workers.broker import Publisher
 from shunter.workers.live_config import LiveConfig
@@ -22,16 +20,26 @@ _REPAIR_EVERY_S = 1.0
 _ABSENCE_S = 3.0
 _TIDY_EVERY_S = 15
 _SMALLEST_WINDOW = 4
+# For so few tasks, the trip through the broker takes longer than routing them in this process.
+_FEW = 2
 
 
 class Dispatcher:
-    def __init__(self, database: Database, config: LiveConfig, publisher: Publisher, lease_s: float) -> None:
+    def __init__(
+        self,
+        database: Database,
+        config: LiveConfig,
+        publisher: Publisher,
+        lease_s: float,
+        to_own_router: Callable[[Sequence[Ticket]], None],
+    ) -> None:
+        self._to_own_router = to_own_router
         self._database, self._publisher = database, publisher
         self._config, self._lease_s = config, lease_s
         self._window = _window(config.first, {}, {})
         self._tidied_at, self._pause_s, self._busy = 0.0, _SOONEST_S, True
         self._down: list[str] = []
-        self._repaired_at = self._trust_leases_at = self._broker_rests_until = 0.0
+        self._repaired_at = self._trust_leases_at = 0.0
 
     def tick(self) -> float:
         batch_apis = [name for name, model in self._config.current.models.items() if model.batch_api]
@@ -43,24 +51,14 @@ class Dispatcher:
                 self._busy = bool(active_batches or unsent or dispatch.anything_live(connection))
         except IntegrityError:
             return _SOONEST_S  # Another dispatcher started a turn of the same conversation.
-        self.send(unsent)
+        if 0 < len(unsent) <= _FEW and all(queue == CLASSIFY for queue, _ in unsent):
+            self._to_own_router([ticket for _, ticket in unsent])
+        else:
+            self._publisher.send(unsent)
         # Routing costs far less a task in full messages, so a round waits for about a quarter of the window.
         pause_s = self._pause_s * min(1.5, self._window / 4 / (len(unsent) or 0.1))
         self._pause_s = min(_LATEST_S, max(_SOONEST_S, pause_s))
         return self._pause_s if self._busy else _IDLE_S
-
-    def send(self, addressed: Sequence[tuple[str, Ticket]]) -> None:
-        """Publish tasks whose state is committed. If that fails, the workers come across them in SQL."""
-        if not addressed or time.monotonic() < self._broker_rests_until:
-            return
-        try:
-            self._publisher.send(addressed)
-        except UnavailableError as error:
-            if not self._broker_rests_until:
-                log.warning("the broker is away, so workers find their tasks more slowly", cause=str(error))
-            self._broker_rests_until = time.monotonic() + _ABSENCE_S
-        else:
-            self._broker_rests_until = 0
 
     def repair(self) -> float:
         with self._database.write() as connection:

@@ -29,6 +29,7 @@ from shunter.workers.ticker import Lookout
 _OUTCOMES_AT_ONCE = 2000
 # A step's features are those from before the step, so a long one would learn less.
 _TRACES_A_STEP = 64
+_LONE_REST_S = 1
 
 
 class Learner:
@@ -90,7 +91,9 @@ class Learner:
         self._latest.snapshot, self._latest.newest_version = snapshot, version
         for key, work in works.items():
             self._works.put(key, version, work)
-        self._rest_until = time.monotonic() + _rest_s(sum(entries for _, entries in packed.values()))
+        rest_s = _rest_s(sum(entries for _, entries in packed.values()))
+        # No window waits for what lone tasks teach, and their callers should seldom find the process busy.
+        self._rest_until = time.monotonic() + (rest_s if sizes or not traces else max(rest_s, _LONE_REST_S))
         for trace in traces.values():
             if trace.span:
                 tracing.record("learn", trace.span, 0, task=task_id(trace.task), snapshot=version)

@@ -1,5 +1,6 @@
 """The worker on `classify`: draws a plan for each task, and sends the task to the plan's first model."""
 
+import collections
 import random
 import threading
 import time
@@ -24,26 +25,29 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import CLASSIFY, Ticket, model_queue
 from shunter.workers.breaker import down
-from shunter.workers.broker import TICKETS_A_MESSAGE
+from shunter.workers.broker import TICKETS_A_MESSAGE, Publisher
 from shunter.workers.classifier import Classifier, wants_classifying
-from shunter.workers.dispatcher import Dispatcher
 from shunter.workers.hydration import Hydrated, hydrate
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.quarantine import CRASHED, GUILTY, SUSPECT
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks, leaning
-from shunter.workers.ticker import Lookout
+from shunter.workers.ticker import Lookout, Ticker
 
 _OVERLOOKED_AFTER_S = 0.25
+_LONE_WORKS = 8
 
 
 class Router:
     def __init__(
-        self, database: Database, config: LiveConfig, dispatcher: Dispatcher, wake_conductor: Callable[[], None]
+        self, database: Database, config: LiveConfig, publisher: Publisher, wake_conductor: Callable[[], None]
     ) -> None:
         self._wake_conductor = wake_conductor
-        self._database, self._config, self._dispatcher = database, config, dispatcher
+        self._database, self._config, self._publisher = database, config, publisher
         self._latest, self._works = LatestSnapshot(), LatestWorks()
         self._rng, self._routing, self._lookout = random.Random(), threading.Lock(), Lookout()
+        self._lone_works, self._refreshed_at = collections.deque[str](maxlen=_LONE_WORKS), 0
+        self._handed, self._look_at = collections.deque[Ticket](), 0.0
+        self.ticker = Ticker("the router", self._tick)
         self._staffed = set(config.first.models)
         self._classifier = Classifier(database, config.first.classifier) if config.first.classifier else None
 
@@ -55,13 +59,39 @@ class Router:
                 self._wake_conductor()
             self._take(tasks)
 
-    def tick(self) -> float:
-        """Route the tasks whose message has not come."""
+    def hand(self, tickets: Sequence[Ticket]) -> None:
+        """In place of a message, from the dispatcher in the same process."""
+        self._handed.extend(tickets)
+        self.ticker.wake()
+
+    def _tick(self) -> float:
+        """Route the tasks that were handed over, or else those whose message has not come."""
+        if self._handed:
+            self.handle([self._handed.popleft() for _ in range(len(self._handed))])
+            if time.monotonic() < self._look_at:
+                return self._look_at - time.monotonic()
         with self._routing:
             with self._database.read() as connection:
                 tasks = lifecycle.overlooked(connection, CLASSIFY, TICKETS_A_MESSAGE, _OVERLOOKED_AFTER_S)
             self._take(tasks)
-        return 0.001 if tasks else self._lookout.pause_s
+            self._refresh_lone_works()
+        pause_s = 0.001 if tasks else self._lookout.pause_s
+        self._look_at = time.monotonic() + pause_s
+        return pause_s
+
+    def _refresh_lone_works(self) -> None:
+        """Between tasks, since reading and fitting a kind of work takes longer than all the rest of a decision."""
+        if not self._lone_works:
+            return
+        with self._database.read() as connection:
+            self._latest.refresh(connection)
+            if self._latest.newest_version == self._refreshed_at:
+                return
+            version, works = self._latest.newest_version, {k: self._works.get(connection, k) for k in self._lone_works}
+        for work in filter(None, works.values()):
+            work.use(self._policy().models)
+            work.forecaster  # noqa: B018
+        self._refreshed_at = version
 
     def _take(self, tasks: Sequence[lifecycle.Task]) -> None:
         if tasks:
@@ -114,7 +144,7 @@ class Router:
             with self._database.write() as connection:
                 routed = lifecycle.route(connection, verdicts, spans)
                 lifecycle.hold(connection, [ticket for queue, ticket in routed if queue in patient])
-            self._dispatcher.send([(queue, ticket) for queue, ticket in routed if queue not in patient])
+            self._publisher.send([(queue, ticket) for queue, ticket in routed if queue not in patient])
 
     def _policy(self) -> Policy:
         """A model that was added since the start is left out until it has had a worker."""
@@ -150,7 +180,13 @@ class Router:
             return dict(zip(unsure, pool.map(classify, unsure), strict=True))
 
     def _decide(self, policy: Policy, lists: dict[Ticket, Shortlist]) -> list[Decision]:
+        lone = all(task.situation.kind is None for task in lists.values())
+
         def work(key: str) -> Work | None:
+            if lone and key in self._lone_works and (held := self._works.held(key)):
+                return held
+            if lone and key not in self._lone_works:
+                self._lone_works.append(key)
             with self._database.read() as connection:
                 return self._works.get(connection, key)
 

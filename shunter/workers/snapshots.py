@@ -48,6 +48,10 @@ class LatestWorks:
         self.put(key, version, work)
         return work
 
+    def held(self, key: str) -> Work | None:
+        """Without a look for a newer one."""
+        return self._held.get(key, (0, None))[1]
+
     def put(self, key: str, version: int, work: Work | None) -> None:
         self._held[key] = version, work
         for oldest in list(self._held)[:-_WORKS_HELD]:

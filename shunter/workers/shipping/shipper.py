@@ -4,10 +4,9 @@ Between two steps a parcel holds no worker, and any worker may take the next.
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable
 
-from shunter.providers import provider_for
 from shunter.providers.desks import desk_for
 from shunter.providers.remote import RemoteProvider
 from shunter.storage import parcels
@@ -17,9 +16,9 @@ from shunter.tasks.model import Model
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.shipping.packer import Packer
 from shunter.workers.shipping.shipment import LeaseLostError, Shipment
-from shunter.workers.ticker import Ticker
+from shunter.workers.ticker import Lookout, Ticker
 
-_BUSY_S, _IDLE_S = 0.2, 1
+_AWAY_S, _IDLE_S = 1, 5
 
 
 class Shipper:
@@ -30,6 +29,7 @@ class Shipper:
     ) -> None:
         self._database, self._config, self._current, self._lease_s = database, config, current, lease_s
         self._packer, self._in_hand = Packer(database, lease_s), list[Shipment]()
+        self._lookout, self._packed_at = Lookout(), 0.0
         self.ticker, self.keeper = Ticker("the batch API", self._tick), Ticker("a parcel's lease", self._renew)
 
     def finish(self) -> None:
@@ -37,18 +37,30 @@ class Shipper:
         while self._advance(only=Stage.CLEARING):
             pass
 
-    def look_once(self, count: int) -> None:
-        """At so many of the parcels that are due, for a command that finds no worker."""
-        for _ in range(count):
-            self._advance()
+    def look_without_worker(self, count: int) -> None:
+        """At so many of the parcels that are due, so that `cancel` reaches the provider."""
+        self.keeper.start()
+        try:
+            for _ in range(count):
+                self._advance()
+        finally:
+            self.keeper.stop()
 
     def _tick(self) -> float:
         model, provider = self._current()
+        if not isinstance(provider, RemoteProvider):
+            return _IDLE_S
         with self._database.read() as connection:
-            if not isinstance(provider, RemoteProvider) or not parcels.anything_for(connection, model.name):
-                return _BUSY_S if model.batch_api else _IDLE_S
-        self._packer.pack(self._config.current, model, provider, desk_for(provider))
-        return 0 if self._advance() else _BUSY_S
+            due, gathered, shipped = parcels.outlook(connection, model.name)
+        # With all of its tasks at the provider, only the time to the deadline changes.
+        if gathered or (shipped and time.monotonic() > self._packed_at + _AWAY_S):
+            self._packer.pack(self._config.current, model, provider, desk_for(provider))
+            self._packed_at = time.monotonic()
+        if due or gathered or shipped:
+            self._lookout.saw_work()
+        if (due or gathered) and self._advance():
+            return 0
+        return self._lookout.pause_s if model.batch_api else _IDLE_S
 
     def _advance(self, only: Stage | None = None) -> bool:
         model, provider = self._current()
@@ -73,11 +85,3 @@ class Shipper:
             with self._database.write() as connection:
                 parcels.change(connection, shipment.parcel, self._lease_s)
         return self._lease_s / 5
-
-
-def look_without_workers(database: Database, config: LiveConfig, counts: Mapping[str, int], lease_s: float) -> None:
-    """So that `cancel` reaches the providers. `counts` has each model's parcels."""
-    for name, count in counts.items():
-        if model := config.current.models.get(name):
-            current = functools.partial(lambda model: (model, provider_for(model)), model)
-            Shipper(database, config, current, lease_s).look_once(count)
