@@ -15,7 +15,7 @@ from typing import Protocol
 import sqlalchemy as sa
 
 WORK = "work"
-"""The dispatcher has something to look at. The other topics are the ids of tasks that may have ended."""
+"""For the dispatcher. The other topics are models' queues, and the ids of tasks that may have ended."""
 
 # So many topics fit in one write to a pipe, which the system then keeps whole.
 _AT_ONCE = 16

@@ -1,48 +1,41 @@
 """A task's life: every change of its state that a worker makes, in the order in which they happen.
 
 Each is guarded by the epoch and raises it, so a stale message or a lapsed lease changes nothing.
-The dispatcher's changes are in `dispatch.py`.
+The dispatcher's changes are in `dispatch.py`, and `queues.py` finds the tasks to work on.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from shunter.storage import bulk, grouping, schedules
-from shunter.storage.controls import owed_while_draining
-from shunter.storage.sql import Now, Packed, Row, among, now, total
+from shunter.storage import bulk, grouping
+from shunter.storage.queues import Task
+from shunter.storage.sql import Now, among, now
 from shunter.storage.tables import (
     HELD,
+    SET_ASIDE,
     UNDER_WAY,
-    batches,
-    calls,
     decisions,
-    is_active,
     is_live,
     is_pending,
     is_queued,
-    keys,
     requests,
     tasks,
 )
 from shunter.tasks import visits as visit_codec
-from shunter.tasks.approach import Approach, Errand
-from shunter.tasks.decision import Decision, Kind
+from shunter.tasks.decision import Decision
 from shunter.tasks.money import Nanos
 from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import BAD_REPLIES, Failure, Verdict
 from shunter.tasks.plan import Plan
-from shunter.tasks.request import Request
-from shunter.tasks.schedule import Schedule
-from shunter.tasks.states import CLASSIFY, MAX_PRIORITY, State, Ticket, model_queue, tier
+from shunter.tasks.states import CLASSIFY, State, Ticket, model_queue, tier
 from shunter.tasks.text import Json
 from shunter.tasks.visits import Visits
 
-# Whoever queues a task publishes it straight after the commit. The dispatcher steps in after this long.
+# Whoever queues a task publishes it straight after the commit. If it is still queued after this long, so does
+# the dispatcher.
 _GRACE_S = 1.0
-_LAST_RANK = 2 * 16**7
 
 FRESH = dict.fromkeys(("epoch", "sends", "attempts", "crashes", "steps"), 0) | {
     "queue": CLASSIFY,
@@ -59,37 +52,12 @@ _route = _go_on.values(
     trace=sa.func.coalesce(tasks.c.trace, sa.bindparam("span", type_=sa.Text)),
     routed_at=Now(),
 )
+_step = _go_on.values(steps=tasks.c.steps + 1)
 _NOW = Now()
 _end = _guarded.values(due_at=None, finished_at=Now())
 _hold = _guarded.values(state=State.PENDING, due_at=None, rank=HELD, since=Now())
 _claim = _wait.where(is_queued).values(state=State.RUNNING)
 
-_facts = Packed(
-    *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
-    *tasks.c["error_code", "error", "crashes", "options", "rank", "root_id", "errand", "approach", "steps"],
-    *tasks.c["owner", "trace"],
-    *schedules.COLUMNS,
-    sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
-    (batches.c.attended_until > Now()).label("attended"),
-    *requests.c["expected", "subject"],
-    *batches.c["quality", "kind", "made", "labelled", "sample", "budget"],
-    sa.func.coalesce(tasks.c.ends_at, batches.c.ends_at).label("deadline"),
-    sa.select(total(calls.c.cost))
-    .where(calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id))
-    .scalar_subquery()
-    .label("spent"),
-)
-_tasks = sa.select(_facts.column, requests.c.request).select_from(tasks.join(requests).outerjoin(batches))
-_queued = _tasks.where(is_queued, tasks.c.queue == sa.bindparam("queue")).where(
-    tasks.c.batch_id.is_(None) | is_active, tasks.c.ends_at.is_(None) | (tasks.c.ends_at > Now())
-)
-_named = _queued.where(among(tasks.c.id, "ids"))
-_in_order = _queued.order_by(tasks.c.tier, tasks.c.since, tasks.c.id).limit(sa.bindparam("count"))
-_overlooked = _in_order.where(tasks.c.since < Now() - sa.bindparam("seconds", type_=sa.Double))
-_next = _in_order.where(
-    tasks.c.tier < sa.bindparam("under"),
-    sa.func.coalesce(tasks.c.batch_id, 0).not_in(sa.bindparam("skipped", expanding=True)),
-).with_for_update(of=tasks, key_share=True, skip_locked=True)
 _lock = (
     sa.select(tasks.c.id, tasks.c.epoch)
     .where(among(tasks.c.id, "ids"))
@@ -103,80 +71,6 @@ class NewTask(NamedTuple):
     expected: Json = None
     key: str | None = None
     subject: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Task:
-    """A task as a worker needs it."""
-
-    ticket: Ticket
-    request: Request
-    expected: Json
-    quality: float | None
-    spent: Nanos
-    """By its whole tree."""
-    attempts: int
-    failed_models: tuple[str, ...]
-    last_failure: Failure | None
-    reference: str
-    category: str
-    subject: str | None
-    kind: Kind | None
-    plan: Plan | None
-    visits: Visits
-    options: tuple[str, ...]
-    """The models that it may use, if there is more than one."""
-    crashes: int
-    budget: Nanos | None
-    """Its batch's."""
-    deadline: float | None
-    attended: bool
-    """Whether a command waits for its batch."""
-    set_aside: bool
-    root: int | None
-    """For a child, the task at the top of its tree."""
-    errand: Errand | None
-    approach: Approach | None
-    steps: int
-    owner: int | None
-    owner_budget: Nanos | None
-    trace: str | None
-    schedule: Schedule | None
-
-    @property
-    def account(self) -> int:
-        """The task that pays for its calls."""
-        return self.root or self.ticket.task
-
-    @property
-    def can_wait(self) -> bool:
-        """For a batch API, where its model has one."""
-        return self.schedule is not None and self.schedule.ships and self.root is None and self.request.can_wait
-
-    @property
-    def lone(self) -> bool:
-        return self.kind is None and self.root is None
-
-    @property
-    def fans_out(self) -> bool:
-        return self.approach is not None and self.approach.fans_out
-
-    @property
-    def batch(self) -> int | None:
-        return self.kind.batch if self.kind else None
-
-    @property
-    def batch_size(self) -> int:
-        return self.kind.tasks if self.kind else 0
-
-
-def budgets_of(some: Iterable[Task]) -> dict[int, Nanos]:
-    """By batch, for those that have one."""
-    return {task.batch: task.budget for task in some if task.batch and task.budget is not None}
-
-
-def key_budgets_of(some: Iterable[Task]) -> dict[int, Nanos]:
-    return {task.owner: task.owner_budget for task in some if task.owner and task.owner_budget is not None}
 
 
 def create(
@@ -215,22 +109,6 @@ def create(
     ]
     bulk.insert(connection, requests, asked)
     return list(ids)
-
-
-def named(connection: sa.Connection, queue: str, tickets: Sequence[Ticket]) -> list[Task]:
-    """For routing and conducting, which cost nothing and so take no lease: the epoch settles any race."""
-    rows = connection.execute(_named, {"queue": queue, "ids": [ticket.task for ticket in tickets]})
-    wanted = set(tickets)
-    return [task for task in map(_task, rows) if task.ticket in wanted]
-
-
-def by_id(connection: sa.Connection, ids: Collection[int]) -> list[Task]:
-    return list(map(_task, connection.execute(_tasks.where(tasks.c.id.in_(list(ids))).order_by(tasks.c.id))))
-
-
-def overlooked(connection: sa.Connection, queue: str, count: int, seconds: float) -> list[Task]:
-    """Those that have waited so long that their message may be lost."""
-    return list(map(_task, connection.execute(_overlooked, {"queue": queue, "count": count, "seconds": seconds})))
 
 
 def lock(connection: sa.Connection, tickets: Iterable[Ticket]) -> list[Ticket]:
@@ -295,29 +173,6 @@ def route(
     return [(decision.queue, Ticket(task, epoch + 1)) for (task, epoch), decision in routed.items()]
 
 
-def next_up(
-    connection: sa.Connection,
-    queue: str,
-    count: int,
-    skipped: Collection[int] = (),
-    *,
-    lone: bool = False,
-    free_to_move: bool = False,
-    probe: bool = False,
-    draining_since: float | None = None,
-) -> list[Task]:
-    """The first tasks of a queue, but for some batches, or only lone ones. They stay locked, to be claimed.
-
-    For a `probe`, those come first that are least likely to be the cause of their model's failures.
-    """
-    under = -MAX_PRIORITY if lone else MAX_PRIORITY + 1
-    query = _next.where(tasks.c.options.is_not(None)) if free_to_move else _next
-    query = query if draining_since is None else query.where(owed_while_draining(draining_since))
-    query = query.order_by(None).order_by(tasks.c.attempts, tasks.c.since) if probe else query
-    rows = connection.execute(query, {"queue": queue, "count": count, "under": under, "skipped": list(skipped)})
-    return list(map(_task, rows))
-
-
 def claim(connection: sa.Connection, ticket: Ticket, lease_s: float) -> Ticket | None:
     """queued → running, under a lease. The ticket that is returned holds the new epoch."""
     claimed = _apply(connection, _claim, ticket, {"seconds": lease_s})
@@ -361,7 +216,7 @@ def take_step(connection: sa.Connection, ticket: Ticket, model: str, *, pinned: 
     """running → queued, for the tools that the model called. A pinned task does not leave it in an outage."""
     changes = {"state": State.QUEUED, "queue": model_queue(model), "seconds": 0, "attempts": 0, "visits": None}
     changes |= {"model": model, "plan": Plan(model).to_json()} | ({"options": None} if pinned else {})
-    return _apply(connection, _go_on.values(steps=tasks.c.steps + 1), ticket, changes)
+    return _apply(connection, _step, ticket, changes)
 
 
 def resume_loop(connection: sa.Connection, ticket: Ticket, queue: str) -> bool:
@@ -408,13 +263,14 @@ def reroute(
 
 def set_aside(connection: sa.Connection, task: Task) -> bool:
     """queued → pending, behind the rest of its batch. Unless it has paid for a reply, it is planned afresh then."""
-    changes = {"state": State.PENDING, "due_at": None, "rank": _LAST_RANK}
+    changes = {"state": State.PENDING, "due_at": None, "rank": SET_ASIDE}
     return _apply(connection, _guarded, task.ticket, changes if task.visits else changes | {"queue": CLASSIFY})
 
 
 def others_under_way(connection: sa.Connection, batch: int) -> bool:
     """Besides the tasks that were set aside."""
-    others = sa.select(tasks.c.id).where(is_live, tasks.c.batch_id == batch, tasks.c.rank != _LAST_RANK)
+    grouping.flush(connection)
+    others = sa.select(tasks.c.id).where(is_live, tasks.c.batch_id == batch, tasks.c.rank != SET_ASIDE)
     return connection.scalar(others.limit(1)) is not None
 
 
@@ -467,37 +323,3 @@ def _guard(ticket: Ticket) -> dict[str, Any]:
 def _what_happened(failure: Failure | None, verdict: Verdict | None) -> dict[str, Any]:
     changes = {"error_code": failure and failure.code, "error": failure and failure.message}
     return changes | {"ending": verdict and verdict.ending, "reply": verdict and verdict.reply.to_json()}
-
-
-def _task(stored: Row) -> Task:
-    row = _facts.read(stored[0])
-    return Task(
-        ticket=Ticket(row.id, row.epoch),
-        request=Request.from_json(stored[1]),
-        expected=row.expected,
-        quality=row.quality,
-        spent=row.spent,
-        attempts=row.attempts,
-        failed_models=tuple(row.failed_models or ()),
-        last_failure=Failure(row.error_code, row.error) if row.error_code else None,
-        reference=row.reference or "",
-        category=row.category or "",
-        subject=row.subject,
-        kind=row.batch_id and Kind(row.batch_id, row.kind, row.made, row.labelled, row.sample is not None),
-        plan=row.plan and Plan.from_json(row.plan),
-        visits=visit_codec.from_json(row.visits),
-        options=tuple(row.options or ()),
-        crashes=row.crashes,
-        budget=row.budget,
-        deadline=row.deadline,
-        attended=bool(row.attended),
-        set_aside=row.rank == _LAST_RANK,
-        root=row.root_id,
-        errand=row.errand and Errand.from_json(row.errand),
-        approach=row.approach and Approach(**row.approach),
-        steps=row.steps,
-        owner=row.owner,
-        owner_budget=row.owner_budget,
-        trace=row.trace,
-        schedule=schedules.of(row),
-    )

@@ -170,6 +170,8 @@ tasks = Table(
 UNDER_WAY = -1
 """The rank of children and of parents that wait for them, ahead of the rows that have not begun."""
 
+SET_ASIDE = 2 * 16**7
+"""The rank of tasks that a budget could not pay for, behind all other rows."""
 HELD = 2**31 - 1
 """The rank of tasks that wait for a provider's batch API, and that no window admits."""
 

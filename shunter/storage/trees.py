@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from shunter.storage import lifecycle
-from shunter.storage.lifecycle import Task
+from shunter.storage.queues import Task
 from shunter.storage.sql import Now, Row
 from shunter.storage.tables import UNDER_WAY, calls, is_judged_choice, requests, tasks
 from shunter.tasks.approach import Child, Errand

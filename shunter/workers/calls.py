@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shunter.providers.base import Fault
 from shunter.providers.limits import Allowance
 from shunter.storage.ledger import Settlement
-from shunter.storage.lifecycle import Task
+from shunter.storage.queues import Task
 from shunter.storage.steps import Slot
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Verdict

@@ -12,7 +12,7 @@ from shunter.routing.situation import Classified
 from shunter.storage import classifications, controls, ledger, pools, purses
 from shunter.storage.controls import Control
 from shunter.storage.database import Database
-from shunter.storage.lifecycle import Task, budgets_of, key_budgets_of
+from shunter.storage.queues import Task, budgets_of, key_budgets_of
 from shunter.tasks.answers import json_value
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import Model

@@ -10,10 +10,10 @@ from dataclasses import replace
 from shunter import tracing
 from shunter.config.loading import Config
 from shunter.logs import describe, log
-from shunter.storage import lifecycle, results, trees
+from shunter.storage import lifecycle, queues, results, trees
 from shunter.storage.bells import WORK
 from shunter.storage.database import Database
-from shunter.storage.lifecycle import Task
+from shunter.storage.queues import Task
 from shunter.strategies import next_move
 from shunter.strategies.moves import Brief, Finish, Move, Room
 from shunter.strategies.orchestrating import CHILDREN_A_BUILD
@@ -43,7 +43,7 @@ class Conductor:
 
     def tick(self) -> float:
         with self._database.read() as connection:
-            tasks = lifecycle.overlooked(connection, CONDUCT, 1, -1)
+            tasks = queues.overlooked(connection, CONDUCT, 1, -1)
         for task in tasks:
             self._lookout.saw_work()
             config, tokens = self._config.current, 0

@@ -35,7 +35,6 @@ class Crew:
         self._keepers: list[Ticker] = []
         self._pools: list[Pool] = []
         self._last_steps: list[Callable[[], object]] = []
-        self._bells: list[contextlib.AbstractContextManager[None]] = []
         self._listening = contextlib.ExitStack()
         self._name, self._quarantine = uuid.uuid4().hex, Quarantine()
         self._presence = Ticker("the roll call", self._report_present)
@@ -59,7 +58,7 @@ class Crew:
         dispatcher = Dispatcher(self._database, self.config, self._publisher, self._settings.lease_s, router.hand)
         self._consume(CLASSIFY, router.handle)
         dispatching = Ticker("the dispatcher", dispatcher.tick)
-        self._bells.append(self._database.bells.listening(WORK, dispatching.wake))
+        self._listening.enter_context(self._database.bells.listening(WORK, dispatching.wake))
         self._feeders += [
             dispatching,
             Ticker("the repair of leases", dispatcher.repair),
@@ -83,6 +82,7 @@ class Crew:
             self._database, self.config, model, concurrency, self._publisher, self._quarantine, self._settings.lease_s
         )
         self._consume(model_queue(model.name), pool.wake)
+        self._listening.enter_context(self._database.bells.listening(model_queue(model.name), pool.feeder.wake))
         self._pools.append(pool)
         self._feeders += [pool.feeder, pool.shipper.ticker]
         self._keepers += pool.keepers
@@ -95,8 +95,6 @@ class Crew:
 
     def start(self) -> None:
         self._running = True
-        for bell in self._bells:
-            self._listening.enter_context(bell)
         for consumer in self._consumers:
             consumer.start()
         for ticker in (self._presence, *self._keepers, *self._feeders):

@@ -4,8 +4,8 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.routing.outages import may_leave
-from shunter.storage import lifecycle, pools
-from shunter.storage.lifecycle import Task
+from shunter.storage import lifecycle, pools, queues
+from shunter.storage.queues import Task
 from shunter.tasks.plan import Plan
 from shunter.tasks.states import model_queue
 from shunter.tasks.visits import tries_of
@@ -19,7 +19,7 @@ def evacuate(connection: sa.Connection, config: Config, model: str, breaker: Bre
     """Returns how many moved. The others stay as probes, as all do while a probe is due."""
     if not breaker.confirmed or now >= breaker.probe_at or model not in config.models:
         return 0
-    tasks = lifecycle.next_up(connection, model_queue(model), _AT_ONCE, free_to_move=True)
+    tasks = queues.next_up(connection, model_queue(model), _AT_ONCE, free_to_move=True)
     gone = down(pools.by_model(connection)) if tasks else {}
     moved = 0
     for task in tasks:

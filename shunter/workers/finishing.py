@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.storage import conversations, learning, ledger, lifecycle, scoring, steps
-from shunter.storage.lifecycle import Task
+from shunter.storage.queues import Task
 from shunter.storage.steps import Slot
 from shunter.tasks.messages import Message
 from shunter.tasks.money import Nanos

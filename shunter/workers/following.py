@@ -10,7 +10,7 @@ from shunter.config.loading import Config
 from shunter.providers.base import Fault, Remedy
 from shunter.storage import learning, lifecycle
 from shunter.storage.ledger import Settlement
-from shunter.storage.lifecycle import Task
+from shunter.storage.queues import Task
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Ending, Failure, Outcome, Verdict
 from shunter.tasks.plan import Plan, Step

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 
 from shunter.storage import batches, lifecycle, purses
-from shunter.storage.lifecycle import Task
 from shunter.storage.purses import Purse
+from shunter.storage.queues import Task
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage, format_usd, to_usd

@@ -8,7 +8,7 @@ from shunter.config.loading import Config
 from shunter.routing.situation import Warm
 from shunter.storage import conversations, steps
 from shunter.storage.conversations import History
-from shunter.storage.lifecycle import Task
+from shunter.storage.queues import Task
 from shunter.storage.steps import Slot
 from shunter.tasks.errors import ConfigError, InputError
 from shunter.tasks.messages import Message

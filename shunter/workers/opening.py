@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from shunter.config.loading import Config
 from shunter.logs import describe
 from shunter.storage import ledger, lifecycle
-from shunter.storage.lifecycle import Task
 from shunter.storage.purses import Purse
+from shunter.storage.queues import Task
 from shunter.tasks.messages import say
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure

@@ -17,7 +17,7 @@ from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Policy, Situation
 from shunter.routing.snapshot import Snapshot
 from shunter.routing.work import Work
-from shunter.storage import lifecycle, pools
+from shunter.storage import lifecycle, pools, queues
 from shunter.storage.database import Database
 from shunter.tasks.decision import Decision
 from shunter.tasks.errors import ConfigError
@@ -54,7 +54,7 @@ class Router:
     def handle(self, tickets: Sequence[Ticket]) -> None:
         with self._routing:
             with self._database.read() as connection:
-                tasks = lifecycle.named(connection, CLASSIFY, tickets)
+                tasks = queues.named(connection, CLASSIFY, tickets)
             if len(tasks) < len(tickets):
                 self._wake_conductor()
             self._take(tasks)
@@ -72,7 +72,7 @@ class Router:
                 return self._look_at - time.monotonic()
         with self._routing:
             with self._database.read() as connection:
-                tasks = lifecycle.overlooked(connection, CLASSIFY, TICKETS_A_MESSAGE, _OVERLOOKED_AFTER_S)
+                tasks = queues.overlooked(connection, CLASSIFY, TICKETS_A_MESSAGE, _OVERLOOKED_AFTER_S)
             self._take(tasks)
             self._refresh_lone_works()
         pause_s = 0.001 if tasks else self._lookout.pause_s
@@ -93,7 +93,7 @@ class Router:
             work.forecaster  # noqa: B018
         self._refreshed_at = version
 
-    def _take(self, tasks: Sequence[lifecycle.Task]) -> None:
+    def _take(self, tasks: Sequence[queues.Task]) -> None:
         if tasks:
             self._lookout.saw_work()
         for can_wait in (False, True):
@@ -107,7 +107,7 @@ class Router:
                 lifecycle.expect_crash(connection, task.ticket)
             self._route([task])
 
-    def _route(self, tasks: Sequence[lifecycle.Task]) -> None:
+    def _route(self, tasks: Sequence[queues.Task]) -> None:
         config, policy, started = self._config.current, self._policy(), time.monotonic()
         can_wait = all(task.can_wait for task in tasks)
         policy = policy.overnight() if can_wait else policy
@@ -144,6 +144,9 @@ class Router:
             with self._database.write() as connection:
                 routed = lifecycle.route(connection, verdicts, spans)
                 lifecycle.hold(connection, [ticket for queue, ticket in routed if queue in patient])
+            # A bell is quicker than a message, which matters to whoever waits for a lone task.
+            lone = {task.ticket.task for task in tasks if task.lone}
+            self._database.bells.ring(*{queue for queue, ticket in routed if ticket.task in lone})
             self._publisher.send([(queue, ticket) for queue, ticket in routed if queue not in patient])
 
     def _policy(self) -> Policy:
@@ -151,13 +154,13 @@ class Router:
         policy = self._config.current.policy
         if new := policy.models.keys() - self._staffed - {policy.reference}:
             with self._database.read() as connection:
-                queues = pools.staffed(connection)
-            self._staffed |= {name for name in new if model_queue(name) in queues}
+                staffed = pools.staffed(connection)
+            self._staffed |= {name for name in new if model_queue(name) in staffed}
             return replace(policy, models={n: m for n, m in policy.models.items() if n not in new - self._staffed})
         return policy
 
     def _classified(
-        self, policy: Policy, lists: dict[Ticket, Shortlist], snapshot: Snapshot, tasks: Mapping[Ticket, lifecycle.Task]
+        self, policy: Policy, lists: dict[Ticket, Shortlist], snapshot: Snapshot, tasks: Mapping[Ticket, queues.Task]
     ) -> dict[Ticket, Shortlist]:
         if (wanted := self._config.current.classifier) is None:
             return {}
@@ -196,14 +199,14 @@ class Router:
             return [_blind(policy, ticket, task, error) for ticket, task in lists.items()]
 
 
-def _trace(task: lifecycle.Task, verdict: Decision | Failure, seconds: float) -> str | None:
+def _trace(task: queues.Task, verdict: Decision | Failure, seconds: float) -> str | None:
     name = task_id(task.ticket.task)
     if isinstance(verdict, Failure):
         return tracing.record("route", task.trace, seconds, str(verdict.code), task=name)
     return tracing.record("route", task.trace, seconds, task=name, model=verdict.model, strategy=verdict.strategy)
 
 
-def _outages(config: Config, shared: Mapping[str, pools.Shared], task: lifecycle.Task) -> dict[str, bool]:
+def _outages(config: Config, shared: Mapping[str, pools.Shared], task: queues.Task) -> dict[str, bool]:
     """A model whose probe is due counts as up, or with no task on its queue it would never be tried again."""
     return {
         model: breaker.waited_out(shared[model].now, task.batch_size, task.deadline, config.outage_wait_s)
@@ -212,7 +215,7 @@ def _outages(config: Config, shared: Mapping[str, pools.Shared], task: lifecycle
     }
 
 
-def _situation(task: lifecycle.Task, hydrated: Hydrated, outages: Mapping[str, bool], lean: float) -> Situation:
+def _situation(task: queues.Task, hydrated: Hydrated, outages: Mapping[str, bool], lean: float) -> Situation:
     return Situation(
         request=hydrated.request,
         kind=task.kind,

@@ -13,10 +13,10 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.logs import log
-from shunter.storage import grouping, ledger, lifecycle, pools, purses
+from shunter.storage import grouping, ledger, lifecycle, pools, purses, queues
 from shunter.storage.database import Database
-from shunter.storage.lifecycle import Task
 from shunter.storage.purses import Purse
+from shunter.storage.queues import Task
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
@@ -117,8 +117,8 @@ class Starter:
         if count <= 0:
             return []
         if standing.down:
-            return lifecycle.next_up(connection, queue, 1, self._unfunded, probe=True, draining_since=since)
-        return lifecycle.next_up(connection, queue, count, self._unfunded, lone=not room.any, draining_since=since)
+            return queues.next_up(connection, queue, 1, self._unfunded, probe=True, draining_since=since)
+        return queues.next_up(connection, queue, count, self._unfunded, lone=not room.any, draining_since=since)
 
     def _fill(
         self,
@@ -130,9 +130,9 @@ class Starter:
         turn: _Round,
     ) -> float:
         rows = ledger.new_rows(connection, len(tasks))
-        held = purses.lock(connection, standing.now, lifecycle.budgets_of(tasks), config.daily_budget) if tasks else {}
+        held = purses.lock(connection, standing.now, queues.budgets_of(tasks), config.daily_budget) if tasks else {}
 
-        of_keys = purses.lock_keys(connection, lifecycle.key_budgets_of(tasks))
+        of_keys = purses.lock_keys(connection, queues.key_budgets_of(tasks))
         trees = purses.lock_trees(
             connection, {t.root for t in tasks if t.root and t.request.constraints.max_cost is not None}
         )

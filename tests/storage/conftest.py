@@ -7,7 +7,7 @@ from shunter.routing.decide import decide
 from shunter.routing.shortlist import shortlist
 from shunter.routing.situation import Policy, Situation
 from shunter.routing.snapshot import Snapshot
-from shunter.storage import batches, dispatch, lifecycle
+from shunter.storage import batches, dispatch, ledger, lifecycle
 from shunter.storage.tables import tasks
 from shunter.tasks.files.intake import check_file
 from shunter.tasks.money import Usage
@@ -43,9 +43,7 @@ class Store:
 
     def admitted(self, window=10):
         self.do(dispatch.admit, window)
-        tickets = [ticket for _, ticket in self.do(dispatch.unsent)]
-        self.do(dispatch.stamp, tickets, 1000)
-        return sorted(tickets)
+        return sorted(ticket for _, ticket in self.do(dispatch.unsent, 1000))
 
     def routed(self, window=10):
         return [ticket for _, ticket in self.do(lifecycle.route, dict.fromkeys(self.admitted(window), DECISION))]
@@ -55,6 +53,12 @@ class Store:
 
     def succeed(self, ticket):
         return self.do(lifecycle.succeed, ticket, "small", ANSWER, 0)
+
+    def open_call(self, task, reserved):
+        with self.database.write() as connection:
+            (row,) = ledger.new_rows(connection, 1)
+            ledger.open_call(connection, row, task, MODELS["small"], reserved, "answer")
+        return row
 
     def states(self):
         with self.database.read() as connection:

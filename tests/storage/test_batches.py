@@ -19,8 +19,8 @@ def test_a_batch_enters_through_its_window_and_a_lone_task_passes_it(store):
 
 def test_the_same_file_from_many_processes_at_once_is_one_batch(store):
     with ThreadPoolExecutor(4) as pool:
-        made = set(pool.map(store.batch, [rows(1200)] * 4))
-    assert (len(made), len(store.states())) == (1, 1200)
+        made = set(pool.map(store.batch, [rows(2200)] * 4))
+    assert (len(made), len(store.states())) == (1, 2200)
 
 
 def test_a_submit_that_died_half_way_runs_nothing_and_the_next_completes_it(store, monkeypatch):
@@ -34,11 +34,11 @@ def test_a_submit_that_died_half_way_runs_nothing_and_the_next_completes_it(stor
     with monkeypatch.context() as patch:
         patch.setattr(lifecycle, "create", dying)
         with pytest.raises(KeyboardInterrupt):
-            store.batch(rows(600))
+            store.batch(rows(1100))
     store.do(batches.release, 1)
     assert (store.do(reports.progress, 1).state, store.admitted()) == ("loading", [])
-    assert store.batch(rows(600)) == 1
-    assert [row.id for row in results.rows(store.database, 1)] == [row["id"] for row in rows(600)]
+    assert store.batch(rows(1100)) == 1
+    assert [row.id for row in results.rows(store.database, 1)] == [row["id"] for row in rows(1100)]
 
 
 def test_a_batch_that_nobody_attends_gives_its_places_back(store):

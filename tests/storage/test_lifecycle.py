@@ -3,11 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from shunter.storage import dispatch, ledger, lifecycle, results
+from shunter.storage import dispatch, ledger, lifecycle, queues, results
 from shunter.storage.database import Database
 from shunter.storage.tables import tasks
 from shunter.tasks.outcome import Ending, Failure
-from tests.support.values import MODELS
 
 
 def race(database_url, home, step, *arguments):
@@ -41,15 +40,15 @@ def test_a_stale_message_or_one_for_another_queue_claims_nothing(store):
     store.add()
     (ticket,) = store.routed()
     assert store.do(lifecycle.claim, ticket._replace(epoch=ticket.epoch - 1), 60) is None
-    assert store.do(lifecycle.next_up, "model.large", 1) == []
-    assert store.do(lifecycle.named, "classify", [ticket]) == []
+    assert store.do(queues.next_up, "model.large", 1) == []
+    assert store.do(queues.named, "classify", [ticket]) == []
     assert store.states() == ["queued"]
 
 
 def test_a_worker_that_lost_its_lease_changes_nothing_but_still_settles_its_call(store):
     task = store.add()
     (ticket,) = store.running(lease_s=-1)
-    call = store.do(ledger.open_call, task, MODELS["small"], 5000, "answer")
+    call = store.open_call(task, 5000)
     assert store.do(dispatch.take_back) == [task]
     (written_off,) = store.do(results.story, task).calls
     assert (written_off.ending, written_off.cost_usd) == (Ending.UNKNOWN, 5e-6)
@@ -58,10 +57,10 @@ def test_a_worker_that_lost_its_lease_changes_nothing_but_still_settles_its_call
     assert not store.do(lifecycle.fail, ticket, Failure("x", "y"))
     assert not store.do(lifecycle.postpone, ticket, 1, 1)
     store.do(lifecycle.renew, [ticket], 1000)
-    assert [sent.task for _, sent in store.do(dispatch.unsent)] == [task]
+    assert [sent.task for _, sent in store.do(dispatch.unsent, 1000)] == [task]
 
-    settlement = ledger.Settlement(Ending.ANSWERED, 700, 1, ())
-    assert [store.do(ledger.settle, call, settlement) for _ in range(2)] == [True, False]
+    for cost in (700, 900):
+        store.do(ledger.settle, {call: ledger.Settlement(Ending.ANSWERED, cost, 1, ())})
     assert store.do(results.result, task).cost_usd == 7e-7
 
 
@@ -81,18 +80,17 @@ def test_a_delay_lives_in_the_row(store):
     assert store.states() == ["queued", "scheduled"]
 
 
-def test_a_task_is_sent_until_stamped_and_again_when_stale_with_backoff(store):
-    def due_at():
-        return store.do(sa.Connection.scalar, sa.select(tasks.c.due_at - tasks.c.created_at))
+def test_a_task_is_sent_once_and_again_when_stale_with_backoff(store):
+    def resend():
+        store.do(sa.Connection.execute, tasks.update().values(due_at=0))
+        assert store.do(dispatch.unsent, 1000) == [("classify", ticket)]
+        return round(store.do(sa.Connection.scalar, sa.select(tasks.c.due_at - tasks.c.created_at)) / 1000)
 
     store.add()
-    store.do(dispatch.admit, 10)
-    ((_, ticket),) = store.do(dispatch.unsent)
-    store.do(dispatch.stamp, [ticket], -1)
-    assert store.do(dispatch.unsent) == [("classify", ticket)]
-    waits = [store.do(dispatch.stamp, [ticket], 1000) or due_at() // 1000 for _ in range(5)]
-    assert (waits, store.do(dispatch.unsent)) == ([2, 4, 8, 16, 16], [])
-    assert [task.ticket for task in store.do(lifecycle.overlooked, "classify", 10, -1)] == [ticket]
+    (ticket,) = store.admitted()
+    assert store.do(dispatch.unsent, 1000) == []
+    assert [resend() for _ in range(5)] == [2, 4, 8, 16, 16]
+    assert [task.ticket for task in store.do(queues.overlooked, "classify", 10, -1)] == [ticket]
 
 
 def test_turns_of_a_conversation_go_one_at_a_time_in_order(store):
@@ -113,4 +111,4 @@ def test_a_task_for_a_model_that_left_the_config_is_routed_again(store):
     store.add()
     store.routed()
     store.do(dispatch.reclassify_strays, ["large"])
-    assert [queue for queue, _ in store.do(dispatch.unsent)] == ["classify"]
+    assert [queue for queue, _ in store.do(dispatch.unsent, 1000)] == ["classify"]

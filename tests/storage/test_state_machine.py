@@ -12,7 +12,19 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from shunter.storage import batches, dispatch, ledger, lifecycle, pruning, purses, reopening, stopping, tables
+from shunter.storage import (
+    batches,
+    dispatch,
+    grouping,
+    ledger,
+    lifecycle,
+    pruning,
+    purses,
+    queues,
+    reopening,
+    stopping,
+    tables,
+)
 from shunter.storage.tables import batch_rows, calls, is_running, tasks
 from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import Ending, Failure
@@ -74,7 +86,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def route(self):
-        waiting = self.store.do(lifecycle.overlooked, "classify", 50, -1)
+        waiting = self.store.do(queues.overlooked, "classify", 50, -1)
         verdicts = {task.ticket: self.store.decision for task in waiting}
         assert len(self.store.do(lifecycle.route, verdicts)) == len(waiting)
         assert self.store.do(lifecycle.route, verdicts) == []
@@ -82,14 +94,17 @@ class Machine(RuleBasedStateMachine):
     @rule(count=st.integers(1, 3), budget=st.just(BUDGET))
     def claim(self, count, budget):
         with self.store.database.write() as connection:
-            for task in lifecycle.next_up(connection, "model.small", count):
-                paying = list(purses.lock(connection, 0, {}, budget).values()) if budget else []
-                if all(purse.left >= WORST for purse in paying):
-                    ticket = lifecycle.claim(connection, task.ticket, 1000)
-                    assert lifecycle.claim(connection, task.ticket, 1000) is None
-                    self.held.append(
-                        (ticket, ledger.open_call(connection, ticket.task, MODELS["small"], WORST, "answer", paying))
-                    )
+            some = queues.next_up(connection, "model.small", count)
+            paying, rows = list(purses.lock(connection, 0, {}, budget).values()), ledger.new_rows(connection, len(some))
+            with grouping.together(connection, [task.ticket for task in some]):
+                for task, row in zip(some, rows, strict=True):
+                    if all(purse.left >= WORST for purse in paying):
+                        ticket = lifecycle.claim(connection, task.ticket, 1000)
+                        ledger.open_call(connection, row, ticket.task, MODELS["small"], WORST, "answer", paying)
+                        self.held.append((ticket, row))
+            assert not any(
+                lifecycle.claim(connection, ticket._replace(epoch=ticket.epoch - 1), 1000) for ticket, _ in self.held
+            )
 
     @precondition(lambda self: self.held)
     @rule(n=any_of, end=st.sampled_from(sorted(ENDS)), cost=st.integers(0, 60))
@@ -98,7 +113,7 @@ class Machine(RuleBasedStateMachine):
         ours = ticket in map(Ticket._make, self.run(sa.select(tasks.c.id, tasks.c.epoch).where(is_running)))
         assert ENDS[end](self.store, ticket) == ours
         assert not ENDS[end](self.store, ticket)
-        self.store.do(ledger.settle, call, ledger.Settlement(Ending.ANSWERED, cost, 0, ()))
+        self.store.do(ledger.settle, {call: ledger.Settlement(Ending.ANSWERED, cost, 0, ())})
 
     @precondition(lambda self: self.held)
     @rule(n=any_of, dies=st.booleans())

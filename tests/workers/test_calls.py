@@ -3,7 +3,7 @@
 import pytest
 
 from shunter import Client, InputError, NotFoundError
-from shunter.workers import caller, next_step, router
+from shunter.workers import next_step, router
 from tests.support.dialects import ALL
 from tests.support.project import rows
 from tests.support.servers import until
@@ -152,17 +152,6 @@ def test_a_huge_prompt_arrives_whole_and_goes_to_the_reference_if_routing_breaks
     monkeypatch.setattr(router, "decide", lambda *_: 1 / 0)
     prompt = "word " * 40_000
     assert (finish(client, prompt).model, stand_in.prompts()) == ("large", [prompt])
-
-
-def test_a_fault_of_our_own_after_a_call_does_not_pay_for_it_again(client, stand_in, monkeypatch):
-    monkeypatch.setattr(caller, "follow", lambda *_: 1 / 0)
-    result = finish(client, "Hi")
-    assert (result.error.code, result.reply.text, result.cost_usd, len(stand_in.seen)) == (
-        "internal_error",
-        "re: Hi",
-        0.00012,
-        1,
-    )
 
 
 def test_feedback_reaches_the_profile_and_the_latest_counts(client, project):

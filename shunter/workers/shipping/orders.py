@@ -5,7 +5,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shunter.config.loading import Config
-from shunter.storage.lifecycle import Task
+from shunter.storage.queues import Task
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
 from shunter.tasks.plan import Step

@@ -9,7 +9,7 @@ from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers.desks.base import Desk
 from shunter.providers.remote import RemoteProvider
-from shunter.storage import ledger, lifecycle, parcels, pools, purses
+from shunter.storage import ledger, parcels, pools, purses, queues
 from shunter.storage.database import Database
 from shunter.storage.parcels import Stage
 from shunter.storage.sql import Row, now
@@ -127,11 +127,11 @@ class Packer:
         full = False
         while not full:
             with self._database.write() as connection:
-                tasks = lifecycle.by_id(
+                tasks = queues.by_id(
                     connection, parcels.gathered(connection, model.name, batch, min(CHUNK, _MOST_ROWS - rows))
                 )
-                held = purses.lock(connection, now(connection), lifecycle.budgets_of(tasks), config.daily_budget)
-                paying = [*held.values(), *purses.lock_keys(connection, lifecycle.key_budgets_of(tasks)).values()]
+                held = purses.lock(connection, now(connection), queues.budgets_of(tasks), config.daily_budget)
+                paying = [*held.values(), *purses.lock_keys(connection, queues.key_budgets_of(tasks)).values()]
                 # Parcels hold at most half of what is unspent. The rest is for live calls, and for a parcel's loss.
                 spare = min(
                     ((purse.left - purses.in_flight(connection, purse)) / 2 for purse in paying), default=math.inf

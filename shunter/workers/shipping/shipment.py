@@ -15,7 +15,7 @@ from shunter.providers.base import Remedy
 from shunter.providers.desks import desk_for
 from shunter.providers.desks.base import DeskError, Job, expecting_its_format
 from shunter.providers.remote import RemoteProvider
-from shunter.storage import lifecycle, parcels
+from shunter.storage import parcels, queues
 from shunter.storage.database import Database
 from shunter.storage.parcels import Stage
 from shunter.storage.sql import Now, Row
@@ -219,7 +219,7 @@ class Shipment:
         for start in range(0, len(calls), CHUNK):
             some = {call.task_id: call for call in calls[start : start + CHUNK]}
             with self._database.read() as connection:
-                for task in lifecycle.by_id(connection, some):
+                for task in queues.by_id(connection, some):
                     call = some[task.ticket.task]
                     if order := order_for(connection, self._config, self._model, task, budgeted=bool(call.purses)):
                         lines.append(

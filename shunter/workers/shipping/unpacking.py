@@ -9,7 +9,7 @@ from shunter.config.loading import Config
 from shunter.providers.base import Fault, Remedy
 from shunter.providers.http import Response
 from shunter.providers.remote import RemoteProvider
-from shunter.storage import ledger, lifecycle, parcels
+from shunter.storage import ledger, lifecycle, parcels, queues
 from shunter.storage.database import Database
 from shunter.storage.ledger import Settlement
 from shunter.storage.sql import Row
@@ -76,7 +76,7 @@ class Unpacker:
 
     def _orders(self, connection: sa.Connection, calls: Sequence[Row]) -> dict[int, Order]:
         budgeted = {call.task_id: bool(call.purses) for call in calls}
-        tasks = lifecycle.by_id(connection, parcels.still_in(connection, self._parcel.id, budgeted, lock=False))
+        tasks = queues.by_id(connection, parcels.still_in(connection, self._parcel.id, budgeted, lock=False))
         found = (
             order_for(connection, self._config, self._model, task, budgeted=budgeted[task.ticket.task])
             for task in tasks

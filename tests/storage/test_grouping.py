@@ -1,0 +1,92 @@
+import pytest
+import sqlalchemy as sa
+
+from shunter.storage import bulk, grouping, ledger, lifecycle, purses, results
+from shunter.storage.sql import Packed
+from shunter.storage.tables import tasks, works
+from shunter.tasks.outcome import Ending, Failure
+from shunter.tasks.visits import missed
+from tests.storage.conftest import ANSWER
+from tests.support.values import MODELS
+
+AWKWARD = "nul \x00, half \ud83d, 'quotes\" \\ %(x)s :name ? é😀 \x7f"
+CHANGES = (
+    lambda connection, ticket: lifecycle.succeed(connection, ticket, "small", ANSWER, 2**40),
+    lambda connection, ticket: lifecycle.forward(connection, ticket, "é'", {"a": missed("a", Failure("x", AWKWARD))}),
+    lambda connection, ticket: lifecycle.postpone(connection, ticket, 1000, 2),
+    lambda connection, ticket: lifecycle.reroute(connection, ticket, "small", ("small",), Failure("x", AWKWARD), None),
+    lambda connection, ticket: lifecycle.take_step(connection, ticket, "small", pinned=True),
+    lambda connection, ticket: lifecycle.fail(connection, ticket, Failure("x", AWKWARD)),
+)
+UNTIMED = [c for c in tasks.c if c.name not in ("id", "since") and not c.name.endswith("_at")]
+
+
+def test_changes_made_together_store_what_they_would_alone(store):
+    for _ in range(3 * len(CHANGES)):
+        store.add()
+    running = store.running()
+    for change, ticket in zip(CHANGES, running, strict=False):
+        assert store.do(change, ticket)
+    rest = running[len(CHANGES) :]
+    with store.database.write() as connection, grouping.together(connection, lifecycle.lock(connection, rest)):
+        assert all([CHANGES[n // 2](connection, ticket) for n, ticket in enumerate(rest)])  # noqa: C419
+
+    with store.database.read() as connection:
+        rows = connection.execute(sa.select(*UNTIMED).order_by(tasks.c.id)).all()
+    assert rows[len(CHANGES) :] == [row for row in rows[: len(CHANGES)] for _ in range(2)]
+
+
+def test_in_a_group_a_stale_ticket_changes_nothing_and_a_second_change_follows_the_first(store):
+    store.add(), store.add()
+    lost, held = store.running()
+    store.do(lifecycle.postpone, lost, 1000, 1)
+    with store.database.write() as connection, grouping.together(connection, lifecycle.lock(connection, [lost, held])):
+        assert not lifecycle.succeed(connection, lost, "small", ANSWER, 0)
+        assert lifecycle.forward(connection, held, "small", {})
+        assert not lifecycle.succeed(connection, held, "small", ANSWER, 0)
+        assert lifecycle.claim(connection, held._replace(epoch=held.epoch + 1), 1000)
+    assert store.states() == ["scheduled", "running"]
+
+
+def test_a_group_that_fails_leaves_nothing_for_the_next_transaction(store):
+    def failing():
+        with store.database.write() as connection, grouping.together(connection, [ticket]):
+            lifecycle.succeed(connection, ticket, "small", ANSWER, 0)
+            raise LookupError
+
+    store.add()
+    (ticket,) = store.running()
+    with pytest.raises(LookupError):
+        failing()
+    store.do(grouping.flush)
+    assert store.states() == ["running"]
+
+
+def test_a_purse_counts_each_call_of_a_group_and_sees_those_opened_before_it(store):
+    ids = [store.add() for _ in range(3)]
+    store.running()
+    with store.database.write() as connection, grouping.together(connection, ()):
+        (purse,), rows = purses.lock(connection, 0, {}, 1000).values(), list(ledger.new_rows(connection, 3))
+        for row, task in zip(rows, ids, strict=True):
+            ledger.open_call(connection, row, task, MODELS["small"], 100, "answer", [purse])
+        assert purses.in_flight(connection, purse) == 300
+    store.do(ledger.settle, {row: ledger.Settlement(Ending.ANSWERED, 7, 1, ()) for row in rows[:2]})
+    assert store.do(purses.lock, 0, {}, 1000)[None].committed == 114
+    assert [store.do(results.result, task).cost_usd for task in ids] == [7e-9, 7e-9, 0]
+
+
+@pytest.mark.parametrize("count", [1, 4, 57, 111])
+def test_any_number_of_rows_goes_in_whole(store, count):
+    rows = [{"key": f"{n} é'%s?", "version": 2**40 + n, "data": bytes([n, 0, 92, 255])} for n in range(count)]
+    store.do(bulk.insert, works, rows, entries=3)
+    with store.database.read() as connection:
+        stored = connection.execute(sa.select(works).order_by(works.c.version)).all()
+    assert [row._asdict() for row in stored] == [row | {"entries": 3} for row in rows]
+
+
+@pytest.mark.parametrize("value", [AWKWARD, {"text": AWKWARD}, {"text": "é😀\x00", "n": [2**70, 0.1, None]}, 0, None])
+def test_packed_columns_come_back_as_they_were_stored(store, value):
+    store.add()
+    store.do(sa.Connection.execute, tasks.update().values(reason=value, score=0.98, tokens=None))
+    packed = Packed(*tasks.c["reason", "score", "tokens"])
+    assert packed.read(store.do(sa.Connection.scalar, sa.select(packed.column))) == (value, 0.98, None)

@@ -1,0 +1,38 @@
+"""The work for one task must not grow with the tables. SQLite plans without statistics, so small ones show it."""
+
+import re
+
+import sqlalchemy as sa
+
+from tests.support.project import rows
+
+LARGE = "tasks|requests|batch_rows|calls|decisions|tallies|messages|steps|origins|other"
+# These hold only the tasks in the window, or with a feature that the statement is about.
+BOUNDED = "tasks_live|tasks_queued|tasks_running|tasks_ending|tasks_untold|tasks_one_live_turn|tasks_by_parcel"
+ONCE_AT_THE_START = "tasks.queue NOT IN"
+
+
+def test_no_statement_of_a_run_reads_a_whole_table(project, client):
+    project.configure(routing={})
+    statements = {}
+
+    def note(_connection, _cursor, statement, parameters, _context, many):
+        statements[statement] = parameters[0] if many else parameters
+
+    client.submit("Open the database.")
+    sa.event.listen(sa.Engine, "before_cursor_execute", note)
+    try:
+        assert client.run(rows(120) + rows(1, id="turn", conversation="c"), budget=10).succeeded == 121
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", note)
+
+    with client._deployment.database.read() as connection:
+        scans = {
+            (step.detail, statement[:200])
+            for statement, parameters in statements.items()
+            if re.match("SELECT|UPDATE|DELETE", statement) and ONCE_AT_THE_START not in statement
+            for step in connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", parameters)
+            if re.match(rf"SCAN ({LARGE})\b", step.detail) and not re.search(BOUNDED, step.detail)
+        }
+    assert len(statements) > 50
+    assert not scans
