@@ -116,7 +116,7 @@ class Deployment:
 
     @contextlib.contextmanager
     def workers(self) -> Iterator[None]:
-        from shunter.workers.supervisor import all_workers
+        from shunter.workers.hosting.supervisor import all_workers
         from shunter.workers.ticker import Ticker
 
         with all_workers(self.settings, self.config, self.database, self.config.models) as workers:
@@ -251,7 +251,7 @@ class Deployment:
                 more = stopping.sweep(connection)
 
     def prune(self, age_s: float, *, dry_run: bool) -> Pruned:
-        from shunter.workers.forgetting import forget_pruned
+        from shunter.deployment.forgetting import forget_pruned
 
         pruned = pruning.prune(self.database, age_s, dry_run=dry_run)
         if not dry_run:
@@ -261,7 +261,7 @@ class Deployment:
         return pruned
 
     def examine(self) -> list[Finding]:
-        from shunter.workers.checkup import examine
+        from shunter.deployment.checkup import examine
 
         return examine(self.settings, lambda: self.config, lambda: self.database)
 
@@ -271,7 +271,7 @@ class Deployment:
 
     def estimate(self, rows: FileOrRows, options: BatchOptions) -> tuple[Estimate, tuple[str, ...]]:
         """What running the rows would cost, and the warnings about them. Nothing is stored."""
-        from shunter.workers.estimating import estimate
+        from shunter.deployment.estimating import estimate
 
         with check_file(rows, self.config.models, options, self.config.offer) as file:
             unpaid = batches.unpaid(self.database, file)
@@ -282,7 +282,7 @@ class Deployment:
         return found, (*self.config.warnings, *file.warnings, *[open_ended] * file.open_ended)
 
     def project(self, batch: str) -> Projection:
-        from shunter.workers.estimating import project
+        from shunter.deployment.estimating import project
 
         return project(self.config, self.database, number_of("batch", batch))
 
@@ -423,7 +423,7 @@ class Deployment:
         finished_only: bool = False,
     ) -> Receipt:
         if submission.reused < submission.rows:
-            from shunter.workers.attendance import see_through
+            from shunter.workers.hosting.attendance import see_through
 
             batch = number_of("batch", submission.batch)
             see_through(self.settings, self.config, self.database, batch, models, on_progress)

@@ -110,12 +110,14 @@ class Operations:
         model = find_model(self._here.config.models, name).name
         with self._here.database.write() as connection:
             controls.scale(connection, model, size)
+        self._here.database.bells.ring(model_queue(model))
         return self.pool(model)
 
     def set_mode(self, name: str, mode: Mode | None) -> PoolStatus:
         model = find_model(self._here.config.models, name).name
         with self._here.database.write() as connection:
             controls.set_mode(connection, model, mode)
+        self._here.database.bells.ring(model_queue(model))
         return self.pool(model)
 
     def counts(self) -> Counts:

@@ -11,7 +11,7 @@ from shunter.tasks.access import Key, conversation_of
 from shunter.tasks.errors import NotFoundError, quoted
 from shunter.tasks.files.options import BatchOptions
 from shunter.tasks.files.source import FileOrRows
-from shunter.tasks.ids import batch_id, number_of
+from shunter.tasks.ids import batch_id, number_of, task_id
 from shunter.tasks.orders import OrderOptions
 from shunter.tasks.result import Headline, Hindrance, Receipt, Result, RowResult, Story
 from shunter.tasks.text import Json
@@ -75,7 +75,7 @@ class Tenant:
         with self.here.database.read() as connection:
             if not results.belongs(connection, kind, number, None if self.key.operator else self.key.id):
                 raise NotFoundError(f"There is no {kind}_{number}.")
-        return batch_id(number) if kind == "batch" else f"task_{number}"
+        return batch_id(number) if kind == "batch" else task_id(number)
 
     def _told(self, why: Hindrance) -> Hindrance:
         return why if self.key.operator or why.code in _OWN_CAUSES else Hindrance(why.code, "An operator can see why.")

@@ -59,6 +59,12 @@ class Prompt:
         written = self.most_input_tokens if dearer else 0
         return model.prices.cost(Usage(self.most_input_tokens, output, cache_write=written))
 
+    def with_worst_case(self, model: Model) -> "Prompt":
+        """As it is sent under a budget."""
+        if self.max_tokens is None and model.prices.output:
+            return self.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
+        return self
+
     def capped(self, max_tokens: int, why: str) -> "Prompt":
         return replace(
             self, max_tokens=max_tokens, adjustments=(*self.adjustments, f"set max_tokens to {max_tokens} {why}")

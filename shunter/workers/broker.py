@@ -31,7 +31,7 @@ def make_app(broker_url: str | None) -> celery.Celery:
     app.conf.update(
         broker_read_url=url,
         broker_write_url=url,
-        broker_transport=None if broker_url else "shunter.workers.memory:Transport",
+        broker_transport=None if broker_url else "shunter.workers.hosting.memory:Transport",
         broker_transport_options={"socket_timeout": 10, "socket_connect_timeout": 5, "max_retries": 0},
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,

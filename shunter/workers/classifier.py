@@ -21,7 +21,7 @@ from shunter.tasks.outcome import Verdict
 from shunter.tasks.prompt import fit
 from shunter.tasks.request import Constraints, JsonFormat, Request
 from shunter.tasks.text import digest
-from shunter.workers.attempts import attempt
+from shunter.workers.calling.attempts import attempt
 from shunter.workers.throttle import Throttle, amounts
 
 _UNSURE = 0.85

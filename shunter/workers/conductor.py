@@ -28,7 +28,7 @@ from shunter.tasks.visits import visit
 from shunter.tools.functions import RefusalError
 from shunter.tools.material import Material
 from shunter.workers.broker import Publisher
-from shunter.workers.finishing import accept
+from shunter.workers.calling.finishing import accept
 from shunter.workers.hydration import hydrate
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.ticker import Lookout

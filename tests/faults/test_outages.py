@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from shunter.workers import attendance
+from shunter.workers.hosting import attendance
 from tests.support.limited import out_of_money
 from tests.support.project import answer, rows
 from tests.support.servers import until

@@ -9,11 +9,11 @@ from shunter.storage.queues import Task
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
 from shunter.tasks.plan import Step
-from shunter.tasks.prompt import DEFAULT_MAX_TOKENS, Prompt, fit
+from shunter.tasks.prompt import Prompt, fit
 from shunter.tasks.request import Request
 from shunter.tasks.visits import tries_of
+from shunter.workers.calling.opening import for_step, purpose_of
 from shunter.workers.hydration import hydrate
-from shunter.workers.opening import for_step
 
 CHUNK = 250
 """Tasks in one transaction."""
@@ -33,16 +33,12 @@ def order_for(connection: sa.Connection, config: Config, model: Model, task: Tas
     try:
         if isinstance(hydrated := hydrate(connection, config, task), Failure):
             return None
-        step = task.plan.next(tries := tries_of(task.visits))
+        step = task.plan.next(tries_of(task.visits))
         request = for_step(model, hydrated, task, task.plan, step).request
         prompt = fit(request, (), model, 0)
     except (LookupError, TypeError, ValueError, AttributeError):
         return None
-    if budgeted and prompt.max_tokens is None:
-        prompt = prompt.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
-    return Order(
-        task, step, request, prompt, "judge" if step.action == "judge" else task.plan.purpose(step.model, tries)
-    )
+    return Order(task, step, request, prompt.with_worst_case(model) if budgeted else prompt, purpose_of(task, step))
 
 
 def key_of(tag: str, call: int) -> str:

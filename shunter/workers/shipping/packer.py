@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
@@ -9,9 +11,10 @@ from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers.desks.base import Desk
 from shunter.providers.remote import RemoteProvider
-from shunter.storage import ledger, parcels, pools, purses, queues
+from shunter.storage import grouping, ledger, parcels, pools, purses, queues
 from shunter.storage.database import Database
 from shunter.storage.parcels import Stage
+from shunter.storage.queues import Task
 from shunter.storage.sql import Row, now
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import batch_id
@@ -62,7 +65,7 @@ class Packer:
                     queued := parcels.queued_tokens(connection, model.name)
                 )
             if ready and (room > 0 or not queued):
-                self._fill(config, model, provider, desk, batch, room, alone=not queued)
+                self._fill(config, provider, batch, _Load(model, desk, room, alone=not queued))
 
     def _is_ready(
         self, connection: sa.Connection, config: Config, model: Model, batch: int, schedule: Schedule | None
@@ -110,70 +113,78 @@ class Packer:
         latency_s = profile.median_latency_s or min(_USUAL_LATENCY_S, schedule.span_s / 100)
         return max([latency_s / slots, *(60 * used[meter] / limit for meter, limit in limits.items())])
 
-    def _fill(
-        self,
-        config: Config,
-        model: Model,
-        provider: RemoteProvider,
-        desk: Desk,
-        batch: int,
-        room: float,
-        *,
-        alone: bool,
-    ) -> None:
+    def _fill(self, config: Config, provider: RemoteProvider, batch: int, load: "_Load") -> None:
         """Each call gets its row in the ledger, and its worst case from the budgets, before anything is sent."""
-        parcel: Row | None = None
-        rows = tokens = size = 0
-        full = False
-        while not full:
+        model = load.model
+        while not load.full:
             with self._database.write() as connection:
-                tasks = queues.by_id(
-                    connection, parcels.gathered(connection, model.name, batch, min(CHUNK, _MOST_ROWS - rows))
-                )
-                held = purses.lock(connection, now(connection), queues.budgets_of(tasks), config.daily_budget)
-                paying = [*held.values(), *purses.lock_keys(connection, queues.key_budgets_of(tasks)).values()]
-                # Parcels hold at most half of what is unspent. The rest is for live calls, and for a parcel's loss.
-                spare = min(
-                    ((purse.left - purses.in_flight(connection, purse)) / 2 for purse in paying), default=math.inf
-                )
-                ids = ledger.new_rows(connection, len(tasks))
-                packed, live, full = list[int](), list[int](), len(tasks) < CHUNK
-                for task in tasks:
-                    order = order_for(connection, config, model, task, budgeted=bool(paying))
-                    length = (
-                        len(desk.line(key_of("-" * 40, 10**12), provider.body_for(order.prompt))) + 1 if order else 0
-                    )
-                    if order is None or task.attempts >= _MOST_PARCELS_A_CALL or length > desk.most_bytes:
-                        live.append(task.ticket.task)
-                        continue
-                    worst = discounted(order.prompt.worst_cost(model))
-                    short, queued = worst > spare, order.prompt.input_tokens
-                    fits = tokens + queued <= room or (alone and not rows and queued <= (model.batch_tokens or queued))
-                    if short or not fits or size + length > desk.most_bytes:
-                        if short and batch not in self._warned:
-                            self._warned.add(batch)
-                            log.warning(_SHORT_OF_MONEY, batch=batch_id(batch), model=model.name)
-                        # Unless room will come back, it is for the live pool, which can make a small budget stretch.
-                        comes_back = rows or (
-                            any(purses.in_flight(connection, purse) for purse in paying) if short else not alone
-                        )
-                        if full := bool(comes_back):
-                            break
-                        live.append(task.ticket.task)
-                        continue
-                    parcel = parcel or parcels.begin(connection, model.name, self._lease_s)
-                    ledger.open_call(
-                        connection, next(ids), task.ticket.task, model, worst, order.purpose, paying, parcel=parcel.id
-                    )
-                    packed.append(task.ticket.task)
-                    spare -= worst
-                    rows, tokens, size = rows + 1, tokens + order.prompt.input_tokens, size + length
+                some = parcels.gathered(connection, model.name, batch, min(CHUNK, _MOST_ROWS - load.rows))
+                with grouping.together(connection, ()):
+                    packed, live = self._pack_some(connection, config, provider, queues.by_id(connection, some), load)
                 parcels.release(connection, live)
-                if parcel:
-                    parcels.pack(connection, parcel.id, packed)
-                    full = full or rows >= _MOST_ROWS
-                    stage = Stage.UPLOADING if full else Stage.PACKING
+                load.full |= len(some) < CHUNK or load.rows >= _MOST_ROWS
+                if load.parcel:
+                    parcels.pack(connection, load.parcel.id, packed)
+                    stage, due_in_s = (Stage.UPLOADING, 0) if load.full else (Stage.PACKING, self._lease_s)
                     if not parcels.change(
-                        connection, parcel, 0 if full else self._lease_s, rows=rows, tokens=tokens, stage=stage
+                        connection, load.parcel, due_in_s, rows=load.rows, tokens=load.tokens, stage=stage
                     ):
                         raise UnavailableError("The lease on a parcel has passed.")
+
+    def _pack_some(
+        self, connection: sa.Connection, config: Config, provider: RemoteProvider, tasks: Sequence[Task], load: "_Load"
+    ) -> tuple[list[int], list[int]]:
+        """The tasks that are in the parcel, and those that must run live."""
+        model, ids, packed, live = load.model, ledger.new_rows(connection, len(tasks)), list[int](), list[int]()
+        held = purses.lock(connection, now(connection), queues.budgets_of(tasks), config.daily_budget)
+        paying = [*held.values(), *purses.lock_keys(connection, queues.key_budgets_of(tasks)).values()]
+        in_flight = [purses.in_flight(connection, purse) for purse in paying]
+        # Parcels hold at most half of what is unspent. The rest is for live calls, and for a parcel's loss.
+        spare = min(((purse.left - away) / 2 for purse, away in zip(paying, in_flight, strict=True)), default=math.inf)
+        for task in tasks:
+            number, order = task.ticket.task, order_for(connection, config, model, task, budgeted=bool(paying))
+            size = len(load.desk.line(key_of("-" * 40, 10**12), provider.body_for(order.prompt))) + 1 if order else 0
+            if order is None or task.attempts >= _MOST_PARCELS_A_CALL or size > load.desk.most_bytes:
+                live.append(number)
+                continue
+            worst = discounted(order.prompt.worst_cost(model))
+            if (short := worst > spare) and task.batch and task.batch not in self._warned:
+                self._warned.add(task.batch)
+                log.warning(_SHORT_OF_MONEY, batch=batch_id(task.batch), model=model.name)
+            if not short and load.take(order.prompt.input_tokens, size):
+                load.parcel = load.parcel or parcels.begin(connection, model.name, self._lease_s)
+                ledger.open_call(
+                    connection, next(ids), number, model, worst, order.purpose, paying, parcel=load.parcel.id
+                )
+                packed.append(number)
+                spare -= worst
+            elif load.rows or (any(in_flight) if short else not load.alone):
+                load.full = True
+                break
+            else:
+                # No room will come back, and the live pool can make a small budget stretch.
+                live.append(number)
+        return packed, live
+
+
+@dataclass(slots=True)
+class _Load:
+    """A parcel while it is filled."""
+
+    model: Model
+    desk: Desk
+    room: float
+    """In tokens."""
+    alone: bool
+    """Whether the provider has nothing else of this model's."""
+    parcel: Row | None = None
+    rows: int = 0
+    tokens: int = 0
+    size: int = 0
+    full: bool = False
+
+    def take(self, tokens: int, size: int) -> bool:
+        only_one = self.alone and not self.rows and tokens <= (self.model.batch_tokens or tokens)
+        if fits := (self.tokens + tokens <= self.room or only_one) and self.size + size <= self.desk.most_bytes:
+            self.rows, self.tokens, self.size = self.rows + 1, self.tokens + tokens, self.size + size
+        return fits

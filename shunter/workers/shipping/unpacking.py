@@ -19,9 +19,9 @@ from shunter.tasks.model import Model
 from shunter.tasks.money import discounted
 from shunter.tasks.outcome import Ending, Failure, Verdict
 from shunter.tasks.prompt import Prompt
-from shunter.workers.attempts import judged
-from shunter.workers.calls import Call
-from shunter.workers.following import follow
+from shunter.workers.calling.attempts import judged
+from shunter.workers.calling.calls import Call
+from shunter.workers.calling.following import follow
 from shunter.workers.shipping.orders import CHUNK, Order, key_of, order_for
 
 Outcomes = Mapping[str, Response | None]

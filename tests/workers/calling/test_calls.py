@@ -3,7 +3,8 @@
 import pytest
 
 from shunter import Client, InputError, NotFoundError
-from shunter.workers import next_step, router
+from shunter.workers import router
+from shunter.workers.calling import next_step
 from tests.support.dialects import ALL
 from tests.support.project import rows
 from tests.support.servers import until

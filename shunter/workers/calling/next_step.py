@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shunter.providers.base import Fault, Remedy
 from shunter.tasks.outcome import Ending, Verdict
-from shunter.workers.calls import Call
+from shunter.workers.calling.calls import Call
 from shunter.workers.throttle import LONGEST_WAIT_S
 
 ATTEMPTS_A_MODEL = 4

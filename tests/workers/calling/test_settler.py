@@ -1,6 +1,6 @@
 import threading
 
-from shunter.workers import settler
+from shunter.workers.calling import settler
 from tests.support.project import rows
 from tests.support.stand_in import echo
 
@@ -20,3 +20,4 @@ def test_a_reply_that_cannot_be_stored_fails_alone_and_no_call_is_made_twice(pro
 
     assert (receipt.succeeded, [(group.code, group.rows) for group in receipt.failures]) == (7, [("internal_error", 1)])
     assert (len(project.stand_in.seen), receipt.cost_usd) == (8, 0.00096)
+    assert client.result(receipt.failures[0].task).reply.text == "re: Name thing 3."

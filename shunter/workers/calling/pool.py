@@ -20,16 +20,16 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.model import MOST_CONCURRENCY, Model
 from shunter.tasks.states import LEARN, Ticket
 from shunter.workers.broker import TICKETS_A_MESSAGE, Publisher
-from shunter.workers.caller import make_call
-from shunter.workers.calls import Call, ToolRun
+from shunter.workers.calling.caller import make_call
+from shunter.workers.calling.calls import Call, ToolRun
+from shunter.workers.calling.settler import Settler
+from shunter.workers.calling.starter import Slots, Starter
+from shunter.workers.calling.streaming import Streamer
+from shunter.workers.calling.tool_runner import run_tools
 from shunter.workers.live_config import LiveConfig
 from shunter.workers.quarantine import Quarantine
-from shunter.workers.settler import Settler
 from shunter.workers.shipping.shipper import Shipper
-from shunter.workers.starter import Slots, Starter
-from shunter.workers.streaming import Streamer
 from shunter.workers.ticker import UNTIL_WOKEN_S, Lookout, Ticker
-from shunter.workers.tool_runner import run_tools
 
 _CALLBACKS_EVERY_S = 0.2
 _HUNG_AFTER_LEASES = 4

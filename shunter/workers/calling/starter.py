@@ -21,12 +21,12 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import model_queue
-from shunter.workers.calls import Call, Report, ToolRun
-from shunter.workers.evacuation import evacuate
+from shunter.workers.calling.calls import Call, Report, ToolRun
+from shunter.workers.calling.evacuation import evacuate
+from shunter.workers.calling.opening import Opener
+from shunter.workers.calling.standing import Standing
 from shunter.workers.live_config import LiveConfig
-from shunter.workers.opening import Opener
 from shunter.workers.quarantine import SUSPECT, Quarantine
-from shunter.workers.standing import Standing
 
 _SOON_S = 0.1
 _SHORTEST_WAIT_S = 0.01

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shunter.config.loading import load_config
-from shunter.workers.affinity import Affinity
+from shunter.workers.hosting.affinity import Affinity
 from shunter.workers.live_config import LiveConfig
 
 CORES = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()

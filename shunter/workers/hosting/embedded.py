@@ -13,7 +13,7 @@ from shunter.storage import batches, dispatch, learning, pools
 from shunter.storage.database import Database, make_home
 from shunter.tasks.errors import ConfigError, ShunterError
 from shunter.tasks.ids import task_id
-from shunter.workers.crew import Crew
+from shunter.workers.hosting.crew import Crew
 
 
 class EmbeddedWorkers:

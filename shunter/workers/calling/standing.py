@@ -11,7 +11,7 @@ from shunter.providers.base import Remedy
 from shunter.storage import pools
 from shunter.tasks.model import Model
 from shunter.workers.breaker import Breaker, strikes_for
-from shunter.workers.calls import Call, Report
+from shunter.workers.calling.calls import Call, Report
 from shunter.workers.throttle import Throttle, amounts
 
 

@@ -6,9 +6,9 @@ from shunter.providers.base import Provider
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import to_usd
-from shunter.workers.attempts import attempt
-from shunter.workers.calls import Call, Report
-from shunter.workers.streaming import Streamer
+from shunter.workers.calling.attempts import attempt
+from shunter.workers.calling.calls import Call, Report
+from shunter.workers.calling.streaming import Streamer
 
 
 def make_call(config: Config, model: Model, provider: Provider, streamer: Streamer, call: Call) -> Report:

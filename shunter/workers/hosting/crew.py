@@ -14,12 +14,12 @@ from shunter.storage.database import Database
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.model import Model
 from shunter.tasks.states import CLASSIFY, LEARN, Ticket, model_queue
-from shunter.workers.affinity import Affinity
 from shunter.workers.broker import Publisher
-from shunter.workers.consumer import Consumer
+from shunter.workers.calling.pool import Pool
 from shunter.workers.dispatcher import Dispatcher
+from shunter.workers.hosting.affinity import Affinity
+from shunter.workers.hosting.consumer import Consumer
 from shunter.workers.live_config import LiveConfig
-from shunter.workers.pool import Pool
 from shunter.workers.quarantine import SUSPECT, Quarantine
 from shunter.workers.ticker import Ticker
 

@@ -12,7 +12,7 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
 from shunter.tasks.outcome import Failure
-from shunter.tasks.prompt import DEFAULT_MAX_TOKENS, UNMARKED, Prompt
+from shunter.tasks.prompt import UNMARKED, Prompt
 from shunter.tasks.result import Hindrance
 
 _FEWEST_TOKENS = 16
@@ -44,9 +44,7 @@ class Funding:
         """The prompt to send, or the purse that has no room for it."""
         if not paying:
             return Funded(prompt)
-        prices = self.model.prices
-        if prompt.max_tokens is None and prices.output:
-            prompt = prompt.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
+        prices, prompt = self.model.prices, prompt.with_worst_case(self.model)
         worst = prompt.worst_cost(self.model)
         if not (short := [purse for purse in paying if purse.left < worst]):
             self._set_aside = 0

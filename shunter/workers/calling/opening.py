@@ -19,12 +19,12 @@ from shunter.tasks.prompt import USUAL_OUTPUT_TOKENS, fit
 from shunter.tasks.request import Request
 from shunter.tasks.visits import judging, tries_of
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
-from shunter.workers.caching import Marker
-from shunter.workers.calls import Call, Report, ToolRun
-from shunter.workers.funding import Funded, Funding, SetAside
+from shunter.workers.calling.caching import Marker
+from shunter.workers.calling.calls import Call, Report, ToolRun
+from shunter.workers.calling.funding import Funded, Funding, SetAside
+from shunter.workers.calling.standing import Standing
 from shunter.workers.hydration import Hydrated, hydrate
 from shunter.workers.quarantine import CRASHED, GUILTY
-from shunter.workers.standing import Standing
 
 _SIBLINGS_SETTLE_S = 0.3
 _PING = Request((say("user", "Say OK."),), max_tokens=16)
@@ -64,8 +64,8 @@ class Opener:
         if task.crashes >= GUILTY:
             return CRASHED
         assert task.plan
-        model, plan, tries = self._model, task.plan, tries_of(task.visits)
-        step, ping = plan.next(tries), standing.down and standing.breaker.wants_ping
+        model, plan = self._model, task.plan
+        step, ping = plan.next(tries_of(task.visits)), standing.down and standing.breaker.wants_ping
         if isinstance(hydrated := hydrate(connection, config, task), Failure):
             return hydrated
         if hydrated.waiting:
@@ -91,7 +91,7 @@ class Opener:
             return funded
 
         prompt, task, paying = funded.prompt, self._claimed(connection, task), [*paying, *([tree] if tree else [])]
-        purpose = "probe" if ping else "judge" if step.action == "judge" else plan.purpose(step.model, tries)
+        purpose = "probe" if ping else purpose_of(task, step)
         ledger.open_call(
             connection, row, task.ticket.task, model, prompt.worst_cost(model), purpose, paying, root=task.root
         )
@@ -114,6 +114,11 @@ class Opener:
         ticket = lifecycle.claim(connection, task.ticket, self._lease_s)
         assert ticket
         return replace(task, ticket=ticket)
+
+
+def purpose_of(task: Task, step: Step) -> str:
+    assert task.plan
+    return "judge" if step.action == "judge" else task.plan.purpose(step.model, tries_of(task.visits))
 
 
 def for_step(model: Model, hydrated: Hydrated, task: Task, plan: Plan, step: Step) -> Hydrated:

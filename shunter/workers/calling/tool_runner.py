@@ -19,7 +19,7 @@ from shunter.tasks.states import CLASSIFY, model_queue
 from shunter.tasks.tools import FILE_TOOLS, ToolCall
 from shunter.tools.functions import Function, RefusalError
 from shunter.tools.material import Material
-from shunter.workers.calls import ToolRun
+from shunter.workers.calling.calls import ToolRun
 
 _MOST_CALLS = 32
 _STORE_AGAIN_S = 1

@@ -8,8 +8,8 @@ from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import log
 from shunter.storage.database import Database
-from shunter.workers.embedded import EmbeddedWorkers
-from shunter.workers.processes import WorkerProcesses
+from shunter.workers.hosting.embedded import EmbeddedWorkers
+from shunter.workers.hosting.processes import WorkerProcesses
 
 PATIENCE_S = 30
 """How long stopping waits for calls in flight."""

@@ -8,7 +8,7 @@ from shunter.storage import chunks
 from shunter.storage.chunks import Chunk
 from shunter.storage.database import Database
 from shunter.tasks.outcome import Reply
-from shunter.workers.calls import Call
+from shunter.workers.calling.calls import Call
 from shunter.workers.ticker import UNTIL_WOKEN_S, Ticker
 
 _GATHER_S = 0.02

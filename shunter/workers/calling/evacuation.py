@@ -10,7 +10,7 @@ from shunter.tasks.plan import Plan
 from shunter.tasks.states import model_queue
 from shunter.tasks.visits import tries_of
 from shunter.workers.breaker import Breaker, down
-from shunter.workers.following import go_on, pass_over
+from shunter.workers.calling.following import go_on, pass_over
 
 _AT_ONCE = 500
 

@@ -16,8 +16,8 @@ from celery.result import task_join_will_block
 from shunter.logs import describe, log
 from shunter.tasks.ids import task_id
 from shunter.tasks.states import Ticket
-from shunter.workers import memory
 from shunter.workers.broker import make_app, task_name
+from shunter.workers.hosting import memory
 
 _DEAF_AFTER_S = 5
 

@@ -16,10 +16,10 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.money import to_usd
 from shunter.tasks.outcome import Failure, Verdict
 from shunter.tasks.states import Ticket
-from shunter.workers.calls import Report
-from shunter.workers.following import follow
+from shunter.workers.calling.calls import Report
+from shunter.workers.calling.following import follow
+from shunter.workers.calling.streaming import Streamer
 from shunter.workers.live_config import LiveConfig
-from shunter.workers.streaming import Streamer
 from shunter.workers.ticker import UNTIL_WOKEN_S, Ticker
 
 _AT_ONCE = 250

@@ -18,7 +18,7 @@ from shunter.tasks.result import Hindrance, Progress
 from shunter.tasks.states import model_queue
 from shunter.workers.breaker import down
 from shunter.workers.diagnosis import outage
-from shunter.workers.supervisor import all_workers
+from shunter.workers.hosting.supervisor import all_workers
 from shunter.workers.ticker import Ticker
 
 _SHORTEST_VIGIL_S = 60

@@ -15,9 +15,9 @@ from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Ending, Failure, Outcome, Verdict
 from shunter.tasks.plan import Plan, Step
 from shunter.tasks.visits import Visit, Visits, missed, tries_of, visit
-from shunter.workers.calls import Call
-from shunter.workers.finishing import accept
-from shunter.workers.next_step import Again, Elsewhere, next_step
+from shunter.workers.calling.calls import Call
+from shunter.workers.calling.finishing import accept
+from shunter.workers.calling.next_step import Again, Elsewhere, next_step
 
 
 def follow(

@@ -1,0 +1,1 @@
+"""Running the roles, as threads of one process or as processes."""
