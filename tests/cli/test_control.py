@@ -163,7 +163,9 @@ def test_prune_removes_old_work_from_the_database_and_from_a_running_learners_in
     assert project.shunter("prune", "--older-than", "0s", "--json").json == counts
     assert project.shunter("models", "--json").json["index_size"] == 2
     assert "no batch_1" in project.shunter("report", "batch_1", status=2).err
-    assert not any(b"Swordfish" in file.read_bytes() for file in (project.folder / ".shunter").glob("*"))
+    assert not any(
+        b"Swordfish" in file.read_bytes() for file in (project.folder / ".shunter").rglob("*") if file.is_file()
+    )
 
     wait(project, project.shunter("submit", "old.jsonl").out.strip())
     assert len(stand_in.seen) == 10

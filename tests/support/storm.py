@@ -24,6 +24,7 @@ from tests.support.weather import Weather
 MODELS = {"tiny": 0.5, "small": 1, "large": 10}
 ROLES = [("router",), ("learner",), *(("model", name) for name in (*MODELS, "small"))]
 BUDGET_USD = 10_000
+PING = "Say OK."
 
 
 class Storm:
@@ -183,14 +184,15 @@ class Storm:
         """What was measured, and the promises that were broken."""
         count, lines, weather = len(self._rows), self._project.lines(), self.weather
         said = [json.loads(answer(line)) for line in lines]
-        columns = (requests.c.request, *calls.c["model", "started_at", "settled_at", "ending", "cost"])
+        columns = (requests.c.request, *calls.c["model", "purpose", "started_at", "settled_at", "ending", "cost"])
         ledger = self._read(sa.select(*columns).select_from(calls.join(tasks).join(requests)))
         recorded, interrupted = collections.Counter(), collections.Counter()
-        for request, model, started, settled, *_ in ledger:
-            key = request["messages"][0]["content"], model
+        for request, model, purpose, started, settled, *_ in ledger:
+            key = PING if purpose == "probe" else request["messages"][0]["content"], model
             recorded[key] += 1
             interrupted[key] += any(started <= end and (settled or end) >= start for start, end in self._blackouts)
         repeated = weather.replies - collections.Counter(set(weather.replies))
+        repeated = collections.Counter({key: count for key, count in repeated.items() if key[0] != PING})
         spent = sum(row[-1] for row in ledger)
         promises = {
             "every row has its own answer, from the model that is named": [(s["for"], s["by"]) for s in said]
@@ -214,5 +216,7 @@ class Storm:
             "ledger rows": len(ledger),
             "in flight at a kill or freeze": interrupted.total(),
             "repeated": repeated.total(),
+            "pings": sum(count for (prompt, _), count in weather.requests.items() if prompt == PING),
+            "requests with no row": list(weather.requests - recorded),
         }
         return figures, [promise for promise, kept in promises.items() if not kept]
