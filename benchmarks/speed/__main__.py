@@ -4,7 +4,7 @@ import argparse
 
 from benchmarks.speed import measures
 
-NAMES = ("throughput", "in_flight", "latency", "submit", "start", "scale", "footprint")
+NAMES = ("throughput", "in_flight", "latency", "submit", "start", "scale", "footprint", "work")
 
 parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)

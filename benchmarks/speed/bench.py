@@ -70,8 +70,9 @@ def reviews(count, seed=0):
 
 
 class Bench:
-    def __init__(self, project, port, redis):
-        self.project, self.redis, self._port = project, redis, port
+    def __init__(self, port, project, postgresql, redis):
+        self._port, self.project, self.postgresql, self.redis = port, project, postgresql, redis
+        os.environ.update(STAND_IN_KEY=project.environment["STAND_IN_KEY"])
         self.configure()
 
     def url(self, call_s=0):
@@ -118,13 +119,11 @@ def bench(*, distributed):
         contextlib.ExitStack() as stack,
     ):
         stack.callback(provider.kill)
-        project, _, redis = stack.enter_context(scratch_project(distributed=distributed))
-        yield Bench(project, int(provider.stdout.readline()), redis)
+        yield Bench(int(provider.stdout.readline()), *stack.enter_context(scratch_project(distributed=distributed)))
 
 
-def cpu_s(command):
-    """Of all of its processes so far."""
-    fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in command.survivors()]
+def cpu_s(pids):
+    fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
     return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
 
 

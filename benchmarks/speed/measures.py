@@ -4,7 +4,7 @@ import statistics
 import subprocess
 import time
 
-from benchmarks.speed import peers
+from benchmarks.speed import database, peers
 from benchmarks.speed.bench import MODES, bench, cpu_s, peak_mb
 from tests.support.servers import until
 
@@ -103,6 +103,14 @@ def scale(_rounds):
                 until(lambda here=here: time.sleep(0.1) or here.calls() > 9000, timeout_s=900)
                 each_ms = (time.monotonic() - began) * 1000 / (here.calls() - before)
                 yield f"{mode}, {count:,} rows: {each_ms:.2f} ms a call, {peak_mb(run):.0f} MB"
+                if count == 1_000_000:
+                    run.process.terminate()
+                    run.finish(status=3)
+                    yield f"{mode}, {count:,} rows: {database.hot_statements(here)}"
+
+
+def work(_rounds):
+    return database.work(ROWS)
 
 
 def footprint(_rounds):
@@ -111,9 +119,9 @@ def footprint(_rounds):
         workers = here.up()
         assert len(list(client.results(client.submit_batch(here.write(ROWS))))) == ROWS
         time.sleep(10)
-        before = cpu_s(workers)
+        before = cpu_s(workers.survivors())
         time.sleep(30)
-        idle = (cpu_s(workers) - before) / 30
+        idle = (cpu_s(workers.survivors()) - before) / 30
         yield f"embedded, six models: {peak_mb(workers):.0f} MB at most over {ROWS:,} rows; idle, {idle:.1%} of a core"
 
 

@@ -111,11 +111,14 @@ class PostgreSQL:
     @contextlib.contextmanager
     def disk_full(self):
         """The server cannot write its log, and stops. It is started again when there is room."""
-        listed = subprocess.run(["pgrep", "-P", str(self._process.pid)], capture_output=True, text=True).stdout
-        with disk_full([self._process.pid, *listed.split()], self._as["user"]):
+        with disk_full(self.pids(), self._as["user"]):
             yield
         self._process.wait(60)
         self.start()
+
+    def pids(self):
+        listed = subprocess.run(["pgrep", "-P", str(self._process.pid)], capture_output=True, text=True).stdout
+        return [self._process.pid, *listed.split()]
 
     def remove(self):
         self.stop()
