@@ -50,8 +50,8 @@ def in_flight(_rounds):
     for mode, distributed in MODES.items():
         with bench(distributed=distributed) as here, here.client() as client:
             here.configure(["small"], call_s=2, slots=500)
-            client.submit_batch(here.write(12_000))
             here.up()
+            client.submit_batch(here.write(12_000))
             until(lambda here=here: here.calls() > 1500)
             rate = here.calls_a_second(30)
             yield f"{mode}: 500 calls of 2 s at once make {rate:.0f} a second, {rate / 250:.0%} of the limit"

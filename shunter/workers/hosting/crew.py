@@ -119,7 +119,8 @@ class Crew:
         drained = [part.drain(deadline - time.monotonic()) for part in parts]
         for keeper in (*self._keepers, self._presence):
             keeper.stop()
-        for consumer in self._consumers:
+        # On Redis, Celery takes a second to notice, and a worker's own process is about to end anyway.
+        for consumer in () if self._settings.owns_process and self._settings.broker_url else self._consumers:
             if not consumer.busy:
                 consumer.close()
         with contextlib.suppress(UnavailableError):

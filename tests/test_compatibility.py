@@ -1,0 +1,80 @@
+"""What a release offered, and what it stored, must last. Lines and dumps are added here, and never changed."""
+
+import contextlib
+import gzip
+import inspect
+import sqlite3
+from pathlib import Path
+
+import click
+import pytest
+
+import shunter
+from shunter.cli import shunter as command_line
+from shunter.config import schema
+from shunter.config.rules import RulesFile
+from shunter.storage import learning, migrations
+from shunter.tasks import parameters
+from shunter.tasks.files.options import BatchOptions, TaskOptions
+from shunter.web.app import make_app
+from shunter.workers.snapshots import LatestWorks
+from tests.support.project import rows
+
+RELEASED = Path(__file__).with_name("released")
+SECTIONS = ("ConfigFile", *(name for name in vars(schema) if name.endswith("Section") and name != "Section"))
+STORED_ROWS = [*rows(30, expected="re: Name thing 1.", team="é"), {"id": "t", "prompt": "Hi", "conversation": "trip"}]
+
+
+def commands(name, command):
+    options = (each for each in command.params if isinstance(each, click.Option) and not each.hidden)
+    yield " ".join([name, *(f"<{each.name}>" for each in command.params if isinstance(each, click.Argument))])
+    yield from (f"{name} {flag}" for option in options for flag in (*option.opts, *option.secondary_opts))
+    for word, below in getattr(command, "commands", {}).items():
+        yield from commands(f"{name} {word}", below)
+
+
+def surface(client):
+    yield from commands("shunter", command_line)
+    yield from (f"python {name}" for name in shunter.__all__)
+    for kind in (shunter.Client, shunter.AsyncClient):
+        for name, method in inspect.getmembers(kind, inspect.isfunction):
+            if name == "__init__" or not name.startswith("_"):
+                yield f"python {kind.__name__}.{name}({', '.join(list(inspect.signature(method).parameters)[1:])})"
+    for kind, options in (("task", TaskOptions), ("batch", BatchOptions)):
+        yield from (f"{kind} option {name}" for name in options.__annotations__)
+    yield from (f"row {name}" for name in parameters.REQUEST)
+    yield from (f"receipt {name}" for name in shunter.Receipt.__slots__)
+    for section in (*(getattr(schema, name) for name in SECTIONS), RulesFile):
+        yield from (f"config {section.__name__}.{key}" for key in section.model_fields)
+    for path, methods in make_app(client._deployment, loopback=True).openapi()["paths"].items():
+        yield from (f"route {method.upper()} {path}" for method in methods)
+
+
+def test_nothing_leaves_the_public_surface_and_nothing_joins_it_unnoticed(client):
+    assert set(surface(client)) == set((RELEASED / "surface.txt").read_text().splitlines())
+
+
+@pytest.mark.parametrize("version", sorted({migrations.HEAD, *(path.name[:4] for path in RELEASED.glob("*.sql.gz"))}))
+def test_what_a_release_stored_opens_whole_and_is_not_paid_for_again(project, client, version):
+    """Each dump is of a run of `STORED_ROWS` with the fixture's models and audits, and of one lone task."""
+    (project.folder / ".shunter").mkdir()
+    with contextlib.closing(sqlite3.connect(project.folder / ".shunter/shunter.db")) as stored:
+        stored.executescript(gzip.decompress((RELEASED / f"{version}.sql.gz").read_bytes()).decode())
+        (paid,) = stored.execute("SELECT sum(cost) FROM calls WHERE task_id <= 31").fetchone()
+
+    receipt = client.run(STORED_ROWS)
+    assert (receipt.batch, receipt.succeeded, receipt.cost_usd, project.stand_in.seen) == (
+        "batch_1",
+        31,
+        paid / 1e9,
+        [],
+    )
+    assert [(row.fields, row.result.text) for row in client.results("batch_1")] == [
+        (row, f"re: {row['prompt']}") for row in STORED_ROWS
+    ]
+    assert [message["content"] for message in client.history("trip")] == ["Hi", "re: Hi"]
+    assert client.explain("task_32")["decisions"][0]["reason"]
+    assert client._deployment.profiles().profile("large").calls >= 30
+    with client._deployment.database.read() as connection:
+        works = [LatestWorks().get(connection, key) for key in learning.work_keys(connection)]
+    assert sum(len(work.evidence.index) for work in works) == 32
