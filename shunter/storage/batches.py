@@ -180,8 +180,9 @@ def _store_rows(
 
 def unpaid(database: Database, file: CheckedFile) -> Iterator[CheckedRow]:
     """The rows that running the file would pay for."""
-    for start in range(0, file.total, _CHUNK):
-        rows = file.rows(start, _CHUNK)
+    start = 0
+    while rows := file.rows(start, _CHUNK):
+        start += len(rows)
         with database.read() as connection:
             done = {
                 key for key, task in _serving(connection, file.source, rows).items() if task.state not in UNFINISHED

@@ -19,7 +19,7 @@ WORK = "work"
 
 # So many topics fit in one write to a pipe, which the system then keeps whole.
 _AT_ONCE = 16
-_LOOK_UP_S, _AGAIN_S = 1, 5
+_LOOK_UP_S, _AGAIN_S = 0.25, 5
 _NOTIFY = sa.select(sa.func.pg_notify("shunter", sa.bindparam("words", type_=sa.Text)))
 
 
@@ -37,6 +37,7 @@ class Bells:
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._listeners: dict[str, tuple[Callable[[], None], ...]] = {}
         self._thread: threading.Thread | None = None
+        self._pid = os.getpid()
 
     def ring(self, *topics: str) -> None:
         """After the commit. It raises nothing."""
@@ -59,8 +60,9 @@ class Bells:
                     self._listeners[topic] = others
 
     def close(self) -> None:
-        self._closed.set()
-        self._wire.close()
+        if os.getpid() == self._pid:  # After a fork, the listener is the parent's.
+            self._closed.set()
+            self._wire.close()
 
     def _listen(self) -> None:
         while not self._closed.is_set():
@@ -126,5 +128,5 @@ class _Pipes:
         with contextlib.suppress(OSError):
             pipe = os.open(self._own, os.O_WRONLY | os.O_NONBLOCK)
             self._own.unlink(missing_ok=True)
-            with open(pipe, "wb", buffering=0) as file:  # noqa: PTH123
+            with os.fdopen(pipe, "wb", buffering=0) as file:
                 file.write(b" ")  # So that the listener looks up.

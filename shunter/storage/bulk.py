@@ -19,6 +19,7 @@ from shunter.storage.sql import JsonText, as_stored
 Values: TypeAlias = Mapping[str, Any]
 _Shared: TypeAlias = tuple[tuple[str, object], ...]
 
+LONGEST_DOCUMENT = 32_000_000
 _STATEMENTS_KEPT = 128
 _ROWS_A_STATEMENT = (50, 5, 1)
 _LAST_ID = sa.text("SELECT seq FROM sqlite_sequence WHERE name = :name")
@@ -39,22 +40,13 @@ def insert(connection: sa.Connection, table: sa.Table, rows: Sequence[Values], *
     """All rows have the same keys, in the same order. What they have in common may be SQL."""
     if not rows:
         return
-    names = tuple(rows[0])
-    if connection.dialect.name == "postgresql":
-        statement = _insert_from_document(table, names, tuple(shared.items()))
-        connection.execute(statement, {"document": _document(table, names, rows)})
+    names, same = tuple(rows[0]), tuple(shared.items())
+    if connection.dialect.name == "sqlite":
+        _insert_by_dozens(connection, *_insert_of_tuples(table, names, same), _stored(table, names, rows, bytes))
+    elif document := _document(table, names, rows):
+        connection.execute(_insert_from_document(table, names, same), {"document": document})
     else:
-        # SQLite builds the lists of each constraint and partial index anew for every statement.
-        (into, marks), stored = (
-            _insert_of_tuples(table, names, tuple(shared.items())),
-            _stored(table, names, rows, bytes),
-        )
-        start = 0
-        for size in _ROWS_A_STATEMENT:
-            end = len(stored) - (len(stored) - start) % size
-            if some := [tuple(itertools.chain(*stored[at : at + size])) for at in range(start, end, size)]:
-                connection.exec_driver_sql(into + ",".join([marks] * size), some)
-            start = end
+        connection.execute(table.insert().values(shared), rows)
 
 
 def update(connection: sa.Connection, statement: sa.Update, rows: Sequence[Values]) -> None:
@@ -64,11 +56,23 @@ def update(connection: sa.Connection, statement: sa.Update, rows: Sequence[Value
             connection.execute(statement, row)
         return
     table, names = cast(sa.Table, statement.table), tuple(rows[0])
-    if connection.dialect.name == "postgresql":
-        connection.execute(_update_from_document(statement, names), {"document": _document(table, names, rows)})
-    else:
+    if connection.dialect.name == "sqlite":
         sql, constants, arrange = _update_of_tuples(statement, names)
         connection.exec_driver_sql(sql, [arrange(row + constants) for row in _stored(table, names, rows, bytes)])
+    elif document := _document(table, names, rows):
+        connection.execute(_update_from_document(statement, names), {"document": document})
+    else:
+        connection.execute(statement, rows)
+
+
+def _insert_by_dozens(connection: sa.Connection, into: str, marks: str, rows: Sequence[tuple[Any, ...]]) -> None:
+    """SQLite builds the lists of each constraint and partial index anew for every statement."""
+    start = 0
+    for size in _ROWS_A_STATEMENT:
+        end = len(rows) - (len(rows) - start) % size
+        if some := [tuple(itertools.chain(*rows[at : at + size])) for at in range(start, end, size)]:
+            connection.exec_driver_sql(into + ",".join([marks] * size), some)
+        start = end
 
 
 def _stored(
@@ -83,8 +87,13 @@ def _stored(
     return list(zip(*columns, strict=True))
 
 
-def _document(table: sa.Table, names: Sequence[str], rows: Sequence[Values]) -> str:
-    return json.dumps(_stored(table, names, rows, lambda data: f"\\x{data.hex()}"))
+def _document(table: sa.Table, names: Sequence[str], rows: Sequence[Values]) -> str | None:
+    """None for rows that jsonb cannot take: very large ones, or those with an infinite number."""
+    try:
+        document = json.dumps(_stored(table, names, rows, lambda data: f"\\x{data.hex()}"), allow_nan=False)
+    except ValueError:
+        return None
+    return document if len(document) <= LONGEST_DOCUMENT else None
 
 
 def _fields(types: Mapping[str, sa.types.TypeEngine[Any]]) -> dict[str, sa.ColumnElement[Any]]:

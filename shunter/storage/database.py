@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,8 @@ class Database:
         # SQLite's own wait for its one writer is a loop of sleeps, so threads queue here instead.
         self._writer = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
         self.bells = Bells(self._engine)
+        # Or the listening thread would keep the connections of a client that nobody closed.
+        weakref.finalize(self, self.bells.close)
 
     @classmethod
     def open(cls, url: str | None, home: Path) -> "Database":

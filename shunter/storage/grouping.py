@@ -5,6 +5,7 @@ block ends. Their guards can be answered beforehand, since the tasks' rows are l
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -15,6 +16,8 @@ from shunter.storage import bulk
 from shunter.storage.bulk import Values
 from shunter.tasks.states import Ticket
 
+# PostgreSQL takes a transaction that is silent for long for a frozen worker's.
+_LONGEST_SILENCE_S = 1
 _Send: TypeAlias = Callable[[sa.Connection, Sequence[Values]], object]
 
 
@@ -22,6 +25,7 @@ _Send: TypeAlias = Callable[[sa.Connection, Sequence[Values]], object]
 class _Group:
     unchanged: set[Ticket]
     writes: dict[tuple[_Send, tuple[str, ...]], list[Values]] = field(default_factory=dict)
+    flushed_at: float = field(default_factory=time.monotonic)
 
 
 @contextlib.contextmanager
@@ -40,6 +44,8 @@ def write(connection: sa.Connection, send: _Send, values: Values) -> None:
     """`send` writes a list of such rows."""
     if group := connection.info.get("group"):
         group.writes.setdefault((send, tuple(values)), []).append(values)
+        if time.monotonic() > group.flushed_at + _LONGEST_SILENCE_S:
+            flush(connection)
     else:
         send(connection, [values])
 
@@ -57,7 +63,7 @@ def write_guarded(connection: sa.Connection, statement: sa.Update, ticket: Ticke
 
 def flush(connection: sa.Connection) -> None:
     if group := connection.info.get("group"):
-        writes, group.writes = group.writes, {}
+        writes, group.writes, group.flushed_at = group.writes, {}, time.monotonic()
         for (send, _), rows in writes.items():
             send(connection, rows)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 
@@ -30,3 +31,14 @@ def test_no_pipe_outlasts_its_listener(tmp_path):
     database.bells.ring("work")
     database.close()
     assert not list(folder.iterdir())
+
+
+def test_a_database_that_is_dropped_unclosed_leaves_no_listener(database_url, tmp_path):
+    before, rung = set(threading.enumerate()), threading.Event()
+    database = Database.open(database_url, tmp_path)
+    with database.bells.listening("work", rung.set):
+        until(lambda bells=database.bells: bells.ring("work") or rung.is_set())
+    (listener,) = (thread for thread in set(threading.enumerate()) - before if thread.name == "the bells")
+    del database
+    gc.collect()
+    assert until(lambda: not listener.is_alive())

@@ -1,12 +1,16 @@
+import math
+
 import pytest
 import sqlalchemy as sa
 
-from shunter.storage import bulk, grouping, ledger, lifecycle, purses, results
+from shunter.storage import batches, bulk, counting, grouping, ledger, lifecycle, purses, results
 from shunter.storage.sql import Packed
-from shunter.storage.tables import tasks, works
+from shunter.storage.tables import counters, tasks, works
+from shunter.tasks.files import intake
 from shunter.tasks.outcome import Ending, Failure
 from shunter.tasks.visits import missed
 from tests.storage.conftest import ANSWER
+from tests.support.project import rows
 from tests.support.values import MODELS
 
 AWKWARD = "nul \x00, half \ud83d, 'quotes\" \\ %(x)s :name ? é😀 \x7f"
@@ -90,3 +94,18 @@ def test_packed_columns_come_back_as_they_were_stored(store, value):
     store.do(sa.Connection.execute, tasks.update().values(reason=value, score=0.98, tokens=None))
     packed = Packed(*tasks.c["reason", "score", "tokens"])
     assert packed.read(store.do(sa.Connection.scalar, sa.select(packed.column))) == (value, 0.98, None)
+
+
+def test_rows_too_large_for_one_document_are_stored_and_changed_all_the_same(store, monkeypatch):
+    monkeypatch.setattr(bulk, "LONGEST_DOCUMENT", 10)
+    monkeypatch.setattr(intake, "_CHARS_AT_ONCE", 300)
+    store.do(batches.release, store.batch(rows(7)))
+    assert all(map(store.succeed, store.running()))
+    assert [(row.id, row.result.text) for row in results.rows(store.database, 1)] == [
+        (r["id"], "Wren") for r in rows(7)
+    ]
+
+
+def test_an_infinite_number_does_not_cost_a_group_its_other_rows(store):
+    store.do(bulk.insert, counters, [{"key": "a", "value": 1.0}, {"key": "b", "value": math.inf}])
+    assert store.do(counting.read) == {("a",): 1, ("b",): math.inf}

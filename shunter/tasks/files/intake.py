@@ -25,6 +25,7 @@ from shunter.tasks.offer import NOTHING, Offer
 from shunter.tasks.text import Json, counted, digest
 
 _PROBLEMS_SHOWN = 10
+_CHARS_AT_ONCE = 8_000_000
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
@@ -63,10 +64,14 @@ class CheckedFile:
     scratch: sqlite3.Connection
 
     def rows(self, start: int, count: int) -> list[CheckedRow]:
-        found = self.scratch.execute(
-            "SELECT data FROM rows WHERE position >= ? ORDER BY position LIMIT ?", (start, count)
-        )
-        listed = json.loads(f"[{','.join(data for (data,) in found)}]")
+        """Fewer, if they are large."""
+        texts, size = [], 0
+        query = "SELECT data FROM rows WHERE position >= ? ORDER BY position LIMIT ?"
+        for (data,) in self.scratch.execute(query, (start, count)):
+            texts.append(data)
+            if (size := size + len(data)) > _CHARS_AT_ONCE:
+                break
+        listed = json.loads(f"[{','.join(texts)}]")
         return [CheckedRow(position, *row) for position, row in enumerate(listed, start)]
 
 

@@ -82,6 +82,7 @@ class Pool:
 
     def finish(self) -> None:
         """Pass on what the last calls showed, such as a wait that the provider asked for."""
+        self._settler.close()
         self._starter.start(None)
         self.shipper.finish()
 

@@ -1,5 +1,6 @@
 """Storing what came of a model's calls. One transaction takes all that have ended since the last."""
 
+import contextlib
 import math
 import random
 import threading
@@ -43,7 +44,7 @@ class Settler:
         self._database, self._config, self._model, self._streamer, self._done = database, config, model, streamer, done
         self._lock, self._rng = threading.Lock(), random.Random()
         self._waiting: list[Report] = []
-        self._due_at = math.inf
+        self._due_at, self._closed = math.inf, False
         self._quiet_until: dict[str, float] = {}
         self.ticker = Ticker(f"the storing of {model}'s replies", self._tick)
 
@@ -57,11 +58,23 @@ class Settler:
             if due_at < self._due_at:
                 self._due_at = due_at
                 self.ticker.wake()
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        """After its thread has stopped. A call that was given up on may still end, and then stores its own reply."""
+        with self._lock:
+            self._closed, reports, self._waiting = True, self._waiting, []
+        for report in reports:
+            with contextlib.suppress(UnavailableError):
+                self._announce([report], [self._store_alone(report)])
 
     def _tick(self) -> float:
         with self._lock:
+            if not self._waiting:
+                return UNTIL_WOKEN_S
             if (left_s := self._due_at - time.monotonic()) > 0:
-                return min(left_s, UNTIL_WOKEN_S)
+                return left_s
             reports, self._waiting = self._waiting[:_AT_ONCE], self._waiting[_AT_ONCE:]
             self._due_at = 0 if self._waiting else math.inf
         try:
