@@ -49,7 +49,8 @@ def through_queues(path, basis, quality, labelled, seed, deadline):
         options = ("-o", "out.jsonl", "--json", "--quality", str(quality), "--scope", str(seed))
         options += ("--deadline", deadline) if deadline else ()
         receipt = project.start("run", project.write("in.jsonl", tasks), *options).finish(timeout_s=3600).json
-        assert abs(receipt["cost_usd"] / float(recorded.bill(project.stand_in.seen)) - 1) < 1e-3
+        billed = float(recorded.bill(project.stand_in.seen))
+        assert abs((receipt["cost_usd"] - receipt["unconfirmed_cost_usd"]) / billed - 1) < 1e-3, (billed, receipt)
         served = [line["shunter"]["model"] for line in project.lines()]
     merits = [
         sum(results.merit(n, model, basis) for n, model in enumerate(models))

@@ -8,7 +8,7 @@ from benchmarks.speed import database, peers
 from benchmarks.speed.bench import MODES, bench, cpu_s, peak_mb
 from tests.support.servers import until
 
-ROWS, PEERS_ROWS = 10_000, 3000
+ROWS = 6000
 SIX = ("a", "b", "c", "d", "e", "f")
 
 
@@ -33,10 +33,10 @@ def throughput(rounds):
     """The contestants take turns, so that each ratio is of neighbours in time."""
     rates = {name: [] for name in ("Celery chain", "LiteLLM", *MODES)}
     for _ in range(rounds):
-        rates["Celery chain"].append(peers.chain(PEERS_ROWS))
+        rates["Celery chain"].append(peers.chain(ROWS))
         for mode, distributed in MODES.items():
             rates[mode].append(end_to_end(distributed))
-        rates["LiteLLM"].append(peers.litellm(PEERS_ROWS))
+        rates["LiteLLM"].append(peers.litellm(ROWS))
     for name, own in rates.items():
         ratios = [
             f", {spread([ours / theirs for ours, theirs in zip(own, rates[peer], strict=True)], '.2f')} × {peer}"

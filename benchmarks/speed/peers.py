@@ -7,6 +7,7 @@ import sys
 from benchmarks.speed.bench import HERE, SLOTS, bench
 from tests.support.project import Command
 
+POOLS = {"classify": "-P threads -c 4", "call": "-P threads -c 64", "learn": "-P threads -c 4"}
 _LITELLM = HERE.parent.parent / ".venv-peers"
 
 
@@ -24,14 +25,13 @@ def litellm(count):
         return _rate(here, count, [litellm_python(), HERE / "gather.py", here.url(), str(SLOTS)], os.environ)
 
 
-def chain(count):
+def chain(count, pools=POOLS):
     with bench(distributed=True) as here:
         environment = os.environ | {"CHAIN_BROKER": here.redis.url, "CHAIN_URL": here.url()}
-        worker = [sys.executable, "-m", "celery", "-A", "chain", "worker", "-P", "threads", "-l", "error"]
+        worker = [sys.executable, "-m", "celery", "-A", "chain", "worker", "-l", "error"]
         worker += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         workers = [
-            Command([*worker, "-Q", f"chain.{step}", "-c", str(slots)], HERE, environment)
-            for step, slots in (("classify", 4), ("call", SLOTS), ("learn", 4))
+            Command([*worker, "-Q", f"chain.{step}", *pool.split()], HERE, environment) for step, pool in pools.items()
         ]
         try:
             return _rate(here, count, [sys.executable, HERE / "chain.py"], environment)

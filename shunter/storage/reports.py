@@ -201,7 +201,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         routing_saving_usd=round(to_usd(reference_cost - discount) - now.cost_usd, 9),
         discount_usd=to_usd(discount),
         at_providers=now.at_providers,
-        quality=_quality(connection, batch),
+        quality=_quality(connection, batch, row.quality),
         scored=scored,
         mean_score=mean_score,
         models=dict(connection.execute(models.order_by(most_first, tasks.c.model)).all()),
@@ -227,7 +227,7 @@ def _over(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
     return sa.select(*columns).select_from(batch_rows.join(tasks)).where(batch_rows.c.batch_id == batch)
 
 
-def _quality(connection: sa.Connection, batch: int) -> Quality:
+def _quality(connection: sa.Connection, batch: int, asked: float | None) -> Quality:
     """Where rows were measured in two ways, as reused ones may have been, the commoner way counts."""
     copies = (
         sa.select(batch_rows.c.task_id, sa.func.count().label("rows"))
@@ -249,7 +249,9 @@ def _quality(connection: sa.Connection, batch: int) -> Quality:
     basis, tally = max(by_basis.items(), key=lambda item: item[1].tasks)
     if not tally.is_evidence:
         return Quality()
-    target = connection.scalar(_tallied(batch, sa.func.min(tallies.c.target)).where(tallies.c.basis == basis))
+    # A pilot's rows, and reused ones, may have been planned for another target than the one asked for now.
+    planned = _tallied(batch, sa.func.min(tallies.c.target)).where(tallies.c.basis == basis)
+    target = connection.scalar(planned) if asked is None else asked
     estimate, low, high = (min(value, 1) if basis == "agreement" else value for value in tally.quality())
     tops = connection.scalars(_tallied(batch, tallies.c.top).where(tallies.c.basis == basis).distinct())
     return Quality(estimate, low, high, basis, target, round(tally.tasks), round(tally.compared), tuple(sorted(tops)))

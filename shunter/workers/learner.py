@@ -126,7 +126,7 @@ class Learner:
 
 def _rest_s(entries: int) -> float:
     """A kind of work is published whole, and the more it holds, the less a few tasks add. When full, it is 6 s."""
-    return 0.1 + min(1, entries / 4000) + entries / 20_000
+    return 0.1 + min(1, max(0, entries - 3000) / 2000) + entries / 20_000
 
 
 def _teach(work: Work, policy: Policy, batch: int, traces: Sequence[StoredTrace], row: Row | None, new: int) -> None:

@@ -78,9 +78,11 @@ def test_a_pilot_projects_the_rest_and_the_full_run_reuses_it(learning, stand_in
     assert after["cost_usd"] < after["reference_cost_usd"]
 
     stand_in.seen.clear()
-    assert learning.run(rows(300), "--quality", "0.8").json["succeeded"] == 300
+    receipt = learning.run(rows(300), "--quality", "0.8").json
+    assert (receipt["succeeded"], receipt["quality"]["target"]) == (300, 0.8)
     assert not piloted & {number(seen) for seen in stand_in.seen}
     assert sum(seen.model == "large-1" for seen in stand_in.seen) < 120
+    assert learning.run(rows(300), "--quality", "0.95").json["quality"]["target"] == 0.95
 
 
 def test_identical_rows_are_paid_for_once_unless_they_are_samples(project, stand_in):
