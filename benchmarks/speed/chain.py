@@ -1,7 +1,6 @@
 """The first peer: a bare Celery chain of three tasks, with a worker process for each. It stores nothing.
 
-Its workers have Shunter's own pool and acknowledgement. Run as a script, it sends the prompts of a file
-and prints the seconds until the last chain has ended.
+Run as a script, it sends the prompts on its standard input, and prints the seconds until the last chain has ended.
 """
 
 import json

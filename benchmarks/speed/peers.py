@@ -7,7 +7,8 @@ import sys
 from benchmarks.speed.bench import HERE, SLOTS, bench
 from tests.support.project import Command
 
-POOLS = {"classify": "-P threads -c 4", "call": "-P threads -c 64", "learn": "-P threads -c 4"}
+# The quickest of the settings that were tried.
+_POOLS = {"classify": "-P solo", "call": f"-P threads -c {SLOTS}", "learn": "-P solo"}
 _LITELLM = HERE.parent.parent / ".venv-peers"
 
 
@@ -25,13 +26,13 @@ def litellm(count):
         return _rate(here, count, [litellm_python(), HERE / "gather.py", here.url(), str(SLOTS)], os.environ)
 
 
-def chain(count, pools=POOLS):
+def chain(count):
     with bench(distributed=True) as here:
         environment = os.environ | {"CHAIN_BROKER": here.redis.url, "CHAIN_URL": here.url()}
         worker = [sys.executable, "-m", "celery", "-A", "chain", "worker", "-l", "error"]
-        worker += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+        worker += ["--without-gossip", "--without-mingle", "--without-heartbeat", "--prefetch-multiplier", "0"]
         workers = [
-            Command([*worker, "-Q", f"chain.{step}", *pool.split()], HERE, environment) for step, pool in pools.items()
+            Command([*worker, "-Q", f"chain.{step}", *pool.split()], HERE, environment) for step, pool in _POOLS.items()
         ]
         try:
             return _rate(here, count, [sys.executable, HERE / "chain.py"], environment)
