@@ -11,6 +11,7 @@ from pathlib import Path
 import urllib3
 
 from shunter import Client
+from shunter.deployment.operating import Operations
 from tests.support.project import scratch_project
 from tests.support.servers import until
 
@@ -107,7 +108,9 @@ class Bench:
         """`shunter up`, once all of its workers are ready."""
         # Like the peers, it writes no line for each task.
         command = self.project.start("up", SHUNTER_LOG="warning")
-        until(lambda: "learn 1" in self.project.start("doctor").finish().out, "the workers")
+        with self.client() as client:
+            operations = Operations(client._deployment)
+            until(lambda: time.sleep(0.2) or all(pool.workers for pool in operations.pools()), "the workers")
         time.sleep(2)
         return command
 
