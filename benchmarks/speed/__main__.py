@@ -1,4 +1,4 @@
-"""Prints the figures of docs/capacity.md. It needs Linux and an idle machine, and takes about half an hour."""
+"""Prints the figures of docs/capacity.md. It needs Linux and an idle machine, and takes about 25 minutes."""
 
 import argparse
 
