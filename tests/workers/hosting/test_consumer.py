@@ -1,8 +1,8 @@
 import threading
 
 from shunter.tasks.states import Ticket
-from shunter.workers import consumer as consuming
 from shunter.workers.broker import Publisher
+from shunter.workers.hosting import consumer as consuming
 from tests.support.servers import until
 
 
