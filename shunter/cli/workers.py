@@ -38,8 +38,8 @@ def worker(role: str, name: str | None, concurrency: int | None, health_file: Pa
     if supervised:
         stop_with_parent()
     from shunter.workers.broker import check_broker
-    from shunter.workers.hosting.crew import Crew
-    from shunter.workers.hosting.supervisor import PATIENCE_S
+    from shunter.workers.runtime.crew import Crew
+    from shunter.workers.runtime.supervisor import PATIENCE_S
 
     here = deployment("info")
     if not here.settings.broker_url:
@@ -71,7 +71,7 @@ def up(health_file: Path | None) -> int:
 
     They are processes when SHUNTER_BROKER_URL is set, and otherwise threads of this one.
     """
-    from shunter.workers.hosting.supervisor import all_workers
+    from shunter.workers.runtime.supervisor import all_workers
 
     here = deployment("info")
     for warning in here.config.warnings:

@@ -116,8 +116,8 @@ class Deployment:
 
     @contextlib.contextmanager
     def workers(self) -> Iterator[None]:
-        from shunter.workers.hosting.supervisor import all_workers
-        from shunter.workers.ticker import Ticker
+        from shunter.workers.runtime.supervisor import all_workers
+        from shunter.workers.runtime.ticker import Ticker
 
         with all_workers(self.settings, self.config, self.database, self.config.models) as workers:
             workers.keep_running()
@@ -423,7 +423,7 @@ class Deployment:
         finished_only: bool = False,
     ) -> Receipt:
         if submission.reused < submission.rows:
-            from shunter.workers.hosting.attendance import see_through
+            from shunter.workers.runtime.foreground import see_through
 
             batch = number_of("batch", submission.batch)
             see_through(self.settings, self.config, self.database, batch, models, on_progress)
@@ -433,7 +433,7 @@ class Deployment:
 
     def _recall(self, name: str, count: int) -> None:
         from shunter.providers import provider_for
-        from shunter.workers.shipping.shipper import Shipper
+        from shunter.workers.provider_batches.poll import Shipper
 
         if model := self.config.models.get(name):
             current = model, provider_for(model)

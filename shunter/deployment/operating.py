@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shunter.deployment.core import Deployment
-from shunter.storage import controls, counting, keys, pools, purses
+from shunter.storage import budgets, controls, counting, keys, pools
 from shunter.storage.controls import Control, Load, Mode
 from shunter.storage.counting import CONFIDENCE_BOUNDS, LATENCY_BOUNDS_S, Counts
 from shunter.tasks import parameters
@@ -15,9 +15,9 @@ from shunter.tasks.errors import InputError, quoted, suggestion
 from shunter.tasks.model import MOST_CONCURRENCY, find_model
 from shunter.tasks.money import Nanos, from_usd, to_usd
 from shunter.tasks.states import CLASSIFY, model_queue
-from shunter.workers.breaker import Breaker
 from shunter.workers.diagnosis import outage
-from shunter.workers.throttle import Throttle
+from shunter.workers.model.breaker import Breaker
+from shunter.workers.model.throttle import Throttle
 
 __all__ = ["CONFIDENCE_BOUNDS", "LATENCY_BOUNDS_S", "Counts", "KeyStatus", "Operations", "PoolStatus", "Unrouted"]
 
@@ -171,7 +171,7 @@ class Operations:
                     operator=key.operator,
                     revoked=revoked,
                     budget_usd=None if key.budget is None else to_usd(key.budget),
-                    spent_usd=to_usd(purses.spent_by_key(connection, key.id or 0)),
+                    spent_usd=to_usd(budgets.spent_by_key(connection, key.id or 0)),
                     tools=key.tools,
                     workspaces=key.workspaces,
                 )

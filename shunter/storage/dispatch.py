@@ -29,7 +29,7 @@ from shunter.storage.tables import (
     tasks,
     traces,
 )
-from shunter.tasks.states import CLASSIFY, CONDUCT, LIVE, UNFINISHED, State, Ticket, model_queue, tier
+from shunter.tasks.states import CLASSIFY, CONDUCT, LIVE, UNFINISHED, State, TaskRef, model_queue, tier
 
 _AT_ONCE = 1000
 _FIRST_WINDOW = 32
@@ -114,7 +114,7 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
             room = _left_of_wave(connection, batch, schedule.wave - live.get(batch, 0), window - live.get(batch, 0))
         if room > 0:
             admitted = connection.scalars(_admissible_of_batch, {"batch": batch, "room": min(room, _AT_ONCE)}).all()
-            _change(connection, _enqueue, admitted, tier=tier(priority, lone=False))
+            _change(connection, _enqueue, admitted, tier=tier(priority, interactive=False))
             if not admitted and batch not in live and not finish_if_done(connection, batch):
                 adopt(connection, batch)
     return len(active)
@@ -202,13 +202,13 @@ def suspect_unrouted(connection: sa.Connection, crashes: int) -> None:
     _change(connection, _move.values(crashes=crashes, due_at=Now()), ids)
 
 
-def unsent(connection: sa.Connection, resend_s: float) -> list[tuple[str, Ticket]]:
+def unsent(connection: sa.Connection, resend_s: float) -> list[tuple[str, TaskRef]]:
     """The outbox: queued tasks that were never published, or whose message seems lost.
 
     They are stamped as sent. Each is due again if it stays queued, at doubling intervals.
     """
     stamped = connection.execute(_stamp, {"seconds": resend_s}).all()
-    return [(queue, Ticket(task, epoch)) for queue, task, epoch in stamped]
+    return [(queue, TaskRef(task, epoch)) for queue, task, epoch in stamped]
 
 
 def anything_live(connection: sa.Connection) -> bool:

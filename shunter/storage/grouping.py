@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from shunter.storage import bulk
 from shunter.storage.bulk import Values
-from shunter.tasks.states import Ticket
+from shunter.tasks.states import TaskRef
 
 # PostgreSQL takes a transaction that is silent for long for a frozen worker's.
 _LONGEST_SILENCE_S = 1
@@ -23,13 +23,13 @@ _Send: TypeAlias = Callable[[sa.Connection, Sequence[Values]], object]
 
 @dataclass(slots=True)
 class _Group:
-    unchanged: set[Ticket]
+    unchanged: set[TaskRef]
     writes: dict[tuple[_Send, tuple[str, ...]], list[Values]] = field(default_factory=dict)
     flushed_at: float = field(default_factory=time.monotonic)
 
 
 @contextlib.contextmanager
-def together(connection: sa.Connection, locked: Iterable[Ticket]) -> Iterator[None]:
+def together(connection: sa.Connection, locked: Iterable[TaskRef]) -> Iterator[None]:
     """`locked` have their tasks' present epochs. Whoever reads back a write of the block must `flush` first."""
     info = connection.info
     info["group"] = _Group(set(locked))
@@ -50,10 +50,10 @@ def write(connection: sa.Connection, send: _Send, values: Values) -> None:
         send(connection, [values])
 
 
-def write_guarded(connection: sa.Connection, statement: sa.Update, ticket: Ticket, values: Values) -> bool:
-    """For a statement that is guarded by the ticket. False if the ticket is stale."""
-    if (group := connection.info.get("group")) and ticket in group.unchanged:
-        group.unchanged.remove(ticket)
+def write_guarded(connection: sa.Connection, statement: sa.Update, ref: TaskRef, values: Values) -> bool:
+    """For a statement that is guarded by the ref. False if the ref is stale."""
+    if (group := connection.info.get("group")) and ref in group.unchanged:
+        group.unchanged.remove(ref)
         write(connection, _Updating(statement), values)
         return True
     # A task's second change must come after its first.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from shunter.storage import purses
+from shunter.storage import budgets
 from shunter.storage.sql import Now, Row
 from shunter.storage.tables import batches, keys
 from shunter.tasks.access import Key
@@ -59,7 +59,7 @@ def set_budget(connection: sa.Connection, name: str, budget: Nanos | None) -> No
     owner = _change(connection, name, budget=budget)
     paused = sa.select(batches.c.id, batches.c.pause).where(batches.c.owner == owner, batches.c.pause.is_not(None))
     short = [batch for batch, pause in connection.execute(paused) if pause["code"] == "key_budget"]
-    purses.recount_key(connection, owner)
+    budgets.recount_key(connection, owner)
     connection.execute(batches.update().where(batches.c.id.in_(short)).values(pause=None))
 
 

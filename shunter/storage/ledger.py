@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from shunter.storage import bulk, counting, grouping, purses
-from shunter.storage.purses import Purse
+from shunter.storage import budgets, bulk, counting, grouping
+from shunter.storage.budgets import Budget
 from shunter.storage.sql import Now, among
 from shunter.storage.tables import calls, is_own_call, tasks
 from shunter.tasks.model import Model
@@ -49,17 +49,17 @@ def open_call(
     model: Model,
     reserved: Nanos,
     purpose: str,
-    paying: Sequence[Purse] = (),
+    paying: Sequence[Budget] = (),
     *,
     root: int | None = None,
     parcel: int | None = None,
     leased: bool = True,
 ) -> None:
     """`paying` are locked. Nobody would write off a call that is made under no lease, so that starts as unknown."""
-    keys = [purse.key for purse in paying]
-    purses.charge(connection, dict.fromkeys(keys, reserved))
-    for purse in paying:
-        purse.committed += reserved
+    keys = [budget.key for budget in paying]
+    budgets.charge(connection, dict.fromkeys(keys, reserved))
+    for budget in paying:
+        budget.committed += reserved
     values = {
         "id": row,
         "task_id": root or task,
@@ -83,7 +83,7 @@ def settle(connection: sa.Connection, settlements: Mapping[int, Settlement]) -> 
     for row in rows:
         for name in row.purses or ():
             charges[name] += settlements[row.id].cost - row.reserved
-    purses.charge(connection, charges)
+    budgets.charge(connection, charges)
 
 
 def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:

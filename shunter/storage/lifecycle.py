@@ -29,7 +29,7 @@ from shunter.tasks.money import Nanos
 from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import BAD_REPLIES, Failure, Verdict
 from shunter.tasks.plan import Plan
-from shunter.tasks.states import CLASSIFY, State, Ticket, model_queue, tier
+from shunter.tasks.states import CLASSIFY, State, TaskRef, model_queue, tier
 from shunter.tasks.text import Json
 from shunter.tasks.visits import Visits
 
@@ -86,7 +86,7 @@ def create(
     ids = bulk.new_ids(connection, tasks, len(new))
     own: dict[str, Any] = {"batch_id": batch, "owner": orders.owner, "tier": 0}
     if batch is None:
-        own = {"owner": orders.owner, "tier": tier(orders.priority or 0, lone=True)}
+        own = {"owner": orders.owner, "tier": tier(orders.priority or 0, interactive=True)}
         own |= {"webhook": orders.webhook, "trace": orders.trace}
     if batch is None and orders.deadline_s:
         own |= {"ends_at": now(connection) + orders.deadline_s, "ends_as": State.EXPIRED}
@@ -111,33 +111,33 @@ def create(
     return list(ids)
 
 
-def lock(connection: sa.Connection, tickets: Iterable[Ticket]) -> list[Ticket]:
-    """The tasks' present tickets, which hold until the transaction ends."""
-    return [Ticket(*row) for row in connection.execute(_lock, {"ids": [ticket.task for ticket in tickets]})]
+def lock(connection: sa.Connection, refs: Iterable[TaskRef]) -> list[TaskRef]:
+    """The tasks' present refs, which hold until the transaction ends."""
+    return [TaskRef(*row) for row in connection.execute(_lock, {"ids": [ref.task for ref in refs]})]
 
 
-def expect_crash(connection: sa.Connection, ticket: Ticket) -> None:
+def expect_crash(connection: sa.Connection, ref: TaskRef) -> None:
     """Count a crash beforehand, for a step that takes no lease. Finishing the step clears the count."""
-    _apply(connection, _guarded.values(epoch=tasks.c.epoch, crashes=tasks.c.crashes + 1), ticket, {})
+    _apply(connection, _guarded.values(epoch=tasks.c.epoch, crashes=tasks.c.crashes + 1), ref, {})
 
 
 def route(
     connection: sa.Connection,
-    verdicts: dict[Ticket, Decision | Failure],
-    spans: Mapping[Ticket, str | None] | None = None,
-) -> list[tuple[str, Ticket]]:
+    verdicts: dict[TaskRef, Decision | Failure],
+    spans: Mapping[TaskRef, str | None] | None = None,
+) -> list[tuple[str, TaskRef]]:
     """queued on `classify` → queued for a model or a conductor, or failed. Returns what must be published."""
-    routed: dict[Ticket, Decision] = {}
-    for ticket in lock(connection, verdicts):
-        match verdicts.get(ticket):
+    routed: dict[TaskRef, Decision] = {}
+    for ref in lock(connection, verdicts):
+        match verdicts.get(ref):
             case Decision() as decision:
-                routed[ticket] = decision
+                routed[ref] = decision
             case Failure() as failure:
-                fail(connection, ticket, failure)
+                fail(connection, ref, failure)
     if not routed:
         return []
     changes = [
-        _guard(ticket)
+        _guard(ref)
         | {
             "seconds": _GRACE_S,
             "queue": decision.queue,
@@ -153,97 +153,97 @@ def route(
             "options": decision.options if len(decision.options) > 1 else None,
             "approach": decision.approach and decision.approach.to_json(),
             "explored": decision.approach.explores if decision.approach and decision.approach.chosen else None,
-            "span": (spans or {}).get(ticket),
+            "span": (spans or {}).get(ref),
             "down": next(iter(decision.avoided), None),
         }
-        for ticket, decision in routed.items()
+        for ref, decision in routed.items()
     ]
     bulk.update(connection, _route, changes)
     records = [
         {
-            "task_id": ticket.task,
+            "task_id": ref.task,
             "decision": decision.to_json(),
             "model": decision.model,
             "category": decision.features.category,
             "confidence": decision.confidence,
         }
-        for ticket, decision in routed.items()
+        for ref, decision in routed.items()
     ]
     bulk.insert(connection, decisions, records, created_at=_NOW)
-    return [(decision.queue, Ticket(task, epoch + 1)) for (task, epoch), decision in routed.items()]
+    return [(decision.queue, TaskRef(task, epoch + 1)) for (task, epoch), decision in routed.items()]
 
 
-def claim(connection: sa.Connection, ticket: Ticket, lease_s: float) -> Ticket | None:
-    """queued → running, under a lease. The ticket that is returned holds the new epoch."""
-    claimed = _apply(connection, _claim, ticket, {"seconds": lease_s})
-    return Ticket(ticket.task, ticket.epoch + 1) if claimed else None
+def claim(connection: sa.Connection, ref: TaskRef, lease_s: float) -> TaskRef | None:
+    """queued → running, under a lease. The ref that is returned holds the new epoch."""
+    claimed = _apply(connection, _claim, ref, {"seconds": lease_s})
+    return TaskRef(ref.task, ref.epoch + 1) if claimed else None
 
 
-def renew(connection: sa.Connection, tickets: Sequence[Ticket], lease_s: float) -> None:
+def renew(connection: sa.Connection, refs: Sequence[TaskRef], lease_s: float) -> None:
     """The heartbeat. It changes no state, and so keeps the epoch."""
-    ids = [ticket.task for ticket in tickets]
+    ids = [ref.task for ref in refs]
     rows = connection.execute(_lock.with_for_update(key_share=True, skip_locked=True), {"ids": ids})
-    held = [ticket.task for ticket in set(tickets) & {Ticket(*row) for row in rows}]
+    held = [ref.task for ref in set(refs) & {TaskRef(*row) for row in rows}]
     connection.execute(tasks.update().where(tasks.c.id.in_(held)).values(due_at=Now() + lease_s))
 
 
-def succeed(connection: sa.Connection, ticket: Ticket, model: str, visits: Visits, reference_cost: Nanos) -> bool:
+def succeed(connection: sa.Connection, ref: TaskRef, model: str, visits: Visits, reference_cost: Nanos) -> bool:
     """running → succeeded, with the reply of the given model."""
     changes = {"state": State.SUCCEEDED, "model": model, "score": visits[model].seen.score}
     changes |= {"visits": visit_codec.to_json(visits), "reference_cost": reference_cost}
-    return _apply(connection, _end, ticket, changes | _what_happened(None, visits[model].verdict))
+    return _apply(connection, _end, ref, changes | _what_happened(None, visits[model].verdict))
 
 
-def forward(connection: sa.Connection, ticket: Ticket, model: str, visits: Visits) -> bool:
+def forward(connection: sa.Connection, ref: TaskRef, model: str, visits: Visits) -> bool:
     """running → queued for the plan's next model."""
     changes = {"state": State.QUEUED, "queue": model_queue(model), "seconds": 0, "attempts": 0}
-    return _apply(connection, _go_on, ticket, changes | {"visits": visit_codec.to_json(visits)})
+    return _apply(connection, _go_on, ref, changes | {"visits": visit_codec.to_json(visits)})
 
 
-def hold(connection: sa.Connection, tickets: Sequence[Ticket]) -> None:
+def hold(connection: sa.Connection, refs: Sequence[TaskRef]) -> None:
     """queued for a model → pending, to be gathered for its batch API."""
     grouping.flush(connection)
-    bulk.update(connection, _hold, list(map(_guard, tickets)))
+    bulk.update(connection, _hold, list(map(_guard, refs)))
 
 
-def unhold(connection: sa.Connection, ticket: Ticket) -> bool:
+def unhold(connection: sa.Connection, ref: TaskRef) -> bool:
     """pending → running, when its parcel has brought its reply. A change of state must follow."""
     running = _guarded.values(epoch=tasks.c.epoch, state=State.RUNNING, due_at=Now(), parcel_id=None, rank=UNDER_WAY)
-    return _apply(connection, running, ticket, {})
+    return _apply(connection, running, ref, {})
 
 
-def take_step(connection: sa.Connection, ticket: Ticket, model: str, *, pinned: bool) -> bool:
+def take_step(connection: sa.Connection, ref: TaskRef, model: str, *, pinned: bool) -> bool:
     """running → queued, for the tools that the model called. A pinned task does not leave it in an outage."""
     changes = {"state": State.QUEUED, "queue": model_queue(model), "seconds": 0, "attempts": 0, "visits": None}
     changes |= {"model": model, "plan": Plan(model).to_json()} | ({"options": None} if pinned else {})
-    return _apply(connection, _step, ticket, changes)
+    return _apply(connection, _step, ref, changes)
 
 
-def resume_loop(connection: sa.Connection, ticket: Ticket, queue: str) -> bool:
+def resume_loop(connection: sa.Connection, ref: TaskRef, queue: str) -> bool:
     """running → queued, when the tools have their results."""
-    return _apply(connection, _go_on, ticket, {"state": State.QUEUED, "queue": queue, "seconds": 0})
+    return _apply(connection, _go_on, ref, {"state": State.QUEUED, "queue": queue, "seconds": 0})
 
 
-def await_children(connection: sa.Connection, ticket: Ticket, material: int) -> bool:
+def await_children(connection: sa.Connection, ref: TaskRef, material: int) -> bool:
     """queued on `conduct` → pending."""
     wait = _guarded.values(material=sa.func.coalesce(tasks.c.material, sa.cast(material, sa.BigInteger)))
-    return _apply(connection, wait, ticket, {"state": State.PENDING, "due_at": None, "rank": UNDER_WAY})
+    return _apply(connection, wait, ref, {"state": State.PENDING, "due_at": None, "rank": UNDER_WAY})
 
 
-def remark(connection: sa.Connection, ticket: Ticket, words: str) -> None:
+def remark(connection: sa.Connection, ref: TaskRef, words: str) -> None:
     """Add to the task's reason."""
-    reason = connection.scalar(sa.select(tasks.c.reason).where(tasks.c.id == ticket.task))
-    _apply(connection, _guarded.values(epoch=tasks.c.epoch), ticket, {"reason": f"{reason} {words}"})
+    reason = connection.scalar(sa.select(tasks.c.reason).where(tasks.c.id == ref.task))
+    _apply(connection, _guarded.values(epoch=tasks.c.epoch), ref, {"reason": f"{reason} {words}"})
 
 
-def postpone(connection: sa.Connection, ticket: Ticket, seconds: float, attempts: int) -> bool:
+def postpone(connection: sa.Connection, ref: TaskRef, seconds: float, attempts: int) -> bool:
     """running → scheduled, to try the same model again."""
-    return _apply(connection, _go_on, ticket, {"state": State.SCHEDULED, "seconds": seconds, "attempts": attempts})
+    return _apply(connection, _go_on, ref, {"state": State.SCHEDULED, "seconds": seconds, "attempts": attempts})
 
 
 def reroute(
     connection: sa.Connection,
-    ticket: Ticket,
+    ref: TaskRef,
     model: str,
     failed_models: Sequence[str],
     failure: Failure,
@@ -258,13 +258,13 @@ def reroute(
         "failed_models": failed_models,
         "model": model,
     }
-    return _apply(connection, _go_on, ticket, changes | _what_happened(failure, verdict))
+    return _apply(connection, _go_on, ref, changes | _what_happened(failure, verdict))
 
 
 def set_aside(connection: sa.Connection, task: Task) -> bool:
     """queued → pending, behind the rest of its batch. Unless it has paid for a reply, it is planned afresh then."""
     changes = {"state": State.PENDING, "due_at": None, "rank": SET_ASIDE}
-    return _apply(connection, _guarded, task.ticket, changes if task.visits else changes | {"queue": CLASSIFY})
+    return _apply(connection, _guarded, task.ref, changes if task.visits else changes | {"queue": CLASSIFY})
 
 
 def others_under_way(connection: sa.Connection, batch: int) -> bool:
@@ -274,20 +274,20 @@ def others_under_way(connection: sa.Connection, batch: int) -> bool:
     return connection.scalar(others.limit(1)) is not None
 
 
-def divert(connection: sa.Connection, ticket: Ticket, down: str) -> bool:
+def divert(connection: sa.Connection, ref: TaskRef, down: str) -> bool:
     """queued for a model that is down → queued on `classify`. It is for a task that has paid for no reply yet."""
-    return _apply(connection, _go_on, ticket, {"queue": CLASSIFY, "seconds": 0, "attempts": 0, "avoided": down})
+    return _apply(connection, _go_on, ref, {"queue": CLASSIFY, "seconds": 0, "attempts": 0, "avoided": down})
 
 
-def replan(connection: sa.Connection, ticket: Ticket, down: str, plan: Plan, reason: str) -> bool:
+def replan(connection: sa.Connection, ref: TaskRef, down: str, plan: Plan, reason: str) -> bool:
     """Note how a task with paid replies does without a model that is down. A change of state must follow."""
     changes = {"avoided": down, "plan": plan.to_json(), "reason": reason}
-    return _apply(connection, _guarded.values(epoch=tasks.c.epoch), ticket, changes)
+    return _apply(connection, _guarded.values(epoch=tasks.c.epoch), ref, changes)
 
 
 def fail(
     connection: sa.Connection,
-    ticket: Ticket,
+    ref: TaskRef,
     failure: Failure,
     verdict: Verdict | None = None,
     *,
@@ -299,11 +299,11 @@ def fail(
         if model
         else {"error_code": failure.code, "error": failure.message}
     )
-    if not _apply(connection, _end, ticket, {"state": State.FAILED} | changes):
+    if not _apply(connection, _end, ref, {"state": State.FAILED} | changes):
         return False
     grouping.flush(connection)
     batch, conversation = connection.execute(
-        sa.select(tasks.c.batch_id, tasks.c.conversation).where(tasks.c.id == ticket.task)
+        sa.select(tasks.c.batch_id, tasks.c.conversation).where(tasks.c.id == ref.task)
     ).one()
     if batch and conversation and failure.code not in BAD_REPLIES:
         later = _next_epoch.where(is_pending, tasks.c.batch_id == batch, tasks.c.conversation == conversation)
@@ -312,12 +312,12 @@ def fail(
     return True
 
 
-def _apply(connection: sa.Connection, statement: sa.Update, ticket: Ticket, changes: dict[str, Any]) -> bool:
-    return grouping.write_guarded(connection, statement, ticket, _guard(ticket) | changes)
+def _apply(connection: sa.Connection, statement: sa.Update, ref: TaskRef, changes: dict[str, Any]) -> bool:
+    return grouping.write_guarded(connection, statement, ref, _guard(ref) | changes)
 
 
-def _guard(ticket: Ticket) -> dict[str, Any]:
-    return {"task": ticket.task, "held": ticket.epoch}
+def _guard(ref: TaskRef) -> dict[str, Any]:
+    return {"task": ref.task, "held": ref.epoch}
 
 
 def _what_happened(failure: Failure | None, verdict: Verdict | None) -> dict[str, Any]:

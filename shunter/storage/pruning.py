@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from shunter.storage import chunks, counting, parcels, purses, tables, uploads
+from shunter.storage import budgets, chunks, counting, parcels, tables, uploads
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.storage.tables import batch_rows, batches, classifications, idempotency, is_child, is_finished, tasks
@@ -23,10 +23,10 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
         cutoff = now(connection) - age_s
         old = sa.select(batches.c.id).where(_ended_by(cutoff))
         kept = sa.exists().where(batch_rows.c.task_id == tasks.c.id, batch_rows.c.batch_id.not_in(old))
-        lone = tasks.c.batch_id.is_(None) & is_finished & (tasks.c.finished_at <= cutoff)
+        interactive = tasks.c.batch_id.is_(None) & is_finished & (tasks.c.finished_at <= cutoff)
         child = tasks.alias("child")
         busy = sa.exists().where(child.c.root_id == tasks.c.id, child.c.finished_at.is_(None))
-        doomed = sa.select(tasks.c.id).where((lone & ~busy) | (tasks.c.batch_id.in_(old) & ~kept), ~is_child)
+        doomed = sa.select(tasks.c.id).where((interactive & ~busy) | (tasks.c.batch_id.in_(old) & ~kept), ~is_child)
         unfinished = sa.select(batches.c.id).where(~_has_ended, batches.c.created_at <= cutoff)
         found = Pruned(*(_count(connection, query) for query in (old, doomed, unfinished)))
         numbers = connection.scalars(old).all()
@@ -85,13 +85,13 @@ def _remove_last_rows(database: Database, batch: int, cutoff: float) -> bool:
 
 
 def _remove_tasks(connection: sa.Connection, ids: Sequence[int]) -> None:
-    purses.keep_spend(connection, ids)
+    budgets.keep_spend(connection, ids)
     children = sa.select(tasks.c.id).where(tasks.c.root_id.in_(ids))
     for table in _OF_A_TASK:
         connection.execute(table.delete().where(table.c.task_id.in_(children)))
         connection.execute(table.delete().where(table.c.task_id.in_(ids)))
     connection.execute(tasks.delete().where(tasks.c.root_id.in_(ids)))
-    purses.drop_trees(connection, ids)
+    budgets.drop_trees(connection, ids)
     connection.execute(idempotency.delete().where(idempotency.c.kind == "task", idempotency.c.target.in_(ids)))
     connection.execute(tasks.delete().where(tasks.c.id.in_(ids)))
 
@@ -104,6 +104,6 @@ def _remove_batch(connection: sa.Connection, batch: int) -> None:
     )
     connection.execute(tasks.update().where(tasks.c.batch_id == batch).values(batch_id=heir))
     connection.execute(idempotency.delete().where(idempotency.c.kind == "batch", idempotency.c.target == batch))
-    purses.drop(connection, batch)
+    budgets.drop(connection, batch)
     uploads.forget_batch(connection, batch)
     connection.execute(batches.delete().where(batches.c.id == batch))

@@ -26,7 +26,7 @@ from shunter.tasks.outcome import Failure
 from shunter.tasks.plan import Plan
 from shunter.tasks.request import Request
 from shunter.tasks.schedule import Schedule
-from shunter.tasks.states import MAX_PRIORITY, Ticket
+from shunter.tasks.states import MAX_PRIORITY, TaskRef
 from shunter.tasks.text import Json
 from shunter.tasks.visits import Visits
 
@@ -62,7 +62,7 @@ _next = _in_order.where(
 class Task:
     """A task as a worker needs it."""
 
-    ticket: Ticket
+    ref: TaskRef
     request: Request
     expected: Json
     quality: float | None
@@ -99,7 +99,7 @@ class Task:
     @property
     def account(self) -> int:
         """The task that pays for its calls."""
-        return self.root or self.ticket.task
+        return self.root or self.ref.task
 
     @property
     def can_wait(self) -> bool:
@@ -107,7 +107,7 @@ class Task:
         return self.schedule is not None and self.schedule.ships and self.root is None and self.request.can_wait
 
     @property
-    def lone(self) -> bool:
+    def interactive(self) -> bool:
         return self.kind is None and self.root is None
 
     @property
@@ -132,11 +132,11 @@ def key_budgets_of(some: Iterable[Task]) -> dict[int, Nanos]:
     return {task.owner: task.owner_budget for task in some if task.owner and task.owner_budget is not None}
 
 
-def named(connection: sa.Connection, queue: str, tickets: Sequence[Ticket]) -> list[Task]:
+def named(connection: sa.Connection, queue: str, refs: Sequence[TaskRef]) -> list[Task]:
     """For routing and conducting, which cost nothing and so take no lease: the epoch settles any race."""
-    rows = connection.execute(_named, {"queue": queue, "ids": [ticket.task for ticket in tickets]})
-    wanted = set(tickets)
-    return [task for task in map(_task, rows) if task.ticket in wanted]
+    rows = connection.execute(_named, {"queue": queue, "ids": [ref.task for ref in refs]})
+    wanted = set(refs)
+    return [task for task in map(_task, rows) if task.ref in wanted]
 
 
 def by_id(connection: sa.Connection, ids: Collection[int]) -> list[Task]:
@@ -154,16 +154,16 @@ def next_up(
     count: int,
     skipped: Collection[int] = (),
     *,
-    lone: bool = False,
+    interactive: bool = False,
     free_to_move: bool = False,
     probe: bool = False,
     draining_since: float | None = None,
 ) -> list[Task]:
-    """The first tasks of a queue, but for some batches, or only lone ones. They stay locked, to be claimed.
+    """The first tasks of a queue, but for some batches, or only interactive ones. They stay locked, to be claimed.
 
     For a `probe`, those come first that are least likely to be the cause of their model's failures.
     """
-    under = -MAX_PRIORITY if lone else MAX_PRIORITY + 1
+    under = -MAX_PRIORITY if interactive else MAX_PRIORITY + 1
     query = _next.where(tasks.c.options.is_not(None)) if free_to_move else _next
     query = query if draining_since is None else query.where(owed_while_draining(draining_since))
     query = query.order_by(None).order_by(tasks.c.attempts, tasks.c.since) if probe else query
@@ -174,7 +174,7 @@ def next_up(
 def _task(stored: Row) -> Task:
     row = _facts.read(stored[0])
     return Task(
-        ticket=Ticket(row.id, row.epoch),
+        ref=TaskRef(row.id, row.epoch),
         request=Request.from_json(stored[1]),
         expected=row.expected,
         quality=row.quality,

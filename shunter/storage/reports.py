@@ -91,8 +91,8 @@ def self_paused(connection: sa.Connection) -> Sequence[int]:
 
 
 def anything_pending(connection: sa.Connection) -> bool:
-    lone = sa.select(tasks.c.id).where(is_pending, tasks.c.batch_id.is_(None))
-    return any(connection.scalar(query.limit(1)) for query in (lone, sa.select(batches.c.id).where(is_active)))
+    interactive = sa.select(tasks.c.id).where(is_pending, tasks.c.batch_id.is_(None))
+    return any(connection.scalar(query.limit(1)) for query in (interactive, sa.select(batches.c.id).where(is_active)))
 
 
 def parts(connection: sa.Connection, batch: int) -> dict[str, tuple[int, int]]:

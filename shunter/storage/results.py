@@ -68,8 +68,8 @@ def ended(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Result | N
 
 def latest_lone(connection: sa.Connection, count: int) -> list[Result]:
     """Those that ended last."""
-    lone = _results.where(tasks.c.batch_id.is_(None), is_finished, ~is_child)
-    return list(map(_result, connection.execute(lone.order_by(tasks.c.finished_at.desc()).limit(count))))
+    interactive = _results.where(tasks.c.batch_id.is_(None), is_finished, ~is_child)
+    return list(map(_result, connection.execute(interactive.order_by(tasks.c.finished_at.desc()).limit(count))))
 
 
 def some_rows(connection: sa.Connection, batch: int, start: int, count: int) -> list[RowResult]:

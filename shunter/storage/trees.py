@@ -18,33 +18,32 @@ from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.outcome import Ending, Failure, Reply
 from shunter.tasks.request import Request
 from shunter.tasks.result import Node, Tree
-from shunter.tasks.states import CLASSIFY, MAX_PRIORITY, State, Ticket
+from shunter.tasks.states import CLASSIFY, MAX_PRIORITY, State, TaskRef
 
 _VERDICTS_KEPT = 100
 
 
 def spawn(
     connection: sa.Connection, parent: Task, errands: Sequence[tuple[Errand, Request]], material_tokens: int
-) -> list[tuple[str, Ticket]]:
+) -> list[tuple[str, TaskRef]]:
     """Returns what must be published."""
-    if not lifecycle.await_children(connection, parent.ticket, material_tokens):
+    if not lifecycle.await_children(connection, parent.ref, material_tokens):
         return []
     # Read under the parent's lock, so that a cancel either reaches the children or is copied to them.
     inherited = sa.select(*tasks.c["batch_id", "tier", "ends_at", "ends_as", "owner", "trace"]).where(
-        tasks.c.id == parent.ticket.task
+        tasks.c.id == parent.ref.task
     )
     row = connection.execute(inherited).one()
     insert = tasks.insert().values(
-        # Below lone tasks, or a turn of a chat would wait behind a hundred readers.
-        row._asdict()
-        | {"tier": max(row.tier, -MAX_PRIORITY), "parent_id": parent.ticket.task, "root_id": parent.account}
+        # Below interactive tasks, or a turn of a chat would wait behind a hundred readers.
+        row._asdict() | {"tier": max(row.tier, -MAX_PRIORITY), "parent_id": parent.ref.task, "root_id": parent.account}
     )
     insert = insert.values(lifecycle.FRESH).values(state=State.QUEUED, due_at=Now() + 1, rank=UNDER_WAY)
     rows = [{"errand": errand.to_json(), "round": errand.round} for errand, _ in errands]
     ids = connection.scalars(insert.returning(tasks.c.id, sort_by_parameter_order=True), rows).all()
     asked = [{"task_id": n, "request": request.to_json()} for n, (_, request) in zip(ids, errands, strict=True)]
     connection.execute(requests.insert(), asked)
-    return [(CLASSIFY, Ticket(child, 0)) for child in ids]
+    return [(CLASSIFY, TaskRef(child, 0)) for child in ids]
 
 
 def children(connection: sa.Connection, parent: int) -> list[Child]:

@@ -23,18 +23,18 @@ CONDUCT = "conduct"
 LEARN = "learn"
 
 MAX_PRIORITY = 100
-"""A queue's tasks start by tier, lowest first. Lone tasks have tiers under `-MAX_PRIORITY`, ahead of all batches."""
 
 
-def tier(priority: int, *, lone: bool) -> int:
-    return -priority - lone * 10 * MAX_PRIORITY
+def tier(priority: int, *, interactive: bool) -> int:
+    """A queue's tasks start by tier, lowest first. Interactive tasks have tiers under `-MAX_PRIORITY`."""
+    return -priority - 10 * MAX_PRIORITY if interactive else -priority
 
 
 def model_queue(name: str) -> str:
     return f"model.{name}"
 
 
-class Ticket(NamedTuple):
+class TaskRef(NamedTuple):
     """All that a message says of a task. Any change of state raises the epoch, and so voids it."""
 
     task: int

@@ -1,4 +1,4 @@
-"""The Celery app, and the sending of tickets to queues. Nothing that is sent here is precious."""
+"""The Celery app, and the sending of refs to queues. Nothing that is sent here is precious."""
 
 import threading
 import time
@@ -12,9 +12,9 @@ from celery.loaders.base import BaseLoader
 
 from shunter.logs import log
 from shunter.tasks.errors import ConfigError, UnavailableError
-from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, Ticket
+from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, TaskRef
 
-TICKETS_A_MESSAGE = 100
+TASKS_A_MESSAGE = 100
 _REST_S = 3
 
 
@@ -31,7 +31,7 @@ def make_app(broker_url: str | None) -> celery.Celery:
     app.conf.update(
         broker_read_url=url,
         broker_write_url=url,
-        broker_transport=None if broker_url else "shunter.workers.hosting.memory:Transport",
+        broker_transport=None if broker_url else "shunter.workers.runtime.memory:Transport",
         broker_transport_options={"socket_timeout": 10, "socket_connect_timeout": 5, "max_retries": 0},
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
@@ -71,18 +71,18 @@ class Publisher:
         self._connection = self._app.connection_for_write()
         self._lock, self._rests_until = threading.Lock(), 0.0
 
-    def send(self, addressed: Iterable[tuple[str, Ticket]]) -> None:
+    def send(self, addressed: Iterable[tuple[str, TaskRef]]) -> None:
         """For tasks whose state is committed. If the broker is away, the workers come across them in SQL."""
-        by_queue: dict[str, list[Ticket]] = {}
-        for queue, ticket in addressed:
+        by_queue: dict[str, list[TaskRef]] = {}
+        for queue, ref in addressed:
             # The conductor lives in the router's process, where Redis allows only one Celery worker.
-            by_queue.setdefault(CLASSIFY if queue == CONDUCT else queue, []).append(ticket)
+            by_queue.setdefault(CLASSIFY if queue == CONDUCT else queue, []).append(ref)
         if not by_queue or time.monotonic() < self._rests_until:
             return
         try:
-            for queue, tickets in by_queue.items():
-                for start in range(0, len(tickets), TICKETS_A_MESSAGE):
-                    self._send(queue, tickets[start : start + TICKETS_A_MESSAGE])
+            for queue, refs in by_queue.items():
+                for start in range(0, len(refs), TASKS_A_MESSAGE):
+                    self._send(queue, refs[start : start + TASKS_A_MESSAGE])
         except UnavailableError as error:
             if not self._rests_until:
                 log.warning("the broker is away, so workers find their tasks more slowly", cause=str(error))
@@ -94,12 +94,12 @@ class Publisher:
         with self._lock:
             self._connection.collect()
 
-    def _send(self, queue: str, tickets: Sequence[Ticket]) -> None:
+    def _send(self, queue: str, refs: Sequence[TaskRef]) -> None:
         with self._lock:
             try:
                 self._app.send_task(
                     task_name(queue),
-                    [tickets],
+                    [refs],
                     queue=queue,
                     connection=self._connection,
                     ignore_result=True,

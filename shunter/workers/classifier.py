@@ -9,7 +9,7 @@ from shunter.providers import provider_for
 from shunter.routing.features import CATEGORIES, shortened
 from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Classified
-from shunter.storage import classifications, controls, ledger, pools, purses
+from shunter.storage import budgets, classifications, controls, ledger, pools
 from shunter.storage.controls import Control
 from shunter.storage.database import Database
 from shunter.storage.queues import Task, budgets_of, key_budgets_of
@@ -21,8 +21,8 @@ from shunter.tasks.outcome import Verdict
 from shunter.tasks.prompt import fit
 from shunter.tasks.request import Constraints, JsonFormat, Request
 from shunter.tasks.text import digest
-from shunter.workers.calling.attempts import attempt
-from shunter.workers.throttle import Throttle, amounts
+from shunter.workers.model.attempts import attempt
+from shunter.workers.model.throttle import Throttle, amounts
 
 _UNSURE = 0.85
 _DEADLINE_S = 0.5
@@ -83,15 +83,15 @@ class Classifier:
             throttle = Throttle(**state)
             configured = {"requests": self.model.rpm, "tokens": self.model.tpm}
             throttle.set_limits(now, {meter: n for meter, n in configured.items() if n} | dict(throttle.configured), {})
-            paying = list(purses.lock(connection, now, budgets_of([task]), daily_budget).values())
-            paying += purses.lock_keys(connection, key_budgets_of([task])).values()
+            paying = list(budgets.lock(connection, now, budgets_of([task]), daily_budget).values())
+            paying += budgets.lock_keys(connection, key_budgets_of([task])).values()
             stopped = controls.by_model(connection).get(self.model.name, Control()).slots == 0
-            if stopped or throttle.wait_s(now) or any(purse.left < worst for purse in paying):
+            if stopped or throttle.wait_s(now) or any(budget.left < worst for budget in paying):
                 return None
             throttle.spend(now, amounts(1, prompt.input_tokens, prompt.max_tokens or 0))
             pools.save_throttle(connection, self.model.limit_key, asdict(throttle))
             (call,) = ledger.new_rows(connection, 1)
-            ledger.open_call(connection, call, task.ticket.task, self.model, worst, "classifier", paying, leased=False)
+            ledger.open_call(connection, call, task.ref.task, self.model, worst, "classifier", paying, leased=False)
         end, settlement, _ = attempt(self._provider, self.model, request, prompt)
         classified = Classified(None)
         with self._database.write() as connection:

@@ -5,14 +5,14 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from shunter.storage import parcels, pools, purses, reports
+from shunter.storage import budgets, parcels, pools, reports
 from shunter.storage.pools import Shared
 from shunter.storage.sql import Row, now
 from shunter.tasks.result import Hindrance
 from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, MAX_PRIORITY, model_queue
 from shunter.tasks.text import counted
-from shunter.workers.breaker import Breaker
-from shunter.workers.throttle import Throttle
+from shunter.workers.model.breaker import Breaker
+from shunter.workers.model.throttle import Throttle
 
 _LATELY_S = 5
 _UNATTENDED = Hindrance("unattended", "Its 'shunter run' has ended. The same command resumes it.")
@@ -44,7 +44,7 @@ def _of_the_work(connection: sa.Connection, batch: int | None, row: Row | None) 
         return (Hindrance("no_worker", "No worker is running. Start them with 'shunter up'."),) if waiting else ()
     found = list(_missing_workers(staffed, queues, learns=row is None or row.routed))
     found += _of_models(pools.by_model(connection), {queue.queue for queue in queues}, staffed)
-    if refusal := purses.refusal_of_the_day(connection, time, time - _LATELY_S):
+    if refusal := budgets.refusal_of_the_day(connection, time, time - _LATELY_S):
         found.append(refusal)
     if batch:
         best = {queue.queue: queue.tier for queue in reports.queues(connection, None)}

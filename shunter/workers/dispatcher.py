@@ -10,10 +10,10 @@ from shunter.storage import chunks, counting, dispatch, parcels, pools, statisti
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.tasks.ids import task_id
-from shunter.tasks.states import CLASSIFY, Ticket, model_queue
-from shunter.workers.breaker import down
+from shunter.tasks.states import CLASSIFY, TaskRef, model_queue
 from shunter.workers.broker import Publisher
 from shunter.workers.live_config import LiveConfig
+from shunter.workers.model.breaker import down
 
 _SOONEST_S, _LATEST_S, _IDLE_S = 0.02, 0.1, 0.5
 _REPAIR_EVERY_S = 1.0
@@ -31,7 +31,7 @@ class Dispatcher:
         config: LiveConfig,
         publisher: Publisher,
         lease_s: float,
-        to_own_router: Callable[[Sequence[Ticket]], None],
+        to_own_router: Callable[[Sequence[TaskRef]], None],
     ) -> None:
         self._to_own_router = to_own_router
         self._database, self._publisher = database, publisher
@@ -52,7 +52,7 @@ class Dispatcher:
         except IntegrityError:
             return _SOONEST_S  # Another dispatcher started a turn of the same conversation.
         if 0 < len(unsent) <= _FEW and all(queue == CLASSIFY for queue, _ in unsent):
-            self._to_own_router([ticket for _, ticket in unsent])
+            self._to_own_router([ref for _, ref in unsent])
         else:
             self._publisher.send(unsent)
         # Routing costs far less a task in full messages, so a round waits for about a quarter of the window.

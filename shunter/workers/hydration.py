@@ -42,7 +42,7 @@ def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated |
     request = hydrated.request
     if not request.granted:
         return hydrated
-    loop = steps.loop(connection, task.ticket.task) if task.steps else steps.Loop((), {})
+    loop = steps.loop(connection, task.ref.task) if task.steps else steps.Loop((), {})
     request = replace(
         request, steps=loop.messages, max_steps=min(request.max_steps or config.max_steps, config.max_steps)
     )

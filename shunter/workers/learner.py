@@ -21,15 +21,15 @@ from shunter.storage.database import Database
 from shunter.storage.learning import StoredTrace
 from shunter.storage.sql import Row
 from shunter.tasks.ids import task_id
-from shunter.tasks.states import Ticket
+from shunter.tasks.states import TaskRef
 from shunter.workers.live_config import LiveConfig
+from shunter.workers.runtime.ticker import Lookout
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks
-from shunter.workers.ticker import Lookout
 
 _OUTCOMES_AT_ONCE = 2000
 # A step's features are those from before the step, so a long one would learn less.
 _TRACES_A_STEP = 64
-_LONE_REST_S = 1
+_INTERACTIVE_REST_S = 1
 
 
 class Learner:
@@ -41,7 +41,7 @@ class Learner:
         self._lock = threading.Lock()
         self._rest_until, self._lookout = 0.0, Lookout()
 
-    def handle(self, tickets: Sequence[Ticket]) -> None:
+    def handle(self, refs: Sequence[TaskRef]) -> None:
         """The message only wakes the learner. What there is to learn is in SQL."""
         self._lookout.saw_work()
         self.tick()
@@ -92,8 +92,8 @@ class Learner:
         for key, work in works.items():
             self._works.put(key, version, work)
         rest_s = _rest_s(sum(entries for _, entries in packed.values()))
-        # No window waits for what lone tasks teach, and their callers should seldom find the process busy.
-        self._rest_until = time.monotonic() + (rest_s if sizes or not traces else max(rest_s, _LONE_REST_S))
+        # No window waits for what interactive tasks teach, and their callers should seldom find the process busy.
+        self._rest_until = time.monotonic() + (rest_s if sizes or not traces else max(rest_s, _INTERACTIVE_REST_S))
         for trace in traces.values():
             if trace.span:
                 tracing.record("learn", trace.span, 0, task=task_id(trace.task), snapshot=version)

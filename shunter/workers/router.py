@@ -23,18 +23,18 @@ from shunter.tasks.decision import Decision
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import Failure
-from shunter.tasks.states import CLASSIFY, Ticket, model_queue
-from shunter.workers.breaker import down
-from shunter.workers.broker import TICKETS_A_MESSAGE, Publisher
+from shunter.tasks.states import CLASSIFY, TaskRef, model_queue
+from shunter.workers.broker import TASKS_A_MESSAGE, Publisher
 from shunter.workers.classifier import Classifier, wants_classifying
 from shunter.workers.hydration import Hydrated, hydrate
 from shunter.workers.live_config import LiveConfig
+from shunter.workers.model.breaker import down
 from shunter.workers.quarantine import CRASHED, GUILTY, SUSPECT
+from shunter.workers.runtime.ticker import Lookout, Ticker
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks, leaning
-from shunter.workers.ticker import Lookout, Ticker
 
 _OVERLOOKED_AFTER_S = 0.25
-_LONE_WORKS = 8
+_INTERACTIVE_WORKS = 8
 
 
 class Router:
@@ -45,23 +45,23 @@ class Router:
         self._database, self._config, self._publisher = database, config, publisher
         self._latest, self._works = LatestSnapshot(), LatestWorks()
         self._rng, self._routing, self._lookout = random.Random(), threading.Lock(), Lookout()
-        self._lone_works, self._refreshed_at = collections.deque[str](maxlen=_LONE_WORKS), 0
-        self._handed, self._look_at = collections.deque[Ticket](), 0.0
+        self._interactive_works, self._refreshed_at = collections.deque[str](maxlen=_INTERACTIVE_WORKS), 0
+        self._handed, self._look_at = collections.deque[TaskRef](), 0.0
         self.ticker = Ticker("the router", self._tick)
         self._staffed = set(config.first.models)
         self._classifier = Classifier(database, config.first.classifier) if config.first.classifier else None
 
-    def handle(self, tickets: Sequence[Ticket]) -> None:
+    def handle(self, refs: Sequence[TaskRef]) -> None:
         with self._routing:
             with self._database.read() as connection:
-                tasks = queues.named(connection, CLASSIFY, tickets)
-            if len(tasks) < len(tickets):
+                tasks = queues.named(connection, CLASSIFY, refs)
+            if len(tasks) < len(refs):
                 self._wake_conductor()
             self._take(tasks)
 
-    def hand(self, tickets: Sequence[Ticket]) -> None:
+    def hand(self, refs: Sequence[TaskRef]) -> None:
         """In place of a message, from the dispatcher in the same process."""
-        self._handed.extend(tickets)
+        self._handed.extend(refs)
         self.ticker.wake()
 
     def _tick(self) -> float:
@@ -72,22 +72,25 @@ class Router:
                 return self._look_at - time.monotonic()
         with self._routing:
             with self._database.read() as connection:
-                tasks = queues.overlooked(connection, CLASSIFY, TICKETS_A_MESSAGE, _OVERLOOKED_AFTER_S)
+                tasks = queues.overlooked(connection, CLASSIFY, TASKS_A_MESSAGE, _OVERLOOKED_AFTER_S)
             self._take(tasks)
-            self._refresh_lone_works()
+            self._refresh_interactive_works()
         pause_s = 0.001 if tasks else self._lookout.pause_s
         self._look_at = time.monotonic() + pause_s
         return pause_s
 
-    def _refresh_lone_works(self) -> None:
+    def _refresh_interactive_works(self) -> None:
         """Between tasks, since reading and fitting a kind of work takes longer than all the rest of a decision."""
-        if not self._lone_works:
+        if not self._interactive_works:
             return
         with self._database.read() as connection:
             self._latest.refresh(connection)
             if self._latest.newest_version == self._refreshed_at:
                 return
-            version, works = self._latest.newest_version, {k: self._works.get(connection, k) for k in self._lone_works}
+            version, works = (
+                self._latest.newest_version,
+                {k: self._works.get(connection, k) for k in self._interactive_works},
+            )
         for work in filter(None, works.values()):
             work.use(self._policy().models)
             work.forecaster  # noqa: B018
@@ -102,9 +105,9 @@ class Router:
         for task in (task for task in tasks if task.crashes >= SUSPECT):
             with self._database.write() as connection:
                 if task.crashes >= GUILTY:
-                    lifecycle.fail(connection, task.ticket, CRASHED)
+                    lifecycle.fail(connection, task.ref, CRASHED)
                     continue
-                lifecycle.expect_crash(connection, task.ticket)
+                lifecycle.expect_crash(connection, task.ref)
             self._route([task])
 
     def _route(self, tasks: Sequence[queues.Task]) -> None:
@@ -117,37 +120,37 @@ class Router:
             hydrated = [hydrate(connection, config, task) for task in tasks]
             lean = leaning(connection) if any(task.request.strategy == "auto" for task in tasks) else 0
         drained = frozenset(model for model, pool in shared.items() if pool.control.mode == "draining")
-        verdicts: dict[Ticket, Decision | Failure] = {}
-        lists: dict[Ticket, Shortlist] = {}
+        verdicts: dict[TaskRef, Decision | Failure] = {}
+        lists: dict[TaskRef, Shortlist] = {}
         for task, whole in zip(tasks, hydrated, strict=True):
             if isinstance(whole, Failure):
-                verdicts[task.ticket] = whole
+                verdicts[task.ref] = whole
                 continue
             try:
                 situation = _situation(task, whole, _outages(config, shared, task), lean)
                 situation = replace(situation, drained=drained) if drained else situation
-                listed = _shortlist((policy, config.policy), task.ticket, situation, snapshot)
+                listed = _shortlist((policy, config.policy), task.ref, situation, snapshot)
             except NoModelFitsError as error:
-                failure = verdicts[task.ticket] = task.last_failure or Failure("no_model_fits", str(error))
-                log.info("failed", task=task_id(task.ticket.task), code=failure.code)
+                failure = verdicts[task.ref] = task.last_failure or Failure("no_model_fits", str(error))
+                log.info("failed", task=task_id(task.ref.task), code=failure.code)
             else:
                 if isinstance(listed, Shortlist):
-                    lists[task.ticket] = listed
+                    lists[task.ref] = listed
                 else:
-                    verdicts[task.ticket] = listed
-        lists |= self._classified(policy, lists, snapshot, {task.ticket: task for task in tasks})
-        for ticket, decision in zip(lists, self._decide(policy, lists), strict=True):
-            verdicts[ticket] = decision
-            log.info("routed", task=task_id(ticket.task), plan=decision.plan.name, category=decision.features.category)
+                    verdicts[task.ref] = listed
+        lists |= self._classified(policy, lists, snapshot, {task.ref: task for task in tasks})
+        for ref, decision in zip(lists, self._decide(policy, lists), strict=True):
+            verdicts[ref] = decision
+            log.info("routed", task=task_id(ref.task), plan=decision.plan.name, category=decision.features.category)
         if verdicts:
-            spans = {task.ticket: _trace(task, verdicts[task.ticket], time.monotonic() - started) for task in tasks}
+            spans = {task.ref: _trace(task, verdicts[task.ref], time.monotonic() - started) for task in tasks}
             with self._database.write() as connection:
                 routed = lifecycle.route(connection, verdicts, spans)
-                lifecycle.hold(connection, [ticket for queue, ticket in routed if queue in patient])
-            # A bell is quicker than a message, which matters to whoever waits for a lone task.
-            lone = {task.ticket.task for task in tasks if task.lone}
-            self._database.bells.ring(*{queue for queue, ticket in routed if ticket.task in lone})
-            self._publisher.send([(queue, ticket) for queue, ticket in routed if queue not in patient])
+                lifecycle.hold(connection, [ref for queue, ref in routed if queue in patient])
+            # A bell is quicker than a message, which matters to whoever waits for an interactive task.
+            interactive = {task.ref.task for task in tasks if task.interactive}
+            self._database.bells.ring(*{queue for queue, ref in routed if ref.task in interactive})
+            self._publisher.send([(queue, ref) for queue, ref in routed if queue not in patient])
 
     def _policy(self) -> Policy:
         """A model that was added since the start is left out until it has had a worker."""
@@ -160,8 +163,8 @@ class Router:
         return policy
 
     def _classified(
-        self, policy: Policy, lists: dict[Ticket, Shortlist], snapshot: Snapshot, tasks: Mapping[Ticket, queues.Task]
-    ) -> dict[Ticket, Shortlist]:
+        self, policy: Policy, lists: dict[TaskRef, Shortlist], snapshot: Snapshot, tasks: Mapping[TaskRef, queues.Task]
+    ) -> dict[TaskRef, Shortlist]:
         if (wanted := self._config.current.classifier) is None:
             return {}
         if self._classifier is None or self._classifier.model != wanted:
@@ -171,36 +174,36 @@ class Router:
                 return {}  # `doctor` says why.
         classifier = self._classifier
 
-        def classify(ticket: Ticket) -> Shortlist:
-            situation = lists[ticket].situation
+        def classify(ref: TaskRef) -> Shortlist:
+            situation = lists[ref].situation
             classified = classifier.classify(
-                tasks[ticket], (*situation.history, *situation.request.messages), self._config.current.daily_budget
+                tasks[ref], (*situation.history, *situation.request.messages), self._config.current.daily_budget
             )
             return shortlist(policy, replace(situation, classified=classified), snapshot)
 
-        unsure = [ticket for ticket, task in lists.items() if wants_classifying(task, classifier.model)]
+        unsure = [ref for ref, task in lists.items() if wants_classifying(task, classifier.model)]
         with ThreadPoolExecutor(classifier.model.concurrency) as pool:
             return dict(zip(unsure, pool.map(classify, unsure), strict=True))
 
-    def _decide(self, policy: Policy, lists: dict[Ticket, Shortlist]) -> list[Decision]:
-        lone = all(task.situation.kind is None for task in lists.values())
+    def _decide(self, policy: Policy, lists: dict[TaskRef, Shortlist]) -> list[Decision]:
+        interactive = all(task.situation.kind is None for task in lists.values())
 
         def work(key: str) -> Work | None:
-            if lone and key in self._lone_works and (held := self._works.held(key)):
+            if interactive and key in self._interactive_works and (held := self._works.held(key)):
                 return held
-            if lone and key not in self._lone_works:
-                self._lone_works.append(key)
+            if interactive and key not in self._interactive_works:
+                self._interactive_works.append(key)
             with self._database.read() as connection:
                 return self._works.get(connection, key)
 
         try:
             return decide(policy, list(lists.values()), work, self._rng)
         except Exception as error:
-            return [_blind(policy, ticket, task, error) for ticket, task in lists.items()]
+            return [_blind(policy, ref, task, error) for ref, task in lists.items()]
 
 
 def _trace(task: queues.Task, verdict: Decision | Failure, seconds: float) -> str | None:
-    name = task_id(task.ticket.task)
+    name = task_id(task.ref.task)
     if isinstance(verdict, Failure):
         return tracing.record("route", task.trace, seconds, str(verdict.code), task=name)
     return tracing.record("route", task.trace, seconds, task=name, model=verdict.model, strategy=verdict.strategy)
@@ -234,7 +237,7 @@ def _situation(task: queues.Task, hydrated: Hydrated, outages: Mapping[str, bool
 
 
 def _shortlist(
-    policies: Sequence[Policy], ticket: Ticket, situation: Situation, snapshot: Snapshot
+    policies: Sequence[Policy], ref: TaskRef, situation: Situation, snapshot: Snapshot
 ) -> Shortlist | Decision:
     """A task that only a new model can take goes by the second policy, and waits for that model's worker."""
     policy, *others = policies
@@ -242,14 +245,14 @@ def _shortlist(
         return shortlist(policy, situation, snapshot)
     except NoModelFitsError:
         if others and others[0] is not policy:
-            return _shortlist(others, ticket, situation, snapshot)
+            return _shortlist(others, ref, situation, snapshot)
         raise
     except Exception as error:
-        return _blind(policy, ticket, shortlist(policy, situation, Snapshot(), read=False), error)
+        return _blind(policy, ref, shortlist(policy, situation, Snapshot(), read=False), error)
 
 
-def _blind(policy: Policy, ticket: Ticket, task: Shortlist, error: Exception) -> Decision:
-    log.error("routing failed", task=task_id(ticket.task), cause=describe(error))
+def _blind(policy: Policy, ref: TaskRef, task: Shortlist, error: Exception) -> Decision:
+    log.error("routing failed", task=task_id(ref.task), cause=describe(error))
     return fixed(
         policy, task, task.top, f"Routing failed, so the task goes to the best model that fits, {task.top}.", 0
     )

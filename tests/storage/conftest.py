@@ -43,16 +43,16 @@ class Store:
 
     def admitted(self, window=10):
         self.do(dispatch.admit, window)
-        return sorted(ticket for _, ticket in self.do(dispatch.unsent, 1000))
+        return sorted(ref for _, ref in self.do(dispatch.unsent, 1000))
 
     def routed(self, window=10):
-        return [ticket for _, ticket in self.do(lifecycle.route, dict.fromkeys(self.admitted(window), DECISION))]
+        return [ref for _, ref in self.do(lifecycle.route, dict.fromkeys(self.admitted(window), DECISION))]
 
     def running(self, window=10, lease_s=1000):
-        return [self.do(lifecycle.claim, ticket, lease_s) for ticket in self.routed(window)]
+        return [self.do(lifecycle.claim, ref, lease_s) for ref in self.routed(window)]
 
-    def succeed(self, ticket):
-        return self.do(lifecycle.succeed, ticket, "small", ANSWER, 0)
+    def succeed(self, ref):
+        return self.do(lifecycle.succeed, ref, "small", ANSWER, 0)
 
     def open_call(self, task, reserved):
         with self.database.write() as connection:

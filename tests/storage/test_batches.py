@@ -10,9 +10,9 @@ def test_a_batch_enters_through_its_window_and_a_lone_task_passes_it(store):
     store.do(batches.release, store.batch(rows(100)))
     first = store.running(window=5)
     assert (len(first), store.admitted(window=5)) == (5, [])
-    assert max(ticket.task for ticket in first) > 20, "the window takes a sample, not the top of the file"
-    lone = store.add()
-    assert [ticket.task for ticket in store.admitted(window=5)] == [lone]
+    assert max(ref.task for ref in first) > 20, "the window takes a sample, not the top of the file"
+    interactive = store.add()
+    assert [ref.task for ref in store.admitted(window=5)] == [interactive]
     store.succeed(first[0])
     assert len(store.admitted(window=5)) == 1
 
@@ -45,11 +45,11 @@ def test_a_batch_that_nobody_attends_gives_its_places_back(store):
     batch = store.batch(rows(3))
     assert store.admitted() == []
     store.do(batches.take_over, batch, 1000)
-    tickets = store.routed()
+    refs = store.routed()
     store.do(batches.attend, batch, -1)
     store.do(dispatch.park)
     assert (store.states(), store.do(reports.progress, batch).state) == (["pending"] * 3, "paused")
-    assert store.do(lifecycle.claim, tickets[0], 60) is None
+    assert store.do(lifecycle.claim, refs[0], 60) is None
 
 
 def test_a_batch_finishes_the_tasks_that_it_shares_with_one_that_stopped(store):
@@ -58,8 +58,8 @@ def test_a_batch_finishes_the_tasks_that_it_shares_with_one_that_stopped(store):
     store.do(batches.release, second)
     store.do(batches.attend, first, -1)
     store.do(dispatch.admit, 10)
-    for ticket in store.running():
-        store.succeed(ticket)
+    for ref in store.running():
+        store.succeed(ref)
     store.do(dispatch.admit, 10)
     assert store.do(reports.has_stopped, second)
     assert store.states() == ["succeeded", "succeeded", "pending"]
@@ -68,7 +68,7 @@ def test_a_batch_finishes_the_tasks_that_it_shares_with_one_that_stopped(store):
 def test_a_turn_of_an_abandoned_run_does_not_block_its_conversation(store):
     store.batch(rows(1, conversation="c"))
     later = store.add(conversation="c")
-    assert [ticket.task for ticket in store.admitted()] == [later]
+    assert [ref.task for ref in store.admitted()] == [later]
 
 
 def test_a_routed_batch_starts_slowly_and_a_pinned_one_does_not(store):
@@ -80,4 +80,4 @@ def test_a_routed_batch_starts_slowly_and_a_pinned_one_does_not(store):
 
 def test_rows_with_labels_go_first(store):
     store.do(batches.release, store.batch([*rows(100), {"prompt": "Last", "expected": "x"}]))
-    assert [ticket.task for ticket in store.admitted(window=1)] == [101]
+    assert [ref.task for ref in store.admitted(window=1)] == [101]

@@ -3,7 +3,7 @@ import math
 import pytest
 import sqlalchemy as sa
 
-from shunter.storage import batches, bulk, counting, grouping, ledger, lifecycle, purses, results
+from shunter.storage import batches, budgets, bulk, counting, grouping, ledger, lifecycle, results
 from shunter.storage.sql import Packed
 from shunter.storage.tables import counters, tasks, works
 from shunter.tasks.files import intake
@@ -15,12 +15,12 @@ from tests.support.values import MODELS
 
 AWKWARD = "nul \x00, half \ud83d, 'quotes\" \\ %(x)s :name ? é😀 \x7f"
 CHANGES = (
-    lambda connection, ticket: lifecycle.succeed(connection, ticket, "small", ANSWER, 2**40),
-    lambda connection, ticket: lifecycle.forward(connection, ticket, "é'", {"a": missed("a", Failure("x", AWKWARD))}),
-    lambda connection, ticket: lifecycle.postpone(connection, ticket, 1000, 2),
-    lambda connection, ticket: lifecycle.reroute(connection, ticket, "small", ("small",), Failure("x", AWKWARD), None),
-    lambda connection, ticket: lifecycle.take_step(connection, ticket, "small", pinned=True),
-    lambda connection, ticket: lifecycle.fail(connection, ticket, Failure("x", AWKWARD)),
+    lambda connection, ref: lifecycle.succeed(connection, ref, "small", ANSWER, 2**40),
+    lambda connection, ref: lifecycle.forward(connection, ref, "é'", {"a": missed("a", Failure("x", AWKWARD))}),
+    lambda connection, ref: lifecycle.postpone(connection, ref, 1000, 2),
+    lambda connection, ref: lifecycle.reroute(connection, ref, "small", ("small",), Failure("x", AWKWARD), None),
+    lambda connection, ref: lifecycle.take_step(connection, ref, "small", pinned=True),
+    lambda connection, ref: lifecycle.fail(connection, ref, Failure("x", AWKWARD)),
 )
 UNTIMED = [c for c in tasks.c if c.name not in ("id", "since") and not c.name.endswith("_at")]
 
@@ -29,11 +29,11 @@ def test_changes_made_together_store_what_they_would_alone(store):
     for _ in range(3 * len(CHANGES)):
         store.add()
     running = store.running()
-    for change, ticket in zip(CHANGES, running, strict=False):
-        assert store.do(change, ticket)
+    for change, ref in zip(CHANGES, running, strict=False):
+        assert store.do(change, ref)
     rest = running[len(CHANGES) :]
     with store.database.write() as connection, grouping.together(connection, lifecycle.lock(connection, rest)):
-        assert all([CHANGES[n // 2](connection, ticket) for n, ticket in enumerate(rest)])  # noqa: C419
+        assert all([CHANGES[n // 2](connection, ref) for n, ref in enumerate(rest)])  # noqa: C419
 
     with store.database.read() as connection:
         rows = connection.execute(sa.select(*UNTIMED).order_by(tasks.c.id)).all()
@@ -54,12 +54,12 @@ def test_in_a_group_a_stale_ticket_changes_nothing_and_a_second_change_follows_t
 
 def test_a_group_that_fails_leaves_nothing_for_the_next_transaction(store):
     def failing():
-        with store.database.write() as connection, grouping.together(connection, [ticket]):
-            lifecycle.succeed(connection, ticket, "small", ANSWER, 0)
+        with store.database.write() as connection, grouping.together(connection, [ref]):
+            lifecycle.succeed(connection, ref, "small", ANSWER, 0)
             raise LookupError
 
     store.add()
-    (ticket,) = store.running()
+    (ref,) = store.running()
     with pytest.raises(LookupError):
         failing()
     store.do(grouping.flush)
@@ -70,12 +70,12 @@ def test_a_purse_counts_each_call_of_a_group_and_sees_those_opened_before_it(sto
     ids = [store.add() for _ in range(3)]
     store.running()
     with store.database.write() as connection, grouping.together(connection, ()):
-        (purse,), rows = purses.lock(connection, 0, {}, 1000).values(), list(ledger.new_rows(connection, 3))
+        (budget,), rows = budgets.lock(connection, 0, {}, 1000).values(), list(ledger.new_rows(connection, 3))
         for row, task in zip(rows, ids, strict=True):
-            ledger.open_call(connection, row, task, MODELS["small"], 100, "answer", [purse])
-        assert purses.in_flight(connection, purse) == 300
+            ledger.open_call(connection, row, task, MODELS["small"], 100, "answer", [budget])
+        assert budgets.in_flight(connection, budget) == 300
     store.do(ledger.settle, {row: ledger.Settlement(Ending.ANSWERED, 7, 1, ()) for row in rows[:2]})
-    assert store.do(purses.lock, 0, {}, 1000)[None].committed == 114
+    assert store.do(budgets.lock, 0, {}, 1000)[None].committed == 114
     assert [store.do(results.result, task).cost_usd for task in ids] == [7e-9, 7e-9, 0]
 
 

@@ -25,8 +25,8 @@ def race(database_url, home, step, *arguments):
 
 def test_of_many_workers_with_one_message_one_gets_the_task(store, database_url, tmp_path):
     store.add()
-    (ticket,) = store.routed()
-    assert sum(map(bool, race(database_url, tmp_path, lifecycle.claim, ticket, 60))) == 1
+    (ref,) = store.routed()
+    assert sum(map(bool, race(database_url, tmp_path, lifecycle.claim, ref, 60))) == 1
 
 
 def test_of_many_routers_with_one_message_one_decides(store, database_url, tmp_path):
@@ -38,25 +38,25 @@ def test_of_many_routers_with_one_message_one_decides(store, database_url, tmp_p
 
 def test_a_stale_message_or_one_for_another_queue_claims_nothing(store):
     store.add()
-    (ticket,) = store.routed()
-    assert store.do(lifecycle.claim, ticket._replace(epoch=ticket.epoch - 1), 60) is None
+    (ref,) = store.routed()
+    assert store.do(lifecycle.claim, ref._replace(epoch=ref.epoch - 1), 60) is None
     assert store.do(queues.next_up, "model.large", 1) == []
-    assert store.do(queues.named, "classify", [ticket]) == []
+    assert store.do(queues.named, "classify", [ref]) == []
     assert store.states() == ["queued"]
 
 
 def test_a_worker_that_lost_its_lease_changes_nothing_but_still_settles_its_call(store):
     task = store.add()
-    (ticket,) = store.running(lease_s=-1)
+    (ref,) = store.running(lease_s=-1)
     call = store.open_call(task, 5000)
     assert store.do(dispatch.take_back) == [task]
     (written_off,) = store.do(results.story, task).calls
     assert (written_off.ending, written_off.cost_usd) == (Ending.UNKNOWN, 5e-6)
 
-    assert not store.succeed(ticket)
-    assert not store.do(lifecycle.fail, ticket, Failure("x", "y"))
-    assert not store.do(lifecycle.postpone, ticket, 1, 1)
-    store.do(lifecycle.renew, [ticket], 1000)
+    assert not store.succeed(ref)
+    assert not store.do(lifecycle.fail, ref, Failure("x", "y"))
+    assert not store.do(lifecycle.postpone, ref, 1, 1)
+    store.do(lifecycle.renew, [ref], 1000)
     assert [sent.task for _, sent in store.do(dispatch.unsent, 1000)] == [task]
 
     for cost in (700, 900):
@@ -66,16 +66,16 @@ def test_a_worker_that_lost_its_lease_changes_nothing_but_still_settles_its_call
 
 def test_a_heartbeat_keeps_the_lease(store):
     store.add()
-    (ticket,) = store.running(lease_s=-1)
-    store.do(lifecycle.renew, [ticket], 1000)
+    (ref,) = store.running(lease_s=-1)
+    store.do(lifecycle.renew, [ref], 1000)
     assert store.do(dispatch.take_back) == []
-    assert store.succeed(ticket)
+    assert store.succeed(ref)
 
 
 def test_a_delay_lives_in_the_row(store):
     store.add(), store.add()
-    for ticket, seconds in zip(store.running(), (-1, 1000), strict=True):
-        store.do(lifecycle.postpone, ticket, seconds, 1)
+    for ref, seconds in zip(store.running(), (-1, 1000), strict=True):
+        store.do(lifecycle.postpone, ref, seconds, 1)
     store.do(dispatch.wake)
     assert store.states() == ["queued", "scheduled"]
 
@@ -83,22 +83,22 @@ def test_a_delay_lives_in_the_row(store):
 def test_a_task_is_sent_once_and_again_when_stale_with_backoff(store):
     def resend():
         store.do(sa.Connection.execute, tasks.update().values(due_at=0))
-        assert store.do(dispatch.unsent, 1000) == [("classify", ticket)]
+        assert store.do(dispatch.unsent, 1000) == [("classify", ref)]
         return round(store.do(sa.Connection.scalar, sa.select(tasks.c.due_at - tasks.c.created_at)) / 1000)
 
     store.add()
-    (ticket,) = store.admitted()
+    (ref,) = store.admitted()
     assert store.do(dispatch.unsent, 1000) == []
     assert [resend() for _ in range(5)] == [2, 4, 8, 16, 16]
-    assert [task.ticket for task in store.do(queues.overlooked, "classify", 10, -1)] == [ticket]
+    assert [task.ref for task in store.do(queues.overlooked, "classify", 10, -1)] == [ref]
 
 
 def test_turns_of_a_conversation_go_one_at_a_time_in_order(store):
     first, second, other = (store.add(conversation=name) for name in ("a\x00", "a\x00", "b"))
     running = store.running()
-    assert ([ticket.task for ticket in running], store.admitted()) == ([first, other], [])
+    assert ([ref.task for ref in running], store.admitted()) == ([first, other], [])
     store.succeed(running[0])
-    assert [ticket.task for ticket in store.admitted()] == [second]
+    assert [ref.task for ref in store.admitted()] == [second]
 
 
 def test_the_database_itself_refuses_a_second_live_turn(store):

@@ -1,4 +1,4 @@
-"""Storage's steps in any order, with stale tickets and dead workers, on both databases."""
+"""Storage's steps in any order, with stale refs and dead workers, on both databases."""
 
 import sqlalchemy as sa
 from hypothesis import settings
@@ -14,12 +14,12 @@ from hypothesis.stateful import (
 
 from shunter.storage import (
     batches,
+    budgets,
     dispatch,
     grouping,
     ledger,
     lifecycle,
     pruning,
-    purses,
     queues,
     reopening,
     stopping,
@@ -28,7 +28,7 @@ from shunter.storage import (
 from shunter.storage.tables import batch_rows, calls, is_running, tasks
 from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import Ending, Failure
-from shunter.tasks.states import LIVE, UNFINISHED, Ticket
+from shunter.tasks.states import LIVE, UNFINISHED, TaskRef
 from tests.support.values import MODELS
 
 BUDGET, WORST = 1000, 300
@@ -40,11 +40,11 @@ MOVES = {
     "scheduled": {"queued", "pending", *STOPPED},
 }
 ENDS = {
-    "succeed": lambda store, ticket: store.succeed(ticket),
-    "fail": lambda store, ticket: store.do(lifecycle.fail, ticket, Failure("rejected", "No.")),
-    "postpone": lambda store, ticket: store.do(lifecycle.postpone, ticket, -1, 1),
-    "forward": lambda store, ticket: store.do(lifecycle.forward, ticket, "small", {}),
-    "reroute": lambda store, ticket: store.do(lifecycle.reroute, ticket, "small", (), Failure("x", "y"), None),
+    "succeed": lambda store, ref: store.succeed(ref),
+    "fail": lambda store, ref: store.do(lifecycle.fail, ref, Failure("rejected", "No.")),
+    "postpone": lambda store, ref: store.do(lifecycle.postpone, ref, -1, 1),
+    "forward": lambda store, ref: store.do(lifecycle.forward, ref, "small", {}),
+    "reroute": lambda store, ref: store.do(lifecycle.reroute, ref, "small", (), Failure("x", "y"), None),
 }
 any_of = st.integers(0, 99)
 
@@ -87,7 +87,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def route(self):
         waiting = self.store.do(queues.overlooked, "classify", 50, -1)
-        verdicts = {task.ticket: self.store.decision for task in waiting}
+        verdicts = {task.ref: self.store.decision for task in waiting}
         assert len(self.store.do(lifecycle.route, verdicts)) == len(waiting)
         assert self.store.do(lifecycle.route, verdicts) == []
 
@@ -95,31 +95,32 @@ class Machine(RuleBasedStateMachine):
     def claim(self, count, budget):
         with self.store.database.write() as connection:
             some = queues.next_up(connection, "model.small", count)
-            paying, rows = list(purses.lock(connection, 0, {}, budget).values()), ledger.new_rows(connection, len(some))
-            with grouping.together(connection, [task.ticket for task in some]):
-                for task, row in zip(some, rows, strict=True):
-                    if all(purse.left >= WORST for purse in paying):
-                        ticket = lifecycle.claim(connection, task.ticket, 1000)
-                        ledger.open_call(connection, row, ticket.task, MODELS["small"], WORST, "answer", paying)
-                        self.held.append((ticket, row))
-            assert not any(
-                lifecycle.claim(connection, ticket._replace(epoch=ticket.epoch - 1), 1000) for ticket, _ in self.held
+            paying, rows = (
+                list(budgets.lock(connection, 0, {}, budget).values()),
+                ledger.new_rows(connection, len(some)),
             )
+            with grouping.together(connection, [task.ref for task in some]):
+                for task, row in zip(some, rows, strict=True):
+                    if all(budget.left >= WORST for budget in paying):
+                        ref = lifecycle.claim(connection, task.ref, 1000)
+                        ledger.open_call(connection, row, ref.task, MODELS["small"], WORST, "answer", paying)
+                        self.held.append((ref, row))
+            assert not any(lifecycle.claim(connection, ref._replace(epoch=ref.epoch - 1), 1000) for ref, _ in self.held)
 
     @precondition(lambda self: self.held)
     @rule(n=any_of, end=st.sampled_from(sorted(ENDS)), cost=st.integers(0, 60))
     def finish(self, n, end, cost):
-        ticket, call = self.held.pop(n % len(self.held))
-        ours = ticket in map(Ticket._make, self.run(sa.select(tasks.c.id, tasks.c.epoch).where(is_running)))
-        assert ENDS[end](self.store, ticket) == ours
-        assert not ENDS[end](self.store, ticket)
+        ref, call = self.held.pop(n % len(self.held))
+        ours = ref in map(TaskRef._make, self.run(sa.select(tasks.c.id, tasks.c.epoch).where(is_running)))
+        assert ENDS[end](self.store, ref) == ours
+        assert not ENDS[end](self.store, ref)
         self.store.do(ledger.settle, {call: ledger.Settlement(Ending.ANSWERED, cost, 0, ())})
 
     @precondition(lambda self: self.held)
     @rule(n=any_of, dies=st.booleans())
     def lose_lease(self, n, dies):
-        ticket, _ = self.held.pop(n % len(self.held)) if dies else self.held[n % len(self.held)]
-        self.store.do(lifecycle.renew, [ticket], -1)
+        ref, _ = self.held.pop(n % len(self.held)) if dies else self.held[n % len(self.held)]
+        self.store.do(lifecycle.renew, [ref], -1)
         self.store.do(dispatch.take_back)
 
     @rule(n=any_of, whole_batch=st.booleans())

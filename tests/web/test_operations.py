@@ -14,8 +14,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 import shunter
 from shunter.storage import counting
 from shunter.storage.controls import Load
-from shunter.workers.sizer import next_size, useful_slots
-from shunter.workers.throttle import Throttle
+from shunter.workers.autoscaler import next_size, useful_slots
+from shunter.workers.model.throttle import Throttle
 from tests.support.gate import Gate
 from tests.support.project import rows
 from tests.support.servers import until

@@ -4,8 +4,8 @@ import pytest
 
 from shunter.providers.base import Fault, Remedy
 from shunter.providers.limits import allowance
-from shunter.workers.breaker import STRIKES, Breaker
-from shunter.workers.throttle import Throttle, amounts
+from shunter.workers.model.breaker import STRIKES, Breaker
+from shunter.workers.model.throttle import Throttle, amounts
 
 DOWN = Fault(Remedy.RETRY, "server_error", "")
 

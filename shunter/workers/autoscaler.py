@@ -1,0 +1,64 @@
+"""Sizing each pool that has a range, from its backlog and its limits."""
+
+import math
+import time
+
+from shunter.storage import controls, pools
+from shunter.storage.controls import Control, Load
+from shunter.storage.database import Database
+from shunter.tasks.model import Model
+from shunter.tasks.states import model_queue
+from shunter.workers.live_config import LiveConfig
+from shunter.workers.model.throttle import Throttle
+from shunter.workers.snapshots import LatestSnapshot
+
+_EVERY_S = 1
+_HOLDS_S = 15
+_SHRINK_AFTER_S = 10
+_SLACK = 1.5
+
+
+def next_size(model: Model, size: int, load: Load, useful: float) -> int:
+    """It doubles at most, so that a limit that nobody knows of is met gently."""
+    assert model.concurrency_range
+    least, most = model.concurrency_range
+    return max(least, math.ceil(min(most, load.running + load.waiting, 2 * size, useful)))
+
+
+def useful_slots(throttle: Throttle, now: float, latency_s: float | None, tokens: float) -> float:
+    """More calls at once than this would only wait for the rate limit."""
+    limits = throttle.limits
+    a_minute = min(limits.get("requests", math.inf), limits.get("tokens", math.inf) / max(1, tokens))
+    return min(throttle.slots(now) or math.inf, _SLACK * a_minute / 60 * latency_s if latency_s else math.inf)
+
+
+class Autoscaler:
+    def __init__(self, database: Database, config: LiveConfig) -> None:
+        self._database, self._config = database, config
+        self._latest = LatestSnapshot()
+        self._needed_at: dict[str, float] = {}
+
+    def tick(self) -> float:
+        models = [model for model in self._config.current.models.values() if model.concurrency_range]
+        if not models:
+            return _EVERY_S
+        with self._database.write() as connection:
+            known, loads, shared = controls.by_model(connection), controls.loads(connection), pools.by_model(connection)
+            snapshot = self._latest.refresh(connection)
+            for model in (model for model in models if model.name in shared):
+                pool, profile = shared[model.name], snapshot.profile(model.name)
+                output = min((mean.value or 0 for mean in profile.output_tokens.values()), default=0)
+                useful = useful_slots(Throttle(**pool.throttle), pool.now, profile.p95_latency_s, output)
+                size = known.get(model.name, Control()).wanted or model.concurrency
+                wanted = next_size(model, size, loads.get(model_queue(model.name), Load()), useful)
+                controls.want(connection, model.name, self._steadied(model, size, wanted), _HOLDS_S)
+        return _EVERY_S
+
+    def _steadied(self, model: Model, size: int, wanted: int) -> int:
+        """A lull between two waves of a batch does not shrink the pool."""
+        assert model.concurrency_range
+        if wanted >= size or model.name not in self._needed_at:
+            self._needed_at[model.name] = time.monotonic()
+        if time.monotonic() > self._needed_at[model.name] + _SHRINK_AFTER_S:
+            return max(wanted, min(size // 2, model.concurrency_range[1]))
+        return max(wanted, min(size, model.concurrency_range[1]))

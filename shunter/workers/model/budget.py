@@ -1,0 +1,111 @@
+"""Whether the budgets can pay for a call at its worst, and what becomes of its task if they cannot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import sqlalchemy as sa
+
+from shunter.storage import batches, budgets, lifecycle
+from shunter.storage.budgets import Budget
+from shunter.storage.queues import Task
+from shunter.tasks.ids import task_id
+from shunter.tasks.model import Model
+from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
+from shunter.tasks.outcome import Failure
+from shunter.tasks.prompt import UNMARKED, Prompt
+from shunter.tasks.result import Hindrance
+
+_FEWEST_TOKENS = 16
+# With more than this share of a budget left, a task that it cannot pay for may just be a large one.
+_WORTH_USING = 0.05
+_SET_ASIDE_IN_A_ROW = 20
+_LOOK_AGAIN_S = 2
+_SETTLES_IN_S = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Funded:
+    prompt: Prompt
+    squeezed: bool = False
+
+
+class SetAside:
+    """The task has left the queue, and those behind it may go on."""
+
+
+class Funding:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._set_aside = 0
+
+    def fund(
+        self,
+        connection: sa.Connection,
+        task: Task,
+        paying: Sequence[Budget],
+        prompt: Prompt,
+        usual_output: float | None,
+    ) -> Funded | SetAside | Failure | Budget:
+        """The prompt to send, or the budget that has no room for it."""
+        if not paying:
+            return Funded(prompt)
+        prices, prompt = self.model.prices, prompt.with_worst_case(self.model)
+        worst = prompt.worst_cost(self.model)
+        if not (short := [budget for budget in paying if budget.left < worst]):
+            self._set_aside = 0
+            return Funded(prompt)
+
+        if prompt.marks != UNMARKED:
+            return self.fund(connection, task, paying, replace(prompt, marks=UNMARKED), usual_output)
+        budget = min(short, key=lambda budget: budget.left)
+        output = max(1, round(_FEWEST_TOKENS if usual_output is None else usual_output))
+        needed = prices.cost(Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output)))
+        in_flight = budgets.in_flight(connection, budget)
+        if needed > budget.ceiling - budget.committed + in_flight:
+            return self._refuse(connection, task, budget, needed, budget.committed - in_flight)
+        if in_flight and budget.owner and not task.batch:
+            lifecycle.postpone(connection, task.ref, _SETTLES_IN_S, task.attempts)  # Other keys' tasks go past it.
+            return SetAside()
+        if in_flight:
+            return budget
+        # The worst case is many times the usual one, so the end of a budget would otherwise go unused.
+        affordable = prices.affordable_output(prompt.most_input_tokens, budget.left) or 1
+        self._set_aside = 0
+        return Funded(prompt.capped(affordable, "to stay within the budget"), squeezed=True)
+
+    def _refuse(
+        self, connection: sa.Connection, task: Task, budget: Budget, needed: Nanos, spent: Nanos
+    ) -> SetAside | Failure | Budget:
+        if budget.owner and not task.batch:
+            cause = _shortfall(budget, task, needed, spent)
+            return Failure(cause.code, cause.message)
+        others_may_fit = budget.ceiling - spent > _WORTH_USING * budget.ceiling
+        if others_may_fit and task.batch and not task.set_aside and self._set_aside < _SET_ASIDE_IN_A_ROW:
+            self._set_aside += 1
+            lifecycle.set_aside(connection, task)
+            return SetAside()
+        if task.batch and task.set_aside and lifecycle.others_under_way(connection, task.batch):
+            lifecycle.postpone(connection, task.ref, _LOOK_AGAIN_S, task.attempts)
+            return SetAside()
+        cause = _shortfall(budget, task, needed, spent)
+        if task.batch and (budget.batch or budget.owner or task.attended):
+            batches.pause(connection, task.batch, cause)
+        else:
+            budgets.note_refusal(connection, budget, cause)
+            if others_may_fit:
+                lifecycle.postpone(connection, task.ref, _LOOK_AGAIN_S, task.attempts)
+                return SetAside()
+        return budget
+
+
+def _shortfall(budget: Budget, task: Task, needed: Nanos, spent: Nanos) -> Hindrance:
+    ceiling, left, need = (
+        format_usd(to_usd(amount)) for amount in (budget.ceiling, max(0, budget.ceiling - spent), needed)
+    )
+    facts = f"of {ceiling} has {left} left, and the next call, for {task_id(task.ref.task)}, may cost {need}."
+    if budget.batch:
+        return Hindrance("budget", f"The budget {facts} Raise --budget.")
+    if budget.owner:
+        return Hindrance("key_budget", f"The key's budget {facts} An operator can raise it with 'shunter keys budget'.")
+    midnight = ", or wait for midnight UTC" if needed <= budget.ceiling else ""
+    return Hindrance("daily_budget", f"Today's budget {facts} Raise daily_budget_usd in the config{midnight}.")

@@ -1,0 +1,67 @@
+"""What becomes of a task after a call that gave no answer."""
+
+import random
+from dataclasses import dataclass
+
+from shunter.providers.base import Fault, Remedy
+from shunter.tasks.outcome import Ending, Verdict
+from shunter.workers.model.calls import Call
+from shunter.workers.model.throttle import LONGEST_WAIT_S
+
+ATTEMPTS_A_MODEL = 4
+ATTEMPTS_WITH_NO_OTHER_MODEL = 6
+MODELS_A_TASK = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Again:
+    """The same model, after a wait."""
+
+    wait_s: float
+    attempts: int
+
+
+class Elsewhere:
+    """Back to the router, for another model."""
+
+
+class GiveUp:
+    """The task fails."""
+
+
+def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Again | Elsewhere | GiveUp | None:
+    """None if the call gave an answer."""
+    task = call.task
+    if call.ping:
+        return Again(0, task.attempts)
+    named = task.plan is not None and task.request.model == task.plan.top
+    last_model = named or len(task.failed_models) + 1 >= MODELS_A_TASK
+    if isinstance(end, Fault):
+        if again := _again(call, end, rng):
+            return again
+        if end.remedy is Remedy.ACCOUNT:
+            return GiveUp()
+    elif call.squeezed and end.ending is Ending.CUT_OFF:
+        return Again(0, task.attempts)  # With a larger budget it would not have been cut off.
+    elif not end.failure:
+        return None
+    elif end.ending is Ending.REFUSED or (task.steps and call.request.tool_choice == "none"):
+        return GiveUp()
+    return GiveUp() if last_model else Elsewhere()
+
+
+def _again(call: Call, fault: Fault, rng: random.Random) -> Again | None:
+    task, asked = call.task, min(fault.wait_s or 0, LONGEST_WAIT_S)
+    if fault.remedy is Remedy.WAIT:
+        return Again(asked or rng.uniform(0.5, 2), task.attempts)
+    if fault.remedy is Remedy.MOVE:
+        return None
+    # A call that may have been billed counts against a maximum cost, which only the router can plan for.
+    if fault.maybe_billed and task.request.constraints.max_cost is not None:
+        return None
+    if fault.remedy is Remedy.ADJUST or call.probe:
+        return Again(0, task.attempts)
+    patient = not task.options and not fault.maybe_billed
+    if task.attempts + 1 >= (ATTEMPTS_WITH_NO_OTHER_MODEL if patient else ATTEMPTS_A_MODEL):
+        return None
+    return Again(max(asked, 2**task.attempts * rng.uniform(0.5, 1)), task.attempts + 1)

@@ -1,0 +1,57 @@
+"""Passing replies on as they are written. One transaction carries the new text of all of a pool's streams."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from shunter.storage import chunks
+from shunter.storage.chunks import Chunk
+from shunter.storage.database import Database
+from shunter.tasks.outcome import Reply
+from shunter.workers.model.calls import Call
+from shunter.workers.runtime.ticker import UNTIL_WOKEN_S, Ticker
+
+_GATHER_S = 0.02
+
+
+class Streamer:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._lock = threading.Lock()
+        self._unsent: dict[int, Chunk] = {}
+        self.ticker = Ticker("the stream", self._flush)
+
+    def emitter(self, call: Call) -> Callable[[str], None]:
+        length, muted = 0, False
+
+        def emit(text: str) -> None:
+            nonlocal length, muted
+            if call.request.format and not length:
+                # JSON in a code fence or a sentence is served without them, so it is sent whole.
+                text = text.lstrip()
+                muted |= text[:1] not in "{["
+            if text and not muted:
+                self._add(Chunk(call.task.ref.task, call.row, length, text))
+                length += len(text)
+
+        return emit
+
+    def settle(self, call: Call, reply: Reply) -> None:
+        self._add(Chunk(call.task.ref.task, call.row, len(reply.text or ""), "", reply))
+
+    def _add(self, chunk: Chunk) -> None:
+        with self._lock:
+            before = self._unsent.get(chunk.call)
+            self._unsent[chunk.call] = (
+                chunk._replace(start=before.start, text=before.text + chunk.text) if before else chunk
+            )
+        self.ticker.wake()
+
+    def _flush(self) -> float:
+        with self._lock:
+            some, self._unsent = list(self._unsent.values()), {}
+        if some:
+            with self._database.write() as connection:
+                chunks.append(connection, some)
+            time.sleep(_GATHER_S)
+        return UNTIL_WOKEN_S

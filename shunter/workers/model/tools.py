@@ -1,0 +1,84 @@
+"""Running the tools that a reply called, side by side. Each result is stored the moment that it is there."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import sqlalchemy as sa
+
+from shunter import tracing
+from shunter.config.loading import Config
+from shunter.logs import log
+from shunter.storage import lifecycle, steps, trees
+from shunter.storage.database import Database
+from shunter.storage.steps import Slot
+from shunter.tasks.errors import ShunterError, UnavailableError, quoted, suggestion
+from shunter.tasks.ids import task_id
+from shunter.tasks.messages import Message, tool_result
+from shunter.tasks.states import CLASSIFY, model_queue
+from shunter.tasks.tools import FILE_TOOLS, ToolCall
+from shunter.tools.functions import Function, RefusalError
+from shunter.tools.material import Material
+from shunter.workers.model.calls import ToolRun
+
+_MOST_CALLS = 32
+_STORE_AGAIN_S = 1
+
+
+def run_tools(database: Database, config: Config, model: str, run: ToolRun) -> None:
+    task = run.task
+    material = task.request
+    if task.root and any(call.name in FILE_TOOLS for call in run.waiting.values()):
+        with database.read() as connection:
+            material = trees.request_of(connection, task.root)
+
+    def find(call: ToolCall) -> Function:
+        if call.name in task.request.granted:
+            return (
+                Material(material, config.offer).functions()[call.name]
+                if call.name in FILE_TOOLS
+                else config.tool(call.name)
+            )
+        callers = [tool.name for tool in task.request.tools]
+        if call.name in callers:
+            raise RefusalError(
+                f"Call {call.name} again, in a reply that calls none of {', '.join(task.request.granted)}."
+            )
+        raise RefusalError(
+            f"There is no tool {quoted(call.name)} {suggestion(call.name, (*task.request.granted, *callers))}."
+        )
+
+    def run_one(slot: Slot, call: ToolCall) -> None:
+        started = time.monotonic()
+        result = _result(slot, call, find)
+        seconds = time.monotonic() - started
+        _store(database, lambda connection: steps.keep(connection, task.ref.task, slot, result, seconds))
+        name = call.name if call.name in task.request.granted else "(not granted)"
+        tracing.record("tool", task.trace, seconds, "failed" if result.failed else None, tool=name)
+        log.info("ran a tool", task=task_id(task.ref.task), tool=name, failed=result.failed, seconds=round(seconds, 3))
+
+    with ThreadPoolExecutor(_MOST_CALLS) as threads:
+        list(threads.map(run_one, run.waiting, run.waiting.values()))
+    # Keywords may guard secrets, so the rules see what the tools found before any model does.
+    queue = CLASSIFY if config.policy.rules.keywords else model_queue(model)
+    _store(database, lambda connection: lifecycle.resume_loop(connection, task.ref, queue))
+
+
+def _result(slot: Slot, call: ToolCall, find: Callable[[ToolCall], Function]) -> Message:
+    if slot.place > _MOST_CALLS:
+        return tool_result(call, f"Only the first {_MOST_CALLS} calls of a reply are run.", failed=True)
+    try:
+        return find(call).run(call)
+    except (RefusalError, ShunterError) as error:
+        return tool_result(call, str(error), failed=True)
+
+
+def _store(database: Database, change: Callable[[sa.Connection], object]) -> None:
+    """A tool that has run must not run again for want of the database."""
+    while True:
+        try:
+            with database.write() as connection:
+                change(connection)
+            return
+        except UnavailableError:
+            time.sleep(_STORE_AGAIN_S)

@@ -1,0 +1,146 @@
+"""The worker on `conduct`: it takes a task that fans out one move further, and never waits for a child.
+
+A move calls no model, so it takes no lease: the task's epoch settles any race.
+"""
+
+import functools
+import math
+from dataclasses import replace
+
+from shunter import tracing
+from shunter.config.loading import Config
+from shunter.logs import describe, log
+from shunter.storage import lifecycle, queues, results, trees
+from shunter.storage.bells import WORK
+from shunter.storage.database import Database
+from shunter.storage.queues import Task
+from shunter.strategies import next_move
+from shunter.strategies.moves import Brief, Finish, Move, Room
+from shunter.strategies.orchestrating import CHILDREN_A_BUILD
+from shunter.tasks.errors import UnavailableError
+from shunter.tasks.ids import number_of, task_id
+from shunter.tasks.material import PROMPT, prompt_of
+from shunter.tasks.model import TOOLS, Model
+from shunter.tasks.outcome import Ending, Failure, Verdict
+from shunter.tasks.states import CONDUCT
+from shunter.tasks.tokens import text_tokens
+from shunter.tasks.visits import visit
+from shunter.tools.functions import RefusalError
+from shunter.tools.material import Material
+from shunter.workers.broker import Publisher
+from shunter.workers.hydration import hydrate
+from shunter.workers.live_config import LiveConfig
+from shunter.workers.model.finishing import accept
+from shunter.workers.runtime.ticker import Lookout
+
+_USUAL_WINDOW, _SMALLEST_WINDOW = 32_000, 2000
+
+
+class Orchestrator:
+    def __init__(self, database: Database, config: LiveConfig, publisher: Publisher) -> None:
+        self._database, self._config, self._publisher = database, config, publisher
+        self._lookout = Lookout()
+
+    def tick(self) -> float:
+        with self._database.read() as connection:
+            tasks = queues.overlooked(connection, CONDUCT, 1, -1)
+        for task in tasks:
+            self._lookout.saw_work()
+            config, tokens = self._config.current, 0
+            try:
+                brief = self._brief(config, task)
+                move, tokens = (brief, 0) if isinstance(brief, Failure) else (next_move(brief), _material_tokens(brief))
+            except UnavailableError:
+                raise
+            except RefusalError as refusal:
+                move = Failure("no_material", str(refusal))
+            except Exception as error:
+                move = Failure("internal_error", f"Its next move could not be made: {describe(error)}")
+            self._make(config, task, move, tokens)
+        return 0 if tasks else self._lookout.pause_s
+
+    def _brief(self, config: Config, task: Task) -> Brief | Failure:
+        assert task.approach
+        assert task.plan
+        with self._database.read() as connection:
+            hydrated = hydrate(connection, config, task)
+            children, made = trees.children(connection, task.ref.task), trees.size(connection, task.account)
+        if isinstance(hydrated, Failure):
+            return hydrated
+        if not (models := [config.models[name] for name in task.options or (task.plan.top,) if name in config.models]):
+            return Failure("no_model_fits", f"{task.plan.top} has left the config.")
+        able = [model for model in models if TOOLS in model.capabilities]
+        models, limits = able or models, config.strategies
+        best = config.models[config.policy.top([model.name for model in models])]
+        usable = [model for model in models if _window(model) >= _SMALLEST_WINDOW] or [best]
+        cheapest = min(usable, key=lambda model: model.prices.input + model.prices.output)
+        for_the_parent = (
+            min(limits.max_children // 3, CHILDREN_A_BUILD * (1 + limits.repair_rounds)) if task.root else 0
+        )
+        return Brief(
+            request=hydrated.request,
+            history=hydrated.history,
+            approach=task.approach,
+            survey=functools.cache(lambda: Material(task.request, config.offer).survey()),
+            children=children,
+            children_left=limits.max_children - made - for_the_parent,
+            may_nest=not task.root and limits.max_depth > 1,
+            repair_rounds=limits.repair_rounds,
+            small=Room(min(_window(cheapest), _window(best))),
+            large=Room(_window(best)),
+            can_use_tools=bool(able),
+            round=children[-1].errand.round + 1 if children else 1,
+            affordable_bytes=_affordable_bytes(task, best),
+        )
+
+    def _make(self, config: Config, task: Task, move: Move, material_tokens: int) -> None:
+        name, spawned = task_id(task.ref.task), []
+        with self._database.write() as connection:
+            if isinstance(move, Failure):
+                lifecycle.fail(connection, task.ref, move)
+            elif isinstance(move, Finish):
+                assert task.plan
+                result = results.result(connection, number_of("task", move.child.task))
+                assert result.reply
+                assert result.model
+                request, reply = task.request, result.reply
+                if move.caveat:
+                    lifecycle.remark(connection, task.ref, move.caveat)
+                    if not (request.format or request.labels or request.regex or request.check):
+                        reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
+                verdict = Verdict(Ending.CUT_OFF if move.child.cut_off else Ending.ANSWERED, reply)
+                made = visit(result.model, verdict, task.spent, config.answer_field, is_top=True, keep_logprobs=True)
+                accept(
+                    connection,
+                    config,
+                    task,
+                    task.plan,
+                    {result.model: made.scored(task.expected, config.answer_field)},
+                    result.model,
+                )
+            else:
+                spawned = trees.spawn(connection, task, move, material_tokens)
+        tracing.record("conduct", task.trace, 0, task=name, children=len(spawned))
+        log.info("conducted", task=name, children=len(spawned), failed=isinstance(move, Failure))
+        self._publisher.send(spawned)
+        if not spawned:
+            self._database.bells.ring(name, WORK)
+
+
+def _window(model: Model) -> int:
+    return model.context_window or _USUAL_WINDOW
+
+
+def _affordable_bytes(task: Task, model: Model) -> float:
+    """A limit on cost reckons a token for each byte. A third of what is left is kept for the reply."""
+    if (most := task.request.constraints.max_cost) is None or not model.prices.input:
+        return math.inf
+    return (most - task.spent) * 2 / 3 / float(model.prices.input * 1000)
+
+
+def _material_tokens(brief: Brief) -> int:
+    """It is stored with the first children."""
+    if brief.children:
+        return 0
+    texts = (text for path, text in brief.survey().texts.items() if path != PROMPT or PROMPT in brief.request.documents)
+    return sum(map(text_tokens, texts)) + text_tokens(prompt_of(brief.request))

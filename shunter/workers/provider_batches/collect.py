@@ -1,0 +1,128 @@
+"""Taking a parcel's results into the ledger, and its tasks on through their plans. Doing it twice does no harm."""
+
+import random
+from collections.abc import Mapping, Sequence
+
+import sqlalchemy as sa
+
+from shunter.config.loading import Config
+from shunter.providers.base import Fault, Remedy
+from shunter.providers.http import Response
+from shunter.providers.remote import RemoteProvider
+from shunter.storage import ledger, lifecycle, parcels, queues
+from shunter.storage.database import Database
+from shunter.storage.ledger import Settlement
+from shunter.storage.sql import Row
+from shunter.tasks.errors import UnavailableError
+from shunter.tasks.messages import say
+from shunter.tasks.model import Model
+from shunter.tasks.money import discounted
+from shunter.tasks.outcome import Ending, Failure, Verdict
+from shunter.tasks.prompt import Prompt
+from shunter.workers.model.attempts import judged
+from shunter.workers.model.calls import Call
+from shunter.workers.model.complete import follow
+from shunter.workers.provider_batches.rows import CHUNK, Order, key_of, order_for
+
+Outcomes = Mapping[str, Response | None]
+
+_NOTES = ("sent through the batch API",)
+# For the reply to a task that has gone on without it, of which only the cost is wanted.
+_LATE = Prompt((say("user", "-"),), {}, None, None, 0, 0, 0)
+
+
+class Unpacker:
+    def __init__(self, database: Database, config: Config, model: Model, provider: RemoteProvider, parcel: Row) -> None:
+        self._database, self._config, self._model, self._provider, self._parcel = (
+            database,
+            config,
+            model,
+            provider,
+            parcel,
+        )
+        self._rng = random.Random()
+
+    def unpack(
+        self, outcomes: Outcomes, missing: Failure, *, again: bool, counts: bool = True, maybe_billed: bool = False
+    ) -> None:
+        """A row that was not run ends with the failure `missing`. Its task is gathered `again`, or else runs live."""
+        with self._database.read() as connection:
+            calls = parcels.open_calls(connection, self._parcel.id)
+        for start in range(0, len(calls), CHUNK):
+            some = calls[start : start + CHUNK]
+            with self._database.read() as connection:
+                orders = self._orders(connection, some)
+            # The users' checks run here, outside any transaction.
+            ends = {
+                call.id: self._end(call, orders.get(call.task_id), outcomes, missing, maybe_billed) for call in some
+            }
+            with self._database.write() as connection:
+                ours = set(parcels.still_in(connection, self._parcel.id, [call.task_id for call in some]))
+                retried, live = list[int](), list[int]()
+                for call in (call for call in some if call.task_id in ours):
+                    (end, settlement), order = ends[call.id], orders.get(call.task_id)
+                    if isinstance(end, Verdict) and order:
+                        self._follow(connection, call, order, end, settlement)
+                    else:
+                        worth_it = (
+                            again
+                            if end is None
+                            else isinstance(end, Fault) and end.remedy in (Remedy.RETRY, Remedy.ADJUST)
+                        )
+                        (retried if worth_it else live).append(call.task_id)
+                parcels.gather_again(connection, retried, counts=counts)
+                parcels.release(connection, live)
+                ledger.settle(connection, {call: settlement for call, (_, settlement) in ends.items()})
+
+    def _orders(self, connection: sa.Connection, calls: Sequence[Row]) -> dict[int, Order]:
+        budgeted = {call.task_id: bool(call.purses) for call in calls}
+        tasks = queues.by_id(connection, parcels.still_in(connection, self._parcel.id, budgeted, lock=False))
+        found = (
+            order_for(connection, self._config, self._model, task, budgeted=budgeted[task.ref.task]) for task in tasks
+        )
+        return {order.task.ref.task: order for order in found if order}
+
+    def _end(
+        self, call: Row, order: Order | None, outcomes: Outcomes, missing: Failure, maybe_billed: bool
+    ) -> tuple[Verdict | Fault | None, Settlement]:
+        key = key_of(self._parcel.tag, call.id)
+        if (response := outcomes.get(key)) is None:
+            # The provider says of each row that it did not run. Of a row that it leaves out, nobody knows.
+            unknown = maybe_billed and key not in outcomes
+            return None, Settlement(
+                Ending.UNKNOWN if unknown else Ending.ERROR, call.reserved * unknown, None, _NOTES, None, missing
+            )
+        made = self._provider.outcome(order.prompt if order else _LATE, response)
+        end, notes = made.end, (*made.adjustments, *_NOTES)
+        if isinstance(end, Fault):
+            ending, cost = (Ending.UNKNOWN, call.reserved) if end.maybe_billed else (Ending.ERROR, 0)
+            return end, Settlement(ending, cost, None, notes, None, Failure(end.code, end.message))
+        name = order and order.request.check
+        check = (lambda text: self._config.check(name)(text)) if name else None
+        verdict, full = (
+            judged(order.request, end, check) if order else Verdict(Ending.ANSWERED, end),
+            self._model.prices.cost(end.usage),
+        )
+        return verdict, Settlement(
+            verdict.ending, discounted(full), None, notes, end.usage, verdict.failure, full - discounted(full)
+        )
+
+    def _follow(
+        self, connection: sa.Connection, row: Row, order: Order, verdict: Verdict, settlement: Settlement
+    ) -> None:
+        if not lifecycle.unhold(connection, order.task.ref):
+            raise UnavailableError("A task changed while its parcel was being read.")
+        call = Call(
+            order.task,
+            order.step,
+            order.request,
+            order.prompt,
+            row.id,
+            0,
+            0,
+            0,
+            probe=False,
+            ping=False,
+            squeezed=False,
+        )
+        follow(connection, self._config, call, verdict, settlement, self._rng)

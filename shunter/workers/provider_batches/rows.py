@@ -1,0 +1,45 @@
+"""A task's call as it goes into a parcel. It comes out the same each time, so nothing of it is stored."""
+
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shunter.config.loading import Config
+from shunter.storage.queues import Task
+from shunter.tasks.model import Model
+from shunter.tasks.outcome import Failure
+from shunter.tasks.plan import Step
+from shunter.tasks.prompt import Prompt, fit
+from shunter.tasks.request import Request
+from shunter.tasks.visits import tries_of
+from shunter.workers.hydration import hydrate
+from shunter.workers.model.prepare import for_step, purpose_of
+
+CHUNK = 250
+"""Tasks in one transaction."""
+
+
+class Order(NamedTuple):
+    task: Task
+    step: Step
+    request: Request
+    prompt: Prompt
+    purpose: str
+
+
+def order_for(connection: sa.Connection, config: Config, model: Model, task: Task, *, budgeted: bool) -> Order | None:
+    """None for a task that cannot be prepared. The live pool then finds out why, and says so."""
+    assert task.plan
+    try:
+        if isinstance(hydrated := hydrate(connection, config, task), Failure):
+            return None
+        step = task.plan.next(tries_of(task.visits))
+        request = for_step(model, hydrated, task, task.plan, step).request
+        prompt = fit(request, (), model, 0)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return None
+    return Order(task, step, request, prompt.with_worst_case(model) if budgeted else prompt, purpose_of(task, step))
+
+
+def key_of(tag: str, call: int) -> str:
+    return f"{tag}-{call}"
