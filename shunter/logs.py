@@ -69,5 +69,19 @@ def configure(level: str) -> None:
     logging.raiseExceptions = False
 
 
+def render_as_text() -> None:
+    """Give each event a plain message, for handlers that someone else sets up, as `celery worker` does."""
+
+    def render(record: logging.LogRecord) -> bool:
+        if isinstance(event := record.msg, dict):
+            details = (
+                f"{name}={value}" for name, value in event.items() if name not in ("event", "level", "timestamp")
+            )
+            record.msg = " ".join((event["event"], *details))
+        return True
+
+    logging.getLogger("shunter").addFilter(render)
+
+
 def effective_level() -> str:
     return logging.getLevelName(logging.getLogger("shunter").getEffectiveLevel()).lower()

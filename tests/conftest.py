@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import subprocess
 
 import hypothesis
 import pytest
@@ -8,12 +9,37 @@ import pytest
 from shunter import Client
 from shunter.storage.database import Database
 from tests.support import servers
+from tests.support.clock import Clock
 from tests.support.project import Project
 from tests.support.site import serving
 from tests.support.stand_in import KEY, StandIn
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the tests that start a process or are marked as slow")
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("quick") and item.get_closest_marker("slow"):
+        pytest.skip("it is slow")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_processes_if_quick(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("quick"):
+            patch.setattr(subprocess.Popen, "_execute_child", lambda *_: pytest.skip("it starts a process"))
+        yield
+
+
+@pytest.fixture
+def clock():
+    """The database's clock, for workers in this process. All leases and delays go by it."""
+    with Clock() as injected:
+        yield injected
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,12 @@
 """The `shunter` command. Data goes to stdout; progress and logs go to stderr."""
 
 import contextlib
-import gc
 import os
 import sys
 
 import click
 
-from shunter import tracing
+from shunter import process, tracing
 from shunter.cli import batches, chat, control, inspection, operating, routing, setup, workers
 from shunter.cli.signals import interruptible
 from shunter.cli.terminal import BAD_USAGE, PAUSED, tell
@@ -31,12 +30,7 @@ for module in (batches, chat, control, inspection, operating, routing, setup, wo
 
 def main() -> None:
     interruptible()
-    # At the default, much of the start-up goes on collecting garbage that imports do not make.
-    gc.set_threshold(50_000)
-    # A thread that wants its turn waits this long for a busy one, and a lone task takes dozens of turns.
-    sys.setswitchinterval(0.001)
-    # The router's matrices are tiny, and idle BLAS threads would spin on the workers' cores.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    process.prepare()
     try:
         status = shunter.main(prog_name="shunter", standalone_mode=False) or 0
         sys.stdout.flush()

@@ -29,14 +29,14 @@ def _operations() -> "Operations":
 def serve(host: str, port: int, no_workers: bool) -> int:
     """Serve OpenAI's API, Shunter's own, the metrics and the dashboard.
 
-    Without Redis it also runs the workers, unless another process already does.
+    Without a broker it also runs the workers, unless another process already does.
     """
     from shunter.web.app import listen, make_server
 
     here = deployment("info")
     for warning in here.config.warnings:
         tell(f"Warning: {warning}")
-    with listen(here, host, port) as listener, contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt), listen(here, host, port) as listener, contextlib.ExitStack() as stack:
         server = make_server(here, listener)
         try:
             stack.enter_context(contextlib.nullcontext() if no_workers or here.settings.broker_url else here.workers())

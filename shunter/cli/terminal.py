@@ -1,7 +1,6 @@
 """What all commands share: exit statuses, output, and the way in."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import sys
@@ -43,7 +42,7 @@ def deployment(log_level: str = "warning") -> "Deployment":
     logs.configure(level)
     sys.stdout = cast(TextIO, _OwnStdout(sys.stdout))
     tracing.configure()
-    here = Deployment(dataclasses.replace(Settings.resolve(), owns_process=True))
+    here = Deployment(Settings.resolve())
     click.get_current_context().call_on_close(here.close)
     return here
 

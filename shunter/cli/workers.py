@@ -1,8 +1,8 @@
 """The commands that run workers until they are stopped."""
 
 import contextlib
+import math
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -11,6 +11,7 @@ from shunter.cli.signals import announce_stopping, stop_with_parent
 from shunter.cli.terminal import OK, SOME_FAILED, deployment, tell
 from shunter.tasks.errors import ConfigError, UnavailableError
 from shunter.tasks.model import find_model
+from shunter.tasks.states import CLASSIFY, LEARN, model_queue
 
 _health_option = click.option(
     "--health-file", type=Path, metavar="FILE", help="Keep touching this file while all is running."
@@ -29,7 +30,7 @@ _health_option = click.option(
 @_health_option
 @click.option("--supervised", is_flag=True, hidden=True)
 def worker(role: str, name: str | None, concurrency: int | None, health_file: Path | None, supervised: bool) -> int:
-    """Run one role on Redis: router, learner, or model NAME.
+    """Run a Celery worker for one role: router, learner, or model NAME.
 
     Any number of each may run, on any number of machines.
     """
@@ -37,30 +38,28 @@ def worker(role: str, name: str | None, concurrency: int | None, health_file: Pa
         raise click.UsageError("Give 'router', 'learner', or 'model NAME' with an optional --concurrency.")
     if supervised:
         stop_with_parent()
-    from shunter.workers.broker import check_broker
-    from shunter.workers.runtime.crew import Crew
     from shunter.workers.runtime.supervisor import PATIENCE_S
+    from shunter.workers.runtime.worker import WorkerThread
 
     here = deployment("info")
     if not here.settings.broker_url:
-        raise ConfigError("One role alone needs Redis: set SHUNTER_BROKER_URL, or run all roles with 'shunter up'.")
-    check_broker(here.settings.broker_url)
-    crew = Crew(here.settings, here.config, here.database)
-    if name:
-        crew.add_model(find_model(here.config.models, name), concurrency)
-    elif role == "router":
-        crew.add_router()
-    else:
-        crew.add_learner()
+        raise ConfigError("One role alone needs Redis or RabbitMQ: set SHUNTER_BROKER_URL, or use 'shunter up'.")
+    queue = model_queue(find_model(here.config.models, name).name) if name else CLASSIFY if role == "router" else LEARN
     try:
-        crew.start()
-        _until_stopped(crew.check, health_file)
+        thread = WorkerThread(here.settings, here.config, here.database, concurrency)
+        thread.start([queue])
+        try:
+            while thread.is_running():
+                _rest(health_file)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            # A supervisor knows better how long to wait, and kills its workers after that.
+            thread.stop(math.inf if supervised else PATIENCE_S)
     except UnavailableError as error:
         # Not the status of a bad config, on which a supervisor gives up.
         tell(f"Error: {error}")
         return SOME_FAILED
-    finally:
-        crew.stop(PATIENCE_S)
     return OK
 
 
@@ -76,22 +75,24 @@ def up(health_file: Path | None) -> int:
     here = deployment("info")
     for warning in here.config.warnings:
         tell(f"Warning: {warning}")
-    with all_workers(here.settings, here.config, here.database, here.config.models) as workers:
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        all_workers(here.settings, here.config, here.database, here.config.models) as workers,
+    ):
         announce_stopping()
-        _until_stopped(workers.keep_running, health_file)
+        while True:
+            workers.keep_running()
+            _rest(health_file)
     return OK
 
 
-def _until_stopped(check: Callable[[], None], health_file: Path | None) -> None:
-    with contextlib.suppress(KeyboardInterrupt):
-        while True:
-            check()
-            try:
-                if health_file:
-                    health_file.touch()
-            except OSError as error:
-                raise ConfigError(f"Cannot touch {health_file}: {error.strerror}.") from None
-            time.sleep(0.5)
+def _rest(health_file: Path | None) -> None:
+    try:
+        if health_file:
+            health_file.touch()
+    except OSError as error:
+        raise ConfigError(f"Cannot touch {health_file}: {error.strerror}.") from None
+    time.sleep(0.5)
 
 
 COMMANDS = (worker, up)

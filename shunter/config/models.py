@@ -48,6 +48,7 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
         headers=section.headers,
         extra_body=section.extra_body,
         concurrency=min(max(concurrency, sizes[0]), sizes[1]) if sizes else concurrency,
+        states_concurrency=bool(section.concurrency or sizes),
         concurrency_range=sizes,
         timeout_s=section.timeout_s,
         rpm=section.rpm,

@@ -17,8 +17,7 @@ class Settings:
     database_url: str | None = field(default=None, repr=False)
     broker_url: str | None = field(default=None, repr=False)
     lease_s: float = 15
-    owns_process: bool = False
-    """Whether this is the command line, and not a part of someone's program."""
+    result_backend: str | None = field(default=None, repr=False)
 
     @classmethod
     def resolve(
@@ -32,14 +31,17 @@ class Settings:
         default = next((name for name in (DEFAULT_CONFIG, "shunter.yml") if Path(name).exists()), None)
         config = config or _variable("SHUNTER_CONFIG") or default
         broker_url = broker_url or _variable("SHUNTER_BROKER_URL")
-        if broker_url and not broker_url.startswith(("redis://", "rediss://")):
-            raise ConfigError("SHUNTER_BROKER_URL must start with redis:// or rediss://.")
+        if broker_url and "://" not in broker_url:
+            raise ConfigError("SHUNTER_BROKER_URL must be a URL, such as redis://host:6379/0 or amqp://host//.")
+        if broker_url and broker_url.startswith("memory://"):
+            broker_url = None  # That is the embedded broker, which separate processes cannot share.
         return cls(
             home=Path(home or _variable("SHUNTER_HOME") or ".shunter").expanduser().absolute(),
             config_path=Path(config).expanduser().absolute() if config else None,
             database_url=database_url or _variable("SHUNTER_DATABASE_URL"),
             broker_url=broker_url,
             lease_s=_lease(),
+            result_backend=_variable("SHUNTER_RESULT_BACKEND"),
         )
 
     def environment(self) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What `doctor` looks at. It spends nothing."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 from shunter.config.settings import Settings
 from shunter.providers import provider_for
 from shunter.providers.http import check_reachable
-from shunter.storage import pools, reports
+from shunter.storage import parcels, pools, reports
 from shunter.storage.database import Database
 from shunter.tasks.errors import ShunterError
 from shunter.tasks.ids import batch_id
@@ -26,6 +27,7 @@ def examine(settings: Settings, config: Callable[[], "Config"], database: Callab
         *_guarded("config", lambda: _of_config(config())),
         *_guarded("broker", lambda: _of_broker(settings)),
         *_guarded("database", lambda: _of_work(database())),
+        *_of_departed_models(config, database),
     ]
 
 
@@ -65,17 +67,31 @@ def _of_model(model: Model) -> Iterator[Finding]:
     yield Finding(f"model {model.name}", True, "Its server can be reached. Only a call can show that the key is right.")
 
 
+def _of_departed_models(config: Callable[[], "Config"], database: Callable[[], Database]) -> Iterator[Finding]:
+    """Rows may wait at the provider of a model that has left the config. Can a worker still collect them?"""
+    from shunter.workers.provider_batches.poll import collector_for
+
+    with contextlib.suppress(ShunterError), database().read() as connection:
+        for name in {row.model for row in parcels.at_providers(connection, None)} - config().models.keys():
+            try:
+                collector_for(connection, config(), name)
+            except ShunterError as error:
+                yield Finding(f"model {name}", False, str(error))
+
+
 def _of_broker(settings: Settings) -> Iterator[Finding]:
     if settings.broker_url:
-        from shunter.workers.broker import check_broker
+        from shunter.broker.publisher import check_broker
 
-        check_broker(settings.broker_url)
-    yield Finding("broker", True, "Redis answers." if settings.broker_url else "The queues are in the workers' memory.")
+        check_broker(settings)
+    yield Finding("broker", True, "It answers." if settings.broker_url else "The queues are in the workers' memory.")
 
 
 def _of_work(database: Database) -> Iterator[Finding]:
     with database.write() as connection:
-        pools.report_present(connection, "doctor", {"none": 0}, 0)  # A full disk shows only when something is written.
+        pools.report_present(
+            connection, "doctor", {"none": pools.Slots()}, 0
+        )  # A full disk shows only when something is written.
     with database.write() as connection:
         pools.report_present(connection, "doctor", {}, 0)
     yield Finding("database", True, f"{database.name} takes writes.")

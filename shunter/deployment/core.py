@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shunter import tracing
+from shunter.broker.notifier import Notifier
 from shunter.config.settings import Settings
 from shunter.storage import (
     batches,
@@ -28,13 +29,12 @@ from shunter.storage import (
     stopping,
     watching,
 )
-from shunter.storage.bells import WORK
 from shunter.storage.database import Database
 from shunter.tasks import parameters
 from shunter.tasks.access import Key
 from shunter.tasks.answers import feedback_score
 from shunter.tasks.decision import Decision
-from shunter.tasks.errors import InputError, UnavailableError
+from shunter.tasks.errors import ConfigError, InputError, UnavailableError
 from shunter.tasks.files.intake import check_file
 from shunter.tasks.files.labelling import read_labels, write_disagreements
 from shunter.tasks.files.options import BatchOptions, refuse_unknown, single_task
@@ -57,6 +57,7 @@ from shunter.tasks.result import (
     Story,
     Submission,
 )
+from shunter.tasks.states import TaskRef
 from shunter.tasks.text import Json, digest
 from shunter.workers import diagnosis
 
@@ -76,6 +77,7 @@ class Deployment:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._database: Database | None = None
+        self._notifier = Notifier(settings)
         self._opening, self._pid = threading.Lock(), os.getpid()
 
     @property
@@ -98,6 +100,7 @@ class Deployment:
             if self._database:
                 self._database.abandon()
             self._database, self._opening, self._pid = None, threading.Lock(), os.getpid()
+            self._notifier = Notifier(self.settings)
         with self._opening:
             self._database = self._database or Database.open(self.settings.database_url, self.settings.home)
             return self._database
@@ -111,6 +114,7 @@ class Deployment:
 
     def close(self) -> None:
         if self._database and self._pid == os.getpid():
+            self._notifier.close()
             self._database.close()
             self._database = None
 
@@ -126,12 +130,8 @@ class Deployment:
                 workers.keep_running()
                 return 0.2
 
-            supervision = Ticker("the supervisor", supervise)
-            supervision.start()
-            try:
+            with Ticker("the supervisor", supervise):
                 yield
-            finally:
-                supervision.stop()
 
     def has_workers(self) -> bool:
         with self.database.read() as connection:
@@ -155,7 +155,7 @@ class Deployment:
         orders = replace(Orders.read(fields, offer), trace=tracing.record("submit", trace, 0))
         with self.database.write() as connection:
             number = batches.store_task(connection, task, orders)
-        self.database.bells.ring(WORK)
+        self._notifier.notify(TaskRef(number, 0))
         return task_id(number)
 
     def result(self, task: str, *, wait: bool, timeout: float | None = None) -> Result:
@@ -173,7 +173,6 @@ class Deployment:
         submission, _ = self.store(rows, options, key)
         with self.database.write() as connection:
             batches.release(connection, number_of("batch", submission.batch))
-        self.database.bells.ring(WORK)
         return submission
 
     def run(
@@ -244,7 +243,8 @@ class Deployment:
                 dispatch.take_back(connection, only_stopped=True)
             away = parcels.at_providers(connection, None) if unstaffed and not is_task(name) else ()
         for row in away:
-            self._recall(row.model, row.parcels)
+            with contextlib.suppress(ConfigError):
+                self._recall(row.model, row.parcels)
         more = True
         while more:
             with self.database.write() as connection:
@@ -432,12 +432,16 @@ class Deployment:
         return self.receipt(submission.batch)
 
     def _recall(self, name: str, count: int) -> None:
+        """Take the next step of a model's provider batches, so that `cancel` reaches them though no worker runs."""
         from shunter.providers import provider_for
-        from shunter.workers.provider_batches.poll import Shipper
+        from shunter.workers.provider_batches.poll import BatchPoller, collector_for
 
-        if model := self.config.models.get(name):
-            current = model, provider_for(model)
-            Shipper(self.database, self._live_config, lambda: current, self.settings.lease_s).look_without_worker(count)
+        with self.database.read() as connection:
+            config, model = self.config, self.config.models.get(name)
+            current = (config, model, provider_for(model)) if model else collector_for(connection, config, name)
+        poller = BatchPoller(self.database, self.settings.lease_s, lambda: current)
+        for _ in range(count):
+            poller.advance()
 
     def _require_loaded(self, batch: str) -> None:
         with self.database.read() as connection:

@@ -67,7 +67,7 @@ class Operations:
                 controls.by_model(connection),
                 controls.loads(connection),
             )
-            staffed, own = pools.staffed(connection), pools.own_slots(connection)
+            staffed = pools.staffed(connection)
             drained = {
                 m for m, c in set_for.items() if c.mode == "draining" and not controls.left_to_drain(connection, m)
             }
@@ -83,7 +83,8 @@ class Operations:
                 "down": down,
                 "limited": pool and throttle.closed_until > pool.now,
             }
-            sizes = {"scale": control.size, "backlog": control.wanted, "config": own.get(queue, model.concurrency)}
+            usual = (pool and pool.slots.usual) or model.concurrency
+            sizes = {"scale": control.size, "backlog": control.wanted, "config": usual}
             sized_by, size = next((by, size) for by, size in sizes.items() if size is not None)
             configured = {meter: limit for meter, limit in (("requests", model.rpm), ("tokens", model.tpm)) if limit}
             status = PoolStatus(
@@ -110,14 +111,12 @@ class Operations:
         model = find_model(self._here.config.models, name).name
         with self._here.database.write() as connection:
             controls.scale(connection, model, size)
-        self._here.database.bells.ring(model_queue(model))
         return self.pool(model)
 
     def set_mode(self, name: str, mode: Mode | None) -> PoolStatus:
         model = find_model(self._here.config.models, name).name
         with self._here.database.write() as connection:
             controls.set_mode(connection, model, mode)
-        self._here.database.bells.ring(model_queue(model))
         return self.pool(model)
 
     def counts(self) -> Counts:

@@ -2,23 +2,24 @@
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from shunter.deployment.core import Deployment
 from shunter.storage import chunks, results
 from shunter.storage.chunks import Chunk
+from shunter.storage.watching import next_look_s
 from shunter.tasks.errors import UnavailableError
-from shunter.tasks.ids import number_of, task_id
+from shunter.tasks.ids import number_of
 from shunter.tasks.result import Result
 
 __all__ = ["Chunk", "News", "StoppingError", "Watcher"]
 
 News: TypeAlias = "asyncio.Queue[Chunk | Result | Exception]"
 
-_STREAMS_EVERY_S, _EVERY_S = 0.015, 0.1
+_STREAMS_EVERY_S = 0.015
 
 
 class StoppingError(Exception):
@@ -31,6 +32,7 @@ class _Follower:
     cursor: int | None
     """The last chunk that it has had, if it wants them."""
     news: News = field(default_factory=asyncio.Queue)
+    since: float = field(default_factory=time.monotonic)
 
 
 class Watcher:
@@ -47,11 +49,9 @@ class Watcher:
         if self._polling is None or self._polling.done():
             self._news = asyncio.Event()
             self._polling = asyncio.create_task(self._poll())
-        wake = functools.partial(_from_any_thread, asyncio.get_running_loop(), self._news.set)
         try:
-            with self._here.database.bells.listening(task_id(follower.task), wake):
-                self._news.set()
-                yield follower.news
+            self._news.set()
+            yield follower.news
         finally:
             self._followers.discard(follower)
 
@@ -90,16 +90,12 @@ class Watcher:
                     follower.news.put_nowait(ended[follower.task])
                     self._followers.discard(follower)
             await asyncio.sleep(len(followers) / 20_000)
+            pause_s = next_look_s(time.monotonic() - max(follower.since for follower in followers))
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _STREAMS_EVERY_S if cursors else _EVERY_S)
+                await asyncio.wait_for(self._news.wait(), min(pause_s, _STREAMS_EVERY_S) if cursors else pause_s)
 
     def _read(
         self, cursors: Mapping[int, int], tasks: Sequence[int]
     ) -> tuple[list[tuple[int, Chunk]], Mapping[int, Result | Exception]]:
         with self._here.database.read() as connection:
             return chunks.after(connection, cursors), results.ended(connection, tasks)
-
-
-def _from_any_thread(loop: asyncio.AbstractEventLoop, action: Callable[[], None]) -> None:
-    with contextlib.suppress(RuntimeError):  # The loop has closed.
-        loop.call_soon_threadsafe(action)

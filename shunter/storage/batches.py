@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 import sqlalchemy as sa
 
-from shunter.storage import bulk, dispatch, idempotency, lifecycle, reopening, scoring, statistics
+from shunter.storage import bulk, dispatch, idempotency, lifecycle, reopening, scoring
 from shunter.storage.database import Database, insert_if_absent
 from shunter.storage.sql import Now, Row, among
-from shunter.storage.tables import batch_rows, batches, requests, tasks
+from shunter.storage.tables import batch_rows, batches, is_active, requests, tasks
 from shunter.tasks.files.intake import CheckedFile, CheckedRow
 from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import BAD_REPLIES, Ending
@@ -92,8 +92,6 @@ def store(
             rows = file.rows(loaded, _CHUNK)
             made += _store_rows(connection, batch, file.source, rows, orders, answer_field)
             connection.execute(batches.update().where(this).values(loaded=loaded + len(rows)))
-            # Beside a long history, a batch adds little to the size of `tasks`, but all of its pending rows.
-            statistics.refresh(connection, *[tasks] * (file.total > _CHUNK and loaded + len(rows) == file.total))
 
 
 def store_task(connection: sa.Connection, task: lifecycle.NewTask, orders: Orders) -> int:
@@ -116,6 +114,11 @@ def release(connection: sa.Connection, batch: int) -> None:
 def attend(connection: sa.Connection, batch: int, seconds: float) -> None:
     """Let the batch go on for this long. It is a lease, held by the `run` that waits for the batch."""
     connection.execute(batches.update().where(batches.c.id == batch).values(attended_until=Now() + seconds))
+
+
+def any_attended(connection: sa.Connection) -> bool:
+    """Whether a `run` waits for some batch."""
+    return bool(connection.scalar(sa.select(sa.exists().where(is_active, batches.c.attended_until > Now()))))
 
 
 def take_over(connection: sa.Connection, batch: int, seconds: float) -> None:

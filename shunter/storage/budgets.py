@@ -1,18 +1,16 @@
-"""Budgets. A budget counts what has been spent, and the worst case of each call that is in flight.
+"""A budget counts what has been spent, and the worst case of each call that is in flight.
 
-A call takes its worst case from its purses in the transaction that opens it, under their locks. Settling
+A call takes its worst case from its budgets in the transaction that opens it, under their locks. Settling
 gives back what it did not cost.
 """
 
-import collections
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 import sqlalchemy as sa
 
-from shunter.storage import grouping
-from shunter.storage.bulk import Values
 from shunter.storage.database import insert_if_absent
+from shunter.storage.queues import Task
 from shunter.storage.sql import Now, total
 from shunter.storage.tables import batch_rows, calls, is_own_call, is_running, keys, purses, tasks
 from shunter.tasks.money import Nanos
@@ -41,10 +39,34 @@ class Budget:
         return max(0, self.ceiling - self.committed)
 
 
+@dataclass(frozen=True, slots=True)
+class Locked:
+    """The budgets of some tasks, locked for one transaction."""
+
+    of_batches: Mapping[int | None, Budget]
+    of_keys: Mapping[int, Budget]
+    of_trees: Mapping[int, Budget]
+
+    def paying_for(self, task: Task) -> list[Budget]:
+        """Those that must have room for the task's call."""
+        shared = [budget for batch, budget in self.of_batches.items() if batch in (task.batch, None)]
+        return shared + [budget for owner, budget in self.of_keys.items() if owner == task.owner]
+
+
+def lock_for(connection: sa.Connection, some: Sequence[Task], now: float, daily: Nanos | None) -> Locked:
+    """Lock all the budgets that the tasks' calls count against, in the one order that every transaction uses."""
+    of_batches = {task.batch: task.budget for task in some if task.batch and task.budget is not None}
+    of_keys = {task.owner: task.owner_budget for task in some if task.owner and task.owner_budget is not None}
+    roots = {task.root for task in some if task.root and task.request.constraints.max_cost is not None}
+    return Locked(
+        lock(connection, now, of_batches, daily), _lock_keys(connection, of_keys), _lock_trees(connection, roots)
+    )
+
+
 def lock(
     connection: sa.Connection, now: float, budgets: Mapping[int, Nanos], daily: Nanos | None
 ) -> dict[int | None, Budget]:
-    """By batch, with the day's under None. Every transaction takes its purses in this order."""
+    """Lock the batches' budgets and the day's. Returns them by batch, with the day's under None."""
     found: dict[int | None, Budget] = {}
     for batch, ceiling in sorted(budgets.items()):
         own = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
@@ -54,8 +76,7 @@ def lock(
     return found
 
 
-def lock_keys(connection: sa.Connection, budgets: Mapping[int, Nanos]) -> dict[int, Budget]:
-    """After `lock`."""
+def _lock_keys(connection: sa.Connection, budgets: Mapping[int, Nanos]) -> dict[int, Budget]:
     return {
         owner: replace(_locked(connection, _of_key(owner), None, ceiling, _by_owner(owner)), owner=owner)
         for owner, ceiling in sorted(budgets.items())
@@ -82,23 +103,22 @@ def recount_key(connection: sa.Connection, owner: int) -> None:
     connection.execute(purses.update().where(purses.c.key == _of_key(owner)).values(ceiling=_UNCOUNTED))
 
 
-def lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, Budget]:
-    """Last of all. These only count: each child has a limit of its own on what its tree has committed."""
+def _lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, Budget]:
+    """These only count: each child has a limit of its own on what its tree has committed."""
     return {
         root: _locked(connection, _of_tree(root), None, 0, _ledger(calls.c.task_id == root)) for root in sorted(roots)
     }
 
 
 def charge(connection: sa.Connection, amounts: Mapping[str, Nanos]) -> None:
-    """By the budget's key. Sorted by kind and number, they are in the order in which they are locked."""
-    for name in sorted(amounts, key=lambda name: (name.split()[0], int(name.split()[1]))):
-        if amounts[name]:
-            grouping.write(connection, _charge_all, {"name": name, "amount": amounts[name]})
+    """Add to what budgets have committed, by key. Sorting by kind and number gives the order of their locks."""
+    in_order = sorted(amounts, key=lambda name: (name.split()[0], int(name.split()[1])))
+    if charges := [{"name": name, "amount": amounts[name]} for name in in_order if amounts[name]]:
+        connection.execute(_charge, charges)
 
 
 def in_flight(connection: sa.Connection, budget: Budget) -> Nanos:
     """What the budget's open calls have reserved. Most of it will come back."""
-    grouping.flush(connection)
     reserved = (
         sa.select(total(calls.c.reserved))
         .select_from(tasks.join(calls, is_own_call))
@@ -135,13 +155,6 @@ def drop(connection: sa.Connection, batch: int) -> None:
 
 def drop_trees(connection: sa.Connection, roots: Collection[int]) -> None:
     connection.execute(purses.delete().where(purses.c.key.in_(list(map(_of_tree, roots)))))
-
-
-def _charge_all(connection: sa.Connection, charges: Sequence[Values]) -> None:
-    sums = collections.Counter[str]()
-    for each in charges:
-        sums[each["name"]] += each["amount"]
-    connection.execute(_charge, [{"name": name, "amount": amount} for name, amount in sums.items()])
 
 
 def _ledger(covered: sa.ColumnElement[bool]) -> sa.Select[int]:

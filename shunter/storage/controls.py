@@ -1,4 +1,4 @@
-"""What an operator, or the sizer, has set for a model's pool. It outlasts the workers."""
+"""What an operator, or the autoscaler, has set for a model's pool. It outlasts the workers."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -6,8 +6,8 @@ import sqlalchemy as sa
 
 from shunter.storage.database import insert_if_absent
 from shunter.storage.sql import Now
-from shunter.storage.tables import HELD, batches, controls, is_active, is_held, is_live, is_pending, is_running, tasks
-from shunter.tasks.states import model_queue
+from shunter.storage.tables import batches, controls, is_active, is_held, is_live, is_pending, is_running, tasks
+from shunter.tasks.states import Phase, model_queue
 
 Mode: TypeAlias = Literal["paused", "draining"]
 
@@ -24,7 +24,7 @@ class Control(NamedTuple):
 
     size: int | None = None
     wanted: int | None = None
-    """The sizer's, for as long as it keeps saying so."""
+    """The autoscaler's, for as long as it keeps saying so."""
     mode: Mode | None = None
     mode_since: float | None = None
 
@@ -78,7 +78,7 @@ def loads(connection: sa.Connection) -> dict[str, Load]:
 def pending(connection: sa.Connection) -> int:
     """The tasks that will enter the queues when there is room."""
     count, active = (
-        sa.select(sa.func.count()).where(is_pending, tasks.c.rank < HELD),
+        sa.select(sa.func.count()).where(is_pending, tasks.c.phase != Phase.HELD),
         sa.select(batches.c.id).where(is_active),
     )
     kinds = (tasks.c.batch_id.is_(None), tasks.c.batch_id.in_(active))

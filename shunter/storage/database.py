@@ -4,7 +4,6 @@ import contextlib
 import sqlite3
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,22 +13,14 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from shunter.storage import migrations
-from shunter.storage.bells import Bells
 from shunter.tasks.errors import ConfigError, UnavailableError
 
 _EAGER_S, _BUSY_S = 2, 30
 _PASSING = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
 # A server that vanishes without a word is given up on in about 20 s, and not in the system's two hours.
 _NETWORK = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "20000"}
-_SESSION = {
-    # Or a worker that freezes inside a transaction would keep its locks from all the others.
-    "idle_in_transaction_session_timeout": "10s",
-    # A batch makes a table grow a thousandfold in a minute, and a plan from when it was small would scan it all.
-    "enable_seqscan": "off",
-    # Unlike a plain index scan, this kind never marks the entries of finished tasks as dead.
-    "enable_bitmapscan": "off",
-    "jit": "off",
-}
+# Without the timeout, a worker that freezes inside a transaction would keep its locks from all the others.
+_BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '10s'"
 _PING_AFTER_IDLE_S = 1
 _INHERITED: list[sa.Pool] = []
 
@@ -45,9 +36,6 @@ class Database:
         self._writing = _sqlite_engine(url, pool_size=1, cache_mb=16) if self.is_sqlite else self._engine
         # SQLite's own wait for its one writer is a loop of sleeps, so threads queue here instead.
         self._writer = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
-        self.bells = Bells(self._engine)
-        # Or the listening thread would keep the connections of a client that nobody closed.
-        weakref.finalize(self, self.bells.close)
 
     @classmethod
     def open(cls, url: str | None, home: Path) -> "Database":
@@ -79,7 +67,7 @@ class Database:
             if self.is_sqlite:
                 _begin_immediate(connection)
             else:
-                connection.exec_driver_sql("BEGIN")
+                connection.exec_driver_sql(_BEGIN)
             yield connection
 
     def compact(self) -> None:
@@ -94,7 +82,6 @@ class Database:
         _INHERITED.extend((self._engine.pool, self._writing.pool))
 
     def close(self) -> None:
-        self.bells.close()
         self._engine.dispose()
         self._writing.dispose()
 
@@ -138,7 +125,7 @@ def _parsed(text: str) -> sa.URL:
 
 def _postgresql_engine(url: sa.URL) -> sa.Engine:
     # A few connections serve hundreds of threads, since none is held during a call.
-    # A read that ended in a rollback would cost two more round trips, and the driver's prepared statements.
+    # A read that ended in a rollback would cost two more round trips.
     engine = sa.create_engine(
         url.set(query={**_NETWORK, **url.query}),
         pool_size=4,
@@ -146,11 +133,9 @@ def _postgresql_engine(url: sa.URL) -> sa.Engine:
         pool_use_lifo=True,
         hide_parameters=True,
         isolation_level="AUTOCOMMIT",
+        # A pooler in transaction mode would lose prepared statements, and their plans go stale as a batch grows.
+        connect_args={"prepare_threshold": None},
     )
-
-    @sa.event.listens_for(engine, "connect")
-    def set_up(connection: Any, _record: object) -> None:
-        connection.execute(";".join(f"SET {name} = '{value}'" for name, value in _SESSION.items()))
 
     @sa.event.listens_for(engine, "checkout")
     def replace_if_dead(connection: Any, record: ConnectionPoolEntry, _proxy: object) -> None:

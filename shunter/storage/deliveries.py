@@ -20,7 +20,7 @@ _ended_tasks = sa.select(*tasks.c["id", "state", "webhook", "finished_at"]).wher
 _changed_batches = sa.select(batches, _news.label("news"), Now().label("now")).where(
     batches.c.webhook.is_not(None), batches.c.told.is_distinct_from(_news)
 )
-_due = sa.select(deliveries).where(deliveries.c.due_at <= Now()).order_by(deliveries.c.due_at)
+_due = sa.select(deliveries.c.id).where(deliveries.c.due_at <= Now()).order_by(deliveries.c.due_at)
 
 
 def anything_to_do(connection: sa.Connection) -> bool:
@@ -44,12 +44,16 @@ def notice(connection: sa.Connection) -> None:
             )
 
 
-def take(connection: sa.Connection, count: int, seconds: float) -> Sequence[Row]:
-    """They are due again after so long, in case their sender dies."""
-    rows = connection.execute(_due.limit(count).with_for_update(skip_locked=True)).all()
-    taken = deliveries.update().where(deliveries.c.id.in_([row.id for row in rows]))
+def take(connection: sa.Connection, count: int, seconds: float) -> Sequence[int]:
+    """Count an attempt for those that are due, and return them. They are due again after so long."""
+    ids = connection.scalars(_due.limit(count).with_for_update(skip_locked=True)).all()
+    taken = deliveries.update().where(deliveries.c.id.in_(ids))
     connection.execute(taken.values(due_at=Now() + seconds, attempts=deliveries.c.attempts + 1))
-    return rows
+    return ids
+
+
+def find(connection: sa.Connection, delivery: int) -> Row | None:
+    return connection.execute(sa.select(deliveries).where(deliveries.c.id == delivery)).first()
 
 
 def postpone(connection: sa.Connection, delivery: int, seconds: float) -> None:

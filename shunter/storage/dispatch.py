@@ -11,8 +11,6 @@ import sqlalchemy as sa
 from shunter.storage import ledger, schedules, vetting
 from shunter.storage.sql import Now, Select, among, chosen_by, one_of
 from shunter.storage.tables import (
-    HELD,
-    UNDER_WAY,
     batch_rows,
     batches,
     is_active,
@@ -23,22 +21,23 @@ from shunter.storage.tables import (
     is_pending,
     is_queued,
     is_running,
+    is_scheduled,
     is_turn,
     is_unfinished,
     requests,
     tasks,
     traces,
 )
-from shunter.tasks.states import CLASSIFY, CONDUCT, LIVE, UNFINISHED, State, TaskRef, model_queue, tier
+from shunter.tasks.states import CLASSIFY, CONDUCT, LIVE, UNFINISHED, Phase, State, TaskRef, model_queue, tier
 
 _AT_ONCE = 1000
 _FIRST_WINDOW = 32
 _MOST_BOUND = 10_000
-_LONGEST_BACKOFF = 16
+_ADMISSION_ORDER = (Phase.UNDER_WAY, Phase.FRESH, Phase.SET_ASIDE)
 
 _active_batches = sa.select(batches.c.id).where(is_active)
 _is_orphan = tasks.c.batch_id.is_not(None) & tasks.c.batch_id.not_in(_active_batches)
-_is_due = is_live & (tasks.c.due_at <= Now())
+_is_due = tasks.c.due_at <= Now()
 
 _other = tasks.alias("other")
 _same_conversation = (_other.c.conversation == tasks.c.conversation) & _other.c.conversation.is_not(None)
@@ -64,37 +63,40 @@ def _update(which: Select) -> sa.Update:
     return tasks.update().where(chosen_by(tasks.c.id, which.correlate(None)))
 
 
-_MOVED = {"epoch": tasks.c.epoch + 1, "sends": 0}
+_MOVED = {"epoch": tasks.c.epoch + 1}
 _QUEUED = _MOVED | {"state": State.QUEUED, "due_at": Now(), "since": Now()}
 _move = tasks.update().where(among(tasks.c.id, "ids")).values(_MOVED)
 _enqueue = _move.values(_QUEUED)
 _admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_is_waiting).limit(sa.bindparam("room"))
 _admit_alone = _update(_admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)).values(_QUEUED)
-_admissible_of_batch = _admissible.where(tasks.c.batch_id == sa.bindparam("batch"), tasks.c.rank < HELD).order_by(
-    tasks.c.rank
-)
+_admit_of_batch = _update(
+    _admissible.where(tasks.c.batch_id == sa.bindparam("batch"), tasks.c.phase == sa.bindparam("wanted")).order_by(
+        tasks.c.rank
+    )
+).values(_QUEUED)
 _windows = _active_batches.add_columns(
     *batches.c["routed", "learned", "sample", "priority", "vetted", "models"], *schedules.COLUMNS
 ).with_for_update(key_share=True, skip_locked=True)
 _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
 _bound_counts = _live_counts.where(tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
-_wake = _update(_select(_is_due, tasks.c.state == State.SCHEDULED).limit(_AT_ONCE)).values(_QUEUED)
-_any_live = sa.select(tasks.c.id).where(is_live).order_by(tasks.c.due_at).limit(1)
-_backoff = sa.case({0: 1, 1: 2, 2: 4, 3: 8}, value=tasks.c.sends, else_=_LONGEST_BACKOFF)
+_wake = _update(_select(is_scheduled, _is_due).limit(_AT_ONCE)).values(_QUEUED)
+_anything = sa.select(
+    sa.exists().where(is_live) | sa.exists().where(is_pending, tasks.c.batch_id.is_(None)) | _active_batches.exists()
+)
 _stamp = (
-    _update(_select(_is_due, tasks.c.state == State.QUEUED).order_by(tasks.c.due_at).limit(_AT_ONCE))
-    .values(sends=tasks.c.sends + 1, due_at=Now() + _backoff * sa.bindparam("seconds", type_=sa.Double))
+    _update(_select(is_queued, tasks.c.queue.in_([CLASSIFY, CONDUCT]), _is_due).limit(_AT_ONCE))
+    .values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double))
     .returning(*tasks.c["queue", "id", "epoch"])
 )
 
 
-def admit(connection: sa.Connection, window: int, down: Collection[str] = (), batch_apis: Collection[str] = ()) -> int:
+def admit(connection: sa.Connection, window: int, down: Collection[str] = (), batch_apis: Collection[str] = ()) -> None:
     """pending → queued: every task outside a batch, and a batch's tasks up to its window.
 
     Tasks that are bound to a model which is `down` make way for the rows of other models.
 
-    Returns the number of active batches. Raises `IntegrityError` if another dispatcher started a turn of
-    the same conversation at the same moment; the next round then sees that turn.
+    Raises `IntegrityError` if another dispatcher started a turn of the same conversation at the same moment.
+    The next round then sees that turn.
     """
     connection.execute(_admit_alone, {"room": _AT_ONCE})
     active = connection.execute(_windows).all()
@@ -109,24 +111,37 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
         if not set(models) <= set(down):
             room += min(_MOST_BOUND, bound.get(batch, 0))
         if sample:
-            room = min(room, _left_of_pilot(connection, batch, sample, busy=batch in live))
+            room = min(room, _left_of_pilot(connection, batch, sample, priority, busy=batch in live))
         if (schedule := schedules.of(row)) and schedule.ships and not set(models).isdisjoint(batch_apis):
             room = _left_of_wave(connection, batch, schedule.wave - live.get(batch, 0), window - live.get(batch, 0))
         if room > 0:
-            admitted = connection.scalars(_admissible_of_batch, {"batch": batch, "room": min(room, _AT_ONCE)}).all()
-            _change(connection, _enqueue, admitted, tier=tier(priority, interactive=False))
+            admitted = _admit_rows(connection, batch, priority, min(room, _AT_ONCE), _ADMISSION_ORDER)
             if not admitted and batch not in live and not finish_if_done(connection, batch):
                 adopt(connection, batch)
-    return len(active)
+
+
+def _admit_rows(connection: sa.Connection, batch: int, priority: int, room: int, phases: Sequence[Phase]) -> int:
+    admitted = 0
+    for phase in phases:
+        if admitted < room:
+            given = {
+                "batch": batch,
+                "wanted": phase,
+                "room": room - admitted,
+                "tier": tier(priority, interactive=False),
+            }
+            admitted += connection.execute(_admit_of_batch, given).rowcount
+    return admitted
 
 
 def _left_of_wave(connection: sa.Connection, batch: int, wave: float, room: int) -> int:
-    """Rows that have begun come first in rank, and go on whatever the wave. A row is in it until it is learned from."""
+    """Rows that have begun come first, and go on whatever the wave. A row is in it until it is learned from."""
     if wave >= math.inf or room <= 0:
         return room
     pending = sa.select(sa.func.count()).where(is_pending, tasks.c.batch_id == batch)
     held, resuming = (
-        connection.execute(pending.where(tasks.c.rank == rank)).scalar_one() for rank in (HELD, UNDER_WAY)
+        connection.execute(pending.where(tasks.c.phase == phase)).scalar_one()
+        for phase in (Phase.HELD, Phase.UNDER_WAY)
     )
     unlearned = sa.select(sa.func.count()).select_from(traces.join(tasks)).where(tasks.c.batch_id == batch)
     return min(room, max(resuming, int(wave - held - connection.execute(unlearned).scalar_one())))
@@ -147,7 +162,7 @@ def wake(connection: sa.Connection) -> None:
 
 def take_back(connection: sa.Connection, *, everything: bool = False, only_stopped: bool = False) -> Sequence[int]:
     """running → queued, when the lease has passed, or at once when every worker is known to be gone."""
-    lapsed = _select(is_running, is_live if everything else _is_due)
+    lapsed = _select(is_running) if everything else _select(is_running, _is_due)
     stopped = (tasks.c.ends_at <= Now()) | tasks.c.batch_id.in_(
         sa.select(batches.c.id).where(batches.c.ends_at <= Now())
     )
@@ -192,41 +207,36 @@ def reclassify_strays(connection: sa.Connection, models: Collection[str], *, par
         if parked
         else ()
     )
-    rank = sa.case((is_held, UNDER_WAY), else_=tasks.c.rank)
-    _change(connection, _move.values(queue=CLASSIFY, attempts=0, rank=rank), ids)
-
-
-def suspect_unrouted(connection: sa.Connection, crashes: int) -> None:
-    """For a router that starts: the one before it may have died of one of the tasks that it left."""
-    ids = connection.scalars(_select(is_queued, tasks.c.queue == CLASSIFY, tasks.c.crashes < crashes)).all()
-    _change(connection, _move.values(crashes=crashes, due_at=Now()), ids)
+    phase = sa.case((is_held, Phase.UNDER_WAY), else_=tasks.c.phase)
+    _change(connection, _move.values(queue=CLASSIFY, attempts=0, phase=phase), ids)
 
 
 def unsent(connection: sa.Connection, resend_s: float) -> list[tuple[str, TaskRef]]:
-    """The outbox: queued tasks that were never published, or whose message seems lost.
+    """Return the tasks on `classify` and `conduct` that need a message, each with its queue.
 
-    They are stamped as sent. Each is due again if it stays queued, at doubling intervals.
+    Each is due again after `resend_s`, in case that message is lost. A model's queue gets tokens instead.
     """
     stamped = connection.execute(_stamp, {"seconds": resend_s}).all()
     return [(queue, TaskRef(task, epoch)) for queue, task, epoch in stamped]
 
 
-def anything_live(connection: sa.Connection) -> bool:
-    return connection.scalar(_any_live) is not None
+def anything_to_do(connection: sa.Connection) -> bool:
+    """Whether any task is live or could be admitted."""
+    return bool(connection.scalar(_anything))
 
 
-def _left_of_pilot(connection: sa.Connection, batch: int, sample: int, *, busy: bool) -> int:
+def _left_of_pilot(connection: sa.Connection, batch: int, sample: int, priority: int, *, busy: bool) -> int:
     """How many more rows may begin. Those that have begun go on regardless."""
-    rows, under_way = sa.select(sa.func.count()).where(tasks.c.batch_id == batch, ~is_child), tasks.c.rank == UNDER_WAY
+    rows = sa.select(sa.func.count()).where(tasks.c.batch_id == batch, ~is_child)
+    under_way = tasks.c.phase == Phase.UNDER_WAY
     counts = (rows.where(state).scalar_subquery() for state in (is_finished, is_live, is_pending & under_way))
     left: int = sample - sum(connection.execute(sa.select(*counts)).one())
-    resumed = connection.scalars(_admissible_of_batch.where(under_way), {"batch": batch, "room": _AT_ONCE}).all()
-    _change(connection, _enqueue, resumed)
+    resumed = _admit_rows(connection, batch, priority, _AT_ONCE, [Phase.UNDER_WAY])
     if left <= 0 and not busy and not resumed:
         connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
     return left
 
 
-def _change(connection: sa.Connection, statement: sa.Update, ids: Sequence[int], **values: int) -> None:
+def _change(connection: sa.Connection, statement: sa.Update, ids: Sequence[int]) -> None:
     for start in range(0, len(ids), _AT_ONCE):
-        connection.execute(statement, {"ids": ids[start : start + _AT_ONCE], **values})
+        connection.execute(statement, {"ids": ids[start : start + _AT_ONCE]})

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from shunter.storage import grouping, schedules
+from shunter.storage import schedules
 from shunter.storage.database import insert_if_absent
 from shunter.storage.sql import Now, Packed, Row, among, total
 from shunter.storage.tables import batches, leases, outcomes, snapshots, tasks, traces, works
+from shunter.storage.writes import Writes
 from shunter.tasks.outcome import Outcome
 from shunter.tasks.plan import Plan, Tries, Try
 from shunter.tasks.text import Json, fields_of
@@ -31,8 +32,7 @@ _versions = sa.select(snapshots.c.version).order_by(snapshots.c.version.desc())
 _newer_work = sa.select(works.c.version, works.c.data).where(
     works.c.key == sa.bindparam("name"), works.c.version > sa.bindparam("known")
 )
-_record = grouping.inserting(outcomes)
-_trace = grouping.inserting(traces)
+_anything_new = sa.select(sa.exists(outcomes.select()) | sa.exists(traces.select()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,14 +48,14 @@ class StoredTrace:
     span: str | None
 
 
-def record(connection: sa.Connection, outcome: Outcome) -> None:
-    grouping.write(connection, _record, {"task_id": outcome.task} | {name: getattr(outcome, name) for name in _FIELDS})
+def record(writes: Writes, outcome: Outcome) -> None:
+    writes.insert(outcomes, {"task_id": outcome.task} | {name: getattr(outcome, name) for name in _FIELDS})
 
 
-def trace(connection: sa.Connection, task: int, plan: Plan, tries: Tries, before: Tries | None = None) -> None:
+def trace(writes: Writes, task: int, plan: Plan, tries: Tries, before: Tries | None = None) -> None:
     """Report a finished task, or a change to the scores of one."""
     data = {"plan": plan.to_json(), "tries": _listed(tries), "before": before and _listed(before)}
-    grouping.write(connection, _trace, {"task_id": task, "trace": data})
+    writes.insert(traces, {"task_id": task, "trace": data})
 
 
 def hold_lease(connection: sa.Connection, holder: str, seconds: float) -> bool:
@@ -75,6 +75,10 @@ def interrupt(connection: sa.Connection) -> None:
 def drop_lease(connection: sa.Connection, holder: str | None) -> None:
     """With no holder, it is dropped whoever has it."""
     connection.execute(leases.delete().where(_LEARNER, leases.c.holder == holder if holder else sa.true()))
+
+
+def anything_new(connection: sa.Connection) -> bool:
+    return bool(connection.scalar(_anything_new))
 
 
 def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome], dict[int, StoredTrace]]:

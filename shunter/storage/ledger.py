@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from shunter.storage import budgets, bulk, counting, grouping
+from shunter.storage import budgets, bulk, counting
 from shunter.storage.budgets import Budget
 from shunter.storage.sql import Now, among
 from shunter.storage.tables import calls, is_own_call, tasks
+from shunter.storage.writes import Writes
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
 from shunter.tasks.outcome import Ending, Failure
 from shunter.tasks.text import fields_of
 
-_open = grouping.inserting(calls, started_at=Now())
 _lock = (
     sa.select(*calls.c["id", "reserved", "purses", "settled_at"])
     .where(among(calls.c.id, "ids"))
@@ -43,7 +43,7 @@ def new_rows(connection: sa.Connection, count: int) -> Iterator[int]:
 
 
 def open_call(
-    connection: sa.Connection,
+    writes: Writes,
     row: int,
     task: int,
     model: Model,
@@ -53,13 +53,12 @@ def open_call(
     *,
     root: int | None = None,
     parcel: int | None = None,
-    leased: bool = True,
 ) -> None:
-    """`paying` are locked. Nobody would write off a call that is made under no lease, so that starts as unknown."""
+    """Add a call's row, and reserve its worst case from the budgets in `paying`, which must be locked."""
     keys = [budget.key for budget in paying]
-    budgets.charge(connection, dict.fromkeys(keys, reserved))
     for budget in paying:
         budget.committed += reserved
+        writes.charges[budget.key] += reserved
     values = {
         "id": row,
         "task_id": root or task,
@@ -70,9 +69,11 @@ def open_call(
         "purpose": purpose,
         "reserved": reserved,
         "purses": keys or None,
+        "started_at": writes.now,
+        "ending": Ending.OPEN,
+        "cost": 0,
     }
-    state = {"ending": Ending.OPEN, "cost": 0} if leased else {"ending": Ending.UNKNOWN, "cost": reserved}
-    grouping.write(connection, _open, values | state)
+    writes.insert(calls, values)
 
 
 def settle(connection: sa.Connection, settlements: Mapping[int, Settlement]) -> None:

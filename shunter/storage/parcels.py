@@ -1,6 +1,6 @@
 """Parcels: the batches that we send to providers. A parcel's every step is recorded before it is taken.
 
-A task that waits for one is `pending`, at the rank `HELD`. It is gathered until it has a `parcel_id`.
+A task that waits for one is `pending`, in the phase `HELD`. It is gathered until it has a `parcel_id`.
 """
 
 import secrets
@@ -12,10 +12,10 @@ import sqlalchemy as sa
 
 from shunter.storage import schedules
 from shunter.storage.sql import Now, Row, one_of, total
-from shunter.storage.tables import UNDER_WAY, batches, calls, is_active, is_held, is_live, parcels, tasks
+from shunter.storage.tables import batches, calls, is_active, is_held, is_live, parcels, pools, tasks
 from shunter.tasks.outcome import Ending
 from shunter.tasks.schedule import Schedule
-from shunter.tasks.states import CLASSIFY, model_queue
+from shunter.tasks.states import CLASSIFY, Phase, model_queue
 
 
 class Stage(StrEnum):
@@ -33,12 +33,14 @@ class Stage(StrEnum):
 
 _open = ~one_of(parcels.c.stage, Stage.DONE)
 _gathered = is_held & tasks.c.parcel_id.is_(None)
-_release = tasks.update().values(parcel_id=None, rank=UNDER_WAY, epoch=tasks.c.epoch + 1)
-_held = sa.exists().where(is_held, tasks.c.queue == sa.bindparam("queue"))
-_outlook = sa.select(
-    sa.exists().where(_open, parcels.c.model == sa.bindparam("name"), parcels.c.due_at <= Now()),
-    _held.where(tasks.c.parcel_id.is_(None)),
-    _held.where(tasks.c.parcel_id.is_not(None)),
+_release = tasks.update().values(parcel_id=None, phase=Phase.UNDER_WAY, epoch=tasks.c.epoch + 1)
+_models_with_work = sa.select(pools.c.model).where(
+    sa.exists().where(_open, parcels.c.model == pools.c.model, parcels.c.due_at <= Now())
+    | sa.exists().where(
+        _gathered,
+        tasks.c.queue == model_queue("") + pools.c.model,
+        tasks.c.batch_id.in_(sa.select(batches.c.id).where(is_active)),
+    )
 )
 _unsettled = calls.c.settled_at.is_(None)
 
@@ -76,10 +78,9 @@ def change(connection: sa.Connection, parcel: Row, due_in_s: float, **changes: A
     ).first()
 
 
-def outlook(connection: sa.Connection, model: str) -> tuple[bool, bool, bool]:
-    """Whether the model has a parcel that is due, tasks that are gathered, and tasks in parcels."""
-    due, gathered, shipped = connection.execute(_outlook, {"name": model, "queue": model_queue(model)}).one()
-    return due, gathered, shipped
+def models_with_work(connection: sa.Connection) -> Sequence[str]:
+    """The models with a provider batch whose next step is due, or with gathered tasks that may go into one."""
+    return connection.scalars(_models_with_work).all()
 
 
 def waiting_batches(connection: sa.Connection, model: str) -> list[tuple[int, Schedule | None]]:

@@ -1,49 +1,121 @@
-"""What the workers of a model share: its breaker and its rate limit. And which queues have a worker."""
+"""What a model's workers share: its breaker, its rate limit and its count of tokens. And which queues have a worker."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from shunter.storage.controls import COLUMNS, Control
+from shunter.storage.controls import COLUMNS, Control, owed_while_draining
 from shunter.storage.database import insert_if_absent
-from shunter.storage.sql import Now, Row
-from shunter.storage.tables import controls, is_running, pools, tasks, throttles, workers
-from shunter.tasks.states import model_queue
+from shunter.storage.sql import Now, Row, total
+from shunter.storage.tables import controls, is_live, is_queued, is_running, pools, tasks, throttles, workers
+from shunter.tasks.model import MOST_CONCURRENCY
+from shunter.tasks.states import MAX_PRIORITY, model_queue
 from shunter.tasks.text import Json
 
 
-class Shared(NamedTuple):
+class Slots(NamedTuple):
+    """The calls at once that one worker, or all of a model's, will make."""
+
+    usual: int = 0
+    most: int = 0
+    """However large the pool is scaled."""
+
+
+class Pool(NamedTuple):
+    model: str
     now: float
     breaker: Json
     throttle: Json
     throttle_key: str
+    tokens: int
+    wasted_tokens: int
+    slots: Slots
     control: Control
 
 
-_all = sa.select(pools.c.model, Now(), pools.c.breaker, throttles.c.state, throttles.c.key, *COLUMNS).select_from(
-    pools.join(throttles).outerjoin(controls, controls.c.model == pools.c.model)
+class Calls(NamedTuple):
+    """A number of calls, and how many of those are for interactive tasks."""
+
+    any: int = 0
+    interactive: int = 0
+
+
+class Demand(NamedTuple):
+    running: Calls = Calls()
+    waiting: Calls = Calls()
+
+
+_present = workers.c.until >= Now()
+_slots = (
+    sa.select(total(column)).where(_present, workers.c.queue == model_queue("") + pools.c.model).scalar_subquery()
+    for column in workers.c["slots", "most_slots"]
 )
-_lock = _all.where(pools.c.model == sa.bindparam("name")).with_for_update(of=(pools, throttles), key_share=True)
-_save_breaker = pools.update().where(pools.c.model == sa.bindparam("name"))
+_all = sa.select(
+    pools.c.model,
+    Now(),
+    pools.c.breaker,
+    *throttles.c["state", "key"],
+    *pools.c["tokens", "wasted_tokens"],
+    *_slots,
+    *COLUMNS,
+).select_from(pools.join(throttles).outerjoin(controls, controls.c.model == pools.c.model))
+_one = _all.where(pools.c.model == sa.bindparam("name"))
+_lock_with_limit = _one.with_for_update(of=(pools, throttles), key_share=True)
+_lock_alone = _one.with_for_update(of=pools, key_share=True)
+_save = pools.update().where(pools.c.model == sa.bindparam("name"))
 _save_throttle = throttles.update().where(throttles.c.key == sa.bindparam("name"))
 _in_flight = sa.select(sa.func.count()).where(is_running, tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
 
 
-def join(connection: sa.Connection, model: str, throttle: str) -> None:
-    """For a worker that starts. It may have a new key or address, so the breaker starts afresh."""
-    insert_if_absent(connection, throttles, key=throttle, state={})
-    insert_if_absent(connection, pools, model=model, throttle=throttle, breaker={})
-    connection.execute(_save_breaker, {"name": model, "throttle": throttle, "breaker": {}})
+def _demand(*conditions: sa.ColumnElement[bool]) -> sa.CompoundSelect[int, int]:
+    tiers = sa.select(tasks.c.tier).where(tasks.c.queue == sa.bindparam("queue"))
+    waiting = tiers.where(is_queued, *conditions).order_by(tasks.c.tier).limit(2 * MOST_CONCURRENCY)
+    return sa.union_all(
+        *(
+            sa.select(sa.func.count(), sa.func.count().filter(some.c.tier < -MAX_PRIORITY))
+            for some in (tiers.where(is_running).subquery(), waiting.subquery())
+        )
+    )
 
 
-def lock(connection: sa.Connection, model: str) -> Shared:
-    """Workers of one model, or of two that share a limit, start their calls in turn."""
-    return _shared(connection.execute(_lock, {"name": model}).one())
+_live_by_queue = (
+    sa.select(
+        tasks.c.queue,
+        *(
+            sa.func.count().filter(state, *kind)
+            for state in (is_running, is_queued)
+            for kind in ((), (tasks.c.tier < -MAX_PRIORITY,))
+        ),
+    )
+    .where(is_live)
+    .group_by(tasks.c.queue)
+)
+_usual_demand = _demand()
+_draining_demand = _demand(owed_while_draining(sa.bindparam("since", type_=sa.Double)))
+
+
+def add(connection: sa.Connection, model: str, throttle_key: str = "") -> None:
+    """Give the model its row, unless it has one. Only its own workers know the key of its rate limit."""
+    insert_if_absent(connection, throttles, key=throttle_key, state={})
+    insert_if_absent(connection, pools, model=model, throttle=throttle_key, breaker={})
+
+
+def lock(connection: sa.Connection, model: str, *, with_limit: bool) -> Pool:
+    """Lock the model's row, and `with_limit` also that of its rate limit, which other models may share."""
+    statement = _lock_with_limit if with_limit else _lock_alone
+    if (row := connection.execute(statement, {"name": model}).first()) is None:
+        add(connection, model)
+        row = connection.execute(statement, {"name": model}).one()
+    return _pool(row)
+
+
+def save(connection: sa.Connection, model: str, **columns: object) -> None:
+    connection.execute(_save, {"name": model, **columns})
 
 
 def lock_throttle(connection: sa.Connection, key: str) -> tuple[float, Json]:
-    """The time and the state, for a caller that is no pool."""
+    """Lock a rate limit for a caller that is no pool. Returns the time and the limit's state."""
     insert_if_absent(connection, throttles, key=key, state={})
     time, state = connection.execute(
         sa.select(Now(), throttles.c.state).where(throttles.c.key == key).with_for_update(key_share=True)
@@ -51,45 +123,71 @@ def lock_throttle(connection: sa.Connection, key: str) -> tuple[float, Json]:
     return time, state
 
 
-def save_breaker(connection: sa.Connection, model: str, state: Json) -> None:
-    connection.execute(_save_breaker, {"name": model, "breaker": state})
-
-
 def save_throttle(connection: sa.Connection, key: str, state: Json) -> None:
     connection.execute(_save_throttle, {"name": key, "state": state})
 
 
-def by_model(connection: sa.Connection) -> dict[str, Shared]:
-    return {row.model: _shared(row) for row in connection.execute(_all)}
+def reset_breakers(connection: sa.Connection) -> None:
+    connection.execute(pools.update().values(breaker={}))
+
+
+def by_model(connection: sa.Connection) -> dict[str, Pool]:
+    return {row.model: _pool(row) for row in connection.execute(_all)}
+
+
+def settings(connection: sa.Connection, model: str) -> Json:
+    return connection.scalar(sa.select(pools.c.settings).where(pools.c.model == model))
 
 
 def in_flight(connection: sa.Connection, models: Collection[str]) -> int:
     return int(connection.execute(_in_flight, {"queues": list(map(model_queue, models))}).scalar_one())
 
 
-def report_present(connection: sa.Connection, process: str, queues: Mapping[str, int], seconds: float) -> None:
-    """Say which queues a process serves, with how many slots, for so long. With no queues, it has left."""
+def demand(connection: sa.Connection, pool: Pool) -> Demand:
+    """Count the model's running calls, and those that wait for a slot."""
+    statement = _draining_demand if pool.control.mode == "draining" else _usual_demand
+    running, waiting = connection.execute(
+        statement, {"queue": model_queue(pool.model), "since": pool.control.mode_since}
+    )
+    return Demand(Calls(*running), Calls(*waiting))
+
+
+def rough_demands(connection: sa.Connection) -> dict[str, Demand]:
+    """Count every queue's calls with one statement. It takes no notice of draining."""
+    rows = connection.execute(_live_by_queue)
+    return {queue: Demand(Calls(*counts[:2]), Calls(*counts[2:])) for queue, *counts in rows}
+
+
+def report_present(
+    connection: sa.Connection,
+    process: str,
+    queues: Mapping[str, Slots],
+    seconds: float,
+    *,
+    broker_is_away: bool = False,
+) -> None:
+    """Say which queues a process serves for so many seconds more. With no queues, it has left."""
     connection.execute(workers.delete().where(workers.c.process == process))
     if queues:
-        present = [{"queue": queue, "slots": slots} for queue, slots in queues.items()]
-        connection.execute(workers.insert().values(process=process, until=Now() + seconds), present)
+        present = [{"queue": queue, "slots": usual, "most_slots": most} for queue, (usual, most) in queues.items()]
+        insert = workers.insert().values(process=process, until=Now() + seconds, broker_is_away=broker_is_away)
+        connection.execute(insert, present)
 
 
 def forget_absent(connection: sa.Connection, *, everyone: bool = False) -> None:
-    connection.execute(workers.delete().where(sa.true() if everyone else workers.c.until < Now()))
+    connection.execute(workers.delete().where(sa.true() if everyone else ~_present))
 
 
 def staffed(connection: sa.Connection) -> dict[str, int]:
     """The number of workers on each queue that has any."""
-    present = sa.select(workers.c.queue, sa.func.count()).where(workers.c.until >= Now())
+    present = sa.select(workers.c.queue, sa.func.count()).where(_present)
     return dict(connection.execute(present.group_by(workers.c.queue)).all())
 
 
-def own_slots(connection: sa.Connection) -> dict[str, int]:
-    """By queue, the sum of its workers' own `concurrency`."""
-    present = sa.select(workers.c.queue, sa.func.sum(workers.c.slots)).where(workers.c.until >= Now())
-    return dict(connection.execute(present.group_by(workers.c.queue)).all())
+def broker_is_away(connection: sa.Connection) -> bool:
+    """Whether some worker says that it cannot reach the broker."""
+    return bool(connection.scalar(sa.select(sa.exists().where(_present, workers.c.broker_is_away))))
 
 
-def _shared(row: Row) -> Shared:
-    return Shared(row[1], row.breaker, row.state, row.key, Control(*row[5:]))
+def _pool(row: Row) -> Pool:
+    return Pool._make((*row[:7], Slots(*row[7:9]), Control(*row[9:])))

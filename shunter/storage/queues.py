@@ -1,6 +1,6 @@
 """Reading the tasks on a queue, each with all that a worker needs to know of it."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -9,7 +9,6 @@ from shunter.storage import schedules
 from shunter.storage.controls import owed_while_draining
 from shunter.storage.sql import Now, Packed, Row, among, total
 from shunter.storage.tables import (
-    SET_ASIDE,
     batches,
     calls,
     is_active,
@@ -26,14 +25,14 @@ from shunter.tasks.outcome import Failure
 from shunter.tasks.plan import Plan
 from shunter.tasks.request import Request
 from shunter.tasks.schedule import Schedule
-from shunter.tasks.states import MAX_PRIORITY, TaskRef
+from shunter.tasks.states import MAX_PRIORITY, Phase, TaskRef
 from shunter.tasks.text import Json
 from shunter.tasks.visits import Visits
 
 _facts = Packed(
     *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
-    *tasks.c["error_code", "error", "crashes", "options", "rank", "root_id", "errand", "approach", "steps"],
-    *tasks.c["owner", "trace"],
+    *tasks.c["error_code", "error", "crashes", "options", "phase", "root_id", "errand", "approach", "steps"],
+    *tasks.c["owner", "trace", "refusals"],
     *schedules.COLUMNS,
     sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
     (batches.c.attended_until > Now()).label("attended"),
@@ -49,9 +48,8 @@ _tasks = sa.select(_facts.column, requests.c.request).select_from(tasks.join(req
 _queued = _tasks.where(is_queued, tasks.c.queue == sa.bindparam("queue")).where(
     tasks.c.batch_id.is_(None) | is_active, tasks.c.ends_at.is_(None) | (tasks.c.ends_at > Now())
 )
-_named = _queued.where(among(tasks.c.id, "ids"))
+_named = _queued.where(among(tasks.c.id, "ids")).order_by(tasks.c.id).with_for_update(of=tasks, key_share=True)
 _in_order = _queued.order_by(tasks.c.tier, tasks.c.since, tasks.c.id).limit(sa.bindparam("count"))
-_overlooked = _in_order.where(tasks.c.since < Now() - sa.bindparam("seconds", type_=sa.Double))
 _next = _in_order.where(
     tasks.c.tier < sa.bindparam("under"),
     sa.func.coalesce(tasks.c.batch_id, 0).not_in(sa.bindparam("skipped", expanding=True)),
@@ -69,6 +67,8 @@ class Task:
     spent: Nanos
     """By its whole tree."""
     attempts: int
+    refusals: int
+    """How many times in a row its call has met a rate limit."""
     failed_models: tuple[str, ...]
     last_failure: Failure | None
     reference: str
@@ -123,17 +123,8 @@ class Task:
         return self.kind.tasks if self.kind else 0
 
 
-def budgets_of(some: Iterable[Task]) -> dict[int, Nanos]:
-    """By batch, for those that have one."""
-    return {task.batch: task.budget for task in some if task.batch and task.budget is not None}
-
-
-def key_budgets_of(some: Iterable[Task]) -> dict[int, Nanos]:
-    return {task.owner: task.owner_budget for task in some if task.owner and task.owner_budget is not None}
-
-
 def named(connection: sa.Connection, queue: str, refs: Sequence[TaskRef]) -> list[Task]:
-    """For routing and conducting, which cost nothing and so take no lease: the epoch settles any race."""
+    """Lock and return the tasks that a message names, but for those that have moved on since it was sent."""
     rows = connection.execute(_named, {"queue": queue, "ids": [ref.task for ref in refs]})
     wanted = set(refs)
     return [task for task in map(_task, rows) if task.ref in wanted]
@@ -141,11 +132,6 @@ def named(connection: sa.Connection, queue: str, refs: Sequence[TaskRef]) -> lis
 
 def by_id(connection: sa.Connection, ids: Collection[int]) -> list[Task]:
     return list(map(_task, connection.execute(_tasks.where(tasks.c.id.in_(list(ids))).order_by(tasks.c.id))))
-
-
-def overlooked(connection: sa.Connection, queue: str, count: int, seconds: float) -> list[Task]:
-    """Those that have waited so long that their message may be lost."""
-    return list(map(_task, connection.execute(_overlooked, {"queue": queue, "count": count, "seconds": seconds})))
 
 
 def next_up(
@@ -180,6 +166,7 @@ def _task(stored: Row) -> Task:
         quality=row.quality,
         spent=row.spent,
         attempts=row.attempts,
+        refusals=row.refusals,
         failed_models=tuple(row.failed_models or ()),
         last_failure=Failure(row.error_code, row.error) if row.error_code else None,
         reference=row.reference or "",
@@ -193,7 +180,7 @@ def _task(stored: Row) -> Task:
         budget=row.budget,
         deadline=row.deadline,
         attended=bool(row.attended),
-        set_aside=row.rank == SET_ASIDE,
+        set_aside=row.phase == Phase.SET_ASIDE,
         root=row.root_id,
         errand=row.errand and Errand.from_json(row.errand),
         approach=row.approach and Approach(**row.approach),

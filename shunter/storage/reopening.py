@@ -7,8 +7,6 @@ import sqlalchemy as sa
 from shunter.storage import vetting
 from shunter.storage.sql import Now, one_of
 from shunter.storage.tables import (
-    HELD,
-    UNDER_WAY,
     batch_rows,
     batches,
     is_turn,
@@ -19,7 +17,7 @@ from shunter.storage.tables import (
 )
 from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import BAD_REPLIES, Ending
-from shunter.tasks.states import CLASSIFY, State
+from shunter.tasks.states import CLASSIFY, Phase, State
 
 _CHUNK = 500
 
@@ -131,8 +129,8 @@ def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: d
     """ended → pending. A task that was only stopped keeps its plan, and the replies that it has paid for."""
     connection.execute(tallies.delete().where(tallies.c.task_id.in_(sa.select(tasks.c.id).where(which))))
     cleared = dict.fromkeys(("error_code", "error", "ending", "reply", "score", "ends_at", "ends_as", "finished_at"))
-    reopen = tasks.update().values(state=State.PENDING, epoch=tasks.c.epoch + 1, attempts=0, crashes=0)
-    reopen = reopen.values(rank=sa.case((tasks.c.rank == HELD, UNDER_WAY), else_=tasks.c.rank))
+    reopen = tasks.update().values(state=State.PENDING, epoch=tasks.c.epoch + 1, attempts=0, refusals=0, crashes=0)
+    reopen = reopen.values(phase=sa.case((tasks.c.phase == Phase.HELD, Phase.UNDER_WAY), else_=tasks.c.phase))
     reopen = reopen.values(cleared | changes | {"failed_models": None, "told": None})
     reopen = reopen.values(earlier_reply=sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply))
     afresh = reopen.where(which).values(queue=CLASSIFY, avoided=None)

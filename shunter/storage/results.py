@@ -31,6 +31,7 @@ _results = sa.select(
 )
 _one = _results.where(tasks.c.id == sa.bindparam("task"))
 _rows = _results.add_columns(*batch_rows.c["custom_id", "fields", "repeat"]).select_from(batch_rows.join(tasks))
+_is_unfinished = sa.select(tasks.c.id).where(tasks.c.id == sa.bindparam("task"), tasks.c.finished_at.is_(None))
 _unfinished = sa.select(tasks.c.id).where(among(tasks.c.id, "ids"), tasks.c.finished_at.is_(None))
 
 
@@ -39,6 +40,11 @@ def result(connection: sa.Connection, task: int) -> Result:
     if row is None:
         raise NotFoundError(f"There is no {task_id(task)}.")
     return _result(row)
+
+
+def has_ended(connection: sa.Connection, task: int) -> bool:
+    """True also for a task that does not exist."""
+    return connection.scalar(_is_unfinished, {"task": task}) is None
 
 
 def part_of(connection: sa.Connection, task: int) -> str | None:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from shunter.storage import grouping, learning, results
+from shunter.storage import learning, results
 from shunter.storage.database import Database
 from shunter.storage.tables import batch_rows, requests, tallies, tasks
+from shunter.storage.writes import Writes
 from shunter.tasks import visits as visit_codec
 from shunter.tasks.outcome import Outcome
 from shunter.tasks.plan import Plan, Tries
@@ -16,12 +17,10 @@ from shunter.tasks.tally import tally_of
 from shunter.tasks.text import Json
 from shunter.tasks.visits import Visits, tries_of
 
-_tally = grouping.inserting(tallies)
 
-
-def tally(connection: sa.Connection, task: int, plan: Plan, tries: Tries) -> None:
+def tally(writes: Writes, task: int, plan: Plan, tries: Tries) -> None:
     about = {"task_id": task, "basis": plan.basis, "plan": plan.name, "top": plan.top, "target": plan.target}
-    grouping.write(connection, _tally, about | tally_of(plan, tries)._asdict())
+    writes.insert(tallies, about | tally_of(plan, tries)._asdict())
 
 
 def rescore(
@@ -48,13 +47,13 @@ def rescore(
     changes = {"score": after[row.model].seen.score, "visits": visit_codec.to_json(after)}
     connection.execute(tasks.update().where(tasks.c.id == task).values(changes))
     connection.execute(tallies.delete().where(tallies.c.task_id == task))
-    tally(connection, task, plan, tries_of(after))
-    learning.trace(connection, task, plan, tries_of(after), tries_of(before))
-    for model, each in after.items():
-        if each.seen.score != (previous := before[model].seen.score):
-            learning.record(
-                connection, Outcome(task, model, row.category, None, score=each.seen.score, previous_score=previous)
-            )
+    with Writes(connection) as writes:
+        tally(writes, task, plan, tries_of(after))
+        learning.trace(writes, task, plan, tries_of(after), tries_of(before))
+        for model, each in after.items():
+            if each.seen.score != (previous := before[model].seen.score):
+                outcome = Outcome(task, model, row.category, None, score=each.seen.score, previous_score=previous)
+                learning.record(writes, outcome)
     return True
 
 

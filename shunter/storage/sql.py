@@ -139,7 +139,7 @@ def one_of(column: sa.ColumnElement[str], *values: str) -> sa.ColumnElement[bool
 def among(column: sa.ColumnElement[Any], name: str) -> sa.ColumnElement[bool]:
     """Whether the column has one of the ids or digests that are bound, as a list, to the name.
 
-    Unlike `IN` with a mark for each value, the statement stays the same, and so is prepared only once.
+    Unlike `IN` with a mark for each value, the statement stays the same, and so is compiled only once.
     """
     return _Among(column, sa.bindparam(name, type_=_List())).as_comparison(1, 2)
 

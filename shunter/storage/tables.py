@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy import Column, ForeignKey, Index, Table
 
 from shunter.storage.sql import Id, JsonText, Now, one_of
-from shunter.tasks.states import LIVE, UNFINISHED, State
+from shunter.tasks.states import LIVE, UNFINISHED, Phase, State
 from shunter.tasks.tally import Tally
 
 metadata = sa.MetaData(
@@ -105,6 +105,8 @@ tasks = Table(
     Column("parcel_id", sa.BigInteger),
     # The batch through whose window the task goes. Rows of other batches may point at it too.
     Column("batch_id", Id, ForeignKey("batches.id")),
+    # A batch's pending tasks are admitted by phase, and within one by rank, which shuffles them.
+    Column("phase", sa.Text, nullable=False, server_default=Phase.FRESH.value),
     Column("rank", sa.Integer, nullable=False),
     Column("conversation", JsonText),
     Column("parent_id", Id, ForeignKey("tasks.id")),
@@ -121,9 +123,10 @@ tasks = Table(
     Column("state", sa.Text, nullable=False),
     Column("epoch", sa.Integer, nullable=False),
     Column("queue", sa.Text, nullable=False),
-    # When the dispatcher steps in: to send a queued task, take back a running one or wake a scheduled one.
+    # When the dispatcher steps in: to send a task on `classify`, take back a running one or wake a scheduled one.
     Column("due_at", sa.Double),
-    Column("sends", sa.Integer, nullable=False),
+    # How many times in a row its call met a rate limit.
+    Column("refusals", sa.Integer, nullable=False),
     # A queue is served by tier, and within one by the time at which the task entered its state.
     Column("tier", sa.Integer, nullable=False),
     Column("since", sa.Double, nullable=False),
@@ -167,20 +170,13 @@ tasks = Table(
     sqlite_autoincrement=True,
 )
 
-UNDER_WAY = -1
-"""The rank of children and of parents that wait for them, ahead of the rows that have not begun."""
-
-SET_ASIDE = 2 * 16**7
-"""The rank of tasks that a budget could not pay for, behind all other rows."""
-HELD = 2**31 - 1
-"""The rank of tasks that wait for a provider's batch API, and that no window admits."""
-
 is_pending = one_of(tasks.c.state, State.PENDING)
-is_held = is_pending & (tasks.c.rank == sa.literal_column(str(HELD)))
+is_held = is_pending & one_of(tasks.c.phase, Phase.HELD)
 is_live = one_of(tasks.c.state, *LIVE)
 is_unfinished = one_of(tasks.c.state, *UNFINISHED)
 is_queued = one_of(tasks.c.state, State.QUEUED)
 is_running = one_of(tasks.c.state, State.RUNNING)
+is_scheduled = one_of(tasks.c.state, State.SCHEDULED)
 is_finished = tasks.c.finished_at.is_not(None)
 is_turn = tasks.c.conversation.is_not(None)
 is_child = tasks.c.root_id.is_not(None)
@@ -195,10 +191,11 @@ is_active = (
 )
 
 Index("tasks_by_key", tasks.c.key)
-Index("tasks_pending", tasks.c.batch_id, tasks.c.rank, **_where(is_pending))
+Index("tasks_pending", tasks.c.batch_id, tasks.c.phase, tasks.c.rank, **_where(is_pending))
 Index("tasks_live", tasks.c.due_at, **_where(is_live))
 Index("tasks_queued", tasks.c.queue, tasks.c.tier, tasks.c.since, tasks.c.id, **_where(is_queued))
 Index("tasks_running", tasks.c.queue, **_where(is_running))
+Index("tasks_scheduled", tasks.c.due_at, **_where(is_scheduled))
 Index("tasks_finished", tasks.c.batch_id, tasks.c.finished_at, **_where(is_finished))
 Index("tasks_ending", tasks.c.ends_at, **_where(is_unfinished & tasks.c.ends_at.is_not(None)))
 Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live & is_turn))
@@ -394,7 +391,10 @@ workers = Table(
     metadata,
     Column("process", sa.Text, primary_key=True),
     Column("queue", sa.Text, primary_key=True),
+    # Its calls at once while the pool is not scaled, and the most that it makes when it is.
     Column("slots", sa.Integer, nullable=False),
+    Column("most_slots", sa.Integer, nullable=False, server_default="0"),
+    Column("broker_is_away", sa.Boolean, nullable=False, server_default=sa.false()),
     Column("until", sa.Double, nullable=False),
 )
 
@@ -411,6 +411,11 @@ pools = Table(
     Column("model", sa.Text, primary_key=True),
     Column("throttle", sa.Text, ForeignKey("throttles.key"), nullable=False),
     Column("breaker", JsonText, nullable=False),
+    # The `shunter.call` messages that have been sent and not yet used, and how many have lately found no call.
+    Column("tokens", sa.Integer, nullable=False, server_default="0"),
+    Column("wasted_tokens", sa.Integer, nullable=False, server_default="0"),
+    # The model's address and prices, so that its provider batches can be collected after it has left the config.
+    Column("settings", JsonText),
 )
 
 purses = Table(
@@ -476,6 +481,21 @@ deliveries = Table(
     Column("due_at", sa.Double, nullable=False),
     Index("deliveries_due", "due_at"),
     sqlite_autoincrement=True,
+)
+
+# The `shunter.submit` messages that have been stored, by their Celery task id.
+celery_requests = Table(
+    "celery_requests",
+    metadata,
+    Column("id", JsonText, primary_key=True),
+    _task(),
+    # Celery's own options of the message: its callbacks, chain, chord and reply queue.
+    Column("options", JsonText, nullable=False),
+    Column("epoch", sa.Integer, nullable=False),
+    # When the result is next sent, once the task has ended. It is null after the result has been delivered.
+    Column("due_at", sa.Double),
+    Index("celery_requests_by_task", "task_id"),
+    Index("celery_requests_due", "due_at", **_where(sa.column("due_at").is_not(None))),
 )
 
 files = Table(

@@ -11,24 +11,27 @@ import sqlalchemy as sa
 from shunter.storage import lifecycle
 from shunter.storage.queues import Task
 from shunter.storage.sql import Now, Row
-from shunter.storage.tables import UNDER_WAY, calls, is_judged_choice, requests, tasks
+from shunter.storage.tables import calls, is_judged_choice, requests, tasks
+from shunter.storage.writes import Writes
 from shunter.tasks.approach import Child, Errand
 from shunter.tasks.ids import task_id
 from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.outcome import Ending, Failure, Reply
 from shunter.tasks.request import Request
 from shunter.tasks.result import Node, Tree
-from shunter.tasks.states import CLASSIFY, MAX_PRIORITY, State, TaskRef
+from shunter.tasks.states import MAX_PRIORITY, Phase, State, TaskRef
 
 _VERDICTS_KEPT = 100
 
 
 def spawn(
-    connection: sa.Connection, parent: Task, errands: Sequence[tuple[Errand, Request]], material_tokens: int
-) -> list[tuple[str, TaskRef]]:
-    """Returns what must be published."""
-    if not lifecycle.await_children(connection, parent.ref, material_tokens):
-        return []
+    writes: Writes, parent: Task, errands: Sequence[tuple[Errand, Request]], material_tokens: int
+) -> list[TaskRef]:
+    """Queue a locked task's next children on `classify`, and return them."""
+    connection = writes.connection
+    lifecycle.await_children(writes, parent.ref)
+    first_time = tasks.update().where(tasks.c.id == parent.ref.task, tasks.c.material.is_(None))
+    connection.execute(first_time.values(material=material_tokens))
     # Read under the parent's lock, so that a cancel either reaches the children or is copied to them.
     inherited = sa.select(*tasks.c["batch_id", "tier", "ends_at", "ends_as", "owner", "trace"]).where(
         tasks.c.id == parent.ref.task
@@ -38,12 +41,12 @@ def spawn(
         # Below interactive tasks, or a turn of a chat would wait behind a hundred readers.
         row._asdict() | {"tier": max(row.tier, -MAX_PRIORITY), "parent_id": parent.ref.task, "root_id": parent.account}
     )
-    insert = insert.values(lifecycle.FRESH).values(state=State.QUEUED, due_at=Now() + 1, rank=UNDER_WAY)
+    insert = insert.values(lifecycle.FRESH).values(state=State.QUEUED, due_at=Now(), phase=Phase.UNDER_WAY, rank=0)
     rows = [{"errand": errand.to_json(), "round": errand.round} for errand, _ in errands]
     ids = connection.scalars(insert.returning(tasks.c.id, sort_by_parameter_order=True), rows).all()
     asked = [{"task_id": n, "request": request.to_json()} for n, (_, request) in zip(ids, errands, strict=True)]
     connection.execute(requests.insert(), asked)
-    return [(CLASSIFY, TaskRef(child, 0)) for child in ids]
+    return [TaskRef(child, 0) for child in ids]
 
 
 def children(connection: sa.Connection, parent: int) -> list[Child]:

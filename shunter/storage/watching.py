@@ -2,14 +2,12 @@
 
 import contextlib
 import math
-import threading
 import time
 from collections.abc import Callable
 
 from shunter.storage import reports, results
 from shunter.storage.database import Database
 from shunter.tasks.errors import UnavailableError
-from shunter.tasks.ids import task_id
 from shunter.tasks.result import Progress, Result
 
 _POLL_S = 0.05
@@ -44,15 +42,19 @@ def watch(
         time.sleep(_POLL_S)
 
 
+def next_look_s(waited_s: float) -> float:
+    """The pause before looking for a task's result again. It adds a few percent to the wait, and at most 0.1 s."""
+    return min(0.1, 0.001 + waited_s / 20)
+
+
 def watch_task(database: Database, task: int, timeout_s: float | None) -> Result:
-    """Until the task has ended or the time is up. It outlasts an outage."""
-    rung, started = threading.Event(), time.monotonic()
-    with contextlib.nullcontext() if timeout_s == 0 else database.bells.listening(task_id(task), rung.set):
-        while True:
-            rung.clear()
-            waited_s = time.monotonic() - started
-            left_s = math.inf if timeout_s is None else timeout_s - waited_s
-            with contextlib.suppress(*[UnavailableError] * (left_s > 0)), database.read() as connection:
-                if (result := results.result(connection, task)).finished or left_s <= 0:
-                    return result
-            rung.wait(min(left_s, _REPORT_EVERY_S, _POLL_S + waited_s / 20))
+    """Return the task's result once it has ended or the time is up. The wait outlasts an outage."""
+    started = time.monotonic()
+    deadline = math.inf if timeout_s is None else started + timeout_s
+    while time.monotonic() < deadline:
+        with contextlib.suppress(UnavailableError), database.read() as connection:
+            if results.has_ended(connection, task):
+                return results.result(connection, task)
+        time.sleep(next_look_s(time.monotonic() - started))
+    with database.read() as connection:
+        return results.result(connection, task)

@@ -36,6 +36,8 @@ class Model:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     extra_body: Mapping[str, Json] = field(default_factory=dict)
     concurrency: int = 1
+    states_concurrency: bool = False
+    """Whether the config gives `concurrency` or a range, as opposed to leaving it at the default."""
     concurrency_range: tuple[int, int] | None = None
     """Where it is set, the pool is sized within it, over all of its workers."""
     timeout_s: float = 600
@@ -67,6 +69,15 @@ class Model:
         """Enough of a digest to tell two API keys apart, and too little to check a guess with."""
         key = os.environ.get(self.api_key_env or "", "").strip()
         return key and digest(key)[:4]
+
+    def to_json(self) -> Json:
+        """What it takes to reach the model and to price its calls. The headers may hold a secret, and are left out."""
+        address = {name: getattr(self, name) for name in ("name", "provider", "upstream", "base_url", "api_key_env")}
+        return address | {"prices": self.prices.to_json()}
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Model":
+        return cls(**data | {"prices": Prices.from_json(data["prices"])})
 
 
 def dearest(models: Iterable[Model]) -> Model:

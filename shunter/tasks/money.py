@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import TypeAlias
 
+from shunter.tasks.text import Json, fields_of
+
 Nanos: TypeAlias = int
 
 _NANOS_PER_USD = 10**9
@@ -54,6 +56,15 @@ class Prices:
     cache_write_hour: Decimal
     tiers: tuple[tuple[int, "Prices"], ...] = ()
     """In rising order: the prices of a whole call whose input has more tokens than the number."""
+
+    def to_json(self) -> Json:
+        rates = {name: str(rate) for name, rate in fields_of(self).items() if name != "tiers"}
+        return rates | {"tiers": [(start, prices.to_json()) for start, prices in self.tiers]}
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Prices":
+        rates = {name: Decimal(rate) for name, rate in data.items() if name != "tiers"}
+        return cls(**rates, tiers=tuple((start, cls.from_json(prices)) for start, prices in data["tiers"]))
 
     def times(self, share: Decimal) -> "Prices":
         rates = (self.input, self.output, self.cache_read, self.cache_write, self.cache_write_hour)

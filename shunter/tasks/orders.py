@@ -1,4 +1,4 @@
-"""How a batch or a lone task is to be run, as opposed to what it asks. None of this changes a row's identity."""
+"""How a batch or an interactive task is to be run, as opposed to what it asks. It is no part of a row's identity."""
 
 import contextlib
 import math
@@ -43,6 +43,8 @@ class Orders:
     webhook: str | None = None
     owner: int | None = None
     trace: str | None = None
+    not_before: float | None = None
+    """The time, in seconds since 1970, before which an interactive task does not start."""
 
     @classmethod
     def read(cls, options: Mapping[str, Json], offer: Offer = NOTHING) -> "Orders":

@@ -1,5 +1,6 @@
 """The states of a task, and the queues on which it waits."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -13,6 +14,18 @@ class State(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     EXPIRED = "expired"
+
+
+class Phase(StrEnum):
+    """Where a pending task stands in its batch's order of admission."""
+
+    UNDER_WAY = "under_way"
+    """It has begun, as have a child and a parent that waits for its children. These are admitted first."""
+    FRESH = "fresh"
+    SET_ASIDE = "set_aside"
+    """A budget could not pay for it, so it is admitted after all other rows."""
+    HELD = "held"
+    """It waits for a provider's batch API, and is not admitted at all."""
 
 
 LIVE = (State.QUEUED, State.RUNNING, State.SCHEDULED)
@@ -34,8 +47,18 @@ def model_queue(name: str) -> str:
     return f"model.{name}"
 
 
+def models_of(queues: Iterable[str]) -> list[str]:
+    """The models whose queues are among the given ones."""
+    return [queue.removeprefix("model.") for queue in queues if queue.startswith("model.")]
+
+
 class TaskRef(NamedTuple):
     """All that a message says of a task. Any change of state raises the epoch, and so voids it."""
 
     task: int
     epoch: int
+
+    @property
+    def next(self) -> "TaskRef":
+        """The reference after one change of state."""
+        return TaskRef(self.task, self.epoch + 1)

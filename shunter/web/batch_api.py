@@ -11,8 +11,9 @@ from shunter.deployment.uploads import StoredFile, Submitted
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.files.options import BatchOptions
 from shunter.tasks.orders import seconds_in
+from shunter.tasks.remote import given
 from shunter.tasks.text import Json
-from shunter.web.context import IdempotencyKey, TheUploads, given
+from shunter.web.context import IdempotencyKey, TheUploads
 from shunter.web.replies import JsonReply, listing
 
 router = APIRouter(prefix="/v1", tags=["OpenAI's API"])

@@ -19,9 +19,10 @@ from shunter.tasks.files.result_lines import completion
 from shunter.tasks.files.rows import openai_body
 from shunter.tasks.model import AUTO
 from shunter.tasks.outcome import Ending, Reply
+from shunter.tasks.remote import given
 from shunter.tasks.result import Result
 from shunter.tasks.text import Json
-from shunter.web.context import IdempotencyKey, Site, TheSite, TheTenant, Trace, given
+from shunter.web.context import IdempotencyKey, Site, TheSite, TheTenant, Trace
 from shunter.web.replies import JsonReply, RefusedError, listing
 
 router = APIRouter(prefix="/v1", tags=["OpenAI's API"])

@@ -1,12 +1,10 @@
 """What routes are given: the installation, and the view of it that the request's key has."""
 
-import json
 import re
 from typing import Annotated
 
 from fastapi import Depends, Header, Request
 from fastapi.security import HTTPBearer
-from pydantic import BaseModel
 
 from shunter.deployment import Deployment
 from shunter.deployment.operating import Operations
@@ -15,9 +13,6 @@ from shunter.deployment.tenancy import Tenant
 from shunter.deployment.uploads import Memo, Uploads
 from shunter.deployment.watcher import Watcher
 from shunter.tasks.access import Key
-from shunter.tasks.errors import InputError
-from shunter.tasks.limits import check_nesting
-from shunter.tasks.text import Json
 from shunter.web.replies import RefusedError
 
 # It only tells the OpenAPI page. The gate has read the key before any route runs.
@@ -65,15 +60,3 @@ TheTenant = Annotated[Tenant, Depends(_tenant)]
 TheUploads = Annotated[Uploads, Depends(_uploads)]
 Trace = Annotated[str | None, Depends(_trace)]
 IdempotencyKey = Annotated[str | None, Header(description="The same key again returns what the first request made.")]
-
-
-def given(body: BaseModel, **defaults: Json) -> dict[str, Json]:
-    """The fields that a request set, as plain JSON."""
-    fields = {type(body).model_fields[n].alias or n if n in type(body).model_fields else n: value for n, value in body}
-    fields = {name: value for name, value in (*defaults.items(), *fields.items()) if value is not None}
-    check_nesting(fields)
-    try:
-        json.dumps(fields, allow_nan=False)
-    except ValueError:
-        raise InputError("The body has NaN or an infinity, which JSON lacks.") from None
-    return fields

@@ -2,23 +2,23 @@
 
 import contextlib
 import dataclasses
-import typing
 from typing import Annotated, Any, Literal, cast
 
 from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field
 
 from shunter.deployment.uploads import in_pieces
 from shunter.tasks.errors import InputError
-from shunter.tasks.files.options import BatchOptions, TaskOptions
+from shunter.tasks.files.options import BatchOptions
 from shunter.tasks.files.result_lines import result_line
 from shunter.tasks.orders import OrderOptions
 from shunter.tasks.outcome import Failure
+from shunter.tasks.remote import TaskRequest, given, request_model
 from shunter.tasks.result import Receipt, Result
 from shunter.tasks.states import State
-from shunter.web.context import IdempotencyKey, TheSite, TheTenant, TheUploads, Trace, given
+from shunter.web.context import IdempotencyKey, TheSite, TheTenant, TheUploads, Trace
 from shunter.web.replies import JsonReply, listing
 
 router = APIRouter(prefix="/api", tags=["Tasks, batches and conversations"])
@@ -26,36 +26,16 @@ router = APIRouter(prefix="/api", tags=["Tasks, batches and conversations"])
 Wait = Annotated[float, Query(ge=0, le=600, description="Seconds to wait for the task to finish.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
-# In place of types that name a file or that JSON lacks.
-_OVER_HTTP = {"schema": dict[str, Any] | None, "workspace": str | None, "deadline": str | float | None}
-# A pattern that backtracks would stall a worker for every key.
-_NOT_OVER_HTTP = ("regex", "examples")
-
-
-def _body(name: str, options: type, doc: str, **own: Any) -> type[BaseModel]:
-    """A request's model, from the options that the Python client takes."""
-    hints = {
-        key: _OVER_HTTP.get(key, hint)
-        for key, hint in typing.get_type_hints(options).items()
-        if key not in _NOT_OVER_HTTP
-    }
-    fields: dict[str, Any] = {f"{key}_": (hint, Field(None, alias=key)) for key, hint in hints.items()}
-    return create_model(
-        name, __config__=ConfigDict(extra="forbid", protected_namespaces=()), __doc__=doc, **own, **fields
-    )
-
-
-_TaskRequest = _body(
-    "TaskRequest", TaskOptions, "A `prompt` or `messages`.", prompt=(str | None, Field(None, examples=["Name a bird."]))
-)
-_BatchRequest = _body(
+_BatchRequest = request_model(
     "RowsRequest",
     BatchOptions,
     "`rows`, or the `input_file_id` of a JSONL or CSV file from /v1/files.",
     rows=(list[dict[str, Any]] | None, Field(None, examples=[[{"prompt": "Name a bird."}]])),
     input_file_id=(str | None, None),
 )
-_RetryRequest = _body("RetryRequest", OrderOptions, "A task takes only `max_tokens`.", max_tokens=(int | None, None))
+_RetryRequest = request_model(
+    "RetryRequest", OrderOptions, "A task takes only `max_tokens`.", max_tokens=(int | None, None)
+)
 
 
 class FeedbackRequest(BaseModel):
@@ -82,7 +62,7 @@ class Task:
 
 @router.post("/tasks", response_model=Task, responses={202: {"model": Task, "description": "It has not finished."}})
 async def submit_task(
-    body: _TaskRequest,  # type: ignore[valid-type]
+    body: TaskRequest,  # type: ignore[valid-type]
     site: TheSite,
     tenant: TheTenant,
     trace: Trace,

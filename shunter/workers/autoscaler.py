@@ -2,17 +2,18 @@
 
 import math
 import time
+from collections.abc import Mapping
 
+import sqlalchemy as sa
+
+from shunter.config.loading import Config
 from shunter.storage import controls, pools
-from shunter.storage.controls import Control, Load
-from shunter.storage.database import Database
+from shunter.storage.controls import Load
 from shunter.tasks.model import Model
 from shunter.tasks.states import model_queue
-from shunter.workers.live_config import LiveConfig
 from shunter.workers.model.throttle import Throttle
 from shunter.workers.snapshots import LatestSnapshot
 
-_EVERY_S = 1
 _HOLDS_S = 15
 _SHRINK_AFTER_S = 10
 _SLACK = 1.5
@@ -33,26 +34,22 @@ def useful_slots(throttle: Throttle, now: float, latency_s: float | None, tokens
 
 
 class Autoscaler:
-    def __init__(self, database: Database, config: LiveConfig) -> None:
-        self._database, self._config = database, config
+    def __init__(self) -> None:
         self._latest = LatestSnapshot()
         self._needed_at: dict[str, float] = {}
 
-    def tick(self) -> float:
-        models = [model for model in self._config.current.models.values() if model.concurrency_range]
-        if not models:
-            return _EVERY_S
-        with self._database.write() as connection:
-            known, loads, shared = controls.by_model(connection), controls.loads(connection), pools.by_model(connection)
-            snapshot = self._latest.refresh(connection)
-            for model in (model for model in models if model.name in shared):
-                pool, profile = shared[model.name], snapshot.profile(model.name)
-                output = min((mean.value or 0 for mean in profile.output_tokens.values()), default=0)
-                useful = useful_slots(Throttle(**pool.throttle), pool.now, profile.p95_latency_s, output)
-                size = known.get(model.name, Control()).wanted or model.concurrency
-                wanted = next_size(model, size, loads.get(model_queue(model.name), Load()), useful)
-                controls.want(connection, model.name, self._steadied(model, size, wanted), _HOLDS_S)
-        return _EVERY_S
+    def resize(self, connection: sa.Connection, config: Config, shared: Mapping[str, pools.Pool]) -> None:
+        """Set the size of each pool that has a range. The dispatcher calls this once a second."""
+        if not (models := [m for m in config.models.values() if m.concurrency_range and m.name in shared]):
+            return
+        loads, snapshot = controls.loads(connection), self._latest.refresh(connection)
+        for model in models:
+            pool, profile = shared[model.name], snapshot.profile(model.name)
+            output = min((mean.value or 0 for mean in profile.output_tokens.values()), default=0)
+            useful = useful_slots(Throttle(**pool.throttle), pool.now, profile.p95_latency_s, output)
+            size = pool.control.wanted or model.concurrency
+            wanted = next_size(model, size, loads.get(model_queue(model.name), Load()), useful)
+            controls.want(connection, model.name, self._steadied(model, size, wanted), _HOLDS_S)
 
     def _steadied(self, model: Model, size: int, wanted: int) -> int:
         """A lull between two waves of a batch does not shrink the pool."""

@@ -1,9 +1,11 @@
 """The optional small model that classifies a task when the word lists are unsure."""
 
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers import provider_for
 from shunter.routing.features import CATEGORIES, shortened
@@ -12,15 +14,16 @@ from shunter.routing.situation import Classified
 from shunter.storage import budgets, classifications, controls, ledger, pools
 from shunter.storage.controls import Control
 from shunter.storage.database import Database
-from shunter.storage.queues import Task, budgets_of, key_budgets_of
+from shunter.storage.queues import Task
+from shunter.storage.writes import Writes
 from shunter.tasks.answers import json_value
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import Model
-from shunter.tasks.money import Nanos
-from shunter.tasks.outcome import Verdict
+from shunter.tasks.outcome import Failure, Verdict
 from shunter.tasks.prompt import fit
 from shunter.tasks.request import Constraints, JsonFormat, Request
 from shunter.tasks.text import digest
+from shunter.workers.hydration import hydrate
 from shunter.workers.model.attempts import attempt
 from shunter.workers.model.throttle import Throttle, amounts
 
@@ -65,12 +68,15 @@ class Classifier:
         self._provider = provider_for(model)
         self._provider.prepare()
         self._failures, self._rests_until = 0, 0.0
+        self.slots = threading.Semaphore(model.concurrency)
 
-    def classify(self, task: Task, messages: Sequence[Message], daily_budget: Nanos | None) -> Classified | None:
-        """None if a budget or the rate limit has no room for the call."""
-        request = question(messages)
-        key = digest(self.model.upstream, request.to_json(), task.owner)
+    def classify(self, config: Config, task: Task) -> Classified | None:
+        """Ask about a claimed task. Returns None if a budget or the rate limit has no room for the call."""
         with self._database.read() as connection:
+            if isinstance(hydrated := hydrate(connection, config, task), Failure):
+                return None
+            request = question((*hydrated.history, *hydrated.request.messages))
+            key = digest(self.model.upstream, request.to_json(), task.owner)
             if known := classifications.cached(connection, key):
                 return Classified(*known)
 
@@ -83,15 +89,15 @@ class Classifier:
             throttle = Throttle(**state)
             configured = {"requests": self.model.rpm, "tokens": self.model.tpm}
             throttle.set_limits(now, {meter: n for meter, n in configured.items() if n} | dict(throttle.configured), {})
-            paying = list(budgets.lock(connection, now, budgets_of([task]), daily_budget).values())
-            paying += budgets.lock_keys(connection, key_budgets_of([task])).values()
+            paying = budgets.lock_for(connection, [task], now, config.daily_budget).paying_for(task)
             stopped = controls.by_model(connection).get(self.model.name, Control()).slots == 0
             if stopped or throttle.wait_s(now) or any(budget.left < worst for budget in paying):
                 return None
             throttle.spend(now, amounts(1, prompt.input_tokens, prompt.max_tokens or 0))
             pools.save_throttle(connection, self.model.limit_key, asdict(throttle))
             (call,) = ledger.new_rows(connection, 1)
-            ledger.open_call(connection, call, task.ref.task, self.model, worst, "classifier", paying, leased=False)
+            with Writes(connection, now) as writes:
+                ledger.open_call(writes, call, task.ref.task, self.model, worst, "classifier", paying)
         end, settlement, _ = attempt(self._provider, self.model, request, prompt)
         classified = Classified(None)
         with self._database.write() as connection:

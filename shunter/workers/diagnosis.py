@@ -5,8 +5,8 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from shunter.storage import budgets, parcels, pools, reports
-from shunter.storage.pools import Shared
+from shunter.storage import budgets, controls, parcels, pools, reports
+from shunter.storage.pools import Pool
 from shunter.storage.sql import Row, now
 from shunter.tasks.result import Hindrance
 from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, MAX_PRIORITY, model_queue
@@ -22,7 +22,16 @@ def hindrances(connection: sa.Connection, batch: int | None) -> tuple[Hindrance,
     """Of one batch, or of all work."""
     row = reports.find(connection, batch) if batch else None
     away = tuple(map(_at_provider, parcels.at_providers(connection, batch)))
-    return (*_of_the_work(connection, batch, row), *away)
+    return (*_of_the_work(connection, batch, row), *uncollectable(connection, batch), *away)
+
+
+def uncollectable(connection: sa.Connection, batch: int | None) -> Iterator[Hindrance]:
+    """Say why rows at a provider cannot be collected, if their model has no worker and no other can stand in."""
+    if refusals := controls.refusals(connection):
+        staffed = pools.staffed(connection)
+        for row in parcels.at_providers(connection, batch):
+            if row.model in refusals and model_queue(row.model) not in staffed:
+                yield Hindrance("no_worker", refusals[row.model])
 
 
 def _at_provider(model: Row) -> Hindrance:
@@ -43,6 +52,8 @@ def _of_the_work(connection: sa.Connection, batch: int | None, row: Row | None) 
         waiting = row is not None or queues or reports.anything_pending(connection)
         return (Hindrance("no_worker", "No worker is running. Start them with 'shunter up'."),) if waiting else ()
     found = list(_missing_workers(staffed, queues, learns=row is None or row.routed))
+    if pools.broker_is_away(connection):
+        found.append(Hindrance("broker_down", "The workers cannot reach the broker. Work goes on when it is back."))
     found += _of_models(pools.by_model(connection), {queue.queue for queue in queues}, staffed)
     if refusal := budgets.refusal_of_the_day(connection, time, time - _LATELY_S):
         found.append(refusal)
@@ -77,9 +88,9 @@ def _missing_workers(staffed: Mapping[str, int], queues: Sequence[Row], *, learn
         )
 
 
-def _of_models(shared: Mapping[str, Shared], used: set[str], staffed: Mapping[str, int]) -> Iterator[Hindrance]:
-    for model, (time, breaker_state, throttle_state, _, control) in sorted(shared.items()):
-        breaker, throttle = Breaker(**breaker_state), Throttle(**throttle_state)
+def _of_models(shared: Mapping[str, Pool], used: set[str], staffed: Mapping[str, int]) -> Iterator[Hindrance]:
+    for model, pool in sorted(shared.items()):
+        time, control, breaker, throttle = pool.now, pool.control, Breaker(**pool.breaker), Throttle(**pool.throttle)
         if model_queue(model) not in staffed:
             continue
         if model_queue(model) in used and (control.mode or control.slots == 0):

@@ -1,100 +1,150 @@
-"""Moves tasks from SQL onto the queues, and repairs whatever a crash left behind."""
+"""The dispatcher: the one loop that polls SQL for work. It admits tasks, sends messages, and repairs after crashes.
 
-from collections.abc import Callable, Mapping, Sequence
+It runs beside each worker of the queue `classify`, and any number may run at once.
+"""
 
-from sqlalchemy.exc import IntegrityError
+import math
+import time
+from collections.abc import Mapping
+
+import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.logs import log
-from shunter.storage import chunks, counting, dispatch, parcels, pools, statistics, stopping
-from shunter.storage.database import Database
-from shunter.storage.sql import now
+from shunter.storage import chunks, counting, dispatch, learning, parcels, pools, stopping
+from shunter.storage.pools import Pool
 from shunter.tasks.ids import task_id
-from shunter.tasks.states import CLASSIFY, TaskRef, model_queue
-from shunter.workers.broker import Publisher
-from shunter.workers.live_config import LiveConfig
+from shunter.tasks.states import CLASSIFY, CONDUCT, model_queue
+from shunter.workers.autoscaler import Autoscaler
+from shunter.workers.context import Context
+from shunter.workers.model import tokens
 from shunter.workers.model.breaker import down
+from shunter.workers.model.failover import fail_over
+from shunter.workers.model.throttle import Throttle
+from shunter.workers.producers import send_results
+from shunter.workers.provider_batches.poll import queue_for_polls
+from shunter.workers.webhooks import WebhookSender
 
-_SOONEST_S, _LATEST_S, _IDLE_S = 0.02, 0.1, 0.5
-_REPAIR_EVERY_S = 1.0
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S, _IDLE_PAUSE_S = 0.02, 0.1, 0.25
+_SIDE_WORK_EVERY_S, _REPAIR_EVERY_S, _TIDY_EVERY_S = 0.3, 1.0, 15.0
 _ABSENCE_S = 3.0
-_TIDY_EVERY_S = 15
 _SMALLEST_WINDOW = 4
-# For so few tasks, the trip through the broker takes longer than routing them in this process.
-_FEW = 2
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        database: Database,
-        config: LiveConfig,
-        publisher: Publisher,
-        lease_s: float,
-        to_own_router: Callable[[Sequence[TaskRef]], None],
-    ) -> None:
-        self._to_own_router = to_own_router
-        self._database, self._publisher = database, publisher
-        self._config, self._lease_s = config, lease_s
-        self._window = _window(config.first, {}, {})
-        self._tidied_at, self._pause_s, self._busy = 0.0, _SOONEST_S, True
-        self._down: list[str] = []
-        self._repaired_at = self._trust_leases_at = 0.0
+    def __init__(self, context: Context, webhooks: WebhookSender) -> None:
+        self._context, self._database, self._publisher = context, context.database, context.publisher
+        self._webhooks, self._autoscaler = webhooks, Autoscaler()
+        self._pause_s, self._side_work_at, self._repair_at, self._trust_leases_at = _SHORTEST_PAUSE_S, 0.0, 0.0, 0.0
+        self._tidy_at = time.monotonic() + _TIDY_EVERY_S  # By then the models' workers have started.
+        with self._database.write() as connection:
+            dispatch.reclassify_strays(connection, context.config.first.models)
 
     def tick(self) -> float:
-        batch_apis = [name for name, model in self._config.current.models.items() if model.batch_api]
+        """Make one round, and return the pause before the next."""
+        config = self._context.config.current
+        if time.monotonic() >= self._repair_at:
+            self._repair(config)
+        with self._database.read() as connection:
+            busy = dispatch.anything_to_do(connection)
+        pause_s = min(self._admit(config), self._send_tokens(config)) if busy else _IDLE_PAUSE_S
+        if time.monotonic() >= self._side_work_at:
+            self._side_work_at = time.monotonic() + _SIDE_WORK_EVERY_S
+            self._send_side_work(config)
+        return pause_s
+
+    def _admit(self, config: Config) -> float:
+        """Let tasks into the queues, and send those that need routing or a move."""
+        batch_apis = [name for name, model in config.models.items() if model.batch_api]
         try:
             with self._database.write() as connection:
+                shared = pools.by_model(connection)
+                held = [name for name, pool in shared.items() if pool.control.mode or pool.control.slots == 0]
+                fail_over(connection, config, shared)
                 dispatch.wake(connection)
-                active_batches = dispatch.admit(connection, self._window, self._down, batch_apis)
-                unsent = dispatch.unsent(connection, self._lease_s)
-                self._busy = bool(active_batches or unsent or dispatch.anything_live(connection))
-        except IntegrityError:
-            return _SOONEST_S  # Another dispatcher started a turn of the same conversation.
-        if 0 < len(unsent) <= _FEW and all(queue == CLASSIFY for queue, _ in unsent):
-            self._to_own_router([ref for _, ref in unsent])
-        else:
-            self._publisher.send(unsent)
+                dispatch.admit(connection, window := _window(config, shared), [*down(shared), *held], batch_apis)
+                unsent = [] if self._publisher.broker_is_away else dispatch.unsent(connection, self._context.lease_s)
+        except sa.exc.IntegrityError:
+            return _SHORTEST_PAUSE_S  # Another dispatcher started a turn of the same conversation.
+        self._publisher.classify([ref for queue, ref in unsent if queue == CLASSIFY])
+        for ref in (ref for queue, ref in unsent if queue == CONDUCT):
+            self._publisher.send("shunter.orchestrate", CLASSIFY, ref)
         # Routing costs far less a task in full messages, so a round waits for about a quarter of the window.
-        pause_s = self._pause_s * min(1.5, self._window / 4 / (len(unsent) or 0.1))
-        self._pause_s = min(_LATEST_S, max(_SOONEST_S, pause_s))
-        return self._pause_s if self._busy else _IDLE_S
+        pause_s = self._pause_s * min(1.5, window / 4 / len(unsent) if unsent else math.inf)
+        self._pause_s = min(_LONGEST_PAUSE_S, max(_SHORTEST_PAUSE_S, pause_s))
+        return self._pause_s
 
-    def repair(self) -> float:
-        with self._database.write() as connection:
-            time_now, lapsed = now(connection), []
-            # After an outage or a freeze of our own, every lease looks lapsed. Their holders get time to speak.
-            if time_now > self._repaired_at + _REPAIR_EVERY_S + _ABSENCE_S:
-                self._trust_leases_at = time_now + self._lease_s / 5 + _ABSENCE_S
-            if time_now >= self._trust_leases_at:
-                lapsed = list(dispatch.take_back(connection))
-            shared = pools.by_model(connection)
-            held = [model for model, pool in shared.items() if pool.control.mode or pool.control.slots == 0]
-            self._down = [*down(shared), *held]
-            if stranded := set(held) - self._config.current.models.keys():
-                dispatch.reclassify_strays(connection, {*self._config.current.models, *shared} - stranded, parked=False)
-            self._window = _window(self._config.current, shared, pools.own_slots(connection))
-            dispatch.park(connection)
-            more = stopping.sweep(connection)
-            if self._busy:
-                statistics.refresh(connection)
-        self._repaired_at = time_now
-        if time_now > self._tidied_at + _TIDY_EVERY_S:
-            first_time, self._tidied_at = not self._tidied_at, time_now
+    def _send_tokens(self, config: Config) -> float:
+        """Send the tokens that nobody else has. Returns the time until a rate limit will have room."""
+        with self._database.read() as connection:
+            shared, demands = pools.by_model(connection), pools.rough_demands(connection)
+        waiting = [name for name in shared if demands.get(model_queue(name), pools.Demand()).waiting.any]
+        short = [name for name in waiting if tokens.missing(shared[name], demands[model_queue(name)])]
+        if short and not self._publisher.broker_is_away:
             with self._database.write() as connection:
-                if not first_time:  # The models' workers have had time to start.
-                    parcels.abandon_orphans(connection, pools.staffed(connection))
-                counting.fold(connection)
-                chunks.discard(connection)
+                counts = tokens.issue(connection, short)
+            self._publisher.tokens(counts)
+        waits = (Throttle(**shared[name].throttle).wait_s(shared[name].now) for name in waiting)
+        return max(_SHORTEST_PAUSE_S, min(filter(None, waits), default=math.inf))
+
+    def _send_side_work(self, config: Config) -> None:
+        """Send the steps of provider batches, and the webhooks, that are due."""
+        with self._database.read() as connection:
+            polls = {
+                model: queue_for_polls(connection, config, model) for model in parcels.models_with_work(connection)
+            }
+        for model, queue in polls.items():
+            if queue:
+                self._publisher.send("shunter.provider_batch", queue, model)
+        for delivery in self._webhooks.take_due():
+            self._publisher.send("shunter.webhook", CLASSIFY, delivery)
+
+    def _repair(self, config: Config) -> None:
+        """Take back expired leases, end what is cancelled or late, and make up for lost messages."""
+        began = time.monotonic()
+        with self._database.write() as connection:
+            # After an outage or a freeze of our own, every lease looks lapsed. Their holders get time to speak.
+            if time.monotonic() > self._repair_at + _ABSENCE_S:
+                self._trust_leases_at = time.monotonic() + self._context.lease_s / 5 + _ABSENCE_S
+            lapsed = dispatch.take_back(connection) if began >= self._trust_leases_at else ()
         for task in lapsed:
             log.warning("its worker went silent, so the task is queued again", task=task_id(task))
-        return _SOONEST_S if more else _REPAIR_EVERY_S
+        with self._database.write() as connection:
+            shared = pools.by_model(connection)
+            # A model that has left the config keeps its tasks only while a worker still makes its calls.
+            if departed := shared.keys() - config.models.keys():
+                served = (name for name in departed if tokens.size_of(shared[name]) and not shared[name].control.mode)
+                dispatch.reclassify_strays(connection, {*config.models, *served}, parked=False)
+            dispatch.park(connection)
+            more = stopping.sweep(connection)
+            self._autoscaler.resize(connection, config, shared)
+            unlearned = learning.anything_new(connection)
+        self._repair_at = time.monotonic() + (0 if more else _REPAIR_EVERY_S)
+        self._recount_tokens(shared)
+        send_results(self._context)
+        if unlearned:
+            self._publisher.learn()
+        if began >= self._tidy_at:
+            self._tidy_at = began + _TIDY_EVERY_S
+            with self._database.write() as connection:
+                parcels.abandon_orphans(connection, pools.staffed(connection))
+                pools.forget_absent(connection)
+                counting.fold(connection)
+                chunks.discard(connection)
+
+    def _recount_tokens(self, shared: Mapping[str, Pool]) -> None:
+        """Tokens are lost when a worker dies or the broker is flushed. Those that are in the queue are certain."""
+        for name, pool in shared.items():
+            length = self._publisher.queue_length(model_queue(name)) if pool.tokens else None
+            if length is not None and length < pool.tokens:
+                with self._database.write() as connection:
+                    pools.save(connection, name, tokens=length)
 
 
-def _window(config: Config, shared: Mapping[str, pools.Shared], own_slots: Mapping[str, int]) -> int:
-    """Twice what the pools can run keeps each of them fed, and no queue long."""
+def _window(config: Config, shared: Mapping[str, Pool]) -> int:
+    """The most live tasks of one batch. Twice what the pools can run keeps each of them fed, and no queue long."""
     slots = 0
     for name, model in config.models.items():
-        usual = max(model.concurrency, own_slots.get(model_queue(name), 0))
-        slots += (name in shared and shared[name].control.slots) or usual
+        pool = shared.get(name)
+        slots += (pool.control.slots or max(model.concurrency, pool.slots.usual)) if pool else model.concurrency
     return max(_SMALLEST_WINDOW, 2 * slots)

@@ -21,9 +21,7 @@ from shunter.storage.database import Database
 from shunter.storage.learning import StoredTrace
 from shunter.storage.sql import Row
 from shunter.tasks.ids import task_id
-from shunter.tasks.states import TaskRef
 from shunter.workers.live_config import LiveConfig
-from shunter.workers.runtime.ticker import Lookout
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks
 
 _OUTCOMES_AT_ONCE = 2000
@@ -39,17 +37,20 @@ class Learner:
         self._name = uuid.uuid4().hex
         self._latest = LatestSnapshot()
         self._lock = threading.Lock()
-        self._rest_until, self._lookout = 0.0, Lookout()
+        self._rest_until, self._resting = 0.0, threading.Lock()
 
-    def handle(self, refs: Sequence[TaskRef]) -> None:
-        """The message only wakes the learner. What there is to learn is in SQL."""
-        self._lookout.saw_work()
-        self.tick()
-
-    def tick(self) -> float:
-        if time.monotonic() >= self._rest_until:
+    def learn_after_rest(self, stopping: threading.Event) -> None:
+        """Learn all that is new in SQL. Of the callbacks that come during a rest, one waits for its end."""
+        if not self._resting.acquire(blocking=False):
+            return
+        try:
+            with self._lock:
+                rest_s = self._rest_until - time.monotonic()
+            stopping.wait(max(0, rest_s))
+        finally:
+            self._resting.release()
+        if not stopping.is_set():
             self.learn()
-        return self._lookout.pause_s
 
     def learn(self) -> None:
         with self._lock:
@@ -74,7 +75,6 @@ class Learner:
                 return 0
             known = {key: self._works.get(connection, key) for key in {trace.work for trace in traces.values()}}
             sizes = learning.batch_sizes(connection, {trace.batch for trace in traces.values()})
-        self._lookout.saw_work()
         version = self._latest.newest_version + 1
         snapshot = replace(before.learn(list(outcomes.values())), version=version)
         learned = collections.Counter(trace.batch for trace in traces.values() if trace.before is None)

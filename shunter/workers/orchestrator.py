@@ -1,7 +1,4 @@
-"""The worker on `conduct`: it takes a task that fans out one move further, and never waits for a child.
-
-A move calls no model, so it takes no lease: the task's epoch settles any race.
-"""
+"""Taking a task that fans out one move further. A move never waits for a child."""
 
 import functools
 import math
@@ -10,54 +7,60 @@ from dataclasses import replace
 from shunter import tracing
 from shunter.config.loading import Config
 from shunter.logs import describe, log
-from shunter.storage import lifecycle, queues, results, trees
-from shunter.storage.bells import WORK
-from shunter.storage.database import Database
+from shunter.storage import lifecycle, results, trees
 from shunter.storage.queues import Task
+from shunter.storage.writes import Writes
 from shunter.strategies import next_move
-from shunter.strategies.moves import Brief, Finish, Move, Room
+from shunter.strategies.moves import Brief, Finish, Room
 from shunter.strategies.orchestrating import CHILDREN_A_BUILD
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import number_of, task_id
 from shunter.tasks.material import PROMPT, prompt_of
 from shunter.tasks.model import TOOLS, Model
 from shunter.tasks.outcome import Ending, Failure, Verdict
-from shunter.tasks.states import CONDUCT
+from shunter.tasks.states import CONDUCT, TaskRef
 from shunter.tasks.tokens import text_tokens
 from shunter.tasks.visits import visit
 from shunter.tools.functions import RefusalError
 from shunter.tools.material import Material
-from shunter.workers.broker import Publisher
+from shunter.workers.context import Context
 from shunter.workers.hydration import hydrate
-from shunter.workers.live_config import LiveConfig
-from shunter.workers.model.finishing import accept
-from shunter.workers.runtime.ticker import Lookout
+from shunter.workers.model.advance import accept
 
 _USUAL_WINDOW, _SMALLEST_WINDOW = 32_000, 2000
 
 
 class Orchestrator:
-    def __init__(self, database: Database, config: LiveConfig, publisher: Publisher) -> None:
-        self._database, self._config, self._publisher = database, config, publisher
-        self._lookout = Lookout()
+    def __init__(self, context: Context) -> None:
+        self._context, self._database = context, context.database
 
-    def tick(self) -> float:
-        with self._database.read() as connection:
-            tasks = queues.overlooked(connection, CONDUCT, 1, -1)
-        for task in tasks:
-            self._lookout.saw_work()
-            config, tokens = self._config.current, 0
-            try:
-                brief = self._brief(config, task)
-                move, tokens = (brief, 0) if isinstance(brief, Failure) else (next_move(brief), _material_tokens(brief))
-            except UnavailableError:
-                raise
-            except RefusalError as refusal:
-                move = Failure("no_material", str(refusal))
-            except Exception as error:
-                move = Failure("internal_error", f"Its next move could not be made: {describe(error)}")
-            self._make(config, task, move, tokens)
-        return 0 if tasks else self._lookout.pause_s
+    def move(self, ref: TaskRef) -> None:
+        self._context.leases.run(CONDUCT, [ref], lambda claimed: self._move(self._context.config.current, claimed[0]))
+
+    def _move(self, config: Config, task: Task) -> None:
+        tokens = 0
+        try:
+            brief = self._brief(config, task)
+            move, tokens = (brief, 0) if isinstance(brief, Failure) else (next_move(brief), _material_tokens(brief))
+        except UnavailableError:
+            raise
+        except RefusalError as refusal:
+            move = Failure("no_material", str(refusal))
+        except Exception as error:
+            move = Failure("internal_error", f"Its next move could not be made: {describe(error)}")
+        name, spawned = task_id(task.ref.task), []
+        with self._database.write() as connection, Writes(connection) as writes:
+            if not lifecycle.lock(connection, [task.ref]):
+                return
+            if isinstance(move, Failure):
+                lifecycle.fail(writes, task, move)
+            elif isinstance(move, Finish):
+                _finish(writes, config, task, move)
+            else:
+                spawned = trees.spawn(writes, task, move, tokens)
+        tracing.record("conduct", task.trace, 0, task=name, children=len(spawned))
+        log.info("conducted", task=name, children=len(spawned), failed=isinstance(move, Failure))
+        self._context.publisher.classify(spawned)
 
     def _brief(self, config: Config, task: Task) -> Brief | Failure:
         assert task.approach
@@ -93,38 +96,23 @@ class Orchestrator:
             affordable_bytes=_affordable_bytes(task, best),
         )
 
-    def _make(self, config: Config, task: Task, move: Move, material_tokens: int) -> None:
-        name, spawned = task_id(task.ref.task), []
-        with self._database.write() as connection:
-            if isinstance(move, Failure):
-                lifecycle.fail(connection, task.ref, move)
-            elif isinstance(move, Finish):
-                assert task.plan
-                result = results.result(connection, number_of("task", move.child.task))
-                assert result.reply
-                assert result.model
-                request, reply = task.request, result.reply
-                if move.caveat:
-                    lifecycle.remark(connection, task.ref, move.caveat)
-                    if not (request.format or request.labels or request.regex or request.check):
-                        reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
-                verdict = Verdict(Ending.CUT_OFF if move.child.cut_off else Ending.ANSWERED, reply)
-                made = visit(result.model, verdict, task.spent, config.answer_field, is_top=True, keep_logprobs=True)
-                accept(
-                    connection,
-                    config,
-                    task,
-                    task.plan,
-                    {result.model: made.scored(task.expected, config.answer_field)},
-                    result.model,
-                )
-            else:
-                spawned = trees.spawn(connection, task, move, material_tokens)
-        tracing.record("conduct", task.trace, 0, task=name, children=len(spawned))
-        log.info("conducted", task=name, children=len(spawned), failed=isinstance(move, Failure))
-        self._publisher.send(spawned)
-        if not spawned:
-            self._database.bells.ring(name, WORK)
+
+def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
+    """Serve a child's reply as the task's answer."""
+    result = results.result(writes.connection, number_of("task", move.child.task))
+    assert task.plan
+    assert result.reply
+    assert result.model
+    request, reply = task.request, result.reply
+    if move.caveat:
+        lifecycle.remark(writes, task.ref, move.caveat)
+        if not (request.format or request.labels or request.regex or request.check):
+            reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
+    verdict = Verdict(Ending.CUT_OFF if move.child.cut_off else Ending.ANSWERED, reply)
+    made = visit(result.model, verdict, task.spent, config.answer_field, is_top=True, keep_logprobs=True)
+    accept(
+        writes, config, task, task.plan, {result.model: made.scored(task.expected, config.answer_field)}, result.model
+    )
 
 
 def _window(model: Model) -> int:

@@ -1,120 +1,131 @@
-"""The worker on `classify`: draws a plan for each task, and sends the task to the plan's first model."""
+"""The router: draws a plan for each task on `classify`, and queues the task for the plan's first model."""
 
 import collections
 import random
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from shunter import tracing
+from shunter.broker.publisher import TASKS_A_MESSAGE
 from shunter.config.loading import Config
 from shunter.logs import describe, log
 from shunter.routing.constraints import NoModelFitsError
 from shunter.routing.decide import decide, fixed
 from shunter.routing.shortlist import Shortlist, shortlist
-from shunter.routing.situation import Policy, Situation
+from shunter.routing.situation import Classified, Policy, Situation
 from shunter.routing.snapshot import Snapshot
 from shunter.routing.work import Work
 from shunter.storage import lifecycle, pools, queues
-from shunter.storage.database import Database
+from shunter.storage.writes import Writes
 from shunter.tasks.decision import Decision
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import Failure
-from shunter.tasks.states import CLASSIFY, TaskRef, model_queue
-from shunter.workers.broker import TASKS_A_MESSAGE, Publisher
+from shunter.tasks.states import CLASSIFY, CONDUCT, TaskRef, model_queue, models_of
 from shunter.workers.classifier import Classifier, wants_classifying
+from shunter.workers.context import Context
 from shunter.workers.hydration import Hydrated, hydrate
-from shunter.workers.live_config import LiveConfig
+from shunter.workers.model import tokens
 from shunter.workers.model.breaker import down
-from shunter.workers.quarantine import CRASHED, GUILTY, SUSPECT
-from shunter.workers.runtime.ticker import Lookout, Ticker
+from shunter.workers.runtime.batcher import Batcher
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks, leaning
 
-_OVERLOOKED_AFTER_S = 0.25
 _INTERACTIVE_WORKS = 8
 
 
 class Router:
-    def __init__(
-        self, database: Database, config: LiveConfig, publisher: Publisher, wake_conductor: Callable[[], None]
-    ) -> None:
-        self._wake_conductor = wake_conductor
-        self._database, self._config, self._publisher = database, config, publisher
+    def __init__(self, context: Context, wake_dispatcher: Callable[[], None]) -> None:
+        self._context, self._database, self._config = context, context.database, context.config
+        self._wake_dispatcher, self._messages = wake_dispatcher, Batcher(self._route_messages)
         self._latest, self._works = LatestSnapshot(), LatestWorks()
-        self._rng, self._routing, self._lookout = random.Random(), threading.Lock(), Lookout()
+        self._rng, self._routing = random.Random(), threading.Lock()
         self._interactive_works, self._refreshed_at = collections.deque[str](maxlen=_INTERACTIVE_WORKS), 0
-        self._handed, self._look_at = collections.deque[TaskRef](), 0.0
-        self.ticker = Ticker("the router", self._tick)
-        self._staffed = set(config.first.models)
-        self._classifier = Classifier(database, config.first.classifier) if config.first.classifier else None
+        first = context.config.first
+        self._staffed = set(first.models)
+        self._classifier = Classifier(self._database, first.classifier) if first.classifier else None
 
-    def handle(self, refs: Sequence[TaskRef]) -> None:
-        with self._routing:
-            with self._database.read() as connection:
-                tasks = queues.named(connection, CLASSIFY, refs)
-            if len(tasks) < len(refs):
-                self._wake_conductor()
-            self._take(tasks)
+    def route(self, refs: Sequence[TaskRef]) -> None:
+        """Route the tasks of one message, together with those of the messages that have come beside it."""
+        if not self._messages.submit(refs) and refs:
+            self._wake_dispatcher()  # They may be turns of a conversation, which have to be admitted first.
 
-    def hand(self, refs: Sequence[TaskRef]) -> None:
-        """In place of a message, from the dispatcher in the same process."""
-        self._handed.extend(refs)
-        self.ticker.wake()
+    def classify_and_route(self, ref: TaskRef) -> None:
+        """Ask the classifying model about a task that the word lists were unsure of, and then route it."""
+        if (classifier := self._current_classifier()) is None:
+            return self.route([ref])
 
-    def _tick(self) -> float:
-        """Route the tasks that were handed over, or else those whose message has not come."""
-        if self._handed:
-            self.handle([self._handed.popleft() for _ in range(len(self._handed))])
-            if time.monotonic() < self._look_at:
-                return self._look_at - time.monotonic()
-        with self._routing:
-            with self._database.read() as connection:
-                tasks = queues.overlooked(connection, CLASSIFY, TASKS_A_MESSAGE, _OVERLOOKED_AFTER_S)
-            self._take(tasks)
-            self._refresh_interactive_works()
-        pause_s = 0.001 if tasks else self._lookout.pause_s
-        self._look_at = time.monotonic() + pause_s
-        return pause_s
+        def step(claimed: Sequence[queues.Task]) -> None:
+            self._route(claimed, {task.ref: classifier.classify(self._config.current, task) for task in claimed})
 
-    def _refresh_interactive_works(self) -> None:
-        """Between tasks, since reading and fitting a kind of work takes longer than all the rest of a decision."""
+        with classifier.slots:
+            return self._context.leases.run(CLASSIFY, [ref], step)
+
+    def refresh(self) -> None:
+        """Load what has been learned of interactive workloads. That takes longer than all the rest of a decision."""
         if not self._interactive_works:
             return
-        with self._database.read() as connection:
-            self._latest.refresh(connection)
-            if self._latest.newest_version == self._refreshed_at:
-                return
-            version, works = (
-                self._latest.newest_version,
-                {k: self._works.get(connection, k) for k in self._interactive_works},
-            )
-        for work in filter(None, works.values()):
-            work.use(self._policy().models)
-            work.forecaster  # noqa: B018
-        self._refreshed_at = version
+        with self._routing:
+            with self._database.read() as connection:
+                self._latest.refresh(connection)
+                if (version := self._latest.newest_version) == self._refreshed_at:
+                    return
+                works = [self._works.get(connection, key) for key in self._interactive_works]
+            for work in filter(None, works):
+                work.use(self._policy().models)
+                work.forecaster  # noqa: B018
+            self._refreshed_at = version
 
-    def _take(self, tasks: Sequence[queues.Task]) -> None:
-        if tasks:
-            self._lookout.saw_work()
-        for can_wait in (False, True):
-            if trusted := [task for task in tasks if task.crashes < SUSPECT and task.can_wait == can_wait]:
-                self._route(trusted)
-        for task in (task for task in tasks if task.crashes >= SUSPECT):
-            with self._database.write() as connection:
-                if task.crashes >= GUILTY:
-                    lifecycle.fail(connection, task.ref, CRASHED)
-                    continue
-                lifecycle.expect_crash(connection, task.ref)
-            self._route([task])
+    def _route_messages(self, messages: Sequence[Sequence[TaskRef]]) -> list[bool]:
+        """Returns for each message whether any of its tasks was routed. Short ones go first: someone waits for them."""
+        refs, routed = [ref for message in sorted(messages, key=len) for ref in message], set[int]()
 
-    def _route(self, tasks: Sequence[queues.Task]) -> None:
-        config, policy, started = self._config.current, self._policy(), time.monotonic()
-        can_wait = all(task.can_wait for task in tasks)
-        policy = policy.overnight() if can_wait else policy
-        patient = {model_queue(name) for name, model in policy.models.items() if can_wait and model.batch_api}
+        def step(claimed: Sequence[queues.Task]) -> None:
+            for can_wait in (False, True):
+                if alike := [task for task in claimed if task.can_wait == can_wait]:
+                    self._route(alike, {})
+            routed.update(task.ref.task for task in claimed)
+
+        for start in range(0, len(refs), TASKS_A_MESSAGE):
+            self._context.leases.run(CLASSIFY, refs[start : start + TASKS_A_MESSAGE], step)
+        return [any(ref.task in routed for ref in message) for message in messages]
+
+    def _route(self, tasks: Sequence[queues.Task], classified: Mapping[TaskRef, Classified | None]) -> None:
+        """Decide for claimed tasks, store the decisions, and send the messages that follow from them."""
+        started, publisher = time.monotonic(), self._context.publisher
+        with self._routing:
+            verdicts = self._verdicts(tasks, classified)
+        config, seconds, live = self._config.current, time.monotonic() - started, set()
+        with self._database.write() as connection:
+            ours = lifecycle.lock(connection, [task.ref for task in tasks])
+            with Writes(connection) as writes:
+                for task in (task for task in tasks if task.ref in ours):
+                    match verdicts.get(task.ref):
+                        case None:
+                            lifecycle.release(writes, task.ref, self._context.lease_s)
+                        case Failure() as failure:
+                            _trace(task, failure, seconds)
+                            lifecycle.fail(writes, task, failure)
+                        case Decision() as decision:
+                            lifecycle.route(writes, task, decision, _trace(task, decision, seconds))
+                            if task.can_wait and decision.queue in _batch_api_queues(config):
+                                lifecycle.hold(writes, task.ref)
+                            else:
+                                live.add(decision.queue)
+            counts = tokens.issue(connection, models_of(live))
+        publisher.tokens(counts)
+        for ref in ours - verdicts.keys():
+            publisher.send("shunter.call", CLASSIFY, self._classifier and self._classifier.model.name, ref.next)
+        if CONDUCT in live:
+            self._wake_dispatcher()
+
+    def _verdicts(
+        self, tasks: Sequence[queues.Task], classified: Mapping[TaskRef, Classified | None]
+    ) -> dict[TaskRef, Decision | Failure]:
+        """Return each task's decision, or why it can have none. Those that need the classifying model are left out."""
+        config, policy, classifier = self._config.current, self._policy(), self._current_classifier()
+        policy = policy.overnight() if tasks[0].can_wait else policy
         with self._database.read() as connection:
             snapshot, shared = self._latest.refresh(connection), pools.by_model(connection)
             hydrated = [hydrate(connection, config, task) for task in tasks]
@@ -127,30 +138,22 @@ class Router:
                 verdicts[task.ref] = whole
                 continue
             try:
-                situation = _situation(task, whole, _outages(config, shared, task), lean)
-                situation = replace(situation, drained=drained) if drained else situation
+                situation = _situation(
+                    task, whole, _outages(config, shared, task), lean, drained, classified.get(task.ref)
+                )
                 listed = _shortlist((policy, config.policy), task.ref, situation, snapshot)
             except NoModelFitsError as error:
                 failure = verdicts[task.ref] = task.last_failure or Failure("no_model_fits", str(error))
                 log.info("failed", task=task_id(task.ref.task), code=failure.code)
-            else:
-                if isinstance(listed, Shortlist):
-                    lists[task.ref] = listed
-                else:
-                    verdicts[task.ref] = listed
-        lists |= self._classified(policy, lists, snapshot, {task.ref: task for task in tasks})
+                continue
+            if not isinstance(listed, Shortlist):
+                verdicts[task.ref] = listed
+            elif task.ref in classified or not classifier or not wants_classifying(listed, classifier.model):
+                lists[task.ref] = listed
         for ref, decision in zip(lists, self._decide(policy, lists), strict=True):
             verdicts[ref] = decision
             log.info("routed", task=task_id(ref.task), plan=decision.plan.name, category=decision.features.category)
-        if verdicts:
-            spans = {task.ref: _trace(task, verdicts[task.ref], time.monotonic() - started) for task in tasks}
-            with self._database.write() as connection:
-                routed = lifecycle.route(connection, verdicts, spans)
-                lifecycle.hold(connection, [ref for queue, ref in routed if queue in patient])
-            # A bell is quicker than a message, which matters to whoever waits for an interactive task.
-            interactive = {task.ref.task for task in tasks if task.interactive}
-            self._database.bells.ring(*{queue for queue, ref in routed if ref.task in interactive})
-            self._publisher.send([(queue, ref) for queue, ref in routed if queue not in patient])
+        return verdicts
 
     def _policy(self) -> Policy:
         """A model that was added since the start is left out until it has had a worker."""
@@ -162,28 +165,15 @@ class Router:
             return replace(policy, models={n: m for n, m in policy.models.items() if n not in new - self._staffed})
         return policy
 
-    def _classified(
-        self, policy: Policy, lists: dict[TaskRef, Shortlist], snapshot: Snapshot, tasks: Mapping[TaskRef, queues.Task]
-    ) -> dict[TaskRef, Shortlist]:
+    def _current_classifier(self) -> Classifier | None:
         if (wanted := self._config.current.classifier) is None:
-            return {}
+            return None
         if self._classifier is None or self._classifier.model != wanted:
             try:
                 self._classifier = Classifier(self._database, wanted)
             except ConfigError:
-                return {}  # `doctor` says why.
-        classifier = self._classifier
-
-        def classify(ref: TaskRef) -> Shortlist:
-            situation = lists[ref].situation
-            classified = classifier.classify(
-                tasks[ref], (*situation.history, *situation.request.messages), self._config.current.daily_budget
-            )
-            return shortlist(policy, replace(situation, classified=classified), snapshot)
-
-        unsure = [ref for ref, task in lists.items() if wants_classifying(task, classifier.model)]
-        with ThreadPoolExecutor(classifier.model.concurrency) as pool:
-            return dict(zip(unsure, pool.map(classify, unsure), strict=True))
+                return None  # `doctor` says why.
+        return self._classifier
 
     def _decide(self, policy: Policy, lists: dict[TaskRef, Shortlist]) -> list[Decision]:
         interactive = all(task.situation.kind is None for task in lists.values())
@@ -202,6 +192,10 @@ class Router:
             return [_blind(policy, ref, task, error) for ref, task in lists.items()]
 
 
+def _batch_api_queues(config: Config) -> set[str]:
+    return {model_queue(name) for name, model in config.models.items() if model.batch_api}
+
+
 def _trace(task: queues.Task, verdict: Decision | Failure, seconds: float) -> str | None:
     name = task_id(task.ref.task)
     if isinstance(verdict, Failure):
@@ -209,7 +203,7 @@ def _trace(task: queues.Task, verdict: Decision | Failure, seconds: float) -> st
     return tracing.record("route", task.trace, seconds, task=name, model=verdict.model, strategy=verdict.strategy)
 
 
-def _outages(config: Config, shared: Mapping[str, pools.Shared], task: queues.Task) -> dict[str, bool]:
+def _outages(config: Config, shared: Mapping[str, pools.Pool], task: queues.Task) -> dict[str, bool]:
     """A model whose probe is due counts as up, or with no task on its queue it would never be tried again."""
     return {
         model: breaker.waited_out(shared[model].now, task.batch_size, task.deadline, config.outage_wait_s)
@@ -218,7 +212,14 @@ def _outages(config: Config, shared: Mapping[str, pools.Shared], task: queues.Ta
     }
 
 
-def _situation(task: queues.Task, hydrated: Hydrated, outages: Mapping[str, bool], lean: float) -> Situation:
+def _situation(
+    task: queues.Task,
+    hydrated: Hydrated,
+    outages: Mapping[str, bool],
+    lean: float,
+    drained: frozenset[str],
+    classified: Classified | None,
+) -> Situation:
     return Situation(
         request=hydrated.request,
         kind=task.kind,
@@ -233,6 +234,8 @@ def _situation(task: queues.Task, hydrated: Hydrated, outages: Mapping[str, bool
         errand=task.errand,
         approach=task.approach,
         lean=lean,
+        drained=drained,
+        classified=classified,
     )
 
 

@@ -84,8 +84,8 @@ def test_an_empty_account_pauses_with_no_storm_and_goes_on_when_it_is_filled(any
 
 
 def test_a_run_does_not_wait_for_ever(client, stand_in, monkeypatch):
-    monkeypatch.setattr(foreground, "_SHORTEST_VIGIL_S", 0)
-    monkeypatch.setattr(foreground, "_VIGIL_A_ROW_S", 0)
+    monkeypatch.setattr(foreground, "_SHORTEST_WAIT_S", 0)
+    monkeypatch.setattr(foreground, "_WAIT_A_ROW_S", 0)
     stand_in.respond = down("small")
     receipt = client.run(rows(9, model="small"))
     assert (receipt.state, receipt.failed, receipt.why[0].code) == ("paused", 0, "model_down")

@@ -7,8 +7,9 @@ from shunter.routing.decide import decide
 from shunter.routing.shortlist import shortlist
 from shunter.routing.situation import Policy, Situation
 from shunter.routing.snapshot import Snapshot
-from shunter.storage import batches, dispatch, ledger, lifecycle
+from shunter.storage import batches, dispatch, ledger, lifecycle, queues
 from shunter.storage.tables import tasks
+from shunter.storage.writes import Writes
 from shunter.tasks.files.intake import check_file
 from shunter.tasks.money import Usage
 from shunter.tasks.orders import Orders
@@ -45,19 +46,27 @@ class Store:
         self.do(dispatch.admit, window)
         return sorted(ref for _, ref in self.do(dispatch.unsent, 1000))
 
+    def change(self, step, ref, *arguments, **options):
+        """Make a worker's change to a task, as a worker would. Returns False if the reference is stale."""
+        with self.database.write() as connection, Writes(connection) as writes:
+            if ours := bool(lifecycle.lock(connection, [ref])):
+                wants_task = step in (lifecycle.claim, lifecycle.route, lifecycle.fail, lifecycle.take_step)
+                step(writes, queues.by_id(connection, [ref.task])[0] if wants_task else ref, *arguments, **options)
+        return ours
+
     def routed(self, window=10):
-        return [ref for _, ref in self.do(lifecycle.route, dict.fromkeys(self.admitted(window), DECISION))]
+        return [ref.next for ref in self.admitted(window) if self.change(lifecycle.route, ref, DECISION)]
 
     def running(self, window=10, lease_s=1000):
-        return [self.do(lifecycle.claim, ref, lease_s) for ref in self.routed(window)]
+        return [ref.next for ref in self.routed(window) if self.change(lifecycle.claim, ref, lease_s)]
 
     def succeed(self, ref):
-        return self.do(lifecycle.succeed, ref, "small", ANSWER, 0)
+        return self.change(lifecycle.succeed, ref, "small", ANSWER, 0)
 
     def open_call(self, task, reserved):
-        with self.database.write() as connection:
+        with self.database.write() as connection, Writes(connection) as writes:
             (row,) = ledger.new_rows(connection, 1)
-            ledger.open_call(connection, row, task, MODELS["small"], reserved, "answer")
+            ledger.open_call(writes, row, task, MODELS["small"], reserved, "answer")
         return row
 
     def states(self):

@@ -7,39 +7,29 @@ from shunter.storage import dispatch, ledger, lifecycle, queues, results
 from shunter.storage.database import Database
 from shunter.storage.tables import tasks
 from shunter.tasks.outcome import Ending, Failure
+from shunter.workers.runtime.leases import Leases
 
 
-def race(database_url, home, step, *arguments):
-    """Run one step from six sets of connections at once, as six processes would."""
-    databases = [Database.open(database_url, home) for _ in range(6)]
-
-    def run(database):
-        with database.write() as connection:
-            result = step(connection, *arguments)
-        database.close()
-        return result
-
+def race(database_url, home, queue, refs):
+    """Claim what one message names from six sets of connections at once, as six processes would."""
+    databases, claimed = [Database.open(database_url, home) for _ in range(6)], []
     with ThreadPoolExecutor(6) as pool:
-        return list(pool.map(run, databases))
+        list(pool.map(lambda database: Leases(database, 60).run(queue, refs, claimed.extend), databases))
+    for database in databases:
+        database.close()
+    return [task.ref for task in claimed]
 
 
 def test_of_many_workers_with_one_message_one_gets_the_task(store, database_url, tmp_path):
-    store.add()
-    (ref,) = store.routed()
-    assert sum(map(bool, race(database_url, tmp_path, lifecycle.claim, ref, 60))) == 1
-
-
-def test_of_many_routers_with_one_message_one_decides(store, database_url, tmp_path):
-    task = store.add()
-    verdicts = dict.fromkeys(store.admitted(), store.decision)
-    assert sum(map(len, race(database_url, tmp_path, lifecycle.route, verdicts))) == 1
-    assert len(store.do(results.story, task).decisions) == 1
+    store.add(), store.add()
+    refs = store.admitted()
+    assert race(database_url, tmp_path, "classify", refs) == [ref.next for ref in refs]
 
 
 def test_a_stale_message_or_one_for_another_queue_claims_nothing(store):
     store.add()
     (ref,) = store.routed()
-    assert store.do(lifecycle.claim, ref._replace(epoch=ref.epoch - 1), 60) is None
+    assert store.do(queues.named, "model.small", [ref._replace(epoch=ref.epoch - 1)]) == []
     assert store.do(queues.next_up, "model.large", 1) == []
     assert store.do(queues.named, "classify", [ref]) == []
     assert store.states() == ["queued"]
@@ -54,10 +44,10 @@ def test_a_worker_that_lost_its_lease_changes_nothing_but_still_settles_its_call
     assert (written_off.ending, written_off.cost_usd) == (Ending.UNKNOWN, 5e-6)
 
     assert not store.succeed(ref)
-    assert not store.do(lifecycle.fail, ref, Failure("x", "y"))
-    assert not store.do(lifecycle.postpone, ref, 1, 1)
+    assert not store.change(lifecycle.fail, ref, Failure("x", "y"))
+    assert not store.change(lifecycle.postpone, ref, 1, 1)
     store.do(lifecycle.renew, [ref], 1000)
-    assert [sent.task for _, sent in store.do(dispatch.unsent, 1000)] == [task]
+    assert [waiting.ref.task for waiting in store.do(queues.next_up, "model.small", 9)] == [task]
 
     for cost in (700, 900):
         store.do(ledger.settle, {call: ledger.Settlement(Ending.ANSWERED, cost, 1, ())})
@@ -75,22 +65,18 @@ def test_a_heartbeat_keeps_the_lease(store):
 def test_a_delay_lives_in_the_row(store):
     store.add(), store.add()
     for ref, seconds in zip(store.running(), (-1, 1000), strict=True):
-        store.do(lifecycle.postpone, ref, seconds, 1)
+        store.change(lifecycle.postpone, ref, seconds, 1)
     store.do(dispatch.wake)
     assert store.states() == ["queued", "scheduled"]
 
 
-def test_a_task_is_sent_once_and_again_when_stale_with_backoff(store):
-    def resend():
-        store.do(sa.Connection.execute, tasks.update().values(due_at=0))
-        assert store.do(dispatch.unsent, 1000) == [("classify", ref)]
-        return round(store.do(sa.Connection.scalar, sa.select(tasks.c.due_at - tasks.c.created_at)) / 1000)
-
+def test_a_task_is_sent_once_and_again_each_time_that_its_message_seems_lost(store):
     store.add()
     (ref,) = store.admitted()
-    assert store.do(dispatch.unsent, 1000) == []
-    assert [resend() for _ in range(5)] == [2, 4, 8, 16, 16]
-    assert [task.ref for task in store.do(queues.overlooked, "classify", 10, -1)] == [ref]
+    for _ in range(3):
+        assert store.do(dispatch.unsent, 1000) == []
+        store.do(sa.Connection.execute, tasks.update().values(due_at=tasks.c.due_at - 1000))
+        assert store.do(dispatch.unsent, 1000) == [("classify", ref)]
 
 
 def test_turns_of_a_conversation_go_one_at_a_time_in_order(store):

@@ -16,7 +16,6 @@ from shunter.storage import (
     batches,
     budgets,
     dispatch,
-    grouping,
     ledger,
     lifecycle,
     pruning,
@@ -26,6 +25,7 @@ from shunter.storage import (
     tables,
 )
 from shunter.storage.tables import batch_rows, calls, is_running, tasks
+from shunter.storage.writes import Writes
 from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import Ending, Failure
 from shunter.tasks.states import LIVE, UNFINISHED, TaskRef
@@ -41,10 +41,10 @@ MOVES = {
 }
 ENDS = {
     "succeed": lambda store, ref: store.succeed(ref),
-    "fail": lambda store, ref: store.do(lifecycle.fail, ref, Failure("rejected", "No.")),
-    "postpone": lambda store, ref: store.do(lifecycle.postpone, ref, -1, 1),
-    "forward": lambda store, ref: store.do(lifecycle.forward, ref, "small", {}),
-    "reroute": lambda store, ref: store.do(lifecycle.reroute, ref, "small", (), Failure("x", "y"), None),
+    "fail": lambda store, ref: store.change(lifecycle.fail, ref, Failure("rejected", "No.")),
+    "postpone": lambda store, ref: store.change(lifecycle.postpone, ref, -1, 1),
+    "forward": lambda store, ref: store.change(lifecycle.forward, ref, "small", {}),
+    "reroute": lambda store, ref: store.change(lifecycle.reroute, ref, "small", (), Failure("x", "y"), None),
 }
 any_of = st.integers(0, 99)
 
@@ -86,10 +86,9 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def route(self):
-        waiting = self.store.do(queues.overlooked, "classify", 50, -1)
-        verdicts = {task.ref: self.store.decision for task in waiting}
-        assert len(self.store.do(lifecycle.route, verdicts)) == len(waiting)
-        assert self.store.do(lifecycle.route, verdicts) == []
+        for task in self.store.do(queues.next_up, "classify", 50):
+            assert self.store.change(lifecycle.route, task.ref, self.store.decision)
+            assert not self.store.change(lifecycle.route, task.ref, self.store.decision)
 
     @rule(count=st.integers(1, 3), budget=st.just(BUDGET))
     def claim(self, count, budget):
@@ -99,13 +98,13 @@ class Machine(RuleBasedStateMachine):
                 list(budgets.lock(connection, 0, {}, budget).values()),
                 ledger.new_rows(connection, len(some)),
             )
-            with grouping.together(connection, [task.ref for task in some]):
+            with Writes(connection) as writes:
                 for task, row in zip(some, rows, strict=True):
                     if all(budget.left >= WORST for budget in paying):
-                        ref = lifecycle.claim(connection, task.ref, 1000)
-                        ledger.open_call(connection, row, ref.task, MODELS["small"], WORST, "answer", paying)
+                        ref = lifecycle.claim(writes, task, 1000).ref
+                        ledger.open_call(writes, row, ref.task, MODELS["small"], WORST, "answer", paying)
                         self.held.append((ref, row))
-            assert not any(lifecycle.claim(connection, ref._replace(epoch=ref.epoch - 1), 1000) for ref, _ in self.held)
+            assert not lifecycle.lock(connection, [ref._replace(epoch=ref.epoch - 1) for ref, _ in self.held])
 
     @precondition(lambda self: self.held)
     @rule(n=any_of, end=st.sampled_from(sorted(ENDS)), cost=st.integers(0, 60))

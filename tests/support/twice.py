@@ -1,15 +1,14 @@
 """The `shunter` command, with every message to the broker sent twice."""
 
+from shunter.broker.publisher import Publisher
 from shunter.cli import main
-from shunter.workers.broker import Publisher
 
 send = Publisher.send
 
 
-def send_twice(self, addressed):
-    addressed = list(addressed)
-    send(self, addressed)
-    send(self, addressed)
+def send_twice(self, *arguments, **options):
+    send(self, *arguments, **options)
+    send(self, *arguments, **options)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from shunter.config.loading import Config
 from shunter.routing.situation import Policy
 from shunter.storage import learning, lifecycle
 from shunter.storage.tables import outcomes, snapshots
+from shunter.storage.writes import Writes
 from shunter.tasks.outcome import Outcome
 from shunter.workers.learner import Learner
 from shunter.workers.live_config import LiveConfig
@@ -16,9 +17,9 @@ CONFIG = LiveConfig(Config(Policy(MODELS, "large")))
 @pytest.fixture
 def record(database):
     def record():
-        with database.write() as connection:
+        with database.write() as connection, Writes(connection) as writes:
             (task,) = lifecycle.create(connection, [lifecycle.NewTask(request().to_json())])
-            learning.record(connection, Outcome(task, "small", "simple", True, 1, 5, 1))
+            learning.record(writes, Outcome(task, "small", "simple", True, 1, 5, 1))
 
     return record
 

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from shunter.tasks.errors import ConfigError
 
-HEAD = "0001"
+HEAD = "0002"
 """The newest revision. Knowing it spares each command the import of Alembic."""
 
 _LOCK = int.from_bytes(b"shunter")

@@ -1,1 +1,1 @@
-"""A model's worker. `starter.py` opens calls, `caller.py` makes one, and `settler.py` stores their ends."""
+"""A model's worker. `run.py` has a call's whole life, and the other files its steps."""

@@ -1,14 +1,16 @@
 """Whether a model is down. All of its workers share one breaker, through SQL, and the routers read it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shunter.providers.base import Fault, Remedy
-from shunter.storage.pools import Shared
+from shunter.storage.pools import Pool
 
 STRIKES = 5
 
 _LONGEST_PROBE_GAP_S = 15
+_STALE_AFTER_S = 60
 _PROBES_BEFORE_A_PING = 4
 _ROWS_A_SECOND_OF_PATIENCE = 20
 _LONGEST_PATIENCE_S = 3600
@@ -22,7 +24,7 @@ class Breaker:
     down_since: float | None = None
     up_since: float = 0
     answered: bool = False
-    """Whether the model has ever answered since a worker for it last started."""
+    """Whether the model has answered since the breaker was last reset."""
     probe_at: float = 0
     probes: int = 0
     confirmed: bool = False
@@ -37,6 +39,14 @@ class Breaker:
     def misconfigured(self) -> bool:
         """A key, a name or an address that has never worked will not start to by itself."""
         return self.confirmed and self.account and not self.answered and self.code != "out_of_quota"
+
+    def room(self, now: float) -> float:
+        """How many calls may start now: while the model is down, only a probe that is due."""
+        return math.inf if self.down_since is None else int(now >= self.probe_at)
+
+    def is_stale(self, now: float) -> bool:
+        """Whether nobody has probed the model for so long that its outage may well be over."""
+        return self.down_since is not None and now > self.probe_at + _STALE_AFTER_S
 
     def failed(self, now: float, started: float, fault: Fault, strikes: int) -> None:
         if started < self.up_since:
@@ -93,6 +103,6 @@ def strikes_for(fault: Fault, attempts: int) -> int:
     return 2 if fault.code == "unreachable" else int(not attempts)
 
 
-def down(shared: Mapping[str, Shared]) -> dict[str, Breaker]:
+def down(shared: Mapping[str, Pool]) -> dict[str, Breaker]:
     """The breakers of the models that are known to be down."""
     return {model: Breaker(**pool.breaker) for model, pool in shared.items() if pool.breaker.get("confirmed")}

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import sqlalchemy as sa
-
 from shunter.storage import batches, budgets, lifecycle
 from shunter.storage.budgets import Budget
 from shunter.storage.queues import Task
+from shunter.storage.writes import Writes
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
@@ -24,7 +23,7 @@ _SETTLES_IN_S = 0.2
 
 
 @dataclass(frozen=True, slots=True)
-class Funded:
+class Affordable:
     prompt: Prompt
     squeezed: bool = False
 
@@ -33,48 +32,49 @@ class SetAside:
     """The task has left the queue, and those behind it may go on."""
 
 
-class Funding:
-    def __init__(self, model: Model) -> None:
-        self.model = model
+class Reserver:
+    def __init__(self) -> None:
         self._set_aside = 0
 
-    def fund(
+    def reserve(
         self,
-        connection: sa.Connection,
+        writes: Writes,
+        model: Model,
         task: Task,
         paying: Sequence[Budget],
         prompt: Prompt,
         usual_output: float | None,
-    ) -> Funded | SetAside | Failure | Budget:
+    ) -> Affordable | SetAside | Failure | Budget:
         """The prompt to send, or the budget that has no room for it."""
         if not paying:
-            return Funded(prompt)
-        prices, prompt = self.model.prices, prompt.with_worst_case(self.model)
-        worst = prompt.worst_cost(self.model)
+            return Affordable(prompt)
+        prices, prompt = model.prices, prompt.with_worst_case(model)
+        worst = prompt.worst_cost(model)
         if not (short := [budget for budget in paying if budget.left < worst]):
             self._set_aside = 0
-            return Funded(prompt)
+            return Affordable(prompt)
 
         if prompt.marks != UNMARKED:
-            return self.fund(connection, task, paying, replace(prompt, marks=UNMARKED), usual_output)
+            return self.reserve(writes, model, task, paying, replace(prompt, marks=UNMARKED), usual_output)
         budget = min(short, key=lambda budget: budget.left)
         output = max(1, round(_FEWEST_TOKENS if usual_output is None else usual_output))
         needed = prices.cost(Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output)))
-        in_flight = budgets.in_flight(connection, budget)
+        writes.flush()  # The calls that this transaction has opened are in flight too.
+        in_flight = budgets.in_flight(writes.connection, budget)
         if needed > budget.ceiling - budget.committed + in_flight:
-            return self._refuse(connection, task, budget, needed, budget.committed - in_flight)
+            return self._refuse(writes, task, budget, needed, budget.committed - in_flight)
         if in_flight and budget.owner and not task.batch:
-            lifecycle.postpone(connection, task.ref, _SETTLES_IN_S, task.attempts)  # Other keys' tasks go past it.
+            lifecycle.postpone(writes, task.ref, _SETTLES_IN_S, task.attempts)  # Other keys' tasks go past it.
             return SetAside()
         if in_flight:
             return budget
         # The worst case is many times the usual one, so the end of a budget would otherwise go unused.
         affordable = prices.affordable_output(prompt.most_input_tokens, budget.left) or 1
         self._set_aside = 0
-        return Funded(prompt.capped(affordable, "to stay within the budget"), squeezed=True)
+        return Affordable(prompt.capped(affordable, "to stay within the budget"), squeezed=True)
 
     def _refuse(
-        self, connection: sa.Connection, task: Task, budget: Budget, needed: Nanos, spent: Nanos
+        self, writes: Writes, task: Task, budget: Budget, needed: Nanos, spent: Nanos
     ) -> SetAside | Failure | Budget:
         if budget.owner and not task.batch:
             cause = _shortfall(budget, task, needed, spent)
@@ -82,18 +82,18 @@ class Funding:
         others_may_fit = budget.ceiling - spent > _WORTH_USING * budget.ceiling
         if others_may_fit and task.batch and not task.set_aside and self._set_aside < _SET_ASIDE_IN_A_ROW:
             self._set_aside += 1
-            lifecycle.set_aside(connection, task)
+            lifecycle.set_aside(writes, task)
             return SetAside()
-        if task.batch and task.set_aside and lifecycle.others_under_way(connection, task.batch):
-            lifecycle.postpone(connection, task.ref, _LOOK_AGAIN_S, task.attempts)
+        if task.batch and task.set_aside and lifecycle.others_under_way(writes.connection, task.batch):
+            lifecycle.postpone(writes, task.ref, _LOOK_AGAIN_S, task.attempts)
             return SetAside()
         cause = _shortfall(budget, task, needed, spent)
         if task.batch and (budget.batch or budget.owner or task.attended):
-            batches.pause(connection, task.batch, cause)
+            batches.pause(writes.connection, task.batch, cause)
         else:
-            budgets.note_refusal(connection, budget, cause)
+            budgets.note_refusal(writes.connection, budget, cause)
             if others_may_fit:
-                lifecycle.postpone(connection, task.ref, _LOOK_AGAIN_S, task.attempts)
+                lifecycle.postpone(writes, task.ref, _LOOK_AGAIN_S, task.attempts)
                 return SetAside()
         return budget
 

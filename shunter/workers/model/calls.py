@@ -1,7 +1,7 @@
 """A call on its way through a model's worker."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shunter.providers.base import Fault
 from shunter.providers.limits import Allowance
@@ -9,7 +9,7 @@ from shunter.storage.ledger import Settlement
 from shunter.storage.queues import Task
 from shunter.storage.steps import Slot
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import Verdict
+from shunter.tasks.outcome import Failure, Verdict
 from shunter.tasks.plan import Step
 from shunter.tasks.prompt import Prompt
 from shunter.tasks.request import Request
@@ -25,15 +25,15 @@ class Call:
     request: Request
     prompt: Prompt
     row: int
-    started: float
+    started: float = 0
     """On the database's clock."""
-    expected_output: float
-    hidden_input: int
-    probe: bool
+    expected_output: float = 0
+    hidden_input: int = 0
+    probe: bool = False
     """Whether the model is down, so that a failure says nothing about the task."""
-    ping: bool
-    """Whether it is a probe with a prompt of our own in place of the task's."""
-    squeezed: bool
+    ping: bool = False
+    """Whether it has a tiny prompt of our own in place of the task's, to see if the provider answers at all."""
+    squeezed: bool = False
     """Whether its output is capped at what is left of a budget."""
 
     @property
@@ -41,7 +41,7 @@ class Call:
         """Only a reply that is sure to be the answer, unless it turns out bad, is shown as it is written."""
         request, plan = self.request, self.task.plan
         checked = request.labels or request.regex or request.check or request.granted or self.squeezed
-        if not request.stream or checked or not plan:
+        if not request.stream or checked or not plan or self.ping:
             return False
         return self.step.model == plan.top or (self.step.model == plan.certain and not request.format)
 
@@ -67,6 +67,11 @@ class Report:
     end: Verdict | Fault
     settlement: Settlement
     allowance: Allowance
+    unstorable: Failure | None = None
+    """Set when storing the call's end has failed, so that its task is to fail instead."""
+
+    def as_unstorable(self, cause: str) -> "Report":
+        return replace(self, unstorable=Failure("internal_error", f"The call's result could not be stored: {cause}"))
 
     @property
     def fault(self) -> Fault | None:

@@ -1,132 +1,85 @@
-"""Following a plan: what a call's end does to its task. Each call is a checkpoint."""
+"""Storing what came of a model's calls. One transaction serves all that have ended since the last."""
 
+import contextlib
 import random
-import re
-from dataclasses import replace
+import time
+from collections.abc import Sequence
 
-import sqlalchemy as sa
+from shunter.logs import log
+from shunter.providers.base import Remedy
+from shunter.storage import ledger, lifecycle
+from shunter.storage.writes import Writes
+from shunter.tasks.errors import UnavailableError
+from shunter.tasks.outcome import Verdict
+from shunter.tasks.states import CLASSIFY, model_queue, models_of
+from shunter.workers.context import Context
+from shunter.workers.model import tokens
+from shunter.workers.model.advance import advance
+from shunter.workers.model.calls import Report
+from shunter.workers.model.limits import ModelLimits
+from shunter.workers.model.live_model import LiveModel
+from shunter.workers.producers import send_results
 
-from shunter.config.loading import Config
-from shunter.providers.base import Fault, Remedy
-from shunter.storage import learning, lifecycle
-from shunter.storage.ledger import Settlement
-from shunter.storage.queues import Task
-from shunter.tasks.money import Nanos
-from shunter.tasks.outcome import Ending, Failure, Outcome, Verdict
-from shunter.tasks.plan import Plan, Step
-from shunter.tasks.visits import Visit, Visits, missed, tries_of, visit
-from shunter.workers.model.calls import Call
-from shunter.workers.model.finishing import accept
-from shunter.workers.model.retry import Again, Elsewhere, next_step
-
-
-def follow(
-    connection: sa.Connection,
-    config: Config,
-    call: Call,
-    end: Verdict | Fault,
-    settlement: Settlement,
-    rng: random.Random,
-) -> bool:
-    """False if the task is no longer ours."""
-    task, plan, model = call.task, call.task.plan, call.step.model
-    assert plan
-    judging, fate = call.step.action == "judge", next_step(call, end, rng)
-    # The answer does not wait for a call that only measures, unless the wait is the whole model's.
-    optional = (judging or model in plan.shadows) and isinstance(end, Fault) and end.remedy is Remedy.RETRY
-    if isinstance(fate, Again) and (call.probe or not optional):
-        ours, made = lifecycle.postpone(connection, task.ref, fate.wait_s, fate.attempts), None
-    elif judging:
-        return _judged(connection, config, task, model, _finding(end), settlement.cost)
-    else:
-        made = _visit(config, task, plan, model, end, settlement)
-        visits = {**task.visits, model: made}
-        if model == plan.top and made.failure and made.failure.code == Ending.REFUSED:
-            ours = _fail(connection, task, plan, visits, model)
-        else:
-            ours = go_on(
-                connection, config, task, plan, visits, may_move=model != plan.top or isinstance(fate, Elsewhere)
-            )
-
-    number = task.ref.task
-    if ours and made and isinstance(end, Verdict):
-        answered, tokens = end.ending is Ending.ANSWERED, end.reply.usage.output
-        outcome = Outcome(number, model, task.category, answered, settlement.latency_s, tokens, made.seen.score)
-        learning.record(connection, outcome)
-    elif (
-        ours
-        and isinstance(end, Fault)
-        and not call.probe
-        and (end.remedy is Remedy.MOVE or (end.remedy is Remedy.RETRY and task.attempts))
-    ):
-        # A first failure may be the start of an outage, which says nothing about the model.
-        learning.record(connection, Outcome(number, model, task.category, False))
-    return ours
+_CALLBACK_EVERY_S = 0.1
+_WARN_EVERY_S = 60
 
 
-def pass_over(connection: sa.Connection, config: Config, task: Task, step: Step) -> bool:
-    """Go on without the call that the plan asks for, since its model is down."""
-    assert task.plan
-    if step.action == "judge":
-        return _judged(connection, config, task, step.model, -1, 0)
-    visits = {**task.visits, step.model: missed(step.model, Failure("model_down", f"{step.model} was down."))}
-    return go_on(connection, config, task, task.plan, visits, may_move=True)
+class Completer:
+    def __init__(self, context: Context, live: LiveModel) -> None:
+        self._context, self._live, self._rng = context, live, random.Random()
+        self._callback_at = 0.0
+        self._quiet_until: dict[str, float] = {}
 
+    def complete(self, reports: Sequence[Report]) -> list[bool]:
+        """Settle the calls and move their tasks on. Returns for each whether its task was still ours."""
+        context, (config, model, _) = self._context, self._live.current()
+        refs = [report.call.task.ref for report in reports]
+        try:
+            with context.database.write() as connection:
+                ours = lifecycle.lock(connection, refs)
+                with Writes(connection) as writes:
+                    for report in reports:
+                        if report.call.task.ref not in ours:
+                            continue
+                        if report.unstorable:
+                            verdict = report.end if isinstance(report.end, Verdict) else None
+                            lifecycle.fail(writes, report.call.task, report.unstorable, verdict, model=model.name)
+                        else:
+                            advance(writes, config, report.call, report.end, report.settlement, self._rng)
+                limits = ModelLimits(connection, config, model)
+                limits.note_ends(reports)
+                ledger.settle(connection, {report.call.row: report.settlement for report in reports})
+                new = limits.save()
+        except UnavailableError as error:
+            self._warn("holding replies until the database is back", cause=str(error))
+            raise
+        for report in reports:
+            self._live.preparer.learn(report)
+        context.leases.release(refs)
+        context.publisher.tokens({model.name: new})
+        limits.announce()
+        with contextlib.suppress(UnavailableError):
+            self._follow_up(reports, writes.queues)
+        return [ref in ours for ref in refs]
 
-def _visit(config: Config, task: Task, plan: Plan, model: str, end: Verdict | Fault, settlement: Settlement) -> Visit:
-    if isinstance(end, Fault):
-        return missed(model, Failure(end.code, f"{model}: {end.message}"))
-    keep_logprobs = bool(task.request.sampling.get("logprobs"))
-    made = visit(
-        model, end, settlement.cost, config.answer_field, is_top=model == plan.top, keep_logprobs=keep_logprobs
-    )
-    # A step of a loop is not yet an answer.
-    return made if end.reply.tool_calls and task.request.granted else made.scored(task.expected, config.answer_field)
+    def _follow_up(self, reports: Sequence[Report], next_queues: set[str]) -> None:
+        """Start the next steps of interactive tasks without waiting for the dispatcher, and call the learner back."""
+        context, tasks = self._context, [report.call.task for report in reports]
+        if interactive := [task for task in tasks if task.interactive]:
+            if models := models_of(next_queues):
+                with context.database.write() as connection:
+                    counts = tokens.issue(connection, models)
+                context.publisher.tokens(counts)
+            if CLASSIFY in next_queues:
+                context.publisher.classify([task.ref.next for task in interactive])
+            send_results(context, [task.ref.task for task in interactive])
+        if time.monotonic() >= self._callback_at or not context.leases.busy(model_queue(self._live.model.name)).any:
+            self._callback_at = time.monotonic() + _CALLBACK_EVERY_S
+            context.publisher.learn()
+        if any(report.fault and report.fault.remedy is Remedy.WAIT for report in reports):
+            self._warn("the provider is limiting the rate, so tasks wait")
 
-
-def _finding(end: Verdict | Fault) -> float:
-    """A reply that is not a yes counts as a no, so that a judge who rambles passes nothing."""
-    return float(bool(re.match(r"\W*yes\b", end.reply.text or "", re.IGNORECASE))) if isinstance(end, Verdict) else -1
-
-
-def _judged(connection: sa.Connection, config: Config, task: Task, model: str, finding: float, cost: Nanos) -> bool:
-    assert task.plan
-    candidate = task.visits[model]
-    candidate = replace(candidate, seen=replace(candidate.seen, judged=finding, cost=candidate.seen.cost + cost))
-    return go_on(connection, config, task, task.plan, {**task.visits, model: candidate}, may_move=False)
-
-
-def go_on(
-    connection: sa.Connection, config: Config, task: Task, plan: Plan, visits: dict[str, Visit], *, may_move: bool
-) -> bool:
-    """To the plan's next model, to another plan, or to the task's end."""
-    if plan.judge not in config.models:
-        plan = replace(plan, judge=None)
-    while (step := plan.next(tries_of(visits))).action == "ask" and step.model not in config.models:
-        visits[step.model] = missed(step.model, Failure("not_found", f"{step.model} has left the config."))
-    if step.action != "serve":
-        model = plan.judge or "" if step.action == "judge" else step.model
-        if (
-            (ours := lifecycle.forward(connection, task.ref, model, visits))
-            and task.can_wait
-            and config.models[model].batch_api
-        ):
-            lifecycle.hold(connection, [task.ref._replace(epoch=task.ref.epoch + 1)])
-        return ours
-    served = visits[step.model]
-    if served.failure or not served.verdict:
-        assert served.failure
-        if not may_move:
-            return _fail(connection, task, plan, visits, step.model)
-        failed = (*task.failed_models, *(model for model in visits if visits[model].verdict or model == plan.top))
-        return lifecycle.reroute(connection, task.ref, step.model, failed, served.failure, served.verdict)
-    return accept(connection, config, task, plan, visits, step.model)
-
-
-def _fail(connection: sa.Connection, task: Task, plan: Plan, visits: Visits, model: str) -> bool:
-    failure, verdict = visits[model].failure, visits[model].verdict
-    assert failure
-    if (ours := lifecycle.fail(connection, task.ref, failure, verdict, model=model)) and not task.root:
-        # The learner must count the task. A plan that was broken off is reported as one that found no top.
-        learning.trace(connection, task.ref.task, plan, {plan.top: missed(plan.top, failure).seen} | tries_of(visits))
-    return ours
+    def _warn(self, event: str, **fields: str) -> None:
+        if time.monotonic() > self._quiet_until.get(event, 0):
+            self._quiet_until[event] = time.monotonic() + _WARN_EVERY_S
+            log.warning(event, model=self._live.model.name, **fields)

@@ -1,36 +1,34 @@
-"""How a model stands with its provider: its breaker and its rate limit, locked for one transaction."""
+"""A model's breaker, rate limit and count of tokens, locked for one transaction."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
 import sqlalchemy as sa
 
+from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers.base import Remedy
 from shunter.storage import pools
 from shunter.tasks.model import Model
+from shunter.workers.model import tokens
 from shunter.workers.model.breaker import Breaker, strikes_for
 from shunter.workers.model.calls import Call, Report
 from shunter.workers.model.throttle import Throttle, amounts
 
 
+def limit_group(config: Config, model: Model) -> list[Model]:
+    """The models that share the given one's rate limit."""
+    alike = (other for other in config.models.values() if other.upstream == model.upstream and other.name != model.name)
+    return [model, *(other for other in alike if other.limit_key == model.limit_key)]
+
+
 class ModelLimits:
-    def __init__(
-        self, connection: sa.Connection, model: Model, kin: Sequence[Model], reports: Sequence[Report]
-    ) -> None:
-        """`kin` are the models that share the limit, and `reports` the calls that have ended since the last time."""
-        self._connection, self._model = connection, model
-        self._stored = stored = pools.lock(connection, model.name)
-        self.now, self.breaker, self._throttle = stored.now, Breaker(**stored.breaker), Throttle(**stored.throttle)
-        self.control = stored.control
-        given = {"requests": [m.rpm for m in kin if m.rpm], "tokens": [m.tpm for m in kin if m.tpm]}
+    def __init__(self, connection: sa.Connection, config: Config, model: Model) -> None:
+        self._connection, self._model, self._group = connection, model, limit_group(config, model)
+        self.pool = pool = pools.lock(connection, model.name, with_limit=True)
+        self.now, self.breaker, self._throttle = pool.now, Breaker(**pool.breaker), Throttle(**pool.throttle)
+        given = {"requests": [m.rpm for m in self._group if m.rpm], "tokens": [m.tpm for m in self._group if m.tpm]}
         self._throttle.set_limits(self.now, {meter: min(limits) for meter, limits in given.items() if limits}, {})
-        crowded = self._throttle.width or any(r.fault and r.fault.remedy is Remedy.WAIT for r in reports)
-        self._in_flight = pools.in_flight(connection, [m.name for m in kin]) if crowded else 0
-        for report in reports:
-            self._tell_throttle(report, self._in_flight + len(reports))
-            self._tell_breaker(report)
 
     @property
     def down(self) -> bool:
@@ -38,38 +36,55 @@ class ModelLimits:
 
     @property
     def wait_s(self) -> float:
-        """Until the rate limit lets another call start."""
+        """The time until the rate limit lets another call start."""
         return self._throttle.wait_s(self.now)
 
-    @property
-    def most_calls(self) -> float:
-        """That may start now. The rate limit may stop them sooner."""
-        slots, rpm = self._throttle.slots(self.now), self._throttle.limits.get("requests")
-        return min(
-            0 if self.wait_s else 2 + rpm // 300 if rpm else math.inf,
-            math.inf if slots is None else max(0, slots - self._in_flight),
-            int(self.now >= self.breaker.probe_at) if self.down else math.inf,
-        )
+    def room(self) -> float:
+        """How many calls the breaker and the rate limit let start now."""
+        in_flight = self._in_flight() if self._throttle.width else 0
+        return min(self._throttle.room(self.now, in_flight), self.breaker.room(self.now))
 
-    def count(self, call: Call) -> None:
+    def note_start(self, call: Call) -> None:
         self._throttle.spend(self.now, amounts(1, call.prompt.input_tokens, call.expected_output))
         if call.probe:
             self.breaker.probing(self.now)
 
-    def save(self) -> None:
-        if (state := asdict(self.breaker)) != self._stored.breaker:
-            pools.save_breaker(self._connection, self._model.name, state)
-        if (state := asdict(self._throttle)) != self._stored.throttle:
-            pools.save_throttle(self._connection, self._stored.throttle_key, state)
+    def note_ends(self, reports: Sequence[Report]) -> None:
+        refused = any(report.fault and report.fault.remedy is Remedy.WAIT for report in reports)
+        in_flight = self._in_flight() + len(reports) if refused else 0
+        for report in reports:
+            self._tell_throttle(report, in_flight)
+            self._tell_breaker(report)
+
+    def save(self, *, used: int = 0, unused: int = 0, issue: bool = True) -> int:
+        """Store what has changed, with the tokens that this transaction has spent. Returns how many more to send."""
+        before, demand = self.pool, pools.demand(self._connection, self.pool)
+        wasted = before.wasted_tokens - used + (unused if demand.waiting.any else 0)
+        pool = before._replace(
+            breaker=asdict(self.breaker),
+            throttle=asdict(self._throttle),
+            tokens=max(0, before.tokens - used - unused),
+            wasted_tokens=max(0, min(wasted, tokens.size_of(before))),
+        )
+        new = tokens.missing(pool, demand) if issue else 0
+        columns = {"breaker": pool.breaker, "tokens": pool.tokens + new, "wasted_tokens": pool.wasted_tokens}
+        if any(value != getattr(before, name) for name, value in columns.items()):
+            pools.save(self._connection, pool.model, **columns)
+        if pool.throttle != before.throttle:
+            pools.save_throttle(self._connection, pool.throttle_key, pool.throttle)
+        return new
 
     def announce(self) -> None:
-        """After the commit."""
-        was_down, model = self._stored.breaker.get("confirmed"), self._model.name
+        """Log the start or the end of an outage. Call this after the commit."""
+        was_down, model = self.pool.breaker.get("confirmed"), self._model.name
         if self.breaker.confirmed and not was_down:
             event = "the account is paused" if self.breaker.account else "the model is down"
             log.warning(f"{event}; its tasks wait or move, and it is probed", model=model, code=self.breaker.code)
         elif was_down and not self.breaker.confirmed:
             log.warning("the model is back", model=model)
+
+    def _in_flight(self) -> int:
+        return pools.in_flight(self._connection, [model.name for model in self._group])
 
     def _tell_throttle(self, report: Report, in_flight: int) -> None:
         now, call, fault, throttle = self.now, report.call, report.fault, self._throttle

@@ -11,6 +11,7 @@ from shunter.workers.model.throttle import LONGEST_WAIT_S
 ATTEMPTS_A_MODEL = 4
 ATTEMPTS_WITH_NO_OTHER_MODEL = 6
 MODELS_A_TASK = 3
+REFUSALS_BEFORE_A_PING = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class Again:
 
     wait_s: float
     attempts: int
+    refusals: int = 0
 
 
 class Elsewhere:
@@ -33,7 +35,10 @@ def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Again | E
     """None if the call gave an answer."""
     task = call.task
     if call.ping:
-        return Again(0, task.attempts)
+        # A provider that answers the ping is refusing this task for a reason of its own, and that uses an attempt.
+        if call.probe or isinstance(end, Fault):
+            return Again(0, task.attempts)
+        return Again(_backoff_s(task.attempts, rng), task.attempts + 1, REFUSALS_BEFORE_A_PING - 1)
     named = task.plan is not None and task.request.model == task.plan.top
     last_model = named or len(task.failed_models) + 1 >= MODELS_A_TASK
     if isinstance(end, Fault):
@@ -53,7 +58,9 @@ def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Again | E
 def _again(call: Call, fault: Fault, rng: random.Random) -> Again | None:
     task, asked = call.task, min(fault.wait_s or 0, LONGEST_WAIT_S)
     if fault.remedy is Remedy.WAIT:
-        return Again(asked or rng.uniform(0.5, 2), task.attempts)
+        if task.refusals + 1 >= REFUSALS_BEFORE_A_PING and task.attempts >= ATTEMPTS_A_MODEL:
+            return None
+        return Again(asked or rng.uniform(0.5, 2), task.attempts, task.refusals + 1)
     if fault.remedy is Remedy.MOVE:
         return None
     # A call that may have been billed counts against a maximum cost, which only the router can plan for.
@@ -64,4 +71,8 @@ def _again(call: Call, fault: Fault, rng: random.Random) -> Again | None:
     patient = not task.options and not fault.maybe_billed
     if task.attempts + 1 >= (ATTEMPTS_WITH_NO_OTHER_MODEL if patient else ATTEMPTS_A_MODEL):
         return None
-    return Again(max(asked, 2**task.attempts * rng.uniform(0.5, 1)), task.attempts + 1)
+    return Again(max(asked, _backoff_s(task.attempts, rng)), task.attempts + 1)
+
+
+def _backoff_s(attempts: int, rng: random.Random) -> float:
+    return 2.0**attempts * rng.uniform(0.5, 1)

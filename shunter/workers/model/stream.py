@@ -1,4 +1,4 @@
-"""Passing replies on as they are written. One transaction carries the new text of all of a pool's streams."""
+"""Passing replies on as they are written. One transaction carries the new text of all of a worker's streams."""
 
 import threading
 import time
@@ -7,8 +7,8 @@ from collections.abc import Callable
 from shunter.storage import chunks
 from shunter.storage.chunks import Chunk
 from shunter.storage.database import Database
-from shunter.tasks.outcome import Reply
-from shunter.workers.model.calls import Call
+from shunter.tasks.outcome import Verdict
+from shunter.workers.model.calls import Call, Report
 from shunter.workers.runtime.ticker import UNTIL_WOKEN_S, Ticker
 
 _GATHER_S = 0.02
@@ -36,8 +36,12 @@ class Streamer:
 
         return emit
 
-    def settle(self, call: Call, reply: Reply) -> None:
-        self._add(Chunk(call.task.ref.task, call.row, len(reply.text or ""), "", reply))
+    def finish(self, report: Report) -> None:
+        """Tell readers that the stream is the task's answer, though other models may still be measured on it."""
+        call, end = report.call, report.end
+        from_reference = call.task.plan and call.task.plan.top == call.step.model
+        if call.streams and from_reference and isinstance(end, Verdict) and not end.failure:
+            self._add(Chunk(call.task.ref.task, call.row, len(end.reply.text or ""), "", end.reply))
 
     def _add(self, chunk: Chunk) -> None:
         with self._lock:

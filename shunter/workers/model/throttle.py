@@ -61,11 +61,18 @@ class Throttle:
         width = math.floor(self.width + _GROWTH_A_SECOND * max(0, now - max(self.refused_at, self.closed_until)))
         return width if width < _WIDEST else None
 
+    def room(self, now: float, in_flight: int) -> float:
+        """How many calls may start now. A limit on tokens may stop them sooner."""
+        if self.wait_s(now):
+            return 0
+        slots, rpm = self.slots(now), self.limits.get("requests")
+        paced = 1 + (now - self._paid_until("requests", now)) * rpm * _HEADROOM // 60 if rpm else math.inf
+        return min(paced, math.inf if slots is None else max(0, slots - in_flight))
+
     def spend(self, now: float, used: Mapping[str, float]) -> None:
         """A negative amount gives back what a call was expected to use and did not."""
         for meter, limit in self.limits.items():
-            since = max(self.clocks.get(meter, now), now - _CATCH_UP_S.get(meter, _TOKENS_CATCH_UP_S))
-            self.clocks[meter] = since + used[meter] * 60 / (limit * _HEADROOM)
+            self.clocks[meter] = self._paid_until(meter, now) + used[meter] * 60 / (limit * _HEADROOM)
 
     def close(self, now: float, seconds: float) -> None:
         self.closed_until = max(self.closed_until, now + min(seconds, LONGEST_WAIT_S))
@@ -85,3 +92,6 @@ class Throttle:
         self.refusals = 0
         if self.width is not None:
             self.width += _GROWTH_A_ROUND / self.width
+
+    def _paid_until(self, meter: str, now: float) -> float:
+        return max(self.clocks.get(meter, now), now - _CATCH_UP_S.get(meter, _TOKENS_CATCH_UP_S))

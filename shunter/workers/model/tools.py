@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import sqlalchemy as sa
 
 from shunter import tracing
-from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.storage import lifecycle, steps, trees
 from shunter.storage.database import Database
 from shunter.storage.steps import Slot
+from shunter.storage.writes import Writes
 from shunter.tasks.errors import ShunterError, UnavailableError, quoted, suggestion
 from shunter.tasks.ids import task_id
 from shunter.tasks.messages import Message, tool_result
@@ -19,14 +19,15 @@ from shunter.tasks.states import CLASSIFY, model_queue
 from shunter.tasks.tools import FILE_TOOLS, ToolCall
 from shunter.tools.functions import Function, RefusalError
 from shunter.tools.material import Material
+from shunter.workers.context import Context
 from shunter.workers.model.calls import ToolRun
 
 _MOST_CALLS = 32
 _STORE_AGAIN_S = 1
 
 
-def run_tools(database: Database, config: Config, model: str, run: ToolRun) -> None:
-    task = run.task
+def run_tools(context: Context, model: str, run: ToolRun) -> None:
+    database, config, task = context.database, context.config.current, run.task
     material = task.request
     if task.root and any(call.name in FILE_TOOLS for call in run.waiting.values()):
         with database.read() as connection:
@@ -61,7 +62,13 @@ def run_tools(database: Database, config: Config, model: str, run: ToolRun) -> N
         list(threads.map(run_one, run.waiting, run.waiting.values()))
     # Keywords may guard secrets, so the rules see what the tools found before any model does.
     queue = CLASSIFY if config.policy.rules.keywords else model_queue(model)
-    _store(database, lambda connection: lifecycle.resume_loop(connection, task.ref, queue))
+
+    def resume(connection: sa.Connection) -> None:
+        if lifecycle.lock(connection, [task.ref]):
+            with Writes(connection) as writes:
+                lifecycle.enqueue(writes, task.ref, queue)
+
+    _store(database, resume)
 
 
 def _result(slot: Slot, call: ToolCall, find: Callable[[ToolCall], Function]) -> Message:

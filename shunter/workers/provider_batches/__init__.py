@@ -1,1 +1,1 @@
-"""Sending a model's tasks through its provider's batch API. A parcel's life is in `shipment.py`."""
+"""Calls through the providers' batch APIs, at half price."""

@@ -11,18 +11,18 @@ from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers.desks.base import Desk
 from shunter.providers.remote import RemoteProvider
-from shunter.storage import budgets, grouping, ledger, parcels, pools, queues
+from shunter.storage import budgets, ledger, parcels, pools, queues
 from shunter.storage.database import Database
 from shunter.storage.parcels import Stage
 from shunter.storage.queues import Task
-from shunter.storage.sql import Row, now
+from shunter.storage.sql import Row
+from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import batch_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import discounted
 from shunter.tasks.prompt import USUAL_OUTPUT_TOKENS
 from shunter.tasks.schedule import Schedule
-from shunter.tasks.states import model_queue
 from shunter.workers.model.throttle import Throttle, amounts
 from shunter.workers.provider_batches.rows import CHUNK, key_of, order_for
 from shunter.workers.snapshots import LatestSnapshot
@@ -102,12 +102,7 @@ class Packer:
         if (shared := pools.by_model(connection).get(model.name)) is None:
             return 0
         profile, limits = self._latest.refresh(connection).profile(model.name), Throttle(**shared.throttle).limits
-        slots = (
-            shared.control.size
-            or (model.concurrency_range or [0])[-1]
-            or pools.own_slots(connection).get(model_queue(model.name))
-            or model.concurrency
-        )
+        slots = shared.control.size or (model.concurrency_range or [0])[-1] or shared.slots.usual or model.concurrency
         output = max((mean.value or 0 for mean in profile.output_tokens.values()), default=USUAL_OUTPUT_TOKENS)
         used = amounts(1, tokens, output)
         latency_s = profile.median_latency_s or min(_USUAL_LATENCY_S, schedule.span_s / 100)
@@ -119,8 +114,8 @@ class Packer:
         while not load.full:
             with self._database.write() as connection:
                 some = parcels.gathered(connection, model.name, batch, min(CHUNK, _MOST_ROWS - load.rows))
-                with grouping.together(connection, ()):
-                    packed, live = self._pack_some(connection, config, provider, queues.by_id(connection, some), load)
+                with Writes(connection) as writes:
+                    packed, live = self._pack_some(writes, config, provider, queues.by_id(connection, some), load)
                 parcels.release(connection, live)
                 load.full |= len(some) < CHUNK or load.rows >= _MOST_ROWS
                 if load.parcel:
@@ -132,12 +127,14 @@ class Packer:
                         raise UnavailableError("The lease on a parcel has passed.")
 
     def _pack_some(
-        self, connection: sa.Connection, config: Config, provider: RemoteProvider, tasks: Sequence[Task], load: "_Load"
+        self, writes: Writes, config: Config, provider: RemoteProvider, tasks: Sequence[Task], load: "_Load"
     ) -> tuple[list[int], list[int]]:
         """The tasks that are in the parcel, and those that must run live."""
+        connection = writes.connection
         model, ids, packed, live = load.model, ledger.new_rows(connection, len(tasks)), list[int](), list[int]()
-        held = budgets.lock(connection, now(connection), queues.budgets_of(tasks), config.daily_budget)
-        paying = [*held.values(), *budgets.lock_keys(connection, queues.key_budgets_of(tasks)).values()]
+        paying = (
+            budgets.lock_for(connection, tasks, writes.now, config.daily_budget).paying_for(tasks[0]) if tasks else []
+        )
         in_flight = [budgets.in_flight(connection, budget) for budget in paying]
         # Parcels hold at most half of what is unspent. The rest is for live calls, and for a parcel's loss.
         spare = min(
@@ -155,9 +152,7 @@ class Packer:
                 log.warning(_SHORT_OF_MONEY, batch=batch_id(task.batch), model=model.name)
             if not short and load.take(order.prompt.input_tokens, size):
                 load.parcel = load.parcel or parcels.begin(connection, model.name, self._lease_s)
-                ledger.open_call(
-                    connection, next(ids), number, model, worst, order.purpose, paying, parcel=load.parcel.id
-                )
+                ledger.open_call(writes, next(ids), number, model, worst, order.purpose, paying, parcel=load.parcel.id)
                 packed.append(number)
                 spare -= worst
             elif load.rows or (any(in_flight) if short else not load.alone):

@@ -13,15 +13,16 @@ from shunter.storage import ledger, lifecycle, parcels, queues
 from shunter.storage.database import Database
 from shunter.storage.ledger import Settlement
 from shunter.storage.sql import Row
+from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.messages import say
 from shunter.tasks.model import Model
 from shunter.tasks.money import discounted
 from shunter.tasks.outcome import Ending, Failure, Verdict
 from shunter.tasks.prompt import Prompt
+from shunter.workers.model.advance import advance
 from shunter.workers.model.attempts import judged
 from shunter.workers.model.calls import Call
-from shunter.workers.model.complete import follow
 from shunter.workers.provider_batches.rows import CHUNK, Order, key_of, order_for
 
 Outcomes = Mapping[str, Response | None]
@@ -56,13 +57,18 @@ class Unpacker:
             ends = {
                 call.id: self._end(call, orders.get(call.task_id), outcomes, missing, maybe_billed) for call in some
             }
-            with self._database.write() as connection:
+            with self._database.write() as connection, Writes(connection) as writes:
                 ours = set(parcels.still_in(connection, self._parcel.id, [call.task_id for call in some]))
+                current = lifecycle.lock(connection, [order.task.ref for order in orders.values()])
                 retried, live = list[int](), list[int]()
                 for call in (call for call in some if call.task_id in ours):
                     (end, settlement), order = ends[call.id], orders.get(call.task_id)
                     if isinstance(end, Verdict) and order:
-                        self._follow(connection, call, order, end, settlement)
+                        if order.task.ref not in current:
+                            raise UnavailableError("A task changed while its provider batch was being read.")
+                        lifecycle.unhold(writes, order.task.ref)
+                        made = Call(order.task, order.step, order.request, order.prompt, call.id)
+                        advance(writes, self._config, made, end, settlement, self._rng)
                     else:
                         worth_it = (
                             again
@@ -106,23 +112,3 @@ class Unpacker:
         return verdict, Settlement(
             verdict.ending, discounted(full), None, notes, end.usage, verdict.failure, full - discounted(full)
         )
-
-    def _follow(
-        self, connection: sa.Connection, row: Row, order: Order, verdict: Verdict, settlement: Settlement
-    ) -> None:
-        if not lifecycle.unhold(connection, order.task.ref):
-            raise UnavailableError("A task changed while its parcel was being read.")
-        call = Call(
-            order.task,
-            order.step,
-            order.request,
-            order.prompt,
-            row.id,
-            0,
-            0,
-            0,
-            probe=False,
-            ping=False,
-            squeezed=False,
-        )
-        follow(connection, self._config, call, verdict, settlement, self._rng)

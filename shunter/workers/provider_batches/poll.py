@@ -1,87 +1,127 @@
-"""A model's dealings with its batch API.
+"""What a `shunter.provider_batch` task does: put a model's waiting tasks into provider batches, and move those on.
 
-Between two steps a parcel holds no worker, and any worker may take the next.
+Between two steps a provider batch holds no worker, and any worker may take the next.
 """
 
 import contextlib
-import time
+import threading
 from collections.abc import Callable
+from dataclasses import replace
 
+import sqlalchemy as sa
+
+from shunter.config.loading import Config
+from shunter.providers import provider_for
+from shunter.providers.base import Provider
 from shunter.providers.desks import desk_for
 from shunter.providers.remote import RemoteProvider
-from shunter.storage import parcels
+from shunter.storage import controls, parcels, pools
 from shunter.storage.database import Database
 from shunter.storage.parcels import Stage
+from shunter.tasks.errors import ConfigError
 from shunter.tasks.model import Model
-from shunter.workers.live_config import LiveConfig
+from shunter.tasks.states import CLASSIFY, model_queue
+from shunter.workers.context import Context
 from shunter.workers.provider_batches.assemble import Packer
 from shunter.workers.provider_batches.stages import LeaseLostError, Shipment
-from shunter.workers.runtime.ticker import Lookout, Ticker
+from shunter.workers.runtime.ticker import Ticker
 
-_AWAY_S, _IDLE_S = 1, 5
+_STEPS_A_POLL = 10
 
 
-class Shipper:
-    """`current` gives the model and its provider, which follow the config."""
+class BatchPoller:
+    """`current` gives the config, the model and its provider."""
 
     def __init__(
-        self, database: Database, config: LiveConfig, current: Callable[[], tuple[Model, object]], lease_s: float
+        self, database: Database, lease_s: float, current: Callable[[], tuple[Config, Model, Provider]]
     ) -> None:
-        self._database, self._config, self._current, self._lease_s = database, config, current, lease_s
-        self._packer, self._in_hand = Packer(database, lease_s), list[Shipment]()
-        self._lookout, self._packed_at = Lookout(), 0.0
-        self.ticker, self.keeper = Ticker("the batch API", self._tick), Ticker("a parcel's lease", self._renew)
+        self._database, self._lease_s, self._current = database, lease_s, current
+        self._packer, self._polling = Packer(database, lease_s), threading.Lock()
+
+    def poll(self, stopping: threading.Event) -> None:
+        """Take every step that is due, unless another thread is already doing that."""
+        config, model, provider = self._current()
+        if isinstance(provider, RemoteProvider) and self._polling.acquire(blocking=False):
+            try:
+                self._packer.pack(config, model, provider, desk_for(provider))
+                for _ in range(_STEPS_A_POLL):
+                    if stopping.is_set() or not self.advance():
+                        break
+            finally:
+                self._polling.release()
 
     def finish(self) -> None:
-        """Clear away the files of what has just been collected, since `run` stops its workers with its batch."""
-        while self._advance(only=Stage.CLEARING):
+        """Delete the files of what has just been collected, since `run` stops its workers with its batch."""
+        while self.advance(only=Stage.CLEARING):
             pass
 
-    def look_without_worker(self, count: int) -> None:
-        """At so many of the parcels that are due, so that `cancel` reaches the provider."""
-        self.keeper.start()
-        try:
-            for _ in range(count):
-                self._advance()
-        finally:
-            self.keeper.stop()
-
-    def _tick(self) -> float:
-        model, provider = self._current()
-        if not isinstance(provider, RemoteProvider):
-            return _IDLE_S
-        with self._database.read() as connection:
-            due, gathered, shipped = parcels.outlook(connection, model.name)
-        # With all of its tasks at the provider, only the time to the deadline changes.
-        if gathered or (shipped and time.monotonic() > self._packed_at + _AWAY_S):
-            self._packer.pack(self._config.current, model, provider, desk_for(provider))
-            self._packed_at = time.monotonic()
-        if due or gathered or shipped:
-            self._lookout.saw_work()
-        if (due or gathered) and self._advance():
-            return 0
-        return self._lookout.pause_s if model.batch_api else _IDLE_S
-
-    def _advance(self, only: Stage | None = None) -> bool:
-        model, provider = self._current()
+    def advance(self, only: Stage | None = None) -> bool:
+        """Move on the provider batch that is longest due. Returns False if none is."""
+        config, model, provider = self._current()
         if not isinstance(provider, RemoteProvider):
             return False
         with self._database.write() as connection:
-            parcel = parcels.take(connection, model.name, self._lease_s, only)
-        if parcel:
-            shipment = Shipment(
-                self._database, self._config.current, model, provider, self._packer, parcel, self._lease_s
-            )
-            self._in_hand = [shipment]
-            try:
-                with contextlib.suppress(LeaseLostError):
-                    shipment.advance()
-            finally:
-                self._in_hand = []
-        return parcel is not None
+            if (taken := parcels.take(connection, model.name, self._lease_s, only)) is None:
+                return False
 
-    def _renew(self) -> float:
-        for shipment in self._in_hand:
+        def renew() -> float:
             with self._database.write() as connection:
-                parcels.change(connection, shipment.parcel, self._lease_s)
-        return self._lease_s / 5
+                parcels.change(connection, taken, self._lease_s)
+            return self._lease_s / 5
+
+        with Ticker("a provider batch's lease", renew), contextlib.suppress(LeaseLostError):
+            Shipment(self._database, config, model, provider, self._packer, taken, self._lease_s).advance()
+        return True
+
+
+def queue_for_polls(connection: sa.Connection, config: Config, name: str) -> str | None:
+    """The queue of a worker that can reach the model's batch API, or None while the model waits for its own."""
+    staffed = pools.staffed(connection)
+    if model_queue(name) in staffed or name in config.models:
+        return model_queue(name) if model_queue(name) in staffed else None
+    successor = _successor(connection, config, name)
+    return model_queue(successor.name) if successor and model_queue(successor.name) in staffed else CLASSIFY
+
+
+def collector_for(connection: sa.Connection, config: Config, name: str) -> tuple[Config, Model, Provider]:
+    """Rebuild a model that has left the config, to collect its provider batches. Raises `ConfigError` if that fails."""
+    stored, successor = pools.settings(connection, name), _successor(connection, config, name)
+    model = Model.from_json(stored) if stored else successor
+    try:
+        if model is None:
+            raise ConfigError("Its address is not known.")
+        if successor:
+            model = replace(successor, name=name, upstream=model.upstream, prices=model.prices, batch_api=False)
+        (provider := provider_for(model)).prepare()
+    except ConfigError as error:
+        raise ConfigError(
+            f"Rows wait at the provider of {name}, which has left the config. {error} "
+            f"Put {name} back in the config until they are collected."
+        ) from None
+    return config, model, provider
+
+
+def departed_poller(context: Context, name: str) -> BatchPoller:
+    """Make a poller for a model that has left the config. If that fails, `status` and `doctor` will say why."""
+    refusal = None
+    try:
+        with context.database.read() as connection:
+            current = collector_for(connection, context.config.current, name)
+    except ConfigError as error:
+        refusal = str(error)
+        raise
+    finally:
+        with context.database.write() as connection:
+            controls.note_refusal(connection, name, refusal)
+    return BatchPoller(context.database, context.lease_s, lambda: current)
+
+
+def _successor(connection: sa.Connection, config: Config, name: str) -> Model | None:
+    """The configured model that is the departed one under a new name, or else one that uses the same account."""
+    shared, stored = pools.by_model(connection), pools.settings(connection, name)
+    for model in config.models.values():
+        keys = {model.limit_key, shared[model.name].throttle_key if model.name in shared else None}
+        if name in shared and shared[name].throttle_key in keys:
+            return model
+    account = stored and (stored["provider"], stored["base_url"], stored["api_key_env"])
+    return next((m for m in config.models.values() if (m.provider, m.base_url, m.api_key_env) == account), None)

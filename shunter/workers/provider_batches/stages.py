@@ -134,7 +134,7 @@ class Shipment:
         with self._database.read() as connection:
             others = parcels.known_jobs(connection, found) | set(self.parcel.strangers or ())
         if jobs := [job for job in found if job not in others]:
-            self._set(stage=Stage.SENT, job=jobs[0], sure=self._desk.keeps_tags)
+            self._set(stage=Stage.SENT, job=jobs[0], sure=self._desk.keeps_tags, missed_at=None)
             return None
         if self.parcel.missed_at is None:
             self._set(missed_at=Now())
@@ -145,9 +145,7 @@ class Shipment:
         return None
 
     def _collect(self) -> float | None:
-        with expecting_its_format():
-            job = self._desk.look(self.parcel.job)
-            outcomes = dict(self._desk.results(job)) if job.ended else {}
+        job, outcomes = self._fetch()
         if not job.ended:
             # A batch that only looks like ours may be someone else's.
             if self.parcel.recall_by is not None and self.parcel.sure and not self.parcel.cancelled:
@@ -160,6 +158,25 @@ class Shipment:
         self._unpack(job, outcomes)
         self._set(stage=Stage.CLEARING, sure=True, results=job.files)
         return None
+
+    def _fetch(self) -> tuple[Job, dict[str, Any]]:
+        """Look at the batch, and read its results if it has ended. What the provider has lost is left out."""
+        job, outcomes = Job(self.parcel.job, ended=True), {}
+        try:
+            with expecting_its_format():
+                job = self._desk.look(self.parcel.job)
+                for key, response in self._desk.results(job) if job.ended else ():
+                    outcomes[key] = response
+        except DeskError as error:
+            if error.fault.code != "not_found":
+                raise
+            # A provider may be a moment late with a file, so it is asked for a while.
+            if self.parcel.missed_at is None:
+                self._set(missed_at=Now())
+            if self.parcel.now < self.parcel.missed_at + self._lease_s:
+                raise
+            log.warning("the provider has lost a batch's results, so its rows run again", model=self._model.name)
+        return job, outcomes
 
     def _unpack(self, job: Job, outcomes: dict[str, Any]) -> None:
         if job.problem is None:
@@ -230,7 +247,7 @@ class Shipment:
 
     def _pause_s(self) -> float:
         """Looks grow rarer with the parcel's age, but not while it is being recalled."""
-        pause_s = min(_LATEST_LOOK_S, (self.parcel.now - self.parcel.created_at) / 10)
+        pause_s = min(_LATEST_LOOK_S, (self.parcel.now - self.parcel.created_at) / 30)
         left_s = (self.parcel.recall_by or 0) - self.parcel.now
         return max(_SOONEST_LOOK_S, min(pause_s, left_s / 4) if left_s > 0 else pause_s)
 

@@ -1,1 +1,1 @@
-"""Running the roles, as threads of one process or as processes."""
+"""What runs around the Celery tasks: the workers themselves, their leases and their supervision."""

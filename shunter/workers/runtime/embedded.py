@@ -1,4 +1,4 @@
-"""Every role as threads of this process. One process at a time runs the workers of a home."""
+"""Every queue on one Celery worker in this process. One process at a time runs the workers of a home."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import filelock
 
+from shunter.broker import notifier
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import log
@@ -13,7 +14,8 @@ from shunter.storage import batches, dispatch, learning, pools
 from shunter.storage.database import Database, make_home
 from shunter.tasks.errors import ConfigError, ShunterError
 from shunter.tasks.ids import task_id
-from shunter.workers.runtime.crew import Crew
+from shunter.tasks.states import CLASSIFY, LEARN, model_queue
+from shunter.workers.runtime.worker import WorkerThread
 
 
 class EmbeddedWorkers:
@@ -23,9 +25,11 @@ class EmbeddedWorkers:
         self._settings, self._config, self._database, self._needed = settings, config, database, needed
         self._lock = filelock.FileLock(make_home(settings.home) / "workers.lock", thread_local=False)
         self._config_note = settings.home / "workers.config"
-        self._crew: Crew | None = None
+        self._worker: WorkerThread | None = None
+        self._models: list[str] = []
+        self._first_models = set(config.models)
         self._started = False
-        self._ever = set(config.models)
+        self._listening = contextlib.ExitStack()
 
     def prepare(self) -> None:
         """Load the models and clear up after a crash, but take no task yet."""
@@ -35,44 +39,46 @@ class EmbeddedWorkers:
             self._check_sharing()
             return
         self._write_note()
-        crew = Crew(self._settings, self._config, self._database)
-        for model in self._config.models.values():
-            if model.name in self._needed:
-                crew.add_model(model)
-            elif model.provider != "local":
-                # Others may submit to this home, but a key that this batch does not need cannot stop it.
-                with contextlib.suppress(ShunterError):
-                    crew.add_model(model)
+        worker = WorkerThread(self._settings, self._config, self._database)
+        for name, model in self._config.models.items():
+            if name in self._needed or model.provider != "local":
+                try:
+                    worker.runtime.model(name)
+                    self._models.append(name)
+                except ShunterError:
+                    # Others may submit to this home, but a key that this batch does not need cannot stop it.
+                    if name in self._needed:
+                        raise
         if self._settings.database_url is None:
             self._recover()
-        crew.add_router()
-        crew.add_learner()
-        self._crew = crew
+        self._worker = worker
 
     def keep_running(self) -> None:
-        if self._crew is None:
+        if self._worker is None:
             self.prepare()
-        if self._crew is None:
+        if self._worker is None:
             return
+        context = self._worker.runtime.context
         if not self._started:
+            self._worker.start([CLASSIFY, LEARN, *map(model_queue, self._models)])
             self._started = True
-            self._crew.start()
-        self._crew.check()
-        config = self._crew.config.current
-        if config is not self._config:
-            added = [model for name, model in config.models.items() if name not in self._ever]
+            with contextlib.suppress(OSError):  # Without the pipe, new tasks wait for the dispatcher.
+                self._listening.enter_context(notifier.listening(self._settings.home, context.publisher.classify))
+        self._worker.is_running()
+        if (config := context.config.current) is not self._config:
             self._config = config
             self._write_note()
-            for model in added:
+            for name in config.models.keys() - self._models - self._first_models:
                 try:
-                    self._crew.add_model(model)
-                    self._ever.add(model.name)
+                    self._worker.add_model(name)
+                    self._models.append(name)
                 except ConfigError as error:
                     log.warning("a new model cannot be used", cause=str(error))
 
     def stop(self, patience_s: float) -> bool:
         try:
-            return self._crew.stop(patience_s) if self._crew and self._started else True
+            self._listening.close()
+            return self._worker.stop(patience_s) if self._worker and self._started else True
         finally:
             if self._lock.is_locked:
                 self._config_note.unlink(missing_ok=True)

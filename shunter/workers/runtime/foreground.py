@@ -1,28 +1,28 @@
-"""Seeing one batch through: start the workers, keep the batch alive, and stop them when it is done."""
+"""A foreground run: start the workers, keep the batch alive, and stop them when it is done."""
 
 import contextlib
 from collections.abc import Callable, Collection
 
 import sqlalchemy as sa
 
+from shunter.broker.publisher import check_broker
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.providers.http import check_reachable
 from shunter.storage import batches, dispatch, pools, reports
-from shunter.storage.bells import WORK
 from shunter.storage.database import Database
 from shunter.storage.sql import now
 from shunter.storage.watching import watch
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.result import Hindrance, Progress
 from shunter.tasks.states import model_queue
-from shunter.workers.diagnosis import outage
+from shunter.workers.diagnosis import outage, uncollectable
 from shunter.workers.model.breaker import down
 from shunter.workers.runtime.supervisor import all_workers
 from shunter.workers.runtime.ticker import Ticker
 
-_SHORTEST_VIGIL_S = 60
-_VIGIL_A_ROW_S = 1
+_SHORTEST_WAIT_S = 60
+_WAIT_A_ROW_S = 1
 
 
 def see_through(
@@ -49,13 +49,16 @@ def see_through(
         return min(1.5, settings.lease_s / 3)
 
     lease = Ticker("the batch's lease", attend)
+    if settings.broker_url:
+        check_broker(settings)
     with all_workers(settings, config, database, needed) as workers:
         for model in {m.base_url: m for m in config.models.values() if m.name in needed and m.base_url}.values():
             check_reachable(model)
         with database.write() as connection:
             batches.take_over(connection, batch, settings.lease_s)
             began = now(connection)
-        database.bells.ring(WORK)
+            if not pools.staffed(connection):
+                pools.reset_breakers(connection)  # Whoever runs the command again may have mended the cause.
         try:
             lease.start()
             watch(database, batch, on_progress, workers.keep_running)
@@ -70,16 +73,18 @@ def see_through(
 def _reason_to_stop(connection: sa.Connection, config: Config, batch: int, began: float) -> Hindrance | None:
     """A command must not wait for ever for what only a person can mend."""
     time, row, queues = now(connection), reports.find(connection, batch), reports.queues(connection, batch)
-    if not queues or not row.active:
+    if not row.active:
         return None
+    if not queues:
+        return next(uncollectable(connection, batch), None)
     gone = down(pools.by_model(connection))
     stuck = {model: breaker for model, breaker in gone.items() if model_queue(model) in {q.queue for q in queues}}
     if len(stuck) < len(queues):
         return None
     # By then, every task that can move has had its time to.
-    vigil_s = max(_SHORTEST_VIGIL_S, row.made * _VIGIL_A_ROW_S) + (config.outage_wait_s or 0)
+    wait_s = max(_SHORTEST_WAIT_S, row.made * _WAIT_A_ROW_S) + (config.outage_wait_s or 0)
     for model, breaker in stuck.items():
         since = breaker.down_since or 0
-        if (breaker.misconfigured and since >= began) or (row.ends_at is None and time > max(since, began) + vigil_s):
+        if (breaker.misconfigured and since >= began) or (row.ends_at is None and time > max(since, began) + wait_s):
             return outage(model, breaker)
     return None

@@ -1,17 +1,19 @@
-"""Every role as a process of its own, for Redis. They end with their parent, however it ends."""
+"""Every role as a process of its own, on a shared broker. They end with their parent, however it ends."""
 
+import contextlib
+import math
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Collection
 
+from shunter.broker.publisher import check_broker
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import effective_level, log
 from shunter.providers import provider_for
-from shunter.tasks.errors import ConfigError
-from shunter.workers.broker import check_broker
+from shunter.tasks.errors import ConfigError, UnavailableError
 from shunter.workers.live_config import LiveConfig
 
 _RESTART_AFTER_S = 2.0
@@ -32,7 +34,8 @@ class WorkerProcesses:
 
     def prepare(self) -> None:
         """Find here, once and in one sentence, what each process would find by itself."""
-        check_broker(self._settings.broker_url or "")
+        with contextlib.suppress(UnavailableError):  # The workers wait for a broker that is away.
+            check_broker(self._settings)
         for model in self._config.models.values():
             if model.name in self._needed and model.provider != "local":
                 provider_for(model).prepare()
@@ -63,7 +66,7 @@ class WorkerProcesses:
                 for process in group:
                     _dismiss(process)
                 for process in group:
-                    process.wait(max(1, deadline - time.monotonic()))
+                    process.wait(None if patience_s == math.inf else max(1, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             return False
         finally:

@@ -1,18 +1,21 @@
 """Running all the workers, embedded or as processes, for as long as a block of code runs."""
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import log
+from shunter.storage import batches
 from shunter.storage.database import Database
+from shunter.tasks.errors import UnavailableError
 from shunter.workers.runtime.embedded import EmbeddedWorkers
 from shunter.workers.runtime.processes import WorkerProcesses
 
 PATIENCE_S = 30
-"""How long stopping waits for calls in flight."""
+"""How long a stop by a signal or an error waits for calls in flight."""
 
 
 class Workers(Protocol):
@@ -32,9 +35,18 @@ def all_workers(settings: Settings, config: Config, database: Database, needed: 
         if settings.broker_url
         else EmbeddedWorkers(settings, config, database, needed)
     )
+    interrupted = True
     try:
         workers.prepare()
         yield workers
+        interrupted = False
     finally:
-        if not workers.stop(PATIENCE_S):
+        # A call that is given up is paid for twice. That is done only when asked, and not to another `run`.
+        if not workers.stop(PATIENCE_S if interrupted and not _another_run_waits(database) else math.inf):
             log.warning("stopped with calls in flight; they will be made again")
+
+
+def _another_run_waits(database: Database) -> bool:
+    with contextlib.suppress(UnavailableError), database.read() as connection:
+        return batches.any_attended(connection)
+    return False

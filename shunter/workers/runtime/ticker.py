@@ -1,28 +1,12 @@
 """Work that repeats on a thread of its own, off the broker."""
 
 import threading
-import time
 from collections.abc import Callable
 
 from shunter.logs import describe, log
 
 UNTIL_WOKEN_S = 60
 _AFTER_ERROR_S = 1.0
-_BUSY_LOOK_S, _IDLE_LOOK_S, _IDLE_AFTER_S = 0.25, 2, 5
-
-
-class Lookout:
-    """The pauses of a worker that looks in SQL unasked, which makes up for a lost message. It idles after a while."""
-
-    def __init__(self) -> None:
-        self._idle_from = time.monotonic() + _IDLE_AFTER_S
-
-    def saw_work(self) -> None:
-        self._idle_from = time.monotonic() + _IDLE_AFTER_S
-
-    @property
-    def pause_s(self) -> float:
-        return _BUSY_LOOK_S if time.monotonic() < self._idle_from else _IDLE_LOOK_S
 
 
 class Ticker:
@@ -32,6 +16,12 @@ class Ticker:
         self._name, self._tick = name, tick
         self._stopping, self._woken = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    def __enter__(self) -> None:
+        self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
     def start(self) -> None:
         self._thread.start()

@@ -3,9 +3,10 @@ import math
 import pytest
 import sqlalchemy as sa
 
-from shunter.storage import batches, budgets, bulk, counting, grouping, ledger, lifecycle, results
+from shunter.storage import batches, budgets, bulk, counting, ledger, lifecycle, queues, results
 from shunter.storage.sql import Packed
 from shunter.storage.tables import counters, tasks, works
+from shunter.storage.writes import Writes
 from shunter.tasks.files import intake
 from shunter.tasks.outcome import Ending, Failure
 from shunter.tasks.visits import missed
@@ -15,64 +16,56 @@ from tests.support.values import MODELS
 
 AWKWARD = "nul \x00, half \ud83d, 'quotes\" \\ %(x)s :name ? é😀 \x7f"
 CHANGES = (
-    lambda connection, ref: lifecycle.succeed(connection, ref, "small", ANSWER, 2**40),
-    lambda connection, ref: lifecycle.forward(connection, ref, "é'", {"a": missed("a", Failure("x", AWKWARD))}),
-    lambda connection, ref: lifecycle.postpone(connection, ref, 1000, 2),
-    lambda connection, ref: lifecycle.reroute(connection, ref, "small", ("small",), Failure("x", AWKWARD), None),
-    lambda connection, ref: lifecycle.take_step(connection, ref, "small", pinned=True),
-    lambda connection, ref: lifecycle.fail(connection, ref, Failure("x", AWKWARD)),
+    lambda writes, task: lifecycle.succeed(writes, task.ref, "small", ANSWER, 2**40),
+    lambda writes, task: lifecycle.forward(writes, task.ref, "é'", {"a": missed("a", Failure("x", AWKWARD))}),
+    lambda writes, task: lifecycle.postpone(writes, task.ref, 1000, 2),
+    lambda writes, task: lifecycle.reroute(writes, task.ref, "small", ("small",), Failure("x", AWKWARD), None),
+    lambda writes, task: lifecycle.take_step(writes, task, "small", pinned=True),
+    lambda writes, task: lifecycle.fail(writes, task, Failure("x", AWKWARD)),
 )
 UNTIMED = [c for c in tasks.c if c.name not in ("id", "since") and not c.name.endswith("_at")]
 
 
+def running(store, count):
+    ids = [store.add() for _ in range(count)]
+    store.running()
+    return store.do(queues.by_id, ids)
+
+
 def test_changes_made_together_store_what_they_would_alone(store):
-    for _ in range(3 * len(CHANGES)):
-        store.add()
-    running = store.running()
-    for change, ref in zip(CHANGES, running, strict=False):
-        assert store.do(change, ref)
-    rest = running[len(CHANGES) :]
-    with store.database.write() as connection, grouping.together(connection, lifecycle.lock(connection, rest)):
-        assert all([CHANGES[n // 2](connection, ref) for n, ref in enumerate(rest)])  # noqa: C419
+    some = running(store, 3 * len(CHANGES))
+    for change, task in zip(CHANGES, some, strict=False):
+        with store.database.write() as connection, Writes(connection) as writes:
+            change(writes, task)
+    with store.database.write() as connection, Writes(connection) as writes:
+        for n, task in enumerate(some[len(CHANGES) :]):
+            CHANGES[n // 2](writes, task)
 
     with store.database.read() as connection:
         rows = connection.execute(sa.select(*UNTIMED).order_by(tasks.c.id)).all()
     assert rows[len(CHANGES) :] == [row for row in rows[: len(CHANGES)] for _ in range(2)]
+    assert store.states()[: len(CHANGES)] == ["succeeded", "queued", "scheduled", "queued", "queued", "failed"]
 
 
-def test_in_a_group_a_stale_ticket_changes_nothing_and_a_second_change_follows_the_first(store):
-    store.add(), store.add()
-    lost, held = store.running()
-    store.do(lifecycle.postpone, lost, 1000, 1)
-    with store.database.write() as connection, grouping.together(connection, lifecycle.lock(connection, [lost, held])):
-        assert not lifecycle.succeed(connection, lost, "small", ANSWER, 0)
-        assert lifecycle.forward(connection, held, "small", {})
-        assert not lifecycle.succeed(connection, held, "small", ANSWER, 0)
-        assert lifecycle.claim(connection, held._replace(epoch=held.epoch + 1), 1000)
-    assert store.states() == ["scheduled", "running"]
+def test_a_stale_reference_changes_nothing_and_two_changes_raise_the_epoch_once(store):
+    lost, held = (task.ref for task in running(store, 2))
+    store.change(lifecycle.postpone, lost, 1000, 1)
+    with store.database.write() as connection, Writes(connection) as writes:
+        assert lifecycle.lock(connection, [lost, held]) == {held}
+        lifecycle.succeed(writes, lost, "small", ANSWER, 0)
+        lifecycle.forward(writes, held, "small", {})
+        lifecycle.hold(writes, held)
+    assert store.states() == ["scheduled", "pending"]
+    assert store.do(lifecycle.lock, [held.next]) == {held.next}
 
 
-def test_a_group_that_fails_leaves_nothing_for_the_next_transaction(store):
-    def failing():
-        with store.database.write() as connection, grouping.together(connection, [ref]):
-            lifecycle.succeed(connection, ref, "small", ANSWER, 0)
-            raise LookupError
-
-    store.add()
-    (ref,) = store.running()
-    with pytest.raises(LookupError):
-        failing()
-    store.do(grouping.flush)
-    assert store.states() == ["running"]
-
-
-def test_a_purse_counts_each_call_of_a_group_and_sees_those_opened_before_it(store):
-    ids = [store.add() for _ in range(3)]
-    store.running()
-    with store.database.write() as connection, grouping.together(connection, ()):
+def test_a_budget_counts_each_call_of_a_group(store):
+    ids = [task.ref.task for task in running(store, 3)]
+    with store.database.write() as connection, Writes(connection) as writes:
         (budget,), rows = budgets.lock(connection, 0, {}, 1000).values(), list(ledger.new_rows(connection, 3))
         for row, task in zip(rows, ids, strict=True):
-            ledger.open_call(connection, row, task, MODELS["small"], 100, "answer", [budget])
+            ledger.open_call(writes, row, task, MODELS["small"], 100, "answer", [budget])
+        writes.flush()
         assert budgets.in_flight(connection, budget) == 300
     store.do(ledger.settle, {row: ledger.Settlement(Ending.ANSWERED, 7, 1, ()) for row in rows[:2]})
     assert store.do(budgets.lock, 0, {}, 1000)[None].committed == 114

@@ -1,6 +1,7 @@
+import contextlib
 import threading
 
-from shunter.workers.model import settler
+from shunter.workers.model import complete
 from shunter.workers.runtime import supervisor
 from tests.support.project import rows
 from tests.support.servers import until
@@ -8,14 +9,13 @@ from tests.support.stand_in import echo
 
 
 def test_a_reply_that_cannot_be_stored_fails_alone_and_no_call_is_made_twice(project, client, monkeypatch):
-    follow, together = settler.follow, threading.Barrier(8)
+    advance, together = complete.advance, threading.Barrier(8)
 
-    def choking(connection, config, call, *rest):
-        ours = follow(connection, config, call, *rest)
+    def choking(writes, config, call, *rest):
+        advance(writes, config, call, *rest)
         assert call.request.messages[0].text != "Name thing 3."
-        return ours
 
-    monkeypatch.setattr(settler, "follow", choking)
+    monkeypatch.setattr(complete, "advance", choking)
     project.configure({"small": project.model("small", concurrency=8)})
     project.stand_in.respond = lambda seen: together.wait(60) is None or echo(seen)
     receipt = client.run(rows(8))
@@ -29,8 +29,9 @@ def test_a_reply_that_comes_after_the_workers_have_given_up_on_it_is_still_store
     stopped = threading.Event()
     monkeypatch.setattr(supervisor, "PATIENCE_S", 0)
     project.stand_in.respond = lambda seen: stopped.wait(60) and echo(seen)
-    with client.workers():
+    with contextlib.suppress(KeyboardInterrupt), client.workers():
         task = client.submit("Hi")
         until(lambda: project.stand_in.seen)
+        raise KeyboardInterrupt
     stopped.set()
     assert client.result(task, timeout=60).text == "re: Hi"

@@ -1,0 +1,1 @@
+"""Reaching the broker: Celery's settings, the transports, and the sending of messages."""

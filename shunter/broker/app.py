@@ -1,0 +1,90 @@
+"""A Celery app for Shunter's broker and result backend. `workers/app.py` adds the tasks to it."""
+
+import ssl
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import celery
+from celery.loaders.base import BaseLoader
+
+from shunter.config.settings import Settings
+from shunter.tasks.states import CLASSIFY
+
+_REDIS = ("redis", "rediss", "redis+socket")
+_AMQP = ("amqp", "amqps", "pyamqp")
+_OWN_TRANSPORTS = {
+    "": "shunter.broker.memory:Transport",
+    "redis": "shunter.broker.redis:Transport",
+    "rediss": "shunter.broker.redis:Transport",
+}
+
+
+class _Loader(BaseLoader):  # type: ignore[misc]
+    def read_configuration(self, env: str = "") -> None:
+        """Ignore CELERY_CONFIG_MODULE, which belongs to the user's own Celery app."""
+
+
+def make_app(settings: Settings) -> celery.Celery:
+    """Make an app that takes nothing from, and leaves nothing in, a Celery app of the user's."""
+    app = celery.Celery("shunter", loader=_Loader, set_as_current=False, fixups=[])
+    scheme = _scheme(settings.broker_url)
+    url = settings.broker_url or f"memory://localhost/{id(app)}"
+    backend = settings.result_backend or (url if scheme in _REDIS else "rpc://" if scheme in _AMQP else "disabled")
+    app.backend_cls = backend  # CELERY_RESULT_BACKEND would win over a setting.
+    app.conf.update(
+        broker_url=url,
+        broker_read_url=url,
+        broker_write_url=url,
+        broker_transport=_OWN_TRANSPORTS.get(scheme),
+        broker_transport_options=_transport_options(scheme, settings.lease_s),
+        broker_use_ssl=_verified_tls(url),
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        redis_backend_use_ssl=_verified_tls(backend),
+        # Or a short outage of the backend would turn a producer's result into a failure.
+        result_backend_always_retry=True,
+        accept_content=["json"],
+        task_routes={"shunter.submit": {"queue": CLASSIFY}},
+        worker_pool="threads",
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+        worker_enable_prefetch_count_reduction=False,
+        worker_enable_remote_control=settings.broker_url is not None,
+        worker_disable_rate_limits=True,
+    )
+    return app
+
+
+def _scheme(url: str | None) -> str:
+    return (url or "").partition("://")[0]
+
+
+def _transport_options(scheme: str, lease_s: float) -> dict[str, Any]:
+    if scheme in _AMQP:
+        return {"confirm_publish": True, "write_timeout": 5}
+    if scheme not in (*_REDIS, "sentinel"):
+        return {}
+    return {
+        "socket_timeout": 5,
+        "socket_connect_timeout": 2,
+        # A dead worker's `shunter.submit` messages come back after a lease, and not after kombu's hour.
+        "visibility_timeout": lease_s,
+        "unacked_restore_interval": 1,
+        "unacked_restore_throttle": 1,
+        "unacked_mutex_expire": 5,
+        # With kombu's usual keys, that would also bring back the running tasks of a user's app in the same Redis.
+        "unacked_key": "shunter.unacked",
+        "unacked_index_key": "shunter.unacked_index",
+        "unacked_mutex_key": "shunter.unacked_mutex",
+    }
+
+
+def _verified_tls(url: str) -> dict[str, Any] | None:
+    """Return the options that make a connection check its server's certificate, which kombu does not by default."""
+    if _scheme(url) == "rediss":
+        return {"ssl_cert_reqs": ssl.CERT_REQUIRED}
+    if _scheme(url) != "amqps":
+        return None
+    files = {
+        name.removeprefix("ssl_"): path for name, path in parse_qsl(urlsplit(url).query) if name.startswith("ssl_")
+    }
+    return {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None, **files}

@@ -1,0 +1,69 @@
+"""Telling the router of a new interactive task, which would otherwise wait for the dispatcher's next round.
+
+The message goes to `classify`. The embedded broker is in another process's memory, and is reached by a named pipe.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shunter.config.settings import Settings
+from shunter.tasks.states import TaskRef
+
+if TYPE_CHECKING:
+    from shunter.broker.publisher import Publisher
+
+_PIPE = "workers.pipe"
+
+
+class Notifier:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def notify(self, ref: TaskRef) -> None:
+        """Send the message, or drop it if nobody can be reached."""
+        if self._settings.broker_url:
+            self._publisher.classify([ref])
+            return
+        with contextlib.suppress(OSError):
+            pipe = os.open(self._settings.home / _PIPE, os.O_WRONLY | os.O_NONBLOCK)
+            with os.fdopen(pipe, "wb", buffering=0) as file:
+                file.write(f"{json.dumps(ref)}\n".encode())
+
+    def close(self) -> None:
+        if "_publisher" in vars(self):
+            self._publisher.close()
+
+    @functools.cached_property
+    def _publisher(self) -> "Publisher":
+        # Imported late, so that a client of embedded workers never loads Celery.
+        from shunter.broker.app import make_app
+        from shunter.broker.publisher import Publisher
+
+        return Publisher(make_app(self._settings))
+
+
+@contextlib.contextmanager
+def listening(home: Path, send: Callable[[Sequence[TaskRef]], None]) -> Iterator[None]:
+    """Pass what other processes write to the home's pipe on to `send`. Raises `OSError` if it cannot be made."""
+    (path := home / _PIPE).unlink(missing_ok=True)
+    os.mkfifo(path, 0o600)
+    # Opened for writing too, or it would end whenever a client closes it.
+    pipe = os.open(path, os.O_RDWR)
+
+    def listen() -> None:
+        with os.fdopen(pipe) as lines:
+            for line in iter(lines.readline, "\n"):
+                send([TaskRef(*json.loads(line))])
+
+    threading.Thread(target=listen, name="notifier", daemon=True).start()
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+        os.write(pipe, b"\n")

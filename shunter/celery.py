@@ -1,0 +1,13 @@
+"""The app that `celery -A shunter` finds. It takes its settings from the environment."""
+
+import dataclasses
+import os
+
+from shunter.config.settings import Settings
+from shunter.workers.app import make_worker_app
+
+# Celery's own options, `--broker` and `--result-backend`, arrive in its variables.
+_settings = Settings.resolve(broker_url=os.environ.get("SHUNTER_BROKER_URL") or os.environ.get("CELERY_BROKER_URL"))
+_backend = _settings.result_backend or os.environ.get("CELERY_RESULT_BACKEND")
+
+app = make_worker_app(dataclasses.replace(_settings, result_backend=_backend))

@@ -1,0 +1,61 @@
+"""The requests of Celery producers: which task each became, and the outbox of their results."""
+
+from collections.abc import Collection, Sequence
+
+import sqlalchemy as sa
+
+from shunter.storage.sql import Now, Row, among
+from shunter.storage.tables import celery_requests as requests
+from shunter.storage.tables import is_finished, tasks
+from shunter.tasks.text import Json
+
+_AT_ONCE = 1000
+
+_due = (
+    sa.select(*requests.c["id", "options", "epoch"])
+    .select_from(requests.join(tasks))
+    .where(requests.c.due_at <= Now(), is_finished)
+    .limit(_AT_ONCE)
+)
+_due_for_tasks = _due.where(among(requests.c.task_id, "ids"))
+_named = requests.update().where(requests.c.id == sa.bindparam("name"))
+_postpone = _named.where(requests.c.due_at.is_not(None)).values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double))
+_claim = (
+    _postpone.where(requests.c.epoch == sa.bindparam("held"))
+    .values(epoch=requests.c.epoch + 1)
+    .returning(requests.c.task_id)
+)
+
+
+def exists(connection: sa.Connection, celery_id: str) -> bool:
+    return bool(connection.scalar(sa.select(sa.exists().where(requests.c.id == celery_id))))
+
+
+def add(connection: sa.Connection, celery_id: str, task: int, options: Json) -> None:
+    """Raises `IntegrityError` if another worker has stored the same message."""
+    connection.execute(
+        requests.insert(), {"id": celery_id, "task_id": task, "options": options, "epoch": 0, "due_at": 0}
+    )
+
+
+def due(connection: sa.Connection, task_ids: Collection[int] | None = None) -> Sequence[Row]:
+    """Return the `id`, `options` and `epoch` of the requests whose result is to be sent."""
+    if task_ids is None:
+        return connection.execute(_due).all()
+    return connection.execute(_due_for_tasks, {"ids": list(task_ids)}).all()
+
+
+def mark_sent(connection: sa.Connection, celery_ids: Collection[str], resend_s: float) -> None:
+    """They are due again after `resend_s`, in case the message is lost."""
+    connection.execute(_postpone, [{"name": name, "seconds": resend_s} for name in sorted(celery_ids)])
+
+
+def claim(connection: sa.Connection, celery_id: str, epoch: int, lease_s: float) -> int | None:
+    """Take the right to deliver a result, and return its task. None if the message is stale or repeated."""
+    task: int | None = connection.scalar(_claim, {"name": celery_id, "held": epoch, "seconds": lease_s})
+    return task
+
+
+def mark_delivered(connection: sa.Connection, celery_id: str) -> None:
+    """The row stays, so that a message which is delivered again still makes no second task."""
+    connection.execute(_named, {"name": celery_id, "due_at": None, "options": {}})

@@ -1,0 +1,53 @@
+"""Named phases in place of special ranks, the count of tokens, and Celery producers' requests."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+PHASE_OF_RANK = {-1: "under_way", 2 * 16**7: "set_aside", 2**31 - 1: "held"}
+
+
+def _where(condition: str) -> dict[str, Any]:
+    return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
+
+
+def upgrade() -> None:
+    op.drop_index("tasks_pending", "tasks")
+    op.drop_index("tasks_held", "tasks")
+    op.add_column("tasks", sa.Column("phase", sa.Text(), nullable=False, server_default="fresh"))
+    for rank, phase in PHASE_OF_RANK.items():
+        op.execute(f"UPDATE tasks SET phase = '{phase}', rank = 0 WHERE rank = {rank}")
+    op.execute("ALTER TABLE tasks RENAME COLUMN sends TO refusals")
+    op.execute("UPDATE tasks SET refusals = 0 WHERE refusals > 0 AND finished_at IS NULL")
+    op.create_index("tasks_pending", "tasks", ["batch_id", "phase", "rank"], **_where("state IN ('pending')"))
+    op.create_index(
+        "tasks_held",
+        "tasks",
+        ["queue", "batch_id", "parcel_id", "since"],
+        **_where("state IN ('pending') AND phase IN ('held')"),
+    )
+    op.create_index("tasks_scheduled", "tasks", ["due_at"], **_where("state IN ('scheduled')"))
+
+    op.add_column("workers", sa.Column("most_slots", sa.Integer(), nullable=False, server_default="0"))
+    op.add_column("workers", sa.Column("broker_is_away", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("pools", sa.Column("tokens", sa.Integer(), nullable=False, server_default="0"))
+    op.add_column("pools", sa.Column("wasted_tokens", sa.Integer(), nullable=False, server_default="0"))
+    op.add_column("pools", sa.Column("settings", sa.Text()))
+
+    op.create_table(
+        "celery_requests",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("task_id", ID, nullable=False),
+        sa.Column("options", sa.Text(), nullable=False),
+        sa.Column("epoch", sa.Integer(), nullable=False),
+        sa.Column("due_at", sa.Double()),
+        sa.PrimaryKeyConstraint("id", name="celery_requests_pk"),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="celery_requests_task_id_fk"),
+    )
+    op.create_index("celery_requests_by_task", "celery_requests", ["task_id"])
+    op.create_index("celery_requests_due", "celery_requests", ["due_at"], **_where("due_at IS NOT NULL"))

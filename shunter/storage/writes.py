@@ -1,0 +1,69 @@
+"""The writes of one transaction for many tasks, collected and then sent as one statement of each kind."""
+
+import collections
+import time
+from typing import Any, Self
+
+import sqlalchemy as sa
+
+from shunter.storage import budgets, bulk, sql
+from shunter.storage.tables import tasks
+from shunter.tasks.states import TaskRef
+
+# PostgreSQL ends a transaction that is silent for long, which it takes for a frozen worker's.
+_LONGEST_SILENCE_S = 1
+
+_change_task = (
+    tasks.update()
+    .where(tasks.c.id == sa.bindparam("task"), tasks.c.epoch == sa.bindparam("held"))
+    .values(epoch=tasks.c.epoch + 1)
+)
+
+
+class Writes:
+    """Collects rows until `flush`, or until its `with` block ends. No query sees them before that.
+
+    The caller must hold the row locks of the tasks that it changes. `now` is the database's time.
+    """
+
+    def __init__(self, connection: sa.Connection, now: float | None = None) -> None:
+        self.connection = connection
+        self.now = sql.now(connection) if now is None else now
+        self.charges = collections.Counter[str]()
+        """What to add to each budget's committed amount, by the budget's key."""
+        self.queues: set[str] = set()
+        """The queues that tasks have been put on."""
+        self._changes: dict[TaskRef, dict[str, Any]] = {}
+        self._inserts = collections.defaultdict[sa.Table, list[bulk.Values]](list)
+        self._spoke_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None:
+            self.flush()
+
+    def change_task(self, ref: TaskRef, **columns: Any) -> None:
+        """Set some of a task's columns. Several changes become one update, which raises the epoch by one."""
+        self._changes.setdefault(ref, {"task": ref.task, "held": ref.epoch}).update(columns)
+        if time.monotonic() > self._spoke_at + _LONGEST_SILENCE_S:
+            sql.now(self.connection)
+            self._spoke_at = time.monotonic()
+
+    def insert(self, table: sa.Table, row: bulk.Values) -> None:
+        """Add a row. All rows for one table must have the same keys, in the same order."""
+        self._inserts[table].append(row)
+
+    def flush(self) -> None:
+        by_columns = collections.defaultdict[tuple[str, ...], list[bulk.Values]](list)
+        for change in self._changes.values():
+            by_columns[tuple(change)].append(change)
+        for changes in by_columns.values():
+            bulk.update(self.connection, _change_task, changes)
+        for table, rows in self._inserts.items():
+            bulk.insert(self.connection, table, rows)
+        budgets.charge(self.connection, self.charges)
+        self._changes.clear()
+        self._inserts.clear()
+        self.charges.clear()

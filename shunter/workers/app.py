@@ -1,0 +1,109 @@
+"""The Celery app and its tasks. Each task calls a plain function of the worker's `Runtime`."""
+
+from typing import Any
+
+import celery
+from celery.exceptions import Ignore, Reject
+from celery.worker.request import Request
+
+from shunter.broker.app import make_app
+from shunter.config.settings import Settings
+from shunter.logs import describe, log
+from shunter.tasks.errors import ShunterError, UnavailableError
+from shunter.tasks.states import TaskRef
+from shunter.tasks.text import Json
+
+_HIDDEN = "(hidden)"
+
+
+class _Step(celery.Task):  # type: ignore[misc]
+    """An internal task. It is acknowledged early, since SQL holds its work and the dispatcher sends that again."""
+
+    ignore_result = True
+    throws = (ShunterError,)
+    starts_work = True
+    """Whether a worker that is stopping leaves the task to others."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        with self.app.runtime.working() as taking:
+            try:
+                return self.run(*arguments) if taking or not self.starts_work else None
+            except Ignore:
+                raise
+            except Exception as error:
+                cause = describe(error)
+        # Raised out here, since Celery would show the first error's message, which may quote a prompt.
+        log.error("step failed; it will be tried again", step=self.name, cause=cause)
+        raise ShunterError(cause)
+
+
+class _Delivery(_Step):
+    ignore_result = False
+    starts_work = False
+
+    def on_success(self, _result: object, celery_id: str, *_: object) -> None:
+        self.app.runtime.producers.mark_delivered(celery_id)
+
+
+class _HiddenRequest(Request):  # type: ignore[misc]
+    """Keeps a producer's arguments out of Celery's events, its log and `inspect`, and so out of Flower."""
+
+    def __init__(self, message: Any, *, headers: dict[str, Any], **options: Any) -> None:
+        super().__init__(message, headers=headers | {"argsrepr": _HIDDEN, "kwargsrepr": _HIDDEN}, **options)
+        self._eta = None  # The task is stored at once, and its countdown runs in SQL.
+
+    def info(self, safe: bool = False) -> Any:
+        return super().info(safe=True)
+
+
+def make_worker_app(settings: Settings) -> celery.Celery:
+    """Make an app with Shunter's tasks. The worker that runs them sets its `runtime`."""
+    app = make_app(settings)
+    app.Worker = app.subclass_with_self("shunter.workers.runtime.worker:StockWorker", settings=settings)
+
+    def step(name: str, base: type = _Step, **options: object) -> Any:
+        return app.task(name=name, base=base, shared=False, **options)
+
+    # Until it is stored, its message is the only copy. So it is acknowledged late.
+    @app.task(name="shunter.submit", shared=False, acks_late=True, Request=_HiddenRequest, throws=(ShunterError,))
+    def submit(*earlier: Json, **fields: Json) -> None:
+        try:
+            app.runtime.producers.store(submit.request, earlier, fields)
+        except UnavailableError as error:
+            app.runtime.stopping.wait(1)
+            raise Reject(str(error), requeue=True) from None
+        raise Ignore  # `shunter.result` takes over this task's id, callbacks and chord.
+
+    @step("shunter.result", _Delivery)
+    def result(epoch: int) -> object:
+        if (found := app.runtime.producers.result(result.request.id, epoch)) is None:
+            raise Ignore
+        return found
+
+    @step("shunter.classify")
+    def classify(refs: list[list[int]]) -> None:
+        app.runtime.router.route([TaskRef(*ref) for ref in refs])
+
+    @step("shunter.call")
+    def call(model: str, to_classify: list[int] | None = None) -> Json:
+        if to_classify:
+            return app.runtime.router.classify_and_route(TaskRef(*to_classify))
+        return app.runtime.model(model).run()
+
+    @step("shunter.learn")
+    def learn() -> None:
+        app.runtime.learner.learn_after_rest(app.runtime.stopping)
+
+    @step("shunter.orchestrate")
+    def orchestrate(ref: list[int]) -> None:
+        app.runtime.orchestrator.move(TaskRef(*ref))
+
+    @step("shunter.provider_batch")
+    def provider_batch(model: str) -> None:
+        app.runtime.batch_poller(model).poll(app.runtime.stopping)
+
+    @step("shunter.webhook", starts_work=False)
+    def webhook(delivery: int) -> None:
+        app.runtime.webhooks.send(delivery)
+
+    return app

@@ -1,0 +1,73 @@
+"""A worker's model and its provider, which follow the config."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+
+from shunter.config.loading import Config
+from shunter.logs import log
+from shunter.providers import provider_for
+from shunter.providers.base import Provider
+from shunter.storage import controls, pools
+from shunter.storage.pools import Slots
+from shunter.tasks.errors import ConfigError
+from shunter.tasks.model import Model
+from shunter.workers.context import Context
+from shunter.workers.model.breaker import Breaker
+from shunter.workers.model.prepare import Preparer
+
+
+class LiveModel:
+    def __init__(self, context: Context, model: Model, slots_for: Callable[[Model], Slots]) -> None:
+        """Raises `ConfigError` if the model cannot be called."""
+        self._context, self._slots_for, self._lock = context, slots_for, threading.Lock()
+        self._configured, self.preparer = model, Preparer()
+        self._use(model, provider_for(model))
+
+    @property
+    def model(self) -> Model:
+        return self._in_use[0]
+
+    @property
+    def slots(self) -> Slots:
+        return self._slots_for(self.model)
+
+    def current(self) -> tuple[Config, Model, Provider]:
+        return self._context.config.current, *self._in_use
+
+    def follow_config(self) -> None:
+        """Take up the model's new settings, if it has any. Calls in flight end under those that they started with."""
+        with self._lock:
+            model = self._context.config.current.models.get(self.model.name, self._configured)
+            if model is self._configured:
+                return
+            same_connection = model.connection == self.model.connection
+            try:
+                self._use(model, self._in_use[1] if same_connection else provider_for(model))
+                self.preparer = self.preparer if same_connection else Preparer()
+            except ConfigError as error:
+                log.warning(
+                    "the model's new settings are refused, and the old ones stay", model=model.name, cause=str(error)
+                )
+            self._configured = model
+
+    def _use(self, model: Model, provider: Provider) -> None:
+        """Only a model's worker has its key, so it tells the others whether the settings can be used."""
+        try:
+            provider.prepare()
+        except ConfigError as error:
+            with self._context.database.write() as connection:
+                controls.note_refusal(connection, model.name, str(error))
+            raise
+        with self._context.database.write() as connection:
+            pools.add(connection, model.name, model.limit_key)
+            pool = pools.lock(connection, model.name, with_limit=False)
+            controls.note_refusal(connection, model.name, None)
+            # Another key or address starts afresh. A worker that only joins must not end the others' outage.
+            breaker = Breaker(**pool.breaker)
+            if pool.throttle_key != model.limit_key or breaker.is_stale(pool.now):
+                breaker = Breaker()
+            pools.save(
+                connection, model.name, throttle=model.limit_key, breaker=asdict(breaker), settings=model.to_json()
+            )
+        self._in_use = model, provider

@@ -1,0 +1,88 @@
+"""A call's whole life: claim, hydrate, call, complete. Each `shunter.call` task runs it once."""
+
+import time
+from collections.abc import Callable
+
+from shunter import tracing
+from shunter.config.loading import Config
+from shunter.logs import describe, log
+from shunter.providers.base import Provider
+from shunter.storage.pools import Slots
+from shunter.tasks.errors import UnavailableError
+from shunter.tasks.ids import task_id
+from shunter.tasks.model import Model
+from shunter.tasks.money import to_usd
+from shunter.tasks.text import Json
+from shunter.workers.context import Context
+from shunter.workers.model.attempts import attempt
+from shunter.workers.model.calls import Call, Report, ToolRun
+from shunter.workers.model.claim import Claimer
+from shunter.workers.model.complete import Completer
+from shunter.workers.model.live_model import LiveModel
+from shunter.workers.model.stream import Streamer
+from shunter.workers.model.tools import run_tools
+from shunter.workers.runtime.batcher import Batcher
+
+_STORE_AGAIN_S = 1
+
+
+class ModelWorker:
+    def __init__(self, context: Context, model: Model, slots_for: Callable[[Model], Slots], streamer: Streamer) -> None:
+        """Raises `ConfigError` if the model cannot be called."""
+        self._context, self._streamer = context, streamer
+        self.live = LiveModel(context, model, slots_for)
+        self._claims = Batcher(Claimer(context, self.live).claim)
+        self._completions = Batcher(Completer(context, self.live).complete)
+
+    def run(self) -> Json:
+        """Make the model's most urgent call, if there is room for it. Returns a summary for Celery's events."""
+        # The claim takes a lease, hydrates the prompt, reserves its cost and commits its row in the ledger.
+        claimed = self._claims.submit(None)
+        if claimed is None:
+            return None
+        try:
+            self._context.leases.expect_within(claimed.task.ref, claimed.timeout_s)
+            if isinstance(claimed, ToolRun):
+                run_tools(self._context, self.live.model.name, claimed)
+                return {"task": task_id(claimed.task.ref.task), "tools": len(claimed.waiting)}
+            report = self._call(*self.live.current(), claimed)
+            still_ours = self._complete(report)
+        finally:
+            self._context.leases.release([claimed.task.ref])
+        if still_ours:
+            self._streamer.finish(report)
+        return self._record(report, still_ours)
+
+    def _call(self, config: Config, model: Model, provider: Provider, call: Call) -> Report:
+        """Send the request, and check the reply. No connection to the database is held meanwhile."""
+        name = call.request.check
+        # Loaded inside the attempt, where a check that is missing fails the task and loses no reply.
+        check = (lambda text: config.check(name)(text)) if name else None
+        emit = self._streamer.emitter(call) if call.streams else None
+        return Report(call, *attempt(provider, model, call.request, call.prompt, check, emit))
+
+    def _complete(self, report: Report) -> bool:
+        """Store the call's cost, and move its task on. Returns False if the lease had passed."""
+        while True:
+            self._context.leases.expect_within(report.call.task.ref, float("inf"))
+            try:
+                return self._completions.submit(report)
+            except UnavailableError:
+                time.sleep(_STORE_AGAIN_S)  # The reply is paid for, so it is held until the database is back.
+            except Exception as error:
+                if report.unstorable:
+                    raise
+                # Left to its lease, the task would be called, and paid for, again and again.
+                report = report.as_unstorable(describe(error))
+
+    def _record(self, report: Report, still_ours: bool) -> Json:
+        task, settlement = report.call.task, report.settlement
+        code, seconds = str(settlement.failure.code) if settlement.failure else None, settlement.latency_s or 0
+        summary = {"task": task_id(task.ref.task), "model": self.live.model.name, "cost_usd": to_usd(settlement.cost)}
+        tokens = {"input_tokens": report.usage.input, "output_tokens": report.usage.output}
+        tracing.record("call", task.trace, seconds, code, ending=settlement.ending.value, **summary, **tokens)
+        summary["ending"] = code or settlement.ending.value
+        log.info("called" if still_ours else "called, but the lease had passed", **summary, seconds=round(seconds, 3))
+        if settlement.failure:
+            log.debug("cause", task=summary["task"], message=settlement.failure.message)
+        return summary

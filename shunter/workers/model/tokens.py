@@ -1,0 +1,52 @@
+"""How many `shunter.call` messages a model's queue should have.
+
+Such a message is a token: it names no task, and claims the best one that waits when it runs. There is one for each
+call that could start now. Whoever makes a call ready, or frees a slot, sends what is missing. SQL counts the tokens
+that are out, and the dispatcher corrects that count from the length of the broker's queue.
+"""
+
+from collections.abc import Iterable
+
+import sqlalchemy as sa
+
+from shunter.storage import pools
+from shunter.storage.pools import Calls, Demand, Pool
+from shunter.workers.model.breaker import Breaker
+from shunter.workers.model.throttle import Throttle
+
+
+def size_of(pool: Pool) -> int:
+    """The model's calls at once, over all of its workers."""
+    return pool.slots.usual if pool.control.slots is None else min(pool.control.slots, pool.slots.most)
+
+
+def free_slots(size: int, busy: Calls) -> Calls:
+    """One slot is kept beside the pool, so that an interactive task never waits for a batch's call to end."""
+    return Calls(max(0, size - busy.any), max(0, min(size + 1 - busy.any, size - busy.interactive)))
+
+
+def missing(pool: Pool, demand: Demand) -> int:
+    """The number of tokens to send. While a model has no worker, its queue gets one for each waiting call."""
+    ready: float = 0 if pool.control.slots == 0 else demand.waiting.any
+    if pool.slots.most:
+        size, breaker = size_of(pool), Breaker(**pool.breaker)
+        free = free_slots(size, demand.running)
+        ready = min(
+            max(min(demand.waiting.any, free.any), min(demand.waiting.interactive, free.interactive)),
+            Throttle(**pool.throttle).room(pool.now, demand.running.any),
+            breaker.room(pool.now),
+            # Only a claim finds out that a budget is short or a worker full. Wasted tokens stand for all such causes.
+            max(1, size + 1 - pool.wasted_tokens),
+        )
+    return max(0, int(ready) - pool.tokens)
+
+
+def issue(connection: sa.Connection, models: Iterable[str]) -> dict[str, int]:
+    """Count each model's missing tokens as sent, and return their number. The caller sends them after its commit."""
+    counts = {}
+    for model in sorted(models):
+        pool = pools.lock(connection, model, with_limit=False)
+        if count := missing(pool, pools.demand(connection, pool)):
+            pools.save(connection, model, tokens=pool.tokens + count)
+            counts[model] = count
+    return counts

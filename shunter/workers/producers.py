@@ -1,0 +1,111 @@
+"""Celery producers' tasks: `shunter.submit` stores one, and `shunter.result` delivers its result when it has ended."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from shunter import tracing
+from shunter.storage import batches, celery_requests, lifecycle, results
+from shunter.tasks.access import KEYLESS
+from shunter.tasks.errors import InputError, ShunterError
+from shunter.tasks.files.options import single_task
+from shunter.tasks.orders import Orders
+from shunter.tasks.remote import read_task_fields
+from shunter.tasks.result import Result
+from shunter.tasks.states import CLASSIFY, TaskRef
+from shunter.tasks.text import Json
+from shunter.workers.context import Context
+
+# Of a message's options, these say what Celery is to do with the result.
+_PASSED_ON = ("root_id", "parent_id", "group_id", "group_index", "chord", "chain", "link", "link_error", "reply_to")
+
+
+class _Answer:
+    """A result that Celery stores whole, but shows in its log and in Flower without the reply."""
+
+    def __init__(self, result: Result) -> None:
+        self._result = result
+
+    def __json__(self) -> Json:
+        result = self._result
+        fields = {name: getattr(result, name) for name in ("task", "state", "text", "model", "cost_usd")}
+        fields["error"] = result.error and dataclasses.asdict(result.error)
+        return fields | {"tool_calls": result.tool_calls} if result.tool_calls else fields
+
+    def __repr__(self) -> str:
+        return f"<{self._result.task} {self._result.state}>"
+
+
+class Producers:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def store(self, message: Any, earlier: Sequence[Json], fields: Mapping[str, Json]) -> None:
+        """Store the task of a `shunter.submit` message, once however often that is delivered.
+
+        `message` is Celery's request, and `earlier` has the result of the step before it in a chain.
+        """
+        database, config = self._context.database, self._context.config.current
+        with database.read() as connection:
+            if celery_requests.exists(connection, message.id):
+                return
+        fields, offer = read_task_fields(_with_prompt(earlier, fields)), config.offer.to(KEYLESS)
+        request, expected = single_task(config.models, fields.pop("prompt", None), fields, offer)
+        if request.check:
+            config.check(request.check)
+        if message.eta and request.conversation:
+            raise InputError("A turn of a conversation cannot have a countdown or an eta.")
+        orders = dataclasses.replace(
+            Orders.read(fields, offer),
+            trace=tracing.record("submit", None, 0),
+            not_before=datetime.fromisoformat(message.eta).timestamp() if message.eta else None,
+        )
+        options = {name: value for name, value in message.as_execution_options().items() if name in _PASSED_ON}
+        # The error means that another worker has just stored the same message.
+        with contextlib.suppress(sa.exc.IntegrityError):
+            with database.write() as connection:
+                task = batches.store_task(connection, lifecycle.NewTask(request.to_json(), expected), orders)
+                celery_requests.add(connection, message.id, task, options | {"ignore_result": message.ignore_result})
+            self._context.publisher.classify([TaskRef(task, 0)])
+
+    def result(self, celery_id: str, epoch: int) -> _Answer | None:
+        """Claim the delivery of a request's result. Returns None if the message is stale or repeated."""
+        with contextlib.suppress(ShunterError), self._context.database.write() as connection:
+            if task := celery_requests.claim(connection, celery_id, epoch, self._context.lease_s):
+                found = results.result(connection, task)
+                return _Answer(found) if found.finished else None
+        return None
+
+    def mark_delivered(self, celery_id: str) -> None:
+        with self._context.database.write() as connection:
+            celery_requests.mark_delivered(connection, celery_id)
+
+
+def send_results(context: Context, tasks: Collection[int] | None = None) -> None:
+    """Send `shunter.result` for the producers' tasks that have ended, or only for the given ones."""
+    with context.database.read() as connection:
+        due = celery_requests.due(connection, tasks)
+    if due:
+        with context.database.write() as connection:
+            celery_requests.mark_sent(connection, [request.id for request in due], context.lease_s)
+    for request in due:
+        context.publisher.send("shunter.result", CLASSIFY, request.epoch, task_id=request.id, **request.options)
+
+
+def _with_prompt(earlier: Sequence[Json], fields: Mapping[str, Json]) -> Mapping[str, Json]:
+    """In a chain, the text that the step before returned is the prompt."""
+    match earlier:
+        case []:
+            return fields
+        case [str(text) | {"text": str(text), "state": "succeeded"}] if not fields.keys() & {"prompt", "messages"}:
+            return {**fields, "prompt": text}
+        case [{"task": str(task), "state": str(state)}] if not fields.keys() & {"prompt", "messages"}:
+            raise InputError(f"The step before, {task}, has no text to use as the prompt. It ended as {state}.")
+    raise InputError(
+        "shunter.submit takes its fields as keyword arguments. A positional argument, such as the result of the step "
+        "before in a chain, must be text, and becomes the prompt. To ignore it, make the signature immutable."
+    )

@@ -1,0 +1,78 @@
+"""Group commit: threads that each have something to store share one transaction."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar, cast
+
+from shunter.tasks.errors import UnavailableError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_LARGEST_GROUP = 250
+
+
+@dataclass(slots=True)
+class _Entry(Generic[Item, Result]):
+    item: Item
+    turn: threading.Event = field(default_factory=threading.Event)
+    """Set when the entry is done, or when its thread is to process the next group."""
+    done: bool = False
+    result: Result | None = None
+    error: Exception | None = None
+
+
+class Batcher(Generic[Item, Result]):
+    """Calls `process` for one group of items at a time. What arrives meanwhile makes up the next group.
+
+    `process` returns a result for each item. It runs on the thread of the group's first item. If it fails, it is
+    called again for each item alone, so that a bad item takes no other with it.
+    """
+
+    def __init__(self, process: Callable[[Sequence[Item]], Sequence[Result]], spacing_s: float = 0) -> None:
+        """Groups start at least `spacing_s` apart, which makes them larger under load."""
+        self._process, self._spacing_s, self._next_at = process, spacing_s, 0.0
+        self._lock = threading.Lock()
+        self._waiting: list[_Entry[Item, Result]] = []
+
+    def submit(self, item: Item) -> Result:
+        """Wait until the item has been processed, and return its result."""
+        entry = _Entry[Item, Result](item)
+        with self._lock:
+            self._waiting.append(entry)
+            first = len(self._waiting) == 1
+        if not first:
+            entry.turn.wait()
+        if not entry.done:
+            self._lead()
+        if entry.error:
+            raise entry.error
+        return cast(Result, entry.result)
+
+    def _lead(self) -> None:
+        if (early_s := self._next_at - time.monotonic()) > 0:
+            time.sleep(early_s)
+        self._next_at, group = time.monotonic() + self._spacing_s, self._waiting[:_LARGEST_GROUP]
+        try:
+            self._run(group)
+        finally:
+            with self._lock:
+                del self._waiting[: len(group)]
+                next_leader = self._waiting[:1]
+            for entry in group:
+                entry.done = True
+            for entry in (*group, *next_leader):
+                entry.turn.set()
+
+    def _run(self, group: Sequence[_Entry[Item, Result]]) -> None:
+        try:
+            for entry, result in zip(group, self._process([entry.item for entry in group]), strict=True):
+                entry.result = result
+        except Exception as error:
+            for entry in group:
+                if len(group) == 1 or isinstance(error, UnavailableError):
+                    entry.error = error
+                else:
+                    self._run([entry])

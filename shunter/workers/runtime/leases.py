@@ -1,0 +1,106 @@
+"""The tasks that this process has claimed. The heartbeat renews their leases until they are released."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from shunter.logs import log
+from shunter.storage import lifecycle, queues
+from shunter.storage.database import Database
+from shunter.storage.pools import Calls
+from shunter.storage.queues import Task
+from shunter.storage.writes import Writes
+from shunter.tasks.ids import task_id
+from shunter.tasks.outcome import Failure
+from shunter.tasks.states import TaskRef
+
+# A task that was in hand at two crashes in a row runs alone in its process, so that it is the only suspect.
+CRASHES_TO_ISOLATE, CRASHES_TO_FAIL = 2, 4
+CRASHED = Failure("worker_crashed", "Its worker died or hung each time that it took this task, also when alone.")
+
+_HUNG_AFTER_LEASES = 4
+_SUSPECT_KEEPS_TURN_S = 1.0
+
+
+class _Held(NamedTuple):
+    queue: str
+    interactive: bool
+    isolated: bool
+    hung_at: float = math.inf
+
+
+class Leases:
+    def __init__(self, database: Database, lease_s: float) -> None:
+        self._database, self._lease_s = database, lease_s
+        self._lock = threading.Lock()
+        self._calls: dict[TaskRef, _Held] = {}
+        self._steps: set[TaskRef] = set()
+        self._suspect_waits_until = 0.0
+        self.given_up = 0
+        """How many threads have been left hanging."""
+
+    def run(self, queue: str, refs: Sequence[TaskRef], step: Callable[[Sequence[Task]], None]) -> None:
+        """Claim the tasks that a message names, and pass them to `step` under a lease. Suspects go one by one."""
+        with self._database.write() as connection, Writes(connection) as writes:
+            found, claimed, suspects = queues.named(connection, queue, refs), [], []
+            for task in found:
+                if task.crashes >= CRASHES_TO_FAIL:
+                    lifecycle.fail(writes, task, CRASHED)
+                elif task.crashes >= CRASHES_TO_ISOLATE and len(found) > 1:
+                    suspects.append(task.ref)
+                else:
+                    claimed.append(lifecycle.claim(writes, task, self._lease_s))
+        if claimed:
+            self._steps.update(held := [task.ref for task in claimed])
+            try:
+                step(claimed)
+            finally:
+                self._steps.difference_update(held)
+        for ref in suspects:
+            self.run(queue, [ref], step)
+
+    def take_slot(self, queue: str, task: Task) -> bool:
+        """Hold a slot for a task that is about to be claimed. False if it must wait for a suspect, or as one."""
+        isolated, now = task.crashes >= CRASHES_TO_ISOLATE, time.monotonic()
+        with self._lock:
+            first = next(iter(self._calls.values()), None)
+            if isolated and first:
+                # No other call starts for as long as the suspect keeps asking.
+                self._suspect_waits_until = now + _SUSPECT_KEEPS_TURN_S
+                return False
+            if not isolated and ((first and first.isolated) or now < self._suspect_waits_until):
+                return False
+            self._calls[task.ref.next], self._suspect_waits_until = _Held(queue, task.interactive, isolated), 0
+        return True
+
+    def expect_within(self, ref: TaskRef, seconds: float) -> None:
+        """Give the call up if it takes much longer than this. A check that never returns is beyond any timeout."""
+        with self._lock:
+            if held := self._calls.get(ref):
+                self._calls[ref] = held._replace(
+                    hung_at=time.monotonic() + seconds + _HUNG_AFTER_LEASES * self._lease_s
+                )
+
+    def release(self, refs: Iterable[TaskRef]) -> None:
+        with self._lock:
+            for ref in refs:
+                self._calls.pop(ref, None)
+
+    def busy(self, queue: str) -> Calls:
+        with self._lock:
+            interactive = [held.interactive for held in self._calls.values() if held.queue == queue]
+        return Calls(len(interactive), sum(interactive))
+
+    def renew(self) -> None:
+        with self._lock:
+            for ref in [ref for ref, held in self._calls.items() if held.hung_at < time.monotonic()]:
+                # Its lease is left to pass, as at a crash.
+                log.error("a call or its check hangs, and is given up", task=task_id(ref.task))
+                del self._calls[ref]
+                self.given_up += 1
+            held = [*self._calls, *self._steps]
+        if held:
+            with self._database.write() as connection:
+                lifecycle.renew(connection, held, self._lease_s)

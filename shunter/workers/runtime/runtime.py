@@ -1,0 +1,174 @@
+"""One Celery worker's state: the objects that its tasks call, its heartbeat and, on `classify`, the dispatcher."""
+
+import contextlib
+import functools
+import threading
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING
+
+from shunter.broker.publisher import Publisher
+from shunter.config.loading import Config
+from shunter.storage import pools
+from shunter.storage.database import Database
+from shunter.storage.pools import Slots
+from shunter.tasks.errors import UnavailableError
+from shunter.tasks.model import Model, find_model
+from shunter.tasks.states import CLASSIFY, LEARN, model_queue, models_of
+from shunter.workers.context import Context
+from shunter.workers.live_config import LiveConfig
+from shunter.workers.model.run import ModelWorker
+from shunter.workers.model.stream import Streamer
+from shunter.workers.producers import Producers
+from shunter.workers.provider_batches.poll import BatchPoller, departed_poller
+from shunter.workers.runtime.leases import Leases
+from shunter.workers.runtime.ticker import Ticker
+from shunter.workers.webhooks import WebhookSender
+
+if TYPE_CHECKING:
+    from shunter.workers.learner import Learner
+    from shunter.workers.orchestrator import Orchestrator
+    from shunter.workers.router import Router
+
+
+class Runtime:
+    def __init__(
+        self,
+        database: Database,
+        config: Config,
+        publisher: Publisher,
+        lease_s: float,
+        slots_for: Callable[[Model], Slots],
+    ) -> None:
+        self.context = Context(database, LiveConfig(config), publisher, Leases(database, lease_s), lease_s)
+        self.producers, self.webhooks = Producers(self.context), WebhookSender(self.context)
+        self.stopping = threading.Event()
+        self._slots_for, self._name, self._streamer = slots_for, uuid.uuid4().hex, Streamer(database)
+        self._models: dict[str, ModelWorker] = {}
+        self._pollers: dict[str, BatchPoller] = {}
+        self._queues: Callable[[], Collection[str]] = tuple
+        self._heartbeat, self._upkeep = Ticker("the heartbeat", self._beat), Ticker("the upkeep", self._keep_up)
+        self._dispatcher: Ticker | None = None
+        self._making, self._counting, self._working, self._closed = threading.Lock(), threading.Lock(), 0, False
+        self._reported: tuple[dict[str, Slots], bool] | None = None
+
+    # These three are imported late, since a model's worker has no use for FAISS.
+    @functools.cached_property
+    def router(self) -> "Router":
+        from shunter.workers.router import Router
+
+        return Router(self.context, self._wake_dispatcher)
+
+    @functools.cached_property
+    def orchestrator(self) -> "Orchestrator":
+        from shunter.workers.orchestrator import Orchestrator
+
+        return Orchestrator(self.context)
+
+    @functools.cached_property
+    def learner(self) -> "Learner":
+        from shunter.workers.learner import Learner
+
+        return Learner(self.context.database, self.context.config, self.context.lease_s)
+
+    def model(self, name: str) -> ModelWorker:
+        """Return the model's worker, which is made on first use. Raises `ShunterError` if it cannot be called."""
+        if name not in self._models:
+            with self._making:
+                if name not in self._models:
+                    model = find_model(self.context.config.current.models, name)
+                    worker = ModelWorker(self.context, model, self._slots_for, self._streamer)
+                    self._pollers[name] = BatchPoller(self.context.database, self.context.lease_s, worker.live.current)
+                    self._models = self._models | {name: worker}
+        return self._models[name]
+
+    def batch_poller(self, name: str) -> BatchPoller:
+        return self._pollers.get(name) or departed_poller(self.context, name)
+
+    def prepare(self, queues: Collection[str]) -> None:
+        """Load what the queues need, so that a bad config shows before the worker starts."""
+        for name in models_of(queues):
+            self.model(name)
+        if CLASSIFY in queues:
+            from shunter.workers.dispatcher import Dispatcher
+
+            self._dispatcher = Ticker("the dispatcher", Dispatcher(self.context, self.webhooks).tick)
+            _ = self.router, self.orchestrator
+        if LEARN in queues:
+            _ = self.learner
+
+    def start(self, queues: Callable[[], Collection[str]]) -> None:
+        """`queues` gives those that the worker consumes, which an operator may change."""
+        self._queues = queues
+        with contextlib.suppress(UnavailableError):
+            self._beat()  # Before the dispatcher's first round, which counts on this worker's slots.
+        for ticker in filter(None, (self._heartbeat, self._upkeep, self._streamer.ticker, self._dispatcher)):
+            ticker.start()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[bool]:
+        """Count a task as running. Gives False once the worker is stopping, when the task should do nothing."""
+        with self._counting:
+            self._working += 1
+        try:
+            yield not self.stopping.is_set()
+        finally:
+            with self._counting:
+                self._working -= 1
+
+    def stop_taking(self) -> None:
+        self.stopping.set()
+        if self._dispatcher:
+            self._dispatcher.stop()
+
+    def drain(self, patience_s: float) -> bool:
+        """Wait for the running tasks. Returns False if some were left unfinished."""
+        deadline = time.monotonic() + patience_s
+        while self._working > self.context.leases.given_up and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return self._working <= self.context.leases.given_up
+
+    def close(self) -> None:
+        """Finish what the last calls left to do, since `run` stops its workers with its batch, and then leave."""
+        with self._making:
+            if self._closed:
+                return
+            self._closed = True
+            for ticker in (self._heartbeat, self._upkeep, self._streamer.ticker):
+                ticker.stop()
+            with contextlib.suppress(UnavailableError):
+                for poller in self._pollers.values():
+                    poller.finish()
+                if self._dispatcher:
+                    self.webhooks.finish()
+                if "learner" in vars(self):
+                    self.learner.finish()
+                with self.context.database.write() as connection:
+                    pools.report_present(connection, self._name, {}, 0)
+            self.context.publisher.close()
+
+    def _wake_dispatcher(self) -> None:
+        if self._dispatcher:
+            self._dispatcher.wake()
+
+    def _presence(self) -> tuple[dict[str, Slots], bool]:
+        slots = {model_queue(name): worker.live.slots for name, worker in self._models.items()}
+        return {queue: slots.get(queue, Slots()) for queue in self._queues()}, self.context.publisher.broker_is_away
+
+    def _beat(self) -> float:
+        self.context.leases.renew()
+        queues, away = self._reported = self._presence()
+        with self.context.database.write() as connection:
+            pools.report_present(connection, self._name, queues, self.context.lease_s, broker_is_away=away)
+        return self.context.lease_s / 5
+
+    def _keep_up(self) -> float:
+        """Follow the config and the learner between tasks, so that no task waits for that."""
+        for worker in self._models.values():
+            worker.live.follow_config()
+        if self._presence() != self._reported:
+            self._heartbeat.wake()
+        if self._dispatcher:
+            self.router.refresh()
+        return 0.5

@@ -1,0 +1,24 @@
+import threading
+
+from shunter import Client
+from shunter.workers.runtime import worker
+from tests.support.servers import until
+
+
+def test_a_worker_that_has_gone_deaf_connects_again(project, redis, monkeypatch, caplog):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(worker, "_DEAF_AFTER_S", 0.5)
+    with Client(broker_url=redis.url) as client:
+        here, deaf = client._deployment, threading.Event()
+        thread = worker.WorkerThread(here.settings, here.config, here.database)
+        thread.start(["classify", "model.small"])
+        try:
+            assert client.result(client.submit("One", model="small"), timeout=60).text == "re: One"
+            consumer = thread._worker.consumer
+            consumer.call_soon(lambda: (consumer.task_consumer.cancel(), deaf.set()))
+            assert deaf.wait(60)
+            until(lambda: not any("b" in each["flags"] for each in redis.client.client_list()))
+            assert client.result(client.submit("Two", model="small"), timeout=60).text == "re: Two"
+        finally:
+            thread.stop(10)
+    assert "connects again" in caplog.text
