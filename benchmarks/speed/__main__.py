@@ -1,15 +1,20 @@
-"""Prints the figures of docs/capacity.md. It needs Linux and an idle machine, and takes about 25 minutes."""
+"""Prints the figures of docs/capacity.md. It needs Linux and an idle machine, and takes about an hour."""
 
 import argparse
 
 from benchmarks.speed import measures
+from tests.support.recorded import Recorded
 
-NAMES = ("throughput", "in_flight", "latency", "submit", "start", "scale", "footprint", "work")
+NAMES = ("throughput", "in_flight", "latency", "far_database", "submit", "start", "scale", "footprint", "work")
 
 parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+parser.add_argument("--only", nargs="*", choices=NAMES, default=NAMES)
 parser.add_argument("--rounds", type=int, default=3, help="how often the short measures are repeated")
+parser.add_argument("--table", nargs=2, metavar=("TABLE", "PRICES"), help="also route a table of recorded results")
 arguments = parser.parse_args()
-for name in arguments.only:
-    for line in getattr(measures, name)(arguments.rounds):
-        print(f"{name:11}{line}", flush=True)
+findings = {name: getattr(measures, name)(arguments.rounds) for name in arguments.only}
+if arguments.table:
+    findings["real_work"] = measures.real_work(arguments.rounds, Recorded.read(*arguments.table))
+for name, lines in findings.items():
+    for line in lines:
+        print(f"{name:13}{line}", flush=True)

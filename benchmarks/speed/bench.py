@@ -92,17 +92,33 @@ class Bench:
         return self.project.folder / self.project.write(f"in-{seed}.jsonl", list(reviews(count, seed)))
 
     def calls(self):
-        return int(urllib3.request("GET", f"http://127.0.0.1:{self._port}/calls").data)
+        return int(self._counts()[0])
 
-    def calls_a_second(self, seconds):
-        before, began = self.calls(), time.monotonic()
-        time.sleep(seconds)
-        return (self.calls() - before) / (time.monotonic() - began)
+    def calls_a_second(self):
+        """From the first call to the last reply."""
+        calls, seconds = self._counts()
+        return int(calls) / float(seconds)
+
+    def _counts(self):
+        return urllib3.request("GET", f"http://127.0.0.1:{self._port}/calls").data.split()
 
     def client(self):
         folder, environment = self.project.folder, self.project.environment
         urls = {name: environment.get(f"SHUNTER_{name.upper()}") for name in ("database_url", "broker_url")}
         return Client(home=folder / ".shunter", config=folder / "shunter.yaml", **urls)
+
+    @contextlib.contextmanager
+    def database_delayed(self, round_trip_ms):
+        """Workers that start inside the block reach PostgreSQL through a proxy with that delay."""
+        port, environment = str(self.postgresql.port), self.project.environment
+        command = [sys.executable, HERE / "delay.py", port, str(round_trip_ms)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as proxy:
+            url = environment["SHUNTER_DATABASE_URL"]
+            environment["SHUNTER_DATABASE_URL"] = url.replace(port, proxy.stdout.readline().strip())
+            try:
+                yield
+            finally:
+                proxy.kill()
 
     def up(self):
         """`shunter up`, once all of its workers are ready."""

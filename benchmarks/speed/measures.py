@@ -1,14 +1,16 @@
 """Each measure yields the lines of its findings."""
 
+import functools
 import statistics
 import subprocess
 import time
 
 from benchmarks.speed import database, peers
-from benchmarks.speed.bench import MODES, bench, cpu_s, peak_mb
+from benchmarks.speed.bench import MODES, SLOTS, bench, cpu_s, peak_mb
+from tests.support.project import scratch_project
 from tests.support.servers import until
 
-ROWS = 6000
+ROWS, INTERACTIVE = 6000, 60
 SIX = ("a", "b", "c", "d", "e", "f")
 
 
@@ -17,7 +19,7 @@ def spread(values, form=",.0f"):
     return f"{middle} ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else middle
 
 
-def end_to_end(distributed, count=ROWS):
+def end_to_end(distributed, count):
     """From a file to the last result in the caller's hands, with the workers ready beforehand, as the peers' are."""
     with bench(distributed=distributed) as here, here.client() as client:
         file = here.write(count)
@@ -29,47 +31,85 @@ def end_to_end(distributed, count=ROWS):
         return count / seconds
 
 
-def throughput(rounds):
-    """The contestants take turns, so that each ratio is of neighbours in time."""
-    rates = {name: [] for name in ("Celery chain", "LiteLLM", *MODES)}
+def compare(rounds, unit, own, peers):
+    """The contestants take turns, so that each ratio is of neighbours in time. `own` measures one of the modes."""
+    contestants = peers | {mode: functools.partial(own, distributed) for mode, distributed in MODES.items()}
+    found = {name: [] for name in contestants}
     for _ in range(rounds):
-        rates["Celery chain"].append(peers.chain(ROWS))
-        for mode, distributed in MODES.items():
-            rates[mode].append(end_to_end(distributed))
-        rates["LiteLLM"].append(peers.litellm(ROWS))
-    for name, own in rates.items():
+        for name, measure in contestants.items():
+            found[name].append(measure())
+    for name, values in found.items():
         ratios = [
-            f", {spread([ours / theirs for ours, theirs in zip(own, rates[peer], strict=True)], '.2f')} × {peer}"
-            for peer in rates
-            if name in MODES and peer not in MODES
+            f", {spread([ours / theirs for ours, theirs in zip(values, found[peer], strict=True)], '.2f')} × {peer}"
+            for peer in peers
+            if name in MODES
         ]
-        yield f"{name}: {spread(own)} tasks a second{''.join(ratios)}"
+        yield f"{name}: {spread(values)} {unit}{''.join(ratios)}"
 
 
-def in_flight(_rounds):
-    for mode, distributed in MODES.items():
+def throughput(rounds):
+    """The peers need no time to learn, so fewer rows show their rate."""
+    others = {"Celery chain": lambda: peers.chain(ROWS // 3), "LiteLLM": lambda: peers.litellm(ROWS // 6)}
+    return compare(rounds, "tasks a second", lambda distributed: end_to_end(distributed, ROWS), others)
+
+
+def in_flight(rounds):
+    def own(distributed):
         with bench(distributed=distributed) as here, here.client() as client:
             here.configure(["small"], call_s=2, slots=500)
             here.up()
-            client.submit_batch(here.write(12_000))
-            until(lambda here=here: here.calls() > 1500)
-            rate = here.calls_a_second(30)
-            yield f"{mode}: 500 calls of 2 s at once make {rate:.0f} a second, {rate / 250:.0%} of the limit"
+            return _calls_a_second(here, client, ROWS)
+
+    bare = {"a bare threads pool": lambda: peers.threads_pool(ROWS, 500, 2)}
+    return compare(rounds, "calls of 2 s a second, on 500 slots", own, bare)
 
 
 def latency(rounds):
-    """The stand-in's own time, a fraction of a millisecond, is counted as ours."""
-    for mode, distributed in MODES.items():
+    """The fake provider's own time, a fraction of a millisecond, is counted as each contestant's."""
+
+    def own(distributed):
         with bench(distributed=distributed) as here, here.client() as client:
             here.up()
             times = []
-            for n in range(-10, 100 * rounds):
+            for n in range(10 + INTERACTIVE):
                 time.sleep(0.15)
                 began = time.monotonic()
                 assert client.result(client.submit(f"Name thing {n}."), timeout=30).text
-                times += [(time.monotonic() - began) * 1000] * (n >= 0)
-            median, p99 = statistics.median(times), statistics.quantiles(times, n=100, method="inclusive")[-1]
-            yield f"{mode}: one task from another process takes {median:.0f} ms at the median, {p99:.0f} ms at p99"
+                times.append((time.monotonic() - began) * 1000)
+            return statistics.median(times[10:])
+
+    chain = {"Celery chain": lambda: peers.chain_latency_ms(INTERACTIVE)}
+    return compare(rounds, "ms for one task from another process", own, chain)
+
+
+def far_database(rounds):
+    shares = []
+    for _ in range(rounds):
+        with bench(distributed=True) as here, here.client() as client, here.database_delayed(5):
+            here.configure(["small"], call_s=2, slots=100)
+            here.up()
+            shares.append(_calls_a_second(here, client, 1500, budget=1000) / 50)
+    yield f"100 slots, calls of 2 s, a budget, and 5 ms to PostgreSQL and back: {spread(shares, '.0%')} of the limit"
+
+
+def real_work(rounds, table):
+    """The strict fake provider serves the table from this process, and takes its share of the machine."""
+    for mode, distributed in MODES.items():
+        rates = []
+        for _ in range(rounds):
+            with scratch_project(distributed=distributed) as (project, *_):
+                project.stand_in.respond, seen = table.respond, project.stand_in.seen
+                table.configure(project, SLOTS, reference=table.best)
+                project.start("run", project.write("in.jsonl", table.tasks()), "-o", "out.jsonl").finish(timeout_s=900)
+                rates.append(len(seen) / (seen[-1].at - seen[0].at))
+        yield f"{mode}: {len(table.rows):,} rows over {len(table.prices)} models, {spread(rates)} calls a second"
+
+
+def _calls_a_second(here, client, count, **options):
+    batch = client.submit_batch(here.write(count), **options)
+    until(lambda: time.sleep(0.5) or here.calls() >= count, timeout_s=600)
+    assert sum(row.result.text is not None for row in client.results(batch)) == count
+    return here.calls_a_second()
 
 
 def submit(rounds):

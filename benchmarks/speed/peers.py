@@ -1,11 +1,14 @@
-"""Tasks a second through the two peers. Neither's start-up is counted."""
+"""The peers: a bare Celery chain, a bare threads pool, and LiteLLM. No peer's start-up is counted."""
 
+import contextlib
 import os
 import subprocess
 import sys
+import time
 
 from benchmarks.speed.bench import HERE, SLOTS, bench
 from tests.support.project import Command
+from tests.support.servers import until
 
 # The quickest of the settings that were tried.
 _POOLS = {"classify": "-P solo", "call": f"-P threads -c {SLOTS}", "learn": "-P solo"}
@@ -23,26 +26,43 @@ def litellm_python():
 
 def litellm(count):
     with bench(distributed=False) as here:
-        return _rate(here, count, [litellm_python(), HERE / "gather.py", here.url(), str(SLOTS)], os.environ)
+        return count / float(
+            _feed(here, count, [litellm_python(), HERE / "gather.py", here.url(), str(SLOTS)], os.environ)
+        )
 
 
 def chain(count):
-    with bench(distributed=True) as here:
-        environment = os.environ | {"CHAIN_BROKER": here.redis.url, "CHAIN_URL": here.url()}
+    with _celery(_POOLS) as (here, environment):
+        return count / float(_feed(here, count, [sys.executable, HERE / "chain.py", "chain"], environment))
+
+
+def chain_latency_ms(count):
+    with _celery(_POOLS) as (here, environment):
+        return 1000 * float(_feed(here, count, [sys.executable, HERE / "chain.py", "each"], environment))
+
+
+def threads_pool(count, slots, call_s):
+    """Calls a second of one bare threads pool, from the first call to the last reply."""
+    with _celery({"call": f"-P threads -c {slots}"}, call_s) as (here, environment):
+        _feed(here, count, [sys.executable, HERE / "chain.py", "call"], environment)
+        until(lambda: time.sleep(0.5) or here.calls() >= count, timeout_s=600)
+        return here.calls_a_second()
+
+
+@contextlib.contextmanager
+def _celery(pools, call_s=0):
+    with bench(distributed=True) as here, contextlib.ExitStack() as stack:
+        environment = os.environ | {"CHAIN_BROKER": here.redis.url, "CHAIN_URL": here.url(call_s)}
         worker = [sys.executable, "-m", "celery", "-A", "chain", "worker", "-l", "error"]
         worker += ["--without-gossip", "--without-mingle", "--without-heartbeat", "--prefetch-multiplier", "0"]
-        workers = [
-            Command([*worker, "-Q", f"chain.{step}", *pool.split()], HERE, environment) for step, pool in _POOLS.items()
-        ]
-        try:
-            return _rate(here, count, [sys.executable, HERE / "chain.py"], environment)
-        finally:
-            for each in workers:
-                each.close()
+        for step, pool in pools.items():
+            stack.callback(Command([*worker, "-Q", f"chain.{step}", *pool.split()], HERE, environment).close)
+        until(lambda: here.redis.client.info()["blocked_clients"] == len(pools), "the workers")
+        yield here, environment
 
 
-def _rate(here, count, command, environment):
+def _feed(here, count, command, environment):
+    """Run a peer's script on so many rows, and return the last word that it prints."""
     with here.write(count).open() as rows:
         printed = subprocess.run(command, stdin=rows, stdout=subprocess.PIPE, env=environment, check=True).stdout
-    assert here.calls() >= count
-    return count / float(printed.split()[-1])
+    return b"".join(printed.split()[-1:])

@@ -1,12 +1,13 @@
 """A stand-in for OpenAI that costs next to nothing, so that it is never the limit. It checks nothing.
 
 It prints its port. A call to /SECONDS/v1/chat/completions is answered after so long, and GET /calls gives the
-number of calls that have been answered.
+number of calls that have been answered, and the seconds from the first call to the last reply.
 """
 
 import asyncio
 import json
 import re
+import time
 
 REPLY = json.dumps(
     {
@@ -23,7 +24,7 @@ _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 
 
 class Provider(asyncio.Protocol):
-    answered = 0
+    answered, first_call, last_reply = 0, 0, 0
 
     def connection_made(self, transport):
         self._transport, self._buffer = transport, b""
@@ -36,14 +37,16 @@ class Provider(asyncio.Protocol):
             return
         self._buffer = b""
         if head.startswith(b"GET"):
-            self._send(b"%d" % Provider.answered)
-        elif seconds := float(head.split(b"/", 2)[1]):
+            self._send(b"%d %f" % (Provider.answered, Provider.last_reply - Provider.first_call))
+            return
+        Provider.first_call = Provider.first_call or time.monotonic()
+        if seconds := float(head.split(b"/", 2)[1]):
             asyncio.get_running_loop().call_later(seconds, self._answer)
         else:
             self._answer()
 
     def _answer(self):
-        Provider.answered += 1
+        Provider.answered, Provider.last_reply = Provider.answered + 1, time.monotonic()
         self._send(REPLY)
 
     def _send(self, body):

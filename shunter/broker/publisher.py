@@ -9,6 +9,8 @@ from typing import Any
 
 import celery
 import kombu
+from kombu.serialization import dumps
+from kombu.utils.uuid import uuid
 
 from shunter.broker.app import make_app
 from shunter.config.settings import Settings
@@ -60,10 +62,19 @@ class Publisher:
         """Send a task by name. The `options` are those of Celery's `send_task`."""
         if time.monotonic() < self._retry_at:
             return
-        options = {"ignore_result": True, **options, "queue": queue, "retry": False, "add_to_parent": False}
         with self._dropping(), self._connected() as producer, producer.batch():
-            for _ in range(copies):
-                self._app.send_task(name, arguments, producer=producer, **options)
+            if options:
+                self._app.send_task(
+                    name, arguments, queue=queue, producer=producer, retry=False, add_to_parent=False, **options
+                )
+                return
+            # The message is built once, since that takes longer than sending it.
+            headers, _, body, _ = self._app.amqp.as_task_v2("", name, arguments, ignore_result=True)
+            producer.maybe_declare(self._app.amqp.queues[queue])
+            encoded = dict(zip(("content_type", "content_encoding", "body"), dumps(body, "json"), strict=True))
+            for celery_id in (uuid() for _ in range(copies)):
+                own = headers | {"id": celery_id, "root_id": celery_id}
+                producer.publish(**encoded, headers=own, routing_key=queue, delivery_mode="transient")
 
     def queue_length(self, queue: str) -> int | None:
         """The number of messages that wait in the queue, or None while the broker is away."""

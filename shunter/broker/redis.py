@@ -60,6 +60,8 @@ class _ClassifyChannel(redis.Channel):  # type: ignore[misc]
 class Channel(redis.Channel):  # type: ignore[misc]
     """Hands the consumer of `classify` to a channel of its own."""
 
+    # The other queues hold only messages that the dispatcher would send again, so Redis need keep no copy of them.
+    ack_emulation = False
     _classify: _ClassifyChannel | None = None
 
     def basic_consume(self, queue: str, *arguments: Any, **options: Any) -> Any:

@@ -69,13 +69,19 @@ _move = tasks.update().where(among(tasks.c.id, "ids")).values(_MOVED)
 _enqueue = _move.values(_QUEUED)
 _admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_is_waiting).limit(sa.bindparam("room"))
 _admit_alone = _update(_admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)).values(_QUEUED)
+_any_interactive = sa.select(sa.exists().where(is_pending, tasks.c.batch_id.is_(None)))
 _admit_of_batch = _update(
     _admissible.where(tasks.c.batch_id == sa.bindparam("batch"), tasks.c.phase == sa.bindparam("wanted")).order_by(
         tasks.c.rank
     )
 ).values(_QUEUED)
 _windows = _active_batches.add_columns(
-    *batches.c["routed", "learned", "sample", "priority", "vetted", "models"], *schedules.COLUMNS
+    *batches.c["routed", "learned", "sample", "priority", "vetted", "models"],
+    *(
+        sa.exists().where(is_pending, tasks.c.batch_id == batches.c.id, one_of(tasks.c.phase, phase)).label(phase)
+        for phase in _ADMISSION_ORDER
+    ),
+    *schedules.COLUMNS,
 ).with_for_update(key_share=True, skip_locked=True)
 _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
 _bound_counts = _live_counts.where(tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
@@ -98,7 +104,8 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
     Raises `IntegrityError` if another dispatcher started a turn of the same conversation at the same moment.
     The next round then sees that turn.
     """
-    connection.execute(_admit_alone, {"room": _AT_ONCE})
+    if connection.scalar(_any_interactive):
+        connection.execute(_admit_alone, {"room": _AT_ONCE})
     active = connection.execute(_windows).all()
     live = dict(connection.execute(_live_counts).all()) if active else {}
     bound = dict(connection.execute(_bound_counts, {"queues": list(map(model_queue, down))}).all()) if down else {}
@@ -115,7 +122,8 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
         if (schedule := schedules.of(row)) and schedule.ships and not set(models).isdisjoint(batch_apis):
             room = _left_of_wave(connection, batch, schedule.wave - live.get(batch, 0), window - live.get(batch, 0))
         if room > 0:
-            admitted = _admit_rows(connection, batch, priority, min(room, _AT_ONCE), _ADMISSION_ORDER)
+            phases = [phase for phase in _ADMISSION_ORDER if getattr(row, phase)]
+            admitted = _admit_rows(connection, batch, priority, min(room, _AT_ONCE), phases)
             if not admitted and batch not in live and not finish_if_done(connection, batch):
                 adopt(connection, batch)
 

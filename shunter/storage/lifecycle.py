@@ -30,8 +30,6 @@ FRESH = dict.fromkeys(("epoch", "refusals", "attempts", "crashes", "steps"), 0) 
     "since": Now(),
     "created_at": Now(),
 }
-_PENDING = {"state": State.PENDING.value}
-_QUEUED = {"state": State.QUEUED.value, "due_at": Now()}
 
 _lock = (
     sa.select(tasks.c.id, tasks.c.epoch)
@@ -51,10 +49,9 @@ class NewTask(NamedTuple):
 def create(
     connection: sa.Connection, new: Sequence[NewTask], batch: int | None = None, orders: Orders | None = None
 ) -> list[int]:
-    """Store new tasks. Their ids rise in the order given, which is the order of a conversation's turns.
+    """Store new tasks as pending. Their ids rise in the order given, which is the order of a conversation's turns.
 
-    A batch's rows and a conversation's turns are pending until the dispatcher admits them. Any other task is queued
-    at once. Of the `orders`, a batch's tasks take only the owner, since the batch holds the rest.
+    Of the `orders`, a batch's tasks take only the owner, since the batch holds the rest.
     """
     if not new:
         return []
@@ -66,7 +63,7 @@ def create(
         own |= {"webhook": orders.webhook, "trace": orders.trace}
     if batch is None and orders.deadline_s:
         own |= {"ends_at": now(connection) + orders.deadline_s, "ends_as": State.EXPIRED}
-    start: dict[str, Any] = _PENDING if batch or any(task.request.get("conversation") for task in new) else _QUEUED
+    start: dict[str, Any] = {"state": State.PENDING.value}
     if orders.not_before:
         start = {"state": State.SCHEDULED.value, "due_at": orders.not_before}
     # Files are often sorted. A rank from the key makes the early tasks a fair sample of the whole batch.

@@ -12,7 +12,9 @@ from shunter.storage.tables import (
     batches,
     calls,
     is_active,
+    is_pending,
     is_queued,
+    is_turn,
     keys,
     requests,
     tasks,
@@ -25,7 +27,7 @@ from shunter.tasks.outcome import Failure
 from shunter.tasks.plan import Plan
 from shunter.tasks.request import Request
 from shunter.tasks.schedule import Schedule
-from shunter.tasks.states import MAX_PRIORITY, Phase, TaskRef
+from shunter.tasks.states import MAX_PRIORITY, Phase, State, TaskRef
 from shunter.tasks.text import Json
 from shunter.tasks.visits import Visits
 
@@ -45,10 +47,19 @@ _facts = Packed(
     .label("spent"),
 )
 _tasks = sa.select(_facts.column, requests.c.request).select_from(tasks.join(requests).outerjoin(batches))
-_queued = _tasks.where(is_queued, tasks.c.queue == sa.bindparam("queue")).where(
-    tasks.c.batch_id.is_(None) | is_active, tasks.c.ends_at.is_(None) | (tasks.c.ends_at > Now())
+_may_start = _tasks.where(
+    tasks.c.queue == sa.bindparam("queue"),
+    tasks.c.batch_id.is_(None) | is_active,
+    tasks.c.ends_at.is_(None) | (tasks.c.ends_at > Now()),
 )
-_named = _queued.where(among(tasks.c.id, "ids")).order_by(tasks.c.id).with_for_update(of=tasks, key_share=True)
+_queued = _may_start.where(is_queued)
+# A new interactive task need not wait to be admitted, unless it is a turn of a conversation.
+_is_new = is_pending & (tasks.c.epoch == 0) & tasks.c.batch_id.is_(None) & ~is_turn
+_named = (
+    _may_start.where(among(tasks.c.id, "ids"), (tasks.c.state == State.QUEUED) | _is_new)
+    .order_by(tasks.c.id)
+    .with_for_update(of=tasks, key_share=True)
+)
 _in_order = _queued.order_by(tasks.c.tier, tasks.c.since, tasks.c.id).limit(sa.bindparam("count"))
 _next = _in_order.where(
     tasks.c.tier < sa.bindparam("under"),

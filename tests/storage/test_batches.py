@@ -49,7 +49,7 @@ def test_a_batch_that_nobody_attends_gives_its_places_back(store):
     store.do(batches.attend, batch, -1)
     store.do(dispatch.park)
     assert (store.states(), store.do(reports.progress, batch).state) == (["pending"] * 3, "paused")
-    assert store.do(lifecycle.claim, refs[0], 60) is None
+    assert not store.change(lifecycle.claim, refs[0], 60)
 
 
 def test_a_batch_finishes_the_tasks_that_it_shares_with_one_that_stopped(store):

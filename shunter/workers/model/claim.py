@@ -76,9 +76,12 @@ class Claimer:
                 if config is not self._last_config and config.daily_budget is None:
                     budgets.recount_day(connection, limits.now)
                 left = tokens - len(this.claimed)
-                # Sent at once, the successors of unused tokens would go round and round. The dispatcher sends those.
+                # Sent at once, the successors of unused tokens would go round and round, so the dispatcher sends those.
+                # A claim sends more only while the pool recovers from wasted ones.
                 unused = 0 if this.passed_over and may_go_on else left
-                new = limits.save(used=len(this.claimed), unused=unused, issue=not left)
+                new = limits.save(
+                    used=len(this.claimed), unused=unused, issue=not left and limits.pool.wasted_tokens > 0
+                )
         except BaseException:
             self._context.leases.release(task.ref.next for task in this.slots_taken)
             raise

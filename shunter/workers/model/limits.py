@@ -58,7 +58,8 @@ class ModelLimits:
 
     def save(self, *, used: int = 0, unused: int = 0, issue: bool = True) -> int:
         """Store what has changed, with the tokens that this transaction has spent. Returns how many more to send."""
-        before, demand = self.pool, pools.demand(self._connection, self.pool)
+        before = self.pool
+        demand = pools.demand(self._connection, before) if issue or unused else pools.Demand()
         wasted = before.wasted_tokens - used + (unused if demand.waiting.any else 0)
         pool = before._replace(
             breaker=asdict(self.breaker),

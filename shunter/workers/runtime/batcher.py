@@ -12,6 +12,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LARGEST_GROUP = 250
+# Under load, a group is followed by a rest of a few times its CPU time. Or groups would stay small, and their fixed
+# cost would take all that the machine has. An item that comes alone is not delayed.
+_REST_FACTOR, _LONGEST_REST_S = 5, 0.05
 
 
 @dataclass(slots=True)
@@ -31,9 +34,8 @@ class Batcher(Generic[Item, Result]):
     called again for each item alone, so that a bad item takes no other with it.
     """
 
-    def __init__(self, process: Callable[[Sequence[Item]], Sequence[Result]], spacing_s: float = 0) -> None:
-        """Groups start at least `spacing_s` apart, which makes them larger under load."""
-        self._process, self._spacing_s, self._next_at = process, spacing_s, 0.0
+    def __init__(self, process: Callable[[Sequence[Item]], Sequence[Result]]) -> None:
+        self._process, self._next_at = process, 0.0
         self._lock = threading.Lock()
         self._waiting: list[_Entry[Item, Result]] = []
 
@@ -54,10 +56,12 @@ class Batcher(Generic[Item, Result]):
     def _lead(self) -> None:
         if (early_s := self._next_at - time.monotonic()) > 0:
             time.sleep(early_s)
-        self._next_at, group = time.monotonic() + self._spacing_s, self._waiting[:_LARGEST_GROUP]
+        group, began = self._waiting[:_LARGEST_GROUP], time.thread_time()
         try:
             self._run(group)
         finally:
+            if 1 < len(self._waiting) <= _LARGEST_GROUP:
+                self._next_at = time.monotonic() + min(_LONGEST_REST_S, _REST_FACTOR * (time.thread_time() - began))
             with self._lock:
                 del self._waiting[: len(group)]
                 next_leader = self._waiting[:1]
