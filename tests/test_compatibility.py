@@ -3,22 +3,28 @@
 import contextlib
 import gzip
 import inspect
+import json
 import sqlite3
+import time
 from pathlib import Path
 
 import click
 import pytest
+import sqlalchemy as sa
 
 import shunter
 from shunter.cli import shunter as command_line
 from shunter.config import schema
 from shunter.config.rules import RulesFile
-from shunter.storage import learning, migrations
+from shunter.storage import learning, migrations, pools
+from shunter.storage.database import Database
 from shunter.tasks import parameters
 from shunter.tasks.files.options import BatchOptions, TaskOptions
 from shunter.web.app import make_app
 from shunter.workers.snapshots import LatestWorks
+from tests.support.desks import Job
 from tests.support.project import rows
+from tests.support.stand_in import KEY
 
 RELEASED = Path(__file__).with_name("released")
 SECTIONS = ("ConfigFile", *(name for name in vars(schema) if name.endswith("Section") and name != "Section"))
@@ -54,7 +60,9 @@ def test_nothing_leaves_the_public_surface_and_nothing_joins_it_unnoticed(client
     assert set(surface(client)) == set((RELEASED / "surface.txt").read_text().splitlines())
 
 
-@pytest.mark.parametrize("version", sorted({migrations.HEAD, *(path.name[:4] for path in RELEASED.glob("*.sql.gz"))}))
+@pytest.mark.parametrize(
+    "version", sorted({migrations.HEAD, *(path.name[:4] for path in RELEASED.glob("????.sql.gz"))})
+)
 def test_what_a_release_stored_opens_whole_and_is_not_paid_for_again(project, client, version):
     """Each dump is of a run of `STORED_ROWS` with the fixture's models and audits, and of one lone task."""
     (project.folder / ".shunter").mkdir()
@@ -78,3 +86,55 @@ def test_what_a_release_stored_opens_whole_and_is_not_paid_for_again(project, cl
     with client._deployment.database.read() as connection:
         works = [LatestWorks().get(connection, key) for key in learning.work_keys(connection)]
     assert sum(len(work.evidence.index) for work in works) == 32
+
+
+def restore(dump, url):
+    """Copy a SQLite dump of format 0001 into an empty database, with its times moved up to the present."""
+    source, stored = sa.create_engine("sqlite://"), sa.MetaData()
+    source.raw_connection().executescript(gzip.decompress((RELEASED / dump).read_bytes()).decode())
+    stored.reflect(source)
+    target = Database(sa.make_url(url.replace("postgresql:", "postgresql+psycopg:")))
+    with source.connect() as old, contextlib.closing(target), target.write() as new:
+        migrations.upgrade(new, "old", "0001")
+        passed_s = time.time() - old.scalar(sa.text("SELECT max(started_at) FROM calls")) - 60
+        for table in (table for table in stored.sorted_tables if table.name != "alembic_version"):
+            for row in old.execute(table.select()):
+                moved = {
+                    name: value + passed_s
+                    for name, value in row._asdict().items()
+                    if isinstance(value, float) and value > 1e9
+                }
+                new.execute(table.insert(), row._asdict() | moved)
+            if not target.is_sqlite and "id" in table.c:
+                new.execute(sa.text(f"SELECT setval('{table.name}_id_seq', max(id)) FROM {table.name}"))
+        return new.execute(
+            sa.text("SELECT job, tag, calls.id, task_id FROM parcels JOIN calls ON parcel_id = parcels.id")
+        ).all()
+
+
+@pytest.mark.parametrize("name", ["small", "renamed"])
+def test_a_paused_batch_and_a_waiting_provider_batch_of_0_1_0_finish(
+    project, database_url, stand_in, monkeypatch, name
+):
+    """The dump has `rows(6)` waiting at OpenAI's batch API, and 20 rows of `large` that a budget paused after 7."""
+    monkeypatch.chdir(project.folder)
+    url = database_url or f"sqlite:///{project.folder}/old.db"
+    calls = restore("0001-unfinished.sql.gz", url)
+    project.configure({name: project.model("small", batch_api=True), "large": project.model("large", "anthropic")})
+    with shunter.Client(database_url=url) as client:
+        with client._deployment.database.write() as connection:
+            # The fake provider has another port than when the dump was made.
+            pools.add(connection, "small", key := client._deployment.config.models[name].limit_key)
+            pools.save(connection, "small", throttle=key)
+        bodies = {
+            f"{tag}-{call}": {"model": "small-1", "messages": [{"role": "user", "content": f"Name thing {task - 1}."}]}
+            for _, tag, call, task in calls
+        }
+        job = Job("openai", json.loads(calls[0].job), bodies, {}, headers={"authorization": f"Bearer {KEY}"})
+        stand_in.desks.jobs[job.id] = job
+        assert [client.report(batch).state for batch in ("batch_1", "batch_2")] == ["running", "paused"]
+        client.retry("batch_2", budget=1)
+        with client.workers():
+            answered = [row for batch in ("batch_1", "batch_2") for row in client.results(batch)]
+    assert [row.result.text for row in answered] == [f"re: {row.fields['prompt']}" for row in answered]
+    assert (len(answered), [seen.batched for seen in stand_in.seen].count(True), len(stand_in.seen)) == (26, 6, 19)

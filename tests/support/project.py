@@ -100,6 +100,18 @@ class Project:
         self._commands.append(command)
         return command
 
+    def python(self, *arguments, **variables):
+        command = Command([sys.executable, *arguments], self.folder, {**os.environ, **self.environment, **variables})
+        self._commands.append(command)
+        return command
+
+    def celery_worker(self, queues, *options):
+        """A stock Celery worker. Each has a name of its own."""
+        name = f"{queues}-{len(self._commands)}@tests"
+        return self.python(
+            "-m", "celery", "-A", "shunter", "worker", "-Q", queues, "-P", "threads", "-n", name, "-l", "info", *options
+        )
+
     def shunter(self, *arguments, status=0, **options):
         return self.start(*arguments, **options).finish(status)
 

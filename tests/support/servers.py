@@ -1,4 +1,4 @@
-"""A Redis and a PostgreSQL of the tests' own, on free ports of this machine."""
+"""Redis, RabbitMQ, PostgreSQL and PgBouncer servers of the tests' own, on free ports of this machine."""
 
 import contextlib
 import itertools
@@ -7,10 +7,12 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+import kombu
 import psycopg
 import redis
 
@@ -33,8 +35,8 @@ def until(condition, what="the condition", timeout_s=90):
 
 
 def program(name):
-    debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
-    found = shutil.which(name) or (debian and debian[-1])
+    elsewhere = [*sorted(Path("/usr/lib/postgresql").glob("*/bin")), "/usr/sbin", Path(sys.prefix, "programs/bin")]
+    found = shutil.which(name) or shutil.which(name, path=os.pathsep.join(map(str, reversed(elsewhere))))
     assert found, f"the tests need {name}; scripts/test installs it"
     return str(found)
 
@@ -55,8 +57,8 @@ def disk_full(pids, user=None):
 
 
 class Redis:
-    def __init__(self):
-        self.port = free_port()
+    def __init__(self, *options):
+        self.port, self._options = free_port(), options
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = redis.Redis(host="127.0.0.1", port=self.port, retry=None)
         self.start()
@@ -71,6 +73,7 @@ class Redis:
             "",
             "--dir",
             tempfile.gettempdir(),
+            *self._options,
         ]
         self._process = subprocess.Popen([program("redis-server"), *options], stdout=subprocess.DEVNULL)
         until(self._answers, "Redis")
@@ -82,6 +85,66 @@ class Redis:
     def _answers(self):
         with contextlib.suppress(redis.ConnectionError):
             return self.client.ping()
+
+
+class RabbitMQ:
+    def __init__(self):
+        port, mapper_port, folder = free_port(), str(free_port()), tempfile.mkdtemp(prefix="shunter-rabbitmq-")
+        self.url, self._folder = f"amqp://guest:guest@127.0.0.1:{port}//", folder
+        own = {
+            "NODENAME": "tests@localhost",
+            "NODE_IP_ADDRESS": "127.0.0.1",
+            "NODE_PORT": port,
+            "DIST_PORT": free_port(),
+        }
+        own |= {name: f"{folder}/{name}" for name in ("MNESIA_BASE", "LOG_BASE", "ENABLED_PLUGINS_FILE", "CONFIG_FILE")}
+        own["SERVER_ADDITIONAL_ERL_ARGS"] = "+sbwt none -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+        environment = os.environ | {f"RABBITMQ_{name}": str(value) for name, value in own.items()}
+        environment |= {"HOME": folder, "ERL_EPMD_PORT": mapper_port, "ERL_EPMD_ADDRESS": "127.0.0.1"}
+        # Debian's command on the path changes to the system's user and folders.
+        server = shutil.which("rabbitmq-server", path="/usr/lib/rabbitmq/bin") or program("rabbitmq-server")
+        self._processes = [
+            subprocess.Popen([command], env=environment, stdout=subprocess.DEVNULL, start_new_session=True)
+            for command in (program("epmd"), server)
+        ]
+        until(self._answers, "RabbitMQ", 180)
+
+    def remove(self):
+        for process in self._processes:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _answers(self):
+        time.sleep(0.3)
+        with contextlib.suppress(OSError), kombu.Connection(self.url) as connection:
+            return connection.connect()
+
+
+@contextlib.contextmanager
+def pgbouncer(postgresql, url):
+    """Gives the database's URL through a pooler in transaction mode. Its two connections serve every client."""
+    port = free_port()
+    with tempfile.NamedTemporaryFile("w", suffix=".ini") as settings:
+        settings.write(
+            f"[databases]\n* = host=127.0.0.1 port={postgresql.port} user=shunter\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
+        )
+        settings.flush()
+        Path(settings.name).chmod(0o644)
+        user = "nobody" if os.geteuid() == 0 else None
+        with subprocess.Popen([program("pgbouncer"), settings.name], stderr=subprocess.DEVNULL, user=user) as process:
+            try:
+                until(lambda: listens(port), "PgBouncer")
+                yield url.replace(str(postgresql.port), str(port))
+            finally:
+                process.kill()
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class PostgreSQL:

@@ -1,0 +1,33 @@
+import celery
+import pytest
+
+from tests.support import servers
+
+
+@pytest.fixture
+def rabbitmq():
+    server = servers.RabbitMQ()
+    yield server
+    server.remove()
+
+
+@pytest.fixture
+def app(redis):
+    """A producer's or an operator's own Celery app."""
+    with celery.Celery(broker=redis.url, backend=redis.url, set_as_current=False) as made:
+        yield made
+
+
+@pytest.fixture
+def served(project, redis, monkeypatch):
+    """One Celery worker in this process, on Redis, that takes all the queues. Gives its client."""
+    from shunter import Client
+    from shunter.workers.runtime.worker import WorkerThread
+
+    monkeypatch.chdir(project.folder)
+    with Client(broker_url=redis.url) as client:
+        here = client._deployment
+        worker = WorkerThread(here.settings, here.config, here.database)
+        worker.start(["classify", "learn", "model.small", "model.large"])
+        yield client
+        worker.stop(10)
