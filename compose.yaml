@@ -5,7 +5,9 @@ x-shunter: &shunter
   build: .
   init: true
   environment:
-    SHUNTER_DATABASE_URL: postgresql://shunter:${POSTGRES_PASSWORD:-shunter}@postgres/shunter
+    SHUNTER_DATABASE_URL: postgresql://shunter@postgres/shunter
+    # Apart from the URL, the password needs no escaping.
+    PGPASSWORD: ${POSTGRES_PASSWORD:-shunter}
     SHUNTER_BROKER_URL: redis://redis:6379/0
     SHUNTER_CONFIG: /etc/shunter.yaml
     OPENAI_API_KEY:

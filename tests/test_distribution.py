@@ -94,6 +94,16 @@ def test_compose_has_a_healthy_scalable_service_for_each_role_and_model():
     assert roles == {("router", None), ("learner", None), *(("model", name) for name in models)}
 
 
+def test_compose_passes_any_password_on_as_it_is():
+    password = "p@ss/w:rd#%41"
+    stack = json.loads(
+        shell(*compose(), "config", "--format", "json", cwd=ROOT, env=os.environ | {"POSTGRES_PASSWORD": password})
+    )
+    server, worker = (stack["services"][name]["environment"] for name in ("postgres", "router"))
+    assert (server["POSTGRES_PASSWORD"], worker["PGPASSWORD"]) == (password, password)
+    assert worker["SHUNTER_DATABASE_URL"] == "postgresql://shunter@postgres/shunter"
+
+
 def test_help_loads_none_of_the_heavy_libraries():
     loaded = shell(sys.executable, "-c", "import sys, shunter.cli; print(*sys.modules)").split()
     assert not {"sqlalchemy", "celery", "faiss", "numpy", "pydantic"} & set(loaded)

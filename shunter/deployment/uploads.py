@@ -15,6 +15,7 @@ from shunter.tasks.errors import BadRowsError, InputError, NotFoundError, quoted
 from shunter.tasks.files.options import BatchOptions
 from shunter.tasks.files.result_lines import result_line
 from shunter.tasks.files.source import Upload
+from shunter.tasks.files.temporary import needing_room
 from shunter.tasks.ids import batch_id, number_of
 from shunter.tasks.orders import Orders
 from shunter.tasks.result import Progress
@@ -91,7 +92,7 @@ class Uploads:
     @contextlib.contextmanager
     def copy_of(self, name: str) -> Iterator[Upload]:
         row = self._row(name)
-        with tempfile.NamedTemporaryFile(prefix="shunter-") as copy:
+        with needing_room(), tempfile.NamedTemporaryFile(prefix="shunter-") as copy:
             copy.writelines(self._content(row))
             copy.flush()
             yield Upload(copy.name, f"{_file_id(row.id)}/{row.filename}")

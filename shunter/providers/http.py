@@ -137,7 +137,10 @@ class Connections:
             return Response(
                 response.status, response.headers, _read(response, feed if streams else None, most_bytes), streams
             )
-        except _NEVER_SENT:
+        except _NEVER_SENT as error:
+            if "Too many open files" in str(error):
+                # It is no fault of the model's. As after a rate limit, fewer calls are then made at once.
+                return Fault(Remedy.WAIT, "too_many_files", "This process has too many open files; see ulimit -n.")
             return Fault(Remedy.RETRY, "unreachable", f"Cannot connect to {_address(url)}.")
         except (exceptions.TimeoutError, TimeoutError):
             return Fault(Remedy.RETRY, "timeout", f"No full reply within {timeout_s:g} s.", maybe_billed=True)

@@ -153,9 +153,11 @@ def _basis(policy: Policy, task: Shortlist) -> Basis:
 def _key(task: Shortlist, basis: Basis, top: str | None = None) -> str:
     request, kind = task.situation.request, task.situation.kind
     if kind:
-        return work_key(kind.name, basis, top or task.top)
-    shared = {name: value for name, value in request.to_json().items() if name in ("preamble", "format", "labels")}
-    return digest(shared, task.features.category, basis, top or task.top)
+        key = work_key(kind.name, basis, top or task.top)
+    else:
+        shared = {name: value for name, value in request.to_json().items() if name in ("preamble", "format", "labels")}
+        key = digest(shared, task.features.category, basis, top or task.top)
+    return f"{key}/{tenant}" if (tenant := task.situation.tenant) else key
 
 
 def _sketch(task: Shortlist) -> Sketch:

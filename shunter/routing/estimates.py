@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from shunter.routing.profiles import Mean
 from shunter.routing.situation import Warm
 from shunter.routing.snapshot import Snapshot
 from shunter.tasks.decision import Features
@@ -32,10 +31,15 @@ class Estimate:
 
 
 def estimate(
-    model: Model, request: Request, features: Features, snapshot: Snapshot, warm: Warm | None = None
+    model: Model,
+    request: Request,
+    features: Features,
+    snapshot: Snapshot,
+    warm: Warm | None = None,
+    tenant: int | None = None,
 ) -> Estimate:
     profile = snapshot.profile(model.name)
-    scores = profile.quality.get(features.category, Mean())
+    scores = profile.scores(features.category, tenant)
     seen = snapshot.output_tokens(model.name, features.category)
     usual = seen or (_LABEL_TOKENS if request.labels else USUAL_OUTPUT_TOKENS)
     output = math.ceil(min(usual, request.max_tokens or usual, model.max_output_tokens or usual))

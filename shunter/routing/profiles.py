@@ -35,6 +35,12 @@ class Profile:
     """By category, as is `output_tokens`. Only scores count: a call that returned is not yet a good answer."""
     output_tokens: Mapping[str, Mean] = field(default_factory=dict)
     agreement: Mapping[str, Mean] = field(default_factory=dict)
+    tenants_quality: Mapping[str, Mean] = field(default_factory=dict)
+    """The scores that count for one API key only, by key and category."""
+
+    def scores(self, category: str, tenant: int | None) -> Mean:
+        shared, own = self.quality.get(category, Mean()), self.tenants_quality.get(f"{tenant} {category}", Mean())
+        return Mean(shared.count + own.count, shared.total + own.total)
 
     @property
     def success_rate(self) -> float | None:
@@ -42,10 +48,14 @@ class Profile:
 
     def with_outcomes(self, outcomes: Sequence[Outcome]) -> "Profile":
         quality, output_tokens, agreement = dict(self.quality), dict(self.output_tokens), dict(self.agreement)
+        tenants_quality = dict(self.tenants_quality)
         for outcome in outcomes:
             category = outcome.category
             if (outcome.score, outcome.previous_score) != (None, None):
-                quality[category] = quality.get(category, Mean()).plus(outcome.score, outcome.previous_score)
+                means, key = (
+                    (tenants_quality, f"{outcome.tenant} {category}") if outcome.tenant else (quality, category)
+                )
+                means[key] = means.get(key, Mean()).plus(outcome.score, outcome.previous_score)
             if outcome.output_tokens is not None:
                 output_tokens[category] = output_tokens.get(category, Mean()).plus(outcome.output_tokens)
             if outcome.agreed is not None:
@@ -61,4 +71,5 @@ class Profile:
             quality=quality,
             output_tokens=output_tokens,
             agreement=agreement,
+            tenants_quality=tenants_quality,
         )

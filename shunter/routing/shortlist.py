@@ -94,7 +94,10 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
         asked = _left_to_ask(situation)
     elif approach and _are_blind(policy, situation, names):
         asked = replace(situation, request=replace(request.without_files(), documents=request.documents))
-    estimates = {name: estimate(policy.models[name], request, features, snapshot, situation.warm) for name in names}
+    estimates = {
+        name: estimate(policy.models[name], request, features, snapshot, situation.warm, situation.tenant)
+        for name in names
+    }
     ruled_out = {name: why for name in names if (why := objection(asked, policy.reference, estimates[name]))}
     fitting = {name: option for name, option in estimates.items() if name not in ruled_out}
     if not fitting:

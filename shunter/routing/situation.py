@@ -96,3 +96,5 @@ class Situation:
     lean: float = 0
     """What feedback adds to the sensitivity."""
     drained: frozenset[str] = frozenset()
+    tenant: int | None = None
+    """Its API key, unless that is an operator's. What one such key's scores teach is kept from all others."""

@@ -51,6 +51,6 @@ class Snapshot:
 def _profile(fields: Json) -> Profile:
     for name in ("successes", "latencies"):
         fields[name] = tuple(fields[name])
-    for name in ("quality", "output_tokens", "agreement"):
-        fields[name] = {category: Mean(**mean) for category, mean in fields[name].items()}
+    for name in ("quality", "output_tokens", "agreement", "tenants_quality"):
+        fields[name] = {category: Mean(**mean) for category, mean in fields.get(name, {}).items()}
     return Profile(**fields)

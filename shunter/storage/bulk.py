@@ -55,7 +55,7 @@ def update(connection: sa.Connection, statement: sa.Update, rows: Sequence[Value
         for row in rows:
             connection.execute(statement, row)
         return
-    table, names = cast(sa.Table, statement.table), tuple(rows[0])
+    table, names = _table_of(statement), tuple(rows[0])
     if connection.dialect.name == "sqlite":
         sql, constants, arrange = _update_of_tuples(statement, names)
         connection.exec_driver_sql(sql, [arrange(row + constants) for row in _stored(table, names, rows, bytes)])
@@ -63,6 +63,39 @@ def update(connection: sa.Connection, statement: sa.Update, rows: Sequence[Value
         connection.execute(_update_from_document(statement, names), {"document": document})
     else:
         connection.execute(statement, rows)
+
+
+def write(connection: sa.Connection, parts: Sequence[tuple[sa.Update | sa.Table, Sequence[Values]]]) -> None:
+    """Make several updates and inserts, no two of them for the same row. PostgreSQL gets them as one statement."""
+    if connection.dialect.name == "postgresql" and len(parts) > 1:
+        shapes = tuple((target, tuple(rows[0])) for target, rows in parts)
+        documents = {
+            f"document_{place}": _document(_table_of(target), tuple(rows[0]), rows)
+            for place, (target, rows) in enumerate(parts)
+        }
+        if all(documents.values()):
+            connection.execute(_all_from_documents(shapes), documents)
+            return
+    for target, rows in parts:
+        if isinstance(target, sa.Table):
+            insert(connection, target, rows)
+        else:
+            update(connection, target, rows)
+
+
+def _table_of(target: sa.Update | sa.Table) -> sa.Table:
+    return target if isinstance(target, sa.Table) else cast(sa.Table, target.table)
+
+
+@functools.lru_cache(_STATEMENTS_KEPT)
+def _all_from_documents(shapes: tuple[tuple[sa.Update | sa.Table, tuple[str, ...]], ...]) -> sa.Select[int]:
+    statements = (
+        _insert_from_document(target, names, (), f"document_{place}")
+        if isinstance(target, sa.Table)
+        else _update_from_document(target, names, f"document_{place}")
+        for place, (target, names) in enumerate(shapes)
+    )
+    return sa.select(sa.literal_column("1", sa.Integer)).add_cte(*(statement.cte() for statement in statements))
 
 
 def _insert_by_dozens(connection: sa.Connection, into: str, marks: str, rows: Sequence[tuple[Any, ...]]) -> None:
@@ -96,8 +129,8 @@ def _document(table: sa.Table, names: Sequence[str], rows: Sequence[Values]) -> 
     return document if len(document) <= LONGEST_DOCUMENT else None
 
 
-def _fields(types: Mapping[str, sa.types.TypeEngine[Any]]) -> dict[str, sa.ColumnElement[Any]]:
-    row = sa.func.jsonb_array_elements(sa.cast(sa.bindparam("document", type_=sa.Text), postgresql.JSONB))
+def _fields(types: Mapping[str, sa.types.TypeEngine[Any]], document: str) -> dict[str, sa.ColumnElement[Any]]:
+    row = sa.func.jsonb_array_elements(sa.cast(sa.bindparam(document, type_=sa.Text), postgresql.JSONB))
     value = row.table_valued("value").c.value
     return {
         name: sa.cast(value.op("->>")(sa.literal_column(str(place))), kind)
@@ -106,8 +139,10 @@ def _fields(types: Mapping[str, sa.types.TypeEngine[Any]]) -> dict[str, sa.Colum
 
 
 @functools.lru_cache(_STATEMENTS_KEPT)
-def _insert_from_document(table: sa.Table, names: tuple[str, ...], shared: _Shared) -> sa.Insert:
-    values = _fields({name: table.c[name].type for name in names})
+def _insert_from_document(
+    table: sa.Table, names: tuple[str, ...], shared: _Shared, document: str = "document"
+) -> sa.Insert:
+    values = _fields({name: table.c[name].type for name in names}, document)
     values |= {name: sa.cast(value, table.c[name].type) for name, value in shared}
     return table.insert().from_select(list(values), sa.select(*values.values()))
 
@@ -121,9 +156,9 @@ def _insert_of_tuples(table: sa.Table, names: tuple[str, ...], shared: _Shared) 
 
 
 @functools.lru_cache(_STATEMENTS_KEPT)
-def _update_from_document(statement: sa.Update, names: tuple[str, ...]) -> sa.Update:
+def _update_from_document(statement: sa.Update, names: tuple[str, ...], document: str = "document") -> sa.Update:
     bound = {each.key: each.type for each in visitors.iterate(statement) if isinstance(each, sa.BindParameter)}
-    fields = _fields({name: bound[name] if name in bound else statement.table.c[name].type for name in names})
+    fields = _fields({name: bound[name] if name in bound else statement.table.c[name].type for name in names}, document)
 
     def field_for(element: object, **_options: object) -> Any:
         return fields.get(element.key) if isinstance(element, sa.BindParameter) else None

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shunter.storage import schedules
 from shunter.storage.database import insert_if_absent
 from shunter.storage.sql import Now, Packed, Row, among, total
-from shunter.storage.tables import batches, leases, outcomes, snapshots, tasks, traces, works
+from shunter.storage.tables import batches, leases, outcomes, snapshots, tasks, tenant, traces, works
 from shunter.storage.writes import Writes
 from shunter.tasks.outcome import Outcome
 from shunter.tasks.plan import Plan, Tries, Try
@@ -17,10 +17,12 @@ from shunter.tasks.text import Json, fields_of
 _LEARNER = leases.c.name == "learner"
 _SNAPSHOTS_KEPT = 3
 _WORKS_KEPT = 64
-_FIELDS = tuple(name for name in Outcome.__slots__ if name != "task")
+_FIELDS = tuple(name for name in Outcome.__slots__ if name not in ("task", "tenant"))
 
-_outcome = Packed(*outcomes.c["id", "task_id", *_FIELDS])
-_outcomes = sa.select(_outcome.column).select_from(outcomes).order_by(outcomes.c.id).limit(sa.bindparam("limit"))
+_outcome = Packed(*outcomes.c["id", "task_id", *_FIELDS], tenant)
+_outcomes = (
+    sa.select(_outcome.column).select_from(outcomes.join(tasks)).order_by(outcomes.c.id).limit(sa.bindparam("limit"))
+)
 _finished = Packed(*traces.c, *tasks.c["batch_id", "work", "tokens"], tasks.c.trace.label("span"))
 _traces = (
     sa.select(_finished.column, tasks.c.terms)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from shunter.storage import budgets, bulk, counting
+from shunter.storage import bulk, counting
 from shunter.storage.budgets import Budget
 from shunter.storage.sql import Now, among
 from shunter.storage.tables import calls, is_own_call, tasks
@@ -76,15 +76,16 @@ def open_call(
     writes.insert(calls, values)
 
 
-def settle(connection: sa.Connection, settlements: Mapping[int, Settlement]) -> None:
-    """By call. It needs no lease: a worker that lost its task still knows what the call cost. The first one stays."""
-    rows = [row for row in connection.execute(_lock, {"ids": list(settlements)}) if row.settled_at is None]
-    bulk.update(connection, _settle, [{"call": row.id, **_columns(settlements[row.id])} for row in rows])
-    charges = collections.Counter[str]()
-    for row in rows:
-        for name in row.purses or ():
-            charges[name] += settlements[row.id].cost - row.reserved
-    budgets.charge(connection, charges)
+def settle(writes: Writes, settlements: Mapping[int, Settlement]) -> None:
+    """Record what calls cost, by their row, and give back to the budgets what they did not.
+
+    It needs no lease: a worker that lost its task still knows what the call cost. The first settlement stays.
+    """
+    for row in writes.connection.execute(_lock, {"ids": list(settlements)}):
+        if row.settled_at is None:
+            writes.update(_settle, {"call": row.id, **_columns(settlements[row.id])})
+            for name in row.purses or ():
+                writes.charges[name] += settlements[row.id].cost - row.reserved
 
 
 def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:

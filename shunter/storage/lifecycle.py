@@ -32,7 +32,7 @@ FRESH = dict.fromkeys(("epoch", "refusals", "attempts", "crashes", "steps"), 0) 
 }
 
 _lock = (
-    sa.select(tasks.c.id, tasks.c.epoch)
+    sa.select(tasks.c.id, tasks.c.epoch, Now().label("now"))
     .where(among(tasks.c.id, "ids"))
     .order_by(tasks.c.id)
     .with_for_update(key_share=True)
@@ -87,10 +87,10 @@ def create(
     return list(ids)
 
 
-def lock(connection: sa.Connection, refs: Collection[TaskRef]) -> set[TaskRef]:
-    """Lock the tasks until the transaction ends, and return those of the references that are not stale."""
-    rows = connection.execute(_lock, {"ids": [ref.task for ref in refs]})
-    return {TaskRef(*row) for row in rows}.intersection(refs)
+def lock(connection: sa.Connection, refs: Collection[TaskRef]) -> Writes:
+    """Lock the tasks in order to change them. The result's `locked` has those of the references that are not stale."""
+    rows = connection.execute(_lock, {"ids": [ref.task for ref in refs]}).all()
+    return Writes(connection, rows[0].now if rows else None, {TaskRef(row.id, row.epoch) for row in rows} & set(refs))
 
 
 def claim(writes: Writes, task: Task, lease_s: float) -> Task:
@@ -102,7 +102,7 @@ def claim(writes: Writes, task: Task, lease_s: float) -> Task:
 def renew(connection: sa.Connection, refs: Collection[TaskRef], lease_s: float) -> None:
     """Extend the leases of running tasks. This changes no state, and so keeps the epoch."""
     unlocked = _lock.with_for_update(key_share=True, skip_locked=True)
-    current = {TaskRef(*row) for row in connection.execute(unlocked, {"ids": [ref.task for ref in refs]})}
+    current = {TaskRef(row.id, row.epoch) for row in connection.execute(unlocked, {"ids": [ref.task for ref in refs]})}
     held = [ref.task for ref in current.intersection(refs)]
     connection.execute(tasks.update().where(among(tasks.c.id, "ids")).values(due_at=Now() + lease_s), {"ids": held})
 

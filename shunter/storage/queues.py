@@ -18,6 +18,7 @@ from shunter.storage.tables import (
     keys,
     requests,
     tasks,
+    tenant,
 )
 from shunter.tasks import visits as visit_codec
 from shunter.tasks.approach import Approach, Errand
@@ -35,6 +36,7 @@ _facts = Packed(
     *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
     *tasks.c["error_code", "error", "crashes", "options", "phase", "root_id", "errand", "approach", "steps"],
     *tasks.c["owner", "trace", "refusals"],
+    tenant,
     *schedules.COLUMNS,
     sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
     (batches.c.attended_until > Now()).label("attended"),
@@ -104,6 +106,8 @@ class Task:
     steps: int
     owner: int | None
     owner_budget: Nanos | None
+    tenant: int | None
+    """Its owner, unless that is an operator's key."""
     trace: str | None
     schedule: Schedule | None
 
@@ -198,6 +202,7 @@ def _task(stored: Row) -> Task:
         steps=row.steps,
         owner=row.owner,
         owner_budget=row.owner_budget,
+        tenant=row.tenant,
         trace=row.trace,
         schedule=schedules.of(row),
     )

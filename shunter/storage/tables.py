@@ -190,6 +190,9 @@ is_active = (
     & (batches.c.submitted | (batches.c.attended_until > Now()))
 )
 
+tenant = sa.select(keys.c.id).where(keys.c.id == tasks.c.owner, ~keys.c.operator).scalar_subquery().label("tenant")
+"""A task's API key, unless that is an operator's. Such a key's scores count only for its own tasks."""
+
 Index("tasks_by_key", tasks.c.key)
 Index("tasks_pending", tasks.c.batch_id, tasks.c.phase, tasks.c.rank, **_where(is_pending))
 Index("tasks_live", tasks.c.due_at, **_where(is_live))

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from shunter.storage import lifecycle
 from shunter.storage.queues import Task
 from shunter.storage.sql import Now, Row
-from shunter.storage.tables import calls, is_judged_choice, requests, tasks
+from shunter.storage.tables import calls, is_judged_choice, requests, tasks, tenant
 from shunter.storage.writes import Writes
 from shunter.tasks.approach import Child, Errand
 from shunter.tasks.ids import task_id
@@ -64,9 +64,10 @@ def request_of(connection: sa.Connection, task: int) -> Request:
     return Request.from_json(connection.scalar(sa.select(requests.c.request).where(requests.c.task_id == task)))
 
 
-def verdicts(connection: sa.Connection) -> dict[bool, tuple[int, float]]:
-    """By whether the router chose to explore: the count and the sum of the latest scores."""
+def verdicts(connection: sa.Connection, key: int | None) -> dict[bool, tuple[int, float]]:
+    """By whether the router chose to explore: the count and the sum of the latest scores that count for the key."""
     latest = sa.select(tasks.c.explored, tasks.c.score).where(is_judged_choice).order_by(tasks.c.id.desc())
+    latest = latest.where(tenant.is_(None) | (tasks.c.owner == key))
     rows = connection.execute(latest.limit(_VERDICTS_KEPT)).all()
     scores = {explored: [row.score for row in rows if row.explored == explored] for explored in (True, False)}
     return {explored: (len(some), sum(some)) for explored, some in scores.items()}

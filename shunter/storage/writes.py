@@ -1,7 +1,8 @@
-"""The writes of one transaction for many tasks, collected and then sent as one statement of each kind."""
+"""The writes of one transaction for many tasks, collected and then sent together."""
 
 import collections
 import time
+from collections.abc import Collection
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -23,17 +24,19 @@ _change_task = (
 class Writes:
     """Collects rows until `flush`, or until its `with` block ends. No query sees them before that.
 
-    The caller must hold the row locks of the tasks that it changes. `now` is the database's time.
+    The caller must hold the row locks of the tasks that it changes. `now` is the database's time, and
+    `locked` has the tasks that `lifecycle.lock` has found to be current.
     """
 
-    def __init__(self, connection: sa.Connection, now: float | None = None) -> None:
-        self.connection = connection
+    def __init__(self, connection: sa.Connection, now: float | None = None, locked: Collection[TaskRef] = ()) -> None:
+        self.connection, self.locked = connection, locked
         self.now = sql.now(connection) if now is None else now
         self.charges = collections.Counter[str]()
         """What to add to each budget's committed amount, by the budget's key."""
         self.queues: set[str] = set()
         """The queues that tasks have been put on."""
         self._changes: dict[TaskRef, dict[str, Any]] = {}
+        self._updates = collections.defaultdict[sa.Update, list[bulk.Values]](list)
         self._inserts = collections.defaultdict[sa.Table, list[bulk.Values]](list)
         self._spoke_at = time.monotonic()
 
@@ -51,6 +54,10 @@ class Writes:
             sql.now(self.connection)
             self._spoke_at = time.monotonic()
 
+    def update(self, statement: sa.Update, row: bulk.Values) -> None:
+        """Run the statement for one more row. All of its rows must have the same keys, in the same order."""
+        self._updates[statement].append(row)
+
     def insert(self, table: sa.Table, row: bulk.Values) -> None:
         """Add a row. All rows for one table must have the same keys, in the same order."""
         self._inserts[table].append(row)
@@ -59,11 +66,10 @@ class Writes:
         by_columns = collections.defaultdict[tuple[str, ...], list[bulk.Values]](list)
         for change in self._changes.values():
             by_columns[tuple(change)].append(change)
-        for changes in by_columns.values():
-            bulk.update(self.connection, _change_task, changes)
-        for table, rows in self._inserts.items():
-            bulk.insert(self.connection, table, rows)
+        changes = [(_change_task, rows) for rows in by_columns.values()]
+        bulk.write(self.connection, [*changes, *self._updates.items(), *self._inserts.items()])
         budgets.charge(self.connection, self.charges)
         self._changes.clear()
+        self._updates.clear()
         self._inserts.clear()
         self.charges.clear()

@@ -1,13 +1,12 @@
 """How a call ended."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
-from shunter.tasks import answers, schemas
+from shunter.tasks import answers, patterns, schemas
 from shunter.tasks.errors import quoted
 from shunter.tasks.money import Usage
 from shunter.tasks.request import Request
@@ -109,15 +108,21 @@ class Outcome:
     """The score that this one replaces."""
     agreed: float | None = None
     """Whether the reply was as good as the reference's, where both were asked and nothing scores them."""
+    tenant: int | None = None
+    """The API key for whose tasks alone the score counts."""
 
 
 def judge(request: Request, reply: Reply, check: Callable[[str], object] | None = None) -> Verdict:
     """Decide whether a reply that came with status 200 is an answer."""
     if reply.tool_calls and reply.finish != "content_filter":
         return _judge_calls(request, reply)
-    verdict = _judge_form(request, reply)
-    text = verdict.reply.text or ""
-    if not verdict.failure and request.regex and not re.search(request.regex, text):
+    try:
+        verdict = _judge_form(request, reply)
+        text = verdict.reply.text or ""
+        mismatch = not verdict.failure and request.regex and not patterns.search(request.regex, text)
+    except patterns.SlowPatternError as error:
+        return Verdict(Ending.INVALID, reply, Failure(Ending.INVALID, str(error)))
+    if mismatch:
         return Verdict(
             Ending.INVALID, reply, Failure(Ending.INVALID, "The reply does not match the regular expression.")
         )

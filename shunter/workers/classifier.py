@@ -100,8 +100,8 @@ class Classifier:
                 ledger.open_call(writes, call, task.ref.task, self.model, worst, "classifier", paying)
         end, settlement, _ = attempt(self._provider, self.model, request, prompt)
         classified = Classified(None)
-        with self._database.write() as connection:
-            ledger.settle(connection, {call: settlement})
+        with self._database.write() as connection, Writes(connection) as writes:
+            ledger.settle(writes, {call: settlement})
             if isinstance(end, Verdict) and not end.failure:
                 answer = json_value(end.reply.text or "")
                 classified = Classified(answer["category"], answer["hard"], answer["reason"][:200])

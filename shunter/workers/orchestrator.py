@@ -49,8 +49,8 @@ class Orchestrator:
         except Exception as error:
             move = Failure("internal_error", f"Its next move could not be made: {describe(error)}")
         name, spawned = task_id(task.ref.task), []
-        with self._database.write() as connection, Writes(connection) as writes:
-            if not lifecycle.lock(connection, [task.ref]):
+        with self._database.write() as connection, lifecycle.lock(connection, [task.ref]) as writes:
+            if not writes.locked:
                 return
             if isinstance(move, Failure):
                 lifecycle.fail(writes, task, move)

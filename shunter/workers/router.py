@@ -18,7 +18,6 @@ from shunter.routing.situation import Classified, Policy, Situation
 from shunter.routing.snapshot import Snapshot
 from shunter.routing.work import Work
 from shunter.storage import lifecycle, pools, queues
-from shunter.storage.writes import Writes
 from shunter.tasks.decision import Decision
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.ids import task_id
@@ -98,9 +97,8 @@ class Router:
             verdicts = self._verdicts(tasks, classified)
         config, seconds, live = self._config.current, time.monotonic() - started, set()
         with self._database.write() as connection:
-            ours = lifecycle.lock(connection, [task.ref for task in tasks])
-            with Writes(connection) as writes:
-                for task in (task for task in tasks if task.ref in ours):
+            with lifecycle.lock(connection, [task.ref for task in tasks]) as writes:
+                for task in (task for task in tasks if task.ref in writes.locked):
                     match verdicts.get(task.ref):
                         case None:
                             lifecycle.release(writes, task.ref, self._context.lease_s)
@@ -115,7 +113,7 @@ class Router:
                                 live.add(decision.queue)
             counts = tokens.issue(connection, models_of(live))
         publisher.tokens(counts)
-        for ref in ours - verdicts.keys():
+        for ref in set(writes.locked) - verdicts.keys():
             publisher.send("shunter.call", CLASSIFY, self._classifier and self._classifier.model.name, ref.next)
         if CONDUCT in live:
             self._wake_dispatcher()
@@ -129,7 +127,8 @@ class Router:
         with self._database.read() as connection:
             snapshot, shared = self._latest.refresh(connection), pools.by_model(connection)
             hydrated = [hydrate(connection, config, task) for task in tasks]
-            lean = leaning(connection) if any(task.request.strategy == "auto" for task in tasks) else 0
+            tenants = {task.tenant for task in tasks if task.request.strategy == "auto"}
+            leans = {tenant: leaning(connection, tenant) for tenant in tenants}
         drained = frozenset(model for model, pool in shared.items() if pool.control.mode == "draining")
         verdicts: dict[TaskRef, Decision | Failure] = {}
         lists: dict[TaskRef, Shortlist] = {}
@@ -138,9 +137,8 @@ class Router:
                 verdicts[task.ref] = whole
                 continue
             try:
-                situation = _situation(
-                    task, whole, _outages(config, shared, task), lean, drained, classified.get(task.ref)
-                )
+                outages, lean = _outages(config, shared, task), leans.get(task.tenant, 0)
+                situation = _situation(task, whole, outages, lean, drained, classified.get(task.ref))
                 listed = _shortlist((policy, config.policy), task.ref, situation, snapshot)
             except NoModelFitsError as error:
                 failure = verdicts[task.ref] = task.last_failure or Failure("no_model_fits", str(error))
@@ -235,6 +233,7 @@ def _situation(
         approach=task.approach,
         lean=lean,
         drained=drained,
+        tenant=task.tenant,
         classified=classified,
     )
 

@@ -45,6 +45,8 @@ class LatestWorks:
                 work = unpack(newer[1])
             except ValueError:
                 log.error("what was learned of a kind of work cannot be read, so the copy before it is kept", work=key)
+        elif work is None and "/" in key:
+            work = LatestWorks().get(connection, key.partition("/")[0])  # An API key starts from what is shared.
         self.put(key, version, work)
         return work
 
@@ -61,7 +63,7 @@ class LatestWorks:
         self._held.clear()
 
 
-def leaning(connection: sa.Connection) -> float:
+def leaning(connection: sa.Connection, tenant: int | None = None) -> float:
     """What feedback on the router's choices of strategy adds to the sensitivity."""
-    verdicts = trees.verdicts(connection)
+    verdicts = trees.verdicts(connection, tenant)
     return lean(Record(*verdicts[True]), Record(*verdicts[False]))

@@ -1,11 +1,18 @@
 import collections
+import math
 import os
 import pty
 import signal
 import subprocess
+import sys
 
 import pytest
+import sqlalchemy as sa
 
+from shunter import Client
+from shunter.storage.sql import Now
+from shunter.storage.tables import tasks
+from shunter.workers import dispatcher
 from tests.support.gate import Gate
 from tests.support.project import answer, rows
 from tests.support.servers import until
@@ -122,6 +129,37 @@ def test_a_second_run_shares_the_workers_and_takes_over_when_they_die(project, s
     assert_complete(project)
 
 
+IMPATIENT = """
+from shunter.cli import main
+from shunter.workers.runtime import supervisor
+
+supervisor.PATIENCE_S = 0
+main()
+"""
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_run_that_ends_finishes_the_calls_that_it_makes_for_another_run(project, stand_in, interrupted):
+    own, others = Gate(stand_in, after=0), Gate(stand_in, after=0)
+    stand_in.respond = lambda seen: own(seen) if seen.prompt == "First" else others(seen)
+    project.executable = [sys.executable, project.write("impatient.py", IMPATIENT)]
+    first = project.start("run", project.write("first.jsonl", [{"prompt": "First", "model": "large"}]), "-o", "a.csv")
+    own.wait_until_holding(1)
+    project.write("in.jsonl", rows(40))
+    second = project.start(*RUN)
+    others.wait_until_holding(IN_FLIGHT)
+    if interrupted:
+        first.process.terminate()
+        until(lambda: "Stopping" in first.err)
+    own.open()
+    until(lambda: project.shunter("status", "batch_1", "--json").json["succeeded"])
+    assert first.process.poll() is None
+    others.open()
+    first.finish(3 if interrupted else 0)
+    second.finish()
+    assert (repeated(stand_in), len(stand_in.seen)) == ([], 41)
+
+
 def test_a_second_run_with_another_config_is_refused(project, half_way):
     half_way(project)
     assert "with other API keys" in project.shunter(*RUN, status=2, STAND_IN_KEY="other").err
@@ -130,12 +168,24 @@ def test_a_second_run_with_another_config_is_refused(project, half_way):
     assert "with another config" in project.shunter(*RUN, status=2, SHUNTER_CONFIG=other).err
 
 
-def test_a_call_that_outlasts_its_lease_many_times_is_made_once(project, stand_in, half_way):
-    run, gate = half_way(project, SHUNTER_LEASE_S="2")
-    until(lambda: run.err.count("20/40 done") >= 2)  # Progress lines come ten seconds apart.
-    gate.open()
-    run.finish()
-    assert len(stand_in.seen) == 40
+def test_a_call_that_outlasts_its_lease_many_times_is_made_once(clock, project, stand_in, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("SHUNTER_LEASE_S", "2")
+    monkeypatch.setattr(dispatcher, "_ABSENCE_S", math.inf)
+    gate = Gate(stand_in, after=0)
+    with Client() as client, client.workers():
+        task = client.submit("Hi")
+        gate.wait_until_holding(1)
+        for _ in range(6):
+            clock.advance(1)
+            until(lambda: lease_left(client) > 1.5)
+        gate.open()
+        assert (client.result(task).text, len(stand_in.seen)) == ("re: Hi", 1)
+
+
+def lease_left(client):
+    with client._deployment.database.read() as connection:
+        return connection.scalar(sa.select(tasks.c.due_at - Now()))
 
 
 def test_a_terminal_shows_a_progress_bar_and_its_loss_keeps_the_calls_in_flight(project, stand_in):

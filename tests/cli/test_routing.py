@@ -3,9 +3,12 @@
 import csv
 import json
 import re
+import sys
+import time
 
 import pytest
 
+from tests.support import twice
 from tests.support.gate import Gate
 from tests.support.project import answer, rows
 from tests.support.servers import until
@@ -245,3 +248,21 @@ def test_a_file_whose_rows_were_replaced_is_new_work(learning, stand_in):
     learning.run(rows(40), "--sample", "20")
     assert learning.run(rows(40), "--dry-run").json["learned"]
     assert not learning.run([{"prompt": f"Other {n}"} for n in range(40)], "--dry-run").json["learned"]
+
+
+def test_two_routers_ask_the_classifying_model_once_for_each_row(distributed, stand_in):
+    def respond(seen):
+        if seen.model != "tiny-1":
+            return echo(seen)
+        time.sleep(0.2)
+        return Say(json.dumps({"category": "simple", "hard": False, "reason": "I say so."}))
+
+    stand_in.respond = respond
+    distributed.configure({name: distributed.model(name) for name in ("small", "tiny")})
+    distributed.executable = [sys.executable, "-P", twice.__file__]
+    roles = (["router"], ["router"], ["model", "small"], ["model", "tiny"])
+    workers = [distributed.start("worker", *role, ROUTER_MODEL="tiny") for role in roles]
+    until(lambda: all('"ready"' in worker.err for worker in workers))
+    distributed.shunter("submit", distributed.write("in.jsonl", [{"prompt": f"Name the thing {n}"} for n in range(60)]))
+    distributed.shunter("results", "batch_1", "-o", "out.jsonl", "--wait")
+    assert sum("Classify" in seen.system for seen in stand_in.seen) == 60

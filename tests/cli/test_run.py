@@ -2,6 +2,7 @@ import collections
 import csv
 import json
 import random
+import shutil
 
 import pytest
 
@@ -195,3 +196,13 @@ def test_a_users_own_celery_settings_and_modules_are_left_alone(either):
         either.write(name, "raise SystemExit('imported the wrong module')")
     theirs = {"CELERY_BROKER_URL": f"redis://127.0.0.1:{free_port()}", "CELERY_RESULT_BACKEND": "nonsense"}
     assert either.run(rows(2), CELERY_CONFIG_MODULE="celeryconfig", **theirs).json["succeeded"] == 2
+
+
+@pytest.mark.skipif(not shutil.which("prlimit"), reason="it needs Linux's prlimit")
+def test_a_full_temporary_folder_is_one_sentence(project):
+    project.shunter("status")
+    project.executable = ["prlimit", "--fsize=300000", *project.executable]
+    many = [{"prompt": f"{n} " + "word " * 20_000} for n in range(200)]
+    for source, stdin in ((project.write("in.jsonl", many), None), ("-", b'{"prompt": "Hi"}\n' * 30_000)):
+        (sentence,) = project.shunter("submit", source, stdin=stdin, status=2).err.splitlines()
+        assert "Cannot write to the temporary folder" in sentence

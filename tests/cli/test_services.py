@@ -26,9 +26,9 @@ def test_a_task_moves_from_queue_to_queue_as_each_role_is_started(distributed, r
     assert distributed.shunter("status", batch, "--json").json["waiting"] == 3
 
     router = distributed.start("worker", "router", "--health-file", "healthy")
-    until(lambda: redis.client.llen("model.small") and (distributed.folder / "healthy").exists())
+    until(lambda: redis.client.llen("model.small") == 3 and (distributed.folder / "healthy").exists())
     messages = [json.loads(message) for message in redis.client.lrange("model.small", 0, -1)]
-    assert json.loads(base64.b64decode(messages[-1]["body"]))[0][0] == [[1, 2], [2, 2], [3, 2]]
+    assert [json.loads(base64.b64decode(message["body"]))[0] for message in messages] == [["small"]] * 3
     assert "The queue model.small has 3 tasks and no worker" in distributed.shunter("status").out
     assert "Start 'shunter worker learner'" in distributed.shunter("doctor", status=1).out
     assert "thing" not in str(messages)
@@ -94,5 +94,5 @@ def test_losing_redis_and_a_worker_loses_no_task(distributed, redis, stand_in):
     assert len(stand_in.seen) == 44
 
 
-def test_one_role_alone_needs_redis(project):
+def test_one_role_alone_needs_a_broker(project):
     assert "needs Redis" in project.shunter("worker", "router", status=2).err

@@ -1,13 +1,17 @@
 """Rate limits, through real workers. The times that are checked are lower bounds, which no slow machine breaks."""
 
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.gate import Gate
 from tests.support.limited import too_many
 from tests.support.project import rows
 from tests.support.servers import until
+from tests.support.site import served
 from tests.support.stand_in import Raw, Say, echo
 
 
@@ -87,3 +91,34 @@ def test_with_no_limit_given_the_calls_at_once_adapt_to_the_refusals(project, st
     project.configure({"small": project.model("small", concurrency=24)})
     assert project.run(rows(200)).json["succeeded"] == 200
     assert sum(not seen.billed for seen in stand_in.seen[-100:]) < 25
+
+
+@pytest.mark.parametrize("headers", [{}, {"retry-after": "1"}])
+def test_a_row_that_always_gets_a_429_while_others_succeed_fails_alone(clock, client, stand_in, headers):
+    clock.run_at(20)
+    refusal = Raw(429, {"error": {"message": "Non merci."}}, headers)
+    stand_in.respond = lambda seen: refusal if seen.prompt == "Name thing 3." else echo(seen)
+    receipt = client.run(rows(8, model="small"))
+    assert (receipt.succeeded, [(group.code, group.rows) for group in receipt.failures]) == (7, [("rate_limited", 1)])
+
+
+def test_a_long_rate_limit_on_every_call_fails_no_row(clock, client, stand_in):
+    clock.run_at(100)
+    stand_in.respond = lambda seen: too_many(0.01) if len(stand_in.seen) < 30 else echo(seen)
+    assert client.run(rows(1, model="small")).succeeded == 1
+
+
+@pytest.mark.parametrize(("soft", "hard"), [(256, 4096), (256, 256)])
+def test_a_low_limit_on_open_files_slows_work_and_loses_no_reply(project, stand_in, soft, hard):
+    limited = f"import resource as r; r.setrlimit(r.RLIMIT_NOFILE, ({soft}, {hard})); import shunter.__main__"
+    project.executable = [sys.executable, "-P", "-c", limited]
+    project.configure({"small": project.model("small", concurrency=150)})
+    gate, (here, server) = Gate(stand_in, after=0, respond=lambda seen: Say('{"a": 1}')), served(project)
+    with ThreadPoolExecutor(150) as pool:
+        bodies = ({"prompt": f"Thing {n}", "schema": {"type": "object"}} for n in range(150))
+        replies = [pool.submit(here.post, "/api/tasks?wait=80", body) for body in bodies]
+        until(lambda: len(gate.held) == 150 or "limiting the rate" in server.err)
+        assert (len(gate.held) == 150) == (hard > soft)
+        gate.open()
+        assert [reply.result()["text"] for reply in replies] == ['{"a": 1}'] * 150
+    assert len(stand_in.seen) == 150

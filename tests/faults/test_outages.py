@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from shunter.storage import dispatch, queues
 from shunter.workers.runtime import foreground
+from shunter.workers.runtime.worker import WorkerThread
 from tests.support.limited import out_of_money
 from tests.support.project import answer, rows
 from tests.support.servers import until
@@ -139,13 +141,29 @@ def test_a_check_that_never_returns_is_given_up(project, stand_in):
     assert "hangs, and is given up" in project.run(rows(2), "--check", "hangs", SHUNTER_LEASE_S="1").err
 
 
-def test_work_goes_on_with_no_broker_at_all(distributed, redis):
-    up = distributed.start("up")
-    until(lambda: up.err.count('"ready"') == 4)
-    redis.stop()
-    distributed.shunter("submit", distributed.write("in.jsonl", rows(12)))
-    distributed.shunter("results", "batch_1", "-o", "out.jsonl", "--wait")
-    assert "Cannot use Redis" in distributed.shunter("doctor", status=1).out
+def test_a_worker_that_starts_during_an_outage_leaves_the_breaker_alone(client, stand_in):
+    def outage():
+        return next((why.message for why in client._deployment.hindrances() if why.code == "model_down"), None)
+
+    stand_in.respond = down("small")
+    with client.workers():
+        client.submit_batch(rows(9, model="small"))
+        before, here = until(outage), client._deployment
+        WorkerThread(here.settings, here.config, here.database).runtime.model("small")
+        assert outage() == before
+
+
+def test_a_router_that_starts_beside_unrouted_tasks_counts_no_crash(client, stand_in):
+    batch, here = client.submit_batch(rows(4)), client._deployment
+    with here.database.write() as connection:
+        dispatch.admit(connection, 10)
+        assert len(dispatch.unsent(connection, 0)) == 4
+    for _ in range(5):
+        WorkerThread(here.settings, here.config, here.database).runtime.prepare(["classify"])
+    with here.database.read() as connection:
+        assert [task.crashes for task in queues.next_up(connection, "classify", 9)] == [0] * 4
+    with client.workers():
+        assert all(row.result.text for row in client.results(batch))
 
 
 def test_bad_prompts_that_trip_the_breaker_hold_up_no_other_task(project, stand_in):
@@ -184,7 +202,7 @@ main()
 def test_a_task_that_kills_the_router_fails_and_its_neighbours_succeed(project):
     project.executable = [sys.executable, project.write("dying.py", DYING_ROUTER)]
     command = ("run", project.write("in.jsonl", rows(6)), "-o", "out.jsonl")
-    assert [project.start(*command).process.wait(120) for _ in range(4)] == [9, 9, 9, 1]
+    assert [project.start(*command).process.wait(120) for _ in range(5)] == [9, 9, 9, 9, 1]
     assert [line["error"] and line["error"]["code"] for line in project.lines()] == [
         *[None] * 3,
         "worker_crashed",

@@ -314,3 +314,42 @@ def test_a_kill_at_each_step_makes_no_second_batch(any_database, overnight, stan
         {"batched": 5},
         pytest.approx(2.5 * FULL),
     )
+
+
+@pytest.fixture
+def waiting(overnight, stand_in):
+    """A batch of six rows that waits at the provider of `small`, with no worker running."""
+    stand_in.desks.work, client = lambda job: None, overnight()
+    with client.workers():
+        batch = client.submit_batch(rows(6), deadline="10h")
+        until(lambda: any(job.looks for job in stand_in.desks.jobs.values()))
+    stand_in.desks.work = stand_in.desks.finish
+    return batch
+
+
+@pytest.mark.parametrize("successor", [{"model": "small-1"}, {"input_per_mtok": 50}, {"provider": "gemini"}])
+def test_a_providers_batch_is_collected_after_its_model_is_renamed_or_removed(project, waiting, stand_in, successor):
+    project.configure({"other": project.model("other", **successor)})
+    with Client() as client:
+        receipt = client.run(rows(6), deadline="10h")
+        assert (all_answered(client, receipt), how(stand_in)) == (True, {"batched": 6})
+    assert (receipt.batch, receipt.cost_usd) == (waiting, pytest.approx(3 * FULL))
+
+
+def test_a_providers_batch_that_cannot_be_collected_pauses_the_run_and_says_what_to_do(project, waiting, monkeypatch):
+    monkeypatch.setenv("OTHER_KEY", project.environment["STAND_IN_KEY"])
+    monkeypatch.delenv("STAND_IN_KEY")
+    project.configure({"other": project.model("other", "gemini", api_key_env="OTHER_KEY")})
+    with Client() as client:
+        assert any("Put small back" in finding.message for finding in client._deployment.examine())
+        receipt = client.run(rows(6), deadline="10h")
+    assert (receipt.state, "Put small back in the config" in receipt.why[0].message) == ("paused", True)
+
+
+@pytest.mark.parametrize("lost", ["results", "look"])
+def test_rows_run_again_when_the_provider_has_lost_their_results(overnight, waiting, stand_in, lost):
+    desks = stand_in.desks
+    desks.before = lambda step: (404, {}) if step == lost and len(desks.jobs) == 1 else None
+    client = overnight()
+    receipt = client.run(rows(6), deadline="10h")
+    assert (all_answered(client, receipt), len(desks.jobs), receipt.unconfirmed_cost_usd > 0) == (True, 2, True)

@@ -48,8 +48,8 @@ class Store:
 
     def change(self, step, ref, *arguments, **options):
         """Make a worker's change to a task, as a worker would. Returns False if the reference is stale."""
-        with self.database.write() as connection, Writes(connection) as writes:
-            if ours := bool(lifecycle.lock(connection, [ref])):
+        with self.database.write() as connection, lifecycle.lock(connection, [ref]) as writes:
+            if ours := bool(writes.locked):
                 wants_task = step in (lifecycle.claim, lifecycle.route, lifecycle.fail, lifecycle.take_step)
                 step(writes, queues.by_id(connection, [ref.task])[0] if wants_task else ref, *arguments, **options)
         return ours
@@ -68,6 +68,10 @@ class Store:
             (row,) = ledger.new_rows(connection, 1)
             ledger.open_call(writes, row, task, MODELS["small"], reserved, "answer")
         return row
+
+    def settle(self, calls, cost):
+        with self.database.write() as connection, Writes(connection) as writes:
+            ledger.settle(writes, dict.fromkeys(calls, ledger.Settlement(Ending.ANSWERED, cost, 1, ())))
 
     def states(self):
         with self.database.read() as connection:

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from shunter.storage import dispatch, ledger, lifecycle, queues, results
+from shunter.storage import dispatch, lifecycle, queues, results
 from shunter.storage.database import Database
 from shunter.storage.tables import tasks
 from shunter.tasks.outcome import Ending, Failure
@@ -50,7 +50,7 @@ def test_a_worker_that_lost_its_lease_changes_nothing_but_still_settles_its_call
     assert [waiting.ref.task for waiting in store.do(queues.next_up, "model.small", 9)] == [task]
 
     for cost in (700, 900):
-        store.do(ledger.settle, {call: ledger.Settlement(Ending.ANSWERED, cost, 1, ())})
+        store.settle([call], cost)
     assert store.do(results.result, task).cost_usd == 7e-7
 
 

@@ -27,7 +27,7 @@ from shunter.storage import (
 from shunter.storage.tables import batch_rows, calls, is_running, tasks
 from shunter.storage.writes import Writes
 from shunter.tasks.orders import Orders
-from shunter.tasks.outcome import Ending, Failure
+from shunter.tasks.outcome import Failure
 from shunter.tasks.states import LIVE, UNFINISHED, TaskRef
 from tests.support.values import MODELS
 
@@ -104,7 +104,7 @@ class Machine(RuleBasedStateMachine):
                         ref = lifecycle.claim(writes, task, 1000).ref
                         ledger.open_call(writes, row, ref.task, MODELS["small"], WORST, "answer", paying)
                         self.held.append((ref, row))
-            assert not lifecycle.lock(connection, [ref._replace(epoch=ref.epoch - 1) for ref, _ in self.held])
+            assert not lifecycle.lock(connection, [ref._replace(epoch=ref.epoch - 1) for ref, _ in self.held]).locked
 
     @precondition(lambda self: self.held)
     @rule(n=any_of, end=st.sampled_from(sorted(ENDS)), cost=st.integers(0, 60))
@@ -113,7 +113,7 @@ class Machine(RuleBasedStateMachine):
         ours = ref in map(TaskRef._make, self.run(sa.select(tasks.c.id, tasks.c.epoch).where(is_running)))
         assert ENDS[end](self.store, ref) == ours
         assert not ENDS[end](self.store, ref)
-        self.store.do(ledger.settle, {call: ledger.Settlement(Ending.ANSWERED, cost, 0, ())})
+        self.store.settle([call], cost)
 
     @precondition(lambda self: self.held)
     @rule(n=any_of, dies=st.booleans())

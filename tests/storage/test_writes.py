@@ -8,7 +8,7 @@ from shunter.storage.sql import Packed
 from shunter.storage.tables import counters, tasks, works
 from shunter.storage.writes import Writes
 from shunter.tasks.files import intake
-from shunter.tasks.outcome import Ending, Failure
+from shunter.tasks.outcome import Failure
 from shunter.tasks.visits import missed
 from tests.storage.conftest import ANSWER
 from tests.support.project import rows
@@ -51,12 +51,12 @@ def test_a_stale_reference_changes_nothing_and_two_changes_raise_the_epoch_once(
     lost, held = (task.ref for task in running(store, 2))
     store.change(lifecycle.postpone, lost, 1000, 1)
     with store.database.write() as connection, Writes(connection) as writes:
-        assert lifecycle.lock(connection, [lost, held]) == {held}
+        assert lifecycle.lock(connection, [lost, held]).locked == {held}
         lifecycle.succeed(writes, lost, "small", ANSWER, 0)
         lifecycle.forward(writes, held, "small", {})
         lifecycle.hold(writes, held)
     assert store.states() == ["scheduled", "pending"]
-    assert store.do(lifecycle.lock, [held.next]) == {held.next}
+    assert store.do(lifecycle.lock, [held.next]).locked == {held.next}
 
 
 def test_a_budget_counts_each_call_of_a_group(store):
@@ -67,7 +67,7 @@ def test_a_budget_counts_each_call_of_a_group(store):
             ledger.open_call(writes, row, task, MODELS["small"], 100, "answer", [budget])
         writes.flush()
         assert budgets.in_flight(connection, budget) == 300
-    store.do(ledger.settle, {row: ledger.Settlement(Ending.ANSWERED, 7, 1, ()) for row in rows[:2]})
+    store.settle(rows[:2], 7)
     assert store.do(budgets.lock, 0, {}, 1000)[None].committed == 114
     assert [store.do(results.result, task).cost_usd for task in ids] == [7e-9, 7e-9, 0]
 

@@ -3,7 +3,9 @@ import socket
 
 import openai
 import pytest
+import sqlalchemy as sa
 
+from shunter.storage.tables import tasks
 from tests.support import toolbox
 from tests.support.project import rows
 from tests.support.servers import until
@@ -156,3 +158,25 @@ def test_a_request_cannot_set_an_address_a_path_or_a_callable(project, site, sta
     here.post("/api/batches", {"rows": rows(1, workspace=str(project.folder))}, key=boss, status=400)
     for granted, status in (({"tools": ["add"]}, 202), ({"tools": ["weather"]}, 400), ({"workspace": "app"}, 400)):
         here.post("/api/tasks", {"prompt": "Hi", **granted}, key=ann, status=status)
+
+
+@pytest.mark.parametrize("how", ["feedback", "expected"])
+def test_a_keys_scores_count_for_its_own_tasks_and_for_no_other_keys(site, how):
+    here = site()
+    ann, bob = here.key("ann"), here.key("bob")
+    body = {"prompt": "Hello", "model": "large"} | ({"expected": "never"} if how == "expected" else {})
+    for _ in range(10):
+        task = here.post("/api/tasks?wait=60", body, key=ann)["id"]
+        if how == "feedback":
+            here.post(f"/api/tasks/{task}/feedback", {"outcome": "failed"}, key=ann)
+
+    def error_for(key):
+        return here.post("/api/tasks?wait=60", {"prompt": "Hello", "min_quality": 0.5}, key=key)["error"]
+
+    assert until(lambda: error_for(ann))["code"] == "no_model_fits"
+    assert error_for(bob) is None
+    with here.here.database.read() as connection:
+        taught = connection.execute(
+            sa.select(tasks.c.work, tasks.c.owner).where(tasks.c.work.is_not(None)).distinct()
+        ).all()
+    assert len(dict(taught)) == len(taught) > 1

@@ -18,6 +18,7 @@ from shunter.tasks.files.layout import Layout, LayoutBuilder
 from shunter.tasks.files.options import BatchOptions, make_job
 from shunter.tasks.files.rows import Row, Rows
 from shunter.tasks.files.source import FileOrRows, open_source, origin_of
+from shunter.tasks.files.temporary import needing_room
 from shunter.tasks.job import Job
 from shunter.tasks.limits import TOO_LONG
 from shunter.tasks.model import Model
@@ -82,7 +83,7 @@ def check_file(
     job = make_job(models, options, offer)
     encoding, skip_invalid = options.get("encoding"), options.get("skip_invalid")
     # An empty name gives a database on disk that the system removes even after a crash.
-    with contextlib.closing(sqlite3.connect("")) as scratch:
+    with needing_room(), contextlib.closing(sqlite3.connect("")) as scratch:
         origin = origin_of(file)
         intake = _Intake(scratch, job, origin, options)
         found: list[tuple[str, str]] = []

@@ -16,6 +16,7 @@ from typing import IO, Literal, NamedTuple, TypeAlias, cast
 
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.files import encodings
+from shunter.tasks.files.temporary import NO_ROOM, needing_room
 from shunter.tasks.limits import MAX_ROW_CHARS
 from shunter.tasks.text import Json
 
@@ -75,7 +76,7 @@ def open_source(rows: FileOrRows, encoding: str | None = None) -> Iterator[Sourc
     if isinstance(rows, str | os.PathLike) and rows != STDIN and Path(rows).is_file():
         yield _identify(rows.name if isinstance(rows, Upload) else os.fspath(rows), Path(rows), encoding)
         return
-    with tempfile.TemporaryDirectory(prefix="shunter-") as folder:
+    with needing_room(), tempfile.TemporaryDirectory(prefix="shunter-") as folder:
         copy = Path(folder, "input")
         if not isinstance(rows, str | os.PathLike):
             with copy.open("w", encoding="ascii") as lines:
@@ -90,6 +91,8 @@ def open_source(rows: FileOrRows, encoding: str | None = None) -> Iterator[Sourc
             ):
                 shutil.copyfileobj(pipe, target)
         except OSError as error:
+            if error.errno in NO_ROOM:
+                raise
             raise InputError(f"Cannot read {name}: {error.strerror}.") from None
         yield _identify(name, copy, encoding)
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from shunter.logs import log
 from shunter.providers.base import Remedy
 from shunter.storage import ledger, lifecycle
-from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.outcome import Verdict
 from shunter.tasks.states import CLASSIFY, model_queue, models_of
@@ -36,19 +35,17 @@ class Completer:
         refs = [report.call.task.ref for report in reports]
         try:
             with context.database.write() as connection:
-                ours = lifecycle.lock(connection, refs)
-                with Writes(connection) as writes:
-                    for report in reports:
-                        if report.call.task.ref not in ours:
-                            continue
+                with lifecycle.lock(connection, refs) as writes:
+                    for report in (report for report in reports if report.call.task.ref in writes.locked):
                         if report.unstorable:
                             verdict = report.end if isinstance(report.end, Verdict) else None
                             lifecycle.fail(writes, report.call.task, report.unstorable, verdict, model=model.name)
                         else:
                             advance(writes, config, report.call, report.end, report.settlement, self._rng)
-                limits = ModelLimits(connection, config, model)
+                    ledger.settle(writes, {report.call.row: report.settlement for report in reports})
+                    # As in a claim, the model is locked before the budgets, which the end of this block changes.
+                    limits = ModelLimits(connection, config, model)
                 limits.note_ends(reports)
-                ledger.settle(connection, {report.call.row: report.settlement for report in reports})
                 new = limits.save()
         except UnavailableError as error:
             self._warn("holding replies until the database is back", cause=str(error))
@@ -60,7 +57,7 @@ class Completer:
         limits.announce()
         with contextlib.suppress(UnavailableError):
             self._follow_up(reports, writes.queues)
-        return [ref in ours for ref in refs]
+        return [ref in writes.locked for ref in refs]
 
     def _follow_up(self, reports: Sequence[Report], next_queues: set[str]) -> None:
         """Start the next steps of interactive tasks without waiting for the dispatcher, and call the learner back."""

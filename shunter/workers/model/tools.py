@@ -11,7 +11,6 @@ from shunter.logs import log
 from shunter.storage import lifecycle, steps, trees
 from shunter.storage.database import Database
 from shunter.storage.steps import Slot
-from shunter.storage.writes import Writes
 from shunter.tasks.errors import ShunterError, UnavailableError, quoted, suggestion
 from shunter.tasks.ids import task_id
 from shunter.tasks.messages import Message, tool_result
@@ -64,8 +63,8 @@ def run_tools(context: Context, model: str, run: ToolRun) -> None:
     queue = CLASSIFY if config.policy.rules.keywords else model_queue(model)
 
     def resume(connection: sa.Connection) -> None:
-        if lifecycle.lock(connection, [task.ref]):
-            with Writes(connection) as writes:
+        with lifecycle.lock(connection, [task.ref]) as writes:
+            if writes.locked:
                 lifecycle.enqueue(writes, task.ref, queue)
 
     _store(database, resume)

@@ -13,7 +13,6 @@ from shunter.storage import ledger, lifecycle, parcels, queues
 from shunter.storage.database import Database
 from shunter.storage.ledger import Settlement
 from shunter.storage.sql import Row
-from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.messages import say
 from shunter.tasks.model import Model
@@ -57,14 +56,14 @@ class Unpacker:
             ends = {
                 call.id: self._end(call, orders.get(call.task_id), outcomes, missing, maybe_billed) for call in some
             }
-            with self._database.write() as connection, Writes(connection) as writes:
+            refs = [order.task.ref for order in orders.values()]
+            with self._database.write() as connection, lifecycle.lock(connection, refs) as writes:
                 ours = set(parcels.still_in(connection, self._parcel.id, [call.task_id for call in some]))
-                current = lifecycle.lock(connection, [order.task.ref for order in orders.values()])
                 retried, live = list[int](), list[int]()
                 for call in (call for call in some if call.task_id in ours):
                     (end, settlement), order = ends[call.id], orders.get(call.task_id)
                     if isinstance(end, Verdict) and order:
-                        if order.task.ref not in current:
+                        if order.task.ref not in writes.locked:
                             raise UnavailableError("A task changed while its provider batch was being read.")
                         lifecycle.unhold(writes, order.task.ref)
                         made = Call(order.task, order.step, order.request, order.prompt, call.id)
@@ -78,7 +77,7 @@ class Unpacker:
                         (retried if worth_it else live).append(call.task_id)
                 parcels.gather_again(connection, retried, counts=counts)
                 parcels.release(connection, live)
-                ledger.settle(connection, {call: settlement for call, (_, settlement) in ends.items()})
+                ledger.settle(writes, {call: settlement for call, (_, settlement) in ends.items()})
 
     def _orders(self, connection: sa.Connection, calls: Sequence[Row]) -> dict[int, Order]:
         budgeted = {call.task_id: bool(call.purses) for call in calls}

@@ -12,9 +12,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LARGEST_GROUP = 250
-# Under load, a group is followed by a rest of a few times its CPU time. Or groups would stay small, and their fixed
-# cost would take all that the machine has. An item that comes alone is not delayed.
-_REST_FACTOR, _LONGEST_REST_S = 5, 0.05
+# Under load, groups start several times their CPU time apart. Or they would stay small, and their fixed cost would
+# take all that the machine has. An item that comes alone is not delayed.
+_SPACING_FACTOR, _LONGEST_SPACING_S = 10, 0.12
 
 
 @dataclass(slots=True)
@@ -56,12 +56,12 @@ class Batcher(Generic[Item, Result]):
     def _lead(self) -> None:
         if (early_s := self._next_at - time.monotonic()) > 0:
             time.sleep(early_s)
-        group, began = self._waiting[:_LARGEST_GROUP], time.thread_time()
+        group, began, cpu_before = self._waiting[:_LARGEST_GROUP], time.monotonic(), time.thread_time()
         try:
             self._run(group)
         finally:
             if 1 < len(self._waiting) <= _LARGEST_GROUP:
-                self._next_at = time.monotonic() + min(_LONGEST_REST_S, _REST_FACTOR * (time.thread_time() - began))
+                self._next_at = began + min(_LONGEST_SPACING_S, _SPACING_FACTOR * (time.thread_time() - cpu_before))
             with self._lock:
                 del self._waiting[: len(group)]
                 next_leader = self._waiting[:1]

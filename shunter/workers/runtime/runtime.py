@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import threading
 import time
 import uuid
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     from shunter.workers.learner import Learner
     from shunter.workers.orchestrator import Orchestrator
     from shunter.workers.router import Router
+
+# Imported on first use, these could find the process out of open files, and cost a paid reply.
+_NEEDED_FOR_CALLS = ("encodings.idna", "encodings.utf_8_sig", "jsonschema", "referencing.jsonschema")
 
 
 class Runtime:
@@ -88,6 +92,8 @@ class Runtime:
 
     def prepare(self, queues: Collection[str]) -> None:
         """Load what the queues need, so that a bad config shows before the worker starts."""
+        for module in _NEEDED_FOR_CALLS if models_of(queues) else ():
+            importlib.import_module(module)
         for name in models_of(queues):
             self.model(name)
         if CLASSIFY in queues:

@@ -1,0 +1,78 @@
+"""Users' patterns and schemas, which must not be able to stall a worker."""
+
+import json
+import re
+
+import pytest
+
+from shunter import InputError
+from shunter.tasks import patterns, schemas
+from shunter.tasks.money import Usage
+from shunter.tasks.outcome import Ending, Reply, judge
+from shunter.tasks.request import JsonFormat, Request
+
+SENTENCE = "The quick brown fox jumps over the lazy dog again and again today."
+RUNAWAY = [(r"^(\w+\s?)+$", SENTENCE), (r"^(a|aa)+\1$", "a" * 80 + "!")]
+DRAFT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+
+
+@pytest.fixture(autouse=True)
+def _short_limit(monkeypatch):
+    monkeypatch.setattr(patterns, "_TIME_LIMIT_S", 0.05)
+
+
+def ending(text, **fields):
+    return judge(Request((), **fields), Reply(text, "stop", Usage(), "m")).ending
+
+
+@pytest.mark.parametrize(("pattern", "text"), RUNAWAY)
+def test_a_pattern_that_backtracks_fails_its_reply_wherever_it_stands(pattern, text):
+    assert ending(text, regex=pattern) is Ending.INVALID
+    for schema, value in [
+        ({"properties": {"a": {"pattern": pattern}}}, {"a": text}),
+        (DRAFT | {"properties": {"a": {"$ref": "#"}}, "pattern": pattern}, {"a": text}),
+        ({"propertyNames": {"pattern": pattern}}, {text: 1}),
+        ({"patternProperties": {pattern: {}}, "additionalProperties": False}, {text: 1}),
+        ({"allOf": [{"patternProperties": {pattern: {}}}], "unevaluatedProperties": False}, {text: 1}),
+    ]:
+        assert ending(json.dumps(value), format=JsonFormat(schema)) is Ending.INVALID
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"(?i)^YES\b", r"(\w)\1", r"(?<=: )\d+(?!%)", r"(?s)a.b\Z", r"(?P<q>['é]).*(?P=q)", r"a{,2}+c", r"^\{.*}$"],
+)
+def test_patterns_match_as_in_pythons_own_module(pattern):
+    texts = ["yes!", "Yesterday", "n: 12", "n: 1%", "a\nb", "'é' or", "aac", "{x}", ""]
+    assert [patterns.search(pattern, text) for text in texts] == [bool(re.search(pattern, text)) for text in texts]
+
+
+def test_patterns_for_property_names_still_choose_the_schema():
+    schema = {
+        "patternProperties": {"^n": {"type": "number"}, "x$": {"$ref": "#"}, "^never": False},
+        "additionalProperties": False,
+    }
+    fitting = [{"n.1": 1, "box": {"n2": 2}}, {}]
+    unfitting = [{"n.1": "one"}, {"box": {"n2": "two"}}, {"other": 1}, {"never": 1}]
+    assert [schemas.violation(schema, value) is None for value in fitting + unfitting] == [True] * 2 + [False] * 4
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#"},
+        {"anyOf": [{"type": "string"}, {"$ref": "#"}]},
+        {
+            "properties": {"a": {"$ref": "#/$defs/a"}},
+            "$defs": {"a": {"$ref": "#/$defs/b"}, "b": {"not": {"$ref": "#/$defs/a"}}},
+        },
+    ],
+)
+def test_a_schema_that_refers_to_itself_without_end_is_refused(schema):
+    with pytest.raises(InputError, match="leads only back to itself"):
+        schemas.check_schema(schema)
+
+
+def test_a_schema_for_a_tree_is_taken():
+    tree = {"type": "object", "properties": {"children": {"items": {"$ref": "#"}}}}
+    assert schemas.violation(tree, {"children": [{"children": [1]}]}).startswith("$.children[0].children[0]")
