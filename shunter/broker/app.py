@@ -2,7 +2,7 @@
 
 import ssl
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
 
 import celery
 from celery.loaders.base import BaseLoader
@@ -28,7 +28,7 @@ def make_app(settings: Settings) -> celery.Celery:
     """Make an app that takes nothing from, and leaves nothing in, a Celery app of the user's."""
     app = celery.Celery("shunter", loader=_Loader, set_as_current=False, fixups=[])
     scheme = _scheme(settings.broker_url)
-    url = settings.broker_url or f"memory://localhost/{id(app)}"
+    url, query = _split_query(settings.broker_url or f"memory://localhost/{id(app)}")
     backend = settings.result_backend or (url if scheme in _REDIS else "rpc://" if scheme in _AMQP else "disabled")
     app.backend_cls = backend  # CELERY_RESULT_BACKEND would win over a setting.
     app.conf.update(
@@ -36,11 +36,11 @@ def make_app(settings: Settings) -> celery.Celery:
         broker_read_url=url,
         broker_write_url=url,
         broker_transport=_OWN_TRANSPORTS.get(scheme),
-        broker_transport_options=_transport_options(scheme, settings.lease_s),
-        broker_use_ssl=_verified_tls(url),
+        broker_transport_options=_transport_options(scheme, settings.lease_s) | (query if scheme == "sentinel" else {}),
+        broker_use_ssl=_verified_tls(scheme, query),
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
-        redis_backend_use_ssl=_verified_tls(backend),
+        redis_backend_use_ssl=_verified_tls(_scheme(backend), {}),
         # Or a short outage of the backend would turn a producer's result into a failure.
         result_backend_always_retry=True,
         accept_content=["json"],
@@ -55,7 +55,15 @@ def make_app(settings: Settings) -> celery.Celery:
 
 
 def _scheme(url: str | None) -> str:
-    return (url or "").partition("://")[0]
+    return (url or "").partition("://")[0].lower()
+
+
+def _split_query(url: str) -> tuple[str, dict[str, str]]:
+    """Take off a query that kombu would not pass on: RabbitMQ's certificate files, or Sentinel's `master_name`."""
+    if _scheme(url) not in ("amqps", "sentinel"):
+        return url, {}
+    address, _, query = url.partition("?")
+    return address, dict(parse_qsl(query))
 
 
 def _transport_options(scheme: str, lease_s: float) -> dict[str, Any]:
@@ -78,13 +86,11 @@ def _transport_options(scheme: str, lease_s: float) -> dict[str, Any]:
     }
 
 
-def _verified_tls(url: str) -> dict[str, Any] | None:
+def _verified_tls(scheme: str, query: dict[str, str]) -> dict[str, Any] | None:
     """Return the options that make a connection check its server's certificate, which kombu does not by default."""
-    if _scheme(url) == "rediss":
+    if scheme == "rediss":
         return {"ssl_cert_reqs": ssl.CERT_REQUIRED}
-    if _scheme(url) != "amqps":
+    if scheme != "amqps":
         return None
-    files = {
-        name.removeprefix("ssl_"): path for name, path in parse_qsl(urlsplit(url).query) if name.startswith("ssl_")
-    }
+    files = {name.removeprefix("ssl_"): path for name, path in query.items() if name.endswith(("_certs", "file"))}
     return {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None, **files}

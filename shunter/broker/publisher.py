@@ -4,7 +4,7 @@ import contextlib
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import celery
@@ -38,6 +38,10 @@ class Publisher:
     def broker_is_away(self) -> bool:
         return bool(self._retry_at)
 
+    @property
+    def is_embedded(self) -> bool:
+        return bool(self._app.conf.broker_write_url.startswith("memory://"))
+
     def check(self) -> None:
         """Connect. Raises `ConfigError` if the broker's URL is wrong, and `UnavailableError` if the broker is away."""
         with self._connected():
@@ -47,11 +51,9 @@ class Publisher:
         for start in range(0, len(refs), TASKS_A_MESSAGE):
             self.send("shunter.classify", CLASSIFY, refs[start : start + TASKS_A_MESSAGE])
 
-    def tokens(self, counts: Mapping[str, int]) -> None:
-        """Send so many `shunter.call` messages to each model's queue."""
-        for model, count in counts.items():
-            if count:
-                self.send("shunter.call", model_queue(model), model, copies=count)
+    def tokens(self, model: str, count: int) -> None:
+        if count:
+            self.send("shunter.call", model_queue(model), model, copies=count)
 
     def learn(self) -> None:
         """Call the learner back, unless a message already waits for it."""
@@ -120,7 +122,9 @@ class Publisher:
     def _new_connection(self) -> kombu.Connection:
         try:
             connection = self._app.connection_for_write()
-            connection.transport_options.pop("confirm_publish", None)
+            if connection.transport_options.pop("confirm_publish", None):
+                # RabbitMQ stops answering when it is short of memory, and paid replies wait behind this connection.
+                connection.transport_options["read_timeout"] = 5
             connection.get_transport_cls()(connection)
         except ImportError as error:
             raise ConfigError(f"The broker in SHUNTER_BROKER_URL needs a library that is missing: {error}.") from None

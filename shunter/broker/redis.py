@@ -11,6 +11,7 @@ from typing import Any
 from kombu.transport import redis
 from kombu.utils.json import loads
 
+from shunter.logs import log
 from shunter.tasks.states import CLASSIFY
 
 _TAKEN = "shunter.taken"
@@ -41,9 +42,10 @@ class _ClassifyChannel(redis.Channel):  # type: ignore[misc]
             raise Empty
         try:
             self.connection._deliver(loads(message), CLASSIFY)
-        finally:
-            with self.conn_or_acquire() as client:
-                client.lrem(_TAKEN, 1, message)
+        except (ValueError, LookupError, TypeError):
+            log.error("a message on classify is not one of Celery's, and is dropped")
+        with self.conn_or_acquire() as client:
+            client.lrem(_TAKEN, 1, message)
         return True
 
     def _sweep(self) -> None:
@@ -51,6 +53,8 @@ class _ClassifyChannel(redis.Channel):  # type: ignore[misc]
 
         This may repeat a message that a live worker has just taken, which does no harm.
         """
+        # kombu asks only one of a connection's channels to do this, and that may be the other.
+        self.qos.restore_visible(num=None, interval=1)
         with self.conn_or_acquire() as client:
             for source in (_TAKEN, *(self._q_for_pri(CLASSIFY, step) for step in self.priority_steps if step)):
                 for _ in range(client.llen(source)):

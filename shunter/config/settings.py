@@ -33,6 +33,9 @@ class Settings:
         broker_url = broker_url or _variable("SHUNTER_BROKER_URL")
         if broker_url and "://" not in broker_url:
             raise ConfigError("SHUNTER_BROKER_URL must be a URL, such as redis://host:6379/0 or amqp://host//.")
+        if broker_url:
+            scheme, _, rest = broker_url.partition("://")
+            broker_url = f"{scheme.lower()}://{rest}"
         if broker_url and broker_url.startswith("memory://"):
             broker_url = None  # That is the embedded broker, which separate processes cannot share.
         return cls(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from shunter.config.settings import Settings
+from shunter.deployment.diagnosis import hindrances
 from shunter.providers import provider_for
 from shunter.providers.http import check_reachable
 from shunter.storage import parcels, pools, reports
@@ -15,7 +16,6 @@ from shunter.tasks.ids import batch_id
 from shunter.tasks.model import Model
 from shunter.tasks.result import Finding
 from shunter.tasks.text import counted
-from shunter.workers.diagnosis import hindrances
 
 if TYPE_CHECKING:
     from shunter.config.loading import Config

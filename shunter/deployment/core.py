@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from shunter import tracing
 from shunter.broker.notifier import Notifier
 from shunter.config.settings import Settings
+from shunter.deployment import diagnosis
 from shunter.storage import (
     batches,
     controls,
@@ -59,12 +60,11 @@ from shunter.tasks.result import (
 )
 from shunter.tasks.states import TaskRef
 from shunter.tasks.text import Json, digest
-from shunter.workers import diagnosis
 
 if TYPE_CHECKING:
+    from shunter.config.live import LiveConfig
     from shunter.config.loading import Config
     from shunter.routing.snapshot import Snapshot
-    from shunter.workers.live_config import LiveConfig
 
 
 def _ignore(_: object) -> None:
@@ -107,8 +107,8 @@ class Deployment:
 
     @functools.cached_property
     def _live_config(self) -> "LiveConfig":
+        from shunter.config.live import LiveConfig
         from shunter.config.loading import load_config
-        from shunter.workers.live_config import LiveConfig
 
         return LiveConfig(load_config(self.settings.config_path))
 
@@ -120,7 +120,7 @@ class Deployment:
 
     @contextlib.contextmanager
     def workers(self) -> Iterator[None]:
-        from shunter.workers.runtime.supervisor import all_workers
+        from shunter.deployment.supervision.supervisor import all_workers
         from shunter.workers.runtime.ticker import Ticker
 
         with all_workers(self.settings, self.config, self.database, self.config.models) as workers:
@@ -423,7 +423,7 @@ class Deployment:
         finished_only: bool = False,
     ) -> Receipt:
         if submission.reused < submission.rows:
-            from shunter.workers.runtime.foreground import see_through
+            from shunter.deployment.supervision.foreground import see_through
 
             batch = number_of("batch", submission.batch)
             see_through(self.settings, self.config, self.database, batch, models, on_progress)

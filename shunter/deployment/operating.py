@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shunter.deployment.core import Deployment
+from shunter.deployment.diagnosis import outage
 from shunter.storage import budgets, controls, counting, keys, pools
 from shunter.storage.controls import Control, Load, Mode
 from shunter.storage.counting import CONFIDENCE_BOUNDS, LATENCY_BOUNDS_S, Counts
@@ -15,7 +16,6 @@ from shunter.tasks.errors import InputError, quoted, suggestion
 from shunter.tasks.model import MOST_CONCURRENCY, find_model
 from shunter.tasks.money import Nanos, from_usd, to_usd
 from shunter.tasks.states import CLASSIFY, model_queue
-from shunter.workers.diagnosis import outage
 from shunter.workers.model.breaker import Breaker
 from shunter.workers.model.throttle import Throttle
 

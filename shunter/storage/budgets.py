@@ -21,7 +21,7 @@ _DAY_S = 86_400
 _UNCOUNTED = -1
 _named = purses.c.key == sa.bindparam("name")
 _lock = sa.select(purses.c.ceiling, purses.c.committed).where(_named).with_for_update()
-_charge = purses.update().where(_named).values(committed=purses.c.committed + sa.bindparam("amount"))
+CHARGE = purses.update().where(_named).values(committed=purses.c.committed + sa.bindparam("amount"))
 _committed = total(sa.case((calls.c.ending == Ending.OPEN, calls.c.reserved), else_=calls.c.cost))
 
 
@@ -110,11 +110,10 @@ def _lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, 
     }
 
 
-def charge(connection: sa.Connection, amounts: Mapping[str, Nanos]) -> None:
-    """Add to what budgets have committed, by key. Sorting by kind and number gives the order of their locks."""
+def in_lock_order(amounts: Mapping[str, Nanos]) -> list[dict[str, object]]:
+    """The rows for `CHARGE`, from amounts by key. Sorting by kind and number gives the order of the locks."""
     in_order = sorted(amounts, key=lambda name: (name.split()[0], int(name.split()[1])))
-    if charges := [{"name": name, "amount": amounts[name]} for name in in_order if amounts[name]]:
-        connection.execute(_charge, charges)
+    return [{"name": name, "amount": amounts[name]} for name in in_order if amounts[name]]
 
 
 def in_flight(connection: sa.Connection, budget: Budget) -> Nanos:

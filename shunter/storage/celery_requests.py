@@ -7,7 +7,6 @@ import sqlalchemy as sa
 from shunter.storage.sql import Now, Row, among
 from shunter.storage.tables import celery_requests as requests
 from shunter.storage.tables import is_finished, tasks
-from shunter.tasks.text import Json
 
 _AT_ONCE = 1000
 
@@ -31,7 +30,7 @@ def exists(connection: sa.Connection, celery_id: str) -> bool:
     return bool(connection.scalar(sa.select(sa.exists().where(requests.c.id == celery_id))))
 
 
-def add(connection: sa.Connection, celery_id: str, task: int, options: Json) -> None:
+def add(connection: sa.Connection, celery_id: str, task: int, options: str) -> None:
     """Raises `IntegrityError` if another worker has stored the same message."""
     connection.execute(
         requests.insert(), {"id": celery_id, "task_id": task, "options": options, "epoch": 0, "due_at": 0}
@@ -45,8 +44,8 @@ def due(connection: sa.Connection, task_ids: Collection[int] | None = None) -> S
     return connection.execute(_due_for_tasks, {"ids": list(task_ids)}).all()
 
 
-def mark_sent(connection: sa.Connection, celery_ids: Collection[str], resend_s: float) -> None:
-    """They are due again after `resend_s`, in case the message is lost."""
+def postpone(connection: sa.Connection, celery_ids: Collection[str], resend_s: float) -> None:
+    """Make the results due again after `resend_s`, in case they are not delivered by then."""
     connection.execute(_postpone, [{"name": name, "seconds": resend_s} for name in sorted(celery_ids)])
 
 
@@ -58,4 +57,4 @@ def claim(connection: sa.Connection, celery_id: str, epoch: int, lease_s: float)
 
 def mark_delivered(connection: sa.Connection, celery_id: str) -> None:
     """The row stays, so that a message which is delivered again still makes no second task."""
-    connection.execute(_named, {"name": celery_id, "due_at": None, "options": {}})
+    connection.execute(_named, {"name": celery_id, "due_at": None, "options": ""})

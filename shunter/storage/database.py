@@ -4,7 +4,7 @@ import contextlib
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,16 @@ class Database:
             else:
                 connection.exec_driver_sql(_BEGIN)
             yield connection
+
+    def write_patiently(self, change: Callable[[sa.Connection], object]) -> None:
+        """Commit a change that must not be lost, however long the database is away."""
+        while True:
+            try:
+                with self.write() as connection:
+                    change(connection)
+                return
+            except UnavailableError:
+                time.sleep(1)
 
     def compact(self) -> None:
         """Give a SQLite file's free pages, with the deleted text on them, back to the disk."""

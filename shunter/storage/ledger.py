@@ -76,16 +76,17 @@ def open_call(
     writes.insert(calls, values)
 
 
-def settle(writes: Writes, settlements: Mapping[int, Settlement]) -> None:
-    """Record what calls cost, by their row, and give back to the budgets what they did not.
+def settle(writes: Writes, settlements: Mapping[int, Settlement]) -> collections.Counter[str]:
+    """Record what calls cost, by their row. Returns the corrections that the caller must charge to the budgets.
 
     It needs no lease: a worker that lost its task still knows what the call cost. The first settlement stays.
     """
+    corrections = collections.Counter[str]()
     for row in writes.connection.execute(_lock, {"ids": list(settlements)}):
         if row.settled_at is None:
             writes.update(_settle, {"call": row.id, **_columns(settlements[row.id])})
-            for name in row.purses or ():
-                writes.charges[name] += settlements[row.id].cost - row.reserved
+            corrections.update(dict.fromkeys(row.purses or (), settlements[row.id].cost - row.reserved))
+    return corrections
 
 
 def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:

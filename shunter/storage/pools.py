@@ -63,8 +63,8 @@ _all = sa.select(
 _one = _all.where(pools.c.model == sa.bindparam("name"))
 _lock_with_limit = _one.with_for_update(of=(pools, throttles), key_share=True)
 _lock_alone = _one.with_for_update(of=pools, key_share=True)
-_save = pools.update().where(pools.c.model == sa.bindparam("name"))
-_save_throttle = throttles.update().where(throttles.c.key == sa.bindparam("name"))
+SAVE = pools.update().where(pools.c.model == sa.bindparam("name"))
+SAVE_THROTTLE = throttles.update().where(throttles.c.key == sa.bindparam("name"))
 _in_flight = sa.select(sa.func.count()).where(is_running, tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
 
 
@@ -111,7 +111,7 @@ def lock(connection: sa.Connection, model: str, *, with_limit: bool) -> Pool:
 
 
 def save(connection: sa.Connection, model: str, **columns: object) -> None:
-    connection.execute(_save, {"name": model, **columns})
+    connection.execute(SAVE, {"name": model, **columns})
 
 
 def lock_throttle(connection: sa.Connection, key: str) -> tuple[float, Json]:
@@ -124,7 +124,7 @@ def lock_throttle(connection: sa.Connection, key: str) -> tuple[float, Json]:
 
 
 def save_throttle(connection: sa.Connection, key: str, state: Json) -> None:
-    connection.execute(_save_throttle, {"name": key, "state": state})
+    connection.execute(SAVE_THROTTLE, {"name": key, "state": state})
 
 
 def reset_breakers(connection: sa.Connection) -> None:

@@ -44,7 +44,7 @@ def watch(
 
 def next_look_s(waited_s: float) -> float:
     """The pause before looking for a task's result again. It adds a few percent to the wait, and at most 0.1 s."""
-    return min(0.1, 0.001 + waited_s / 20)
+    return min(0.1, 0.002 + waited_s / 15)
 
 
 def watch_task(database: Database, task: int, timeout_s: float | None) -> Result:

@@ -2,7 +2,7 @@
 
 import collections
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -66,9 +66,16 @@ class Writes:
         by_columns = collections.defaultdict[tuple[str, ...], list[bulk.Values]](list)
         for change in self._changes.values():
             by_columns[tuple(change)].append(change)
-        changes = [(_change_task, rows) for rows in by_columns.values()]
-        bulk.write(self.connection, [*changes, *self._updates.items(), *self._inserts.items()])
-        budgets.charge(self.connection, self.charges)
+        parts: list[tuple[sa.Update | sa.Table, Sequence[bulk.Values]]] = [
+            *self._updates.items(),
+            *self._inserts.items(),
+        ]
+        parts += [(_change_task, rows) for rows in by_columns.values()]
+        charges = budgets.in_lock_order(self.charges)
+        # Within one statement, rows are locked in no set order. So only the first budget is charged there.
+        bulk.write(self.connection, [*parts, (budgets.CHARGE, charges[:1])] if charges else parts)
+        for charge in charges[1:]:
+            self.connection.execute(budgets.CHARGE, charge)
         self._changes.clear()
         self._updates.clear()
         self._inserts.clear()

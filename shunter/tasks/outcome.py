@@ -84,6 +84,10 @@ class Failure:
         return _HTTP_STATUSES.get(self.code, 502)
 
 
+SLOW_PATTERN = Failure(Ending.INVALID, "A pattern took too long on the reply. Avoid nested repeats, such as (a+)+.")
+"""The fault is the task's, so no other model is asked."""
+
+
 @dataclass(frozen=True, slots=True)
 class Verdict:
     ending: Ending
@@ -120,8 +124,8 @@ def judge(request: Request, reply: Reply, check: Callable[[str], object] | None 
         verdict = _judge_form(request, reply)
         text = verdict.reply.text or ""
         mismatch = not verdict.failure and request.regex and not patterns.search(request.regex, text)
-    except patterns.SlowPatternError as error:
-        return Verdict(Ending.INVALID, reply, Failure(Ending.INVALID, str(error)))
+    except patterns.SlowPatternError:
+        return Verdict(Ending.INVALID, reply, SLOW_PATTERN)
     if mismatch:
         return Verdict(
             Ending.INVALID, reply, Failure(Ending.INVALID, "The reply does not match the regular expression.")

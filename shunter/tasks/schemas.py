@@ -65,7 +65,7 @@ def _with_literal_names(schema: Json, value: Json) -> Json:
     jsonschema matches these patterns with `re`, in several places that cannot be replaced.
     """
     schema, names = copy.deepcopy(schema), set(_names_in(value))
-    for part in subschemas(schema):
+    for part in _reachable(schema)[0]:
         if isinstance(by_pattern := part.get("patternProperties"), dict):
             part["patternProperties"] = {}
             for number, (pattern, inner) in enumerate(by_pattern.items()):
@@ -85,8 +85,7 @@ def _names_in(value: Json) -> Iterator[str]:
 def _validator(schema_text: str) -> Json:
     # Imported late: it takes a tenth of a second, and most jobs have no schema.
     import jsonschema
-    import referencing.exceptions
-    import referencing.jsonschema
+    import referencing
 
     schema = json.loads(schema_text)
     kind = jsonschema.Draft202012Validator
@@ -96,18 +95,9 @@ def _validator(schema_text: str) -> Json:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise InputError(f"the JSON schema is invalid at {error.json_path}: {error.message[:200]}") from None
-    # An empty registry, because the default one would fetch any URL that a schema names.
-    registry: referencing.Registry[Json] = referencing.Registry()
-    resolver = registry.resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
-    targets = {}
-    for part in subschemas(schema):
-        # With it, jsonschema would go back to its own validator for that part.
-        part.pop("$schema", None)
-        for reference in (part[key] for key in _REFERENCES if isinstance(part.get(key), str)):
-            try:
-                targets[reference] = resolver.lookup(reference).contents
-            except referencing.exceptions.Unresolvable:
-                raise InputError(f"the JSON schema refers to {quoted(reference)}, which is not in it") from None
+    parts, targets = _reachable(schema)
+    for part in parts:
+        part.pop("$schema", None)  # With it, jsonschema would go back to its own validator for that part.
     try:
         graphlib.TopologicalSorter({name: list(_applied(target)) for name, target in targets.items()}).prepare()
     except graphlib.CycleError as error:
@@ -117,7 +107,28 @@ def _validator(schema_text: str) -> Json:
         if isinstance(value, str) and not patterns.search(wanted, value):
             yield jsonschema.ValidationError(f"{value!r} does not match {wanted!r}")
 
-    return jsonschema.validators.extend(kind, {"pattern": pattern})(schema, registry=registry)  # type: ignore[no-untyped-call]
+    return jsonschema.validators.extend(kind, {"pattern": pattern})(schema, registry=referencing.Registry())  # type: ignore[no-untyped-call]
+
+
+def _reachable(schema: Json) -> tuple[list[dict[str, Json]], dict[str, Json]]:
+    """Return each part of the schema that validation can reach, once, and what each reference leads to."""
+    import referencing.exceptions
+    import referencing.jsonschema
+
+    # An empty registry, because the default one would fetch any URL that a schema names.
+    registry: referencing.Registry[Json] = referencing.Registry()
+    resolver = registry.resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
+    parts, targets, waiting = dict[int, Json](), dict[str, Json](), [schema]
+    while waiting:
+        for part in subschemas(waiting.pop()):
+            parts[id(part)] = part
+            for reference in {part[key] for key in _REFERENCES if isinstance(part.get(key), str)} - targets.keys():
+                try:
+                    targets[reference] = resolver.lookup(reference).contents
+                except referencing.exceptions.Unresolvable:
+                    raise InputError(f"the JSON schema refers to {quoted(reference)}, which is not in it") from None
+                waiting.append(targets[reference])
+    return list(parts.values()), targets
 
 
 def _applied(schema: Json) -> Iterator[str]:
@@ -125,6 +136,9 @@ def _applied(schema: Json) -> Iterator[str]:
     if isinstance(schema, dict):
         yield from (schema[key] for key in _REFERENCES if isinstance(schema.get(key), str))
         inner = [schema.get(key) for key in ("not", "if", "then", "else")]
-        inner += [child for key in ("allOf", "anyOf", "oneOf") for child in schema.get(key, ())]
-        for child in (*inner, *schema.get("dependentSchemas", {}).values()):
+        inner += [
+            child for key in ("allOf", "anyOf", "oneOf") if isinstance(schema.get(key), list) for child in schema[key]
+        ]
+        inner += list(schema["dependentSchemas"].values()) if isinstance(schema.get("dependentSchemas"), dict) else []
+        for child in inner:
             yield from _applied(child)

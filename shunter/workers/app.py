@@ -1,14 +1,17 @@
 """The Celery app and its tasks. Each task calls a plain function of the worker's `Runtime`."""
 
+import contextlib
 from typing import Any
 
 import celery
+from celery.backends.base import DisabledBackend
 from celery.exceptions import Ignore, Reject
 from celery.worker.request import Request
 
 from shunter.broker.app import make_app
 from shunter.config.settings import Settings
 from shunter.logs import describe, log
+from shunter.storage import celery_requests
 from shunter.tasks.errors import ShunterError, UnavailableError
 from shunter.tasks.states import TaskRef
 from shunter.tasks.text import Json
@@ -44,6 +47,18 @@ class _Delivery(_Step):
     def on_success(self, _result: object, celery_id: str, *_: object) -> None:
         self.app.runtime.producers.mark_delivered(celery_id)
 
+    def after_return(self, _state: str, _result: object, celery_id: str, *_: object) -> None:
+        self.app.runtime.producers.delivering.discard(celery_id)
+
+
+class _DeliveryRequest(Request):  # type: ignore[misc]
+    def revoked(self) -> bool:
+        """A producer that has revoked its task wants no result, so none is sent again."""
+        if revoked := bool(super().revoked()):
+            with contextlib.suppress(UnavailableError), self.app.runtime.context.database.write() as connection:
+                celery_requests.mark_delivered(connection, self.id)
+        return revoked
+
 
 class _HiddenRequest(Request):  # type: ignore[misc]
     """Keeps a producer's arguments out of Celery's events, its log and `inspect`, and so out of Flower."""
@@ -61,8 +76,9 @@ def make_worker_app(settings: Settings) -> celery.Celery:
     app = make_app(settings)
     app.Worker = app.subclass_with_self("shunter.workers.runtime.worker:StockWorker", settings=settings)
 
-    def step(name: str, base: type = _Step, **options: object) -> Any:
-        return app.task(name=name, base=base, shared=False, **options)
+    def step(name: str, **options: object) -> Any:
+        # With the app's own backend, each of the pool's threads would make a client that it never uses.
+        return app.task(name=name, base=_Step, shared=False, _backend=DisabledBackend(app), **options)
 
     # Until it is stored, its message is the only copy. So it is acknowledged late.
     @app.task(name="shunter.submit", shared=False, acks_late=True, Request=_HiddenRequest, throws=(ShunterError,))
@@ -72,11 +88,14 @@ def make_worker_app(settings: Settings) -> celery.Celery:
         except UnavailableError as error:
             app.runtime.stopping.wait(1)
             raise Reject(str(error), requeue=True) from None
+        except Exception as error:
+            # The message of an unexpected error may quote the prompt.
+            raise (error if isinstance(error, ShunterError) else ShunterError(describe(error))) from None
         raise Ignore  # `shunter.result` takes over this task's id, callbacks and chord.
 
-    @step("shunter.result", _Delivery)
+    @app.task(name="shunter.result", base=_Delivery, Request=_DeliveryRequest, shared=False)
     def result(epoch: int) -> object:
-        if (found := app.runtime.producers.result(result.request.id, epoch)) is None:
+        if (found := app.runtime.producers.claim_result(result.request.id, epoch)) is None:
             raise Ignore
         return found
 
@@ -86,7 +105,7 @@ def make_worker_app(settings: Settings) -> celery.Celery:
 
     @step("shunter.call")
     def call(model: str, to_classify: list[int] | None = None) -> Json:
-        if to_classify:
+        if to_classify:  # The call is the classifying model's, which has no queue of its own.
             return app.runtime.router.classify_and_route(TaskRef(*to_classify))
         return app.runtime.model(model).run()
 

@@ -101,7 +101,7 @@ class Classifier:
         end, settlement, _ = attempt(self._provider, self.model, request, prompt)
         classified = Classified(None)
         with self._database.write() as connection, Writes(connection) as writes:
-            ledger.settle(writes, {call: settlement})
+            writes.charges.update(ledger.settle(writes, {call: settlement}))
             if isinstance(end, Verdict) and not end.failure:
                 answer = json_value(end.reply.text or "")
                 classified = Classified(answer["category"], answer["hard"], answer["reason"][:200])

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from shunter.config.live import LiveConfig
 from shunter.storage.database import Database
-from shunter.workers.live_config import LiveConfig
 from shunter.workers.runtime.leases import Leases
 
 if TYPE_CHECKING:

@@ -47,8 +47,8 @@ class Dispatcher:
             self._repair(config)
         with self._database.read() as connection:
             busy = dispatch.anything_to_do(connection)
-        pause_s = min(self._admit(config), self._send_tokens(config)) if busy else _IDLE_PAUSE_S
-        if time.monotonic() >= self._side_work_at:
+        pause_s = min(self._admit(config), self._send_tokens()) if busy else _IDLE_PAUSE_S
+        if time.monotonic() >= self._side_work_at and not self._publisher.broker_is_away:
             self._side_work_at = time.monotonic() + _SIDE_WORK_EVERY_S
             self._send_side_work(config)
         return pause_s
@@ -60,7 +60,6 @@ class Dispatcher:
             with self._database.write() as connection:
                 shared = pools.by_model(connection)
                 held = [name for name, pool in shared.items() if pool.control.mode or pool.control.slots == 0]
-                fail_over(connection, config, shared)
                 dispatch.wake(connection)
                 dispatch.admit(connection, window := _window(config, shared), [*down(shared), *held], batch_apis)
                 unsent = [] if self._publisher.broker_is_away else dispatch.unsent(connection, self._context.lease_s)
@@ -74,17 +73,9 @@ class Dispatcher:
         self._pause_s = min(_LONGEST_PAUSE_S, max(_SHORTEST_PAUSE_S, pause_s))
         return self._pause_s
 
-    def _send_tokens(self, config: Config) -> float:
+    def _send_tokens(self) -> float:
         """Send the tokens that nobody else has. Returns the time until a rate limit will have room."""
-        with self._database.read() as connection:
-            shared, demands = pools.by_model(connection), pools.rough_demands(connection)
-        waiting = [name for name in shared if demands.get(model_queue(name), pools.Demand()).waiting.any]
-        short = [name for name in waiting if tokens.missing(shared[name], demands[model_queue(name)])]
-        if short and not self._publisher.broker_is_away:
-            with self._database.write() as connection:
-                counts = tokens.issue(connection, short)
-            self._publisher.tokens(counts)
-        waits = (Throttle(**shared[name].throttle).wait_s(shared[name].now) for name in waiting)
+        waits = (Throttle(**pool.throttle).wait_s(pool.now) for pool in tokens.top_up(self._context))
         return max(_SHORTEST_PAUSE_S, min(filter(None, waits), default=math.inf))
 
     def _send_side_work(self, config: Config) -> None:
@@ -115,11 +106,14 @@ class Dispatcher:
             if departed := shared.keys() - config.models.keys():
                 served = (name for name in departed if tokens.size_of(shared[name]) and not shared[name].control.mode)
                 dispatch.reclassify_strays(connection, {*config.models, *served}, parked=False)
+            fail_over(connection, config, shared)
             dispatch.park(connection)
             more = stopping.sweep(connection)
             self._autoscaler.resize(connection, config, shared)
             unlearned = learning.anything_new(connection)
         self._repair_at = time.monotonic() + (0 if more else _REPAIR_EVERY_S)
+        if self._publisher.broker_is_away:
+            self._publisher.queue_length(CLASSIFY)  # This finds out when it is back.
         self._recount_tokens(shared)
         send_results(self._context)
         if unlearned:

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from shunter import tracing
+from shunter.config.live import LiveConfig
 from shunter.logs import describe, log
 from shunter.routing.decide import goal_of
 from shunter.routing.evidence import Sketch, Trace
@@ -21,7 +22,6 @@ from shunter.storage.database import Database
 from shunter.storage.learning import StoredTrace
 from shunter.storage.sql import Row
 from shunter.tasks.ids import task_id
-from shunter.workers.live_config import LiveConfig
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks
 
 _OUTCOMES_AT_ONCE = 2000

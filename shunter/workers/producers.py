@@ -7,11 +7,12 @@ from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
+from kombu.utils.json import dumps, loads
 
 from shunter import tracing
 from shunter.storage import batches, celery_requests, lifecycle, results
 from shunter.tasks.access import KEYLESS
-from shunter.tasks.errors import InputError, ShunterError
+from shunter.tasks.errors import InputError, ShunterError, UnavailableError
 from shunter.tasks.files.options import single_task
 from shunter.tasks.orders import Orders
 from shunter.tasks.remote import read_task_fields
@@ -43,6 +44,7 @@ class _Answer:
 class Producers:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self.delivering: set[str] = set()
 
     def store(self, message: Any, earlier: Sequence[Json], fields: Mapping[str, Json]) -> None:
         """Store the task of a `shunter.submit` message, once however often that is delivered.
@@ -65,35 +67,48 @@ class Producers:
             not_before=datetime.fromisoformat(message.eta).timestamp() if message.eta else None,
         )
         options = {name: value for name, value in message.as_execution_options().items() if name in _PASSED_ON}
-        # The error means that another worker has just stored the same message.
-        with contextlib.suppress(sa.exc.IntegrityError):
+        # kombu's JSON keeps the types of a callback's arguments, such as dates and UUIDs.
+        stored = dumps(options | {"ignore_result": message.ignore_result})
+        try:
             with database.write() as connection:
                 task = batches.store_task(connection, lifecycle.NewTask(request.to_json(), expected), orders)
-                celery_requests.add(connection, message.id, task, options | {"ignore_result": message.ignore_result})
-            self._context.publisher.classify([TaskRef(task, 0)])
+                celery_requests.add(connection, message.id, task, stored)
+        except sa.exc.IntegrityError:
+            raise UnavailableError("Another worker is storing the same message.") from None
+        self._context.publisher.classify([TaskRef(task, 0)])
 
-    def result(self, celery_id: str, epoch: int) -> _Answer | None:
-        """Claim the delivery of a request's result. Returns None if the message is stale or repeated."""
-        with contextlib.suppress(ShunterError), self._context.database.write() as connection:
-            if task := celery_requests.claim(connection, celery_id, epoch, self._context.lease_s):
-                found = results.result(connection, task)
-                return _Answer(found) if found.finished else None
+    def claim_result(self, celery_id: str, epoch: int) -> _Answer | None:
+        """Take the delivery of a request's result, under a lease. Returns None if the message is stale or repeated."""
+        with contextlib.suppress(ShunterError):
+            with self._context.database.write() as connection:
+                task = celery_requests.claim(connection, celery_id, epoch, self._context.lease_s)
+                if not task or not (found := results.result(connection, task)).finished:
+                    return None
+            self.delivering.add(celery_id)
+            return _Answer(found)
         return None
 
+    def renew(self) -> None:
+        """Extend the leases of deliveries that wait for the result backend. Or their callbacks would be sent again."""
+        if waiting := list(self.delivering):
+            with self._context.database.write() as connection:
+                celery_requests.postpone(connection, waiting, self._context.lease_s)
+
     def mark_delivered(self, celery_id: str) -> None:
-        with self._context.database.write() as connection:
-            celery_requests.mark_delivered(connection, celery_id)
+        self._context.database.write_patiently(lambda connection: celery_requests.mark_delivered(connection, celery_id))
 
 
 def send_results(context: Context, tasks: Collection[int] | None = None) -> None:
     """Send `shunter.result` for the producers' tasks that have ended, or only for the given ones."""
+    if context.publisher.is_embedded or context.publisher.broker_is_away:
+        return
     with context.database.read() as connection:
         due = celery_requests.due(connection, tasks)
     if due:
         with context.database.write() as connection:
-            celery_requests.mark_sent(connection, [request.id for request in due], context.lease_s)
+            celery_requests.postpone(connection, [request.id for request in due], context.lease_s)
     for request in due:
-        context.publisher.send("shunter.result", CLASSIFY, request.epoch, task_id=request.id, **request.options)
+        context.publisher.send("shunter.result", CLASSIFY, request.epoch, task_id=request.id, **loads(request.options))
 
 
 def _with_prompt(earlier: Sequence[Json], fields: Mapping[str, Json]) -> Mapping[str, Json]:

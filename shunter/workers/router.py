@@ -95,27 +95,26 @@ class Router:
         started, publisher = time.monotonic(), self._context.publisher
         with self._routing:
             verdicts = self._verdicts(tasks, classified)
-        config, seconds, live = self._config.current, time.monotonic() - started, set()
-        with self._database.write() as connection:
-            with lifecycle.lock(connection, [task.ref for task in tasks]) as writes:
-                for task in (task for task in tasks if task.ref in writes.locked):
-                    match verdicts.get(task.ref):
-                        case None:
-                            lifecycle.release(writes, task.ref, self._context.lease_s)
-                        case Failure() as failure:
-                            _trace(task, failure, seconds)
-                            lifecycle.fail(writes, task, failure)
-                        case Decision() as decision:
-                            lifecycle.route(writes, task, decision, _trace(task, decision, seconds))
-                            if task.can_wait and decision.queue in _batch_api_queues(config):
-                                lifecycle.hold(writes, task.ref)
-                            else:
-                                live.add(decision.queue)
-            counts = tokens.issue(connection, models_of(live))
-        publisher.tokens(counts)
+        config, seconds = self._config.current, time.monotonic() - started
+        with self._database.write() as connection, lifecycle.lock(connection, [task.ref for task in tasks]) as writes:
+            for task in (task for task in tasks if task.ref in writes.locked):
+                match verdicts.get(task.ref):
+                    case None:
+                        lifecycle.release(writes, task.ref, self._context.lease_s)
+                    case Failure() as failure:
+                        _trace(task, failure, seconds)
+                        lifecycle.fail(writes, task, failure)
+                    case Decision() as decision:
+                        lifecycle.route(writes, task, decision, _trace(task, decision, seconds))
+                        if task.can_wait and decision.queue in _batch_api_queues(config):
+                            lifecycle.hold(writes, task.ref)
+        if any(task.interactive for task in tasks):
+            tokens.send_missing(self._context, models_of(writes.queues))
+        else:
+            tokens.top_up(self._context)
         for ref in set(writes.locked) - verdicts.keys():
             publisher.send("shunter.call", CLASSIFY, self._classifier and self._classifier.model.name, ref.next)
-        if CONDUCT in live:
+        if CONDUCT in writes.queues:
             self._wake_dispatcher()
 
     def _verdicts(

@@ -131,7 +131,7 @@ def test_a_second_run_shares_the_workers_and_takes_over_when_they_die(project, s
 
 IMPATIENT = """
 from shunter.cli import main
-from shunter.workers.runtime import supervisor
+from shunter.deployment.supervision import supervisor
 
 supervisor.PATIENCE_S = 0
 main()

@@ -179,6 +179,7 @@ def test_every_connection_to_rediss_verifies_the_certificate(project, tmp_path):
         url = f"rediss://localhost:{port}/0"
         for unverified in (
             url,
+            url.upper(),
             f"{url}?ssl_check_hostname=true",
             f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}",
         ):

@@ -1,12 +1,17 @@
 """`shunter.submit`, as producers use it from Celery apps of their own."""
 
+import base64
 import json
 import signal
 import time
+import uuid
+from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
 import celery
 import pytest
+from kombu.utils.json import loads
 
 from tests.support.gate import Gate
 from tests.support.servers import until
@@ -112,6 +117,21 @@ def test_a_message_that_redis_has_handed_to_a_dying_worker_is_not_lost(project, 
     router.signal_all()
     project.start("up")
     assert result.get(90)["text"] == "re: Hi"
+
+
+def test_a_message_that_a_dead_worker_had_not_acknowledged_comes_back(served, app, redis):
+    sent = app.send_task("shunter.submit", ["Hi"], queue="held")
+    redis.client.hset("shunter.unacked", "tag", json.dumps([json.loads(redis.client.lpop("held")), "", "classify"]))
+    redis.client.zadd("shunter.unacked_index", {"tag": time.time() - 60})
+    redis.client.lpush("classify", "not a message")
+    assert sent.get(60)["text"] == "re: Hi"
+
+
+def test_a_callbacks_own_arguments_keep_their_types(served, app, redis):
+    own = [uuid.uuid4(), datetime(2030, 1, 31), Decimal("1.5"), b"\xff"]
+    submit(app, prompt="Hi").apply_async(link=app.signature("theirs", own, queue="theirs")).get(60)
+    result, *rest = loads(base64.b64decode(json.loads(redis.client.lpop("theirs"))["body"]))[0]
+    assert (result["text"], rest) == ("re: Hi", own)
 
 
 PRODUCER = """

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from shunter.deployment.supervision import foreground
 from shunter.storage import dispatch, queues
-from shunter.workers.runtime import foreground
 from shunter.workers.runtime.worker import WorkerThread
 from tests.support.limited import out_of_money
 from tests.support.project import answer, rows

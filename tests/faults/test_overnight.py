@@ -17,6 +17,8 @@ from tests.support.project import rows
 from tests.support.servers import until
 from tests.support.stand_in import Raw, Say, echo
 
+pytestmark = pytest.mark.slow
+
 FORMATS = ("openai", "anthropic", "gemini")
 FULL = 0.00012
 

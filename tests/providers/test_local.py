@@ -7,6 +7,8 @@ from shunter.providers import provider_for
 from shunter.tasks.prompt import fit
 from tests.support.values import model, request
 
+pytestmark = pytest.mark.slow
+
 SMOL = model(provider="local", upstream="HuggingFaceTB/SmolLM2-135M-Instruct")
 
 

@@ -18,6 +18,8 @@ from shunter.tasks.money import Usage
 from shunter.tasks.plan import Plan, Try
 from tests.support.values import MODELS, model
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = " ".join(f"instruction{n}" for n in range(200))
 
 

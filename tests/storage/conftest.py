@@ -71,7 +71,9 @@ class Store:
 
     def settle(self, calls, cost):
         with self.database.write() as connection, Writes(connection) as writes:
-            ledger.settle(writes, dict.fromkeys(calls, ledger.Settlement(Ending.ANSWERED, cost, 1, ())))
+            writes.charges.update(
+                ledger.settle(writes, dict.fromkeys(calls, ledger.Settlement(Ending.ANSWERED, cost, 1, ())))
+            )
 
     def states(self):
         with self.database.read() as connection:

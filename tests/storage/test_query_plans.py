@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
 import sqlalchemy as sa
 
 from tests.support.project import rows
+
+pytestmark = pytest.mark.slow
 
 LARGE = "tasks|requests|batch_rows|calls|decisions|tallies|messages|steps|origins|other"
 # These hold only the tasks in the window, or with a feature that the statement is about.

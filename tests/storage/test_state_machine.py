@@ -1,5 +1,6 @@
 """Storage's steps in any order, with stale refs and dead workers, on both databases."""
 
+import pytest
 import sqlalchemy as sa
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -30,6 +31,8 @@ from shunter.tasks.orders import Orders
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import LIVE, UNFINISHED, TaskRef
 from tests.support.values import MODELS
+
+pytestmark = pytest.mark.slow
 
 BUDGET, WORST = 1000, 300
 STOPPED = {"cancelled", "expired"}

@@ -18,6 +18,8 @@ from tests.support.project import answer
 from tests.support.stand_in import Raw, Say, calling
 from tests.support.team import part, plant, role, team
 
+pytestmark = pytest.mark.slow
+
 AUDIT = "Audit the entire codebase for oddities"
 BUILD = "Add a login endpoint with validation"
 FILLER = "".join(f"def step_{n}(value):\n    return value + {n}\n\n" for n in range(60))

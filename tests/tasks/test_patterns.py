@@ -31,6 +31,7 @@ def test_a_pattern_that_backtracks_fails_its_reply_wherever_it_stands(pattern, t
     for schema, value in [
         ({"properties": {"a": {"pattern": pattern}}}, {"a": text}),
         (DRAFT | {"properties": {"a": {"$ref": "#"}}, "pattern": pattern}, {"a": text}),
+        ({"$ref": "#/c/x", "c": {"x": {"patternProperties": {pattern: {}}, "additionalProperties": False}}}, {text: 1}),
         ({"propertyNames": {"pattern": pattern}}, {text: 1}),
         ({"patternProperties": {pattern: {}}, "additionalProperties": False}, {text: 1}),
         ({"allOf": [{"patternProperties": {pattern: {}}}], "unevaluatedProperties": False}, {text: 1}),
@@ -61,6 +62,7 @@ def test_patterns_for_property_names_still_choose_the_schema():
     "schema",
     [
         {"$ref": "#"},
+        {"$ref": "#/c/x", "c": {"x": {"$ref": "#/c/y"}, "y": {"$ref": "#/c/x"}}},
         {"anyOf": [{"type": "string"}, {"$ref": "#"}]},
         {
             "properties": {"a": {"$ref": "#/$defs/a"}},

@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import replace
 
+import pytest
 from playwright.sync_api import expect
 
 from shunter.storage import reports
@@ -14,6 +15,8 @@ from tests.support.project import rows
 from tests.support.servers import until
 from tests.support.stand_in import Raw, echo
 from tests.support.team import team
+
+pytestmark = pytest.mark.slow
 
 MARKUP = '</pre><script>window.hit = 1</script><img src=x onerror="window.hit = 1"> {{ 7 * 7 }}'
 

@@ -1,5 +1,6 @@
 import pytest
 
+from shunter.config.live import LiveConfig
 from shunter.config.loading import Config
 from shunter.routing.situation import Policy
 from shunter.storage import learning, lifecycle
@@ -7,7 +8,6 @@ from shunter.storage.tables import outcomes, snapshots
 from shunter.storage.writes import Writes
 from shunter.tasks.outcome import Outcome
 from shunter.workers.learner import Learner
-from shunter.workers.live_config import LiveConfig
 from shunter.workers.snapshots import LatestSnapshot
 from tests.support.values import MODELS, request
 

@@ -18,7 +18,7 @@ from shunter.storage.steps import Slot
 from shunter.storage.writes import Writes
 from shunter.tasks.messages import Message
 from shunter.tasks.money import Nanos
-from shunter.tasks.outcome import Ending, Failure, Outcome, Reply, Verdict
+from shunter.tasks.outcome import SLOW_PATTERN, Ending, Failure, Outcome, Reply, Verdict
 from shunter.tasks.plan import Plan, Step
 from shunter.tasks.tally import loss_of
 from shunter.tasks.tools import Origin
@@ -43,7 +43,8 @@ def advance(
     else:
         made = _visit(config, task, plan, model, end, settlement)
         visits = {**task.visits, model: made}
-        if model == plan.top and made.failure and made.failure.code == Ending.REFUSED:
+        refused = model == plan.top and made.failure and made.failure.code == Ending.REFUSED
+        if refused or made.failure == SLOW_PATTERN:
             _fail(writes, task, plan, visits, model)
         else:
             go_on(writes, config, task, plan, visits, may_move=model != plan.top or isinstance(fate, Elsewhere))

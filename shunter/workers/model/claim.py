@@ -4,7 +4,7 @@ Which task goes next is settled here, in SQL, so that priorities, limits and bud
 to the time at which a message was sent. One transaction serves all the tokens that have arrived.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
@@ -67,26 +67,26 @@ class Claimer:
         config, model = self._context.config.current, self._live.model
         try:
             with self._context.database.write() as connection:
+                rows = ledger.new_rows(connection, tokens)
                 limits = ModelLimits(connection, config, model)
+                if config is not self._last_config and config.daily_budget is None:
+                    budgets.recount_day(connection, limits.now)
                 room = self._room(connection, limits)
                 tasks = self._next_up(connection, limits, room, tokens, this.skipped)
                 with Writes(connection, limits.now) as writes:
                     if tasks:
-                        self._claim_each(writes, config, limits, tasks, room, this)
-                if config is not self._last_config and config.daily_budget is None:
-                    budgets.recount_day(connection, limits.now)
-                left = tokens - len(this.claimed)
-                # Sent at once, the successors of unused tokens would go round and round, so the dispatcher sends those.
-                # A claim sends more only while the pool recovers from wasted ones.
-                unused = 0 if this.passed_over and may_go_on else left
-                new = limits.save(
-                    used=len(this.claimed), unused=unused, issue=not left and limits.pool.wasted_tokens > 0
-                )
+                        self._claim_each(writes, config, limits, tasks, rows, room, this)
+                    left = tokens - len(this.claimed)
+                    # Sent at once, the successors of unused tokens would go round and round, so the dispatcher sends
+                    # those. A claim sends more only while the pool recovers from wasted ones.
+                    recovering = not left and limits.pool.wasted_tokens > 0
+                    unused = 0 if this.passed_over and may_go_on else left
+                    new = limits.save(writes, used=len(this.claimed), unused=unused, issue=recovering)
         except BaseException:
             self._context.leases.release(task.ref.next for task in this.slots_taken)
             raise
         self._last_config = config
-        self._context.publisher.tokens({model.name: new})
+        self._context.publisher.tokens(model.name, new)
         return this
 
     def _room(self, connection: sa.Connection, limits: ModelLimits) -> Calls:
@@ -115,13 +115,17 @@ class Claimer:
         )
 
     def _claim_each(
-        self, writes: Writes, config: Config, limits: ModelLimits, tasks: Sequence[Task], room: Calls, this: _Round
+        self,
+        writes: Writes,
+        config: Config,
+        limits: ModelLimits,
+        tasks: Sequence[Task],
+        rows: Iterator[int],
+        room: Calls,
+        this: _Round,
     ) -> None:
         connection, leases, model = writes.connection, self._context.leases, self._live.model
-        rows, locked = (
-            ledger.new_rows(connection, len(tasks)),
-            budgets.lock_for(connection, tasks, limits.now, config.daily_budget),
-        )
+        locked = budgets.lock_for(connection, tasks, limits.now, config.daily_budget)
         for task in tasks:
             if not task.interactive and (len(this.claimed) >= room.any or task.batch in this.skipped):
                 continue

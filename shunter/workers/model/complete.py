@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from shunter.logs import log
 from shunter.providers.base import Remedy
 from shunter.storage import ledger, lifecycle
+from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.outcome import Verdict
 from shunter.tasks.states import CLASSIFY, model_queue, models_of
@@ -42,18 +43,21 @@ class Completer:
                             lifecycle.fail(writes, report.call.task, report.unstorable, verdict, model=model.name)
                         else:
                             advance(writes, config, report.call, report.end, report.settlement, self._rng)
-                    ledger.settle(writes, {report.call.row: report.settlement for report in reports})
-                    # As in a claim, the model is locked before the budgets, which the end of this block changes.
-                    limits = ModelLimits(connection, config, model)
+                    corrections = ledger.settle(writes, {report.call.row: report.settlement for report in reports})
+                # The model is locked last, since its other workers wait for that. Yet as in a claim, it is locked
+                # before the budgets.
+                limits = ModelLimits(connection, config, model)
                 limits.note_ends(reports)
-                new = limits.save()
+                with Writes(connection, limits.now) as last:
+                    new = limits.save(last)
+                    last.charges.update(corrections)
         except UnavailableError as error:
             self._warn("holding replies until the database is back", cause=str(error))
             raise
         for report in reports:
             self._live.preparer.learn(report)
         context.leases.release(refs)
-        context.publisher.tokens({model.name: new})
+        context.publisher.tokens(model.name, new)
         limits.announce()
         with contextlib.suppress(UnavailableError):
             self._follow_up(reports, writes.queues)
@@ -63,10 +67,7 @@ class Completer:
         """Start the next steps of interactive tasks without waiting for the dispatcher, and call the learner back."""
         context, tasks = self._context, [report.call.task for report in reports]
         if interactive := [task for task in tasks if task.interactive]:
-            if models := models_of(next_queues):
-                with context.database.write() as connection:
-                    counts = tokens.issue(connection, models)
-                context.publisher.tokens(counts)
+            tokens.send_missing(context, models_of(next_queues))
             if CLASSIFY in next_queues:
                 context.publisher.classify([task.ref.next for task in interactive])
             send_results(context, [task.ref.task for task in interactive])

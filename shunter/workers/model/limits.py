@@ -9,6 +9,7 @@ from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers.base import Remedy
 from shunter.storage import pools
+from shunter.storage.writes import Writes
 from shunter.tasks.model import Model
 from shunter.workers.model import tokens
 from shunter.workers.model.breaker import Breaker, strikes_for
@@ -56,10 +57,13 @@ class ModelLimits:
             self._tell_throttle(report, in_flight)
             self._tell_breaker(report)
 
-    def save(self, *, used: int = 0, unused: int = 0, issue: bool = True) -> int:
+    def save(self, writes: Writes, *, used: int = 0, unused: int = 0, issue: bool = True) -> int:
         """Store what has changed, with the tokens that this transaction has spent. Returns how many more to send."""
         before = self.pool
-        demand = pools.demand(self._connection, before) if issue or unused else pools.Demand()
+        demand = pools.Demand()
+        if issue or unused:
+            writes.flush()
+            demand = pools.demand(self._connection, before)
         wasted = before.wasted_tokens - used + (unused if demand.waiting.any else 0)
         pool = before._replace(
             breaker=asdict(self.breaker),
@@ -70,9 +74,9 @@ class ModelLimits:
         new = tokens.missing(pool, demand) if issue else 0
         columns = {"breaker": pool.breaker, "tokens": pool.tokens + new, "wasted_tokens": pool.wasted_tokens}
         if any(value != getattr(before, name) for name, value in columns.items()):
-            pools.save(self._connection, pool.model, **columns)
+            writes.update(pools.SAVE, {"name": pool.model, **columns})
         if pool.throttle != before.throttle:
-            pools.save_throttle(self._connection, pool.throttle_key, pool.throttle)
+            writes.update(pools.SAVE_THROTTLE, {"name": pool.throttle_key, "state": pool.throttle})
         return new
 
     def announce(self) -> None:

@@ -7,10 +7,10 @@ that are out, and the dispatcher corrects that count from the length of the brok
 
 from collections.abc import Iterable
 
-import sqlalchemy as sa
-
 from shunter.storage import pools
 from shunter.storage.pools import Calls, Demand, Pool
+from shunter.tasks.states import model_queue, models_of
+from shunter.workers.context import Context
 from shunter.workers.model.breaker import Breaker
 from shunter.workers.model.throttle import Throttle
 
@@ -41,12 +41,24 @@ def missing(pool: Pool, demand: Demand) -> int:
     return max(0, int(ready) - pool.tokens)
 
 
-def issue(connection: sa.Connection, models: Iterable[str]) -> dict[str, int]:
-    """Count each model's missing tokens as sent, and return their number. The caller sends them after its commit."""
-    counts = {}
-    for model in sorted(models):
-        pool = pools.lock(connection, model, with_limit=False)
-        if count := missing(pool, pools.demand(connection, pool)):
-            pools.save(connection, model, tokens=pool.tokens + count)
-            counts[model] = count
-    return counts
+def send_missing(context: Context, models: Iterable[str]) -> None:
+    """Send each model the tokens that it lacks."""
+    for model in models:
+        with context.database.write() as connection:
+            pool = pools.lock(connection, model, with_limit=False)
+            if count := missing(pool, pools.demand(connection, pool)):
+                pools.save(connection, model, tokens=pool.tokens + count)
+        context.publisher.tokens(model, count)
+
+
+def top_up(context: Context) -> list[Pool]:
+    """Send all missing tokens, and return the pools that have calls waiting.
+
+    It first looks without a lock. A busy pool seldom lacks any, and its workers would wait for the lock.
+    """
+    with context.database.read() as connection:
+        shared, demands = pools.by_model(connection), pools.rough_demands(connection)
+    waiting = models_of(queue for queue, demand in demands.items() if demand.waiting.any)
+    if not context.publisher.broker_is_away:
+        send_missing(context, (m for m in waiting if m not in shared or missing(shared[m], demands[model_queue(m)])))
+    return [shared[model] for model in waiting if model in shared]

@@ -9,9 +9,8 @@ import sqlalchemy as sa
 from shunter import tracing
 from shunter.logs import log
 from shunter.storage import lifecycle, steps, trees
-from shunter.storage.database import Database
 from shunter.storage.steps import Slot
-from shunter.tasks.errors import ShunterError, UnavailableError, quoted, suggestion
+from shunter.tasks.errors import ShunterError, quoted, suggestion
 from shunter.tasks.ids import task_id
 from shunter.tasks.messages import Message, tool_result
 from shunter.tasks.states import CLASSIFY, model_queue
@@ -22,7 +21,6 @@ from shunter.workers.context import Context
 from shunter.workers.model.calls import ToolRun
 
 _MOST_CALLS = 32
-_STORE_AGAIN_S = 1
 
 
 def run_tools(context: Context, model: str, run: ToolRun) -> None:
@@ -52,7 +50,7 @@ def run_tools(context: Context, model: str, run: ToolRun) -> None:
         started = time.monotonic()
         result = _result(slot, call, find)
         seconds = time.monotonic() - started
-        _store(database, lambda connection: steps.keep(connection, task.ref.task, slot, result, seconds))
+        database.write_patiently(lambda connection: steps.keep(connection, task.ref.task, slot, result, seconds))
         name = call.name if call.name in task.request.granted else "(not granted)"
         tracing.record("tool", task.trace, seconds, "failed" if result.failed else None, tool=name)
         log.info("ran a tool", task=task_id(task.ref.task), tool=name, failed=result.failed, seconds=round(seconds, 3))
@@ -67,7 +65,7 @@ def run_tools(context: Context, model: str, run: ToolRun) -> None:
             if writes.locked:
                 lifecycle.enqueue(writes, task.ref, queue)
 
-    _store(database, resume)
+    database.write_patiently(resume)
 
 
 def _result(slot: Slot, call: ToolCall, find: Callable[[ToolCall], Function]) -> Message:
@@ -77,14 +75,3 @@ def _result(slot: Slot, call: ToolCall, find: Callable[[ToolCall], Function]) ->
         return find(call).run(call)
     except (RefusalError, ShunterError) as error:
         return tool_result(call, str(error), failed=True)
-
-
-def _store(database: Database, change: Callable[[sa.Connection], object]) -> None:
-    """A tool that has run must not run again for want of the database."""
-    while True:
-        try:
-            with database.write() as connection:
-                change(connection)
-            return
-        except UnavailableError:
-            time.sleep(_STORE_AGAIN_S)

@@ -77,7 +77,9 @@ class Unpacker:
                         (retried if worth_it else live).append(call.task_id)
                 parcels.gather_again(connection, retried, counts=counts)
                 parcels.release(connection, live)
-                ledger.settle(writes, {call: settlement for call, (_, settlement) in ends.items()})
+                writes.charges.update(
+                    ledger.settle(writes, {call: settlement for call, (_, settlement) in ends.items()})
+                )
 
     def _orders(self, connection: sa.Connection, calls: Sequence[Row]) -> dict[int, Order]:
         budgeted = {call.task_id: bool(call.purses) for call in calls}

@@ -113,6 +113,8 @@ def departed_poller(context: Context, name: str) -> BatchPoller:
     finally:
         with context.database.write() as connection:
             controls.note_refusal(connection, name, refusal)
+            if refusal:
+                parcels.take(connection, name, context.lease_s)  # The next try comes when this lease has passed.
     return BatchPoller(context.database, context.lease_s, lambda: current)
 
 

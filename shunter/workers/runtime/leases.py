@@ -38,8 +38,8 @@ class Leases:
         self._calls: dict[TaskRef, _Held] = {}
         self._steps: set[TaskRef] = set()
         self._suspect_waits_until = 0.0
-        self.given_up = 0
-        """How many threads have been left hanging."""
+        self.given_up: set[TaskRef] = set()
+        """The calls whose threads still hang."""
 
     def run(self, queue: str, refs: Sequence[TaskRef], step: Callable[[Sequence[Task]], None]) -> None:
         """Claim the tasks that a message names, and pass them to `step` under a lease. Suspects go one by one."""
@@ -87,6 +87,7 @@ class Leases:
         with self._lock:
             for ref in refs:
                 self._calls.pop(ref, None)
+                self.given_up.discard(ref)
 
     def busy(self, queue: str) -> Calls:
         with self._lock:
@@ -99,7 +100,7 @@ class Leases:
                 # Its lease is left to pass, as at a crash.
                 log.error("a call or its check hangs, and is given up", task=task_id(ref.task))
                 del self._calls[ref]
-                self.given_up += 1
+                self.given_up.add(ref)
             held = [*self._calls, *self._steps]
         if held:
             with self._database.write() as connection:

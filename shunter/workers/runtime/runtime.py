@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING
 
 from shunter.broker.publisher import Publisher
+from shunter.config.live import LiveConfig
 from shunter.config.loading import Config
 from shunter.storage import pools
 from shunter.storage.database import Database
@@ -18,7 +19,6 @@ from shunter.tasks.errors import UnavailableError
 from shunter.tasks.model import Model, find_model
 from shunter.tasks.states import CLASSIFY, LEARN, model_queue, models_of
 from shunter.workers.context import Context
-from shunter.workers.live_config import LiveConfig
 from shunter.workers.model.run import ModelWorker
 from shunter.workers.model.stream import Streamer
 from shunter.workers.producers import Producers
@@ -131,9 +131,11 @@ class Runtime:
     def drain(self, patience_s: float) -> bool:
         """Wait for the running tasks. Returns False if some were left unfinished."""
         deadline = time.monotonic() + patience_s
-        while self._working > self.context.leases.given_up and time.monotonic() < deadline:
+        while self._working + len(self.producers.delivering) > len(self.context.leases.given_up):
+            if time.monotonic() >= deadline:
+                return False
             time.sleep(0.02)
-        return self._working <= self.context.leases.given_up
+        return True
 
     def close(self) -> None:
         """Finish what the last calls left to do, since `run` stops its workers with its batch, and then leave."""
@@ -164,6 +166,7 @@ class Runtime:
 
     def _beat(self) -> float:
         self.context.leases.renew()
+        self.producers.renew()
         queues, away = self._reported = self._presence()
         with self.context.database.write() as connection:
             pools.report_present(connection, self._name, queues, self.context.lease_s, broker_is_away=away)

@@ -39,7 +39,7 @@ def test_a_task_gets_its_answer_its_cost_and_its_reason(client):
 
 def test_the_ledger_row_is_committed_before_the_call_is_sent(client, project, stand_in):
     during = []
-    stand_in.respond = lambda seen: during.extend(project.shunter("explain", "1", "--json").json["calls"]) or echo(seen)
+    stand_in.respond = lambda seen: during.extend(client.explain("task_1")["calls"]) or echo(seen)
     finish(client, "Hi", max_tokens=1000)
     assert [(call["ending"], call["reserved_usd"] > 0.002) for call in during] == [("open", True)]
 
@@ -177,3 +177,9 @@ def test_the_clients_mistakes_are_named(client):
         client.submit("Hi", temprature=0)
     with pytest.raises(NotFoundError, match="no task_99"):
         client.result("task_99")
+
+
+def test_a_pattern_that_runs_away_fails_its_task_after_one_call(client, stand_in):
+    stand_in.respond = lambda seen: Say("a" * 80 + "!")
+    result = finish(client, "Hello", regex="^(a|aa)+$")
+    assert (result.error.code, "took too long" in result.error.message, len(stand_in.seen)) == ("invalid", True, 1)

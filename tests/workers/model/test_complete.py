@@ -1,8 +1,8 @@
 import contextlib
 import threading
 
+from shunter.deployment.supervision import supervisor
 from shunter.workers.model import complete
-from shunter.workers.runtime import supervisor
 from tests.support.project import rows
 from tests.support.servers import until
 from tests.support.stand_in import echo

@@ -8,6 +8,8 @@ import sqlalchemy as sa
 from shunter.broker.publisher import check_broker
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
+from shunter.deployment.diagnosis import outage, uncollectable
+from shunter.deployment.supervision.supervisor import all_workers
 from shunter.providers.http import check_reachable
 from shunter.storage import batches, dispatch, pools, reports
 from shunter.storage.database import Database
@@ -16,9 +18,7 @@ from shunter.storage.watching import watch
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.result import Hindrance, Progress
 from shunter.tasks.states import model_queue
-from shunter.workers.diagnosis import outage, uncollectable
 from shunter.workers.model.breaker import down
-from shunter.workers.runtime.supervisor import all_workers
 from shunter.workers.runtime.ticker import Ticker
 
 _SHORTEST_WAIT_S = 60

@@ -9,12 +9,12 @@ import time
 from collections.abc import Collection
 
 from shunter.broker.publisher import check_broker
+from shunter.config.live import LiveConfig
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import effective_level, log
 from shunter.providers import provider_for
 from shunter.tasks.errors import ConfigError, UnavailableError
-from shunter.workers.live_config import LiveConfig
 
 _RESTART_AFTER_S = 2.0
 _BAD_CONFIG = 2

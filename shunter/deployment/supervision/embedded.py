@@ -12,7 +12,7 @@ from shunter.config.settings import Settings
 from shunter.logs import log
 from shunter.storage import batches, dispatch, learning, pools
 from shunter.storage.database import Database, make_home
-from shunter.tasks.errors import ConfigError, ShunterError
+from shunter.tasks.errors import ConfigError, ShunterError, UnavailableError
 from shunter.tasks.ids import task_id
 from shunter.tasks.states import CLASSIFY, LEARN, model_queue
 from shunter.workers.runtime.worker import WorkerThread
@@ -64,7 +64,8 @@ class EmbeddedWorkers:
             self._started = True
             with contextlib.suppress(OSError):  # Without the pipe, new tasks wait for the dispatcher.
                 self._listening.enter_context(notifier.listening(self._settings.home, context.publisher.classify))
-        self._worker.is_running()
+        if not self._worker.is_running():
+            raise UnavailableError("The workers have stopped, since this process's Celery worker is shutting down.")
         if (config := context.config.current) is not self._config:
             self._config = config
             self._write_note()

@@ -7,12 +7,12 @@ from typing import Protocol
 
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
+from shunter.deployment.supervision.embedded import EmbeddedWorkers
+from shunter.deployment.supervision.processes import WorkerProcesses
 from shunter.logs import log
 from shunter.storage import batches
 from shunter.storage.database import Database
 from shunter.tasks.errors import UnavailableError
-from shunter.workers.runtime.embedded import EmbeddedWorkers
-from shunter.workers.runtime.processes import WorkerProcesses
 
 PATIENCE_S = 30
 """How long a stop by a signal or an error waits for calls in flight."""
