@@ -16,6 +16,7 @@ from kombu.utils.json import loads
 from tests.support.gate import Gate
 from tests.support.servers import until
 from tests.support.stand_in import Raw
+from tests.test_docs import block
 
 
 def submit(app, *arguments, **fields):
@@ -34,6 +35,12 @@ def test_a_result_has_the_documented_fields_and_a_failed_task_is_a_result_too(se
     stand_in.respond = lambda seen: Raw(400, {"error": {"message": "No."}})
     failed = submit(app, prompt="Hi", model="small").delay().get(60)
     assert (failed["state"], failed["text"], failed["error"]["code"]) == ("failed", None, "rejected")
+
+
+def test_the_example_in_the_docs_runs(served, project, redis):
+    example = block("celery.md", "python").replace("redis://queue:6379/0", redis.url)
+    printed = project.python(project.write("example.py", example)).finish().out
+    assert printed == "re: Name a bird.\n['re: Name a fish.', 're: Name a tree.']\n"
 
 
 def test_chains_links_groups_and_priorities_work(served, app):
