@@ -89,8 +89,9 @@ _wake = _update(_select(is_scheduled, _is_due).limit(_AT_ONCE)).values(_QUEUED)
 _anything = sa.select(
     sa.exists().where(is_live) | sa.exists().where(is_pending, tasks.c.batch_id.is_(None)) | _active_batches.exists()
 )
+_awaits_message = is_queued & tasks.c.queue.in_([CLASSIFY, CONDUCT])
 _stamp = (
-    _update(_select(is_queued, tasks.c.queue.in_([CLASSIFY, CONDUCT]), _is_due).limit(_AT_ONCE))
+    _update(_select(_awaits_message, _is_due).limit(_AT_ONCE))
     .values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double))
     .returning(*tasks.c["queue", "id", "epoch"])
 )
@@ -226,6 +227,11 @@ def unsent(connection: sa.Connection, resend_s: float) -> list[tuple[str, TaskRe
     """
     stamped = connection.execute(_stamp, {"seconds": resend_s}).all()
     return [(queue, TaskRef(task, epoch)) for queue, task, epoch in stamped]
+
+
+def resend_all(connection: sa.Connection) -> None:
+    """Make every task on `classify` and `conduct` due for a message now, since theirs may all be lost."""
+    connection.execute(_update(_select(_awaits_message)).values(due_at=Now()))
 
 
 def anything_to_do(connection: sa.Connection) -> bool:

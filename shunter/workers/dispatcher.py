@@ -39,6 +39,7 @@ class Dispatcher:
         self._tidy_at = time.monotonic() + _TIDY_EVERY_S  # By then the models' workers have started.
         with self._database.write() as connection:
             dispatch.reclassify_strays(connection, context.config.first.models)
+            dispatch.resend_all(connection)
 
     def tick(self) -> float:
         """Make one round, and return the pause before the next."""
@@ -113,7 +114,7 @@ class Dispatcher:
             unlearned = learning.anything_new(connection)
         self._repair_at = time.monotonic() + (0 if more else _REPAIR_EVERY_S)
         if self._publisher.broker_is_away:
-            self._publisher.queue_length(CLASSIFY)  # This finds out when it is back.
+            self._publisher.queue_length(CLASSIFY)  # This finds out when the broker is back.
         self._recount_tokens(shared)
         send_results(self._context)
         if unlearned:

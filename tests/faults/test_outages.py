@@ -157,7 +157,7 @@ def test_a_router_that_starts_beside_unrouted_tasks_counts_no_crash(client, stan
     batch, here = client.submit_batch(rows(4)), client._deployment
     with here.database.write() as connection:
         dispatch.admit(connection, 10)
-        assert len(dispatch.unsent(connection, 0)) == 4
+        assert len(dispatch.unsent(connection, 1000)) == 4
     for _ in range(5):
         WorkerThread(here.settings, here.config, here.database).runtime.prepare(["classify"])
     with here.database.read() as connection:

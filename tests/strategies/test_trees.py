@@ -54,7 +54,7 @@ def test_rlm_over_a_real_tree_finds_planted_facts_within_the_window_and_survives
     project = any_database
     window, tokenizer = 8192, tokenizers.Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tree = shutil.copytree(Path(shunter.__file__).parent, project.folder / "src")
-    places = {"cli/chat.py": "port is 7321", "storage/tables.py": "quota is 88", "workers/ticker.py": "seed is 40412"}
+    places = {"cli/chat.py": "port is 7321", "storage/tables.py": "quota is 88", "workers/learner.py": "seed is 40412"}
     facts = [f"{path}:{plant(tree / path, fact)}" for path, fact in places.items()]
     assert sum(len(tokenizer.encode(file.read_text())) for file in tree.rglob("*.py")) > 20 * window
     project.configure({"small": project.model("small", context_window=window)}, workspaces={"app": "src"})

@@ -44,7 +44,7 @@ def advance(
         made = _visit(config, task, plan, model, end, settlement)
         visits = {**task.visits, model: made}
         refused = model == plan.top and made.failure and made.failure.code == Ending.REFUSED
-        if refused or made.failure == SLOW_PATTERN:
+        if refused or (isinstance(end, Verdict) and end.failure == SLOW_PATTERN):
             _fail(writes, task, plan, visits, model)
         else:
             go_on(writes, config, task, plan, visits, may_move=model != plan.top or isinstance(fate, Elsewhere))

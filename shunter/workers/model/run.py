@@ -1,5 +1,6 @@
 """A call's whole life: claim, hydrate, call, complete. Each `shunter.call` task runs it once."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -63,8 +64,8 @@ class ModelWorker:
 
     def _complete(self, report: Report) -> bool:
         """Store the call's cost, and move its task on. Returns False if the lease had passed."""
+        self._context.leases.expect_within(report.call.task.ref, math.inf)
         while True:
-            self._context.leases.expect_within(report.call.task.ref, float("inf"))
             try:
                 return self._completions.submit(report)
             except UnavailableError:
