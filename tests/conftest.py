@@ -36,8 +36,9 @@ def _no_processes_if_quick(request):
 
 
 @pytest.fixture
-def clock():
-    """The database's clock, for workers in this process. All leases and delays go by it."""
+def clock(monkeypatch):
+    """The database's clock, for workers in this process. Heartbeats keep real time, so leases are made long."""
+    monkeypatch.setenv("SHUNTER_LEASE_S", "3600")
     with Clock() as injected:
         yield injected
 

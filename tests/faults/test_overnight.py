@@ -40,6 +40,24 @@ def overnight(project, monkeypatch):
         client.close()
 
 
+@pytest.fixture
+def slow_provider(overnight, clock, stand_in):
+    """Lets a deadline of an hour come near while the provider does its `work`, and returns the deadline."""
+    # Rows go live with 16 minutes left, and the provider then has 10 minutes to stop.
+    skips = {"running": 43.5 * 60, "cancelling": 10 * 60}
+
+    def set_up(work):
+        def work_and_skip(job):
+            work(job)
+            clock.advance(skips.pop(job.state, 0))
+            clock.run_at(1 if stand_in.seen and not stand_in.seen[-1].batched else 15)
+
+        stand_in.desks.work = work_and_skip
+        return "1h"
+
+    return set_up
+
+
 def how(stand_in):
     return collections.Counter("batched" if seen.batched else "live" for seen in stand_in.seen)
 
@@ -126,13 +144,15 @@ def test_queued_tokens_keep_to_the_accounts_limit(overnight, stand_in, known):
 
 
 @pytest.mark.parametrize(("provider", "cancels"), [*((name, True) for name in FORMATS), ("openai", False)])
-def test_a_provider_that_never_finishes_lets_the_batch_end_on_time(overnight, stand_in, provider, cancels):
+def test_a_provider_that_never_finishes_lets_the_batch_end_on_time(
+    overnight, clock, slow_provider, stand_in, provider, cancels
+):
     desks = stand_in.desks
-    desks.work = lambda job: (
-        desks.finish(job) if job.state == "cancelling" and cancels else desks.run(job, 3 - len(job.results))
+    deadline = slow_provider(
+        lambda job: desks.finish(job) if job.state == "cancelling" and cancels else desks.run(job, 3 - len(job.results))
     )
     client = overnight(provider, concurrency=2, rpm=600)
-    receipt = client.run(rows(12), deadline="12s")
+    receipt = client.run(rows(12), deadline=deadline)
     assert (receipt.state, all_answered(client, receipt)) == ("finished", True)
     assert (how(stand_in), receipt.unconfirmed_cost_usd > 0) == (
         {"batched": 3, "live": 9 if cancels else 12},
@@ -140,6 +160,7 @@ def test_a_provider_that_never_finishes_lets_the_batch_end_on_time(overnight, st
     )
     if not cancels:
         desks.work = desks.finish
+        clock.run_at(30)
         with client.workers():
             until(lambda: not desks.files)
         assert client.report(receipt.batch).cost_usd == pytest.approx(13.5 * FULL)
@@ -191,9 +212,11 @@ def test_a_recalled_batch_is_waited_for_once_the_deadline_has_moved(overnight, s
     assert how(stand_in) == {"batched": 5}
 
 
-def test_a_provider_that_keeps_a_batch_leaves_budget_for_the_live_run(overnight, stand_in):
-    stand_in.respond, stand_in.desks.work = lambda seen: Say("Yes.", "stop", (10, 5)), lambda job: None
-    receipt = overnight(input_per_mtok=1, output_per_mtok=2).run(rows(20), deadline="8s", budget=0.003, max_tokens=200)
+def test_a_provider_that_keeps_a_batch_leaves_budget_for_the_live_run(slow_provider, overnight, stand_in):
+    stand_in.respond, deadline = lambda seen: Say("Yes.", "stop", (10, 5)), slow_provider(lambda job: None)
+    receipt = overnight(input_per_mtok=1, output_per_mtok=2).run(
+        rows(20), deadline=deadline, budget=0.003, max_tokens=200
+    )
     assert (receipt.succeeded, 0.001 < receipt.unconfirmed_cost_usd <= 0.0015) == (20, True)
 
 
