@@ -2,21 +2,26 @@
 
 import ssl
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlsplit
 
 import celery
+import kombu
 from celery.loaders.base import BaseLoader
+from kombu.utils.imports import symbol_by_name
 
 from shunter.config.settings import Settings
 from shunter.tasks.states import CLASSIFY
 
 _REDIS = ("redis", "rediss", "redis+socket")
 _AMQP = ("amqp", "amqps", "pyamqp")
-_OWN_TRANSPORTS = {
-    "": "shunter.broker.memory:Transport",
-    "redis": "shunter.broker.redis:Transport",
-    "rediss": "shunter.broker.redis:Transport",
-}
+
+
+class _Connection(kombu.Connection):  # type: ignore[misc]
+    def get_transport_cls(self) -> Any:
+        """Use our Redis transport under kombu's name for it. Flower and the logs go by the URL's scheme."""
+        if self.transport_cls in ("redis", "rediss"):
+            return symbol_by_name("shunter.broker.redis:Transport")
+        return super().get_transport_cls()
 
 
 class _Loader(BaseLoader):  # type: ignore[misc]
@@ -35,12 +40,12 @@ def make_app(settings: Settings) -> celery.Celery:
         broker_url=url,
         broker_read_url=url,
         broker_write_url=url,
-        broker_transport=_OWN_TRANSPORTS.get(scheme),
+        broker_transport=None if settings.broker_url else "shunter.broker.memory:Transport",
         broker_transport_options=_transport_options(scheme, settings.lease_s) | (query if scheme == "sentinel" else {}),
-        broker_use_ssl=_verified_tls(scheme, query),
+        broker_use_ssl=_verified_tls(url, query),
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
-        redis_backend_use_ssl=_verified_tls(_scheme(backend), {}),
+        redis_backend_use_ssl=_verified_tls(backend, {}),
         # Or a short outage of the backend would turn a producer's result into a failure.
         result_backend_always_retry=True,
         accept_content=["json"],
@@ -51,6 +56,7 @@ def make_app(settings: Settings) -> celery.Celery:
         worker_enable_remote_control=settings.broker_url is not None,
         worker_disable_rate_limits=True,
     )
+    app.amqp.Connection = _Connection
     return app
 
 
@@ -86,11 +92,11 @@ def _transport_options(scheme: str, lease_s: float) -> dict[str, Any]:
     }
 
 
-def _verified_tls(scheme: str, query: dict[str, str]) -> dict[str, Any] | None:
+def _verified_tls(url: str, query: dict[str, str]) -> dict[str, Any] | None:
     """Return the options that make a connection check its server's certificate, which kombu does not by default."""
-    if scheme == "rediss":
+    if _scheme(url) == "rediss":
         return {"ssl_cert_reqs": ssl.CERT_REQUIRED}
-    if scheme != "amqps":
+    if _scheme(url) != "amqps":
         return None
     files = {name.removeprefix("ssl_"): path for name, path in query.items() if name.endswith(("_certs", "file"))}
-    return {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None, **files}
+    return {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": urlsplit(url).hostname, **files}

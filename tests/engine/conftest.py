@@ -1,6 +1,8 @@
 import celery
 import pytest
 
+from shunter import Client
+from shunter.workers.runtime.worker import WorkerThread
 from tests.support import servers
 
 
@@ -21,9 +23,6 @@ def app(redis):
 @pytest.fixture
 def served(project, redis, monkeypatch):
     """One Celery worker in this process, on Redis, that takes all the queues. Gives its client."""
-    from shunter import Client
-    from shunter.workers.runtime.worker import WorkerThread
-
     monkeypatch.chdir(project.folder)
     with Client(broker_url=redis.url) as client:
         here = client._deployment

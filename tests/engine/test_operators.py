@@ -10,7 +10,10 @@ import psycopg
 import pytest
 import urllib3
 
-from shunter import Client
+from shunter import Client, ConfigError, UnavailableError
+from shunter.broker.app import make_app
+from shunter.broker.publisher import check_broker
+from shunter.config.settings import Settings
 from tests.support import servers
 from tests.support.gate import Gate
 from tests.support.llama import llama_server
@@ -60,6 +63,8 @@ def test_a_batch_runs_on_stock_workers_against_llama_cpp_while_flower_watches(
         sent = app.send_task("shunter.submit", kwargs=fields, queue="classify")
         assert "Madrid" in sent.get(90)["text"]
 
+        flower("workers?refresh=1")
+        assert {"name": "model.smol", "messages": 0} in flower("queues/length")["active_queues"]
         until(lambda: flower("tasks").get(sent.id, {}).get("state") == "SUCCESS")
         until(
             lambda: len([t for t in flower("tasks?taskname=shunter.call").values() if "smol" in str(t["result"])]) == 4
@@ -164,10 +169,7 @@ def test_workers_wait_for_a_broker_that_is_away_and_status_says_so(distributed, 
         assert (len(list(client.results(batch))), client.result(task).text, len(stand_in.seen)) == (12, "re: Hi", 13)
 
 
-def test_every_connection_to_rediss_verifies_the_certificate(project, tmp_path):
-    from shunter.broker.app import make_app
-    from shunter.config.settings import Settings
-
+def test_every_connection_over_tls_verifies_the_certificate(project, tmp_path):
     names = "-subj /CN=localhost -addext subjectAltName=DNS:localhost -keyout key.pem -out cert.pem"
     subprocess.run(
         f"openssl req -x509 -newkey rsa:2048 -nodes {names}".split(), cwd=tmp_path, check=True, capture_output=True
@@ -191,6 +193,12 @@ def test_every_connection_to_rediss_verifies_the_certificate(project, tmp_path):
             ):
                 with pytest.raises(Exception, match="CERTIFICATE_VERIFY_FAILED"):
                     connect()
+        for address in (f"amqps://localhost:{port}//", f"amqps://127.0.0.1:{port}//?ssl_ca_certs={certificate}"):
+            with pytest.raises(ConfigError, match="CERTIFICATE_VERIFY_FAILED"):
+                check_broker(Settings.resolve(broker_url=address))
+        # With a certificate that is trusted, it gets as far as finding that the server is no RabbitMQ.
+        with pytest.raises(UnavailableError):
+            check_broker(Settings.resolve(broker_url=f"amqps://localhost:{port}//?ssl_ca_certs={certificate}"))
         assert "CERTIFICATE_VERIFY_FAILED" in project.shunter("worker", "router", status=2, SHUNTER_BROKER_URL=url).err
         assert (
             project.run(rows(2, model="small"), SHUNTER_BROKER_URL=f"{url}?ssl_ca_certs={certificate}").json[
