@@ -26,19 +26,17 @@ def litellm_python():
 
 def litellm(count):
     with bench(distributed=False) as here:
-        return count / float(
-            _feed(here, count, [litellm_python(), HERE / "gather.py", here.url(), str(SLOTS)], os.environ)
-        )
+        return count / _seconds(here, count, [litellm_python(), HERE / "gather.py", here.url(), str(SLOTS)], os.environ)
 
 
 def chain(count):
     with _celery(_POOLS) as (here, environment):
-        return count / float(_feed(here, count, [sys.executable, HERE / "chain.py", "chain"], environment))
+        return count / _seconds(here, count, [sys.executable, HERE / "chain.py", "chain"], environment)
 
 
 def chain_latency_ms(count):
     with _celery(_POOLS) as (here, environment):
-        return 1000 * float(_feed(here, count, [sys.executable, HERE / "chain.py", "each"], environment))
+        return 1000 * _seconds(here, count, [sys.executable, HERE / "chain.py", "each"], environment)
 
 
 def threads_pool(count, slots, call_s):
@@ -61,8 +59,14 @@ def _celery(pools, call_s=0):
         yield here, environment
 
 
+def _seconds(here, count, command, environment):
+    """The time that a peer's script reports, once all of its calls are known to have been made."""
+    printed = _feed(here, count, command, environment)
+    assert here.calls() >= count
+    return float(printed.split()[-1])
+
+
 def _feed(here, count, command, environment):
-    """Run a peer's script on so many rows, and return the last word that it prints."""
+    """Run a peer's script on so many rows, and return what it prints."""
     with here.write(count).open() as rows:
-        printed = subprocess.run(command, stdin=rows, stdout=subprocess.PIPE, env=environment, check=True).stdout
-    return b"".join(printed.split()[-1:])
+        return subprocess.run(command, stdin=rows, stdout=subprocess.PIPE, env=environment, check=True).stdout

@@ -89,9 +89,8 @@ def _of_broker(settings: Settings) -> Iterator[Finding]:
 
 def _of_work(database: Database) -> Iterator[Finding]:
     with database.write() as connection:
-        pools.report_present(
-            connection, "doctor", {"none": pools.Slots()}, 0
-        )  # A full disk shows only when something is written.
+        # A full disk shows only when something is written.
+        pools.report_present(connection, "doctor", {"none": pools.Slots()}, 0)
     with database.write() as connection:
         pools.report_present(connection, "doctor", {}, 0)
     yield Finding("database", True, f"{database.name} takes writes.")

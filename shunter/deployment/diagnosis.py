@@ -5,7 +5,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from shunter.storage import budgets, controls, parcels, pools, reports
+from shunter.storage import budgets, controls, dispatch, parcels, pools, reports
 from shunter.storage.pools import Pool
 from shunter.storage.sql import Row, now
 from shunter.tasks.result import Hindrance
@@ -49,7 +49,7 @@ def _of_the_work(connection: sa.Connection, batch: int | None, row: Row | None) 
         return () if row.finished_at or row.ended or row.loaded < row.total else (_UNATTENDED,)
     time, staffed, queues = now(connection), pools.staffed(connection), reports.queues(connection, batch)
     if not staffed:
-        waiting = row is not None or queues or reports.anything_pending(connection)
+        waiting = row is not None or queues or dispatch.anything_pending(connection)
         return (Hindrance("no_worker", "No worker is running. Start them with 'shunter up'."),) if waiting else ()
     found = list(_missing_workers(staffed, queues, learns=row is None or row.routed))
     if pools.broker_is_away(connection):

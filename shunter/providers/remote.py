@@ -126,9 +126,7 @@ class RemoteProvider:
 
 def parsed(body: bytes) -> Json:
     try:
-        return json.loads(
-            body.decode(errors="replace").removeprefix("\ufeff"), strict=False, parse_constant=lambda _: None
-        )
+        return json.loads(body.decode("utf-8-sig", "replace"), strict=False, parse_constant=lambda _: None)
     except (ValueError, RecursionError):
         return None
 

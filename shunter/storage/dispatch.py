@@ -69,7 +69,8 @@ _move = tasks.update().where(among(tasks.c.id, "ids")).values(_MOVED)
 _enqueue = _move.values(_QUEUED)
 _admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_is_waiting).limit(sa.bindparam("room"))
 _admit_alone = _update(_admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)).values(_QUEUED)
-_any_interactive = sa.select(sa.exists().where(is_pending, tasks.c.batch_id.is_(None)))
+_interactive_waits = sa.exists().where(is_pending, tasks.c.batch_id.is_(None))
+_any_interactive = sa.select(_interactive_waits)
 _admit_of_batch = _update(
     _admissible.where(tasks.c.batch_id == sa.bindparam("batch"), tasks.c.phase == sa.bindparam("wanted")).order_by(
         tasks.c.rank
@@ -86,9 +87,8 @@ _windows = _active_batches.add_columns(
 _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
 _bound_counts = _live_counts.where(tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
 _wake = _update(_select(is_scheduled, _is_due).limit(_AT_ONCE)).values(_QUEUED)
-_anything = sa.select(
-    sa.exists().where(is_live) | sa.exists().where(is_pending, tasks.c.batch_id.is_(None)) | _active_batches.exists()
-)
+_may_admit = _interactive_waits | _active_batches.exists()
+_anything = sa.select(sa.exists().where(is_live) | _may_admit)
 _awaits_message = is_queued & tasks.c.queue.in_([CLASSIFY, CONDUCT])
 _stamp = (
     _update(_select(_awaits_message, _is_due).limit(_AT_ONCE))
@@ -232,6 +232,11 @@ def unsent(connection: sa.Connection, resend_s: float) -> list[tuple[str, TaskRe
 def resend_all(connection: sa.Connection) -> None:
     """Make every task on `classify` and `conduct` due for a message now, since theirs may all be lost."""
     connection.execute(_update(_select(_awaits_message)).values(due_at=Now()))
+
+
+def anything_pending(connection: sa.Connection) -> bool:
+    """Whether any task could be admitted."""
+    return bool(connection.scalar(sa.select(_may_admit)))
 
 
 def anything_to_do(connection: sa.Connection) -> bool:

@@ -15,7 +15,6 @@ from shunter.storage.tables import (
     is_child,
     is_finished,
     is_live,
-    is_pending,
     is_running,
     tallies,
     tasks,
@@ -88,11 +87,6 @@ def self_paused(connection: sa.Connection) -> Sequence[int]:
     """Of the batches that were submitted, and so have nobody waiting to be told."""
     paused = sa.select(batches.c.id).where(batches.c.pause.is_not(None), batches.c.submitted)
     return connection.scalars(paused.order_by(batches.c.id)).all()
-
-
-def anything_pending(connection: sa.Connection) -> bool:
-    interactive = sa.select(tasks.c.id).where(is_pending, tasks.c.batch_id.is_(None))
-    return any(connection.scalar(query.limit(1)) for query in (interactive, sa.select(batches.c.id).where(is_active)))
 
 
 def parts(connection: sa.Connection, batch: int) -> dict[str, tuple[int, int]]:

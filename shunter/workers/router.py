@@ -95,7 +95,8 @@ class Router:
         started, publisher = time.monotonic(), self._context.publisher
         with self._routing:
             verdicts = self._verdicts(tasks, classified)
-        config, seconds = self._config.current, time.monotonic() - started
+        seconds, models = time.monotonic() - started, self._config.current.models
+        batch_api_queues = {model_queue(name) for name, model in models.items() if model.batch_api}
         with self._database.write() as connection, lifecycle.lock(connection, [task.ref for task in tasks]) as writes:
             for task in (task for task in tasks if task.ref in writes.locked):
                 match verdicts.get(task.ref):
@@ -106,7 +107,7 @@ class Router:
                         lifecycle.fail(writes, task, failure)
                     case Decision() as decision:
                         lifecycle.route(writes, task, decision, _trace(task, decision, seconds))
-                        if task.can_wait and decision.queue in _batch_api_queues(config):
+                        if task.can_wait and decision.queue in batch_api_queues:
                             lifecycle.hold(writes, task.ref)
         if any(task.interactive for task in tasks):
             tokens.send_missing(self._context, models_of(writes.queues))
@@ -187,10 +188,6 @@ class Router:
             return decide(policy, list(lists.values()), work, self._rng)
         except Exception as error:
             return [_blind(policy, ref, task, error) for ref, task in lists.items()]
-
-
-def _batch_api_queues(config: Config) -> set[str]:
-    return {model_queue(name) for name, model in config.models.items() if model.batch_api}
 
 
 def _trace(task: queues.Task, verdict: Decision | Failure, seconds: float) -> str | None:

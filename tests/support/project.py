@@ -95,13 +95,13 @@ class Project:
         return [json.loads(line) for line in (self.folder / name).read_text("utf-8").splitlines()]
 
     def start(self, *arguments, stdin=None, **variables):
-        environment = {**os.environ, **self.environment, **variables}
-        command = Command([*self.executable, *arguments], self.folder, environment, stdin)
-        self._commands.append(command)
-        return command
+        return self._launch([*self.executable, *arguments], variables, stdin)
 
     def python(self, *arguments, **variables):
-        command = Command([sys.executable, *arguments], self.folder, {**os.environ, **self.environment, **variables})
+        return self._launch([sys.executable, *arguments], variables)
+
+    def _launch(self, words, variables, stdin=None):
+        command = Command(words, self.folder, {**os.environ, **self.environment, **variables}, stdin)
         self._commands.append(command)
         return command
 

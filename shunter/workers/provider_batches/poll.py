@@ -77,8 +77,10 @@ class BatchPoller:
 def queue_for_polls(connection: sa.Connection, config: Config, name: str) -> str | None:
     """The queue of a worker that can reach the model's batch API, or None while the model waits for its own."""
     staffed = pools.staffed(connection)
-    if model_queue(name) in staffed or name in config.models:
-        return model_queue(name) if model_queue(name) in staffed else None
+    if model_queue(name) in staffed:
+        return model_queue(name)
+    if name in config.models:
+        return None
     successor = _successor(connection, config, name)
     return model_queue(successor.name) if successor and model_queue(successor.name) in staffed else CLASSIFY
 

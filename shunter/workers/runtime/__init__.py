@@ -1,1 +1,1 @@
-"""What runs around the Celery tasks: the workers themselves, their leases and their supervision."""
+"""What runs around the Celery tasks: the workers themselves, their leases and their shared transactions."""
