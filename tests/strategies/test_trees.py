@@ -279,9 +279,10 @@ def test_feedback_moves_the_threshold_both_ways(workspace, project, client):
         return client._deployment.route(prompt, {"strategy": "auto"}, None).strategy
 
     def disappoint(prompt, times):
-        for task in [client.submit(prompt, strategy="auto") for _ in range(times)]:
-            client.result(task, timeout=60)
-            client.feedback(task, "failed")
+        tasks = [client.submit(prompt, strategy="auto") for _ in range(times)]
+        # All end first, or feedback on one could change how the next is routed.
+        for result in [client.result(task, timeout=60) for task in tasks]:
+            client.feedback(result.task, "failed")
 
     review = "Review the caching layer for race conditions"
     with client.workers():
