@@ -8,7 +8,16 @@ import sqlalchemy as sa
 from shunter.storage import budgets, chunks, counting, parcels, tables, uploads
 from shunter.storage.database import Database
 from shunter.storage.sql import now
-from shunter.storage.tables import batch_rows, batches, classifications, idempotency, is_child, is_finished, tasks
+from shunter.storage.tables import (
+    batch_rows,
+    batches,
+    celery_requests,
+    classifications,
+    idempotency,
+    is_child,
+    is_finished,
+    tasks,
+)
 from shunter.tasks.result import Pruned
 
 _CHUNK = 500
@@ -26,7 +35,9 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
         interactive = tasks.c.batch_id.is_(None) & is_finished & (tasks.c.finished_at <= cutoff)
         child = tasks.alias("child")
         busy = sa.exists().where(child.c.root_id == tasks.c.id, child.c.finished_at.is_(None))
-        doomed = sa.select(tasks.c.id).where((interactive & ~busy) | (tasks.c.batch_id.in_(old) & ~kept), ~is_child)
+        undelivered = sa.exists().where(celery_requests.c.task_id == tasks.c.id, celery_requests.c.due_at.is_not(None))
+        interactive &= ~busy & ~undelivered
+        doomed = sa.select(tasks.c.id).where(interactive | (tasks.c.batch_id.in_(old) & ~kept), ~is_child)
         unfinished = sa.select(batches.c.id).where(~_has_ended, batches.c.created_at <= cutoff)
         found = Pruned(*(_count(connection, query) for query in (old, doomed, unfinished)))
         numbers = connection.scalars(old).all()

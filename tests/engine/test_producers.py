@@ -3,6 +3,7 @@
 import base64
 import json
 import signal
+import threading
 import time
 import uuid
 from datetime import datetime
@@ -13,6 +14,8 @@ import celery
 import pytest
 from kombu.utils.json import loads
 
+from shunter.storage import celery_requests
+from shunter.workers.producers import Producers
 from tests.support.gate import Gate
 from tests.support.servers import until
 from tests.support.stand_in import Raw
@@ -193,3 +196,33 @@ def test_producers_are_served_after_a_restart_of_redis(served, app, redis):
     redis.stop()
     redis.start()
     assert submit(app, prompt="After").delay().get(90)["text"] == "re: After"
+
+
+def test_a_result_and_its_callback_outlast_a_broker_that_goes_away_as_they_are_sent(served, app, redis, monkeypatch):
+    claim_result, restart = Producers.claim_result, threading.Timer(3, redis.start)
+
+    def claim_and_stop_redis(*arguments):
+        monkeypatch.setattr(Producers, "claim_result", claim_result)
+        redis.stop()
+        restart.start()
+        return claim_result(*arguments)
+
+    monkeypatch.setattr(Producers, "claim_result", claim_and_stop_redis)
+    link = app.signature("theirs", queue="theirs")
+    submit(app, prompt="Hi").apply_async(task_id="mine", link=link)
+    until(restart.is_alive)
+    restart.join()
+    stored = json.loads(until(lambda: redis.client.get("celery-task-meta-mine")))
+    assert (stored["status"], redis.client.llen("theirs")) == ("SUCCESS", 1)
+
+
+def test_pruning_keeps_a_task_until_its_result_is_delivered(client):
+    with client.workers():
+        client.result(client.submit("Hi"), timeout=60)
+    here = client._deployment
+    with here.database.write() as connection:
+        celery_requests.add(connection, "mine", 1, "{}")
+    assert here.prune(0, dry_run=False).tasks == 0
+    with here.database.write() as connection:
+        celery_requests.mark_delivered(connection, "mine")
+    assert here.prune(0, dry_run=False).tasks == 1
