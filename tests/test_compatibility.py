@@ -112,6 +112,7 @@ def restore(dump, url):
         ).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["small", "renamed"])
 def test_a_paused_batch_and_a_waiting_provider_batch_of_0_1_0_finish(
     project, database_url, stand_in, monkeypatch, name

@@ -168,6 +168,7 @@ def test_a_second_run_with_another_config_is_refused(project, half_way):
     assert "with another config" in project.shunter(*RUN, status=2, SHUNTER_CONFIG=other).err
 
 
+@pytest.mark.slow
 def test_a_call_that_outlasts_its_lease_many_times_is_made_once(clock, project, stand_in, monkeypatch):
     monkeypatch.chdir(project.folder)
     monkeypatch.setenv("SHUNTER_LEASE_S", "2")

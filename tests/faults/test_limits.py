@@ -14,6 +14,8 @@ from tests.support.servers import until
 from tests.support.site import served
 from tests.support.stand_in import Raw, Say, echo
 
+pytestmark = pytest.mark.slow
+
 
 def span(requests):
     return max(seen.at for seen in requests) - min(seen.at for seen in requests)

@@ -12,6 +12,8 @@ from tests.support.project import answer, rows
 from tests.support.servers import until
 from tests.support.stand_in import HangUp, Raw, Say, echo
 
+pytestmark = pytest.mark.slow
+
 
 def down(*models, error=lambda: Raw(503, {}), otherwise=echo):
     return lambda seen: error() if seen.model.removesuffix("-1") in models else otherwise(seen)

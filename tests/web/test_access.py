@@ -12,6 +12,8 @@ from tests.support.servers import until
 from tests.support.site import served
 from tests.web.test_openai import BATCH, HELLO, ended, upload
 
+pytestmark = pytest.mark.slow
+
 
 def routes(here):
     """Every route of the application, as a method and a path."""

@@ -19,6 +19,8 @@ from tests.support.site import served, serving
 from tests.support.stand_in import Raw, Say, calling, echo
 from tests.support.values import WEATHER
 
+pytestmark = pytest.mark.slow
+
 HELLO = [{"role": "user", "content": "Hello"}]
 BATCH = {"endpoint": "/v1/chat/completions", "completion_window": "24h"}
 

@@ -23,6 +23,8 @@ from tests.support.site import served
 from tests.support.stand_in import echo
 from tests.support.values import model
 
+pytestmark = pytest.mark.slow
+
 SECRET = "whsec_c2h1bnRlci10ZXN0LXNlY3JldC0wMTIzNDU2Nzg5"
 
 

@@ -99,6 +99,7 @@ def test_a_task_keeps_its_constraints_and_its_real_error_when_it_cannot_move(cli
     assert (result.state, result.error.message, len(stand_in.seen)) == ("failed", "small: HTTP 400: No such luck.", 1)
 
 
+@pytest.mark.slow
 def test_a_lone_task_waits_for_a_paused_account_and_a_timeout_says_why(client, stand_in):
     stand_in.respond = lambda seen: Raw(401, {})
     with client.workers():

@@ -11,6 +11,8 @@ from tests.support.servers import until
 from tests.support.stand_in import Raw, Say, calling
 from tests.support.values import WEATHER
 
+pytestmark = pytest.mark.slow
+
 OSLO = ("weather", {"city": "Oslo"})
 
 
