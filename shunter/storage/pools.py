@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shunter.storage.controls import COLUMNS, Control, owed_while_draining
 from shunter.storage.database import insert_if_absent
 from shunter.storage.sql import Now, Row, total
-from shunter.storage.tables import controls, is_live, is_queued, is_running, pools, tasks, throttles, workers
+from shunter.storage.tables import controls, is_queued, is_running, pools, tasks, throttles, workers
 from shunter.tasks.model import MOST_CONCURRENCY
 from shunter.tasks.states import MAX_PRIORITY, model_queue
 from shunter.tasks.text import Json
@@ -46,6 +46,7 @@ class Demand(NamedTuple):
     waiting: Calls = Calls()
 
 
+_is_interactive = tasks.c.tier < -MAX_PRIORITY
 _present = workers.c.until >= Now()
 _slots = (
     sa.select(total(column)).where(_present, workers.c.queue == model_queue("") + pools.c.model).scalar_subquery()
@@ -79,17 +80,15 @@ def _demand(*conditions: sa.ColumnElement[bool]) -> sa.CompoundSelect[int, int]:
     )
 
 
-_live_by_queue = (
-    sa.select(
-        tasks.c.queue,
-        *(
-            sa.func.count().filter(state, *kind)
-            for state in (is_running, is_queued)
-            for kind in ((), (tasks.c.tier < -MAX_PRIORITY,))
-        ),
+_live_by_queue = sa.union_all(
+    *(
+        sa.select(
+            sa.literal_column(str(place)), tasks.c.queue, sa.func.count(), sa.func.count().filter(_is_interactive)
+        )
+        .where(state)
+        .group_by(tasks.c.queue)
+        for place, state in enumerate((is_running, is_queued))
     )
-    .where(is_live)
-    .group_by(tasks.c.queue)
 )
 _usual_demand = _demand()
 _draining_demand = _demand(owed_while_draining(sa.bindparam("since", type_=sa.Double)))
@@ -154,8 +153,8 @@ def demand(connection: sa.Connection, pool: Pool) -> Demand:
 
 def rough_demands(connection: sa.Connection) -> dict[str, Demand]:
     """Count every queue's calls with one statement. It takes no notice of draining."""
-    rows = connection.execute(_live_by_queue)
-    return {queue: Demand(Calls(*counts[:2]), Calls(*counts[2:])) for queue, *counts in rows}
+    counts = {(place, queue): Calls(*calls) for place, queue, *calls in connection.execute(_live_by_queue)}
+    return {queue: Demand(counts.get((0, queue), Calls()), counts.get((1, queue), Calls())) for _, queue in counts}
 
 
 def report_present(

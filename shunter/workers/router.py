@@ -109,9 +109,13 @@ class Router:
                         lifecycle.route(writes, task, decision, _trace(task, decision, seconds))
                         if task.can_wait and decision.queue in batch_api_queues:
                             lifecycle.hold(writes, task.ref)
-        if any(task.interactive for task in tasks):
-            tokens.send_missing(self._context, models_of(writes.queues))
-        else:
+            writes.flush()
+            # Someone waits for an interactive task, so its token is issued without a further transaction.
+            urgent = sorted(models_of(writes.queues)) if any(task.interactive for task in tasks) else []
+            issued = {model: tokens.issue(connection, model) for model in urgent}
+        for model, count in issued.items():
+            publisher.tokens(model, count)
+        if not urgent:
             tokens.top_up(self._context)
         for ref in set(writes.locked) - verdicts.keys():
             publisher.send("shunter.call", CLASSIFY, self._classifier and self._classifier.model.name, ref.next)

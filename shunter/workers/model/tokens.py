@@ -7,6 +7,8 @@ that are out, and the dispatcher corrects that count from the length of the brok
 
 from collections.abc import Iterable
 
+import sqlalchemy as sa
+
 from shunter.storage import pools
 from shunter.storage.pools import Calls, Demand, Pool
 from shunter.tasks.states import model_queue, models_of
@@ -41,13 +43,19 @@ def missing(pool: Pool, demand: Demand) -> int:
     return max(0, int(ready) - pool.tokens)
 
 
+def issue(connection: sa.Connection, model: str) -> int:
+    """Count the tokens that the model lacks as sent, and return their number. Send them after the commit."""
+    pool = pools.lock(connection, model, with_limit=False)
+    if count := missing(pool, pools.demand(connection, pool)):
+        pools.save(connection, model, tokens=pool.tokens + count)
+    return count
+
+
 def send_missing(context: Context, models: Iterable[str]) -> None:
     """Send each model the tokens that it lacks."""
     for model in models:
         with context.database.write() as connection:
-            pool = pools.lock(connection, model, with_limit=False)
-            if count := missing(pool, pools.demand(connection, pool)):
-                pools.save(connection, model, tokens=pool.tokens + count)
+            count = issue(connection, model)
         context.publisher.tokens(model, count)
 
 
