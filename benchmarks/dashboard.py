@@ -14,15 +14,15 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from shunter.storage import counting
 from shunter.storage.database import Database
+from shunter.storage.reports import counters
 from shunter.storage.tables import batch_rows, batches, calls, decisions, requests, tallies, tasks
+from tests.fake_provider.server import Raw, Say
+from tests.fake_provider.team import role, team
 from tests.support import servers
 from tests.support.browser import chromium
 from tests.support.project import scratch_project
 from tests.support.site import served
-from tests.support.stand_in import Raw, Say
-from tests.support.team import role, team
 
 ROWS = 2000
 MOODS = ("happy", "angry", "neutral")
@@ -95,7 +95,7 @@ def multiply(database, count):
             copy(connection, 4 + n, copies, sum(sizes[:n]))
     with database.write() as connection:
         connection.execute(sa.text("DELETE FROM counters"))
-        counting.fold(connection, 0)
+        counters.fold(connection, 0)
         connection.execute(sa.text("ANALYZE" if not database.is_sqlite else "SELECT 1"))
         print(f"{connection.scalar(sa.select(sa.func.count()).select_from(tasks)):,} tasks are stored.")
     return 3 + len(sizes)

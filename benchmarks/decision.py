@@ -15,18 +15,18 @@ import time
 import numpy as np
 
 from shunter.routing.decide import decide
-from shunter.routing.evidence import Trace
-from shunter.routing.index import CAPACITY
-from shunter.routing.pacing import Goal
-from shunter.routing.packing import pack
+from shunter.routing.learning.evidence import Trace
+from shunter.routing.learning.index import CAPACITY
+from shunter.routing.learning.pacing import Goal
+from shunter.routing.learning.serialization import pack
+from shunter.routing.learning.workload import Work
+from shunter.routing.profiles import Snapshot
+from shunter.routing.replay.tables import read_table
 from shunter.routing.shortlist import shortlist
 from shunter.routing.situation import Policy, Situation
-from shunter.routing.snapshot import Snapshot
-from shunter.routing.tables import read_table
-from shunter.routing.work import Work
-from shunter.tasks.decision import Kind
 from shunter.tasks.messages import say
-from shunter.tasks.plan import Plan, Try
+from shunter.tasks.plans.decision import Kind
+from shunter.tasks.plans.plan import Plan, Try
 from shunter.tasks.request import Request
 
 

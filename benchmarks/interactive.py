@@ -10,9 +10,9 @@ import statistics
 import time
 
 from shunter import Client
+from tests.fake_provider.server import echo
 from tests.support.project import rows, scratch_project
 from tests.support.servers import until
-from tests.support.stand_in import echo
 
 BATCH, LONE = 50_000, 50
 

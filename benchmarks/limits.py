@@ -7,7 +7,7 @@ The limit is known from the config, then from the provider's headers, and then n
 
 import argparse
 
-from tests.support.limited import Limited
+from tests.fake_provider.rate_limits import Limited
 from tests.support.project import rows, scratch_project
 from tests.support.servers import until
 

@@ -15,11 +15,11 @@ import statistics
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-from shunter.routing.baselines import Baselines
-from shunter.routing.replay import replay
-from shunter.routing.tables import read_table
+from shunter.routing.replay.baselines import Baselines
+from shunter.routing.replay.run import replay
+from shunter.routing.replay.tables import read_table
+from tests.fake_provider.recorded import Recorded
 from tests.support.project import scratch_project
-from tests.support.recorded import Recorded
 
 
 def prices_of(path):

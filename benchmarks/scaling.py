@@ -3,9 +3,9 @@
 import argparse
 import time
 
+from tests.fake_provider.server import echo
 from tests.support.project import rows, scratch_project
 from tests.support.servers import until
-from tests.support.stand_in import echo
 
 CALL_S, SETTLE_S, WATCH_S = 0.5, 2, 6
 

@@ -11,9 +11,9 @@ import json
 import sys
 import time
 
+from tests.fake_provider.recorded import Recorded
 from tests.support import servers
 from tests.support.project import answer, scratch_project
-from tests.support.recorded import Recorded
 
 CONCURRENCY = 16
 RUN = ("run", "tasks.jsonl", "-o", "out.jsonl", "--json")

@@ -7,9 +7,9 @@ import collections
 import json
 from pathlib import Path
 
+from shunter.routing.profiles import Snapshot
 from shunter.routing.shortlist import shortlist
 from shunter.routing.situation import Policy, Situation
-from shunter.routing.snapshot import Snapshot
 from tests.support.values import MODELS, request
 
 

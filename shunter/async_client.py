@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator
 from typing import Self, Unpack
 
 from shunter.client import Client
-from shunter.deployment.watcher import Watcher
-from shunter.tasks.files.options import BatchOptions, TaskOptions
-from shunter.tasks.files.source import File, FileOrRows
-from shunter.tasks.orders import OrderOptions
+from shunter.files.source import File, FileOrRows
+from shunter.intake.options import BatchOptions, TaskOptions
+from shunter.services.watcher import Watcher
+from shunter.tasks.options.run_options import OrderOptions
 from shunter.tasks.result import Receipt, Result, RowResult
 from shunter.tasks.text import Json
 

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager
 from typing import Self, Unpack
 
 from shunter.config.settings import Settings
-from shunter.deployment import Deployment
-from shunter.tasks.files.options import BatchOptions, TaskOptions
-from shunter.tasks.files.source import File, FileOrRows
-from shunter.tasks.orders import OrderOptions
+from shunter.files.source import File, FileOrRows
+from shunter.intake.options import BatchOptions, TaskOptions
+from shunter.services import Deployment
+from shunter.tasks.options.run_options import OrderOptions
 from shunter.tasks.result import Receipt, Result, RowResult
 from shunter.tasks.text import Json
 

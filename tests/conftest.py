@@ -8,11 +8,11 @@ import pytest
 
 from shunter import Client
 from shunter.storage.database import Database
+from tests.fake_provider.server import KEY, StandIn
 from tests.support import servers
 from tests.support.clock import Clock
 from tests.support.project import Project
 from tests.support.site import serving
-from tests.support.stand_in import KEY, StandIn
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")

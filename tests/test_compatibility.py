@@ -16,15 +16,17 @@ import shunter
 from shunter.cli import shunter as command_line
 from shunter.config import schema
 from shunter.config.rules import RulesFile
-from shunter.storage import learning, migrations, pools
+from shunter.intake.options import BatchOptions, TaskOptions
+from shunter.storage import migrations
 from shunter.storage.database import Database
-from shunter.tasks import parameters
-from shunter.tasks.files.options import BatchOptions, TaskOptions
+from shunter.storage.queue import pools
+from shunter.storage.records import learning
+from shunter.tasks.options import parameters
 from shunter.web.app import make_app
 from shunter.workers.snapshots import LatestWorks
-from tests.support.desks import Job
+from tests.fake_provider.batch_apis import Job
+from tests.fake_provider.server import KEY
 from tests.support.project import rows
-from tests.support.stand_in import KEY
 
 RELEASED = Path(__file__).with_name("released")
 SECTIONS = ("ConfigFile", *(name for name in vars(schema) if name.endswith("Section") and name != "Section"))

@@ -18,9 +18,9 @@ from shunter.config.schema import (
     ToolSection,
     WebhooksSection,
 )
-from shunter.tasks import parameters
-from shunter.tasks.approach import STRATEGIES
-from tests.support.stand_in import Say, calling
+from shunter.tasks.options import parameters
+from shunter.tasks.plans.approach import STRATEGIES
+from tests.fake_provider.server import Say, calling
 
 ROOT = Path(__file__).parent.parent
 

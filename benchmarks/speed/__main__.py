@@ -3,7 +3,7 @@
 import argparse
 
 from benchmarks.speed import measures
-from tests.support.recorded import Recorded
+from tests.fake_provider.recorded import Recorded
 
 NAMES = ("throughput", "in_flight", "latency", "far_database", "submit", "start", "scale", "footprint", "work")
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import urllib3
 
 from shunter import Client
-from shunter.deployment.operating import Operations
+from shunter.services.operations import Operations
+from tests.fake_provider import instant
 from tests.support.project import scratch_project
 from tests.support.servers import until
 
@@ -134,7 +135,7 @@ class Bench:
 @contextlib.contextmanager
 def bench(*, distributed):
     with (
-        subprocess.Popen([sys.executable, HERE / "provider.py"], stdout=subprocess.PIPE) as provider,
+        subprocess.Popen([sys.executable, instant.__file__], stdout=subprocess.PIPE) as provider,
         contextlib.ExitStack() as stack,
     ):
         stack.callback(provider.kill)

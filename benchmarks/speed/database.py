@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from benchmarks.speed.bench import bench, cpu_s
 from shunter import Client
-from shunter.storage import batches
+from shunter.storage.records import batches
 
 _SUMS = """
 SELECT xact_commit, tup_inserted, tup_updated, tup_deleted, pg_current_wal_lsn() - '0/0', pg_database_size(datid)

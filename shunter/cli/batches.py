@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
-from shunter.cli import wording
+from shunter.cli import formatting
 from shunter.cli.progress import ProgressLine
 from shunter.cli.signals import announce_stopping
 from shunter.cli.terminal import (
@@ -21,14 +21,14 @@ from shunter.cli.terminal import (
     table,
     tell,
 )
-from shunter.tasks.approach import STRATEGIES
 from shunter.tasks.money import format_usd
+from shunter.tasks.plans.approach import STRATEGIES
 from shunter.tasks.result import Progress, Receipt, Submission
 from shunter.tasks.text import counted
 
 if TYPE_CHECKING:
-    from shunter.deployment import Deployment
-    from shunter.tasks.files.options import BatchOptions
+    from shunter.intake.options import BatchOptions
+    from shunter.services import Deployment
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -127,8 +127,8 @@ def run(file: str, out: str | None, dry_run: bool, sample: int | None, as_json: 
     if as_json and out != "-":
         show_json(dataclasses.asdict(receipt) | {"projection": dataclasses.asdict(projection)})
     else:
-        (tell if out == "-" else show)(f"{wording.receipt(receipt)}\n\n{wording.projection(projection)}")
-    if warning := wording.too_few(projection):
+        (tell if out == "-" else show)(f"{formatting.receipt(receipt)}\n\n{formatting.projection(projection)}")
+    if warning := formatting.too_few(projection):
         tell(f"Warning: {warning}")
     return SOME_FAILED if receipt.failed else OK
 
@@ -229,7 +229,7 @@ def _estimate(file: str, options: "BatchOptions", as_json: bool) -> int:
     if as_json:
         show_json(dataclasses.asdict(estimate))
     else:
-        show(wording.estimate(estimate))
+        show(formatting.estimate(estimate))
     return OK
 
 
@@ -239,19 +239,19 @@ def _announce(submission: Submission, sample: int | None = None) -> None:
     tell(
         f"{submission.batch}: a pilot on {min(sample, submission.rows):,} of {submission.rows:,} rows."
         if sample
-        else wording.submission(submission)
+        else formatting.submission(submission)
     )
 
 
 def conclude(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) -> int:
     if stdout_is_taken:
-        tell(wording.receipt(receipt))
+        tell(formatting.receipt(receipt))
     elif as_json:
         show_json(dataclasses.asdict(receipt))
-        for heading, text in wording.troubles(receipt):
+        for heading, text in formatting.troubles(receipt):
             tell(f"{heading}: {text}")
     else:
-        show(wording.receipt(receipt))
+        show(formatting.receipt(receipt))
     if receipt.state == "paused":
         return PAUSED
     return OK if receipt.succeeded == receipt.total else SOME_FAILED

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from shunter.cli import wording
+from shunter.cli import formatting
 from shunter.cli.batches import work_options
 from shunter.cli.terminal import OK, SOME_FAILED, deployment, json_option, show, show_json, tell
 from shunter.tasks.errors import InputError, ShunterError, suggestion
@@ -24,7 +24,7 @@ from shunter.tasks.result import Result
 from shunter.tasks.text import brief, counted, fold, printable
 
 if TYPE_CHECKING:
-    from shunter.deployment import Deployment
+    from shunter.services import Deployment
 
 _HELP = """\
 /model [NAME]       Use this model or group from now on; auto, or nothing, lets the router choose
@@ -79,7 +79,7 @@ class _Session:
             "/model": self._switch,
             "/new": self.open,
             "/history": lambda _: self._recall(None),
-            "/explain": lambda _: tell(wording.story(here.story(self._last_task()))),
+            "/explain": lambda _: tell(formatting.story(here.story(self._last_task()))),
             "/good": lambda _: self._judge("success"),
             "/bad": lambda _: self._judge("failed"),
         }

@@ -12,7 +12,7 @@ from shunter.tasks.ids import is_task
 from shunter.tasks.text import counted
 
 if TYPE_CHECKING:
-    from shunter.tasks.orders import OrderOptions
+    from shunter.tasks.options.run_options import OrderOptions
 
 
 @click.command()
@@ -82,7 +82,7 @@ def prune(older_than: str, dry_run: bool, as_json: bool) -> int:
 
     Their prompts, replies, calls and turns go, as do their entries in the index. Unfinished work stays.
     """
-    from shunter.tasks.orders import seconds_in
+    from shunter.tasks.options.run_options import seconds_in
 
     if (age_s := seconds_in(older_than)) is None:
         raise click.UsageError("--older-than must be a span such as 30d, 12h or 0s.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from shunter.cli import wording
+from shunter.cli import formatting
 from shunter.cli.batches import work_options
 from shunter.cli.terminal import OK, deployment, json_option, show, show_json, table, tell
 from shunter.tasks.model import Model
@@ -33,13 +33,13 @@ def route(prompt: str, quality: float | None, as_json: bool, **fields: Any) -> i
 
     PROMPT may be - for stdin.
     """
-    from shunter.tasks.files.source import read_text
+    from shunter.files.source import read_text
 
     decision = deployment().route(read_text("-") if prompt == "-" else prompt, fields, quality)
     if as_json:
         show_json(decision.to_json())
     else:
-        show(wording.decision(decision))
+        show(formatting.decision(decision))
     return OK
 
 
@@ -52,7 +52,7 @@ def explain(task: str, as_json: bool) -> int:
     if as_json:
         show_json(story.to_json())
     else:
-        show(wording.story(story))
+        show(formatting.story(story))
     return OK
 
 
@@ -60,7 +60,7 @@ def explain(task: str, as_json: bool) -> int:
 @json_option
 def models(as_json: bool) -> int:
     """List the models, with what has been measured of each."""
-    from shunter.deployment.operating import Operations
+    from shunter.services.operations import Operations
 
     here = deployment()
     config, snapshot, index_size = here.config, here.profiles(), here.index_size()
@@ -125,8 +125,8 @@ def _line(model: dict[str, Json]) -> tuple[str, ...]:
         + f" {model['pool']['state']}" * (model["pool"]["state"] not in ("running", "unstaffed")),
         f"{model['calls']:,}",
         f"{model['success_rate']:.0%}" if model["calls"] else "-",
-        wording.seconds(model["median_latency_s"]),
-        wording.seconds(model["p95_latency_s"]),
+        formatting.seconds(model["median_latency_s"]),
+        formatting.seconds(model["p95_latency_s"]),
         quality or "unmeasured",
     )
 

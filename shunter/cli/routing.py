@@ -10,7 +10,7 @@ from shunter.tasks.errors import InputError
 from shunter.tasks.text import Json, counted
 
 if TYPE_CHECKING:
-    from shunter.tasks.plan import Basis
+    from shunter.tasks.plans.plan import Basis
 
 _CURVE = (0.8, 0.9, 0.95, 0.98, 1.0)
 _WIDTH, _HEIGHT = 61, 16
@@ -44,9 +44,9 @@ def replay(
     It starts cold, learns late, and pays for its audits and exploration. No model is called.
     """
     from shunter.routing import replay as replaying
-    from shunter.routing.baselines import Baselines
+    from shunter.routing.replay.baselines import Baselines
+    from shunter.routing.replay.tables import read_table
     from shunter.routing.situation import DEFAULT_QUALITY
-    from shunter.routing.tables import read_table
 
     recorded, has_answers = read_table(file, prices, reference)
     if signal == "agreement" and not has_answers:

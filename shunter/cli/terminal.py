@@ -14,7 +14,7 @@ from shunter.tasks.errors import ConfigError
 from shunter.tasks.text import Json, printable
 
 if TYPE_CHECKING:
-    from shunter.deployment import Deployment
+    from shunter.services import Deployment
 
 OK, SOME_FAILED, BAD_USAGE, PAUSED = range(4)
 
@@ -34,7 +34,7 @@ class _OwnStdout:
 def deployment(log_level: str = "warning") -> "Deployment":
     from shunter import logs, tracing
     from shunter.config.settings import Settings
-    from shunter.deployment import Deployment
+    from shunter.services import Deployment
 
     level = os.environ.get("SHUNTER_LOG", "").strip().lower() or log_level
     if level not in ("debug", "info", "warning", "error"):

@@ -38,7 +38,7 @@ def worker(role: str, name: str | None, concurrency: int | None, health_file: Pa
         raise click.UsageError("Give 'router', 'learner', or 'model NAME' with an optional --concurrency.")
     if supervised:
         stop_with_parent()
-    from shunter.deployment.supervision.supervisor import PATIENCE_S
+    from shunter.services.supervision.supervisor import PATIENCE_S
     from shunter.workers.runtime.worker import WorkerThread
 
     here = deployment("info")
@@ -70,7 +70,7 @@ def up(health_file: Path | None) -> int:
 
     They are processes when SHUNTER_BROKER_URL is set, and otherwise threads of this one.
     """
-    from shunter.deployment.supervision.supervisor import all_workers
+    from shunter.services.supervision.supervisor import all_workers
 
     here = deployment("info")
     for warning in here.config.warnings:

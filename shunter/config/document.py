@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar, get_args
 import pydantic
 import yaml
 
+from shunter.files.source import read_text
 from shunter.tasks.errors import ConfigError, InputError, quoted, suggestion
-from shunter.tasks.files.source import read_text
 from shunter.tasks.limits import MAX_NESTING
 from shunter.tasks.text import fold
 

@@ -27,7 +27,7 @@ from shunter.routing.situation import Policy, Weights
 from shunter.tasks.errors import ConfigError, InputError, quoted
 from shunter.tasks.model import Model, dearest, find_model
 from shunter.tasks.money import Nanos, from_usd
-from shunter.tasks.offer import Offer
+from shunter.tasks.options.permissions import Offer
 from shunter.tasks.text import digest, fold
 from shunter.tasks.tools import FILE_TOOLS, Tool
 from shunter.tools.functions import Function

@@ -12,9 +12,9 @@ from shunter.config.document import Count, Number, Section, Word
 from shunter.routing.situation import Weights
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.model import AUTO, MOST_CONCURRENCY, ProviderName
+from shunter.tasks.options.permissions import HOST
 from shunter.tasks.text import fold
 from shunter.tasks.tools import FILE_TOOLS, TOOL_NAME
-from shunter.tasks.webhooks import HOST
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
 
 _OUTPUT_LIMITS = ("maxtokens", "maxcompletiontokens", "maxoutputtokens", "n", "candidatecount", "bestof")

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status, tool_call
+from shunter.tasks.checks.schemas import describes_object, subschemas
 from shunter.tasks.messages import Message, Part, alternating
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Reply
-from shunter.tasks.prompt import DEFAULT_MAX_TOKENS, Prompt
-from shunter.tasks.schemas import describes_object, subschemas
+from shunter.tasks.prompts.prompt import DEFAULT_MAX_TOKENS, Prompt
 from shunter.tasks.text import Json
 from shunter.tasks.tools import Tool
 

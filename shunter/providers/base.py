@@ -11,7 +11,7 @@ from shunter.providers.events import Emit, Gatherer
 from shunter.providers.limits import NO_WORD, Allowance
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Reply
-from shunter.tasks.prompt import Prompt
+from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.text import Json
 from shunter.tasks.tools import ToolCall
 

@@ -11,9 +11,9 @@ from shunter.tasks.messages import Message, Part, alternating
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Reply
-from shunter.tasks.prompt import Prompt
+from shunter.tasks.prompts.prompt import Prompt
+from shunter.tasks.prompts.transcript import groups
 from shunter.tasks.text import Json
-from shunter.tasks.transcript import groups
 
 _NAMES = {
     "temperature": "temperature",

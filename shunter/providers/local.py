@@ -12,7 +12,7 @@ from shunter.tasks.messages import alternating
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Reply
-from shunter.tasks.prompt import Prompt
+from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.text import well_formed
 
 _PARAMETERS = ("temperature", "top_p", "top_k", "seed", "stop")

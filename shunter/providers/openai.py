@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status, tool_call
+from shunter.tasks.checks.schemas import describes_object, subschemas
 from shunter.tasks.messages import Message
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
+from shunter.tasks.options.parameters import BOOKKEEPING, SAMPLING
 from shunter.tasks.outcome import Reply
-from shunter.tasks.parameters import BOOKKEEPING, SAMPLING
-from shunter.tasks.prompt import Prompt
+from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.request import JsonFormat
-from shunter.tasks.schemas import describes_object, subschemas
 from shunter.tasks.text import Json
 
 HOME = "https://api.openai.com/v1"

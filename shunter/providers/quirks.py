@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from shunter.providers.base import Fault
 from shunter.tasks.messages import say
-from shunter.tasks.prompt import Prompt
+from shunter.tasks.prompts.prompt import Prompt
 
 _REFUSES = re.compile(
     r"unsupported|not support|n't support|deprecated|not (enabled|allowed|permitted|available)"

@@ -15,9 +15,9 @@ from shunter.tasks.errors import ConfigError
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Reply
-from shunter.tasks.prompt import Prompt
+from shunter.tasks.prompts.prompt import Prompt
+from shunter.tasks.prompts.tokens import text_tokens
 from shunter.tasks.text import Json, well_formed
-from shunter.tasks.tokens import text_tokens
 
 _LARGEST_RESULTS = 2_000_000_000
 

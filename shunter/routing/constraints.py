@@ -1,12 +1,12 @@
 """The reasons for which a model may not take a task."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from shunter.routing.estimates import Estimate
 from shunter.routing.situation import Situation
 from shunter.tasks.errors import ShunterError
 from shunter.tasks.money import Usage, format_usd, to_usd
-from shunter.tasks.prompt import output_room
+from shunter.tasks.prompts.prompt import output_room
 
 
 class NoModelFitsError(ShunterError):
@@ -48,3 +48,11 @@ def objection(situation: Situation, reference: str, estimate: Estimate) -> str |
         if estimate.quality is not None and estimate.quality < limits.min_quality:
             return f"has a quality of {estimate.quality:.2f}, under min_quality of {limits.min_quality:g}"
     return None
+
+
+def may_leave(model: str, options: Collection[str], top: str, down: Collection[str], *, waited: bool) -> bool:
+    """Another cheap model takes over at once. Moving to the top costs money, and moving from it costs quality,
+    so for those the task must first have `waited` for the model's return.
+    """
+    others = set(options).difference(down, [model])
+    return bool(others) and (waited or (model != top and others != {top}))

@@ -6,21 +6,21 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from shunter.routing.evidence import Sketch
 from shunter.routing.features import routing_text, shortened
-from shunter.routing.pacing import Goal
-from shunter.routing.planner import SMALLEST_BATCH, Ask, Option, Planner
+from shunter.routing.learning.evidence import Sketch
+from shunter.routing.learning.pacing import Goal
+from shunter.routing.learning.planner import SMALLEST_BATCH, Ask, Option, Planner
+from shunter.routing.learning.words import terms_of
+from shunter.routing.learning.workload import Work
 from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Policy
 from shunter.routing.weights import weighted_scores
-from shunter.routing.words import terms_of
-from shunter.routing.work import Work
-from shunter.tasks.decision import Candidate, Decision
 from shunter.tasks.money import Usage, to_usd
-from shunter.tasks.plan import Basis, Exit, Plan
-from shunter.tasks.prompt import DEFAULT_MAX_TOKENS
+from shunter.tasks.plans.attempts import JUDGE_SEES
+from shunter.tasks.plans.decision import Candidate, Decision
+from shunter.tasks.plans.plan import Basis, Exit, Plan
+from shunter.tasks.prompts.prompt import DEFAULT_MAX_TOKENS
 from shunter.tasks.text import digest
-from shunter.tasks.visits import JUDGE_SEES
 
 Works = Callable[[str], Work | None]
 """What has been learned of a kind of work, by its key."""

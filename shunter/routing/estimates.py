@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from shunter.routing.profiles import Snapshot
 from shunter.routing.situation import Warm
-from shunter.routing.snapshot import Snapshot
-from shunter.tasks.decision import Features
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
-from shunter.tasks.prompt import SHORTEST_CACHED_TOKENS, USUAL_OUTPUT_TOKENS
+from shunter.tasks.plans.decision import Features
+from shunter.tasks.prompts.prompt import SHORTEST_CACHED_TOKENS, USUAL_OUTPUT_TOKENS
+from shunter.tasks.prompts.tokens import with_margin
 from shunter.tasks.request import Request
-from shunter.tasks.tokens import with_margin
 
 _ENOUGH_SCORES = 10
 _ENOUGH_LATENCIES = 5

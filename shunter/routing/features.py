@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shunter.routing import signals
-from shunter.tasks.decision import Features
 from shunter.tasks.messages import Message
+from shunter.tasks.plans.decision import Features
+from shunter.tasks.prompts.tokens import message_tokens
 from shunter.tasks.request import Request
-from shunter.tasks.tokens import message_tokens
 
 CATEGORIES = ("simple", "reasoning", "coding", "creative", "analysis", "conversation")
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shunter.routing.signals import split
-from shunter.tasks.decision import Features
 from shunter.tasks.errors import quoted
 from shunter.tasks.messages import Message
+from shunter.tasks.plans.decision import Features
 
 COMPLEXITY_PHRASES = ("step by step", "in detail", "pros and cons", "trade-off", "prove that", "explain why")
 

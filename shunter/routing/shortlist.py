@@ -4,18 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shunter.routing import features as extraction
-from shunter.routing.constraints import NoModelFitsError, objection
+from shunter.routing.constraints import NoModelFitsError, may_leave, objection
 from shunter.routing.estimates import Estimate, estimate
-from shunter.routing.outages import may_leave
+from shunter.routing.profiles import Snapshot
 from shunter.routing.situation import Policy, Situation
-from shunter.routing.snapshot import Snapshot
 from shunter.routing.strategy import choose
-from shunter.tasks.approach import Approach
-from shunter.tasks.decision import Features
 from shunter.tasks.messages import Image, Message
 from shunter.tasks.model import TOOLS, Model, dearest
-from shunter.tasks.prompt import output_room
-from shunter.tasks.tokens import with_margin
+from shunter.tasks.plans.approach import Approach
+from shunter.tasks.plans.decision import Features
+from shunter.tasks.prompts.prompt import output_room
+from shunter.tasks.prompts.tokens import with_margin
 
 _UNREAD = Features("analysis", 0, 0, False, False, 0, (), (), 1, 0, 0, 0)
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shunter.routing.rules import Rules
-from shunter.tasks.approach import Approach, Errand
-from shunter.tasks.decision import Kind
 from shunter.tasks.messages import Message
 from shunter.tasks.model import Model, dearest
 from shunter.tasks.money import BATCH_SHARE, Nanos
-from shunter.tasks.plan import Basis
+from shunter.tasks.plans.approach import Approach, Errand
+from shunter.tasks.plans.decision import Kind
+from shunter.tasks.plans.plan import Basis
 from shunter.tasks.request import Request
 
 DEFAULT_QUALITY: dict[Basis, float] = {"labels": 0.98, "agreement": 0.9, "unmeasured": 0.9}

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from shunter.routing import work_words as words
+from shunter.routing import strategy_phrases as words
 from shunter.routing.features import follows_up, routing_text
-from shunter.tasks.approach import Approach, Complexity, Scope, Strategy, WorkType
 from shunter.tasks.messages import Message
+from shunter.tasks.plans.approach import Approach, Complexity, Scope, Strategy, WorkType
 from shunter.tasks.request import Request
 
 _BUILDING = ("implement", "fix", "refactor")

@@ -5,8 +5,12 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from shunter.storage import budgets, chunks, counting, parcels, tables, uploads
+from shunter.storage import tables
+from shunter.storage.billing import budgets
 from shunter.storage.database import Database
+from shunter.storage.queue import provider_batches
+from shunter.storage.records import chunks, uploads
+from shunter.storage.reports import counters
 from shunter.storage.sql import now
 from shunter.storage.tables import (
     batch_rows,
@@ -45,7 +49,7 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
         return found
 
     with database.write() as connection:
-        counting.fold(connection, min(age_s, counting.SETTLED_AFTER_S))
+        counters.fold(connection, min(age_s, counters.SETTLED_AFTER_S))
         chunks.discard(connection, age_s)
     for batch in numbers:
         while _remove_last_rows(database, batch, cutoff):
@@ -62,7 +66,7 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
     with database.write() as connection:
         for batch in connection.scalars(old.where(batches.c.loaded == 0).with_for_update()).all():
             _remove_batch(connection, batch)
-        parcels.prune(connection, cutoff)
+        provider_batches.prune(connection, cutoff)
         uploads.prune(connection, cutoff)
         # The classifying model's reasons can quote a prompt, and they are only a cache.
         if found.tasks:

@@ -6,8 +6,8 @@ import sqlalchemy as sa
 from sqlalchemy import Column, ForeignKey, Index, Table
 
 from shunter.storage.sql import Id, JsonText, Now, one_of
+from shunter.tasks.plans.quality import Tally
 from shunter.tasks.states import LIVE, UNFINISHED, Phase, State
-from shunter.tasks.tally import Tally
 
 metadata = sa.MetaData(
     naming_convention={

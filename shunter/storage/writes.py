@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
-from shunter.storage import budgets, bulk, sql
+from shunter.storage import bulk, sql
+from shunter.storage.billing import budgets
 from shunter.storage.tables import tasks
 from shunter.tasks.states import TaskRef
 

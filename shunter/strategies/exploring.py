@@ -13,12 +13,12 @@ from dataclasses import replace
 from shunter.strategies import passages
 from shunter.strategies.moves import Assignment, Brief, Finish, Move, Room, failure_of, shared_out, tagged
 from shunter.strategies.passages import Passage
-from shunter.tasks.answers import normalised
-from shunter.tasks.approach import Child, Errand
-from shunter.tasks.material import PROMPT, prompt_of
+from shunter.tasks.checks.answers import normalised
 from shunter.tasks.outcome import Failure
+from shunter.tasks.plans.approach import Child, Errand
+from shunter.tasks.prompts.material import PROMPT, prompt_of
+from shunter.tasks.prompts.tokens import abridged, bulk
 from shunter.tasks.text import counted
-from shunter.tasks.tokens import abridged, bulk
 
 _FIRST_READERS, _MOST_READERS = 4, 32
 _SMALL_CONTEXT = 32_000

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from shunter.tasks.approach import Approach, Child, Errand
-from shunter.tasks.material import SHORT_PROMPT_TOKENS, Survey, prompt_of
 from shunter.tasks.messages import Image, Message, say
 from shunter.tasks.outcome import Failure
+from shunter.tasks.plans.approach import Approach, Child, Errand
+from shunter.tasks.prompts.material import SHORT_PROMPT_TOKENS, Survey, prompt_of
+from shunter.tasks.prompts.tokens import abridged, bulk, message_bulk, without_margin
 from shunter.tasks.request import Request
-from shunter.tasks.tokens import abridged, bulk, message_bulk, without_margin
 from shunter.tasks.tools import FILE_TOOLS
 
 _LONGEST_NOTES = 4096

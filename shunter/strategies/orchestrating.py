@@ -7,9 +7,9 @@ import re
 from dataclasses import replace
 
 from shunter.strategies.moves import Assignment, Brief, Finish, Move, failure_of, shared_out
-from shunter.tasks.approach import Child, Errand
+from shunter.tasks.plans.approach import Child, Errand
+from shunter.tasks.prompts.tokens import abridged
 from shunter.tasks.text import counted
-from shunter.tasks.tokens import abridged
 
 CHILDREN_A_BUILD = 3
 

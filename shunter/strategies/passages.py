@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shunter.tasks.material import lines_of
-from shunter.tasks.tokens import bulk, head
+from shunter.tasks.prompts.material import lines_of
+from shunter.tasks.prompts.tokens import bulk, head
 
 # Small enough for any window, and the same in every round.
 _PASSAGE_TOKENS = 150

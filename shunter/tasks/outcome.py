@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
-from shunter.tasks import answers, patterns, schemas
+from shunter.tasks.checks import answers, patterns, schemas
 from shunter.tasks.errors import quoted
 from shunter.tasks.money import Usage
 from shunter.tasks.request import Request

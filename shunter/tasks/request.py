@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from shunter.tasks.messages import Message, parse_messages
 from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION
 from shunter.tasks.money import Nanos
+from shunter.tasks.prompts.tokens import message_bulk, message_tokens, most_tokens, text_tokens
 from shunter.tasks.text import Json, fields_of
-from shunter.tasks.tokens import message_bulk, message_tokens, most_tokens, text_tokens
 from shunter.tasks.tools import FILE_TOOLS, Origin, Tool, parse_tool
 
 _AROUND_A_SCHEMA = 300

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Literal, TypeAlias
 
-from shunter.tasks.decision import Decision
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Ending, Failure, Reply
+from shunter.tasks.plans.decision import Decision
 from shunter.tasks.states import UNFINISHED, State
 from shunter.tasks.text import Json
 

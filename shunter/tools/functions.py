@@ -13,9 +13,9 @@ from typing import Any
 import pydantic
 import pydantic_core
 
+from shunter.tasks.checks.schemas import subschemas
 from shunter.tasks.messages import Message, tool_result
-from shunter.tasks.schemas import subschemas
-from shunter.tasks.tokens import abridged
+from shunter.tasks.prompts.tokens import abridged
 from shunter.tasks.tools import Tool, ToolCall
 
 DEFAULT_TIMEOUT_S = 60

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 
 from shunter.tasks.errors import quoted
-from shunter.tasks.material import Survey, documents_of, lines_of
-from shunter.tasks.offer import NOTHING, Offer
+from shunter.tasks.options.permissions import NOTHING, Offer
+from shunter.tasks.prompts.material import Survey, documents_of, lines_of
 from shunter.tasks.request import Request
 from shunter.tasks.tools import FILE_TOOLS, Tool
 from shunter.tools.folder import Folder, TooLargeError

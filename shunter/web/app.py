@@ -14,13 +14,13 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from shunter.deployment import Deployment
-from shunter.deployment.operating import Operations
 from shunter.logs import describe, log
+from shunter.services import Deployment
+from shunter.services.operations import Operations
 from shunter.tasks.errors import ConfigError, ShunterError
-from shunter.web import batch_api, completions, dashboard, native, operating, pages
+from shunter.web import batch_api, completions, dashboard, native, operations, pages
 from shunter.web.context import Site
-from shunter.web.gate import Gate, is_for_programs
+from shunter.web.guard import Gate, is_for_programs
 from shunter.web.replies import ErrorBody, RefusedError
 
 _PATIENCE_S = 10
@@ -46,7 +46,7 @@ def make_app(here: Deployment, *, loopback: bool) -> FastAPI:
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
     )
     app.state.site = site
-    for router in (completions.router, batch_api.router, native.router, operating.router, operating.probes):
+    for router in (completions.router, batch_api.router, native.router, operations.router, operations.probes):
         app.include_router(router)
     for router in (dashboard.router, dashboard.public):
         app.include_router(router, include_in_schema=False)

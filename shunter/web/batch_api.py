@@ -7,11 +7,11 @@ from fastapi import APIRouter, Form, Query, Request, Response, UploadFile
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
-from shunter.deployment.uploads import StoredFile, Submitted
+from shunter.intake.options import BatchOptions
+from shunter.intake.remote import given
+from shunter.services.uploads import StoredFile, Submitted
 from shunter.tasks.errors import InputError, quoted
-from shunter.tasks.files.options import BatchOptions
-from shunter.tasks.orders import seconds_in
-from shunter.tasks.remote import given
+from shunter.tasks.options.run_options import seconds_in
 from shunter.tasks.text import Json
 from shunter.web.context import IdempotencyKey, TheUploads
 from shunter.web.replies import JsonReply, listing

@@ -13,13 +13,13 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from shunter.deployment.watcher import Chunk, News, StoppingError
+from shunter.files.result_lines import completion
+from shunter.files.rows import openai_body
+from shunter.intake.remote import given
+from shunter.services.watcher import Chunk, News, StoppingError
 from shunter.tasks.errors import UnknownModelError, quoted
-from shunter.tasks.files.result_lines import completion
-from shunter.tasks.files.rows import openai_body
 from shunter.tasks.model import AUTO
 from shunter.tasks.outcome import Ending, Reply
-from shunter.tasks.remote import given
 from shunter.tasks.result import Result
 from shunter.tasks.text import Json
 from shunter.web.context import IdempotencyKey, Site, TheSite, TheTenant, Trace

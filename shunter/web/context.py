@@ -6,13 +6,13 @@ from typing import Annotated
 from fastapi import Depends, Header, Request
 from fastapi.security import HTTPBearer
 
-from shunter.deployment import Deployment
-from shunter.deployment.operating import Operations
-from shunter.deployment.overview import Overview
-from shunter.deployment.tenancy import Tenant
-from shunter.deployment.uploads import Memo, Uploads
-from shunter.deployment.watcher import Watcher
-from shunter.tasks.access import Key
+from shunter.services import Deployment
+from shunter.services.dashboard import Overview
+from shunter.services.operations import Operations
+from shunter.services.tenancy import Tenant
+from shunter.services.uploads import Memo, Uploads
+from shunter.services.watcher import Watcher
+from shunter.tasks.options.permissions import Key
 from shunter.web.replies import RefusedError
 
 # It only tells the OpenAPI page. The gate has read the key before any route runs.

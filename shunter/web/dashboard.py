@@ -9,17 +9,17 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Form, Query, Request, Response
 from fastapi.responses import RedirectResponse, StreamingResponse
 
-from shunter.deployment.operating import Counts
-from shunter.deployment.uploads import in_pieces
+from shunter.files.result_lines import result_line
 from shunter.routing.profiles import Mean
+from shunter.services.operations import Counts
+from shunter.services.uploads import in_pieces
 from shunter.tasks.errors import InputError
-from shunter.tasks.files.result_lines import result_line
 from shunter.tasks.ids import batch_id, is_task, number_of, task_id
 from shunter.tasks.money import to_usd
 from shunter.tasks.outcome import Ending
 from shunter.web.context import TheSite, operator
-from shunter.web.gate import COOKIE
-from shunter.web.operating import MODES
+from shunter.web.guard import COOKIE
+from shunter.web.operations import MODES
 from shunter.web.pages import render
 from shunter.web.plot import plot
 

@@ -7,7 +7,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from shunter.deployment.operating import CONFIDENCE_BOUNDS, LATENCY_BOUNDS_S, Counts
+from shunter.services.operations import CONFIDENCE_BOUNDS, LATENCY_BOUNDS_S, Counts
 from shunter.tasks.money import to_usd
 from shunter.web.context import Site
 

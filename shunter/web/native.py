@@ -9,13 +9,13 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from shunter.deployment.uploads import in_pieces
+from shunter.files.result_lines import result_line
+from shunter.intake.options import BatchOptions
+from shunter.intake.remote import TaskRequest, given, request_model
+from shunter.services.uploads import in_pieces
 from shunter.tasks.errors import InputError
-from shunter.tasks.files.options import BatchOptions
-from shunter.tasks.files.result_lines import result_line
-from shunter.tasks.orders import OrderOptions
+from shunter.tasks.options.run_options import OrderOptions
 from shunter.tasks.outcome import Failure
-from shunter.tasks.remote import TaskRequest, given, request_model
 from shunter.tasks.result import Receipt, Result
 from shunter.tasks.states import State
 from shunter.web.context import IdempotencyKey, TheSite, TheTenant, TheUploads, Trace

@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse
 
 from shunter.tasks.money import format_usd
 from shunter.tasks.text import brief, counted, duration, printable, well_formed
-from shunter.web.gate import COOKIE
+from shunter.web.guard import COOKIE
 
 _LONGEST_TEXT = 20_000
 

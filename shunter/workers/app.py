@@ -11,7 +11,7 @@ from celery.worker.request import Request
 from shunter.broker.app import make_app
 from shunter.config.settings import Settings
 from shunter.logs import describe, log
-from shunter.storage import celery_requests
+from shunter.storage.queue import celery_requests
 from shunter.tasks.errors import ShunterError, UnavailableError
 from shunter.tasks.states import TaskRef
 from shunter.tasks.text import Json

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import sqlalchemy as sa
 
 from shunter.config.loading import Config
-from shunter.storage import controls, pools
-from shunter.storage.controls import Load
+from shunter.storage.queue import controls, pools
+from shunter.storage.queue.controls import Load
 from shunter.tasks.model import Model
 from shunter.tasks.states import model_queue
 from shunter.workers.model.throttle import Throttle

@@ -11,20 +11,22 @@ from shunter.providers import provider_for
 from shunter.routing.features import CATEGORIES, shortened
 from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Classified
-from shunter.storage import budgets, classifications, controls, ledger, pools
-from shunter.storage.controls import Control
+from shunter.storage.billing import budgets, ledger
 from shunter.storage.database import Database
-from shunter.storage.queues import Task
+from shunter.storage.queue import controls, pools
+from shunter.storage.queue.controls import Control
+from shunter.storage.queue.queues import Task
+from shunter.storage.records import classifications
 from shunter.storage.writes import Writes
-from shunter.tasks.answers import json_value
+from shunter.tasks.checks.answers import json_value
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure, Verdict
-from shunter.tasks.prompt import fit
+from shunter.tasks.prompts.prompt import fit
 from shunter.tasks.request import Constraints, JsonFormat, Request
 from shunter.tasks.text import digest
 from shunter.workers.hydration import hydrate
-from shunter.workers.model.attempts import attempt
+from shunter.workers.model.send import attempt
 from shunter.workers.model.throttle import Throttle, amounts
 
 _UNSURE = 0.85

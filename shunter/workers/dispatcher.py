@@ -11,8 +11,10 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.logs import log
-from shunter.storage import chunks, counting, dispatch, learning, parcels, pools, stopping
-from shunter.storage.pools import Pool
+from shunter.storage.queue import dispatch, pools, provider_batches, stopping
+from shunter.storage.queue.pools import Pool
+from shunter.storage.records import chunks, learning
+from shunter.storage.reports import counters
 from shunter.tasks.ids import task_id
 from shunter.tasks.states import CLASSIFY, CONDUCT, model_queue
 from shunter.workers.autoscaler import Autoscaler
@@ -83,7 +85,8 @@ class Dispatcher:
         """Send the steps of provider batches, and the webhooks, that are due."""
         with self._database.read() as connection:
             polls = {
-                model: queue_for_polls(connection, config, model) for model in parcels.models_with_work(connection)
+                model: queue_for_polls(connection, config, model)
+                for model in provider_batches.models_with_work(connection)
             }
         for model, queue in polls.items():
             if queue:
@@ -122,9 +125,9 @@ class Dispatcher:
         if began >= self._tidy_at:
             self._tidy_at = began + _TIDY_EVERY_S
             with self._database.write() as connection:
-                parcels.abandon_orphans(connection, pools.staffed(connection))
+                provider_batches.abandon_orphans(connection, pools.staffed(connection))
                 pools.forget_absent(connection)
-                counting.fold(connection)
+                counters.fold(connection)
                 chunks.discard(connection)
 
     def _recount_tokens(self, shared: Mapping[str, Pool]) -> None:

@@ -6,17 +6,18 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.routing.situation import Warm
-from shunter.storage import conversations, steps
-from shunter.storage.conversations import History
-from shunter.storage.queues import Task
-from shunter.storage.steps import Slot
+from shunter.storage.queue import steps
+from shunter.storage.queue.queues import Task
+from shunter.storage.queue.steps import Slot
+from shunter.storage.records import conversations
+from shunter.storage.records.conversations import History
 from shunter.tasks.errors import ConfigError, InputError
 from shunter.tasks.messages import Message
 from shunter.tasks.outcome import Failure
+from shunter.tasks.prompts.tokens import message_tokens
+from shunter.tasks.prompts.transcript import check_results
 from shunter.tasks.request import Request
-from shunter.tasks.tokens import message_tokens
 from shunter.tasks.tools import ToolCall
-from shunter.tasks.transcript import check_results
 
 _CACHED_FOR_S = 300
 _LAST_STEP = "\n\n(No more tools can be called. Give your answer now.)"

@@ -13,13 +13,14 @@ from shunter import tracing
 from shunter.config.live import LiveConfig
 from shunter.logs import describe, log
 from shunter.routing.decide import goal_of
-from shunter.routing.evidence import Sketch, Trace
-from shunter.routing.packing import pack
+from shunter.routing.learning.evidence import Sketch, Trace
+from shunter.routing.learning.serialization import pack
+from shunter.routing.learning.workload import Work
 from shunter.routing.situation import Policy
-from shunter.routing.work import Work
-from shunter.storage import learning, schedules
 from shunter.storage.database import Database
-from shunter.storage.learning import StoredTrace
+from shunter.storage.queue import schedules
+from shunter.storage.records import learning
+from shunter.storage.records.learning import StoredTrace
 from shunter.storage.sql import Row
 from shunter.tasks.ids import task_id
 from shunter.workers.snapshots import LatestSnapshot, LatestWorks

@@ -7,20 +7,21 @@ from dataclasses import replace
 from shunter import tracing
 from shunter.config.loading import Config
 from shunter.logs import describe, log
-from shunter.storage import lifecycle, results, trees
-from shunter.storage.queues import Task
+from shunter.storage.queue import lifecycle, trees
+from shunter.storage.queue.queues import Task
+from shunter.storage.reports import results
 from shunter.storage.writes import Writes
 from shunter.strategies import next_move
 from shunter.strategies.moves import Brief, Finish, Room
 from shunter.strategies.orchestrating import CHILDREN_A_BUILD
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import number_of, task_id
-from shunter.tasks.material import PROMPT, prompt_of
 from shunter.tasks.model import TOOLS, Model
 from shunter.tasks.outcome import Ending, Failure, Verdict
+from shunter.tasks.plans.attempts import visit
+from shunter.tasks.prompts.material import PROMPT, prompt_of
+from shunter.tasks.prompts.tokens import text_tokens
 from shunter.tasks.states import CONDUCT, TaskRef
-from shunter.tasks.tokens import text_tokens
-from shunter.tasks.visits import visit
 from shunter.tools.functions import RefusalError
 from shunter.tools.material import Material
 from shunter.workers.context import Context

@@ -10,12 +10,14 @@ import sqlalchemy as sa
 from kombu.utils.json import dumps, loads
 
 from shunter import tracing
-from shunter.storage import batches, celery_requests, lifecycle, results
-from shunter.tasks.access import KEYLESS
+from shunter.intake.options import single_task
+from shunter.intake.remote import read_task_fields
+from shunter.storage.queue import celery_requests, lifecycle
+from shunter.storage.records import batches
+from shunter.storage.reports import results
 from shunter.tasks.errors import InputError, ShunterError, UnavailableError
-from shunter.tasks.files.options import single_task
-from shunter.tasks.orders import Orders
-from shunter.tasks.remote import read_task_fields
+from shunter.tasks.options.permissions import KEYLESS
+from shunter.tasks.options.run_options import Orders
 from shunter.tasks.result import Result
 from shunter.tasks.states import CLASSIFY, TaskRef
 from shunter.tasks.text import Json

@@ -13,15 +13,15 @@ from shunter.config.loading import Config
 from shunter.logs import describe, log
 from shunter.routing.constraints import NoModelFitsError
 from shunter.routing.decide import decide, fixed
+from shunter.routing.learning.workload import Work
+from shunter.routing.profiles import Snapshot
 from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Classified, Policy, Situation
-from shunter.routing.snapshot import Snapshot
-from shunter.routing.work import Work
-from shunter.storage import lifecycle, pools, queues
-from shunter.tasks.decision import Decision
+from shunter.storage.queue import lifecycle, pools, queues
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import Failure
+from shunter.tasks.plans.decision import Decision
 from shunter.tasks.states import CLASSIFY, CONDUCT, TaskRef, model_queue, models_of
 from shunter.workers.classifier import Classifier, wants_classifying
 from shunter.workers.context import Context

@@ -3,11 +3,12 @@
 import sqlalchemy as sa
 
 from shunter.logs import log
-from shunter.routing.packing import unpack
-from shunter.routing.snapshot import Snapshot
+from shunter.routing.learning.serialization import unpack
+from shunter.routing.learning.workload import Work
+from shunter.routing.profiles import Snapshot
 from shunter.routing.strategy import Record, lean
-from shunter.routing.work import Work
-from shunter.storage import learning, trees
+from shunter.storage.queue import trees
+from shunter.storage.records import learning
 
 _WORKS_HELD = 16
 

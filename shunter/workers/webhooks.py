@@ -10,10 +10,10 @@ from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers.base import Fault
 from shunter.providers.http import Connections
-from shunter.storage import deliveries
+from shunter.storage.queue import deliveries
 from shunter.storage.sql import Row
 from shunter.tasks.errors import ShunterError
-from shunter.tasks.webhooks import checked_webhook
+from shunter.tasks.options.permissions import checked_webhook
 from shunter.workers.context import Context
 
 _AT_ONCE = 100

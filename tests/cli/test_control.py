@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shunter import Client, InputError
-from tests.support.gate import Gate
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import Raw, Say, echo
 from tests.support.project import answer, rows
 from tests.support.servers import until
-from tests.support.stand_in import Raw, Say, echo
 
 
 def submit(project, name, count, *options):

@@ -1,7 +1,7 @@
 import pytest
 
+from tests.fake_provider.server import Say
 from tests.support.project import rows
-from tests.support.stand_in import Say
 
 
 def test_route_shows_a_decision_without_a_call_or_a_key(project, stand_in):

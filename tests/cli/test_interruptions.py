@@ -13,7 +13,7 @@ from shunter import Client
 from shunter.storage.sql import Now
 from shunter.storage.tables import tasks
 from shunter.workers import dispatcher
-from tests.support.gate import Gate
+from tests.fake_provider.latch import Gate
 from tests.support.project import answer, rows
 from tests.support.servers import until
 

@@ -1,7 +1,7 @@
 """What a second run makes of the first one's failures and files."""
 
+from tests.fake_provider.server import Raw, Say, echo
 from tests.support.project import rows
-from tests.support.stand_in import Raw, Say, echo
 
 
 def test_a_failed_row_takes_the_answer_that_another_file_got_since(any_database, stand_in):

@@ -8,11 +8,11 @@ import time
 
 import pytest
 
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import Raw, Say, echo
 from tests.support import twice
-from tests.support.gate import Gate
 from tests.support.project import answer, rows
 from tests.support.servers import until
-from tests.support.stand_in import Raw, Say, echo
 
 
 def number(seen):

@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
+from tests.fake_provider.recorded import Recorded
+from tests.fake_provider.server import KEY, Raw, Say, echo
 from tests.support.project import answer, rows
-from tests.support.recorded import Recorded
 from tests.support.servers import free_port
-from tests.support.stand_in import KEY, Raw, Say, echo
 
 
 def test_a_labelled_batch_comes_back_whole_is_billed_exactly_and_teaches_the_router(either, stand_in):

@@ -5,10 +5,10 @@ import json
 import os
 import signal
 
-from tests.support.gate import Gate
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import KEY, Raw, echo
 from tests.support.project import answer, rows
 from tests.support.servers import until
-from tests.support.stand_in import KEY, Raw, echo
 
 
 def submit(project, content, *options):

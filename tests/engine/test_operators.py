@@ -14,12 +14,12 @@ from shunter import Client, ConfigError, UnavailableError
 from shunter.broker.app import make_app
 from shunter.broker.publisher import check_broker
 from shunter.config.settings import Settings
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import KEY
 from tests.support import servers
-from tests.support.gate import Gate
 from tests.support.llama import llama_server
 from tests.support.project import answer, rows
 from tests.support.servers import until
-from tests.support.stand_in import KEY
 
 
 def client_of(project):

@@ -14,11 +14,11 @@ import celery
 import pytest
 from kombu.utils.json import loads
 
-from shunter.storage import celery_requests
+from shunter.storage.queue import celery_requests
 from shunter.workers.producers import Producers
-from tests.support.gate import Gate
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import Raw
 from tests.support.servers import until
-from tests.support.stand_in import Raw
 from tests.test_docs import block
 
 

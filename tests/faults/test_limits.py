@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.gate import Gate
-from tests.support.limited import too_many
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.rate_limits import too_many
+from tests.fake_provider.server import Raw, Say, echo
 from tests.support.project import rows
 from tests.support.servers import until
 from tests.support.site import served
-from tests.support.stand_in import Raw, Say, echo
 
 pytestmark = pytest.mark.slow
 

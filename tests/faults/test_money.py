@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from tests.support.gate import Gate
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import HangUp, Say, echo
 from tests.support.project import answer, rows
 from tests.support.servers import until
-from tests.support.stand_in import HangUp, Say, echo
 
 
 def bill(stand_in, fresh=10, output=30):

@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
-from shunter.deployment.supervision import foreground
-from shunter.storage import dispatch, queues
+from shunter.services.supervision import foreground
+from shunter.storage.queue import dispatch, queues
 from shunter.workers.runtime.worker import WorkerThread
-from tests.support.limited import out_of_money
+from tests.fake_provider.rate_limits import out_of_money
+from tests.fake_provider.server import HangUp, Raw, Say, echo
 from tests.support.project import answer, rows
 from tests.support.servers import until
-from tests.support.stand_in import HangUp, Raw, Say, echo
 
 pytestmark = pytest.mark.slow
 

@@ -11,11 +11,11 @@ import pytest
 
 from shunter import Client
 from shunter.storage.tables import parcels
-from shunter.tasks.schedule import Schedule
-from tests.support.desks import Job
+from shunter.tasks.plans.schedule import Schedule
+from tests.fake_provider.batch_apis import Job
+from tests.fake_provider.server import Raw, Say, echo
 from tests.support.project import rows
 from tests.support.servers import until
-from tests.support.stand_in import Raw, Say, echo
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import pytest
 from shunter.config.models import complete
 from shunter.config.schema import ModelSection
 from shunter.providers import provider_for
-from shunter.tasks.prompt import fit
+from shunter.tasks.prompts.prompt import fit
 from tests.support.values import request
 
 

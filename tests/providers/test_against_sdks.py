@@ -7,10 +7,10 @@ import anthropic
 import openai
 from google import genai
 
-from shunter.tasks.files.result_lines import result_line
+from shunter.files.result_lines import result_line
 from shunter.tasks.result import Result, RowResult
 from shunter.tasks.states import State
-from tests.support.stand_in import KEY
+from tests.fake_provider.server import KEY
 from tests.support.values import PIXEL, with_image
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}

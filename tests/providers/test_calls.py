@@ -5,9 +5,9 @@ import pytest
 
 from shunter.providers.base import Remedy
 from shunter.tasks.money import Usage, to_usd
-from tests.support.dialects import ALL
+from tests.fake_provider.dialects import ALL
+from tests.fake_provider.server import KEY, EndlessHeader, HangUp, Raw, Say
 from tests.support.servers import free_port
-from tests.support.stand_in import KEY, EndlessHeader, HangUp, Raw, Say
 from tests.support.values import with_image
 
 every_provider = pytest.mark.parametrize("provider", ALL)

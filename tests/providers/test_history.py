@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from shunter.providers import WIRES
 from shunter.tasks.messages import Message, say, tool_result
 from shunter.tasks.outcome import Reply
-from shunter.tasks.prompt import fit
+from shunter.tasks.prompts.prompt import fit
 from shunter.tasks.tools import Origin, ToolCall
-from tests.support import dialects
-from tests.support.stand_in import KEY, Raw, Say, calling
+from tests.fake_provider import dialects
+from tests.fake_provider.server import KEY, Raw, Say, calling
 from tests.support.values import WEATHER, model, request
 
 PROVIDERS = pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini"])

@@ -4,7 +4,7 @@ import pytest
 
 from shunter import ConfigError
 from shunter.providers import provider_for
-from shunter.tasks.prompt import fit
+from shunter.tasks.prompts.prompt import fit
 from tests.support.values import model, request
 
 pytestmark = pytest.mark.slow

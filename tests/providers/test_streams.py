@@ -5,7 +5,7 @@ import openai
 import pytest
 from google import genai
 
-from tests.support.stand_in import KEY, Raw, Say, echo
+from tests.fake_provider.server import KEY, Raw, Say, echo
 from tests.support.values import WEATHER
 
 PROVIDERS = pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini"])

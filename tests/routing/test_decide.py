@@ -5,12 +5,12 @@ import pytest
 
 from shunter.routing.constraints import NoModelFitsError
 from shunter.routing.decide import decide
+from shunter.routing.profiles import Snapshot
 from shunter.routing.rules import Keywords, Rules
 from shunter.routing.shortlist import shortlist
 from shunter.routing.situation import Classified, Policy, Situation, Weights
-from shunter.routing.snapshot import Snapshot
-from shunter.tasks.decision import Decision, Kind
 from shunter.tasks.outcome import Outcome
+from shunter.tasks.plans.decision import Decision, Kind
 from tests.support.values import MODELS, model, request, with_image
 
 HARD = "Prove that the sum of two odd integers is even."

@@ -5,17 +5,17 @@ import statistics
 
 import pytest
 
-from shunter.routing import index
-from shunter.routing.baselines import Baselines
-from shunter.routing.evidence import Sketch, Trace
-from shunter.routing.pacing import Goal
-from shunter.routing.packing import pack, unpack
-from shunter.routing.planner import Ask, Planner
-from shunter.routing.replay import Recorded, Table, replay
-from shunter.routing.words import terms_of
-from shunter.routing.work import Work
+from shunter.routing.learning import index
+from shunter.routing.learning.evidence import Sketch, Trace
+from shunter.routing.learning.pacing import Goal
+from shunter.routing.learning.planner import Ask, Planner
+from shunter.routing.learning.serialization import pack, unpack
+from shunter.routing.learning.words import terms_of
+from shunter.routing.learning.workload import Work
+from shunter.routing.replay.baselines import Baselines
+from shunter.routing.replay.run import Recorded, Table, replay
 from shunter.tasks.money import Usage
-from shunter.tasks.plan import Plan, Try
+from shunter.tasks.plans.plan import Plan, Try
 from tests.support.values import MODELS, model
 
 pytestmark = pytest.mark.slow

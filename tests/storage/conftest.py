@@ -3,18 +3,20 @@ import random
 import pytest
 import sqlalchemy as sa
 
+from shunter.intake.batch import check_file
 from shunter.routing.decide import decide
+from shunter.routing.profiles import Snapshot
 from shunter.routing.shortlist import shortlist
 from shunter.routing.situation import Policy, Situation
-from shunter.routing.snapshot import Snapshot
-from shunter.storage import batches, dispatch, ledger, lifecycle, queues
+from shunter.storage.billing import ledger
+from shunter.storage.queue import dispatch, lifecycle, queues
+from shunter.storage.records import batches
 from shunter.storage.tables import tasks
 from shunter.storage.writes import Writes
-from shunter.tasks.files.intake import check_file
 from shunter.tasks.money import Usage
-from shunter.tasks.orders import Orders
+from shunter.tasks.options.run_options import Orders
 from shunter.tasks.outcome import Ending, Reply, Verdict
-from shunter.tasks.visits import visit
+from shunter.tasks.plans.attempts import visit
 from tests.support.values import MODELS, request
 
 POLICY = Policy(MODELS, "large", audit=False)

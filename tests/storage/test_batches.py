@@ -2,7 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shunter.storage import batches, dispatch, lifecycle, reports, results
+from shunter.storage.queue import dispatch, lifecycle
+from shunter.storage.records import batches
+from shunter.storage.reports import batch_reports, results
 from tests.support.project import rows
 
 
@@ -36,7 +38,7 @@ def test_a_submit_that_died_half_way_runs_nothing_and_the_next_completes_it(stor
         with pytest.raises(KeyboardInterrupt):
             store.batch(rows(1100))
     store.do(batches.release, 1)
-    assert (store.do(reports.progress, 1).state, store.admitted()) == ("loading", [])
+    assert (store.do(batch_reports.progress, 1).state, store.admitted()) == ("loading", [])
     assert store.batch(rows(1100)) == 1
     assert [row.id for row in results.rows(store.database, 1)] == [row["id"] for row in rows(1100)]
 
@@ -48,7 +50,7 @@ def test_a_batch_that_nobody_attends_gives_its_places_back(store):
     refs = store.routed()
     store.do(batches.attend, batch, -1)
     store.do(dispatch.park)
-    assert (store.states(), store.do(reports.progress, batch).state) == (["pending"] * 3, "paused")
+    assert (store.states(), store.do(batch_reports.progress, batch).state) == (["pending"] * 3, "paused")
     assert not store.change(lifecycle.claim, refs[0], 60)
 
 
@@ -61,7 +63,7 @@ def test_a_batch_finishes_the_tasks_that_it_shares_with_one_that_stopped(store):
     for ref in store.running():
         store.succeed(ref)
     store.do(dispatch.admit, 10)
-    assert store.do(reports.has_stopped, second)
+    assert store.do(batch_reports.has_stopped, second)
     assert store.states() == ["succeeded", "succeeded", "pending"]
 
 

@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from shunter.storage import dispatch, lifecycle, queues, results
 from shunter.storage.database import Database
+from shunter.storage.queue import dispatch, lifecycle, queues
+from shunter.storage.reports import results
 from shunter.storage.tables import tasks
 from shunter.tasks.outcome import Ending, Failure
 from shunter.workers.runtime.leases import Leases

@@ -13,21 +13,13 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from shunter.storage import (
-    batches,
-    budgets,
-    dispatch,
-    ledger,
-    lifecycle,
-    pruning,
-    queues,
-    reopening,
-    stopping,
-    tables,
-)
+from shunter.storage import pruning, tables
+from shunter.storage.billing import budgets, ledger
+from shunter.storage.queue import dispatch, lifecycle, queues, reopening, stopping
+from shunter.storage.records import batches
 from shunter.storage.tables import batch_rows, calls, is_running, tasks
 from shunter.storage.writes import Writes
-from shunter.tasks.orders import Orders
+from shunter.tasks.options.run_options import Orders
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import LIVE, UNFINISHED, TaskRef
 from tests.support.values import MODELS

@@ -3,13 +3,16 @@ import math
 import pytest
 import sqlalchemy as sa
 
-from shunter.storage import batches, budgets, bulk, counting, ledger, lifecycle, queues, results
+from shunter.storage import bulk, tables
+from shunter.storage.billing import budgets, ledger
+from shunter.storage.queue import lifecycle, queues
+from shunter.storage.records import batches
+from shunter.storage.reports import counters, results
 from shunter.storage.sql import Packed
-from shunter.storage.tables import counters, tasks, works
+from shunter.storage.tables import tasks, works
 from shunter.storage.writes import Writes
-from shunter.tasks.files import intake
 from shunter.tasks.outcome import Failure
-from shunter.tasks.visits import missed
+from shunter.tasks.plans.attempts import missed
 from tests.storage.conftest import ANSWER
 from tests.support.project import rows
 from tests.support.values import MODELS
@@ -91,7 +94,7 @@ def test_packed_columns_come_back_as_they_were_stored(store, value):
 
 def test_rows_too_large_for_one_document_are_stored_and_changed_all_the_same(store, monkeypatch):
     monkeypatch.setattr(bulk, "LONGEST_DOCUMENT", 10)
-    monkeypatch.setattr(intake, "_CHARS_AT_ONCE", 300)
+    monkeypatch.setattr("shunter.intake.batch._CHARS_AT_ONCE", 300)
     store.do(batches.release, store.batch(rows(7)))
     assert all(map(store.succeed, store.running()))
     assert [(row.id, row.result.text) for row in results.rows(store.database, 1)] == [
@@ -100,5 +103,5 @@ def test_rows_too_large_for_one_document_are_stored_and_changed_all_the_same(sto
 
 
 def test_an_infinite_number_does_not_cost_a_group_its_other_rows(store):
-    store.do(bulk.insert, counters, [{"key": "a", "value": 1.0}, {"key": "b", "value": math.inf}])
-    assert store.do(counting.read) == {("a",): 1, ("b",): math.inf}
+    store.do(bulk.insert, tables.counters, [{"key": "a", "value": 1.0}, {"key": "b", "value": math.inf}])
+    assert store.do(counters.read) == {("a",): 1, ("b",): math.inf}

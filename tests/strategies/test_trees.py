@@ -13,10 +13,10 @@ import tokenizers
 import shunter
 from shunter.storage.tables import metadata
 from shunter.strategies import orchestrating
-from tests.support.gate import Gate
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import Raw, Say, calling
+from tests.fake_provider.team import part, plant, role, team
 from tests.support.project import answer
-from tests.support.stand_in import Raw, Say, calling
-from tests.support.team import part, plant, role, team
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import yaml
 
+from tests.fake_provider.server import KEY, StandIn
 from tests.support import servers
-from tests.support.stand_in import KEY, StandIn
 
 PRICES = {"small": (1, 2), "large": (10, 30)}
 """With the stand-in's usual 100 and 10 tokens, a call costs $0.00012 or $0.0013."""

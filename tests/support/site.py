@@ -7,8 +7,8 @@ import threading
 import urllib3
 
 from shunter.config.settings import Settings
-from shunter.deployment import Deployment
-from shunter.deployment.operating import Operations
+from shunter.services import Deployment
+from shunter.services.operations import Operations
 from tests.support.servers import until
 
 

@@ -15,11 +15,11 @@ import sqlalchemy as sa
 from shunter.storage.database import Database
 from shunter.storage.tables import batches, calls, is_live, purses, requests, tallies, tasks
 from shunter.tasks.errors import UnavailableError
+from tests.fake_provider.random_faults import Weather
+from tests.fake_provider.rate_limits import out_of_money
+from tests.fake_provider.server import Raw
 from tests.support import servers
-from tests.support.limited import out_of_money
 from tests.support.project import answer, rows
-from tests.support.stand_in import Raw
-from tests.support.weather import Weather
 
 MODELS = {"tiny": 0.5, "small": 1, "large": 10}
 ROLES = [("router",), ("learner",), *(("model", name) for name in (*MODELS, "small"))]

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from shunter.tasks.files.options import single_task
+from shunter.intake.options import single_task
 from shunter.tasks.model import Model
 from shunter.tasks.money import Prices
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from shunter import InputError
-from shunter.tasks import patterns, schemas
+from shunter.tasks.checks import patterns, schemas
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Ending, Reply, judge
 from shunter.tasks.request import JsonFormat, Request

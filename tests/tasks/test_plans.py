@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from shunter.tasks.answers import answer_of
-from shunter.tasks.plan import Exit, Plan, Try
-from shunter.tasks.tally import Tally, tally_of
+from shunter.tasks.checks.answers import answer_of
+from shunter.tasks.plans.plan import Exit, Plan, Try
+from shunter.tasks.plans.quality import Tally, tally_of
 
 
 def way(up, loss=0.0):

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from shunter.tasks.messages import say
 from shunter.tasks.money import from_usd
-from shunter.tasks.prompt import fit
+from shunter.tasks.prompts.prompt import fit
 from shunter.tasks.request import Request
 from tests.support.values import model, request, with_image
 

@@ -1,6 +1,6 @@
 import pytest
 
-from shunter.tasks.answers import score
+from shunter.tasks.checks.answers import score
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Ending, Reply, judge
 from tests.support.values import request

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from shunter import InputError
-from shunter.tasks.offer import Offer
+from shunter.tasks.options.permissions import Offer
 from shunter.tasks.request import Request
 from shunter.tools.folder import Folder
 from shunter.tools.functions import RefusalError

@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from shunter.storage import reports
+from shunter.storage.reports import batch_reports
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import Raw, echo
+from tests.fake_provider.team import team
 from tests.support.browser import chromium
-from tests.support.gate import Gate
 from tests.support.project import rows
 from tests.support.servers import until
-from tests.support.stand_in import Raw, echo
-from tests.support.team import team
 
 pytestmark = pytest.mark.slow
 
@@ -115,8 +115,8 @@ def test_an_operator_signs_in_and_works_by_keyboard_in_light_and_dark(site, stan
 
 
 def test_a_batch_whose_first_answers_come_while_it_is_counted_is_shown(project, site, monkeypatch):
-    batch, progress = project.run(rows(2, model="small")).json["batch"], reports.progress
-    monkeypatch.setattr(reports, "progress", lambda *arguments: replace(progress(*arguments), succeeded=0))
+    batch, progress = project.run(rows(2, model="small")).json["batch"], batch_reports.progress
+    monkeypatch.setattr(batch_reports, "progress", lambda *arguments: replace(progress(*arguments), succeeded=0))
     here = site(workers=False)
     until(lambda: b"0 of 2 rows answered" in here.send("GET", f"/batches/{batch}").data)
 

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.gate import Gate
+from tests.fake_provider.latch import Gate
 from tests.support.project import rows
 from tests.support.servers import until
 

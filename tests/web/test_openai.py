@@ -13,10 +13,10 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.gate import Gate
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import Raw, Say, calling, echo
 from tests.support.servers import until
 from tests.support.site import served, serving
-from tests.support.stand_in import Raw, Say, calling, echo
 from tests.support.values import WEATHER
 
 pytestmark = pytest.mark.slow

@@ -12,15 +12,14 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import shunter
-from shunter.storage import counting
-from shunter.storage.controls import Load
+from shunter.storage.queue.controls import Load
 from shunter.workers.autoscaler import next_size, useful_slots
 from shunter.workers.model.throttle import Throttle
-from tests.support.gate import Gate
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import echo
 from tests.support.project import rows
 from tests.support.servers import until
 from tests.support.site import served
-from tests.support.stand_in import echo
 from tests.support.values import model
 
 pytestmark = pytest.mark.slow
@@ -105,7 +104,7 @@ def test_counters_outlast_folding_and_pruning(any_database, site):
     here.post("/api/tasks?wait=60", {"prompt": "Hello"})
     before = counters()
     with here.here.database.write() as connection:
-        counting.fold(connection, 0)
+        counters.fold(connection, 0)
     assert counters() == before
     here.post("/api/tasks?wait=60", {"prompt": "Hello"})
     until(lambda: here.metrics().get(("success_rate", "small")) == 1)

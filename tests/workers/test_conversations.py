@@ -8,9 +8,9 @@ import subprocess
 import pytest
 
 from shunter import Client, InputError
-from tests.support.gate import Gate
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import Raw, Say, calling, echo
 from tests.support.servers import until
-from tests.support.stand_in import Raw, Say, calling, echo
 from tests.support.values import WEATHER
 
 FORMATS = ("openai", "anthropic", "gemini")

@@ -3,7 +3,8 @@ import pytest
 from shunter.config.live import LiveConfig
 from shunter.config.loading import Config
 from shunter.routing.situation import Policy
-from shunter.storage import learning, lifecycle
+from shunter.storage.queue import lifecycle
+from shunter.storage.records import learning
 from shunter.storage.tables import outcomes, snapshots
 from shunter.storage.writes import Writes
 from shunter.tasks.outcome import Outcome

@@ -11,18 +11,20 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.providers.base import Fault, Remedy
-from shunter.storage import conversations, learning, ledger, lifecycle, scoring, steps
-from shunter.storage.ledger import Settlement
-from shunter.storage.queues import Task
-from shunter.storage.steps import Slot
+from shunter.storage.billing import ledger
+from shunter.storage.billing.ledger import Settlement
+from shunter.storage.queue import lifecycle, steps
+from shunter.storage.queue.queues import Task
+from shunter.storage.queue.steps import Slot
+from shunter.storage.records import conversations, learning, scoring
 from shunter.storage.writes import Writes
 from shunter.tasks.messages import Message
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import SLOW_PATTERN, Ending, Failure, Outcome, Reply, Verdict
-from shunter.tasks.plan import Plan, Step
-from shunter.tasks.tally import loss_of
+from shunter.tasks.plans.attempts import Visit, Visits, missed, tries_of, visit
+from shunter.tasks.plans.plan import Plan, Step
+from shunter.tasks.plans.quality import loss_of
 from shunter.tasks.tools import Origin
-from shunter.tasks.visits import Visit, Visits, missed, tries_of, visit
 from shunter.workers.model.calls import Call
 from shunter.workers.model.retry import Again, Elsewhere, next_step
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shunter.providers.base import Fault, Remedy
-from shunter.storage.pools import Pool
+from shunter.storage.queue.pools import Pool
 
 STRIKES = 5
 

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shunter.storage import batches, budgets, lifecycle
-from shunter.storage.budgets import Budget
-from shunter.storage.queues import Task
+from shunter.storage.billing import budgets
+from shunter.storage.billing.budgets import Budget
+from shunter.storage.queue import lifecycle
+from shunter.storage.queue.queues import Task
+from shunter.storage.records import batches
 from shunter.storage.writes import Writes
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
 from shunter.tasks.outcome import Failure
-from shunter.tasks.prompt import UNMARKED, Prompt
+from shunter.tasks.prompts.prompt import UNMARKED, Prompt
 from shunter.tasks.result import Hindrance
 
 _FEWEST_TOKENS = 16

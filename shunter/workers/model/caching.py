@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from shunter.tasks.prompt import SHORTEST_CACHED_TOKENS, Marks, Prompt
+from shunter.tasks.prompts.prompt import SHORTEST_CACHED_TOKENS, Marks, Prompt
+from shunter.tasks.prompts.tokens import message_tokens, text_tokens
 from shunter.tasks.text import as_text
-from shunter.tasks.tokens import message_tokens, text_tokens
 from shunter.workers.hydration import Hydrated
 
 _REMEMBERED = 1024

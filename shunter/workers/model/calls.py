@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from shunter.providers.base import Fault
 from shunter.providers.limits import Allowance
-from shunter.storage.ledger import Settlement
-from shunter.storage.queues import Task
-from shunter.storage.steps import Slot
+from shunter.storage.billing.ledger import Settlement
+from shunter.storage.queue.queues import Task
+from shunter.storage.queue.steps import Slot
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Failure, Verdict
-from shunter.tasks.plan import Step
-from shunter.tasks.prompt import Prompt
+from shunter.tasks.plans.plan import Step
+from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.request import Request
 from shunter.tasks.tools import ToolCall
 

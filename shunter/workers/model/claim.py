@@ -11,10 +11,11 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.logs import log
-from shunter.storage import budgets, ledger, lifecycle, pools, queues
-from shunter.storage.budgets import Budget
-from shunter.storage.pools import Calls
-from shunter.storage.queues import Task
+from shunter.storage.billing import budgets, ledger
+from shunter.storage.billing.budgets import Budget
+from shunter.storage.queue import lifecycle, pools, queues
+from shunter.storage.queue.pools import Calls
+from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id

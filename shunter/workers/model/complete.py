@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from shunter.logs import log
 from shunter.providers.base import Remedy
-from shunter.storage import ledger, lifecycle
+from shunter.storage.billing import ledger
+from shunter.storage.queue import lifecycle
 from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.outcome import Verdict

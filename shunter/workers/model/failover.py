@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import sqlalchemy as sa
 
 from shunter.config.loading import Config
-from shunter.routing.outages import may_leave
-from shunter.storage import lifecycle, queues
-from shunter.storage.pools import Pool
-from shunter.storage.queues import Task
+from shunter.routing.constraints import may_leave
+from shunter.storage.queue import lifecycle, queues
+from shunter.storage.queue.pools import Pool
+from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
-from shunter.tasks.plan import Plan
+from shunter.tasks.plans.attempts import tries_of
+from shunter.tasks.plans.plan import Plan
 from shunter.tasks.states import model_queue
-from shunter.tasks.visits import tries_of
 from shunter.workers.model.advance import go_on, pass_over
 from shunter.workers.model.breaker import down
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers.base import Remedy
-from shunter.storage import pools
+from shunter.storage.queue import pools
 from shunter.storage.writes import Writes
 from shunter.tasks.model import Model
 from shunter.workers.model import tokens

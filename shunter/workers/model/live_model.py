@@ -8,8 +8,8 @@ from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers import provider_for
 from shunter.providers.base import Provider
-from shunter.storage import controls, pools
-from shunter.storage.pools import Slots
+from shunter.storage.queue import controls, pools
+from shunter.storage.queue.pools import Slots
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.model import Model
 from shunter.workers.context import Context

@@ -4,17 +4,18 @@ from dataclasses import replace
 
 from shunter.config.loading import Config
 from shunter.logs import describe
-from shunter.storage import ledger, lifecycle
-from shunter.storage.budgets import Budget, Locked
-from shunter.storage.queues import Task
+from shunter.storage.billing import ledger
+from shunter.storage.billing.budgets import Budget, Locked
+from shunter.storage.queue import lifecycle
+from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
 from shunter.tasks.messages import say
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
-from shunter.tasks.plan import Plan, Step
-from shunter.tasks.prompt import USUAL_OUTPUT_TOKENS, fit
+from shunter.tasks.plans.attempts import judging, tries_of
+from shunter.tasks.plans.plan import Plan, Step
+from shunter.tasks.prompts.prompt import USUAL_OUTPUT_TOKENS, fit
 from shunter.tasks.request import Request
-from shunter.tasks.visits import judging, tries_of
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
 from shunter.workers.hydration import Hydrated, hydrate
 from shunter.workers.model.budget import Affordable, Reserver, SetAside

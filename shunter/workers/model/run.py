@@ -8,18 +8,18 @@ from shunter import tracing
 from shunter.config.loading import Config
 from shunter.logs import describe, log
 from shunter.providers.base import Provider
-from shunter.storage.pools import Slots
+from shunter.storage.queue.pools import Slots
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import to_usd
 from shunter.tasks.text import Json
 from shunter.workers.context import Context
-from shunter.workers.model.attempts import attempt
 from shunter.workers.model.calls import Call, Report, ToolRun
 from shunter.workers.model.claim import Claimer
 from shunter.workers.model.complete import Completer
 from shunter.workers.model.live_model import LiveModel
+from shunter.workers.model.send import attempt
 from shunter.workers.model.stream import Streamer
 from shunter.workers.model.tools import run_tools
 from shunter.workers.runtime.batcher import Batcher

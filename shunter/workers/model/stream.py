@@ -4,9 +4,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from shunter.storage import chunks
-from shunter.storage.chunks import Chunk
 from shunter.storage.database import Database
+from shunter.storage.records import chunks
+from shunter.storage.records.chunks import Chunk
 from shunter.tasks.outcome import Verdict
 from shunter.workers.model.calls import Call, Report
 from shunter.workers.runtime.ticker import UNTIL_WOKEN_S, Ticker

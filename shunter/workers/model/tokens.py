@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from shunter.storage import pools
-from shunter.storage.pools import Calls, Demand, Pool
+from shunter.storage.queue import pools
+from shunter.storage.queue.pools import Calls, Demand, Pool
 from shunter.tasks.states import model_queue, models_of
 from shunter.workers.context import Context
 from shunter.workers.model.breaker import Breaker

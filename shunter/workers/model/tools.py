@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from shunter import tracing
 from shunter.logs import log
-from shunter.storage import lifecycle, steps, trees
-from shunter.storage.steps import Slot
+from shunter.storage.queue import lifecycle, steps, trees
+from shunter.storage.queue.steps import Slot
 from shunter.tasks.errors import ShunterError, quoted, suggestion
 from shunter.tasks.ids import task_id
 from shunter.tasks.messages import Message, tool_result

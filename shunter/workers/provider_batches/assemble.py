@@ -9,20 +9,21 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.logs import log
-from shunter.providers.desks.base import Desk
+from shunter.providers.batch.base import Desk
 from shunter.providers.remote import RemoteProvider
-from shunter.storage import budgets, ledger, parcels, pools, queues
+from shunter.storage.billing import budgets, ledger
 from shunter.storage.database import Database
-from shunter.storage.parcels import Stage
-from shunter.storage.queues import Task
+from shunter.storage.queue import pools, provider_batches, queues
+from shunter.storage.queue.provider_batches import Stage
+from shunter.storage.queue.queues import Task
 from shunter.storage.sql import Row
 from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import batch_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import discounted
-from shunter.tasks.prompt import USUAL_OUTPUT_TOKENS
-from shunter.tasks.schedule import Schedule
+from shunter.tasks.plans.schedule import Schedule
+from shunter.tasks.prompts.prompt import USUAL_OUTPUT_TOKENS
 from shunter.workers.model.throttle import Throttle, amounts
 from shunter.workers.provider_batches.rows import CHUNK, key_of, order_for
 from shunter.workers.snapshots import LatestSnapshot
@@ -55,14 +56,14 @@ class Packer:
 
     def pack(self, config: Config, model: Model, provider: RemoteProvider, desk: Desk) -> None:
         with self._database.read() as connection:
-            waiting = parcels.waiting_batches(connection, model.name)
+            waiting = provider_batches.waiting_batches(connection, model.name)
         if (calm_s := time.monotonic() - self._refused_at) > _REST_S:
             self._most_tokens, self._pause_s = math.inf, 0
         for batch, schedule in waiting:
             with self._database.write() as connection:
                 ready = self._is_ready(connection, config, model, batch, schedule) and calm_s > self._pause_s
                 room = min(self._most_tokens, model.batch_tokens or math.inf) - (
-                    queued := parcels.queued_tokens(connection, model.name)
+                    queued := provider_batches.queued_tokens(connection, model.name)
                 )
             if ready and (room > 0 or not queued):
                 self._fill(config, provider, batch, _Load(model, desk, room, alone=not queued))
@@ -73,7 +74,7 @@ class Packer:
         shared = pools.by_model(connection)[model.name]
         # A routed row may have to go on to the reference, which may be the slower.
         callers = {model.name, config.reference if schedule and schedule.routed else model.name} & config.models.keys()
-        tokens = parcels.usual_tokens(connection, model.name, batch)
+        tokens = provider_batches.usual_tokens(connection, model.name, batch)
         if (
             schedule
             and not schedule.rushed
@@ -83,13 +84,13 @@ class Packer:
             )
         ):
             log.warning("the deadline is near, so the rest runs live", batch=batch_id(batch), model=model.name)
-            parcels.rush(connection, batch)
+            provider_batches.rush(connection, batch)
             schedule = None
         closed = not model.batch_api or time.monotonic() < self._rests_until or shared.control.mode == "draining"
         if closed or not (schedule and schedule.ships):
-            parcels.release_gathered(connection, model.name, batch)
+            provider_batches.release_gathered(connection, model.name, batch)
             return False
-        count, newest_s, oldest_s, routing = parcels.gathering(connection, model.name, batch)
+        count, newest_s, oldest_s, routing = provider_batches.gathering(connection, model.name, batch)
         complete = (
             count >= _MOST_ROWS
             or oldest_s > min(_LONGEST_GATHERING_S, schedule.span_s / 20)
@@ -113,15 +114,15 @@ class Packer:
         model = load.model
         while not load.full:
             with self._database.write() as connection:
-                some = parcels.gathered(connection, model.name, batch, min(CHUNK, _MOST_ROWS - load.rows))
+                some = provider_batches.gathered(connection, model.name, batch, min(CHUNK, _MOST_ROWS - load.rows))
                 with Writes(connection) as writes:
                     packed, live = self._pack_some(writes, config, provider, queues.by_id(connection, some), load)
-                parcels.release(connection, live)
+                provider_batches.release(connection, live)
                 load.full |= len(some) < CHUNK or load.rows >= _MOST_ROWS
                 if load.parcel:
-                    parcels.pack(connection, load.parcel.id, packed)
+                    provider_batches.pack(connection, load.parcel.id, packed)
                     stage, due_in_s = (Stage.UPLOADING, 0) if load.full else (Stage.PACKING, self._lease_s)
-                    if not parcels.change(
+                    if not provider_batches.change(
                         connection, load.parcel, due_in_s, rows=load.rows, tokens=load.tokens, stage=stage
                     ):
                         raise UnavailableError("The lease on a parcel has passed.")
@@ -151,7 +152,7 @@ class Packer:
                 self._warned.add(task.batch)
                 log.warning(_SHORT_OF_MONEY, batch=batch_id(task.batch), model=model.name)
             if not short and load.take(order.prompt.input_tokens, size):
-                load.parcel = load.parcel or parcels.begin(connection, model.name, self._lease_s)
+                load.parcel = load.parcel or provider_batches.begin(connection, model.name, self._lease_s)
                 ledger.open_call(writes, next(ids), number, model, worst, order.purpose, paying, parcel=load.parcel.id)
                 packed.append(number)
                 spare -= worst

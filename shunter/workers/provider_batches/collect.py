@@ -9,19 +9,20 @@ from shunter.config.loading import Config
 from shunter.providers.base import Fault, Remedy
 from shunter.providers.http import Response
 from shunter.providers.remote import RemoteProvider
-from shunter.storage import ledger, lifecycle, parcels, queues
+from shunter.storage.billing import ledger
+from shunter.storage.billing.ledger import Settlement
 from shunter.storage.database import Database
-from shunter.storage.ledger import Settlement
+from shunter.storage.queue import lifecycle, provider_batches, queues
 from shunter.storage.sql import Row
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.messages import say
 from shunter.tasks.model import Model
 from shunter.tasks.money import discounted
 from shunter.tasks.outcome import Ending, Failure, Verdict
-from shunter.tasks.prompt import Prompt
+from shunter.tasks.prompts.prompt import Prompt
 from shunter.workers.model.advance import advance
-from shunter.workers.model.attempts import judged
 from shunter.workers.model.calls import Call
+from shunter.workers.model.send import judged
 from shunter.workers.provider_batches.rows import CHUNK, Order, key_of, order_for
 
 Outcomes = Mapping[str, Response | None]
@@ -47,7 +48,7 @@ class Unpacker:
     ) -> None:
         """A row that was not run ends with the failure `missing`. Its task is gathered `again`, or else runs live."""
         with self._database.read() as connection:
-            calls = parcels.open_calls(connection, self._parcel.id)
+            calls = provider_batches.open_calls(connection, self._parcel.id)
         for start in range(0, len(calls), CHUNK):
             some = calls[start : start + CHUNK]
             with self._database.read() as connection:
@@ -58,7 +59,7 @@ class Unpacker:
             }
             refs = [order.task.ref for order in orders.values()]
             with self._database.write() as connection, lifecycle.lock(connection, refs) as writes:
-                ours = set(parcels.still_in(connection, self._parcel.id, [call.task_id for call in some]))
+                ours = set(provider_batches.still_in(connection, self._parcel.id, [call.task_id for call in some]))
                 retried, live = list[int](), list[int]()
                 for call in (call for call in some if call.task_id in ours):
                     (end, settlement), order = ends[call.id], orders.get(call.task_id)
@@ -75,15 +76,15 @@ class Unpacker:
                             else isinstance(end, Fault) and end.remedy in (Remedy.RETRY, Remedy.ADJUST)
                         )
                         (retried if worth_it else live).append(call.task_id)
-                parcels.gather_again(connection, retried, counts=counts)
-                parcels.release(connection, live)
+                provider_batches.gather_again(connection, retried, counts=counts)
+                provider_batches.release(connection, live)
                 writes.charges.update(
                     ledger.settle(writes, {call: settlement for call, (_, settlement) in ends.items()})
                 )
 
     def _orders(self, connection: sa.Connection, calls: Sequence[Row]) -> dict[int, Order]:
         budgeted = {call.task_id: bool(call.purses) for call in calls}
-        tasks = queues.by_id(connection, parcels.still_in(connection, self._parcel.id, budgeted, lock=False))
+        tasks = queues.by_id(connection, provider_batches.still_in(connection, self._parcel.id, budgeted, lock=False))
         found = (
             order_for(connection, self._config, self._model, task, budgeted=budgeted[task.ref.task]) for task in tasks
         )

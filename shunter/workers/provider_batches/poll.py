@@ -13,11 +13,11 @@ import sqlalchemy as sa
 from shunter.config.loading import Config
 from shunter.providers import provider_for
 from shunter.providers.base import Provider
-from shunter.providers.desks import desk_for
+from shunter.providers.batch import desk_for
 from shunter.providers.remote import RemoteProvider
-from shunter.storage import controls, parcels, pools
 from shunter.storage.database import Database
-from shunter.storage.parcels import Stage
+from shunter.storage.queue import controls, pools, provider_batches
+from shunter.storage.queue.provider_batches import Stage
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.model import Model
 from shunter.tasks.states import CLASSIFY, model_queue
@@ -61,12 +61,12 @@ class BatchPoller:
         if not isinstance(provider, RemoteProvider):
             return False
         with self._database.write() as connection:
-            if (taken := parcels.take(connection, model.name, self._lease_s, only)) is None:
+            if (taken := provider_batches.take(connection, model.name, self._lease_s, only)) is None:
                 return False
 
         def renew() -> float:
             with self._database.write() as connection:
-                parcels.change(connection, taken, self._lease_s)
+                provider_batches.change(connection, taken, self._lease_s)
             return self._lease_s / 5
 
         with Ticker("a provider batch's lease", renew), contextlib.suppress(LeaseLostError):
@@ -116,7 +116,9 @@ def departed_poller(context: Context, name: str) -> BatchPoller:
         with context.database.write() as connection:
             controls.note_refusal(connection, name, refusal)
             if refusal:
-                parcels.take(connection, name, context.lease_s)  # The next try comes when this lease has passed.
+                provider_batches.take(
+                    connection, name, context.lease_s
+                )  # The next try comes when this lease has passed.
     return BatchPoller(context.database, context.lease_s, lambda: current)
 
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shunter.config.loading import Config
-from shunter.storage.queues import Task
+from shunter.storage.queue.queues import Task
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
-from shunter.tasks.plan import Step
-from shunter.tasks.prompt import Prompt, fit
+from shunter.tasks.plans.attempts import tries_of
+from shunter.tasks.plans.plan import Step
+from shunter.tasks.prompts.prompt import Prompt, fit
 from shunter.tasks.request import Request
-from shunter.tasks.visits import tries_of
 from shunter.workers.hydration import hydrate
 from shunter.workers.model.prepare import for_step, purpose_of
 

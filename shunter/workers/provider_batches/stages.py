@@ -12,12 +12,12 @@ from typing import Any
 from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers.base import Remedy
-from shunter.providers.desks import desk_for
-from shunter.providers.desks.base import DeskError, Job, expecting_its_format
+from shunter.providers.batch import desk_for
+from shunter.providers.batch.base import DeskError, Job, expecting_its_format
 from shunter.providers.remote import RemoteProvider
-from shunter.storage import parcels, queues
 from shunter.storage.database import Database
-from shunter.storage.parcels import Stage
+from shunter.storage.queue import provider_batches, queues
+from shunter.storage.queue.provider_batches import Stage
 from shunter.storage.sql import Now, Row
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
@@ -72,12 +72,12 @@ class Shipment:
         self._abandon_if_later()
         with self._database.write() as connection:
             # The new epoch voids a renewal that is on its way.
-            parcels.change(connection, self.parcel, wait_s or 0, epoch=self.parcel.epoch + 1)
+            provider_batches.change(connection, self.parcel, wait_s or 0, epoch=self.parcel.epoch + 1)
 
     def _recall_if_late(self) -> None:
         """When none of its tasks can wait for it any more."""
         with self._database.read() as connection:
-            schedules = parcels.schedules_of(connection, self.parcel.id)
+            schedules = provider_batches.schedules_of(connection, self.parcel.id)
         if any(schedule and schedule.waits for schedule in schedules):
             if self.parcel.recall_by is not None:
                 self._set(recall_by=None)  # The deadline has been moved.
@@ -91,7 +91,7 @@ class Shipment:
         forgotten = self.parcel.now > self.parcel.created_at + _FORGOTTEN_AFTER_S
         if self.parcel.stage != Stage.DONE and (forgotten or self.parcel.now > (self.parcel.recall_by or math.inf)):
             with self._database.write() as connection:
-                if parcels.abandon(connection, self.parcel.id):
+                if provider_batches.abandon(connection, self.parcel.id):
                     log.warning(
                         "the provider has not handed a batch back, so its tasks go on without it",
                         model=self._model.name,
@@ -132,7 +132,7 @@ class Shipment:
         with expecting_its_format():
             found = self._desk.find(self.parcel.tag, self.parcel.sent_at, self.parcel.rows)
         with self._database.read() as connection:
-            others = parcels.known_jobs(connection, found) | set(self.parcel.strangers or ())
+            others = provider_batches.known_jobs(connection, found) | set(self.parcel.strangers or ())
         if jobs := [job for job in found if job not in others]:
             self._set(stage=Stage.SENT, job=jobs[0], sure=self._desk.keeps_tags, missed_at=None)
             return None
@@ -228,11 +228,11 @@ class Shipment:
 
     def _make_room(self) -> None:
         with self._database.read() as connection:
-            self._packer.pack_less_than(parcels.queued_tokens(connection, self._model.name))
+            self._packer.pack_less_than(provider_batches.queued_tokens(connection, self._model.name))
 
     def _lines(self) -> list[bytes]:
         with self._database.read() as connection:
-            calls, lines = parcels.open_calls(connection, self.parcel.id), []
+            calls, lines = provider_batches.open_calls(connection, self.parcel.id), []
         for start in range(0, len(calls), CHUNK):
             some = {call.task_id: call for call in calls[start : start + CHUNK]}
             with self._database.read() as connection:
@@ -253,7 +253,7 @@ class Shipment:
 
     def _set(self, **changes: object) -> None:
         with self._database.write() as connection:
-            changed = parcels.change(connection, self.parcel, self._lease_s, **changes)
+            changed = provider_batches.change(connection, self.parcel, self._lease_s, **changes)
         if changed is None:
             raise LeaseLostError
         self.parcel = changed

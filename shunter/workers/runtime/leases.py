@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from shunter.logs import log
-from shunter.storage import lifecycle, queues
 from shunter.storage.database import Database
-from shunter.storage.pools import Calls
-from shunter.storage.queues import Task
+from shunter.storage.queue import lifecycle, queues
+from shunter.storage.queue.pools import Calls
+from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
 from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import Failure

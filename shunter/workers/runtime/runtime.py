@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from shunter.broker.publisher import Publisher
 from shunter.config.live import LiveConfig
 from shunter.config.loading import Config
-from shunter.storage import pools
 from shunter.storage.database import Database
-from shunter.storage.pools import Slots
+from shunter.storage.queue import pools
+from shunter.storage.queue.pools import Slots
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.model import Model, find_model
 from shunter.tasks.states import CLASSIFY, LEARN, model_queue, models_of

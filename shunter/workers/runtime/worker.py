@@ -24,7 +24,7 @@ from shunter.config.loading import Config, load_config
 from shunter.config.settings import Settings
 from shunter.logs import log
 from shunter.storage.database import Database
-from shunter.storage.pools import Slots
+from shunter.storage.queue.pools import Slots
 from shunter.tasks.errors import ConfigError, ShunterError, UnavailableError, quoted, suggestion
 from shunter.tasks.model import MOST_CONCURRENCY, Model
 from shunter.tasks.states import CLASSIFY, LEARN, model_queue

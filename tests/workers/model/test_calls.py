@@ -5,10 +5,10 @@ import pytest
 from shunter import Client, InputError, NotFoundError
 from shunter.workers import router
 from shunter.workers.model import retry
-from tests.support.dialects import ALL
+from tests.fake_provider.dialects import ALL
+from tests.fake_provider.server import HangUp, Raw, Say, echo
 from tests.support.project import rows
 from tests.support.servers import until
-from tests.support.stand_in import HangUp, Raw, Say, echo
 
 
 def finish(client, *prompt, **fields):

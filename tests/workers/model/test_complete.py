@@ -1,11 +1,11 @@
 import contextlib
 import threading
 
-from shunter.deployment.supervision import supervisor
+from shunter.services.supervision import supervisor
 from shunter.workers.model import complete
+from tests.fake_provider.server import echo
 from tests.support.project import rows
 from tests.support.servers import until
-from tests.support.stand_in import echo
 
 
 def test_a_reply_that_cannot_be_stored_fails_alone_and_no_call_is_made_twice(project, client, monkeypatch):

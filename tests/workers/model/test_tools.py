@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from shunter import InputError
+from tests.fake_provider.latch import Gate
+from tests.fake_provider.server import Raw, Say, calling
 from tests.support import toolbox
-from tests.support.gate import Gate
 from tests.support.project import answer
 from tests.support.servers import until
-from tests.support.stand_in import Raw, Say, calling
 from tests.support.values import WEATHER
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,185 @@
+"""The commands for operators: the server, the pools and the keys."""
+
+import contextlib
+import dataclasses
+import time
+from typing import TYPE_CHECKING, Literal
+
+import click
+
+from shunter.cli.terminal import OK, deployment, json_option, show, show_json, table, tell
+from shunter.tasks.errors import ConfigError
+from shunter.tasks.money import format_usd
+from shunter.tasks.text import counted
+
+if TYPE_CHECKING:
+    from shunter.services.operations import Operations, PoolStatus
+
+
+def _operations() -> "Operations":
+    from shunter.services.operations import Operations
+
+    return Operations(deployment())
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any address but this machine's own needs keys.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, metavar="N")
+@click.option("--no-workers", is_flag=True, help="Leave the tasks to 'shunter up' or 'run'.")
+def serve(host: str, port: int, no_workers: bool) -> int:
+    """Serve OpenAI's API, Shunter's own, the metrics and the dashboard.
+
+    Without a broker it also runs the workers, unless another process already does.
+    """
+    from shunter.web.app import listen, make_server
+
+    here = deployment("info")
+    for warning in here.config.warnings:
+        tell(f"Warning: {warning}")
+    with contextlib.suppress(KeyboardInterrupt), listen(here, host, port) as listener, contextlib.ExitStack() as stack:
+        server = make_server(here, listener)
+        try:
+            stack.enter_context(contextlib.nullcontext() if no_workers or here.settings.broker_url else here.workers())
+        except ConfigError as error:
+            tell(f"Warning: this process runs no workers. {error}")
+        address, port = listener.getsockname()[:2]
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        tell(f"The dashboard is at {url}, and OpenAI's API at {url}/v1.")
+        server.run([listener])
+    return OK
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("name")
+@click.argument("size", metavar="N|auto")
+@json_option
+def scale(name: str, size: str, as_json: bool) -> int:
+    """Set a model's calls at once, over all its workers, live.
+
+    Calls in flight finish. It holds, also after a restart, until 'auto' gives the pool back to the config.
+    """
+    if size.lower() != "auto" and not (size.isascii() and size.isdigit() and len(size) < 10):
+        raise click.UsageError("N must be a whole number from 0, or auto.")
+    return _report(_operations().scale(name, None if size.lower() == "auto" else int(size)), as_json)
+
+
+@click.command()
+@click.argument("name")
+@json_option
+def pause(name: str, as_json: bool) -> int:
+    """Start no call to a model. Its tasks wait."""
+    return _hold(name, "paused", as_json)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--wait", is_flag=True, help="Return when it has nothing left to do.")
+@json_option
+def drain(name: str, wait: bool, as_json: bool) -> int:
+    """Let a model finish the tasks that it has, and route new ones elsewhere.
+
+    A new task that can go nowhere else waits.
+    """
+    return _hold(name, "draining", as_json, wait=wait)
+
+
+@click.command()
+@click.argument("name")
+@json_option
+def resume(name: str, as_json: bool) -> int:
+    """End a model's pause or drain."""
+    return _hold(name, None, as_json)
+
+
+def _hold(name: str, mode: Literal["paused", "draining"] | None, as_json: bool, *, wait: bool = False) -> int:
+    operations = _operations()
+    pool = operations.set_mode(name, mode)
+    while wait and pool.state == "draining":
+        time.sleep(0.2)
+        pool = operations.pool(name)
+    return _report(pool, as_json)
+
+
+def _report(pool: "PoolStatus", as_json: bool) -> int:
+    if as_json:
+        show_json(dataclasses.asdict(pool))
+    else:
+        state = "has no worker" if pool.state == "unstaffed" else f"is {pool.state}"
+        show(
+            f"{pool.model} {state}: {counted(pool.size, 'slot')}, {pool.running:,} in flight, {pool.waiting:,} waiting."
+        )
+    return OK
+
+
+@click.group()
+def keys() -> None:
+    """Manage the keys of 'shunter serve'. Once one exists, every request needs one."""
+
+
+@keys.command()
+@click.argument("name")
+@click.option("--budget", metavar="USD", help="The most that its tasks may cost in all.")
+@click.option("--operator", is_flag=True, help="Let it use the dashboard and the operators' routes, and see all tasks.")
+@click.option("--tools", default="", metavar="A,B", help="The registered tools that it may use.")
+@click.option("--workspaces", default="", metavar="A,B", help="The workspaces that it may read.")
+@json_option
+def create(name: str, budget: str | None, operator: bool, tools: str, workspaces: str, as_json: bool) -> int:
+    """Make a key, and print it. It cannot be shown again."""
+    return _reveal(name, _operations().create_key(name, budget, tools, workspaces, operator=operator), as_json)
+
+
+@keys.command("list")
+@json_option
+def list_keys(as_json: bool) -> int:
+    """List the keys, with what each has spent."""
+    found = _operations().list_keys()
+    if as_json:
+        show_json({"keys": [dataclasses.asdict(key) for key in found]})
+    elif found:
+        lines = [
+            (
+                key.name,
+                "revoked" if key.revoked else "operator" if key.operator else "producer",
+                format_usd(key.spent_usd),
+                "-" if key.budget_usd is None else format_usd(key.budget_usd),
+                ", ".join((*key.tools, *key.workspaces)),
+            )
+            for key in found
+        ]
+        show(table([("name", "role", "spent", "budget", "may use"), *lines]))
+    else:
+        tell("There are no keys yet.")
+    return OK
+
+
+@keys.command()
+@click.argument("name")
+@click.argument("usd", metavar="USD|none")
+def budget(name: str, usd: str) -> int:
+    """Set a key's budget. The batches that the old one paused go on."""
+    _operations().set_key_budget(name, usd)
+    return OK
+
+
+@keys.command()
+@click.argument("name")
+@json_option
+def rotate(name: str, as_json: bool) -> int:
+    """Give a key a new secret, and print it. The key keeps its data and its budget."""
+    return _reveal(name, _operations().rotate_key(name), as_json)
+
+
+@keys.command()
+@click.argument("name")
+def revoke(name: str) -> int:
+    """Refuse a key from now on. What it has submitted goes on."""
+    _operations().revoke_key(name)
+    return OK
+
+
+def _reveal(name: str, secret: str, as_json: bool) -> int:
+    show_json({"name": name, "key": secret}) if as_json else show(secret)
+    return OK
+
+
+COMMANDS = (serve, scale, pause, drain, resume, keys)

@@ -1,0 +1,177 @@
+"""Rows from CSV, with any of the usual separators and with titles or empty rows around the header."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+from shunter.files.encodings import undecodable
+from shunter.files.source import Record, Source
+from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.limits import MAX_ROW_CHARS, TOO_LONG
+from shunter.tasks.text import fold
+
+_SEPARATORS = ",;\t|"
+# In a file of one column, a comma is part of the text.
+_NO_SEPARATOR = "\uffff"
+_HEADER_WITHIN = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    columns: tuple[str, ...]
+    separator: str
+    last_line: int
+    padded: bool
+    """Whether a space follows each separator."""
+    needed: int
+    """A row with fewer cells lacks one that its prompt is made from."""
+    titled: bool
+
+
+def find_header(source: Source, wanted: Collection[str]) -> Header:
+    """The first row near the top that names most of the wanted columns."""
+    with source.text() as stream:
+        sample = stream.read(1 << 18).removeprefix("\ufeff")
+    declared = re.match(r'"?sep=([^\s"]|\t)"?\n', sample, re.IGNORECASE)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    candidates = []
+    for separator in declared[1] if declared else _SEPARATORS:
+        reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
+        filled = ((row, reader.line_num) for row in reader if any(map(str.strip, row)))
+        rows = list(itertools.islice(filled, _HEADER_WITHIN))
+        for place, (cells, line) in enumerate(rows):
+            names = {fold(cell) for cell in cells} - {""}
+            regular = place + 1 < len(rows) and all(len(row) == len(cells) for row, _ in rows[place + 1 :])
+            candidates.append(
+                _Candidate(len(names.intersection(wanted)), names, cells, separator, line, place, regular)
+            )
+    if not candidates:
+        raise InputError(f"{source.name} has no rows.")
+    chosen = _choose(source, candidates)
+    cells, separator, line = chosen.cells, chosen.separator, chosen.line
+    if len(cells) == 1:
+        separator = _NO_SEPARATOR
+    padded = separator != "\t" and f"{separator} " in sample.split("\n")[line - 1]
+    columns = _column_names(source, line, cells, wanted)
+    needed = max((number for number, name in enumerate(columns, 1) if fold(name) in wanted), default=0)
+    return Header(columns, separator, line, padded, needed, titled=chosen.place > bool(declared))
+
+
+class _Candidate(NamedTuple):
+    matches: int
+    names: set[str]
+    cells: list[str]
+    separator: str
+    line: int
+    place: int
+    regular: bool
+    """Whether rows follow, and all have as many cells."""
+
+
+def _choose(source: Source, candidates: list[_Candidate]) -> _Candidate:
+    most = max(candidate.matches for candidate in candidates)
+    if not most:
+        return max(candidates, key=lambda c: (len(c.names) > 1, -c.line, len(c.cells)))
+    fitting = [candidate for candidate in candidates if candidate.matches == most]
+    first = min(fitting, key=lambda c: (c.line, -len(c.cells)))
+    # A title can have a column's name in it too. The header is then the very next row.
+    for below in fitting:
+        if below.place == first.place + 1 and len(below.names) > 1 and below.regular:
+            if len(first.names) == 1:
+                return below
+            if below.names != first.names:
+                raise InputError(
+                    f"{source.name}: line {first.line} and line {below.line} could each be the header. "
+                    "Remove the title, or move the second row down."
+                )
+    return first
+
+
+def records(source: Source, header: Header) -> Iterator[Record]:
+    width = len(header.columns)
+    folded = [fold(column) for column in header.columns]
+    with source.text() as stream:
+        for _ in range(header.last_line):
+            stream.readline()
+        lines = _Lines(stream, header.last_line)
+        reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded)
+        rows = 0
+        while True:
+            place = f"line {lines.start_row()}"
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except (csv.Error, OverflowError):
+                raise InputError(f"{source.name}, {place}: {TOO_LONG}; is a quote left open?") from None
+            if not any(cell.strip(" \t\xa0\x1a\n") for cell in cells):
+                continue
+            if fold(cells[0]) == folded[0] and width > 1 and [fold(cell) for cell in cells[:width]] == folded:
+                continue  # The header again, where files were joined.
+            rows += 1
+            problem = lines.quote_problem(header.separator)
+            if any(map(undecodable, cells)):
+                problem = source.bad_bytes()
+            elif len(cells) < header.needed and not problem:
+                problem = f"it ends before the column {quoted(header.columns[header.needed - 1])}; is it cut off?"
+            elif any(cell.strip() for cell in cells[width:]):
+                problem = (
+                    f"it has {len(cells)} cells but the header has {width} "
+                    f"(a cell that holds {header.separator!r} needs quotes around it)"
+                )
+            fields = dict(itertools.zip_longest(header.columns, cells[:width], fillvalue=""))
+            yield Record(place, f"row-{rows}", fields, problem)
+
+
+class _Lines:
+    """Feeds the CSV reader, and keeps the lines of the row that it is reading."""
+
+    def __init__(self, stream: IO[str], number: int) -> None:
+        self._stream, self._number = stream, number
+        self._row: list[str] = []
+        self._size = 0
+
+    def start_row(self) -> int:
+        self._row, self._size = [], 0
+        return self._number + 1
+
+    def quote_problem(self, separator: str) -> str | None:
+        """An open quote swallows the rows after it, which a lenient reader would not mention."""
+        if not any('"' in line for line in self._row):
+            return None
+        try:
+            list(csv.reader(self._row, delimiter=separator, skipinitialspace=True, strict=True))
+        except csv.Error as error:
+            if "end of data" in str(error) or len(self._row) > 1:
+                return f"a quote opens here and is not properly closed by line {self._number}"
+            if not re.search(rf'" +({re.escape(separator)}|$)', self._row[0]):
+                return 'a quoted cell goes on after its closing quote (write a quote inside a cell as "")'
+        return None
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._stream.readline(MAX_ROW_CHARS + 2):
+            self._number += 1
+            self._size += len(line)
+            if self._size > MAX_ROW_CHARS + 1:
+                raise OverflowError
+            self._row.append(line)
+            yield line
+
+
+def _column_names(source: Source, line: int, cells: list[str], wanted: Collection[str]) -> tuple[str, ...]:
+    names = [cell.replace("\ufeff", "").strip() for cell in cells]
+    while not names[-1] and len(names) > 1:
+        names.pop()
+    columns: dict[str, str] = {}
+    for number, name in enumerate(names, 1):
+        if fold(name) in columns and (fold(name) in wanted or fold(name) in ("id", "expected")):
+            raise InputError(f"{source.name}, line {line}: two columns are called {quoted(name)}; rename one.")
+        unique = name or f"column_{number}"
+        while fold(unique) in columns:
+            unique = f"{unique}_{number}"
+        columns[fold(unique)] = unique
+    return tuple(columns.values())

@@ -1,0 +1,82 @@
+"""The spreadsheet in which a person settles the rows where models disagreed."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from shunter.files import csv_rows, json_rows
+from shunter.files.rows import folded, is_empty
+from shunter.files.source import File, open_source
+from shunter.files.write import write_table
+from shunter.tasks.checks.answers import feedback_score
+from shunter.tasks.errors import InputError, ShunterError
+from shunter.tasks.ids import number_of, task_id
+from shunter.tasks.plans.attempts import Visits
+from shunter.tasks.request import Request
+from shunter.tasks.text import Json, as_text, fold
+
+_COLUMNS = ("expected", "outcome", "rating")
+
+
+class Label(NamedTuple):
+    place: str
+    task: int
+    expected: Json
+    score: float | None
+
+
+def write_disagreements(
+    out: File, models: Sequence[str], rows: Iterable[tuple[int, str, Request, Json, Visits]]
+) -> int:
+    written = 0
+
+    def cells() -> Iterator[list[Json]]:
+        nonlocal written
+        for task, row_id, request, expected, visits in rows:
+            written += 1
+            replies = [visits[model].text if model in visits else None for model in models]
+            yield [task_id(task), row_id, request.messages[-1].text, *replies, expected]
+
+    write_table(out, ["task", "id", "prompt", *(f"reply of {model}" for model in models), "expected"], cells())
+    return written
+
+
+def read_labels(file: File) -> list[Label]:
+    """Rows with a `task` and one of `expected`, `outcome` and `rating`. Those left blank are passed over."""
+    labels = []
+    with open_source(file) as source:
+        if source.kind == "parquet":
+            raise InputError(f"Give the feedback in {source.name} as CSV or JSONL.")
+        records = (
+            json_rows.records(source)
+            if source.kind == "json"
+            else csv_rows.records(source, csv_rows.find_header(source, ("task",)))
+        )
+        for record in records:
+            place = f"{source.name}, {record.place}"
+            try:
+                if record.problem:
+                    raise InputError(record.problem)
+                fields = folded(record.fields)
+                if "task" not in fields:
+                    raise InputError("it has no 'task'")
+                expected, outcome, rating = (None if is_empty(fields.get(name)) else fields[name] for name in _COLUMNS)
+                if (expected, outcome, rating) != (None, None, None):
+                    score = None if expected is not None else _score(outcome, rating)
+                    labels.append(Label(place, number_of("task", as_text(fields["task"])), _unguarded(expected), score))
+            except ShunterError as error:
+                raise InputError(f"{place}: {error}") from None
+    if not labels:
+        raise InputError(f"No row of {source.name} has anything under {', '.join(_COLUMNS)}.")
+    return labels
+
+
+def _score(outcome: Json, rating: Json) -> float:
+    if isinstance(rating, str) and re.fullmatch(r"\s*[1-5]([.,]0+)?\s*", rating):
+        rating = int(rating.strip()[0])
+    return feedback_score(outcome and fold(as_text(outcome)), rating)
+
+
+def _unguarded(expected: Json) -> Json:
+    """A reply that was copied from the export still has the apostrophe that kept it from being a formula."""
+    return re.sub(r"^'(?=\s*[=+\-@])", "", expected) if isinstance(expected, str) else expected

@@ -1,0 +1,46 @@
+"""The columns that a batch's results have as a table, gathered while its input is read."""
+
+from dataclasses import dataclass
+
+from shunter.files.rows import Row
+from shunter.tasks.text import Json
+
+_KINDS = {bool: "boolean", int: "integer", float: "number"}
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    inputs: dict[str, str]
+    """The input's columns, each with the JSON type of its values."""
+    reply_fields: dict[str, str]
+    """The top-level fields of the rows' schemas, likewise."""
+
+
+class LayoutBuilder:
+    def __init__(self) -> None:
+        self._inputs: dict[str, str | None] = {}
+        self._reply_fields: dict[str, str] = {}
+
+    def add(self, row: Row) -> None:
+        for name, value in row.fields.items():
+            self._inputs[name] = _wider(self._inputs.get(name), kind_of(value))
+        schema = row.request.format and row.request.format.schema
+        for name, field in (schema or {}).get("properties", {}).items():
+            kind = field.get("type") if isinstance(field, dict) else None
+            kind = kind if kind in _KINDS.values() else "string"
+            self._reply_fields[name] = _wider(self._reply_fields.get(name), kind) or "string"
+
+    def build(self) -> Layout:
+        return Layout({name: kind or "string" for name, kind in self._inputs.items()}, self._reply_fields)
+
+
+def kind_of(value: Json) -> str | None:
+    if value is None:
+        return None
+    return "string" if type(value) is int and abs(value) >= 2**63 else _KINDS.get(type(value), "string")
+
+
+def _wider(one: str | None, other: str | None) -> str | None:
+    if one is None or other is None or one == other:
+        return one or other
+    return "number" if {one, other} == {"integer", "number"} else "string"

@@ -1,0 +1,77 @@
+"""Results as lines of OpenAI's batch output."""
+
+import json
+import re
+
+from shunter.files.rows import IDS, PROMPTS
+from shunter.tasks.outcome import Failure, Reply
+from shunter.tasks.result import Result, RowResult
+from shunter.tasks.states import State
+from shunter.tasks.text import Json, fold
+
+# Lone surrogates cannot be written as UTF-8, and many readers split lines at the other three.
+_ESCAPED = re.compile("[\ud800-\udfff\x85\u2028\u2029]")
+
+
+def failure_of(result: Result) -> Failure | None:
+    if not result.finished:
+        return Failure("not_finished", f"The task is still {result.state}.")
+    return result.error
+
+
+def result_line(row: RowResult, *, error_body: bool = False) -> bytes:
+    """With `error_body`, a row that failed also has a response, as in OpenAI's error files."""
+    result = row.result
+    failure = failure_of(result)
+    extra: dict[str, Json] = {
+        "task": result.task,
+        "model": result.model,
+        "cost_usd": result.cost_usd,
+        "reason": result.reason,
+    }
+    if own := {name: value for name, value in row.fields.items() if fold(name) not in (*IDS, *PROMPTS)}:
+        extra["input"] = own
+    if failure and result.reply and result.reply.said:
+        extra["rejected_reply"] = result.reply.said
+    line = {
+        "id": f"batch_req_{result.task}",
+        "custom_id": row.id,
+        "response": _response(result, result.reply) if result.reply and not failure else None,
+        "error": failure and {"code": failure.code, "message": failure.message},
+        "shunter": extra,
+    }
+    if failure and error_body and result.state is State.FAILED:
+        error = {"message": failure.message, "type": "invalid_request_error", "param": None, "code": failure.code}
+        line["response"] = {"status_code": failure.http_status, "request_id": result.task, "body": {"error": error}}
+    text = json.dumps(line, ensure_ascii=False)
+    return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
+
+
+def _response(result: Result, reply: Reply) -> Json:
+    body = completion(result.task, reply, result.finished_at or 0)
+    return {"status_code": 200, "request_id": reply.request_id or result.task, "body": body}
+
+
+def completion(task: str, reply: Reply, created: float) -> Json:
+    usage = reply.usage
+    calls = {"tool_calls": [call.to_json() for call in reply.tool_calls]} if reply.tool_calls else {}
+    choice = {
+        "index": 0,
+        "message": {"role": "assistant", "content": reply.text, "refusal": reply.refusal} | calls,
+        "logprobs": reply.logprobs,
+        "finish_reason": reply.finish,
+    }
+    return {
+        "id": f"chatcmpl-{task}",
+        "object": "chat.completion",
+        "created": int(created),
+        "model": reply.upstream,
+        "choices": [choice],
+        "usage": {
+            "prompt_tokens": usage.input,
+            "completion_tokens": usage.output,
+            "total_tokens": usage.input + usage.output,
+            "prompt_tokens_details": {"cached_tokens": usage.cache_read},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        },
+    }

@@ -1,0 +1,171 @@
+"""An input file, whatever its wrapping: gzipped, piped, or in another encoding."""
+
+import contextlib
+import errno
+import gzip
+import io
+import json
+import os
+import shutil
+import sqlite3
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Literal, NamedTuple, TypeAlias, cast
+
+from shunter.files import encodings
+from shunter.tasks.errors import ConfigError, InputError, quoted
+from shunter.tasks.limits import MAX_ROW_CHARS
+from shunter.tasks.text import Json
+
+File: TypeAlias = str | os.PathLike[str]
+FileOrRows: TypeAlias = File | Iterable[Mapping[str, Json]]
+Kind: TypeAlias = Literal["json", "table", "parquet"]
+
+STDIN = "-"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+@dataclass(frozen=True, slots=True)
+class Upload(os.PathLike[str]):
+    """A scratch copy of a file that has another name for its user."""
+
+    path: str
+    name: str
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+class Record(NamedTuple):
+    """One row of a file, or the reason why it cannot be read."""
+
+    place: str
+    default_id: str
+    fields: dict[str, Json]
+    problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """It can be read any number of times."""
+
+    name: str
+    path: Path
+    kind: Kind
+    encoding: str
+
+    @contextlib.contextmanager
+    def text(self) -> Iterator[IO[str]]:
+        """The text, in which every kind of line ending reads as a line feed."""
+        with _bytes(self.path, self.name) as stream:
+            try:
+                yield io.TextIOWrapper(stream, self.encoding, errors="surrogateescape")
+            except UnicodeError as error:
+                raise InputError(f"{self.name} is not valid {self.encoding} text: {error}.") from None
+
+    def bad_bytes(self) -> str:
+        return f"it has bytes that are not {self.encoding} (save the file as UTF-8, or give --encoding)"
+
+
+@contextlib.contextmanager
+def open_source(rows: FileOrRows, encoding: str | None = None) -> Iterator[Source]:
+    """What can be read only once, such as a pipe or a generator, is first copied to a temporary file."""
+    if isinstance(rows, str | os.PathLike) and rows != STDIN and Path(rows).is_file():
+        yield _identify(rows.name if isinstance(rows, Upload) else os.fspath(rows), Path(rows), encoding)
+        return
+    with needing_room(), tempfile.TemporaryDirectory(prefix="shunter-") as folder:
+        copy = Path(folder, "input")
+        if not isinstance(rows, str | os.PathLike):
+            with copy.open("w", encoding="ascii") as lines:
+                lines.writelines(f"{json_line(row)}\n" for row in rows)
+            yield Source("the rows", copy, "json", "ascii")
+            return
+        name = "standard input" if rows == STDIN else os.fspath(rows)
+        try:
+            with (
+                contextlib.nullcontext(sys.stdin.buffer) if rows == STDIN else Path(rows).open("rb") as pipe,
+                copy.open("wb") as target,
+            ):
+                shutil.copyfileobj(pipe, target)
+        except OSError as error:
+            if error.errno in NO_ROOM:
+                raise
+            raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+        yield _identify(name, copy, encoding)
+
+
+def origin_of(rows: FileOrRows) -> str:
+    """Tells the versions of one file from other files."""
+    if isinstance(rows, Upload):
+        return rows.name
+    return str(Path(rows).resolve()) if isinstance(rows, str | os.PathLike) and rows != STDIN else STDIN
+
+
+def json_line(row: Json) -> str:
+    """A caller's own value as JSON. What JSON lacks, such as a date, becomes text."""
+    try:
+        return json.dumps(dict(row) if isinstance(row, Mapping) else row, default=str)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"A row cannot be written as JSON: {error}.") from None
+
+
+def read_text(file: File) -> str:
+    """All of a small text file, such as a config or a schema."""
+    with open_source(file) as source, source.text() as stream:
+        text = stream.read(MAX_ROW_CHARS + 1)
+    if len(text) > MAX_ROW_CHARS:
+        raise InputError(f"{source.name} is longer than the limit of {MAX_ROW_CHARS:,} characters.")
+    if encodings.undecodable(text):
+        raise InputError(f"{source.name} has bytes that are not {source.encoding}; save it as UTF-8.")
+    return text
+
+
+def _identify(name: str, path: Path, encoding: str | None) -> Source:
+    with _bytes(path, name) as stream:
+        magic = stream.read(4)
+        if magic == b"PAR1":
+            return Source(name, path, "parquet", "utf-8")
+        if magic in _WORKBOOKS:
+            raise InputError(f"{name} is a workbook or a zip archive. Save the sheet as CSV and give that.")
+        stream.seek(0)
+        encoding = encoding or encodings.detect(stream, name)
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except LookupError:
+        raise InputError(f"There is no text encoding called {quoted(encoding)}.") from None
+
+    table = Source(name, path, "table", encoding)
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    with table.text() as text:
+        start = "".join(text.read(4096).replace("\ufeff", "").split())
+    if start.startswith(('{"', '[{"')) or suffix in (".jsonl", ".ndjson", ".json"):
+        return Source(name, path, "json", encoding)
+    return table
+
+
+@contextlib.contextmanager
+def _bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as raw:
+            yield cast("IO[bytes]", gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise InputError(f"{name} is a damaged or incomplete gzip file.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def needing_room() -> Iterator[None]:
+    """Turn a failure to write temporary files into a message that names the remedy."""
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        if isinstance(error, OSError) and error.errno not in NO_ROOM and "No usable temporary" not in str(error):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"Cannot write to the temporary folder ({cause}); free some space, or set TMPDIR.") from None

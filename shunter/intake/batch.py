@@ -1,0 +1,222 @@
+"""Checks a whole file before anything is spent, and holds its rows on disk until they are stored.
+
+The rows wait in a scratch database, so that a file of any size takes little memory.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shunter.files.encodings import WESTERN
+from shunter.files.layout import Layout, LayoutBuilder
+from shunter.files.rows import Row, Rows
+from shunter.files.source import FileOrRows, needing_room, open_source, origin_of
+from shunter.intake.options import BatchOptions, make_job
+from shunter.tasks.errors import BadRowsError, InputError, quoted
+from shunter.tasks.limits import TOO_LONG
+from shunter.tasks.model import Model
+from shunter.tasks.options.builder import Job
+from shunter.tasks.options.permissions import NOTHING, Offer
+from shunter.tasks.text import Json, counted, digest
+
+_PROBLEMS_SHOWN = 10
+_CHARS_AT_ONCE = 8_000_000
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
+
+class CheckedRow(NamedTuple):
+    position: int
+    id: str
+    key: str
+    """Equal for two rows when the reply to one serves the other."""
+    request: Json
+    expected: Json
+    fields: Json
+    subject: str | None
+    repeat: bool
+    """Whether an earlier row of the file has the same key, and so pays for both."""
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedFile:
+    source: str
+    inputs: tuple[str, ...]
+    """Every file that was read."""
+    fingerprint: str
+    """Equal for two files that make the same batch."""
+    kind: str
+    """Equal for two files that are the same kind of work."""
+    routed: bool
+    """Whether the router has a choice for some row."""
+    open_ended: bool
+    """Whether some row may take many calls, in a tool loop or through children."""
+    total: int
+    skipped: int
+    layout: Layout
+    models: frozenset[str]
+    """The models that the rows can reach."""
+    warnings: tuple[str, ...]
+    scratch: sqlite3.Connection
+
+    def rows(self, start: int, count: int) -> list[CheckedRow]:
+        """Fewer, if they are large."""
+        texts, size = [], 0
+        query = "SELECT data FROM rows WHERE position >= ? ORDER BY position LIMIT ?"
+        for (data,) in self.scratch.execute(query, (start, count)):
+            texts.append(data)
+            if (size := size + len(data)) > _CHARS_AT_ONCE:
+                break
+        listed = json.loads(f"[{','.join(texts)}]")
+        return [CheckedRow(position, *row) for position, row in enumerate(listed, start)]
+
+
+@contextlib.contextmanager
+def check_file(
+    file: FileOrRows, models: Mapping[str, Model], options: BatchOptions, offer: Offer = NOTHING
+) -> Iterator[CheckedFile]:
+    job = make_job(models, options, offer)
+    encoding, skip_invalid = options.get("encoding"), options.get("skip_invalid")
+    # An empty name gives a database on disk that the system removes even after a crash.
+    with needing_room(), contextlib.closing(sqlite3.connect("")) as scratch:
+        origin = origin_of(file)
+        intake = _Intake(scratch, job, origin, options)
+        found: list[tuple[str, str]] = []
+        bad = 0
+        try:
+            with open_source(file, encoding) as source:
+                rows = Rows(source, options.get("template"))
+                for record in rows.records():
+                    try:
+                        intake.add(rows.read(record, job), record.place)
+                    except InputError as error:
+                        bad += 1
+                        if bad <= _PROBLEMS_SHOWN:
+                            found.append((record.place, str(error)))
+                        if record.problem == TOO_LONG and not skip_invalid:
+                            break
+                layout = intake.layout.build()
+                doubts = list(rows.warnings(layout.inputs))
+        except InputError as error:
+            raise BadRowsError(str(error)) from None
+        problems = [f"{source.name}, {place}: {cause}" for place, cause in found]
+        if bad > len(problems):
+            problems.append(f"{source.name}: {counted(bad - len(problems), 'more bad row')}")
+        if bad and not (skip_invalid and intake.total):
+            advice = " Fix the file, or give --skip-invalid to run the other rows." if intake.total else ""
+            raise BadRowsError("\n".join([*problems, f"Nothing was run.{advice}"]), found)
+        if not intake.total:
+            raise BadRowsError(f"{source.name} has no rows.")
+
+        warnings = [f"Skipped {problem}" for problem in problems] + doubts
+        if source.encoding == WESTERN and not encoding:
+            warnings.append(f"{source.name} is not UTF-8, and was read as Windows-1252 (see --encoding).")
+        yield CheckedFile(
+            source=origin,
+            inputs=tuple(
+                origin_of(f)
+                for f in (file, options.get("schema"), options.get("examples"))
+                if isinstance(f, str | os.PathLike)
+            ),
+            fingerprint=intake.fingerprint.hexdigest()[:32],
+            kind=_kind(job, options.get("template"), origin, intake.least_key),
+            routed=intake.routed,
+            open_ended=intake.open_ended,
+            total=intake.total,
+            skipped=bad,
+            layout=layout,
+            models=frozenset(intake.models),
+            warnings=tuple(warnings),
+            scratch=scratch,
+        )
+
+
+class _Intake:
+    def __init__(self, scratch: sqlite3.Connection, job: Job, origin: str, options: BatchOptions) -> None:
+        self._scratch, self._job, self._origin = scratch, job, origin
+        self._scope: Json = options.get("scope")
+        if job.offer.owner is not None:
+            self._scope = [self._scope, job.offer.owner]  # One key never gets the replies of another.
+        self._keep_duplicates = options.get("keep_duplicates")
+        self.routed = self.open_ended = False
+        self.total = 0
+        self.least_key = "~"
+        self.fingerprint = hashlib.sha256()
+        self.layout = LayoutBuilder()
+        self.models: set[str] = set()
+        self._reaches: set[tuple[str | None, tuple[str, ...]]] = set()
+        scratch.executescript(
+            "PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;"
+            "CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT UNIQUE, chain TEXT UNIQUE, place, data);"
+            "CREATE TABLE chains (name TEXT PRIMARY KEY, key TEXT) WITHOUT ROWID;"
+        )
+
+    def add(self, row: Row, place: str) -> None:
+        request = row.request.to_json()
+        chain, key = self._key(row, request)
+        # Most rows have a new id and start a chain, which one statement then shows.
+        if not self._insert(row, place, request, chain, key, repeat=False):
+            if first := self._scratch.execute("SELECT place FROM rows WHERE id = ?", (json.dumps(row.id),)).fetchone():
+                raise InputError(f"the id {quoted(row.id)} is already used on {first[0]}")
+            sampled = row.request.sampling.get("temperature", 0) > 0 and "seed" not in row.request.sampling
+            repeat = not (row.request.conversation or row.request.granted or sampled or self._keep_duplicates)
+            key = key if repeat else self._next_key(chain, key)
+            self._insert(row, place, request, None, key, repeat=repeat)
+        self.total += 1
+        self.least_key = min(self.least_key, key)
+        self.layout.add(row)
+        self.open_ended |= bool(row.request.granted or row.request.strategy)
+        if (reach := (row.request.model, row.request.constraints.exclude_models)) not in self._reaches:
+            self._reaches.add(reach)
+            self._note_models(row.request.model or "", row.request.constraints.exclude_models)
+
+    def _note_models(self, route: str, excluded: Iterable[str]) -> None:
+        models = self._job.models
+        reachable = {route} if route in models else {m.name for m in models.values() if not route or route in m.groups}
+        self.models |= reachable.difference(excluded)
+        self.routed = self.routed or len(reachable) > 1
+
+    def _insert(self, row: Row, place: str, request: Json, chain: str | None, key: str, *, repeat: bool) -> bool:
+        data = _ENCODER.encode([row.id, key, request, row.expected, row.fields, row.subject, repeat])
+        values = self.total, _ENCODER.encode(row.id), chain, place, data
+        if new := self._scratch.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?)", values).rowcount:
+            self.fingerprint.update(data.encode())
+        return bool(new)
+
+    def _key(self, row: Row, request: Json) -> tuple[str, str]:
+        """A row's chain, and its key if it is the chain's first.
+
+        A key comes from the request and not from the place, so rows may move or be renamed. Rows that belong
+        together are chained, each key taking in the one before. A second sample of a request thus gets its own
+        reply, and a changed turn changes all later turns of its conversation.
+        """
+        model = self._job.models.get(row.request.model or "")
+        key = digest(request, self._scope, model and [model.provider, model.upstream, dict(model.extra_body)])
+        if row.request.conversation:
+            # "Go on" in another file is a new turn, not a repeat.
+            return digest(row.request.conversation), digest(key, self._origin)
+        # What tools do and find is not the same another time.
+        key = digest(key, self._origin) if row.request.granted else key
+        return key, key
+
+    def _next_key(self, chain: str, key: str) -> str:
+        last = self._scratch.execute("SELECT key FROM chains WHERE name = ?", (chain,)).fetchone()
+        if last is None:
+            (first,) = self._scratch.execute("SELECT data FROM rows WHERE chain = ?", (chain,)).fetchone()
+            last = json.loads(first)[1:]
+        key = digest(key, last[0])
+        self._scratch.execute("REPLACE INTO chains VALUES (?, ?)", (chain, key))
+        return key
+
+
+def _kind(job: Job, template: str | None, origin: str, least_key: str) -> str:
+    """Without a template, nothing says that two files' prompts are alike, so each file is its own kind.
+
+    Two versions of a file have the same least key with a chance equal to the share of rows that they have in common.
+    """
+    examples = [message.to_json() for message in job.examples]
+    return digest(template or [origin, least_key], job.system, job.format and job.format.schema, job.labels, examples)

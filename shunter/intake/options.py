@@ -1,0 +1,209 @@
+"""A job's options as a user gives them, turned into a `Job`."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import TypedDict, cast
+
+from shunter.files.rows import Rows, folded, is_empty
+from shunter.files.source import File, json_line, open_source, read_text
+from shunter.tasks.checks import answers
+from shunter.tasks.errors import InputError, suggestion
+from shunter.tasks.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nesting
+from shunter.tasks.messages import Message, say
+from shunter.tasks.model import AUTO, Model, find_route
+from shunter.tasks.options import parameters
+from shunter.tasks.options.builder import Job
+from shunter.tasks.options.permissions import NOTHING, Offer
+from shunter.tasks.options.run_options import OrderOptions
+from shunter.tasks.request import JsonFormat, Request
+from shunter.tasks.text import Json, as_text, fold
+
+_CHECKS = ("schema", "labels", "regex", "check")
+_WORK = ("tools", "max_steps", "strategy", "workspace")
+_ORDERS = ("priority", "deadline", "idempotency_key", "webhook")
+_ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
+
+
+class BatchOptions(OrderOptions, total=False):
+    """The options of `run` and `submit`. None is the same as absent."""
+
+    model: str | None
+    quality: float | None
+    template: str | None
+    system: str | None
+    schema: File | Mapping[str, Json] | None
+    labels: str | Sequence[str] | None
+    regex: str | None
+    check: str | None
+    examples: File | None
+    max_tokens: int | None
+    tools: str | Sequence[Json] | None
+    max_steps: int | None
+    strategy: str | None
+    workspace: File | None
+    keep_duplicates: bool
+    skip_invalid: bool
+    encoding: str | None
+    scope: str | None
+    idempotency_key: str | None
+
+
+class TaskOptions(TypedDict, total=False):
+    """The fields of a lone task. None is the same as absent."""
+
+    messages: Sequence[Mapping[str, Json]] | None
+    system: str | None
+    model: str | None
+    conversation: str | None
+    expected: Json
+    max_tokens: int | None
+    max_completion_tokens: int | None
+    response_format: Mapping[str, Json] | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    stop: str | list[str] | None
+    reasoning_effort: str | None
+    verbosity: str | None
+    logit_bias: Mapping[str, float] | None
+    logprobs: bool | None
+    top_logprobs: int | None
+    max_cost_usd: float | None
+    max_latency_s: float | None
+    min_quality: float | None
+    capabilities: str | Sequence[str] | None
+    exclude_models: str | Sequence[str] | None
+    tools: str | Sequence[Json] | None
+    tool_choice: str | Mapping[str, Json] | None
+    parallel_tool_calls: bool | None
+    max_steps: int | None
+    strategy: str | None
+    workspace: File | None
+    documents: Mapping[str, str] | Sequence[str] | None
+    schema: File | Mapping[str, Json] | None
+    labels: str | Sequence[str] | None
+    regex: str | None
+    check: str | None
+    priority: int | None
+    deadline: str | float | timedelta | datetime | None
+    idempotency_key: str | None
+    webhook: str | None
+
+
+def make_job(models: Mapping[str, Model], options: BatchOptions, offer: Offer = NOTHING) -> Job:
+    refuse_unknown(options, BatchOptions.__annotations__)
+    model, schema, labels = options.get("model"), options.get("schema"), options.get("labels")
+    examples, max_tokens = options.get("examples"), options.get("max_tokens")
+    if offer.remote and (examples is not None or not isinstance(schema, Mapping | None)):
+        raise InputError("A request cannot name a file.")
+    if schema is not None and labels is not None:
+        raise InputError("Give labels or a schema, not both; a schema can hold the labels as an 'enum'.")
+    if model is not None and fold(model) != AUTO:
+        model = find_route(models, model)
+    try:
+        re.compile(options.get("regex") or "")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise InputError(f"The regular expression is invalid: {error}.") from None
+    work = {
+        name: parameters.read(name, value) for name, value in options.items() if name in _WORK and value is not None
+    }
+    template = options.get("template")
+    job = Job(
+        offer=offer,
+        work=work,
+        commands=template is None or template.lstrip().startswith("/"),
+        regex=options.get("regex"),
+        check=options.get("check"),
+        models=models,
+        model=model,
+        system=options.get("system"),
+        format=None if schema is None else _format(schema),
+        labels=() if labels is None else _labels(labels),
+        examples=() if examples is None else _examples(examples, options.get("template"), models),
+        max_tokens=parameters.read_optional("max_tokens", max_tokens),
+    )
+    if work:
+        job.request({"prompt": "?"})  # A wrong option is reported once, and not for each row.
+    return job
+
+
+def single_task(
+    models: Mapping[str, Model], prompt: str | None, fields: Mapping[str, Json], offer: Offer = NOTHING
+) -> tuple[Request, Json]:
+    """The request of a task outside any batch, and its expected answer."""
+    refuse_unknown(fields, ("messages", "expected", *_CHECKS, *_ORDERS, *parameters.REQUEST, *parameters.BOOKKEEPING))
+    own = {name: value for name, value in fields.items() if name not in _ORDERS} | {"prompt": prompt}
+    job = make_job(models, cast("BatchOptions", {name: own.pop(name, None) for name in _CHECKS}), offer)
+    own |= {"workspace": parameters.read_optional("workspace", own.get("workspace"))}
+    check_nesting(own)
+    if len(json_line(own)) > MAX_ROW_CHARS:
+        raise InputError(TOO_LONG)
+    expected = own.pop("expected", None)
+    return job.request(own), expected
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise InputError(f"There is no option {name!r} {suggestion(name, known)}.")
+
+
+def _labels(given: str | Sequence[str]) -> tuple[str, ...]:
+    labels: tuple[str, ...] = parameters.read("labels", given)
+    if len(labels) < 2 or len({answers.normalised(label) for label in labels}) < len(labels):
+        raise InputError("Give at least two labels, which differ in more than letter case, as in yes,no.")
+    return labels
+
+
+def _format(schema: File | Mapping[str, Json]) -> JsonFormat:
+    where = "The schema" if isinstance(schema, Mapping) else os.fspath(schema)
+    text = json.dumps(dict(schema)) if isinstance(schema, Mapping) else read_text(schema)
+    try:
+        value = json.loads(text)
+        check_nesting(value)
+        if not isinstance(value, dict):
+            raise InputError("a JSON schema must be an object")
+        # OpenAI's docs show a schema inside one or two wrappers, and people save it with them.
+        wrapper = value.get("json_schema", value if "schema" in value and "type" not in value else None)
+        response_format = {"type": "json_schema", "json_schema": wrapper or {"schema": value}}
+        result: JsonFormat = parameters.read("response_format", response_format)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where}, line {error.lineno}: it is not valid JSON ({error.msg}).") from None
+    except RecursionError:
+        raise InputError(f"{where}: {TOO_DEEP}.") from None
+    except InputError as error:
+        raise InputError(f"{where}: {error}.") from None
+    return result
+
+
+def _examples(file: File, template: str | None, models: Mapping[str, Model]) -> tuple[Message, ...]:
+    """Each row becomes a turn of the user and the reply that the model should imitate."""
+    messages: list[Message] = []
+    with open_source(file) as source:
+        try:
+            rows = Rows(source, template)
+        except InputError as unfit:
+            try:
+                rows = Rows(source, None)  # Examples may hold finished prompts, whatever the job's rows do.
+            except InputError:
+                raise unfit from None
+        for record in rows.records():
+            try:
+                turns = rows.read(record, Job(models, model=AUTO, commands=False)).request.messages
+                used = rows.template.used if rows.template else ()
+                fields = {name: value for name, value in folded(record.fields).items() if name not in used}
+                answer = next((fields[name] for name in _ANSWER_COLUMNS if not is_empty(fields.get(name))), None)
+                if answer is None and turns[-1].role != "assistant":
+                    raise InputError("an example needs its answer under 'expected'")
+            except InputError as error:
+                raise InputError(f"{source.name}, {record.place}: {error}.") from None
+            messages += turns if turns[-1].role == "assistant" else (*turns, say("assistant", as_text(answer)))
+    if not messages:
+        raise InputError(f"{source.name} has no examples.")
+    return tuple(messages)

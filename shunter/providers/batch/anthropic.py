@@ -1,0 +1,66 @@
+"""Anthropic's Message Batches. A batch carries no tag of ours."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from shunter.providers import anthropic
+from shunter.providers.batch.base import (
+    CLOCK_SKEW_S,
+    TIMEOUT_S,
+    Desk,
+    Job,
+    Results,
+    as_response,
+    encoded,
+    objects,
+    segment,
+)
+from shunter.providers.remote import parsed
+from shunter.tasks.text import Json
+
+
+class AnthropicDesk(Desk):
+    most_bytes = 100_000_000
+    keeps_tags = False
+
+    def line(self, key: str, body: Json) -> bytes:
+        return encoded({"custom_id": key, "params": body})
+
+    def create(self, tag: str, lines: Sequence[bytes], file: str | None) -> str:
+        return str(parsed(self._send("POST", self._url(), b'{"requests":[%s]}' % b",".join(lines)))["id"])
+
+    def find(self, tag: str, since: float, rows: int) -> list[str]:
+        """Those of the right size, from about the right time."""
+        found, after = list[tuple[float, str]](), None
+        while True:
+            page = parsed(self._send("GET", self._url(), limit=100, after_id=after))
+            lags = [datetime.fromisoformat(job["created_at"]).timestamp() - since for job in page["data"]]
+            for job, lag in zip(page["data"], lags, strict=True):
+                if -CLOCK_SKEW_S <= lag <= TIMEOUT_S + CLOCK_SKEW_S and sum(job["request_counts"].values()) == rows:
+                    found.append((abs(lag), job["id"]))
+            if not page.get("has_more") or not lags or lags[-1] < -CLOCK_SKEW_S:
+                return [job for _, job in sorted(found)]
+            after = page["last_id"]
+
+    def look(self, job: str) -> Job:
+        return Job(job, parsed(self._send("GET", self._url(job)))["processing_status"] == "ended")
+
+    def results(self, job: Job) -> Results:
+        # Not the `results_url` that it names, which would take the key wherever that points.
+        for line in objects(self._send("GET", f"{self._url(job.id)}/results")):
+            match line.get("result"):
+                case {"type": "succeeded", "message": message}:
+                    yield str(line.get("custom_id")), as_response(200, message)
+                case {"type": "errored", "error": error}:
+                    yield (
+                        str(line.get("custom_id")),
+                        as_response(400 if "invalid_request" in str(error) else 500, error),
+                    )
+                case _:
+                    yield str(line.get("custom_id")), None
+
+    def cancel(self, job: str) -> None:
+        self._send("POST", f"{self._url(job)}/cancel", b"")
+
+    def _url(self, job: str = "") -> str:
+        return f"{anthropic.url(self._model)}/batches/{segment(job)}".removesuffix("/")

@@ -1,0 +1,68 @@
+"""Gemini's Batch API, with the requests inline, so that there is no file to clear away."""
+
+from collections.abc import Sequence
+
+from shunter.providers import gemini
+from shunter.providers.batch.base import Desk, Job, Results, as_response, encoded, objects, segment
+from shunter.providers.remote import parsed
+from shunter.tasks.text import Json
+
+_ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
+_CANCELLED, _INVALID_ARGUMENT, _RESOURCE_EXHAUSTED = 1, 3, 8
+
+
+class GeminiDesk(Desk):
+    most_bytes = 19_000_000
+
+    def line(self, key: str, body: Json) -> bytes:
+        return encoded({"request": body, "metadata": {"key": key}})
+
+    def create(self, tag: str, lines: Sequence[bytes], file: str | None) -> str:
+        body = b'{"batch":{"displayName":%s,"inputConfig":{"requests":{"requests":[%s]}}}}' % (
+            encoded(tag),
+            b",".join(lines),
+        )
+        url = f"{gemini.url(self._model).removesuffix(':generateContent')}:batchGenerateContent"
+        return str(parsed(self._send("POST", url, body))["name"])
+
+    def find(self, tag: str, since: float, rows: int) -> list[str]:
+        """Its list has no stated order, so all of it is read."""
+        found, token = list[str](), None
+        while True:
+            page = parsed(self._send("GET", self._url(), pageSize=100, pageToken=token))
+            found += [job["name"] for job in page.get("operations", ()) if job["metadata"].get("displayName") == tag]
+            if not (token := page.get("nextPageToken")):
+                return found
+
+    def look(self, job: str) -> Job:
+        found = parsed(self._send("GET", self._url(job)))
+        state, error = found["metadata"]["state"], found.get("error") or {}
+        return Job(
+            id=job,
+            ended=state.endswith(_ENDED),
+            problem=str(error.get("message") or "It failed.") if state.endswith("FAILED") else None,
+            too_large=error.get("code") == _RESOURCE_EXHAUSTED,
+            inline=found["metadata"].get("output") or found.get("response") or {},
+        )
+
+    def results(self, job: Job) -> Results:
+        rows = (job.inline.get("inlinedResponses") or {}).get("inlinedResponses", ())
+        if file := job.inline.get("responsesFile"):
+            rows = objects(
+                self._send("GET", f"{self._base()}/files/{segment(file.removeprefix('files/'))}:download", alt="media")
+            )
+        for row in rows:
+            key, error = str(row.get("key") or (row.get("metadata") or {}).get("key")), row.get("error")
+            if error and error.get("code") != _CANCELLED:
+                yield key, as_response(400 if error.get("code") in (_INVALID_ARGUMENT, 400) else 500, {"error": error})
+            else:
+                yield key, as_response(200, row["response"]) if row.get("response") else None
+
+    def cancel(self, job: str) -> None:
+        self._send("POST", f"{self._url(job)}:cancel", b"")
+
+    def _url(self, job: str = "") -> str:
+        return f"{self._base()}/batches/{segment(job.removeprefix('batches/'))}".removesuffix("/")
+
+    def _base(self) -> str:
+        return gemini.url(self._model).rpartition("/models/")[0]

@@ -1,0 +1,95 @@
+"""OpenAI's Batch API: a file goes up, and one or two come back."""
+
+from collections.abc import Iterator, Sequence
+from urllib.parse import urlsplit
+
+import urllib3
+
+from shunter.providers import openai
+from shunter.providers.batch.base import (
+    CLOCK_SKEW_S,
+    Desk,
+    DeskError,
+    Job,
+    Results,
+    as_response,
+    encoded,
+    objects,
+    segment,
+)
+from shunter.providers.remote import parsed
+from shunter.tasks.text import Json
+
+_ENDPOINT = "/v1/chat/completions"
+_ENDED = ("completed", "failed", "expired", "cancelled")
+
+
+class OpenAIDesk(Desk):
+    most_bytes = 100_000_000
+
+    def line(self, key: str, body: Json) -> bytes:
+        return encoded({"custom_id": key, "method": "POST", "url": _ENDPOINT, "body": body})
+
+    def upload(self, tag: str, lines: Sequence[bytes]) -> str:
+        file = (f"{tag}.jsonl", b"\n".join(lines) + b"\n", "application/jsonl")
+        body, kind = urllib3.encode_multipart_formdata([("purpose", "batch"), ("file", file)])
+        return str(parsed(self._send("POST", self._url("files"), body, {"content-type": kind}))["id"])
+
+    def create(self, tag: str, lines: Sequence[bytes], file: str | None) -> str:
+        body = {"input_file_id": file, "endpoint": _ENDPOINT, "completion_window": "24h", "metadata": {"shunter": tag}}
+        return str(parsed(self._send("POST", self._url("batches"), encoded(body)))["id"])
+
+    def find(self, tag: str, since: float, rows: int) -> list[str]:
+        return [
+            job["id"] for job in self._listed("batches", since) if (job.get("metadata") or {}).get("shunter") == tag
+        ]
+
+    def look(self, job: str) -> Job:
+        found = parsed(self._send("GET", self._url(f"batches/{segment(job)}")))
+        errors = (found.get("errors") or {}).get("data") or [{}]
+        return Job(
+            id=job,
+            ended=found["status"] in _ENDED,
+            problem=str(errors[0].get("message") or "It failed.") if found["status"] == "failed" else None,
+            too_large=any(error.get("code") == "token_limit_exceeded" for error in errors),
+            files=tuple(filter(None, (found.get("output_file_id"), found.get("error_file_id")))),
+        )
+
+    def results(self, job: Job) -> Results:
+        for file in job.files:
+            for line in objects(self._send("GET", self._url(f"files/{segment(file)}/content"))):
+                reply = line.get("response") or {}
+                ran = isinstance(reply.get("status_code"), int)
+                yield (
+                    str(line.get("custom_id")),
+                    as_response(reply["status_code"], reply.get("body"), reply.get("request_id")) if ran else None,
+                )
+
+    def cancel(self, job: str) -> None:
+        self._send("POST", self._url(f"batches/{segment(job)}/cancel"), b"")
+
+    def uploads(self, tag: str, since: float) -> list[str]:
+        return [
+            file["id"] for file in self._listed("files", since, purpose="batch") if file["filename"] == f"{tag}.jsonl"
+        ]
+
+    def delete(self, file: str) -> None:
+        try:
+            self._send("DELETE", self._url(f"files/{segment(file)}"))
+        except DeskError as error:
+            if error.fault.code != "not_found":
+                raise
+
+    def _listed(self, what: str, since: float, **query: str) -> Iterator[Json]:
+        """Newest first."""
+        after = None
+        while True:
+            page = parsed(self._send("GET", self._url(what), None, None, limit=100, after=after, **query))
+            yield from page["data"]
+            if not page.get("has_more") or not page["data"] or page["data"][-1]["created_at"] < since - CLOCK_SKEW_S:
+                return
+            after = page["data"][-1]["id"]
+
+    def _url(self, path: str) -> str:
+        chat = urlsplit(openai.url(self._model))
+        return chat._replace(path=chat.path.removesuffix("chat/completions") + path).geturl()

@@ -1,0 +1,96 @@
+"""The router's own learning and planning, run over a table of recorded results."""
+
+import collections
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shunter.routing.learning.evidence import Sketch, Trace
+from shunter.routing.learning.pacing import Goal
+from shunter.routing.learning.planner import Ask, Planner
+from shunter.routing.learning.workload import Work
+from shunter.tasks.model import Model
+from shunter.tasks.plans.plan import Basis, Try
+
+DELAY = 32
+"""Tasks are planned this many at a time, and nothing is learned from them until all have ended."""
+
+
+class Recorded(NamedTuple):
+    """What one model did on one prompt. The router sees it only after paying for the call."""
+
+    answer: str
+    output_tokens: int
+    cost: int
+    score: float
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    models: Mapping[str, Model]
+    reference: str
+    sketches: Sequence[Sketch]
+    results: Sequence[Mapping[str, Recorded]]
+
+    def merit(self, row: int, model: str, basis: Basis) -> float:
+        results = self.results[row]
+        return results[model].score if basis == "labels" else results[model].answer == results[self.reference].answer
+
+
+@dataclass(slots=True)
+class Run:
+    """One pass over a table. The lists have an entry for each row, in the order in which they ran."""
+
+    costs: list[int] = field(default_factory=list)
+    merits: list[float] = field(default_factory=list)
+    reference_costs: list[int] = field(default_factory=list)
+    reference_merits: list[float] = field(default_factory=list)
+    plans: collections.Counter[str] = field(default_factory=collections.Counter)
+    interval: tuple[float, float, float] = (0, 0, 0)
+    """The receipt's estimate of quality, and its ends."""
+
+    def cost(self, rows: slice = slice(None)) -> float:
+        return sum(self.costs[rows]) / (sum(self.reference_costs[rows]) or 1)
+
+    def quality(self, rows: slice = slice(None)) -> float:
+        return sum(self.merits[rows]) / (sum(self.reference_merits[rows]) or 1)
+
+
+def replay(
+    table: Table, basis: Basis, quality: float, seed: int, *, labelled: int | None = None, shuffle: bool = True
+) -> Run:
+    """From a cold start. With `labelled`, only so many rows have a label, and they go first, as in a batch."""
+    rng, order = random.Random(seed), list(range(len(table.results)))
+    if shuffle:
+        rng.shuffle(order)
+    measurable = len(order) if labelled is None or basis != "labels" else min(labelled, len(order))
+    goal = Goal(quality, len(order), len(order) - measurable)
+    work, run, next_pace = Work(table.reference, basis), Run(), 0
+    work.use(table.models)
+    for start in range(0, len(order), DELAY):
+        rows = order[start : start + DELAY]
+        planner = Planner(
+            work, 1, goal, [Ask(table.sketches[row], start + n < measurable) for n, row in enumerate(rows)]
+        )
+        traces = []
+        for n, row in enumerate(rows):
+            plan, results = planner.plan(n, rng), table.results[row]
+            tries: dict[str, Try] = {}
+            while (step := plan.next(tries)).action == "ask":
+                answer, output_tokens, cost, score = results[step.model]
+                known = basis == "labels" and plan.measurable
+                tries[step.model] = Try(step.model, answer, output_tokens, cost, score=score if known else None)
+            run.costs.append(sum(own.cost for own in tries.values()))
+            run.merits.append(table.merit(row, step.model, basis))
+            run.reference_costs.append(results[table.reference].cost)
+            run.reference_merits.append(table.merit(row, table.reference, basis))
+            run.plans[plan.name] += 1
+            traces.append(Trace(row, table.sketches[row], plan, tries))
+        work.learn(1, traces)
+        # The learner sets the pace after every message. Here that would take most of the time.
+        if start >= next_pace or 1 not in work.paces:
+            work.repace(1, goal)
+            next_pace = start + min(start, len(order) - start, 3200) // 25
+    run.interval = work.account(1).tally.quality()
+    return run

@@ -1,0 +1,105 @@
+"""What `doctor` looks at. It spends nothing."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from shunter.config.settings import Settings
+from shunter.providers import provider_for
+from shunter.providers.http import check_reachable
+from shunter.services.diagnosis import hindrances
+from shunter.storage.database import Database
+from shunter.storage.queue import pools, provider_batches
+from shunter.storage.reports import batch_reports
+from shunter.tasks.errors import ShunterError
+from shunter.tasks.ids import batch_id
+from shunter.tasks.model import Model
+from shunter.tasks.result import Finding
+from shunter.tasks.text import counted
+
+if TYPE_CHECKING:
+    from shunter.config.loading import Config
+
+
+def examine(settings: Settings, config: Callable[[], "Config"], database: Callable[[], Database]) -> list[Finding]:
+    """A part that is broken does not hide the others."""
+    return [
+        *_guarded("config", lambda: _of_config(config())),
+        *_guarded("broker", lambda: _of_broker(settings)),
+        *_guarded("database", lambda: _of_work(database())),
+        *_of_departed_models(config, database),
+    ]
+
+
+def _guarded(subject: str, look: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    try:
+        yield from look()
+    except ShunterError as error:
+        yield Finding(subject, False, str(error))
+
+
+def _of_config(config: "Config") -> Iterator[Finding]:
+    yield Finding("config", True, f"{counted(len(config.models), 'model')}; the reference is {config.reference}.")
+    for name in config.checks:
+        config.check(name)
+    for name in config.tools:
+        yield from _guarded(f"tool {name}", functools.partial(_of_tool, config, name))
+    if config.webhooks.hosts:
+        config.webhooks.secret()
+    for name, folder in config.workspaces.items():
+        yield Finding(f"workspace {name}", folder.is_dir(), f"{folder} is {'a' if folder.is_dir() else 'no'} folder.")
+    for model in config.models.values():
+        yield from _guarded(f"model {model.name}", functools.partial(_of_model, model))
+
+
+def _of_tool(config: "Config", name: str) -> Iterator[Finding]:
+    yield Finding(
+        f"tool {name}", True, f"It takes {', '.join(config.tool(name).tool.schema['properties']) or 'nothing'}."
+    )
+
+
+def _of_model(model: Model) -> Iterator[Finding]:
+    if model.provider == "local":
+        yield Finding(f"model {model.name}", True, "It is loaded when its worker starts.")
+        return
+    provider_for(model).prepare()
+    check_reachable(model)
+    yield Finding(f"model {model.name}", True, "Its server can be reached. Only a call can show that the key is right.")
+
+
+def _of_departed_models(config: Callable[[], "Config"], database: Callable[[], Database]) -> Iterator[Finding]:
+    """Rows may wait at the provider of a model that has left the config. Can a worker still collect them?"""
+    from shunter.workers.provider_batches.poll import collector_for
+
+    with contextlib.suppress(ShunterError), database().read() as connection:
+        for name in {row.model for row in provider_batches.at_providers(connection, None)} - config().models.keys():
+            try:
+                collector_for(connection, config(), name)
+            except ShunterError as error:
+                yield Finding(f"model {name}", False, str(error))
+
+
+def _of_broker(settings: Settings) -> Iterator[Finding]:
+    if settings.broker_url:
+        from shunter.broker.publisher import check_broker
+
+        check_broker(settings)
+    yield Finding("broker", True, "It answers." if settings.broker_url else "The queues are in the workers' memory.")
+
+
+def _of_work(database: Database) -> Iterator[Finding]:
+    with database.write() as connection:
+        # A full disk shows only when something is written.
+        pools.report_present(connection, "doctor", {"none": pools.Slots()}, 0)
+    with database.write() as connection:
+        pools.report_present(connection, "doctor", {}, 0)
+    yield Finding("database", True, f"{database.name} takes writes.")
+    with database.read() as connection:
+        staffed = ", ".join(f"{queue} {count}" for queue, count in sorted(pools.staffed(connection).items()))
+        found = [("work", hindrance) for hindrance in hindrances(connection, None)]
+        found += [
+            (batch_id(n), why) for n in batch_reports.self_paused(connection) for why in hindrances(connection, n)
+        ]
+    yield Finding("workers", True, f"By queue: {staffed}." if staffed else "None is running. 'run' starts its own.")
+    yield from (Finding(subject, why.code in ("rate_limit", "at_provider"), why.message) for subject, why in found)

@@ -1,0 +1,187 @@
+"""What an operator sees and sets: pools, keys and counters."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shunter.services.deployment import Deployment
+from shunter.services.diagnosis import outage
+from shunter.storage.billing import budgets
+from shunter.storage.queue import controls, pools
+from shunter.storage.queue.controls import Control, Load, Mode
+from shunter.storage.records import keys
+from shunter.storage.reports import counters
+from shunter.storage.reports.counters import CONFIDENCE_BOUNDS, LATENCY_BOUNDS_S, Counts
+from shunter.tasks.errors import InputError, quoted, suggestion
+from shunter.tasks.model import MOST_CONCURRENCY, find_model
+from shunter.tasks.money import Nanos, from_usd, to_usd
+from shunter.tasks.options import parameters
+from shunter.tasks.options.permissions import KEYLESS, Key
+from shunter.tasks.states import CLASSIFY, model_queue
+from shunter.workers.model.breaker import Breaker
+from shunter.workers.model.throttle import Throttle
+
+__all__ = ["CONFIDENCE_BOUNDS", "LATENCY_BOUNDS_S", "Counts", "KeyStatus", "Operations", "PoolStatus", "Unrouted"]
+
+
+@dataclass(frozen=True, slots=True)
+class PoolStatus:
+    model: str
+    state: str
+    """running, paused, draining, drained, down, limited or unstaffed."""
+    size: int
+    """Calls at once, over all workers."""
+    sized_by: str
+    """scale, backlog or config."""
+    workers: int
+    running: int
+    waiting: int
+    oldest_s: float
+    limits: dict[str, int]
+    """By meter, for a minute."""
+    trouble: str | None
+
+
+class Unrouted(NamedTuple):
+    pending: int
+    classifying: int
+
+
+@dataclass(frozen=True, slots=True)
+class KeyStatus:
+    name: str
+    operator: bool
+    revoked: bool
+    budget_usd: float | None
+    spent_usd: float
+    tools: tuple[str, ...]
+    workspaces: tuple[str, ...]
+
+
+class Operations:
+    def __init__(self, here: Deployment) -> None:
+        self._here = here
+
+    def pools(self) -> list[PoolStatus]:
+        with self._here.database.read() as connection:
+            shared, set_for, loads = (
+                pools.by_model(connection),
+                controls.by_model(connection),
+                controls.loads(connection),
+            )
+            staffed = pools.staffed(connection)
+            drained = {
+                m for m, c in set_for.items() if c.mode == "draining" and not controls.left_to_drain(connection, m)
+            }
+        found = []
+        for name, model in self._here.config.models.items():
+            queue, control, pool = model_queue(name), set_for.get(name, Control()), shared.get(name)
+            breaker, throttle = Breaker(**pool.breaker if pool else {}), Throttle(**pool.throttle if pool else {})
+            down = breaker.confirmed and queue in staffed
+            states = {
+                "drained": name in drained,
+                control.mode or "": control.mode,
+                "unstaffed": queue not in staffed,
+                "down": down,
+                "limited": pool and throttle.closed_until > pool.now,
+            }
+            usual = (pool and pool.slots.usual) or model.concurrency
+            sizes = {"scale": control.size, "backlog": control.wanted, "config": usual}
+            sized_by, size = next((by, size) for by, size in sizes.items() if size is not None)
+            configured = {meter: limit for meter, limit in (("requests", model.rpm), ("tokens", model.tpm)) if limit}
+            status = PoolStatus(
+                name,
+                next((state for state, holds in states.items() if holds), "running"),
+                size,
+                sized_by,
+                staffed.get(queue, 0),
+                *loads.get(queue, Load()),
+                limits=configured | throttle.limits,
+                trouble=outage(name, breaker).message if down else None,
+            )
+            found.append(status)
+        return found
+
+    def pool(self, name: str) -> PoolStatus:
+        model = find_model(self._here.config.models, name).name
+        return next(status for status in self.pools() if status.model == model)
+
+    def scale(self, name: str, size: int | None) -> PoolStatus:
+        """None gives the pool back to the config. Calls in flight always finish."""
+        if size is not None and not 0 <= size <= MOST_CONCURRENCY:
+            raise InputError(f"A pool's size is from 0 to {MOST_CONCURRENCY:,}, not {size}.")
+        model = find_model(self._here.config.models, name).name
+        with self._here.database.write() as connection:
+            controls.scale(connection, model, size)
+        return self.pool(model)
+
+    def set_mode(self, name: str, mode: Mode | None) -> PoolStatus:
+        model = find_model(self._here.config.models, name).name
+        with self._here.database.write() as connection:
+            controls.set_mode(connection, model, mode)
+        return self.pool(model)
+
+    def counts(self) -> Counts:
+        with self._here.database.read() as connection:
+            return counters.read(connection)
+
+    def unrouted(self) -> Unrouted:
+        with self._here.database.read() as connection:
+            return Unrouted(controls.pending(connection), controls.loads(connection).get(CLASSIFY, Load()).waiting)
+
+    def has_keys(self) -> bool:
+        with self._here.database.read() as connection:
+            return keys.any_exist(connection)
+
+    def identify(self, secret: str | None) -> Key | None:
+        with self._here.database.read() as connection:
+            return (keys.find(connection, secret) if secret else None) or (
+                None if keys.any_exist(connection) else KEYLESS
+            )
+
+    def create_key(self, name: str, budget: str | None, tools: str, workspaces: str, *, operator: bool) -> str:
+        if not re.fullmatch(r"\w[\w.@-]{0,99}", name):
+            raise InputError(f"A key's name is up to 100 letters, digits and . _ - @, not {quoted(name)}.")
+        granted = {
+            kind: parameters.read("labels", given) for kind, given in (("tools", tools), ("workspaces", workspaces))
+        }
+        for kind, wanted in ((kind, each) for kind, some in granted.items() for each in some):
+            if wanted not in (known := getattr(self._here.config, kind)):
+                raise InputError(f"The config's {kind!r} has no {quoted(wanted)} {suggestion(wanted, known)}.")
+        with self._here.database.write() as connection:
+            return keys.create(connection, Key(None, name, operator, _budget(budget), **granted))
+
+    def rotate_key(self, name: str) -> str:
+        with self._here.database.write() as connection:
+            return keys.rotate(connection, name)
+
+    def revoke_key(self, name: str) -> None:
+        with self._here.database.write() as connection:
+            keys.revoke(connection, name)
+
+    def set_key_budget(self, name: str, budget: str) -> None:
+        amount = _budget(budget)
+        with self._here.database.write() as connection:
+            keys.set_budget(connection, name, amount)
+
+    def list_keys(self) -> Sequence[KeyStatus]:
+        with self._here.database.read() as connection:
+            return [
+                KeyStatus(
+                    name=key.name,
+                    operator=key.operator,
+                    revoked=revoked,
+                    budget_usd=None if key.budget is None else to_usd(key.budget),
+                    spent_usd=to_usd(budgets.spent_by_key(connection, key.id or 0)),
+                    tools=key.tools,
+                    workspaces=key.workspaces,
+                )
+                for key, revoked in keys.listed(connection)
+            ]
+
+
+def _budget(given: str | None) -> Nanos | None:
+    if given is None or given.strip().lower() == "none":
+        return None
+    return from_usd(parameters.read("budget", given.strip().removeprefix("$")))

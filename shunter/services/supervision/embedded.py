@@ -1,0 +1,116 @@
+"""Every queue on one Celery worker in this process. One process at a time runs the workers of a home."""
+
+import contextlib
+import json
+from collections.abc import Collection
+
+import filelock
+
+from shunter.broker import notifier
+from shunter.config.loading import Config
+from shunter.config.settings import Settings
+from shunter.logs import log
+from shunter.storage.database import Database, make_home
+from shunter.storage.queue import dispatch, pools
+from shunter.storage.records import batches, learning
+from shunter.tasks.errors import ConfigError, ShunterError, UnavailableError
+from shunter.tasks.ids import task_id
+from shunter.tasks.states import CLASSIFY, LEARN, model_queue
+from shunter.workers.runtime.worker import WorkerThread
+
+
+class EmbeddedWorkers:
+    """If another process has the home's workers, this one relies on them, and takes over when they go."""
+
+    def __init__(self, settings: Settings, config: Config, database: Database, needed: Collection[str]) -> None:
+        self._settings, self._config, self._database, self._needed = settings, config, database, needed
+        self._lock = filelock.FileLock(make_home(settings.home) / "workers.lock", thread_local=False)
+        self._config_note = settings.home / "workers.config"
+        self._worker: WorkerThread | None = None
+        self._models: list[str] = []
+        self._first_models = set(config.models)
+        self._started = False
+        self._listening = contextlib.ExitStack()
+
+    def prepare(self) -> None:
+        """Load the models and clear up after a crash, but take no task yet."""
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            self._check_sharing()
+            return
+        self._write_note()
+        worker = WorkerThread(self._settings, self._config, self._database)
+        for name, model in self._config.models.items():
+            if name in self._needed or model.provider != "local":
+                try:
+                    worker.runtime.model(name)
+                    self._models.append(name)
+                except ShunterError:
+                    # Others may submit to this home, but a key that this batch does not need cannot stop it.
+                    if name in self._needed:
+                        raise
+        if self._settings.database_url is None:
+            self._recover()
+        self._worker = worker
+
+    def keep_running(self) -> None:
+        if self._worker is None:
+            self.prepare()
+        if self._worker is None:
+            return
+        context = self._worker.runtime.context
+        if not self._started:
+            self._worker.start([CLASSIFY, LEARN, *map(model_queue, self._models)])
+            self._started = True
+            with contextlib.suppress(OSError):  # Without the pipe, new tasks wait for the dispatcher.
+                self._listening.enter_context(notifier.listening(self._settings.home, context.publisher.classify))
+        if not self._worker.is_running():
+            raise UnavailableError("The workers have stopped, since this process's Celery worker is shutting down.")
+        if (config := context.config.current) is not self._config:
+            self._config = config
+            self._write_note()
+            for name in config.models.keys() - self._models - self._first_models:
+                try:
+                    self._worker.add_model(name)
+                    self._models.append(name)
+                except ConfigError as error:
+                    log.warning("a new model cannot be used", cause=str(error))
+
+    def stop(self, patience_s: float) -> bool:
+        try:
+            self._listening.close()
+            return self._worker.stop(patience_s) if self._worker and self._started else True
+        finally:
+            if self._lock.is_locked:
+                self._config_note.unlink(missing_ok=True)
+                self._lock.release()
+
+    def _write_note(self) -> None:
+        keys = {name: model.key_mark for name, model in self._config.models.items()}
+        self._config_note.write_text(json.dumps({"config": self._config.fingerprint, "keys": keys}))
+
+    def _check_sharing(self) -> None:
+        """The other process will do our tasks, which is right only if it would treat them as we would."""
+        try:
+            theirs = json.loads(self._config_note.read_text())
+        except (FileNotFoundError, ValueError):
+            return  # It is starting or stopping.
+        ours = {name: self._config.models[name].key_mark for name in self._needed}
+        same_config = theirs["config"] == self._config.fingerprint
+        if not same_config or any(mark and mark != theirs["keys"].get(name) for name, mark in ours.items()):
+            raise ConfigError(
+                f"Another shunter process runs the workers of {self._settings.home} with "
+                f"{'other API keys' if same_config else 'another config'}; "
+                "stop it, or set SHUNTER_HOME to another folder."
+            )
+
+    def _recover(self) -> None:
+        """The lock proves that the earlier workers are dead, so there is no need to wait for their leases."""
+        with self._database.write() as connection:
+            lost = dispatch.take_back(connection, everything=True)
+            learning.drop_lease(connection, None)
+            batches.abandon_all(connection)
+            pools.forget_absent(connection, everyone=True)
+        for task in lost:
+            log.info("its call was in flight at a crash, so the task is queued again", task=task_id(task))

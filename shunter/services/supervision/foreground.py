@@ -1,0 +1,92 @@
+"""A foreground run: start the workers, keep the batch alive, and stop them when it is done."""
+
+import contextlib
+from collections.abc import Callable, Collection
+
+import sqlalchemy as sa
+
+from shunter.broker.publisher import check_broker
+from shunter.config.loading import Config
+from shunter.config.settings import Settings
+from shunter.providers.http import check_reachable
+from shunter.services.diagnosis import outage, uncollectable
+from shunter.services.supervision.supervisor import all_workers
+from shunter.services.waiting import watch
+from shunter.storage.database import Database
+from shunter.storage.queue import dispatch, pools
+from shunter.storage.records import batches
+from shunter.storage.reports import batch_reports
+from shunter.storage.sql import now
+from shunter.tasks.errors import UnavailableError
+from shunter.tasks.result import Hindrance, Progress
+from shunter.tasks.states import model_queue
+from shunter.workers.model.breaker import down
+from shunter.workers.runtime.ticker import Ticker
+
+_SHORTEST_WAIT_S = 60
+_WAIT_A_ROW_S = 1
+
+
+def see_through(
+    settings: Settings,
+    config: Config,
+    database: Database,
+    batch: int,
+    needed: Collection[str],
+    on_progress: Callable[[Progress], None],
+) -> None:
+    """However this ends, the batch stops with it, and nothing more is spent until it is run again."""
+
+    stuck_before = False
+
+    def attend(seconds: float = settings.lease_s) -> float:
+        nonlocal stuck_before
+        with database.write() as connection:
+            batches.attend(connection, batch, seconds)
+            cause = _reason_to_stop(connection, config, batch, began) if seconds else None
+            # Twice in a row, since rows for other models may have been about to enter.
+            if cause and stuck_before:
+                batches.pause(connection, batch, cause)
+        stuck_before = cause is not None
+        return min(1.5, settings.lease_s / 3)
+
+    lease = Ticker("the batch's lease", attend)
+    if settings.broker_url:
+        check_broker(settings)
+    with all_workers(settings, config, database, needed) as workers:
+        for model in {m.base_url: m for m in config.models.values() if m.name in needed and m.base_url}.values():
+            check_reachable(model)
+        with database.write() as connection:
+            batches.take_over(connection, batch, settings.lease_s)
+            began = now(connection)
+            if not pools.staffed(connection):
+                pools.reset_breakers(connection)  # Whoever runs the command again may have mended the cause.
+        try:
+            lease.start()
+            watch(database, batch, on_progress, workers.keep_running)
+        finally:
+            lease.stop()
+            with contextlib.suppress(UnavailableError):
+                attend(0)
+                with database.write() as connection:
+                    dispatch.finish_if_done(connection, batch)  # No dispatcher looks at it any more.
+
+
+def _reason_to_stop(connection: sa.Connection, config: Config, batch: int, began: float) -> Hindrance | None:
+    """A command must not wait for ever for what only a person can mend."""
+    time, row, queues = now(connection), batch_reports.find(connection, batch), batch_reports.queues(connection, batch)
+    if not row.active:
+        return None
+    if not queues:
+        return next(uncollectable(connection, batch), None)
+    gone = down(pools.by_model(connection))
+    stuck = {model: breaker for model, breaker in gone.items() if model_queue(model) in {q.queue for q in queues}}
+    if len(stuck) < len(queues):
+        return None
+    # By then, every task that can move has had its time to.
+    wait_s = max(_SHORTEST_WAIT_S, row.made * _WAIT_A_ROW_S) + (config.outage_wait_s or 0)
+    for model, breaker in stuck.items():
+        since = breaker.down_since or 0
+        if (breaker.misconfigured and since >= began) or (row.ends_at is None and time > max(since, began) + wait_s):
+            return outage(model, breaker)
+    return None

@@ -1,0 +1,219 @@
+"""One key's files, and the batches that were made of them through OpenAI's API."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import IO
+
+from shunter.files.result_lines import result_line
+from shunter.files.source import Upload, needing_room
+from shunter.intake.options import BatchOptions
+from shunter.services.deployment import Deployment
+from shunter.storage.records import batches, uploads
+from shunter.storage.reports import batch_reports
+from shunter.storage.sql import Row
+from shunter.tasks.errors import BadRowsError, InputError, NotFoundError, quoted
+from shunter.tasks.ids import batch_id, number_of
+from shunter.tasks.options.permissions import Key
+from shunter.tasks.options.run_options import Orders
+from shunter.tasks.result import Progress
+from shunter.tasks.states import State
+from shunter.tasks.text import Json, digest
+
+_PACKED = (b"\x1f\x8b", b"PAR1")
+_RETRIES_COME_WITHIN_S = 1800
+_PIECE = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFile:
+    id: str
+    filename: str
+    purpose: str
+    bytes: int
+    created_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Submitted:
+    id: str
+    file: str
+    asked: Mapping[str, Json]
+    created_at: float
+    errors: list[Json] | None
+    """Why its file was refused. It then has nothing that follows."""
+    progress: Progress | None = None
+    cancelled_at: float | None = None
+    finished_at: float | None = None
+    output_file: str | None = None
+    error_file: str | None = None
+
+
+class Memo:
+    """What takes a pass over a whole batch to find, and stays true for as long as the batch stays finished."""
+
+    def __init__(self) -> None:
+        self.progress: dict[tuple[int, float], Progress] = {}
+        self.sizes: dict[tuple[int, float], int] = {}
+
+
+class Uploads:
+    def __init__(self, here: Deployment, key: Key, memo: Memo) -> None:
+        self._here, self._key, self._memo = here, key, memo
+
+    def add(self, filename: str, purpose: str, content: IO[bytes]) -> StoredFile:
+        if not (start := content.read(4)):
+            raise InputError("The file is empty.")
+        if start.startswith(_PACKED):
+            raise InputError("Upload plain JSONL or CSV: the limit on size could not hold for a packed file.")
+        content.seek(0)
+        return self.file(_file_id(uploads.store(self._here.database, self._key.id, filename, purpose, content)))
+
+    def file(self, name: str) -> StoredFile:
+        return self._described(self._row(name))
+
+    def files(self, purpose: str | None, after: str | None, count: int, *, rising: bool) -> list[StoredFile]:
+        with self._here.database.read() as connection:
+            rows = uploads.page(
+                connection, self._key.id, purpose, _number(after) if after else None, count, rising=rising
+            )
+        return list(map(self._described, rows))
+
+    def content(self, name: str) -> Iterator[bytes]:
+        return self._content(self._row(name))
+
+    def delete(self, name: str) -> None:
+        file = self._row(name).id
+        with self._here.database.write() as connection:
+            uploads.delete(connection, file)
+
+    @contextlib.contextmanager
+    def copy_of(self, name: str) -> Iterator[Upload]:
+        row = self._row(name)
+        with needing_room(), tempfile.NamedTemporaryFile(prefix="shunter-") as copy:
+            copy.writelines(self._content(row))
+            copy.flush()
+            yield Upload(copy.name, f"{_file_id(row.id)}/{row.filename}")
+
+    def submit(self, name: str, asked: Mapping[str, Json], options: BatchOptions, *, is_retry: bool) -> Submitted:
+        """Each call makes a batch of its own, as OpenAI's does, but a row that is already paid for is shared."""
+        file = self._row(name).id
+        Orders.read(options, self._here.config.offer)
+        with self._here.database.read() as connection:
+            earlier = uploads.submissions_of(connection, file)
+        alike = is_retry and earlier and earlier[-1].asked == asked and earlier[-1].age_s < _RETRIES_COME_WITHIN_S
+        if alike and not (first_try := self._submitted(earlier[-1])).cancelled_at:
+            return first_try
+        # A retry that overtakes its first try counts the same earlier batches, and so makes the same one.
+        salt = digest(self._key.id, options.get("idempotency_key") or [file, len(earlier), asked])
+        batch, errors = None, None
+        try:
+            with self.copy_of(name) as copy:
+                public = self._here.store(copy, options, self._key, salt=salt)[0].batch
+            batch = number_of("batch", public)
+        except BadRowsError as refusal:
+            public, errors = f"batch_refused_{salt[:16]}", refusal.problems
+        with self._here.database.write() as connection:
+            uploads.record(connection, self._key.id, public, file, batch, asked, errors)
+            if batch:
+                batches.release(connection, batch)
+        return self.batch(public)
+
+    def batch(self, name: str) -> Submitted:
+        return self._submitted(self._submission(name))
+
+    def batches(self, after: str | None, count: int) -> list[Submitted]:
+        before = self._submission(after).id if after else None
+        with self._here.database.read() as connection:
+            rows = uploads.submissions_page(connection, self._key.id, before, count)
+        return list(map(self._submitted, rows))
+
+    def cancel(self, name: str) -> Submitted:
+        if batch := self._submission(name).batch_id:
+            self._here.cancel(batch_id(batch))
+        return self.batch(name)
+
+    def _row(self, name: str) -> Row:
+        with self._here.database.read() as connection:
+            if row := uploads.find(connection, self._key.id, _number(name)):
+                return row
+        raise NotFoundError(f"There is no file {quoted(name)}.")
+
+    def _submission(self, name: str) -> Row:
+        with self._here.database.read() as connection:
+            if row := uploads.submission(connection, self._key.id, name):
+                return row
+        raise NotFoundError(f"There is no batch {quoted(name)}.")
+
+    def _content(self, file: Row) -> Iterator[bytes]:
+        if file.batch_id is None:
+            return uploads.content(self._here.database, file.id)
+        rows = self._here.rows(batch_id(file.batch_id))
+        return in_pieces(
+            result_line(row, error_body=True)
+            for row in rows
+            if (row.result.state is State.SUCCEEDED) == (file.part == "output")
+        )
+
+    def _described(self, file: Row) -> StoredFile:
+        size = file.bytes
+        if size is None:
+            with self._here.database.read() as connection:
+                stamp = file.id, batch_reports.find(connection, file.batch_id).finished_at
+            size = self._memo.sizes.get(stamp) or sum(map(len, self._content(file)))
+            self._memo.sizes |= {stamp: size} if (file.batch_id, stamp[1]) in self._memo.progress else {}
+        return StoredFile(_file_id(file.id), file.filename, file.purpose, size, file.created_at)
+
+    def _submitted(self, row: Row) -> Submitted:
+        known = row.name, _file_id(row.file_id), row.asked, row.created_at, row.errors
+        if row.batch_id is None:
+            return Submitted(*known)
+        with self._here.database.read() as connection:
+            batch, parts = batch_reports.find(connection, row.batch_id), uploads.of_results(connection, row.batch_id)
+            progress = self._memo.progress.get((batch.id, batch.finished_at)) or batch_reports.progress(
+                connection, batch.id
+            )
+        cancelled_at = batch.ends_at if batch.ends_as == State.CANCELLED else None
+        state = batch_reports.headline(batch).state
+        if progress.done == progress.total and batch.finished_at:
+            self._memo.progress[batch.id, batch.finished_at] = progress
+        # Rows that a batch shares go on for the other one after it has stopped.
+        if state in ("cancelled", "expired"):
+            progress = replace(progress, state=state)
+        elif progress.done < progress.total:
+            return Submitted(*known, progress, cancelled_at)
+        wanted = [
+            part
+            for part, rows in (("output", progress.succeeded), ("error", progress.total - progress.succeeded))
+            if rows
+        ]
+        if not parts.keys() >= set(wanted):
+            with self._here.database.write() as connection:
+                for part in wanted:
+                    uploads.add_results(connection, row.owner, batch.id, part, f"{row.name}_{part}.jsonl")
+                parts = uploads.of_results(connection, batch.id)
+        output, error = (_file_id(parts[part]) if part in wanted else None for part in ("output", "error"))
+        return Submitted(*known, progress, cancelled_at, batch.finished_at or batch.now, output, error)
+
+
+def in_pieces(lines: Iterator[bytes]) -> Iterator[bytes]:
+    """A server pays for each piece that it sends, so lines go many at a time."""
+    piece = bytearray()
+    for line in lines:
+        piece += line
+        if len(piece) >= _PIECE:
+            yield bytes(piece)
+            piece.clear()
+    yield bytes(piece)
+
+
+def _file_id(number: int) -> str:
+    return f"file-{number}"
+
+
+def _number(name: str) -> int:
+    if not (found := re.fullmatch(r"file-([0-9]{1,18})", name)):
+        raise NotFoundError(f"There is no file {quoted(name)}.")
+    return int(found[1])

@@ -1,0 +1,1 @@
+"""Statements about money: the ledger of calls, and the budgets."""

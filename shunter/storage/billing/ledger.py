@@ -1,0 +1,125 @@
+"""One row for every request to a provider, committed before the request is sent."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from shunter.storage import bulk
+from shunter.storage.billing.budgets import Budget
+from shunter.storage.reports import counters
+from shunter.storage.sql import Now, among
+from shunter.storage.tables import calls, is_own_call, tasks
+from shunter.storage.writes import Writes
+from shunter.tasks.model import Model
+from shunter.tasks.money import Nanos, Usage
+from shunter.tasks.outcome import Ending, Failure
+from shunter.tasks.text import fields_of
+
+_lock = (
+    sa.select(*calls.c["id", "reserved", "purses", "settled_at"])
+    .where(among(calls.c.id, "ids"))
+    .order_by(calls.c.id)
+    .with_for_update(key_share=True)
+)
+_settle = calls.update().where(calls.c.id == sa.bindparam("call")).values(settled_at=Now())
+
+
+@dataclass(frozen=True, slots=True)
+class Settlement:
+    ending: Ending
+    cost: Nanos
+    latency_s: float | None
+    """None for a call through a batch API."""
+    adjustments: tuple[str, ...]
+    usage: Usage | None = None
+    failure: Failure | None = None
+    discount: Nanos | None = None
+
+
+def new_rows(connection: sa.Connection, count: int) -> Iterator[int]:
+    """Ids for the calls that this transaction may open."""
+    return iter(bulk.new_ids(connection, calls, count))
+
+
+def open_call(
+    writes: Writes,
+    row: int,
+    task: int,
+    model: Model,
+    reserved: Nanos,
+    purpose: str,
+    paying: Sequence[Budget] = (),
+    *,
+    root: int | None = None,
+    parcel: int | None = None,
+) -> None:
+    """Add a call's row, and reserve its worst case from the budgets in `paying`, which must be locked."""
+    keys = [budget.key for budget in paying]
+    for budget in paying:
+        budget.committed += reserved
+        writes.charges[budget.key] += reserved
+    values = {
+        "id": row,
+        "task_id": root or task,
+        "child_id": root and task,
+        "parcel_id": parcel,
+        "model": model.name,
+        "upstream": model.upstream,
+        "purpose": purpose,
+        "reserved": reserved,
+        "purses": keys or None,
+        "started_at": writes.now,
+        "ending": Ending.OPEN,
+        "cost": 0,
+    }
+    writes.insert(calls, values)
+
+
+def settle(writes: Writes, settlements: Mapping[int, Settlement]) -> collections.Counter[str]:
+    """Record what calls cost, by their row. Returns the corrections that the caller must charge to the budgets.
+
+    It needs no lease: a worker that lost its task still knows what the call cost. The first settlement stays.
+    """
+    corrections = collections.Counter[str]()
+    for row in writes.connection.execute(_lock, {"ids": list(settlements)}):
+        if row.settled_at is None:
+            writes.update(_settle, {"call": row.id, **_columns(settlements[row.id])})
+            corrections.update(dict.fromkeys(row.purses or (), settlements[row.id].cost - row.reserved))
+    return corrections
+
+
+def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:
+    """Count the open calls of tasks whose worker is gone at their reserved cost."""
+    own = sa.select(calls.c.id).select_from(tasks.join(calls, is_own_call)).where(tasks.c.id.in_(task_ids))
+    lost = calls.c.id.in_(connection.scalars(own.where(calls.c.ending == Ending.OPEN)).all()) & (
+        calls.c.ending == Ending.OPEN
+    )
+    unknown = calls.update().where(lost).values(ending=Ending.UNKNOWN, cost=calls.c.reserved)
+    written_off = collections.defaultdict[tuple[str, ...], float](float)
+    for model, cost in connection.execute(unknown.returning(calls.c.model, calls.c.cost)).all():
+        written_off["written_off", model] += cost
+    counters.add(connection, written_off)
+
+
+def answered(connection: sa.Connection, task: int) -> list[Usage]:
+    """Of the settled calls, by the task and its children, whose replies were used."""
+    used = calls.c.ending.in_((Ending.ANSWERED, Ending.CUT_OFF)) & (calls.c.purpose == "answer")
+    return [
+        Usage(**usage) for usage in connection.scalars(sa.select(calls.c.usage).where(calls.c.task_id == task, used))
+    ]
+
+
+def _columns(settlement: Settlement) -> dict[str, object]:
+    return {
+        "ending": settlement.ending,
+        "cost": settlement.cost,
+        "discount": settlement.discount,
+        "latency_s": settlement.latency_s,
+        "adjustments": settlement.adjustments or None,
+        "usage": settlement.usage and fields_of(settlement.usage),
+        "input_tokens": settlement.usage and settlement.usage.input,
+        "output_tokens": settlement.usage and settlement.usage.output,
+        "error": settlement.failure and fields_of(settlement.failure),
+    }

@@ -1,0 +1,262 @@
+"""The dispatcher's changes of state. Any number of dispatchers may make them at once.
+
+Rows that another transaction holds are skipped, never waited for, so none of this can deadlock.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+import sqlalchemy as sa
+
+from shunter.storage.billing import ledger
+from shunter.storage.queue import early_check, schedules
+from shunter.storage.sql import Now, Select, among, chosen_by, one_of
+from shunter.storage.tables import (
+    batch_rows,
+    batches,
+    is_active,
+    is_child,
+    is_finished,
+    is_held,
+    is_live,
+    is_pending,
+    is_queued,
+    is_running,
+    is_scheduled,
+    is_turn,
+    is_unfinished,
+    requests,
+    tasks,
+    traces,
+)
+from shunter.tasks.states import CLASSIFY, CONDUCT, LIVE, UNFINISHED, Phase, State, TaskRef, model_queue, tier
+
+_AT_ONCE = 1000
+_FIRST_WINDOW = 32
+_MOST_BOUND = 10_000
+_ADMISSION_ORDER = (Phase.UNDER_WAY, Phase.FRESH, Phase.SET_ASIDE)
+
+_active_batches = sa.select(batches.c.id).where(is_active)
+_is_orphan = tasks.c.batch_id.is_not(None) & tasks.c.batch_id.not_in(_active_batches)
+_is_due = tasks.c.due_at <= Now()
+
+_other = tasks.alias("other")
+_same_conversation = (_other.c.conversation == tasks.c.conversation) & _other.c.conversation.is_not(None)
+_is_next_turn = ~sa.exists().where(_same_conversation, one_of(_other.c.state, *LIVE)) & ~sa.exists().where(
+    _same_conversation,
+    one_of(_other.c.state, State.PENDING),
+    _other.c.id < tasks.c.id,
+    # A turn in a run that was abandoned must not block its conversation for ever.
+    _other.c.batch_id.is_(None) | _other.c.batch_id.in_(_active_batches),
+)
+
+
+_is_waiting = tasks.c.material.is_not(None) & sa.exists().where(
+    _other.c.parent_id == tasks.c.id, one_of(_other.c.state, *UNFINISHED)
+)
+
+
+def _select(*conditions: sa.ColumnElement[bool]) -> Select:
+    return sa.select(tasks.c.id).where(*conditions).with_for_update(of=tasks, key_share=True, skip_locked=True)
+
+
+def _update(which: Select) -> sa.Update:
+    return tasks.update().where(chosen_by(tasks.c.id, which.correlate(None)))
+
+
+_MOVED = {"epoch": tasks.c.epoch + 1}
+_QUEUED = _MOVED | {"state": State.QUEUED, "due_at": Now(), "since": Now()}
+_move = tasks.update().where(among(tasks.c.id, "ids")).values(_MOVED)
+_enqueue = _move.values(_QUEUED)
+_admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_is_waiting).limit(sa.bindparam("room"))
+_admit_alone = _update(_admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)).values(_QUEUED)
+_interactive_waits = sa.exists().where(is_pending, tasks.c.batch_id.is_(None))
+_any_interactive = sa.select(_interactive_waits)
+_admit_of_batch = _update(
+    _admissible.where(tasks.c.batch_id == sa.bindparam("batch"), tasks.c.phase == sa.bindparam("wanted")).order_by(
+        tasks.c.rank
+    )
+).values(_QUEUED)
+_windows = _active_batches.add_columns(
+    *batches.c["routed", "learned", "sample", "priority", "vetted", "models"],
+    *(
+        sa.exists().where(is_pending, tasks.c.batch_id == batches.c.id, one_of(tasks.c.phase, phase)).label(phase)
+        for phase in _ADMISSION_ORDER
+    ),
+    *schedules.COLUMNS,
+).with_for_update(key_share=True, skip_locked=True)
+_live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
+_bound_counts = _live_counts.where(tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
+_wake = _update(_select(is_scheduled, _is_due).limit(_AT_ONCE)).values(_QUEUED)
+_may_admit = _interactive_waits | _active_batches.exists()
+_anything = sa.select(sa.exists().where(is_live) | _may_admit)
+_awaits_message = is_queued & tasks.c.queue.in_([CLASSIFY, CONDUCT])
+_stamp = (
+    _update(_select(_awaits_message, _is_due).limit(_AT_ONCE))
+    .values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double))
+    .returning(*tasks.c["queue", "id", "epoch"])
+)
+
+
+def admit(connection: sa.Connection, window: int, down: Collection[str] = (), batch_apis: Collection[str] = ()) -> None:
+    """pending → queued: every task outside a batch, and a batch's tasks up to its window.
+
+    Tasks that are bound to a model which is `down` make way for the rows of other models.
+
+    Raises `IntegrityError` if another dispatcher started a turn of the same conversation at the same moment.
+    The next round then sees that turn.
+    """
+    if connection.scalar(_any_interactive):
+        connection.execute(_admit_alone, {"room": _AT_ONCE})
+    active = connection.execute(_windows).all()
+    live = dict(connection.execute(_live_counts).all()) if active else {}
+    bound = dict(connection.execute(_bound_counts, {"queues": list(map(model_queue, down))}).all()) if down else {}
+    for row in active:
+        batch, routed, learned, sample, priority, vetted, models = row[:7]
+        if not vetted and not early_check.may_go_on(connection, batch):
+            continue
+        # A routed batch starts slowly, or its first hundreds of tasks would all be planned with nothing learned.
+        room = min(window, _FIRST_WINDOW + learned // 4 if routed and not sample else window) - live.get(batch, 0)
+        if not set(models) <= set(down):
+            room += min(_MOST_BOUND, bound.get(batch, 0))
+        if sample:
+            room = min(room, _left_of_pilot(connection, batch, sample, priority, busy=batch in live))
+        if (schedule := schedules.of(row)) and schedule.ships and not set(models).isdisjoint(batch_apis):
+            room = _left_of_wave(connection, batch, schedule.wave - live.get(batch, 0), window - live.get(batch, 0))
+        if room > 0:
+            phases = [phase for phase in _ADMISSION_ORDER if getattr(row, phase)]
+            admitted = _admit_rows(connection, batch, priority, min(room, _AT_ONCE), phases)
+            if not admitted and batch not in live and not finish_if_done(connection, batch):
+                adopt(connection, batch)
+
+
+def _admit_rows(connection: sa.Connection, batch: int, priority: int, room: int, phases: Sequence[Phase]) -> int:
+    admitted = 0
+    for phase in phases:
+        if admitted < room:
+            given = {
+                "batch": batch,
+                "wanted": phase,
+                "room": room - admitted,
+                "tier": tier(priority, interactive=False),
+            }
+            admitted += connection.execute(_admit_of_batch, given).rowcount
+    return admitted
+
+
+def _left_of_wave(connection: sa.Connection, batch: int, wave: float, room: int) -> int:
+    """Rows that have begun come first, and go on whatever the wave. A row is in it until it is learned from."""
+    if wave >= math.inf or room <= 0:
+        return room
+    pending = sa.select(sa.func.count()).where(is_pending, tasks.c.batch_id == batch)
+    held, resuming = (
+        connection.execute(pending.where(tasks.c.phase == phase)).scalar_one()
+        for phase in (Phase.HELD, Phase.UNDER_WAY)
+    )
+    unlearned = sa.select(sa.func.count()).select_from(traces.join(tasks)).where(tasks.c.batch_id == batch)
+    return min(room, max(resuming, int(wave - held - connection.execute(unlearned).scalar_one())))
+
+
+def finish_if_done(connection: sa.Connection, batch: int) -> bool:
+    waiting = sa.select(batch_rows.c.task_id).join(tasks).where(batch_rows.c.batch_id == batch, is_unfinished)
+    if done := connection.scalar(waiting.limit(1)) is None:
+        unmarked = batches.update().where(batches.c.id == batch, batches.c.finished_at.is_(None))
+        connection.execute(unmarked.values(finished_at=Now()))
+    return done
+
+
+def wake(connection: sa.Connection) -> None:
+    """scheduled → queued, when its time has come."""
+    connection.execute(_wake)
+
+
+def take_back(connection: sa.Connection, *, everything: bool = False, only_stopped: bool = False) -> Sequence[int]:
+    """running → queued, when the lease has passed, or at once when every worker is known to be gone."""
+    lapsed = _select(is_running) if everything else _select(is_running, _is_due)
+    stopped = (tasks.c.ends_at <= Now()) | tasks.c.batch_id.in_(
+        sa.select(batches.c.id).where(batches.c.ends_at <= Now())
+    )
+    ids = connection.scalars(lapsed.where(stopped) if only_stopped else lapsed).all()
+    # They keep their place at the head of the queue.
+    _change(connection, _move.values(state=State.QUEUED, due_at=Now(), crashes=tasks.c.crashes + 1), ids)
+    if ids:
+        ledger.write_off(connection, ids)
+    return ids
+
+
+def park(connection: sa.Connection) -> None:
+    """queued or scheduled → pending, when nobody wants the batch to go on for now. The plan keeps its place."""
+    ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, _is_orphan)).all()
+    _change(connection, _move.values(state=State.PENDING, due_at=None), ids)
+
+
+def adopt(connection: sa.Connection, batch: int) -> None:
+    """Give the batch the waiting tasks that it shares with batches that are not going on."""
+    shared = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
+    orphans = _select(is_pending, _is_orphan, sa.func.coalesce(tasks.c.root_id, tasks.c.id).in_(shared)).correlate(None)
+    moved = connection.scalars(
+        tasks.update().where(tasks.c.id.in_(orphans)).values(batch_id=batch).returning(tasks.c.id)
+    ).all()
+    if moved:
+        own = (
+            sa.select(sa.func.count())
+            .select_from(tasks.join(requests))
+            .where(tasks.c.batch_id == batch, tasks.c.id.in_(shared))
+        )
+        made, labelled = (connection.scalar(query) for query in (own, own.where(requests.c.expected.is_not(None))))
+        connection.execute(batches.update().where(batches.c.id == batch).values(made=made, labelled=labelled))
+
+
+def reclassify_strays(connection: sa.Connection, models: Collection[str], *, parked: bool = True) -> None:
+    """Route again the tasks that wait for a model which the config no longer has."""
+    known = [CLASSIFY, CONDUCT, *map(model_queue, models)]
+    ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, tasks.c.queue.not_in(known))).all()
+    _change(connection, _enqueue.values(queue=CLASSIFY, attempts=0), ids)
+    ids = (
+        connection.scalars(_select(is_pending, tasks.c.queue.not_in(known), tasks.c.parcel_id.is_(None))).all()
+        if parked
+        else ()
+    )
+    phase = sa.case((is_held, Phase.UNDER_WAY), else_=tasks.c.phase)
+    _change(connection, _move.values(queue=CLASSIFY, attempts=0, phase=phase), ids)
+
+
+def unsent(connection: sa.Connection, resend_s: float) -> list[tuple[str, TaskRef]]:
+    """Return the tasks on `classify` and `conduct` that need a message, each with its queue.
+
+    Each is due again after `resend_s`, in case that message is lost. A model's queue gets tokens instead.
+    """
+    stamped = connection.execute(_stamp, {"seconds": resend_s}).all()
+    return [(queue, TaskRef(task, epoch)) for queue, task, epoch in stamped]
+
+
+def resend_all(connection: sa.Connection) -> None:
+    """Make every task on `classify` and `conduct` due for a message now, since theirs may all be lost."""
+    connection.execute(_update(_select(_awaits_message)).values(due_at=Now()))
+
+
+def anything_pending(connection: sa.Connection) -> bool:
+    """Whether any task could be admitted."""
+    return bool(connection.scalar(sa.select(_may_admit)))
+
+
+def anything_to_do(connection: sa.Connection) -> bool:
+    """Whether any task is live or could be admitted."""
+    return bool(connection.scalar(_anything))
+
+
+def _left_of_pilot(connection: sa.Connection, batch: int, sample: int, priority: int, *, busy: bool) -> int:
+    """How many more rows may begin. Those that have begun go on regardless."""
+    rows = sa.select(sa.func.count()).where(tasks.c.batch_id == batch, ~is_child)
+    under_way = tasks.c.phase == Phase.UNDER_WAY
+    counts = (rows.where(state).scalar_subquery() for state in (is_finished, is_live, is_pending & under_way))
+    left: int = sample - sum(connection.execute(sa.select(*counts)).one())
+    resumed = _admit_rows(connection, batch, priority, _AT_ONCE, [Phase.UNDER_WAY])
+    if left <= 0 and not busy and not resumed:
+        connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
+    return left
+
+
+def _change(connection: sa.Connection, statement: sa.Update, ids: Sequence[int]) -> None:
+    for start in range(0, len(ids), _AT_ONCE):
+        connection.execute(statement, {"ids": ids[start : start + _AT_ONCE]})

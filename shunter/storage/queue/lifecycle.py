@@ -1,0 +1,255 @@
+"""Every change of a task's state that a worker makes, in the order in which they happen.
+
+Each change raises the epoch. A worker first locks its tasks, with `lock` or through `queues.py`, and so finds out
+whether its references are stale. The dispatcher's changes are in `dispatch.py`.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from shunter.storage import bulk
+from shunter.storage.queue.queues import Task
+from shunter.storage.sql import Now, among, now
+from shunter.storage.tables import decisions, is_live, is_pending, requests, tasks
+from shunter.storage.writes import Writes
+from shunter.tasks.money import Nanos
+from shunter.tasks.options.run_options import Orders
+from shunter.tasks.outcome import BAD_REPLIES, Failure, Verdict
+from shunter.tasks.plans import attempts as visit_codec
+from shunter.tasks.plans.attempts import Visits
+from shunter.tasks.plans.decision import Decision
+from shunter.tasks.plans.plan import Plan
+from shunter.tasks.states import CLASSIFY, Phase, State, TaskRef, model_queue, tier
+from shunter.tasks.text import Json
+
+FRESH = dict.fromkeys(("epoch", "refusals", "attempts", "crashes", "steps"), 0) | {
+    "queue": CLASSIFY,
+    "since": Now(),
+    "created_at": Now(),
+}
+
+_lock = (
+    sa.select(tasks.c.id, tasks.c.epoch, Now().label("now"))
+    .where(among(tasks.c.id, "ids"))
+    .order_by(tasks.c.id)
+    .with_for_update(key_share=True)
+)
+
+
+class NewTask(NamedTuple):
+    request: Json
+    expected: Json = None
+    key: str | None = None
+    subject: str | None = None
+
+
+def create(
+    connection: sa.Connection, new: Sequence[NewTask], batch: int | None = None, orders: Orders | None = None
+) -> list[int]:
+    """Store new tasks as pending. Their ids rise in the order given, which is the order of a conversation's turns.
+
+    Of the `orders`, a batch's tasks take only the owner, since the batch holds the rest.
+    """
+    if not new:
+        return []
+    orders = orders or Orders()
+    ids = bulk.new_ids(connection, tasks, len(new))
+    own: dict[str, Any] = {"batch_id": batch, "owner": orders.owner, "tier": 0}
+    if batch is None:
+        own = {"owner": orders.owner, "tier": tier(orders.priority or 0, interactive=True)}
+        own |= {"webhook": orders.webhook, "trace": orders.trace}
+    if batch is None and orders.deadline_s:
+        own |= {"ends_at": now(connection) + orders.deadline_s, "ends_as": State.EXPIRED}
+    start: dict[str, Any] = {"state": State.PENDING.value}
+    if orders.not_before:
+        start = {"state": State.SCHEDULED.value, "due_at": orders.not_before}
+    # Files are often sorted. A rank from the key makes the early tasks a fair sample of the whole batch.
+    # Those with labels go first, since the others depend on what they teach.
+    rows = [
+        {
+            "id": number,
+            "key": task.key,
+            "rank": int((task.key or "0")[:7], 16) + (16**7 if task.expected is None else 0),
+            "conversation": task.request.get("conversation"),
+            **own,
+        }
+        for number, task in zip(ids, new, strict=True)
+    ]
+    bulk.insert(connection, tasks, rows, **start, **FRESH)
+    asked = [
+        {"task_id": number, "request": task.request, "expected": task.expected, "subject": task.subject}
+        for number, task in zip(ids, new, strict=True)
+    ]
+    bulk.insert(connection, requests, asked)
+    return list(ids)
+
+
+def lock(connection: sa.Connection, refs: Collection[TaskRef]) -> Writes:
+    """Lock the tasks in order to change them. The result's `locked` has those of the references that are not stale."""
+    rows = connection.execute(_lock, {"ids": [ref.task for ref in refs]}).all()
+    return Writes(connection, rows[0].now if rows else None, {TaskRef(row.id, row.epoch) for row in rows} & set(refs))
+
+
+def claim(writes: Writes, task: Task, lease_s: float) -> Task:
+    """queued → running, under a lease. The task that is returned has the new epoch."""
+    writes.change_task(task.ref, state=State.RUNNING, due_at=writes.now + lease_s, since=writes.now)
+    return replace(task, ref=task.ref.next)
+
+
+def renew(connection: sa.Connection, refs: Collection[TaskRef], lease_s: float) -> None:
+    """Extend the leases of running tasks. This changes no state, and so keeps the epoch."""
+    unlocked = _lock.with_for_update(key_share=True, skip_locked=True)
+    current = {TaskRef(row.id, row.epoch) for row in connection.execute(unlocked, {"ids": [ref.task for ref in refs]})}
+    held = [ref.task for ref in current.intersection(refs)]
+    connection.execute(tasks.update().where(among(tasks.c.id, "ids")).values(due_at=Now() + lease_s), {"ids": held})
+
+
+def route(writes: Writes, task: Task, decision: Decision, trace: str | None = None) -> None:
+    """running on `classify` → queued for a model or for the orchestrator."""
+    approach = decision.approach
+    enqueue(writes, task.ref, decision.queue)
+    writes.change_task(
+        task.ref,
+        model=decision.model,
+        reason=decision.reason,
+        reference=decision.reference,
+        category=decision.features.category,
+        work=decision.work,
+        terms=decision.terms,
+        tokens=decision.features.tokens,
+        plan=decision.plan.to_json(),
+        visits=None,
+        options=decision.options if len(decision.options) > 1 else None,
+        approach=approach and approach.to_json(),
+        explored=approach.explores if approach and approach.chosen else None,
+        trace=task.trace or trace,
+        routed_at=writes.now,
+    )
+    if decision.avoided:
+        writes.change_task(task.ref, avoided=decision.avoided[0])
+    record = {"task_id": task.ref.task, "decision": decision.to_json(), "created_at": writes.now}
+    about = {"model": decision.model, "category": decision.features.category, "confidence": decision.confidence}
+    writes.insert(decisions, record | about)
+
+
+def enqueue(writes: Writes, ref: TaskRef, queue: str) -> None:
+    """running → queued, for the task's next step."""
+    writes.queues.add(queue)
+    progress = {"attempts": 0, "refusals": 0, "crashes": 0}
+    writes.change_task(ref, state=State.QUEUED, queue=queue, due_at=writes.now, since=writes.now, **progress)
+
+
+def release(writes: Writes, ref: TaskRef, resend_s: float) -> None:
+    """running → queued where it was, with the step not taken. The caller sends the next message for it."""
+    writes.change_task(ref, state=State.QUEUED, due_at=writes.now + resend_s)
+
+
+def succeed(writes: Writes, ref: TaskRef, model: str, visits: Visits, reference_cost: Nanos) -> None:
+    """running → succeeded, with the reply of the given model."""
+    writes.change_task(
+        ref,
+        state=State.SUCCEEDED,
+        due_at=None,
+        finished_at=writes.now,
+        model=model,
+        score=visits[model].seen.score,
+        visits=visit_codec.to_json(visits),
+        reference_cost=reference_cost,
+        **_what_happened(None, visits[model].verdict),
+    )
+
+
+def forward(writes: Writes, ref: TaskRef, model: str, visits: Visits) -> None:
+    """running → queued for the plan's next model."""
+    enqueue(writes, ref, model_queue(model))
+    writes.change_task(ref, visits=visit_codec.to_json(visits))
+
+
+def hold(writes: Writes, ref: TaskRef) -> None:
+    """queued for a model → pending, to be gathered for that model's batch API."""
+    writes.change_task(ref, state=State.PENDING, due_at=None, phase=Phase.HELD, since=writes.now)
+
+
+def unhold(writes: Writes, ref: TaskRef) -> None:
+    """Take a task out of the provider batch that brought its reply. A change of state must follow."""
+    writes.change_task(ref, parcel_id=None, phase=Phase.UNDER_WAY)
+
+
+def take_step(writes: Writes, task: Task, model: str, *, pinned: bool) -> None:
+    """running → queued, for the tools that the model called. A pinned task does not leave the model in an outage."""
+    enqueue(writes, task.ref, model_queue(model))
+    writes.change_task(task.ref, steps=task.steps + 1, visits=None, model=model, plan=Plan(model).to_json())
+    if pinned:
+        writes.change_task(task.ref, options=None)
+
+
+def await_children(writes: Writes, ref: TaskRef) -> None:
+    """running on `conduct` → pending."""
+    writes.change_task(ref, state=State.PENDING, due_at=None, phase=Phase.UNDER_WAY, crashes=0)
+
+
+def remark(writes: Writes, ref: TaskRef, words: str) -> None:
+    """Add to the task's reason. A change of state must follow."""
+    reason = writes.connection.scalar(sa.select(tasks.c.reason).where(tasks.c.id == ref.task))
+    writes.change_task(ref, reason=f"{reason} {words}")
+
+
+def postpone(writes: Writes, ref: TaskRef, seconds: float, attempts: int, refusals: int = 0) -> None:
+    """queued or running → scheduled, to try the same model again."""
+    counts = {"attempts": attempts, "refusals": refusals, "crashes": 0}
+    writes.change_task(ref, state=State.SCHEDULED, due_at=writes.now + seconds, since=writes.now, **counts)
+
+
+def reroute(
+    writes: Writes, ref: TaskRef, model: str, failed_models: Sequence[str], failure: Failure, verdict: Verdict | None
+) -> None:
+    """running → queued on `classify`, for another model."""
+    enqueue(writes, ref, CLASSIFY)
+    writes.change_task(ref, failed_models=failed_models, model=model, **_what_happened(failure, verdict))
+
+
+def set_aside(writes: Writes, task: Task) -> None:
+    """queued → pending, behind the rest of its batch. Unless it has paid for a reply, it is planned afresh then."""
+    writes.change_task(task.ref, state=State.PENDING, due_at=None, phase=Phase.SET_ASIDE)
+    if not task.visits:
+        writes.change_task(task.ref, queue=CLASSIFY)
+
+
+def others_under_way(connection: sa.Connection, batch: int) -> bool:
+    """Whether the batch has live tasks besides those that were set aside."""
+    others = sa.select(tasks.c.id).where(is_live, tasks.c.batch_id == batch, tasks.c.phase != Phase.SET_ASIDE)
+    return connection.scalar(others.limit(1)) is not None
+
+
+def divert(writes: Writes, ref: TaskRef, down: str) -> None:
+    """queued for a model that is down → queued on `classify`. It is for a task that has paid for no reply yet."""
+    enqueue(writes, ref, CLASSIFY)
+    writes.change_task(ref, avoided=down)
+
+
+def replan(writes: Writes, ref: TaskRef, down: str, plan: Plan, reason: str) -> None:
+    """Note how a task with paid replies does without a model that is down. A change of state must follow."""
+    writes.change_task(ref, avoided=down, plan=plan.to_json(), reason=reason)
+
+
+def fail(
+    writes: Writes, task: Task, failure: Failure, verdict: Verdict | None = None, *, model: str | None = None
+) -> None:
+    """queued or running → failed. If it will run again later, its batch's next turns wait with it."""
+    ended = {"state": State.FAILED, "due_at": None, "finished_at": writes.now}
+    writes.change_task(task.ref, **ended, error_code=failure.code, error=failure.message)
+    if model:
+        writes.change_task(task.ref, model=model, **_what_happened(failure, verdict))
+    conversation = task.request.conversation
+    if task.batch and conversation and not task.root and failure.code not in BAD_REPLIES:
+        later = tasks.update().where(is_pending, tasks.c.batch_id == task.batch, tasks.c.conversation == conversation)
+        cause = Failure("earlier_turn_failed", "An earlier turn of the conversation got no reply.")
+        writes.connection.execute(later.values(epoch=tasks.c.epoch + 1, **ended, **_what_happened(cause, None)))
+
+
+def _what_happened(failure: Failure | None, verdict: Verdict | None) -> dict[str, Any]:
+    changes = {"error_code": failure and failure.code, "error": failure and failure.message}
+    return changes | {"ending": verdict and verdict.ending, "reply": verdict and verdict.reply.to_json()}

@@ -1,0 +1,23 @@
+"""A batch's schedule, read beside whatever else is read of the batch."""
+
+import sqlalchemy as sa
+
+from shunter.storage.sql import Now, Row
+from shunter.storage.tables import batches
+from shunter.tasks.plans.schedule import Schedule
+from shunter.tasks.states import State
+
+_has_time = (batches.c.ends_as == State.EXPIRED) & batches.c.sample.is_(None)
+_FIELDS = (
+    Now(),
+    batches.c.timed_at,
+    sa.case((_has_time, batches.c.ends_at)),
+    *batches.c["rushed", "routed", "vetted", "made", "learned"],
+)
+
+COLUMNS = tuple(field.label(f"schedule_{name}") for name, field in zip(Schedule._fields, _FIELDS, strict=True))
+
+
+def of(row: Row) -> Schedule | None:
+    """None for a batch with no deadline, a pilot, or a cancelled one."""
+    return None if row.schedule_deadline is None else Schedule(*(getattr(row, column.name) for column in COLUMNS))

@@ -1,0 +1,69 @@
+"""Cancelling and expiry. Both set a time after which a task starts no call; `sweep` then ends it.
+
+A call in flight is left to finish, since its reply is paid for, and a provider's batch is first collected.
+"""
+
+import sqlalchemy as sa
+
+from shunter.storage.queue import dispatch
+from shunter.storage.sql import Now
+from shunter.storage.tables import batches, is_active, is_live, is_pending, is_running, is_unfinished, tasks
+from shunter.tasks.states import State
+
+_AT_ONCE = 5000
+_CAUSES = {State.CANCELLED: "It was cancelled.", State.EXPIRED: "Its deadline passed before it had an answer."}
+
+_ended_batches = (
+    sa.select(batches.c.id, batches.c.ends_as)
+    .where(batches.c.ends_at <= Now(), batches.c.finished_at.is_(None))
+    .with_for_update(key_share=True, skip_locked=True)
+)
+
+
+def cancel_batch(connection: sa.Connection, batch: int) -> None:
+    is_pilot = batches.c.sample.is_not(None)
+    unfinished = batches.update().where(batches.c.id == batch, batches.c.finished_at.is_(None) | is_pilot)
+    changes = {"ends_at": Now() - 1, "ends_as": State.CANCELLED, "pause": None, "sample": None, "finished_at": None}
+    connection.execute(unfinished.values(changes))
+
+
+def cancel_task(connection: sa.Connection, task: int) -> None:
+    """With its descendants, a generation at a time, so that none is born unseen."""
+    cancel = (
+        tasks.update().where(is_unfinished).values(ends_at=Now() - 1, ends_as=State.CANCELLED).returning(tasks.c.id)
+    )
+    generation = connection.scalars(cancel.where(tasks.c.id == task)).all()
+    while generation:
+        generation = connection.scalars(cancel.where(tasks.c.parent_id.in_(generation))).all()
+
+
+def sweep(connection: sa.Connection) -> bool:
+    """pending, queued or scheduled → cancelled or expired. True if there may be more."""
+    overdue = is_unfinished & tasks.c.ends_at.is_not(None) & (tasks.c.ends_at <= Now()) & ~is_running
+    counts = [_end(connection, overdue & (tasks.c.ends_as == state), state) for state in _CAUSES]
+    if ended := connection.execute(_ended_batches).all():
+        # Tasks that another batch shares go on in its name.
+        dispatch.park(connection)
+        for other in connection.scalars(sa.select(batches.c.id).where(is_active)).all():
+            dispatch.adopt(connection, other)
+    for batch, state in ended:
+        own = tasks.c.batch_id == batch
+        counts.append(_end(connection, own & is_pending, State(state)))
+        if not any(
+            connection.scalar(sa.select(tasks.c.id).where(own, left).limit(1)) for left in (is_pending, is_live)
+        ):
+            connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now(), pause=None))
+    return _AT_ONCE in counts
+
+
+def _end(connection: sa.Connection, which: sa.ColumnElement[bool], state: State) -> int:
+    free = (
+        sa.select(tasks.c.id)
+        .where(which, tasks.c.parcel_id.is_(None))
+        .limit(_AT_ONCE)
+        .with_for_update(key_share=True, skip_locked=True)
+    )
+    if ids := connection.scalars(free).all():
+        end = tasks.update().where(tasks.c.id.in_(ids)).values(state=state, epoch=tasks.c.epoch + 1, due_at=None)
+        connection.execute(end.values(finished_at=Now(), ending=None, error_code=state, error=_CAUSES[state]))
+    return len(ids)

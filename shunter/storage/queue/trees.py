@@ -1,0 +1,106 @@
+"""Child tasks. Their parent waits as `pending`, and is admitted again when none of them is unfinished.
+
+A child has its parent's batch and deadline, and so stops when its parent does. Its calls are charged to the root.
+"""
+
+import collections
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from shunter.storage.queue import lifecycle
+from shunter.storage.queue.queues import Task
+from shunter.storage.sql import Now, Row
+from shunter.storage.tables import calls, is_judged_choice, requests, tasks, tenant
+from shunter.storage.writes import Writes
+from shunter.tasks.ids import task_id
+from shunter.tasks.money import Usage, to_usd
+from shunter.tasks.outcome import Ending, Failure, Reply
+from shunter.tasks.plans.approach import Child, Errand
+from shunter.tasks.request import Request
+from shunter.tasks.result import Node, Tree
+from shunter.tasks.states import MAX_PRIORITY, Phase, State, TaskRef
+
+_VERDICTS_KEPT = 100
+
+
+def spawn(
+    writes: Writes, parent: Task, errands: Sequence[tuple[Errand, Request]], material_tokens: int
+) -> list[TaskRef]:
+    """Queue a locked task's next children on `classify`, and return them."""
+    connection = writes.connection
+    lifecycle.await_children(writes, parent.ref)
+    first_time = tasks.update().where(tasks.c.id == parent.ref.task, tasks.c.material.is_(None))
+    connection.execute(first_time.values(material=material_tokens))
+    # Read under the parent's lock, so that a cancel either reaches the children or is copied to them.
+    inherited = sa.select(*tasks.c["batch_id", "tier", "ends_at", "ends_as", "owner", "trace"]).where(
+        tasks.c.id == parent.ref.task
+    )
+    row = connection.execute(inherited).one()
+    insert = tasks.insert().values(
+        # Below interactive tasks, or a turn of a chat would wait behind a hundred readers.
+        row._asdict() | {"tier": max(row.tier, -MAX_PRIORITY), "parent_id": parent.ref.task, "root_id": parent.account}
+    )
+    insert = insert.values(lifecycle.FRESH).values(state=State.QUEUED, due_at=Now(), phase=Phase.UNDER_WAY, rank=0)
+    rows = [{"errand": errand.to_json(), "round": errand.round} for errand, _ in errands]
+    ids = connection.scalars(insert.returning(tasks.c.id, sort_by_parameter_order=True), rows).all()
+    asked = [{"task_id": n, "request": request.to_json()} for n, (_, request) in zip(ids, errands, strict=True)]
+    connection.execute(requests.insert(), asked)
+    return [TaskRef(child, 0) for child in ids]
+
+
+def children(connection: sa.Connection, parent: int) -> list[Child]:
+    columns = tasks.c["id", "errand", "state", "ending", "reply", "error_code", "error", "finished_at"]
+    return list(
+        map(_child, connection.execute(sa.select(*columns).where(tasks.c.parent_id == parent).order_by(tasks.c.id)))
+    )
+
+
+def size(connection: sa.Connection, root: int) -> int:
+    return connection.execute(sa.select(sa.func.count()).where(tasks.c.root_id == root)).scalar_one()
+
+
+def request_of(connection: sa.Connection, task: int) -> Request:
+    return Request.from_json(connection.scalar(sa.select(requests.c.request).where(requests.c.task_id == task)))
+
+
+def verdicts(connection: sa.Connection, key: int | None) -> dict[bool, tuple[int, float]]:
+    """By whether the router chose to explore: the count and the sum of the latest scores that count for the key."""
+    latest = sa.select(tasks.c.explored, tasks.c.score).where(is_judged_choice).order_by(tasks.c.id.desc())
+    latest = latest.where(tenant.is_(None) | (tasks.c.owner == key))
+    rows = connection.execute(latest.limit(_VERDICTS_KEPT)).all()
+    scores = {explored: [row.score for row in rows if row.explored == explored] for explored in (True, False)}
+    return {explored: (len(some), sum(some)) for explored, some in scores.items()}
+
+
+def tree(connection: sa.Connection, task: int) -> Tree | None:
+    """None for a task with no children."""
+    columns = sa.select(*tasks.c["id", "parent_id", "root_id", "errand", "approach", "state", "model", "material"])
+    top = connection.execute(columns.add_columns(tasks.c.reply).where(tasks.c.id == task)).one()
+    if top.material is None:
+        return None
+    root, below = top.root_id or task, collections.defaultdict[int, list[Row]](list)
+    for row in connection.execute(columns.where(tasks.c.root_id == root).order_by(tasks.c.id)):
+        below[row.parent_id].append(row)
+    made = collections.defaultdict[int, list[tuple[int, int]]](list)
+    for call in connection.execute(sa.select(*calls.c["child_id", "cost", "usage"]).where(calls.c.task_id == root)):
+        usage = Usage(**call.usage or {})
+        made[call.child_id or root].append((call.cost, usage.input + usage.output))
+
+    def node_of(row: Row) -> tuple[Node, list[tuple[int, int]]]:
+        nodes = list(map(node_of, below[row.id]))
+        every = made[row.id] + [call for _, some in nodes for call in some]
+        role = " by ".join(filter(None, (row.errand and row.errand["role"], row.approach and row.approach["strategy"])))
+        cost, tokens = to_usd(sum(cost for cost, _ in every)), sum(tokens for _, tokens in every)
+        return Node(task_id(row.id), role, State(row.state), row.model, cost, tokens, tuple(n for n, _ in nodes)), every
+
+    node, every = node_of(top)
+    one_call = top.material + (Reply.from_json(top.reply).usage.output if top.reply else 0)
+    return Tree(node, max((tokens for _, tokens in every), default=0), one_call, one_call - node.tokens)
+
+
+def _child(row: Row) -> Child:
+    errand = Errand.from_json(row.errand)
+    if row.state != State.SUCCEEDED:
+        return Child(task_id(row.id), errand, "", Failure(row.error_code, row.error), row.finished_at or 0)
+    return Child(task_id(row.id), errand, row.reply["text"] or "", None, row.finished_at, row.ending == Ending.CUT_OFF)

@@ -1,0 +1,82 @@
+"""API keys. Only a digest of each is stored; they are random, so a slow hash would add nothing."""
+
+import hashlib
+import secrets
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from shunter.storage.billing import budgets
+from shunter.storage.sql import Now, Row
+from shunter.storage.tables import batches, keys
+from shunter.tasks.errors import InputError, NotFoundError, quoted
+from shunter.tasks.money import Nanos
+from shunter.tasks.options.permissions import Key
+
+_valid = keys.c.revoked_at.is_(None)
+_find = sa.select(keys).where(keys.c.digest == sa.bindparam("given"), _valid)
+_any = sa.select(keys.c.id).limit(1)
+
+
+def create(connection: sa.Connection, key: Key) -> str:
+    """Returns the secret."""
+    if connection.scalar(sa.select(keys.c.id).where(keys.c.name == key.name)) is not None:
+        raise InputError(
+            f"There is already a key called {quoted(key.name)}; 'shunter keys rotate' gives it a new secret."
+        )
+    secret, grants = _secret(), {"tools": key.tools, "workspaces": key.workspaces}
+    values = {"name": key.name, "operator": key.operator, "budget": key.budget, "grants": grants}
+    connection.execute(keys.insert().values(digest=_digest(secret), created_at=Now(), pruned=0, **values))
+    return secret
+
+
+def find(connection: sa.Connection, secret: str) -> Key | None:
+    row = connection.execute(_find, {"given": _digest(secret)}).first()
+    return _key(row) if row else None
+
+
+def any_exist(connection: sa.Connection) -> bool:
+    """Revoked ones count, or revoking the last would open the door."""
+    return connection.scalar(_any) is not None
+
+
+def listed(connection: sa.Connection) -> Sequence[tuple[Key, bool]]:
+    """Each with whether it is revoked."""
+    return [(_key(row), row.revoked_at is not None) for row in connection.execute(sa.select(keys).order_by(keys.c.id))]
+
+
+def rotate(connection: sa.Connection, name: str) -> str:
+    _change(connection, name, digest=_digest(secret := _secret()), revoked_at=None)
+    return secret
+
+
+def revoke(connection: sa.Connection, name: str) -> None:
+    _change(connection, name, revoked_at=Now())
+
+
+def set_budget(connection: sa.Connection, name: str, budget: Nanos | None) -> None:
+    """The batches that the old budget paused go on."""
+    owner = _change(connection, name, budget=budget)
+    paused = sa.select(batches.c.id, batches.c.pause).where(batches.c.owner == owner, batches.c.pause.is_not(None))
+    short = [batch for batch, pause in connection.execute(paused) if pause["code"] == "key_budget"]
+    budgets.recount_key(connection, owner)
+    connection.execute(batches.update().where(batches.c.id.in_(short)).values(pause=None))
+
+
+def _change(connection: sa.Connection, name: str, **changes: object) -> int:
+    owner: int | None = connection.scalar(keys.update().where(keys.c.name == name).values(changes).returning(keys.c.id))
+    if owner is None:
+        raise NotFoundError(f"There is no key called {quoted(name)}; 'shunter keys list' shows them.")
+    return owner
+
+
+def _secret() -> str:
+    return f"shk_{secrets.token_urlsafe(32)}"
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def _key(row: Row) -> Key:
+    return Key(row.id, row.name, row.operator, row.budget, tuple(row.grants["tools"]), tuple(row.grants["workspaces"]))

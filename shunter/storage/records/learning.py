@@ -1,0 +1,158 @@
+"""Evidence on its way to the learner, and what it has learned on its way back to the routers."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from shunter.storage.database import insert_if_absent
+from shunter.storage.queue import schedules
+from shunter.storage.sql import Now, Packed, Row, among, total
+from shunter.storage.tables import batches, leases, outcomes, snapshots, tasks, tenant, traces, works
+from shunter.storage.writes import Writes
+from shunter.tasks.outcome import Outcome
+from shunter.tasks.plans.plan import Plan, Tries, Try
+from shunter.tasks.text import Json, fields_of
+
+_LEARNER = leases.c.name == "learner"
+_SNAPSHOTS_KEPT = 3
+_WORKS_KEPT = 64
+_FIELDS = tuple(name for name in Outcome.__slots__ if name not in ("task", "tenant"))
+
+_outcome = Packed(*outcomes.c["id", "task_id", *_FIELDS], tenant)
+_outcomes = (
+    sa.select(_outcome.column).select_from(outcomes.join(tasks)).order_by(outcomes.c.id).limit(sa.bindparam("limit"))
+)
+_finished = Packed(*traces.c, *tasks.c["batch_id", "work", "tokens"], tasks.c.trace.label("span"))
+_traces = (
+    sa.select(_finished.column, tasks.c.terms)
+    .select_from(traces.join(tasks))
+    .order_by(traces.c.id)
+    .limit(sa.bindparam("limit"))
+)
+_versions = sa.select(snapshots.c.version).order_by(snapshots.c.version.desc())
+_newer_work = sa.select(works.c.version, works.c.data).where(
+    works.c.key == sa.bindparam("name"), works.c.version > sa.bindparam("known")
+)
+_anything_new = sa.select(sa.exists(outcomes.select()) | sa.exists(traces.select()))
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTrace:
+    task: int
+    batch: int
+    work: str
+    terms: bytes
+    tokens: int
+    plan: Plan
+    tries: Tries
+    before: Tries | None
+    span: str | None
+
+
+def record(writes: Writes, outcome: Outcome) -> None:
+    writes.insert(outcomes, {"task_id": outcome.task} | {name: getattr(outcome, name) for name in _FIELDS})
+
+
+def trace(writes: Writes, task: int, plan: Plan, tries: Tries, before: Tries | None = None) -> None:
+    """Report a finished task, or a change to the scores of one."""
+    data = {"plan": plan.to_json(), "tries": _listed(tries), "before": before and _listed(before)}
+    writes.insert(traces, {"task_id": task, "trace": data})
+
+
+def hold_lease(connection: sa.Connection, holder: str, seconds: float) -> bool:
+    """Take or renew the lease that makes one learner the only one."""
+    insert_if_absent(connection, leases, name="learner", holder=holder, until=0)
+    free = (leases.c.holder == holder) | (leases.c.until <= Now())
+    taken = connection.execute(leases.update().where(_LEARNER, free).values(holder=holder, until=Now() + seconds))
+    return bool(taken.rowcount)
+
+
+def interrupt(connection: sa.Connection) -> None:
+    """Keep every learner from publishing until this transaction ends."""
+    insert_if_absent(connection, leases, name="learner", holder="", until=0)
+    connection.execute(sa.select(leases.c.name).where(_LEARNER).with_for_update())
+
+
+def drop_lease(connection: sa.Connection, holder: str | None) -> None:
+    """With no holder, it is dropped whoever has it."""
+    connection.execute(leases.delete().where(_LEARNER, leases.c.holder == holder if holder else sa.true()))
+
+
+def anything_new(connection: sa.Connection) -> bool:
+    return bool(connection.scalar(_anything_new))
+
+
+def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome], dict[int, StoredTrace]]:
+    """What is consumed is deleted. A cursor on ids would skip a transaction that commits late."""
+    calls = map(_outcome.read, connection.scalars(_outcomes, {"limit": limit}))
+    finished = ((_finished.read(packed), terms) for packed, terms in connection.execute(_traces, {"limit": limit}))
+    return {row.id: Outcome(*row[1:]) for row in calls}, {row.id: _stored(row, terms) for row, terms in finished}
+
+
+def batch_sizes(connection: sa.Connection, ids: Collection[int]) -> dict[int, Row]:
+    """`made`, `labelled` and `learned` tasks, and the `quality` that was asked for."""
+    query = sa.select(*batches.c["id", "made", "labelled", "learned", "quality"], *schedules.COLUMNS).where(
+        batches.c.id.in_(ids)
+    )
+    return {row.id: row for row in connection.execute(query)}
+
+
+def publish(connection: sa.Connection, version: int, data: bytes, consumed: Sequence[int]) -> None:
+    connection.execute(snapshots.insert().values(version=version, data=data, created_at=Now()))
+    connection.execute(outcomes.delete().where(among(outcomes.c.id, "ids")), {"ids": consumed})
+    connection.execute(snapshots.delete().where(snapshots.c.version <= version - _SNAPSHOTS_KEPT))
+
+
+def publish_works(
+    connection: sa.Connection,
+    version: int,
+    packed: Mapping[str, tuple[bytes, int]],
+    consumed: Sequence[int],
+    learned: Mapping[int, int],
+) -> None:
+    """`packed` has each work's data and the size of its index, and `learned` each batch's new traces."""
+    connection.execute(works.delete().where(works.c.key.in_(packed)))
+    for key, (data, entries) in packed.items():
+        connection.execute(works.insert().values(key=key, version=version, data=data, entries=entries))
+    newest = sa.select(works.c.key).order_by(works.c.version.desc()).limit(_WORKS_KEPT)
+    connection.execute(works.delete().where(works.c.key.not_in(connection.scalars(newest).all())))
+    connection.execute(traces.delete().where(among(traces.c.id, "ids")), {"ids": consumed})
+    for batch, count in sorted(learned.items()):
+        connection.execute(batches.update().where(batches.c.id == batch).values(learned=batches.c.learned + count))
+
+
+def versions(connection: sa.Connection) -> Sequence[int]:
+    """Newest first."""
+    return connection.scalars(_versions).all()
+
+
+def snapshot_data(connection: sa.Connection, version: int) -> bytes | None:
+    data: bytes | None = connection.scalar(sa.select(snapshots.c.data).where(snapshots.c.version == version))
+    return data
+
+
+def work_after(connection: sa.Connection, key: str, version: int) -> tuple[int, bytes] | None:
+    """A kind of work's version and data, if it is newer than the given one."""
+    row = connection.execute(_newer_work, {"name": key, "known": version}).first()
+    return None if row is None else (row.version, row.data)
+
+
+def work_keys(connection: sa.Connection) -> Sequence[str]:
+    return connection.scalars(sa.select(works.c.key)).all()
+
+
+def index_size(connection: sa.Connection) -> int:
+    return connection.execute(sa.select(total(works.c.entries))).scalar_one()
+
+
+def _listed(tries: Tries) -> Json:
+    return [fields_of(each) for each in tries.values()]
+
+
+def _stored(row: Row, terms: bytes) -> StoredTrace:
+    tries, before = ({each["model"]: Try(**each) for each in row.trace[name] or ()} for name in ("tries", "before"))
+    plan = Plan.from_json(row.trace["plan"])
+    return StoredTrace(
+        row.task_id, row.batch_id or 0, row.work, terms, row.tokens, plan, tries, before or None, row.span
+    )

@@ -1,0 +1,1 @@
+"""Statements that read results, progress, receipts and counters."""

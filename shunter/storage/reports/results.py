@@ -1,0 +1,153 @@
+"""Reading tasks back: results, and the story of one task."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import sqlalchemy as sa
+
+from shunter.storage.database import Database
+from shunter.storage.queue import steps, trees
+from shunter.storage.sql import Row, Select, among, total
+from shunter.storage.tables import batch_rows, batches, calls, decisions, is_child, is_finished, is_own_call, tasks
+from shunter.tasks.errors import NotFoundError
+from shunter.tasks.ids import batch_id, task_id
+from shunter.tasks.money import Usage, to_usd
+from shunter.tasks.outcome import Ending, Failure, Reply
+from shunter.tasks.plans.decision import Decision
+from shunter.tasks.result import Call, Result, RowResult, Story
+from shunter.tasks.states import State
+
+_PAGE = 500
+
+_results = sa.select(
+    *tasks.c["id", "state", "model", "reason", "error_code", "error", "finished_at"],
+    sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply).label("reply"),
+    sa.select(total(calls.c.cost))
+    .where(
+        is_own_call | (calls.c.task_id == tasks.c.id), calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id)
+    )
+    .scalar_subquery()
+    .label("cost"),
+)
+_one = _results.where(tasks.c.id == sa.bindparam("task"))
+_rows = _results.add_columns(*batch_rows.c["custom_id", "fields", "repeat"]).select_from(batch_rows.join(tasks))
+_is_unfinished = sa.select(tasks.c.id).where(tasks.c.id == sa.bindparam("task"), tasks.c.finished_at.is_(None))
+_unfinished = sa.select(tasks.c.id).where(among(tasks.c.id, "ids"), tasks.c.finished_at.is_(None))
+
+
+def result(connection: sa.Connection, task: int) -> Result:
+    row = connection.execute(_one, {"task": task}).first()
+    if row is None:
+        raise NotFoundError(f"There is no {task_id(task)}.")
+    return _result(row)
+
+
+def has_ended(connection: sa.Connection, task: int) -> bool:
+    """True also for a task that does not exist."""
+    return connection.scalar(_is_unfinished, {"task": task}) is None
+
+
+def part_of(connection: sa.Connection, task: int) -> str | None:
+    """The batch or the tree that the task belongs to."""
+    result(connection, task)
+    batch, root = connection.execute(sa.select(tasks.c.batch_id, tasks.c.root_id).where(tasks.c.id == task)).one()
+    return batch_id(batch) if batch else task_id(root) if root else None
+
+
+def belongs(connection: sa.Connection, kind: Literal["task", "batch"], number: int, owner: int | None) -> bool:
+    """With no owner, whether it exists."""
+    table = tasks if kind == "task" else batches
+    query = sa.select(table.c.id).where(table.c.id == number)
+    return connection.scalar(query.where(table.c.owner == owner) if owner else query) is not None
+
+
+def ended(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Result | NotFoundError]:
+    """Those of the tasks that need no more waiting for."""
+    found: dict[int, Result | NotFoundError] = {}
+    for page in (set(ids[start : start + _PAGE]) for start in range(0, len(ids), _PAGE)):
+        if done := page.difference(connection.scalars(_unfinished, {"ids": list(page)})):
+            found |= {task: NotFoundError(f"There is no {task_id(task)}.") for task in done}
+            for row in connection.execute(_results.where(tasks.c.id.in_(done))):
+                found[row.id] = _result(row)
+    return {task: end for task, end in found.items() if not isinstance(end, Result) or end.finished}
+
+
+def latest_lone(connection: sa.Connection, count: int) -> list[Result]:
+    """Those that ended last."""
+    interactive = _results.where(tasks.c.batch_id.is_(None), is_finished, ~is_child)
+    return list(map(_result, connection.execute(interactive.order_by(tasks.c.finished_at.desc()).limit(count))))
+
+
+def some_rows(connection: sa.Connection, batch: int, start: int, count: int) -> list[RowResult]:
+    page = _rows.where(batch_rows.c.batch_id == batch, batch_rows.c.position.between(start, start + count - 1))
+    return list(map(_row, connection.execute(page.order_by(batch_rows.c.position))))
+
+
+def rows(database: Database, batch: int) -> Iterator[RowResult]:
+    return map(_row, in_input_order(database, batch, _rows))
+
+
+def in_input_order(database: Database, batch: int, query: Select) -> Iterator[Row]:
+    """Run a query over a batch's rows a page at a time, so that a slow reader holds no transaction open."""
+    query = (
+        query.add_columns(batch_rows.c.position)
+        .where(batch_rows.c.batch_id == batch, batch_rows.c.position > sa.bindparam("after"))
+        .order_by(batch_rows.c.position)
+        .limit(_PAGE)
+    )
+    after = -1
+    while True:
+        with database.read() as connection:
+            page = connection.execute(query, {"after": after}).all()
+        if not page:
+            return
+        yield from page
+        after = page[-1].position
+
+
+def story(connection: sa.Connection, task: int) -> Story:
+    made = sa.select(decisions.c.decision).where(decisions.c.task_id == task).order_by(decisions.c.id)
+    found = result(connection, task)
+    score, parent = connection.execute(sa.select(tasks.c.score, tasks.c.parent_id).where(tasks.c.id == task)).one()
+    own = sa.select(calls).select_from(tasks.join(calls, is_own_call)).where(tasks.c.id == task).order_by(calls.c.id)
+    return Story(
+        result=found,
+        score=score,
+        decisions=tuple(map(Decision.from_json, connection.scalars(made))),
+        calls=tuple(map(_call, connection.execute(own))),
+        tools=steps.uses(connection, task),
+        tree=trees.tree(connection, task),
+        parent=parent and task_id(parent),
+    )
+
+
+def _row(row: Row) -> RowResult:
+    return RowResult(row.custom_id, row.fields, _result(row, paid=not row.repeat))
+
+
+def _result(row: Row, *, paid: bool = True) -> Result:
+    state = State(row.state)
+    return Result(
+        task=task_id(row.id),
+        state=state,
+        model=row.model,
+        cost_usd=to_usd(row.cost) if paid else 0.0,
+        reason=row.reason,
+        reply=row.reply and Reply.from_json(row.reply),
+        error=Failure(row.error_code, row.error) if row.error_code and row.finished_at else None,
+        finished_at=row.finished_at,
+    )
+
+
+def _call(row: Row) -> Call:
+    return Call(
+        model=row.model,
+        purpose=row.purpose,
+        ending=Ending(row.ending),
+        cost_usd=to_usd(row.cost),
+        reserved_usd=to_usd(row.reserved),
+        usage=row.usage and Usage(**row.usage),
+        latency_s=row.latency_s,
+        adjustments=tuple(row.adjustments or ()),
+        error=row.error and Failure(**row.error),
+    )

@@ -1,0 +1,144 @@
+"""JSON schemas for replies."""
+
+import copy
+import functools
+import graphlib
+import json
+import re
+from collections.abc import Iterator
+
+from shunter.tasks.checks import patterns
+from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.text import Json
+
+_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
+_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SINGLES = (
+    "items",
+    "additionalProperties",
+    "not",
+    "if",
+    "then",
+    "else",
+    "contains",
+    "propertyNames",
+    "additionalItems",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+)
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+
+
+def subschemas(schema: Json) -> Iterator[dict[str, Json]]:
+    """The schema and each one inside it. A caller may edit a schema before its children are visited."""
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    children = [schema.get(key) for key in _SINGLES]
+    children += [child for key in _MAPS if isinstance(schema.get(key), dict) for child in schema[key].values()]
+    children += [child for key in _LISTS if isinstance(schema.get(key), list) for child in schema[key]]
+    for child in children:
+        yield from subschemas(child)
+
+
+def describes_object(schema: dict[str, Json]) -> bool:
+    kind = schema.get("type")
+    return "properties" in schema or "object" in (kind if isinstance(kind, list) else [kind])
+
+
+def check_schema(schema: Json) -> None:
+    _validator(json.dumps(schema))
+
+
+def violation(schema: Json, value: Json) -> str | None:
+    """The first way in which the value does not fit the schema, if any. Raises `SlowPatternError`."""
+    validator = _validator(text := json.dumps(schema))
+    if '"patternProperties"' in text:
+        validator = validator.evolve(schema=_with_literal_names(validator.schema, value), _resolver=None)
+    error = next(validator.iter_errors(value), None)
+    return error and f"{error.json_path}: {error.message[:200]}"
+
+
+def _with_literal_names(schema: Json, value: Json) -> Json:
+    """Replace each pattern for property names with the value's names that match it.
+
+    jsonschema matches these patterns with `re`, in several places that cannot be replaced.
+    """
+    schema, names = copy.deepcopy(schema), set(_names_in(value))
+    for part in _reachable(schema)[0]:
+        if isinstance(by_pattern := part.get("patternProperties"), dict):
+            part["patternProperties"] = {}
+            for number, (pattern, inner) in enumerate(by_pattern.items()):
+                matching = "|".join(re.escape(name) for name in names if patterns.search(pattern, name))
+                part["patternProperties"][rf"(?#{number})\A(?:{matching or '(?!)'})\Z"] = inner
+    return schema
+
+
+def _names_in(value: Json) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _names_in(inner)
+
+
+@functools.lru_cache(maxsize=64)
+def _validator(schema_text: str) -> Json:
+    # Imported late: it takes a tenth of a second, and most jobs have no schema.
+    import jsonschema
+    import referencing
+
+    schema = json.loads(schema_text)
+    kind = jsonschema.Draft202012Validator
+    try:
+        if isinstance(schema.get("$schema"), str):
+            kind = jsonschema.validators.validator_for(schema, default=kind)  # type: ignore[assignment]
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise InputError(f"the JSON schema is invalid at {error.json_path}: {error.message[:200]}") from None
+    parts, targets = _reachable(schema)
+    for part in parts:
+        part.pop("$schema", None)  # With it, jsonschema would go back to its own validator for that part.
+    try:
+        graphlib.TopologicalSorter({name: list(_applied(target)) for name, target in targets.items()}).prepare()
+    except graphlib.CycleError as error:
+        raise InputError(f"the JSON schema's reference {quoted(error.args[1][0])} leads only back to itself") from None
+
+    def pattern(_validator: object, wanted: str, value: Json, _schema: Json) -> Iterator[Exception]:
+        if isinstance(value, str) and not patterns.search(wanted, value):
+            yield jsonschema.ValidationError(f"{value!r} does not match {wanted!r}")
+
+    return jsonschema.validators.extend(kind, {"pattern": pattern})(schema, registry=referencing.Registry())  # type: ignore[no-untyped-call]
+
+
+def _reachable(schema: Json) -> tuple[list[dict[str, Json]], dict[str, Json]]:
+    """Return each part of the schema that validation can reach, once, and what each reference leads to."""
+    import referencing.exceptions
+    import referencing.jsonschema
+
+    # An empty registry, because the default one would fetch any URL that a schema names.
+    registry: referencing.Registry[Json] = referencing.Registry()
+    resolver = registry.resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
+    parts, targets, waiting = dict[int, Json](), dict[str, Json](), [schema]
+    while waiting:
+        for part in subschemas(waiting.pop()):
+            parts[id(part)] = part
+            for reference in {part[key] for key in _REFERENCES if isinstance(part.get(key), str)} - targets.keys():
+                try:
+                    targets[reference] = resolver.lookup(reference).contents
+                except referencing.exceptions.Unresolvable:
+                    raise InputError(f"the JSON schema refers to {quoted(reference)}, which is not in it") from None
+                waiting.append(targets[reference])
+    return list(parts.values()), targets
+
+
+def _applied(schema: Json) -> Iterator[str]:
+    """The references that a schema applies to the value itself, and not to a part of it."""
+    if isinstance(schema, dict):
+        yield from (schema[key] for key in _REFERENCES if isinstance(schema.get(key), str))
+        inner = [schema.get(key) for key in ("not", "if", "then", "else")]
+        inner += [
+            child for key in ("allOf", "anyOf", "oneOf") if isinstance(schema.get(key), list) for child in schema[key]
+        ]
+        inner += list(schema["dependentSchemas"].values()) if isinstance(schema.get("dependentSchemas"), dict) else []
+        for child in inner:
+            yield from _applied(child)

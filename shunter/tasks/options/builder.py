@@ -1,0 +1,148 @@
+"""What every row of a job shares, and the making of one request from a row's fields."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.messages import Message, parse_messages, say
+from shunter.tasks.model import AUTO, Model, find_model, find_route
+from shunter.tasks.money import from_usd
+from shunter.tasks.options import parameters
+from shunter.tasks.options.permissions import NOTHING, Offer, conversation_of
+from shunter.tasks.prompts.transcript import check_results
+from shunter.tasks.request import UNCONSTRAINED, Constraints, JsonFormat, Request
+from shunter.tasks.text import Json, fold
+from shunter.tasks.tools import FILE_TOOLS, split_tools
+
+_COMMAND = re.compile(r"\s*/(rlm|orchestrate|hybrid)(?:\s+|$)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A setting here applies to every row, whatever the row itself says."""
+
+    models: Mapping[str, Model]
+    model: str | None = None
+    system: str | None = None
+    format: JsonFormat | None = None
+    labels: tuple[str, ...] = ()
+    regex: str | None = None
+    check: str | None = None
+    examples: tuple[Message, ...] = ()
+    max_tokens: int | None = None
+    offer: Offer = NOTHING
+    work: Mapping[str, Json] = field(default_factory=dict)
+    """Values from `parameters.WORK`."""
+    commands: bool = True
+    """Whether a prompt may start with /rlm. Not if its start is a cell's text."""
+
+    def request(self, fields: Mapping[str, Json]) -> Request:
+        """`fields` holds `prompt` or `messages`, and any of the names in `parameters.py`."""
+        values = {
+            name: parameters.read(name, value)
+            for name, value in fields.items()
+            if name not in ("prompt", "messages") and value is not None
+        }
+        messages = _messages(fields, continues="conversation" in values)
+        leading = next(place for place, message in enumerate(messages) if message.role != "system")
+        system = [self.system, values.get("system"), *(message.text for message in messages[:leading])]
+        if self.labels:
+            system.append(f"Reply with exactly one of these labels and nothing else: {', '.join(self.labels)}")
+        system_text = "\n\n".join(text for text in system if text and text.strip())
+        model = self.model or values.get("model", AUTO)
+        request = Request(
+            messages=messages[leading:],
+            preamble=((say("system", system_text),) if system_text else ()) + self.examples,
+            model=None if fold(model) == AUTO else find_route(self.models, model),
+            max_tokens=self.max_tokens or values.get("max_completion_tokens") or values.get("max_tokens"),
+            sampling={k: v for k, v in values.items() if k in parameters.SAMPLING or k in parameters.BOOKKEEPING},
+            format=None if self.labels else self.format or values.get("response_format"),
+            labels=self.labels,
+            regex=self.regex,
+            check=self.check,
+            constraints=self._constraints(values),
+            conversation=values.get("conversation") and conversation_of(self.offer.owner, values["conversation"]),
+        )
+        return self._with_work(request, {**values, **self.work})
+
+    def _with_work(self, request: Request, values: Mapping[str, Json]) -> Request:
+        """Tools, material and strategy."""
+        forced, messages = _command(request.messages) if self.commands else (None, request.messages)
+        if not forced and values.keys().isdisjoint(parameters.WORK):
+            return request
+        tools, granted = split_tools(values.get("tools", ()), self.offer.tools)
+        workspace = self.offer.workspace(values["workspace"]) if "workspace" in values else None
+        documents, choice = values.get("documents", {}), values.get("tool_choice")
+        strategy = forced or values.get("strategy") or ("auto" if workspace or documents else "direct")
+        granted += FILE_TOOLS if workspace else ()
+        names = [*(tool.name for tool in tools), *granted]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(f"two of the tools are called {twice!r}")
+        if isinstance(choice, dict) and choice["function"]["name"] not in names:
+            raise InputError(f"'tool_choice' names {quoted(choice['function']['name'])}, which is none of the tools")
+        if choice == "required" and not names:
+            raise InputError("'tool_choice' requires a tool, and there are no 'tools'")
+        caller_runs_tools = bool(tools) or messages[-1].role == "tool"
+        if caller_runs_tools and strategy not in ("auto", "direct"):
+            raise InputError(f"the children of {strategy} cannot use tools that the caller runs; register them")
+        if documents and messages[0].role == "tool":
+            raise InputError("'documents' cannot come between a tool call and its result")
+        return replace(
+            request,
+            messages=messages,
+            tools=tools,
+            granted=granted,
+            tool_choice=choice if names else None,
+            parallel_tool_calls=values.get("parallel_tool_calls") if names else None,
+            max_steps=values.get("max_steps"),
+            workspace=workspace,
+            documents=documents,
+            strategy=None if strategy == "direct" or caller_runs_tools else strategy,
+        )
+
+    def _constraints(self, values: Mapping[str, Json]) -> Constraints:
+        if values.keys().isdisjoint(parameters.CONSTRAINTS):
+            return UNCONSTRAINED
+        excluded = {find_model(self.models, name).name for name in values.get("exclude_models", ())}
+        return Constraints(
+            max_cost=from_usd(values["max_cost_usd"]) if "max_cost_usd" in values else None,
+            max_latency_s=values.get("max_latency_s"),
+            min_quality=values.get("min_quality"),
+            capabilities=tuple(sorted({fold(name) for name in values.get("capabilities", ())})),
+            exclude_models=tuple(sorted(excluded)),
+        )
+
+
+def _command(messages: tuple[Message, ...]) -> tuple[str | None, tuple[Message, ...]]:
+    """The strategy that a leading /rlm or the like forces, and the messages without it."""
+    last = messages[-1]
+    text = last.parts[0] if last.role == "user" and last.parts else None
+    if not isinstance(text, str) or not (found := _COMMAND.match(text)):
+        return None, messages
+    last = replace(last, parts=(text[found.end() :], *last.parts[1:]))
+    if last.blank:
+        raise InputError(f"nothing follows /{found[1]}")
+    return found[1].lower(), (*messages[:-1], last)
+
+
+def _messages(fields: Mapping[str, Json], *, continues: bool) -> tuple[Message, ...]:
+    prompt, listed = fields.get("prompt"), fields.get("messages")
+    if prompt is not None and listed is not None:
+        raise InputError("there is both a 'prompt' and 'messages'; give one of them")
+    if listed is None:
+        if (asking := say("user", "" if prompt is None else parameters.read("prompt", prompt))).blank:
+            raise InputError("the prompt is empty")
+        return (asking,)
+    try:
+        messages = parse_messages(json.loads(listed) if isinstance(listed, str) else listed)
+    except (ValueError, RecursionError):
+        raise InputError("'messages' must be a list in JSON; plain text goes in 'prompt'") from None
+    spoken = [message for message in messages if message.role != "system"]
+    if continues and spoken and spoken[0].role == "tool":
+        return messages  # The calls are in the conversation, where they are checked once it is this turn's time.
+    check_results(messages)
+    if all(message.blank for message in messages if message.role == "user"):
+        raise InputError("'messages' holds nothing from the user")
+    return messages

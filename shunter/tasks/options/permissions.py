@@ -1,0 +1,86 @@
+"""What the operator lets a producer use besides models: tools, folders, and hosts for webhooks."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.money import Nanos
+
+
+HOST = r"(?:[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?|\[[0-9a-f:]{2,45}\])"
+
+# So narrow that no two parsers can disagree about the host.
+_URL = re.compile(rf"(https?)://({HOST})(?::([0-9]{{1,5}}))?(?:[/?][!$-\[\]-~]{{0,2000}})?", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    id: int | None
+    name: str
+    operator: bool
+    budget: Nanos | None = None
+    tools: tuple[str, ...] = ()
+    workspaces: tuple[str, ...] = ()
+    """Those of the config that it may use, as with `tools`. An operator may use all."""
+
+
+KEYLESS = Key(None, "", operator=True)
+"""Anyone on this machine, while no key exists."""
+
+
+def conversation_of(owner: int | None, name: str) -> str:
+    """The stored name. Each key has its own conversations."""
+    return name if owner is None else f"key {owner}: {name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    tools: Collection[str] = ()
+    workspaces: Mapping[str, Path] = field(default_factory=dict)
+    webhook_hosts: Collection[str] = ()
+    owner: int | None = None
+    remote: bool = False
+    """Whether the request came over HTTP, and so may name no path."""
+
+    def to(self, key: Key | None) -> "Offer":
+        if key is None:
+            return self
+        tools = [name for name in self.tools if key.operator or name in key.tools]
+        folders = {name: path for name, path in self.workspaces.items() if key.operator or name in key.workspaces}
+        return replace(self, tools=tools, workspaces=folders, owner=key.id, remote=True)
+
+    def workspace(self, given: str) -> str:
+        """A name, or a path inside an allowed folder, as `name` or `name/subfolder`: the same on every machine."""
+        if self.remote and given not in self.workspaces:
+            raise InputError(f"the workspace {quoted(given)} is not the name of one that this key may use")
+        name, _, inner = given.partition("/")
+        try:
+            named = name in self.workspaces
+            path = Path(os.path.realpath(self.workspaces[name] / inner if named else Path(given).expanduser()))
+            for allowed, folder in {name: self.workspaces[name]}.items() if named else self.workspaces.items():
+                if path.is_relative_to(root := os.path.realpath(folder)):
+                    # A producer need not have the folder. The workers do.
+                    if Path(root).exists() and not path.is_dir():
+                        raise InputError(f"the workspace {quoted(given)} is not a folder")
+                    return Path(allowed, path.relative_to(root)).as_posix()
+        except (OSError, ValueError, RuntimeError):
+            pass
+        known = f" (it has {', '.join(self.workspaces)})" if self.workspaces else ", as in 'workspaces: {app: ./src}'"
+        raise InputError(f"the workspace {quoted(given)} must be in a folder that the config allows{known}")
+
+
+NOTHING = Offer()
+
+
+def checked_webhook(url: object, hosts: Collection[str]) -> str:
+    """`hosts` are in lower case. One with a port allows only that port."""
+    found = _URL.fullmatch(url) if isinstance(url, str) else None
+    if not found or not 0 < int(found[3] or 1) < 65536:
+        raise InputError(f"'webhook' must be a plain http(s) address with no login, not {quoted(url)}.")
+    host, port = found[2].lower(), int(found[3] or (443 if found[1].lower() == "https" else 80))
+    if host not in hosts and f"{host}:{port}" not in hosts:
+        raise InputError(f"A webhook may not go to {host}:{port}, which is not in the config's webhooks.hosts.")
+    return found[0]

@@ -1,0 +1,31 @@
+"""The texts that a task's children may read."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from shunter.tasks.prompts.tokens import bulk
+from shunter.tasks.request import Request
+
+PROMPT = "prompt.txt"
+"""The name under which a long prompt can be read in parts."""
+SHORT_PROMPT_TOKENS = 150
+
+
+class Survey(NamedTuple):
+    texts: Mapping[str, str]
+    left_out: int
+    """Files that were too large, or too many."""
+
+
+def prompt_of(request: Request) -> str:
+    return "\n\n".join(m.text if m.role == "user" else f"({m.role}) {m.text}" for m in request.messages)
+
+
+def documents_of(request: Request) -> dict[str, str]:
+    prompt = prompt_of(request)
+    return ({PROMPT: prompt} if bulk(prompt) > SHORT_PROMPT_TOKENS else {}) | dict(request.documents)
+
+
+def lines_of(text: str) -> list[str]:
+    """As an editor numbers them: a form feed or U+2028 ends no line."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n") if text else []

@@ -1,0 +1,121 @@
+"""A request fitted to one model: history that its window holds, and an output that the task can afford."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from shunter.tasks.messages import Message
+from shunter.tasks.model import TOOLS, Model
+from shunter.tasks.money import Nanos, Usage
+from shunter.tasks.prompts.tokens import message_bulk, message_tokens, with_margin, without_margin
+from shunter.tasks.prompts.transcript import replayable
+from shunter.tasks.prompts.truncation import history_that_fits, steps_that_fit
+from shunter.tasks.request import JsonFormat, Request
+from shunter.tasks.text import Json
+from shunter.tasks.tools import Tool
+
+DEFAULT_MAX_TOKENS = 4096
+"""Stands in for the output limit where neither the request nor the config has one."""
+USUAL_OUTPUT_TOKENS = 256
+"""The room that a request without `max_tokens` is taken to need."""
+
+
+SHORTEST_CACHED_TOKENS = 1024
+"""Providers cache no shorter prefix."""
+
+
+class Marks(NamedTuple):
+    """The prefixes that later calls will repeat, for a provider that caches only what is marked."""
+
+    shared: int | None = None
+    """The tools, the system prompt and so many other messages."""
+    whole: bool = False
+
+
+UNMARKED = Marks()
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    messages: tuple[Message, ...]
+    sampling: Mapping[str, Json]
+    format: JsonFormat | None
+    max_tokens: int | None
+    timeout_s: float
+    input_tokens: int
+    most_input_tokens: int
+    adjustments: tuple[str, ...] = ()
+    """Each way in which this differs from the request, for the ledger."""
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Json = None
+    parallel_tool_calls: bool | None = None
+    marks: Marks = UNMARKED
+    cut: bool = False
+    """Whether history or steps had to give way to the window."""
+
+    def worst_cost(self, model: Model) -> Nanos:
+        output = self.max_tokens or DEFAULT_MAX_TOKENS
+        dearer = self.marks != UNMARKED and model.prices.cache_write > model.prices.input
+        written = self.most_input_tokens if dearer else 0
+        return model.prices.cost(Usage(self.most_input_tokens, output, cache_write=written))
+
+    def with_worst_case(self, model: Model) -> "Prompt":
+        """As it is sent under a budget."""
+        if self.max_tokens is None and model.prices.output:
+            return self.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
+        return self
+
+    def capped(self, max_tokens: int, why: str) -> "Prompt":
+        return replace(
+            self, max_tokens=max_tokens, adjustments=(*self.adjustments, f"set max_tokens to {max_tokens} {why}")
+        )
+
+
+def output_room(request: Request, model: Model) -> int:
+    """The output tokens that must fit in the model's window beside the input."""
+    wanted = request.max_tokens or min(USUAL_OUTPUT_TOKENS, (model.context_window or 10**9) // 4)
+    return min(wanted, model.max_output_tokens or wanted)
+
+
+def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos, hidden_input: int = 0) -> Prompt:
+    """Build the prompt. `spent` is what the task's earlier calls took from its maximum cost.
+
+    `hidden_input` is the tokens that the provider is known to add.
+    """
+    kept, notes, own = history, [], request.tokens
+    if model.context_window and (history or request.steps):
+        room = without_margin(model.context_window - output_room(request, model)) - request.bulk
+        steps = steps_that_fit(request.steps, room)
+        kept = history_that_fits(history, room - message_bulk(steps))
+        notes += ["shortened the oldest tool results"] if steps != request.steps else []
+        notes += [f"left out the {len(history) - len(kept)} oldest messages"] if len(kept) < len(history) else []
+        notes += ["shortened the last turn"] if not set(map(id, kept)) <= set(map(id, history)) else []
+        request = replace(request, steps=steps)
+    cut = bool(notes)
+    tokens, most_tokens = own + message_tokens((*kept, *request.steps)), request.most_tokens(kept) + hidden_input
+    limit = request.max_tokens or model.max_output_tokens
+    ceilings = [model.max_output_tokens]
+    if model.context_window and (limit or model.context_window - tokens < DEFAULT_MAX_TOKENS):
+        # Servers refuse a limit that overruns the window, and the count of the input is an estimate.
+        ceilings.append(max(model.context_window - with_margin(tokens), output_room(request, model)))
+    if request.constraints.max_cost is not None:
+        affordable = model.prices.affordable_output(most_tokens, request.constraints.max_cost - spent)
+        ceilings += [None if affordable is None else max(1, affordable), limit or DEFAULT_MAX_TOKENS]
+    limit = min((tokens for tokens in (limit, *ceilings) if tokens is not None), default=None)
+    if request.max_tokens and limit != request.max_tokens:
+        notes.append(f"lowered max_tokens from {request.max_tokens} to {limit}")
+
+    return Prompt(
+        messages=(*request.preamble, *replayable((*kept, *request.turn, *request.steps), model)),
+        sampling=request.sampling,
+        format=request.format,
+        max_tokens=limit,
+        timeout_s=min(model.timeout_s, request.constraints.max_latency_s or model.timeout_s),
+        input_tokens=tokens,
+        most_input_tokens=most_tokens,
+        adjustments=tuple(notes),
+        tools=request.tools if TOOLS in model.capabilities else (),
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls,
+        cut=cut,
+    )

@@ -1,0 +1,74 @@
+"""A table of recorded model results, served through the stand-in."""
+
+import gzip
+import itertools
+import json
+from decimal import Decimal
+from pathlib import Path
+
+from tests.fake_provider.server import Say
+
+
+class Recorded:
+    """`rows` have `id`, `prompt`, `input_tokens`, `outcomes` by model and, optionally, `expected`.
+
+    Where a table has only scores, answers are made up to fit them.
+    """
+
+    def __init__(self, rows, prices):
+        self.rows, self.prices = rows, prices
+        self._by_prompt = {}
+        for row in rows:
+            while row["prompt"] in self._by_prompt:
+                row["prompt"] += " "  # A repeated prompt has results of its own.
+            self._by_prompt[row["prompt"]] = row
+            row.setdefault("expected", "right")
+            for name, outcome in row["outcomes"].items():
+                # As in a replay, a missing answer agrees with no other.
+                if outcome.get("answer") in (None, ""):
+                    outcome["answer"] = row["expected"] if outcome["score"] else f"wrong by {name}"
+
+    @classmethod
+    def read(cls, table, prices):
+        with (gzip.open if str(table).endswith(".gz") else open)(table, "rt", encoding="utf-8") as lines:
+            return cls([json.loads(line) for line in lines], json.loads(Path(prices).read_text()))
+
+    def respond(self, seen):
+        row = self._by_prompt[seen.prompt]
+        outcome = row["outcomes"][seen.model]
+        return Say(
+            json.dumps({"answer": outcome.get("answer")}),
+            tokens=(row["input_tokens"], outcome["output_tokens"]),
+        )
+
+    def tasks(self, labelled=True):
+        return [{name: row[name] for name in ("id", "prompt", "expected")[: 2 + labelled]} for row in self.rows]
+
+    @property
+    def best(self):
+        return max(self.prices, key=lambda name: sum(row["outcomes"][name]["score"] for row in self.rows))
+
+    def best_cost(self):
+        best = self.best
+        fresh, output = (self.prices[best][price] for price in ("input_per_mtok", "output_per_mtok"))
+        return (
+            sum(row["input_tokens"] * fresh + row["outcomes"][best]["output_tokens"] * output for row in self.rows)
+            / 1e6
+        )
+
+    def configure(self, project, concurrency, batch_api=False, **routing):
+        """The models are spread over the three wire formats."""
+        formats = itertools.cycle(("gemini", "openai", "anthropic"))
+        models = {
+            name: project.model(name, next(formats), model=name, concurrency=concurrency, batch_api=batch_api, **price)
+            for name, price in self.prices.items()
+        }
+        project.configure(models, routing={"answer": "answer", **routing})
+
+    def bill(self, requests):
+        """The stand-in's own count, in dollars."""
+        return sum(
+            tokens * Decimal(str(self.prices[seen.model][price])) / 10**6 / (1 + seen.batched)
+            for seen in requests
+            for tokens, price in zip(seen.billed or (0, 0), ("input_per_mtok", "output_per_mtok"), strict=True)
+        )

@@ -1,0 +1,213 @@
+"""An HTTP server that stands in for OpenAI, Anthropic and Gemini, and refuses what they refuse."""
+
+import contextlib
+import json
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.fake_provider import dialects, streams
+from tests.fake_provider.batch_apis import Desks
+from tests.fake_provider.dialects import Refusal
+
+KEY = "sk-stand-in-0123456789"
+
+
+@dataclass
+class Seen:
+    """A request that was well formed."""
+
+    provider: str
+    model: str
+    system: str
+    turns: list[tuple[str, str]]
+    body: dict
+    headers: dict
+    path: str
+    billed: tuple[int, int] | None = None
+    batched: bool = False
+    at: float = field(default_factory=time.monotonic)
+
+    @property
+    def prompt(self):
+        return self.turns[-1][1]
+
+    @property
+    def results(self):
+        """Of the tools that were called since the user last spoke."""
+        last = max(place for place, (role, _) in enumerate(self.turns) if role == "user")
+        return [text for role, text in self.turns[last:] if role == "tool"]
+
+
+@dataclass
+class Say:
+    text: str | None
+    finish: str = "stop"
+    """stop, length or refused."""
+    tokens: tuple[int, int] = (100, 10)
+    logprob: float | None = None
+    usage: dict | None = None
+    """The provider's own usage object, in place of one made from `tokens`."""
+    headers: dict = field(default_factory=dict)
+    calls: list = field(default_factory=list)
+    """Pairs of a tool's name and its arguments."""
+    thinking: str | None = None
+    midway: Callable[[], bool | None] = lambda: None
+    """Called in a stream, after the first word. If it returns True, the stream breaks off there."""
+
+
+@dataclass
+class Raw:
+    status: int
+    body: object
+    headers: dict = field(default_factory=dict)
+    drip_s: float = 0
+    """A pause before each byte of the body."""
+
+
+@dataclass
+class Events:
+    events: list
+    say: Say
+
+
+class HangUp:
+    """Close the connection without a word."""
+
+
+class EndlessHeader:
+    """Drip a header for ever."""
+
+
+def calling(*calls, **fields):
+    return Say(None, calls=list(calls), **fields)
+
+
+def echo(seen):
+    return Say(f"re: {seen.prompt}")
+
+
+class StandIn:
+    def __init__(self, respond=echo):
+        self.respond = respond
+        self.seen = []
+        self.malformed = []
+        self.desks = Desks(self, KEY)
+        self.closing = threading.Event()
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.stand_in = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def base_url(self, provider):
+        return f"{self.url}/v1" if provider == "openai" else self.url
+
+    def prompts(self):
+        return sorted(seen.prompt for seen in self.seen)
+
+    def close(self):
+        self.closing.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def answer(self, path, headers, payload, batched=False):
+        gemini = re.fullmatch(r"/v1(?:beta)?/models/([^/]+):(generateContent|streamGenerateContent\?alt=sse)", path)
+        routes = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
+        provider = "gemini" if gemini else routes.get(path.partition("?")[0])
+        if provider is None:
+            return Raw(404, {"error": {"message": f"no route {path}"}})
+        dialect = dialects.ALL[provider]
+        if dialect.key(headers) != KEY:
+            return Raw(*dialect.bad_key(dialect.key(headers)))
+        try:
+            dialects.require(headers.get("content-type") == "application/json", "the content type is not JSON")
+            body = json.loads(payload.decode())
+            json.dumps(body, ensure_ascii=False).encode()
+            model = gemini[1] if gemini else body["model"]
+            system, turns = dialect.read(body, headers, model)
+        except (Refusal, ValueError, LookupError, TypeError) as error:
+            self.malformed.append(f"{provider}: {error!r}")
+            return Raw(400, dialect.error(400, str(error)))
+        seen = Seen(provider, model, system, turns, body, headers, path, batched=batched)
+        self.seen.append(seen)
+        answer = self.respond(seen)
+        if isinstance(answer, Say):
+            seen.billed = answer.tokens
+            if body.get("stream") or path.endswith("alt=sse"):
+                return Events(list(streams.ALL[provider](dialect.reply(seen.model, answer), body)), answer)
+            return Raw(
+                200, dialect.reply(seen.model, answer), {"x-request-id": f"req_{len(self.seen)}", **answer.headers}
+            )
+        return answer
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+    def handle_error(self, request, client_address):
+        if not isinstance(error := sys.exception(), ConnectionError):
+            self.stand_in.malformed.append(f"the stand-in itself failed: {error!r}")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        stand_in = self.server.stand_in
+        length = int(self.headers.get("content-length", 0))
+        payload = self.rfile.read(length)
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        if len(payload) < length:
+            answer = HangUp()
+        elif re.search(r"/files|/batches|:batchGenerateContent", self.path):
+            at_desk = stand_in.desks.answer(self.command, self.path, headers, payload)
+            answer = Raw(*at_desk) if at_desk else HangUp()
+        else:
+            answer = stand_in.answer(self.path, headers, payload)
+        if isinstance(answer, Events):
+            self._stream(answer)
+            return
+        if isinstance(answer, EndlessHeader):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nx-slow: ")
+            while not stand_in.closing.wait(0.05):
+                self.wfile.write(b".")
+        if isinstance(answer, HangUp | EndlessHeader):
+            self.close_connection = True
+            return
+        body = answer.body if isinstance(answer.body, bytes) else json.dumps(answer.body).encode()
+        with contextlib.suppress(ConnectionError):
+            self.send_response(answer.status)
+            for name, value in {
+                "content-type": "application/json",
+                "content-length": len(body),
+                **answer.headers,
+            }.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            for piece in [body[n : n + 1] for n in range(len(body))] if answer.drip_s else [body]:
+                if answer.drip_s and stand_in.closing.wait(answer.drip_s):
+                    return
+                self.wfile.write(piece)
+
+    do_GET = do_DELETE = do_POST
+
+    def _stream(self, answer):
+        self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
+        paused, first_word = False, streams.words(answer.say.text)[:1]
+        for event in answer.events:
+            # In two pieces, which may part inside a character.
+            for piece in (event.encode()[:-9], event.encode()[-9:]):
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
+            if not paused and first_word and json.dumps(first_word[0], ensure_ascii=False) in event:
+                paused = True
+                if answer.say.midway():
+                    break
+        self.wfile.write(b"0\r\n\r\n")
+
+    def log_message(self, *args):
+        pass
