@@ -16,7 +16,7 @@ import sqlalchemy as sa
 
 from shunter.storage.database import Database
 from shunter.storage.reports import counters
-from shunter.storage.tables import batch_rows, batches, calls, decisions, requests, tallies, tasks
+from shunter.storage.tables import batch_rows, batches, calls, decisions, quality_estimates, requests, tasks
 from tests.fake_provider.server import Raw, Say
 from tests.fake_provider.team import role, team
 from tests.support import servers
@@ -49,7 +49,7 @@ def night(project):
         for n, (i, o) in prices.items()
     }
     project.configure(models, routing={"quality": 0.95})
-    project.stand_in.respond, rng = respond, random.Random(0)
+    project.fake_provider.respond, rng = respond, random.Random(0)
     for name, count in (("support-tickets.csv", 400), ("survey-answers.csv", 600), ("reviews.csv", ROWS)):
         lines = (
             f"{'Oh wonderful' if rng.random() < 0.2 else 'Well'}: my {rng.choice(THINGS)} in {name} #{n}."
@@ -78,7 +78,7 @@ def copy(connection, batch, copies, first):
         sa.select(sa.func.min(tasks.c.id), sa.func.max(tasks.c.id)).where(tasks.c.batch_id == 3, tasks.c.id < 10**4)
     ).one()
     for n in range(copies):
-        for table in (tasks, requests, batch_rows, decisions, calls, tallies):
+        for table in (tasks, requests, batch_rows, decisions, calls, quality_estimates):
             number = table.c.id if table is tasks else table.c.task_id
             changed = {number.name: number + (first + n + 1) * 10**4, "batch_id": sa.literal(batch)}
             changed |= {"position": batch_rows.c.position + n * ROWS}

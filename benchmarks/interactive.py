@@ -14,7 +14,7 @@ from tests.fake_provider.server import echo
 from tests.support.project import rows, scratch_project
 from tests.support.servers import until
 
-BATCH, LONE = 50_000, 50
+BATCH, INTERACTIVE = 50_000, 50
 
 
 def measure(distributed):
@@ -26,7 +26,7 @@ def measure(distributed):
             time.sleep(0 if seen.prompt.startswith("Lone") else latency_s)
             return echo(seen)
 
-        project.stand_in.respond = respond
+        project.fake_provider.respond = respond
         project.configure({"small": project.model("small", concurrency=16)})
         project.start("submit", project.write("in.jsonl", rows(BATCH))).finish(timeout_s=600)
         project.start("up")
@@ -35,7 +35,7 @@ def measure(distributed):
         with Client(home=project.folder / ".shunter", config=project.folder / "shunter.yaml") as client:
             for latency_s in (5, 0):
                 waits = []
-                for n in range(LONE):
+                for n in range(INTERACTIVE):
                     time.sleep(0.2)
                     prompt, began = f"Lone {latency_s} {n}", time.monotonic()
                     client.result(client.submit(prompt), timeout=60)

@@ -7,7 +7,7 @@ The limit is known from the config, then from the provider's headers, and then n
 
 import argparse
 
-from tests.fake_provider.rate_limits import Limited
+from tests.fake_provider.rate_limits import RateLimited
 from tests.support.project import rows, scratch_project
 from tests.support.servers import until
 
@@ -16,7 +16,7 @@ RPM = 1200
 
 def measure(known_from, tasks):
     with scratch_project(distributed=True) as (project, *_):
-        provider = project.stand_in.respond = Limited(RPM, latency_s=0.2, announce=known_from == "headers")
+        provider = project.fake_provider.respond = RateLimited(RPM, latency_s=0.2, announce=known_from == "headers")
         limit = {"rpm": RPM} if known_from == "config" else {}
         project.configure({"small": project.model("small", concurrency=16, **limit)})
         roles = [("router",), ("learner",), *[("model", "small")] * 3]

@@ -41,7 +41,7 @@ def one_order(path, basis, quality, labelled, seed):
 def through_queues(path, basis, quality, labelled, seed, deadline):
     recorded, results = Recorded.read(path, prices_of(path)), table(path)
     with scratch_project(distributed=False) as (project, *_):
-        project.stand_in.respond = recorded.respond
+        project.fake_provider.respond = recorded.respond
         recorded.configure(project, concurrency=16, reference=results.reference, batch_api=True)
         tasks = recorded.tasks(labelled=basis == "labels")
         tasks[labelled or len(tasks) :] = recorded.tasks(labelled=False)[labelled or len(tasks) :]
@@ -49,7 +49,7 @@ def through_queues(path, basis, quality, labelled, seed, deadline):
         options = ("-o", "out.jsonl", "--json", "--quality", str(quality), "--scope", str(seed))
         options += ("--deadline", deadline) if deadline else ()
         receipt = project.start("run", project.write("in.jsonl", tasks), *options).finish(timeout_s=3600).json
-        billed = float(recorded.bill(project.stand_in.seen))
+        billed = float(recorded.bill(project.fake_provider.seen))
         assert abs((receipt["cost_usd"] - receipt["unconfirmed_cost_usd"]) / billed - 1) < 1e-3, (billed, receipt)
         served = [line["shunter"]["model"] for line in project.lines()]
     merits = [
@@ -74,7 +74,7 @@ def main():
     parser.add_argument("--queues", action="store_true")
     parser.add_argument("--deadline")
     arguments = parser.parse_args()
-    seeds = range(arguments.first_seed, arguments.first_seed + arguments.orders)
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.run_options)
     with multiprocessing.Pool() as pool:
         for case in arguments.cases:
             path, basis, quality, *labelled = case.split(":")

@@ -15,8 +15,8 @@ def main():
     parser.add_argument("--distributed", action="store_true")
     with scratch_project(distributed=parser.parse_args().distributed) as (project, _, _):
         project.configure({"small": project.model("small")})
-        seen = project.stand_in.seen
-        project.stand_in.respond = lambda call: time.sleep(CALL_S) or echo(call)
+        seen = project.fake_provider.seen
+        project.fake_provider.respond = lambda call: time.sleep(CALL_S) or echo(call)
         run = project.start("run", project.write("in.jsonl", rows(1500)), "-o", "out.jsonl", "--json")
         until(lambda: seen)
         for size in (4, 32, 8, 2, 16):

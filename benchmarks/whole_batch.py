@@ -21,8 +21,8 @@ RUN = ("run", "tasks.jsonl", "-o", "out.jsonl", "--json")
 
 def measure(table, distributed, kill):
     with scratch_project(distributed=distributed) as (project, *_):
-        stand_in = project.stand_in
-        stand_in.respond = table.respond
+        fake_provider = project.fake_provider
+        fake_provider.respond = table.respond
         table.configure(project, CONCURRENCY, reference=table.best)
         project.write("tasks.jsonl", table.tasks())
 
@@ -30,7 +30,7 @@ def measure(table, distributed, kill):
         if kill:
             first = project.start(*RUN)
             servers.until(
-                lambda: len({seen.prompt for seen in list(stand_in.seen)}) >= len(table.rows) // 2,
+                lambda: len({seen.prompt for seen in list(fake_provider.seen)}) >= len(table.rows) // 2,
                 "half of the rows",
                 900,
             )
@@ -41,9 +41,9 @@ def measure(table, distributed, kill):
         seconds = time.monotonic() - started
         learned, lines = project.shunter("models", "--json").json, project.lines()
 
-        bill, confirmed = float(table.bill(stand_in.seen)), receipt["cost_usd"] - receipt["unconfirmed_cost_usd"]
-    last_calls = {(seen.prompt, seen.model): seen for seen in stand_in.seen}
-    kept, repeated = last_calls.values(), len(stand_in.seen) - len(last_calls)
+        bill, confirmed = float(table.bill(fake_provider.seen)), receipt["cost_usd"] - receipt["unconfirmed_cost_usd"]
+    last_calls = {(seen.prompt, seen.model): seen for seen in fake_provider.seen}
+    kept, repeated = last_calls.values(), len(fake_provider.seen) - len(last_calls)
     scores = [row["outcomes"][line["shunter"]["model"]]["score"] for row, line in zip(table.rows, lines, strict=True)]
     quality = sum(scores) / max(sum(row["outcomes"][name]["score"] for row in table.rows) for name in table.prices)
     checks = {
@@ -56,7 +56,7 @@ def measure(table, distributed, kill):
         "the bill lies within the receipt": confirmed - 1e-6 <= bill <= receipt["cost_usd"] + 1e-6,
         "only calls in flight were repeated": 0 <= repeated <= in_flight,
         "every reply was learned": learned["index_size"] == len(table.rows),
-        "every request was well formed": not stand_in.malformed,
+        "every request was well formed": not fake_provider.malformed,
     }
     print(
         f"  {'killed' if kill else 'whole '}  {seconds:5.1f} s  rows {len(lines)}  in flight {in_flight}  "

@@ -10,7 +10,7 @@ from shunter.client import Client
 from shunter.files.source import File, FileOrRows
 from shunter.intake.options import BatchOptions, TaskOptions
 from shunter.services.watcher import Watcher
-from shunter.tasks.options.run_options import OrderOptions
+from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.result import Receipt, Result, RowResult
 from shunter.tasks.text import Json
 
@@ -69,7 +69,7 @@ class AsyncClient:
     async def cancel(self, name: str) -> None:
         await asyncio.to_thread(self._client.cancel, name)
 
-    async def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[OrderOptions]) -> None:
+    async def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[RunArguments]) -> None:
         await asyncio.to_thread(self._client.retry, name, max_tokens=max_tokens, **options)
 
     async def feedback(self, task: str, outcome: str | None = None, *, rating: int | None = None) -> None:

@@ -9,7 +9,7 @@ from shunter.config.settings import Settings
 from shunter.files.source import File, FileOrRows
 from shunter.intake.options import BatchOptions, TaskOptions
 from shunter.services import Deployment
-from shunter.tasks.options.run_options import OrderOptions
+from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.result import Receipt, Result, RowResult
 from shunter.tasks.text import Json
 
@@ -60,7 +60,7 @@ class Client:
         """End a task, or a batch's unfinished rows. A call in flight is left to finish."""
         self._deployment.cancel(name)
 
-    def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[OrderOptions]) -> None:
+    def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[RunArguments]) -> None:
         """Enqueue again a task, or those rows of a batch, that failed, were cut off, expired or were cancelled."""
         self._deployment.retry(name, options, max_tokens)
 
@@ -70,7 +70,7 @@ class Client:
 
     def explain(self, task: str) -> Json:
         """What `shunter explain --json` prints."""
-        return json.loads(json.dumps(self._deployment.story(task).to_json()))
+        return json.loads(json.dumps(self._deployment.explanation(task).to_json()))
 
     def history(self, conversation: str) -> list[Json]:
         """All stored messages of a conversation, in OpenAI's format."""

@@ -8,7 +8,7 @@ import pytest
 
 from shunter import Client
 from shunter.storage.database import Database
-from tests.fake_provider.server import KEY, StandIn
+from tests.fake_provider.server import KEY, FakeProvider
 from tests.support import servers
 from tests.support.clock import Clock
 from tests.support.project import Project
@@ -49,12 +49,12 @@ def _no_paid_calls(monkeypatch):
     for name in list(os.environ):
         if re.match(r"SHUNTER_|OTEL_|CELERY_|OPENAI_|ANTHROPIC_|GEMINI_|GOOGLE_|(FAST|REASONING|ROUTER)_MODEL", name):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("STAND_IN_KEY", KEY)
+    monkeypatch.setenv("FAKE_PROVIDER_KEY", KEY)
 
 
 @pytest.fixture
-def stand_in():
-    server = StandIn()
+def fake_provider():
+    server = FakeProvider()
     yield server
     server.close()
     assert not server.malformed
@@ -87,9 +87,9 @@ def database(database_url, tmp_path):
 
 
 @pytest.fixture
-def project(tmp_path, stand_in):
+def project(tmp_path, fake_provider):
     """Embedded: SQLite, and workers as threads."""
-    made = Project(tmp_path, stand_in)
+    made = Project(tmp_path, fake_provider)
     yield made
     made.close()
 

@@ -23,8 +23,8 @@ from shunter.storage.queue import pools
 from shunter.storage.records import learning
 from shunter.tasks.options import parameters
 from shunter.web.app import make_app
-from shunter.workers.snapshots import LatestWorks
-from tests.fake_provider.batch_apis import Job
+from shunter.workers.snapshots import LatestWorkloads
+from tests.fake_provider.batch_apis import RemoteBatch
 from tests.fake_provider.server import KEY
 from tests.support.project import rows
 
@@ -73,7 +73,7 @@ def test_what_a_release_stored_opens_whole_and_is_not_paid_for_again(project, cl
         (paid,) = stored.execute("SELECT sum(cost) FROM calls WHERE task_id <= 31").fetchone()
 
     receipt = client.run(STORED_ROWS)
-    assert (receipt.batch, receipt.succeeded, receipt.cost_usd, project.stand_in.seen) == (
+    assert (receipt.batch, receipt.succeeded, receipt.cost_usd, project.fake_provider.seen) == (
         "batch_1",
         31,
         paid / 1e9,
@@ -86,8 +86,8 @@ def test_what_a_release_stored_opens_whole_and_is_not_paid_for_again(project, cl
     assert client.explain("task_32")["decisions"][0]["reason"]
     assert client._deployment.profiles().profile("large").calls >= 30
     with client._deployment.database.read() as connection:
-        works = [LatestWorks().get(connection, key) for key in learning.work_keys(connection)]
-    assert sum(len(work.evidence.index) for work in works) == 32
+        workloads = [LatestWorkloads().get(connection, key) for key in learning.workload_keys(connection)]
+    assert sum(len(workload.evidence.index) for workload in workloads) == 32
 
 
 def restore(dump, url):
@@ -117,7 +117,7 @@ def restore(dump, url):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["small", "renamed"])
 def test_a_paused_batch_and_a_waiting_provider_batch_of_0_1_0_finish(
-    project, database_url, stand_in, monkeypatch, name
+    project, database_url, fake_provider, monkeypatch, name
 ):
     """The dump has `rows(6)` waiting at OpenAI's batch API, and 20 rows of `large` that a budget paused after 7."""
     monkeypatch.chdir(project.folder)
@@ -133,11 +133,15 @@ def test_a_paused_batch_and_a_waiting_provider_batch_of_0_1_0_finish(
             f"{tag}-{call}": {"model": "small-1", "messages": [{"role": "user", "content": f"Name thing {task - 1}."}]}
             for _, tag, call, task in calls
         }
-        job = Job("openai", json.loads(calls[0].job), bodies, {}, headers={"authorization": f"Bearer {KEY}"})
-        stand_in.desks.jobs[job.id] = job
+        job = RemoteBatch("openai", json.loads(calls[0].job), bodies, {}, headers={"authorization": f"Bearer {KEY}"})
+        fake_provider.batch_apis.jobs[job.id] = job
         assert [client.report(batch).state for batch in ("batch_1", "batch_2")] == ["running", "paused"]
         client.retry("batch_2", budget=1)
         with client.workers():
             answered = [row for batch in ("batch_1", "batch_2") for row in client.results(batch)]
     assert [row.result.text for row in answered] == [f"re: {row.fields['prompt']}" for row in answered]
-    assert (len(answered), [seen.batched for seen in stand_in.seen].count(True), len(stand_in.seen)) == (26, 6, 19)
+    assert (len(answered), [seen.batched for seen in fake_provider.seen].count(True), len(fake_provider.seen)) == (
+        26,
+        6,
+        19,
+    )

@@ -57,11 +57,11 @@ def test_the_python_example_runs(project):
     assert project.shunter().out.splitlines()[-1] == "b re: Sum up in a word: Lovely."
 
 
-def test_the_tool_example_runs(project, stand_in):
+def test_the_tool_example_runs(project, fake_provider):
     def respond(seen):
         return Say(seen.results[0]) if seen.results else calling(("stock", {"sku": "A-17"}))
 
-    stand_in.respond = respond
+    fake_provider.respond = respond
     project.write("shop.py", block("tools.md", "python").replace("    return", "    print(sku)\n    return"))
     project.configure(**yaml.safe_load(block("tools.md", "yaml")))
     assert project.shunter("chat", "--tools", "stock", stdin=b"Is A-17 in stock?").out == '{"sku":"A-17","left":3}\n'

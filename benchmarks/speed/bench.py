@@ -74,7 +74,7 @@ def reviews(count, seed=0):
 class Bench:
     def __init__(self, port, project, postgresql, redis):
         self._port, self.project, self.postgresql, self.redis = port, project, postgresql, redis
-        os.environ.update(STAND_IN_KEY=project.environment["STAND_IN_KEY"])
+        os.environ.update(FAKE_PROVIDER_KEY=project.environment["FAKE_PROVIDER_KEY"])
         self.configure()
 
     def url(self, call_s=0):

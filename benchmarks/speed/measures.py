@@ -98,7 +98,7 @@ def real_work(rounds, table):
         rates = []
         for _ in range(rounds):
             with scratch_project(distributed=distributed) as (project, *_):
-                project.stand_in.respond, seen = table.respond, project.stand_in.seen
+                project.fake_provider.respond, seen = table.respond, project.fake_provider.seen
                 table.configure(project, SLOTS, reference=table.best)
                 project.start("run", project.write("in.jsonl", table.tasks()), "-o", "out.jsonl").finish(timeout_s=900)
                 rates.append(len(seen) / (seen[-1].at - seen[0].at))

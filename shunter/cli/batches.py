@@ -14,7 +14,6 @@ from shunter.cli.terminal import (
     OK,
     PAUSED,
     SOME_FAILED,
-    deployment,
     json_option,
     show,
     show_json,
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LISTED = 20
-_WORK_OPTIONS = (
+_AGENT_FLAGS = (
     click.option("--tools", metavar="A,B", help="Tools from the config's 'tools' that the model may use."),
     click.option("--max-steps", type=int, metavar="N", help="The most replies in one tool loop."),
     click.option("--workspace", metavar="NAME", help="A folder from the config's 'workspaces' that may be read."),
@@ -43,7 +42,7 @@ _WORK_OPTIONS = (
         help="How to work. The default is auto with a workspace or documents, and else direct.",
     ),
 )
-_JOB_OPTIONS = (
+_BATCH_FLAGS = (
     click.option("--template", metavar="TEXT", help="The prompt for each row, with {column} for its cells."),
     click.option("--system", metavar="TEXT", help="A system prompt for every row."),
     click.option("--schema", metavar="FILE", help="A JSON schema that every reply must fit."),
@@ -60,7 +59,7 @@ _JOB_OPTIONS = (
     click.option("--scope", metavar="NAME", help="Reuse only replies from this scope; a new one asks afresh."),
     click.option("--idempotency-key", metavar="KEY", help="Refuse other rows if they come with the same key."),
 )
-_ORDER_OPTIONS = (
+_RUN_FLAGS = (
     click.option("--budget", metavar="USD", help="The most that the batch may cost in all. It pauses there."),
     click.option(
         "--deadline", metavar="WHEN", help="10h, 07:30, or a date and time. Rows may wait that long for batch APIs."
@@ -72,16 +71,16 @@ _ORDER_OPTIONS = (
 OUT_HELP = "The results: .jsonl, .csv or .parquet, or - for stdout."
 
 
-def order_options(command: F) -> F:
-    return _with(_ORDER_OPTIONS, command)
+def run_flags(command: F) -> F:
+    return _with(_RUN_FLAGS, command)
 
 
-def work_options(command: F) -> F:
-    return _with(_WORK_OPTIONS, command)
+def agent_flags(command: F) -> F:
+    return _with(_AGENT_FLAGS, command)
 
 
-def _job_options(command: F) -> F:
-    return _with(_JOB_OPTIONS, work_options(order_options(command)))
+def _batch_flags(command: F) -> F:
+    return _with(_BATCH_FLAGS, agent_flags(run_flags(command)))
 
 
 def _with(options: Sequence[Callable[[F], F]], command: F) -> F:
@@ -93,7 +92,7 @@ def _with(options: Sequence[Callable[[F], F]], command: F) -> F:
 @click.command()
 @click.argument("file")
 @click.option("-o", "--out", metavar="FILE", help=OUT_HELP)
-@_job_options
+@_batch_flags
 @click.option("--dry-run", is_flag=True, help="Estimate the cost, and spend nothing.")
 @click.option(
     "--sample", type=click.IntRange(1), metavar="N", help="Run a pilot on N random rows; the full run reuses it."
@@ -118,12 +117,12 @@ def run(file: str, out: str | None, dry_run: bool, sample: int | None, as_json: 
         _announce(submission, sample)
         announce_stopping()
 
-    here = deployment()
-    with attend(here, stored, as_json and out != "-"):
-        receipt = here.run(file, out, cast("BatchOptions", options), on_stored, ProgressLine(sample), sample)
+    deployment = open_deployment()
+    with following(deployment, stored, as_json and out != "-"):
+        receipt = deployment.run(file, out, cast("BatchOptions", options), on_stored, ProgressLine(sample), sample)
     if sample is None or receipt.why:
         return conclude(receipt, as_json, stdout_is_taken=out == "-")
-    projection = here.project(receipt.batch)
+    projection = deployment.project(receipt.batch)
     if as_json and out != "-":
         show_json(dataclasses.asdict(receipt) | {"projection": dataclasses.asdict(projection)})
     else:
@@ -135,14 +134,14 @@ def run(file: str, out: str | None, dry_run: bool, sample: int | None, as_json: 
 
 @click.command()
 @click.argument("file")
-@_job_options
+@_batch_flags
 @json_option
 def submit(file: str, as_json: bool, **options: Any) -> int:
     """Enqueue a batch for workers that run elsewhere.
 
     It prints the batch's id. The same file again gives the same batch.
     """
-    submission = deployment().submit_batch(file, cast("BatchOptions", options))
+    submission = open_deployment().submit_batch(file, cast("BatchOptions", options))
     _announce(submission)
     if as_json:
         show_json(dataclasses.asdict(submission))
@@ -156,9 +155,9 @@ def submit(file: str, as_json: bool, **options: Any) -> int:
 @json_option
 def status(batch: str | None, as_json: bool) -> int:
     """Show how far a batch is, or the latest batches, and what holds them up."""
-    here = deployment()
-    found = [here.progress(batch)] if batch else here.latest(_LISTED)
-    general = () if batch else here.hindrances()
+    deployment = open_deployment()
+    found = [deployment.progress(batch)] if batch else deployment.latest(_LISTED)
+    general = () if batch else deployment.blockers()
     if as_json:
         rows = [dataclasses.asdict(progress) for progress in found]
         show_json(rows[0] if batch else {"batches": rows, "why": [dataclasses.asdict(why) for why in general]})
@@ -185,13 +184,13 @@ def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
 
     A row that has not finished has the error not_finished.
     """
-    here = deployment()
-    here.check_destination(batch, out)
+    deployment = open_deployment()
+    deployment.check_destination(batch, out)
     if wait:
-        here.wait(batch, ProgressLine())
+        deployment.wait(batch, ProgressLine())
     # Taken first, so that it never says "finished" of a file that was written a moment too early.
-    receipt = here.receipt(batch)
-    here.write(batch, out)
+    receipt = deployment.receipt(batch)
+    deployment.write(batch, out)
     return conclude(receipt, as_json, stdout_is_taken=out == "-")
 
 
@@ -200,11 +199,11 @@ def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
 @json_option
 def report(batch: str, as_json: bool) -> int:
     """Print a batch's receipt."""
-    return conclude(deployment().receipt(batch), as_json)
+    return conclude(open_deployment().receipt(batch), as_json)
 
 
 @contextlib.contextmanager
-def attend(here: "Deployment", stored: Sequence[Submission], as_json: bool) -> Iterator[None]:
+def following(deployment: "Deployment", stored: Sequence[Submission], as_json: bool) -> Iterator[None]:
     """At an interruption, say where the batch stands, if it has been stored by then."""
     if stored:
         announce_stopping()
@@ -212,18 +211,18 @@ def attend(here: "Deployment", stored: Sequence[Submission], as_json: bool) -> I
         yield
     except KeyboardInterrupt:
         if stored:
-            now = here.progress(stored[0].batch)
+            now = deployment.progress(stored[0].batch)
             tell(f"{now.batch} is paused with {now.done:,} of {now.total:,} rows done. The same command resumes it.")
             if now.at_providers:
                 left = counted(now.at_providers, "row")
                 tell(f"Providers go on with {left}, which they will bill. 'shunter cancel {now.batch}' stops that.")
             if as_json:
-                show_json(dataclasses.asdict(here.receipt(now.batch)))
+                show_json(dataclasses.asdict(deployment.receipt(now.batch)))
         raise click.exceptions.Exit(PAUSED) from None
 
 
 def _estimate(file: str, options: "BatchOptions", as_json: bool) -> int:
-    estimate, warnings = deployment().estimate(file, options)
+    estimate, warnings = open_deployment().estimate(file, options)
     for warning in warnings:
         tell(f"Warning: {warning}")
     if as_json:

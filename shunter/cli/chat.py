@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shunter.cli import formatting
-from shunter.cli.batches import work_options
-from shunter.cli.terminal import OK, SOME_FAILED, deployment, json_option, show, show_json, tell
+from shunter.cli.batches import agent_flags
+from shunter.cli.terminal import OK, SOME_FAILED, json_option, open_deployment, show, show_json, tell
 from shunter.tasks.errors import InputError, ShunterError, suggestion
 from shunter.tasks.model import AUTO, find_route
 from shunter.tasks.money import format_usd
@@ -45,18 +45,18 @@ _RECALLED = 4
 @click.option("--system", metavar="TEXT", help="A system prompt for every turn.")
 @click.option("--max-tokens", type=int, metavar="N", help="The longest reply.")
 @click.option("--max-cost-usd", type=float, metavar="USD", help="The most that one turn may cost.")
-@work_options
+@agent_flags
 @json_option
 def chat(as_json: bool, **fields: Any) -> int:
     """Talk to the models, and see each turn's model and cost.
 
     It starts workers if none are running. Each line of stdin is a turn; /help lists the commands.
     """
-    here = deployment()
-    here.route("?", fields, None)  # A wrong option is reported before anything is typed.
-    session = _Session(here, fields, as_json)
-    others_serve = here.settings.broker_url and here.has_workers()
-    with contextlib.nullcontext() if others_serve else here.workers():
+    deployment = open_deployment()
+    deployment.route("?", fields, None)  # A wrong option is reported before anything is typed.
+    session = _Session(deployment, fields, as_json)
+    others_serve = deployment.settings.broker_url and deployment.has_workers()
+    with contextlib.nullcontext() if others_serve else deployment.workers():
         session.open(fields["conversation"])
         for line in _turns(session.interactive):
             if fold(line.split()[0]) in ("/quit", "/exit"):
@@ -67,8 +67,8 @@ def chat(as_json: bool, **fields: Any) -> int:
 
 
 class _Session:
-    def __init__(self, here: "Deployment", fields: dict[str, Any], as_json: bool) -> None:
-        self._here, self._fields, self._as_json = here, fields, as_json
+    def __init__(self, deployment: "Deployment", fields: dict[str, Any], as_json: bool) -> None:
+        self._deployment, self._fields, self._as_json = deployment, fields, as_json
         self.interactive = sys.stdin.isatty() and sys.stderr.isatty()
         self.failures = self._turns = 0
         self._settled_usd = 0.0
@@ -79,18 +79,18 @@ class _Session:
             "/model": self._switch,
             "/new": self.open,
             "/history": lambda _: self._recall(None),
-            "/explain": lambda _: tell(formatting.story(here.story(self._last_task()))),
+            "/explain": lambda _: tell(formatting.explanation(deployment.explanation(self._last_task()))),
             "/good": lambda _: self._judge("success"),
             "/bad": lambda _: self._judge("failed"),
         }
 
     @property
     def _cost_usd(self) -> float:
-        return self._settled_usd + sum(self._here.result(task, wait=False).cost_usd for task in self._cancelled)
+        return self._settled_usd + sum(self._deployment.result(task, wait=False).cost_usd for task in self._cancelled)
 
     def open(self, name: str | None) -> None:
         name = name or f"chat-{secrets.token_hex(4)}"
-        known = len(self._here.history(name))
+        known = len(self._deployment.history(name))
         self._fields["conversation"], self._last = name, None
         so_far = f", with {counted(known, 'message')}" if known else ""
         self._note(f"Conversation {name}{so_far}. /help lists the commands.")
@@ -119,12 +119,12 @@ class _Session:
 
     def _ask(self, prompt: str) -> None:
         started = time.monotonic()
-        self._last = task = self._here.submit(prompt, self._fields)
+        self._last = task = self._deployment.submit(prompt, self._fields)
         try:
             with _ctrl_c_raises(self.interactive):
                 result = self._wait(task, started)
         except KeyboardInterrupt as interruption:
-            self._here.cancel(task)
+            self._deployment.cancel(task)
             self._cancelled.append(task)
             if not isinstance(interruption, _CtrlC):
                 raise
@@ -146,15 +146,15 @@ class _Session:
         self._note(f"[{', '.join(self._facts(result, time.monotonic() - started))}]" + "\n" * self.interactive)
 
     def _wait(self, task: str, started: float) -> Result:
-        told = ""
+        notified = ""
         try:
             while True:
                 with contextlib.suppress(TimeoutError):
-                    return self._here.result(task, wait=True, timeout=1)
-                if (why := " ".join(each.message for each in self._here.hindrances())) not in ("", told):
+                    return self._deployment.result(task, wait=True, timeout=1)
+                if (why := " ".join(each.message for each in self._deployment.blockers())) not in ("", notified):
                     self._status("")
-                    self._note(told := why)
-                tree = self._here.story(task).tree if self.interactive else None
+                    self._note(notified := why)
+                tree = self._deployment.explanation(task).tree if self.interactive else None
                 team = (
                     f", {counted(len(tree.root.children), 'child task')}, {format_usd(tree.root.cost_usd)}"
                     if tree
@@ -165,12 +165,12 @@ class _Session:
             self._status("")
 
     def _facts(self, result: Result, seconds: float) -> Iterator[str]:
-        story = self._here.story(result.task)
+        explanation = self._deployment.explanation(result.task)
         yield result.model or "no model"
-        if story.tree:
-            yield f"{story.tree.root.role} with {counted(len(story.tree.root.children), 'child task')}"
-        if story.tools:
-            yield counted(len(story.tools), "tool call")
+        if explanation.tree:
+            yield f"{explanation.tree.root.role} with {counted(len(explanation.tree.root.children), 'child task')}"
+        if explanation.tools:
+            yield counted(len(explanation.tools), "tool call")
         if result.reply and result.reply.finish == "length":
             yield "cut off"
         yield from (
@@ -181,15 +181,17 @@ class _Session:
         )
 
     def _switch(self, name: str) -> None:
-        self._fields["model"] = None if fold(name or AUTO) == AUTO else find_route(self._here.config.models, name)
+        self._fields["model"] = None if fold(name or AUTO) == AUTO else find_route(self._deployment.config.models, name)
         self._note(f"Turns now go to {self._fields['model'] or 'the model that the router picks'}.")
 
     def _judge(self, outcome: str) -> None:
-        self._here.feedback(self._last_task(), outcome, None)
+        self._deployment.feedback(self._last_task(), outcome, None)
         self._note("Noted.")
 
     def _recall(self, count: int | None) -> None:
-        said = [m for m in self._here.history(self._fields["conversation"]) if m.role != "tool" and m.text.strip()]
+        said = [
+            m for m in self._deployment.history(self._fields["conversation"]) if m.role != "tool" and m.text.strip()
+        ]
         for message in said[-(count or 0) :]:
             text = brief(message.text, 200) if count else message.text
             self._note(f"> {text}" if message.role == "user" else text)

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from shunter.cli.batches import OUT_HELP, attend, conclude, order_options
+from shunter.cli.batches import OUT_HELP, conclude, following, run_flags
 from shunter.cli.progress import ProgressLine
-from shunter.cli.terminal import OK, SOME_FAILED, deployment, json_option, show, show_json, table, tell
+from shunter.cli.terminal import OK, SOME_FAILED, json_option, open_deployment, show, show_json, table, tell
 from shunter.tasks.ids import is_task
 from shunter.tasks.text import counted
 
 if TYPE_CHECKING:
-    from shunter.tasks.options.run_options import OrderOptions
+    from shunter.tasks.options.run_options import RunArguments
 
 
 @click.command()
@@ -23,14 +23,14 @@ def cancel(name: str, as_json: bool) -> int:
 
     Calls in flight are left to finish. 'retry' runs the rest after all, and keeps what was paid for.
     """
-    here = deployment()
-    here.cancel(name)
+    deployment = open_deployment()
+    deployment.cancel(name)
     if is_task(name):
-        result = here.story(name).result
+        result = deployment.explanation(name).result
         data: dict[str, Any] = {"task": result.task, "state": result.state}
         words = f"{result.task}: {result.state if result.finished else 'it ends with the call that is in flight'}"
     else:
-        now = here.progress(name)
+        now = deployment.progress(name)
         data, words = dataclasses.asdict(now), f"{now.batch}: {now.cancelled:,} cancelled, {now.succeeded:,} succeeded"
         words += f", {counted(now.running, 'call')} still in flight" if now.running else ""
         if now.at_providers:
@@ -43,7 +43,7 @@ def cancel(name: str, as_json: bool) -> int:
 @click.argument("name", metavar="BATCH|TASK")
 @click.option("-o", "--out", metavar="FILE", help=OUT_HELP)
 @click.option("--max-tokens", type=int, metavar="N", help="A new limit for the replies that are asked for now.")
-@order_options
+@run_flags
 @json_option
 def retry(name: str, out: str | None, max_tokens: int | None, as_json: bool, **options: Any) -> int:
     """Run again only what failed, was cut off, expired or was cancelled.
@@ -51,25 +51,25 @@ def retry(name: str, out: str | None, max_tokens: int | None, as_json: bool, **o
     It also resumes a paused batch. Like 'run', it starts its own workers. A task, or a batch from 'submit'
     with no -o, is only enqueued.
     """
-    here = deployment()
+    deployment = open_deployment()
     if is_task(name):
         if out or any(value not in (None, False) for value in options.values()):
             raise click.UsageError("A task takes only --max-tokens.")
-        again, result = here.retry_task(name, max_tokens), here.story(name).result
+        again, result = deployment.retry_task(name, max_tokens), deployment.explanation(name).result
         if as_json:
             show_json({"task": result.task, "state": result.state})
         tell(f"{result.task} is enqueued again." if again else f"{result.task} needs no retry: it is {result.state}.")
         return OK
     if out is not None:
-        here.check_destination(name, out)
-    submission, submitted = here.reopen(name, cast("OrderOptions", options), max_tokens)
+        deployment.check_destination(name, out)
+    submission, submitted = deployment.reopen(name, cast("RunArguments", options), max_tokens)
     tell(f"{submission.batch}: {submission.rows - submission.reused:,} of {counted(submission.rows, 'row')} to run.")
     if submitted and out is None:
         if as_json:
             show_json(dataclasses.asdict(submission))
         return OK
-    with attend(here, [submission], as_json and out != "-"):
-        receipt = here.finish(submission, out, ProgressLine())
+    with following(deployment, [submission], as_json and out != "-"):
+        receipt = deployment.finish(submission, out, ProgressLine())
     return conclude(receipt, as_json, stdout_is_taken=out == "-")
 
 
@@ -86,7 +86,7 @@ def prune(older_than: str, dry_run: bool, as_json: bool) -> int:
 
     if (age_s := seconds_in(older_than)) is None:
         raise click.UsageError("--older-than must be a span such as 30d, 12h or 0s.")
-    pruned = deployment().prune(age_s, dry_run=dry_run)
+    pruned = open_deployment().prune(age_s, dry_run=dry_run)
     if as_json:
         show_json(dataclasses.asdict(pruned))
         return OK
@@ -104,7 +104,7 @@ def doctor(as_json: bool) -> int:
 
     It calls no model. The exit status is 1 if something needs attention.
     """
-    findings = deployment().examine()
+    findings = open_deployment().examine()
     well = all(finding.ok for finding in findings)
     if as_json:
         show_json({"ok": well, "findings": [dataclasses.asdict(finding) for finding in findings]})

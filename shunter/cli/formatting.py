@@ -7,7 +7,18 @@ from datetime import datetime, timedelta
 from shunter.cli.terminal import table
 from shunter.tasks.money import format_usd
 from shunter.tasks.plans.decision import Candidate, Decision
-from shunter.tasks.result import Call, Estimate, Node, Projection, Quality, Receipt, Story, Submission, ToolUse, Tree
+from shunter.tasks.result import (
+    CostEstimate,
+    Explanation,
+    LedgerEntry,
+    Node,
+    Projection,
+    Quality,
+    Receipt,
+    Submission,
+    ToolUse,
+    Tree,
+)
 from shunter.tasks.text import brief, counted, duration
 
 
@@ -70,12 +81,12 @@ def troubles(paper: Receipt) -> list[tuple[str, str]]:
     ]
 
 
-def estimate(guess: Estimate) -> str:
+def estimate(guess: CostEstimate) -> str:
     grounds = (
         "from earlier work of this kind" if guess.learned else "if routing saves nothing; --sample shows what it can"
     )
     lines = [
-        ("Estimate", f"{format_usd(guess.cost_usd)} {grounds}"),
+        ("CostEstimate", f"{format_usd(guess.cost_usd)} {grounds}"),
         (
             "Range",
             f"{format_usd(guess.cheapest_cost_usd)} all cheapest, {format_usd(guess.reference_cost_usd)} all best",
@@ -153,7 +164,7 @@ def decision(made: Decision) -> str:
     ]
     if way := made.approach:
         lines.insert(1, ("Strategy", way.strategy))
-        lines.append(("Work", f"{way.type}, {way.complexity} complexity, {way.scope} scope, {way.quality} quality"))
+        lines.append(("Workload", f"{way.type}, {way.complexity} complexity, {way.scope} scope, {way.quality} quality"))
     lines += [("Ruled out", f"{name} {why}") for name, why in made.ruled_out]
     heading = ("plan", "score", "quality", "cost", "latency", "success rate")
     if way and way.fans_out:
@@ -161,25 +172,25 @@ def decision(made: Decision) -> str:
     return f"{table(lines)}\n\n{table([heading, *map(_candidate, (made.chosen, *made.alternatives))], '  ')}"
 
 
-def story(told: Story) -> str:
-    result = told.result
-    scored = "" if told.score is None else f", scored {told.score:g}"
-    parent = f", a child of {told.parent}" if told.parent else ""
+def explanation(notified: Explanation) -> str:
+    result = notified.result
+    scored = "" if notified.score is None else f", scored {notified.score:g}"
+    parent = f", a child of {notified.parent}" if notified.parent else ""
     parts = [
         f"{result.task}: {result.state}, {format_usd(result.cost_usd)}{scored}{parent}",
-        *map(decision, told.decisions),
+        *map(decision, notified.decisions),
     ]
-    if told.calls:
+    if notified.calls:
         parts.append(
             table(
-                [("call", "for", "ending", "tokens in", "out", "cost", "time", "notes"), *map(_call, told.calls)],
+                [("call", "for", "ending", "tokens in", "out", "cost", "time", "notes"), *map(_call, notified.calls)],
                 "  ",
             )
         )
-    if told.tools:
-        parts.append(table([("step", "tool", "arguments", "time", "result"), *map(_tool_use, told.tools)], "  "))
-    if told.tree:
-        parts.append(_tree(told.tree))
+    if notified.tools:
+        parts.append(table([("step", "tool", "arguments", "time", "result"), *map(_tool_use, notified.tools)], "  "))
+    if notified.tree:
+        parts.append(_tree(notified.tree))
     if result.error:
         parts.append(f"Error ({result.error.code}): {result.error.message}")
     if result.reply and result.reply.said:
@@ -225,7 +236,7 @@ def _tree(tree: Tree) -> str:
     )
 
 
-def _call(call: Call) -> tuple[str, ...]:
+def _call(call: LedgerEntry) -> tuple[str, ...]:
     tokens = (f"{call.usage.input:,}", f"{call.usage.output:,}") if call.usage else ("-", "-")
     notes = "; ".join((*call.adjustments, *([call.error.message] if call.error else [])))
     return call.model, call.purpose, call.ending, *tokens, format_usd(call.cost_usd), seconds(call.latency_s), notes

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shunter.cli import formatting
-from shunter.cli.batches import work_options
-from shunter.cli.terminal import OK, deployment, json_option, show, show_json, table, tell
+from shunter.cli.batches import agent_flags
+from shunter.cli.terminal import OK, json_option, open_deployment, show, show_json, table, tell
 from shunter.tasks.model import Model
 from shunter.tasks.text import Json, counted
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 @click.option("--min-quality", type=float, metavar="Q", help="The lowest mean score that a model may have.")
 @click.option("--capabilities", metavar="A,B", help="What the model must be able to do.")
 @click.option("--exclude-models", metavar="A,B", help="Models that must not be used.")
-@work_options
+@agent_flags
 @json_option
 def route(prompt: str, quality: float | None, as_json: bool, **fields: Any) -> int:
     """Show the decision for a prompt, without calling a model.
@@ -35,7 +35,7 @@ def route(prompt: str, quality: float | None, as_json: bool, **fields: Any) -> i
     """
     from shunter.files.source import read_text
 
-    decision = deployment().route(read_text("-") if prompt == "-" else prompt, fields, quality)
+    decision = open_deployment().route(read_text("-") if prompt == "-" else prompt, fields, quality)
     if as_json:
         show_json(decision.to_json())
     else:
@@ -48,11 +48,11 @@ def route(prompt: str, quality: float | None, as_json: bool, **fields: Any) -> i
 @json_option
 def explain(task: str, as_json: bool) -> int:
     """Tell a task's story: its decisions, calls, tools, children and result."""
-    story = deployment().story(task)
+    explanation = open_deployment().explanation(task)
     if as_json:
-        show_json(story.to_json())
+        show_json(explanation.to_json())
     else:
-        show(formatting.story(story))
+        show(formatting.explanation(explanation))
     return OK
 
 
@@ -62,11 +62,11 @@ def models(as_json: bool) -> int:
     """List the models, with what has been measured of each."""
     from shunter.services.operations import Operations
 
-    here = deployment()
-    config, snapshot, index_size = here.config, here.profiles(), here.index_size()
+    deployment = open_deployment()
+    config, snapshot, index_size = deployment.config, deployment.profiles(), deployment.index_size()
     for warning in config.warnings:
         tell(f"Warning: {warning}")
-    pools = {pool.model: dataclasses.asdict(pool) for pool in Operations(here).pools()}
+    pools = {pool.model: dataclasses.asdict(pool) for pool in Operations(deployment).pools()}
     listed = [_described(m, snapshot.profile(name)) | {"pool": pools[name]} for name, m in config.models.items()]
     if as_json:
         learned = {"index_size": index_size, "snapshot": snapshot.version}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import click
 
-from shunter.cli.terminal import OK, deployment, json_option, show, show_json, table, tell
+from shunter.cli.terminal import OK, json_option, open_deployment, show, show_json, table, tell
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.money import format_usd
 from shunter.tasks.text import counted
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def _operations() -> "Operations":
     from shunter.services.operations import Operations
 
-    return Operations(deployment())
+    return Operations(open_deployment())
 
 
 @click.command()
@@ -33,13 +33,19 @@ def serve(host: str, port: int, no_workers: bool) -> int:
     """
     from shunter.web.app import listen, make_server
 
-    here = deployment("info")
-    for warning in here.config.warnings:
+    deployment = open_deployment("info")
+    for warning in deployment.config.warnings:
         tell(f"Warning: {warning}")
-    with contextlib.suppress(KeyboardInterrupt), listen(here, host, port) as listener, contextlib.ExitStack() as stack:
-        server = make_server(here, listener)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        listen(deployment, host, port) as listener,
+        contextlib.ExitStack() as stack,
+    ):
+        server = make_server(deployment, listener)
         try:
-            stack.enter_context(contextlib.nullcontext() if no_workers or here.settings.broker_url else here.workers())
+            stack.enter_context(
+                contextlib.nullcontext() if no_workers or deployment.settings.broker_url else deployment.workers()
+            )
         except ConfigError as error:
             tell(f"Warning: this process runs no workers. {error}")
         address, port = listener.getsockname()[:2]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from shunter.cli.terminal import OK, deployment, json_option, show, show_json, table, tell
+from shunter.cli.terminal import OK, json_option, open_deployment, show, show_json, table, tell
 from shunter.tasks.errors import InputError
 from shunter.tasks.text import Json, counted
 
@@ -34,7 +34,7 @@ def replay(
     signal: "Basis",
     reference: str | None,
     labelled: int | None,
-    orders: int,
+    run_options: int,
     seed: int,
     curve: bool,
     as_json: bool,
@@ -52,7 +52,7 @@ def replay(
     if signal == "agreement" and not has_answers:
         raise InputError(f"{file} records no answers, so agreement cannot be measured on it.")
     target = DEFAULT_QUALITY[signal] if quality is None else quality
-    runs = [replaying.replay(recorded, signal, target, seed + n, labelled=labelled) for n in range(orders)]
+    runs = [replaying.replay(recorded, signal, target, seed + n, labelled=labelled) for n in range(run_options)]
     others = [
         (q, replaying.replay(recorded, signal, q, seed, labelled=labelled)) for q in _CURVE if curve and q != target
     ]
@@ -86,7 +86,7 @@ def replay(
         for name, p in {"shunter": mean, **result["baselines"]}.items()
     ]
     show(table([("", "cost", "quality"), *lines], "  "))
-    show(f"\nThe target of {target:g} held in {result['held']} of {counted(orders, 'order')}.")
+    show(f"\nThe target of {target:g} held in {result['held']} of {counted(run_options, 'order')}.")
     if curve:
         show(f"\n{_plot(result['curve'], result['models'])}")
     return OK
@@ -100,7 +100,7 @@ def disagreements(batch: str, out: str) -> int:
 
     Fill in the column 'expected', and read the file back with 'shunter feedback --file'.
     """
-    tell(f"Wrote {counted(deployment().write_disagreements(batch, out), 'row')}.")
+    tell(f"Wrote {counted(open_deployment().write_disagreements(batch, out), 'row')}.")
     return OK
 
 
@@ -115,9 +115,9 @@ def feedback(task: str | None, outcome: str | None, rating: int | None, file: st
     The router learns from it. Later feedback replaces earlier feedback.
     """
     if task and not file:
-        deployment().feedback(task, outcome, rating)
+        open_deployment().feedback(task, outcome, rating)
     elif file and not task and rating is None:
-        tell(f"Took feedback on {counted(deployment().feedback_from(file), 'task')}.")
+        tell(f"Took feedback on {counted(open_deployment().feedback_from(file), 'task')}.")
     else:
         raise click.UsageError("Give a TASK with its outcome or --rating, or else --file.")
     return OK

@@ -31,7 +31,7 @@ class _OwnStdout:
         return getattr(self._stream if threading.current_thread() is threading.main_thread() else sys.stderr, name)
 
 
-def deployment(log_level: str = "warning") -> "Deployment":
+def open_deployment(log_level: str = "warning") -> "Deployment":
     from shunter import logs, tracing
     from shunter.config.settings import Settings
     from shunter.services import Deployment
@@ -42,9 +42,9 @@ def deployment(log_level: str = "warning") -> "Deployment":
     logs.configure(level)
     sys.stdout = cast(TextIO, _OwnStdout(sys.stdout))
     tracing.configure()
-    here = Deployment(Settings.resolve())
-    click.get_current_context().call_on_close(here.close)
-    return here
+    deployment = Deployment(Settings.resolve())
+    click.get_current_context().call_on_close(deployment.close)
+    return deployment
 
 
 def show(text: str) -> None:

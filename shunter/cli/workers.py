@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from shunter.cli.signals import announce_stopping, stop_with_parent
-from shunter.cli.terminal import OK, SOME_FAILED, deployment, tell
+from shunter.cli.terminal import OK, SOME_FAILED, open_deployment, tell
 from shunter.tasks.errors import ConfigError, UnavailableError
 from shunter.tasks.model import find_model
 from shunter.tasks.states import CLASSIFY, LEARN, model_queue
@@ -41,12 +41,18 @@ def worker(role: str, name: str | None, concurrency: int | None, health_file: Pa
     from shunter.services.supervision.supervisor import PATIENCE_S
     from shunter.workers.runtime.worker import WorkerThread
 
-    here = deployment("info")
-    if not here.settings.broker_url:
+    deployment = open_deployment("info")
+    if not deployment.settings.broker_url:
         raise ConfigError("One role alone needs Redis or RabbitMQ: set SHUNTER_BROKER_URL, or use 'shunter up'.")
-    queue = model_queue(find_model(here.config.models, name).name) if name else CLASSIFY if role == "router" else LEARN
+    queue = (
+        model_queue(find_model(deployment.config.models, name).name)
+        if name
+        else CLASSIFY
+        if role == "router"
+        else LEARN
+    )
     try:
-        thread = WorkerThread(here.settings, here.config, here.database, concurrency)
+        thread = WorkerThread(deployment.settings, deployment.config, deployment.database, concurrency)
         thread.start([queue])
         try:
             while thread.is_running():
@@ -72,12 +78,12 @@ def up(health_file: Path | None) -> int:
     """
     from shunter.services.supervision.supervisor import all_workers
 
-    here = deployment("info")
-    for warning in here.config.warnings:
+    deployment = open_deployment("info")
+    for warning in deployment.config.warnings:
         tell(f"Warning: {warning}")
     with (
         contextlib.suppress(KeyboardInterrupt),
-        all_workers(here.settings, here.config, here.database, here.config.models) as workers,
+        all_workers(deployment.settings, deployment.config, deployment.database, deployment.config.models) as workers,
     ):
         announce_stopping()
         while True:

@@ -25,9 +25,9 @@ from shunter.config.settings import DEFAULT_CONFIG
 from shunter.routing.rules import Rules
 from shunter.routing.situation import Policy, Weights
 from shunter.tasks.errors import ConfigError, InputError, quoted
-from shunter.tasks.model import Model, dearest, find_model
+from shunter.tasks.model import Model, find_model, most_expensive
 from shunter.tasks.money import Nanos, from_usd
-from shunter.tasks.options.permissions import Offer
+from shunter.tasks.options.permissions import Permissions
 from shunter.tasks.text import digest, fold
 from shunter.tasks.tools import FILE_TOOLS, Tool
 from shunter.tools.functions import Function
@@ -54,8 +54,8 @@ class Config:
     server: ServerSection = field(default_factory=ServerSection)
 
     @property
-    def offer(self) -> Offer:
-        return Offer(self.tools, self.workspaces, self.webhooks.hosts)
+    def permissions(self) -> Permissions:
+        return Permissions(self.tools, self.workspaces, self.webhooks.hosts)
 
     @property
     def models(self) -> Mapping[str, Model]:
@@ -137,7 +137,7 @@ def _from_file(path: Path) -> Config:
             raise document.error(("routing", key), str(error)) from None
 
     # Until it is told otherwise, Shunter takes the dearest model for the best.
-    reference = named("reference", routing.reference or dearest(models.values()).name).name
+    reference = named("reference", routing.reference or most_expensive(models.values()).name).name
     judge = (
         named("judge", routing.judge).name if isinstance(routing.judge, str) else reference if routing.judge else None
     )

@@ -11,7 +11,7 @@ from shunter.files.write import write_table
 from shunter.tasks.checks.answers import feedback_score
 from shunter.tasks.errors import InputError, ShunterError
 from shunter.tasks.ids import number_of, task_id
-from shunter.tasks.plans.attempts import Visits
+from shunter.tasks.plans.attempts import Attempts
 from shunter.tasks.request import Request
 from shunter.tasks.text import Json, as_text, fold
 
@@ -26,15 +26,15 @@ class Label(NamedTuple):
 
 
 def write_disagreements(
-    out: File, models: Sequence[str], rows: Iterable[tuple[int, str, Request, Json, Visits]]
+    out: File, models: Sequence[str], rows: Iterable[tuple[int, str, Request, Json, Attempts]]
 ) -> int:
     written = 0
 
     def cells() -> Iterator[list[Json]]:
         nonlocal written
-        for task, row_id, request, expected, visits in rows:
+        for task, row_id, request, expected, attempts in rows:
             written += 1
-            replies = [visits[model].text if model in visits else None for model in models]
+            replies = [attempts[model].text if model in attempts else None for model in models]
             yield [task_id(task), row_id, request.messages[-1].text, *replies, expected]
 
     write_table(out, ["task", "id", "prompt", *(f"reply of {model}" for model in models), "expected"], cells())

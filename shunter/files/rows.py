@@ -10,7 +10,7 @@ from shunter.files.source import Record, Source
 from shunter.files.template import Template, mentioned
 from shunter.tasks.errors import InputError, quoted, suggestion
 from shunter.tasks.options import parameters
-from shunter.tasks.options.builder import Job
+from shunter.tasks.options.builder import RequestBuilder
 from shunter.tasks.request import Request
 from shunter.tasks.text import Json, as_text, fold
 
@@ -86,7 +86,7 @@ class Rows:
             elif near := difflib.get_close_matches(key, _RISKY_TO_MISSPELL, n=1, cutoff=0.8):
                 yield f"{name}: {quoted(column)} only comes back with the result; did you mean {near[0]!r}?"
 
-    def read(self, record: Record, job: Job) -> Row:
+    def read(self, record: Record, builder: RequestBuilder) -> Row:
         if record.problem:
             raise InputError(record.problem)
         fields = folded(record.fields)
@@ -96,8 +96,8 @@ class Rows:
         expected = None if is_empty(fields.get("expected")) else fields["expected"]
         if not self.template and isinstance(fields.get("body"), dict) and fields.keys().isdisjoint(PROMPTS):
             own = {key: value for key, value in record.fields.items() if fold(key) not in ("body", "method", "url")}
-            return Row(row_id, job.request(_openai_line(fields)), expected, own)
-        request = job.request(self._short_row(fields))
+            return Row(row_id, builder.request(_openai_line(fields)), expected, own)
+        request = builder.request(self._short_row(fields))
         subject = "\n".join(as_text(fields[name]) for name in sorted(self.template.used)) if self.template else None
         return Row(row_id, request, expected, record.fields, subject)
 

@@ -23,7 +23,7 @@ from shunter.tasks.text import Json
 
 File: TypeAlias = str | os.PathLike[str]
 FileOrRows: TypeAlias = File | Iterable[Mapping[str, Json]]
-Kind: TypeAlias = Literal["json", "table", "parquet"]
+FileFormat: TypeAlias = Literal["json", "table", "parquet"]
 
 STDIN = "-"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -56,7 +56,7 @@ class Source:
 
     name: str
     path: Path
-    kind: Kind
+    kind: FileFormat
     encoding: str
 
     @contextlib.contextmanager

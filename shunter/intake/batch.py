@@ -16,12 +16,12 @@ from shunter.files.encodings import WESTERN
 from shunter.files.layout import Layout, LayoutBuilder
 from shunter.files.rows import Row, Rows
 from shunter.files.source import FileOrRows, needing_room, open_source, origin_of
-from shunter.intake.options import BatchOptions, make_job
+from shunter.intake.options import BatchOptions, make_builder
 from shunter.tasks.errors import BadRowsError, InputError, quoted
 from shunter.tasks.limits import TOO_LONG
 from shunter.tasks.model import Model
-from shunter.tasks.options.builder import Job
-from shunter.tasks.options.permissions import NOTHING, Offer
+from shunter.tasks.options.builder import RequestBuilder
+from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions
 from shunter.tasks.text import Json, counted, digest
 
 _PROBLEMS_SHOWN = 10
@@ -49,7 +49,7 @@ class CheckedFile:
     """Every file that was read."""
     fingerprint: str
     """Equal for two files that make the same batch."""
-    kind: str
+    workload_name: str
     """Equal for two files that are the same kind of work."""
     routed: bool
     """Whether the router has a choice for some row."""
@@ -77,14 +77,14 @@ class CheckedFile:
 
 @contextlib.contextmanager
 def check_file(
-    file: FileOrRows, models: Mapping[str, Model], options: BatchOptions, offer: Offer = NOTHING
+    file: FileOrRows, models: Mapping[str, Model], options: BatchOptions, permissions: Permissions = NO_PERMISSIONS
 ) -> Iterator[CheckedFile]:
-    job = make_job(models, options, offer)
+    builder = make_builder(models, options, permissions)
     encoding, skip_invalid = options.get("encoding"), options.get("skip_invalid")
     # An empty name gives a database on disk that the system removes even after a crash.
     with needing_room(), contextlib.closing(sqlite3.connect("")) as scratch:
         origin = origin_of(file)
-        intake = _Intake(scratch, job, origin, options)
+        checker = _Checker(scratch, builder, origin, options)
         found: list[tuple[str, str]] = []
         bad = 0
         try:
@@ -92,24 +92,24 @@ def check_file(
                 rows = Rows(source, options.get("template"))
                 for record in rows.records():
                     try:
-                        intake.add(rows.read(record, job), record.place)
+                        checker.add(rows.read(record, builder), record.place)
                     except InputError as error:
                         bad += 1
                         if bad <= _PROBLEMS_SHOWN:
                             found.append((record.place, str(error)))
                         if record.problem == TOO_LONG and not skip_invalid:
                             break
-                layout = intake.layout.build()
+                layout = checker.layout.build()
                 doubts = list(rows.warnings(layout.inputs))
         except InputError as error:
             raise BadRowsError(str(error)) from None
         problems = [f"{source.name}, {place}: {cause}" for place, cause in found]
         if bad > len(problems):
             problems.append(f"{source.name}: {counted(bad - len(problems), 'more bad row')}")
-        if bad and not (skip_invalid and intake.total):
-            advice = " Fix the file, or give --skip-invalid to run the other rows." if intake.total else ""
+        if bad and not (skip_invalid and checker.total):
+            advice = " Fix the file, or give --skip-invalid to run the other rows." if checker.total else ""
             raise BadRowsError("\n".join([*problems, f"Nothing was run.{advice}"]), found)
-        if not intake.total:
+        if not checker.total:
             raise BadRowsError(f"{source.name} has no rows.")
 
         warnings = [f"Skipped {problem}" for problem in problems] + doubts
@@ -122,25 +122,27 @@ def check_file(
                 for f in (file, options.get("schema"), options.get("examples"))
                 if isinstance(f, str | os.PathLike)
             ),
-            fingerprint=intake.fingerprint.hexdigest()[:32],
-            kind=_kind(job, options.get("template"), origin, intake.least_key),
-            routed=intake.routed,
-            open_ended=intake.open_ended,
-            total=intake.total,
+            fingerprint=checker.fingerprint.hexdigest()[:32],
+            workload_name=_workload_name(builder, options.get("template"), origin, checker.least_key),
+            routed=checker.routed,
+            open_ended=checker.open_ended,
+            total=checker.total,
             skipped=bad,
             layout=layout,
-            models=frozenset(intake.models),
+            models=frozenset(checker.models),
             warnings=tuple(warnings),
             scratch=scratch,
         )
 
 
-class _Intake:
-    def __init__(self, scratch: sqlite3.Connection, job: Job, origin: str, options: BatchOptions) -> None:
-        self._scratch, self._job, self._origin = scratch, job, origin
+class _Checker:
+    def __init__(
+        self, scratch: sqlite3.Connection, builder: RequestBuilder, origin: str, options: BatchOptions
+    ) -> None:
+        self._scratch, self._builder, self._origin = scratch, builder, origin
         self._scope: Json = options.get("scope")
-        if job.offer.owner is not None:
-            self._scope = [self._scope, job.offer.owner]  # One key never gets the replies of another.
+        if builder.permissions.owner is not None:
+            self._scope = [self._scope, builder.permissions.owner]  # One key never gets the replies of another.
         self._keep_duplicates = options.get("keep_duplicates")
         self.routed = self.open_ended = False
         self.total = 0
@@ -175,7 +177,7 @@ class _Intake:
             self._note_models(row.request.model or "", row.request.constraints.exclude_models)
 
     def _note_models(self, route: str, excluded: Iterable[str]) -> None:
-        models = self._job.models
+        models = self._builder.models
         reachable = {route} if route in models else {m.name for m in models.values() if not route or route in m.groups}
         self.models |= reachable.difference(excluded)
         self.routed = self.routed or len(reachable) > 1
@@ -194,7 +196,7 @@ class _Intake:
         together are chained, each key taking in the one before. A second sample of a request thus gets its own
         reply, and a changed turn changes all later turns of its conversation.
         """
-        model = self._job.models.get(row.request.model or "")
+        model = self._builder.models.get(row.request.model or "")
         key = digest(request, self._scope, model and [model.provider, model.upstream, dict(model.extra_body)])
         if row.request.conversation:
             # "Go on" in another file is a new turn, not a repeat.
@@ -213,10 +215,16 @@ class _Intake:
         return key
 
 
-def _kind(job: Job, template: str | None, origin: str, least_key: str) -> str:
+def _workload_name(builder: RequestBuilder, template: str | None, origin: str, least_key: str) -> str:
     """Without a template, nothing says that two files' prompts are alike, so each file is its own kind.
 
     Two versions of a file have the same least key with a chance equal to the share of rows that they have in common.
     """
-    examples = [message.to_json() for message in job.examples]
-    return digest(template or [origin, least_key], job.system, job.format and job.format.schema, job.labels, examples)
+    examples = [message.to_json() for message in builder.examples]
+    return digest(
+        template or [origin, least_key],
+        builder.system,
+        builder.format and builder.format.schema,
+        builder.labels,
+        examples,
+    )

@@ -1,4 +1,4 @@
-"""A job's options as a user gives them, turned into a `Job`."""
+"""A job's options as a user gives them, turned into a `RequestBuilder`."""
 
 import json
 import os
@@ -15,19 +15,19 @@ from shunter.tasks.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nestin
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import AUTO, Model, find_route
 from shunter.tasks.options import parameters
-from shunter.tasks.options.builder import Job
-from shunter.tasks.options.permissions import NOTHING, Offer
-from shunter.tasks.options.run_options import OrderOptions
+from shunter.tasks.options.builder import RequestBuilder
+from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions
+from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.request import JsonFormat, Request
 from shunter.tasks.text import Json, as_text, fold
 
 _CHECKS = ("schema", "labels", "regex", "check")
-_WORK = ("tools", "max_steps", "strategy", "workspace")
-_ORDERS = ("priority", "deadline", "idempotency_key", "webhook")
+_AGENT_OPTIONS = ("tools", "max_steps", "strategy", "workspace")
+_RUN_OPTIONS = ("priority", "deadline", "idempotency_key", "webhook")
 _ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
 
 
-class BatchOptions(OrderOptions, total=False):
+class BatchOptions(RunArguments, total=False):
     """The options of `run` and `submit`. None is the same as absent."""
 
     model: str | None
@@ -96,11 +96,13 @@ class TaskOptions(TypedDict, total=False):
     webhook: str | None
 
 
-def make_job(models: Mapping[str, Model], options: BatchOptions, offer: Offer = NOTHING) -> Job:
+def make_builder(
+    models: Mapping[str, Model], options: BatchOptions, permissions: Permissions = NO_PERMISSIONS
+) -> RequestBuilder:
     refuse_unknown(options, BatchOptions.__annotations__)
     model, schema, labels = options.get("model"), options.get("schema"), options.get("labels")
     examples, max_tokens = options.get("examples"), options.get("max_tokens")
-    if offer.remote and (examples is not None or not isinstance(schema, Mapping | None)):
+    if permissions.remote and (examples is not None or not isinstance(schema, Mapping | None)):
         raise InputError("A request cannot name a file.")
     if schema is not None and labels is not None:
         raise InputError("Give labels or a schema, not both; a schema can hold the labels as an 'enum'.")
@@ -110,13 +112,15 @@ def make_job(models: Mapping[str, Model], options: BatchOptions, offer: Offer = 
         re.compile(options.get("regex") or "")
     except (re.error, RecursionError, OverflowError) as error:
         raise InputError(f"The regular expression is invalid: {error}.") from None
-    work = {
-        name: parameters.read(name, value) for name, value in options.items() if name in _WORK and value is not None
+    agent_options = {
+        name: parameters.read(name, value)
+        for name, value in options.items()
+        if name in _AGENT_OPTIONS and value is not None
     }
     template = options.get("template")
-    job = Job(
-        offer=offer,
-        work=work,
+    builder = RequestBuilder(
+        permissions=permissions,
+        agent_options=agent_options,
         commands=template is None or template.lstrip().startswith("/"),
         regex=options.get("regex"),
         check=options.get("check"),
@@ -128,24 +132,29 @@ def make_job(models: Mapping[str, Model], options: BatchOptions, offer: Offer = 
         examples=() if examples is None else _examples(examples, options.get("template"), models),
         max_tokens=parameters.read_optional("max_tokens", max_tokens),
     )
-    if work:
-        job.request({"prompt": "?"})  # A wrong option is reported once, and not for each row.
-    return job
+    if agent_options:
+        builder.request({"prompt": "?"})  # A wrong option is reported once, and not for each row.
+    return builder
 
 
 def single_task(
-    models: Mapping[str, Model], prompt: str | None, fields: Mapping[str, Json], offer: Offer = NOTHING
+    models: Mapping[str, Model],
+    prompt: str | None,
+    fields: Mapping[str, Json],
+    permissions: Permissions = NO_PERMISSIONS,
 ) -> tuple[Request, Json]:
     """The request of a task outside any batch, and its expected answer."""
-    refuse_unknown(fields, ("messages", "expected", *_CHECKS, *_ORDERS, *parameters.REQUEST, *parameters.BOOKKEEPING))
-    own = {name: value for name, value in fields.items() if name not in _ORDERS} | {"prompt": prompt}
-    job = make_job(models, cast("BatchOptions", {name: own.pop(name, None) for name in _CHECKS}), offer)
+    refuse_unknown(
+        fields, ("messages", "expected", *_CHECKS, *_RUN_OPTIONS, *parameters.REQUEST, *parameters.BOOKKEEPING)
+    )
+    own = {name: value for name, value in fields.items() if name not in _RUN_OPTIONS} | {"prompt": prompt}
+    builder = make_builder(models, cast("BatchOptions", {name: own.pop(name, None) for name in _CHECKS}), permissions)
     own |= {"workspace": parameters.read_optional("workspace", own.get("workspace"))}
     check_nesting(own)
     if len(json_line(own)) > MAX_ROW_CHARS:
         raise InputError(TOO_LONG)
     expected = own.pop("expected", None)
-    return job.request(own), expected
+    return builder.request(own), expected
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
@@ -195,7 +204,7 @@ def _examples(file: File, template: str | None, models: Mapping[str, Model]) -> 
                 raise unfit from None
         for record in rows.records():
             try:
-                turns = rows.read(record, Job(models, model=AUTO, commands=False)).request.messages
+                turns = rows.read(record, RequestBuilder(models, model=AUTO, commands=False)).request.messages
                 used = rows.template.used if rows.template else ()
                 fields = {name: value for name, value in folded(record.fields).items() if name not in used}
                 answer = next((fields[name] for name in _ANSWER_COLUMNS if not is_empty(fields.get(name))), None)

@@ -41,7 +41,7 @@ class Fault:
 
 
 @dataclass(frozen=True, slots=True)
-class Attempt:
+class CallResult:
     end: Reply | Fault
     adjustments: tuple[str, ...]
     allowance: Allowance = NO_WORD
@@ -51,7 +51,7 @@ class Provider(Protocol):
     def prepare(self) -> None:
         """Get ready to call, or raise `ConfigError`."""
 
-    def call(self, prompt: Prompt, emit: Emit | None = None) -> Attempt:
+    def call(self, prompt: Prompt, emit: Emit | None = None) -> CallResult:
         """Send exactly one request, streamed if there is an `emit`. A retry in here would hide from the ledger."""
 
 

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from shunter.providers import quirks
-from shunter.providers.base import Attempt, Fault, Remedy
+from shunter.providers.base import CallResult, Fault, Remedy
 from shunter.providers.events import Emit
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.messages import alternating
@@ -52,10 +52,10 @@ class LocalProvider:
             raise ConfigError(f"{upstream} has no chat template; the model {name!r} needs a chat model.")
         self._network = network.to("cuda" if gpu else "cpu").eval()
 
-    def call(self, prompt: Prompt, emit: Emit | None = None) -> Attempt:
+    def call(self, prompt: Prompt, emit: Emit | None = None) -> CallResult:
         prompt = quirks.format_in_words(quirks.adapt(prompt, _PARAMETERS))
         with _GENERATING:
-            return Attempt(self._generate(prompt, emit), prompt.adjustments)
+            return CallResult(self._generate(prompt, emit), prompt.adjustments)
 
     def _generate(self, prompt: Prompt, emit: Emit | None) -> Reply | Fault:
         import jinja2

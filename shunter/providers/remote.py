@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from shunter.providers import quirks
-from shunter.providers.base import Attempt, Fault, Remedy, Wire
+from shunter.providers.base import CallResult, Fault, Remedy, Wire
 from shunter.providers.events import Emit, EventReader
 from shunter.providers.http import Connections, Response
 from shunter.providers.limits import allowance
@@ -40,7 +40,7 @@ class RemoteProvider:
         if self._key and not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError(f"{variable} holds characters that no API key has; copy the key again.")
 
-    def call(self, prompt: Prompt, emit: Emit | None = None) -> Attempt:
+    def call(self, prompt: Prompt, emit: Emit | None = None) -> CallResult:
         refused, url, more, events = self._refused, self._url, dict[str, Json](), None
         if emit and "stream" not in refused:
             (url, wanted), events = self._wire.streamed(url), EventReader(self._wire.gatherer(), emit)
@@ -51,13 +51,13 @@ class RemoteProvider:
             "POST", url, self._headers, payload, prompt.timeout_s, events.feed if events else None
         )
         if isinstance(response, Fault):
-            return Attempt(response, prompt.adjustments)
+            return CallResult(response, prompt.adjustments)
         return self._attempt(response, events if response.streamed else None, prompt, body, refused)
 
     def body_for(self, prompt: Prompt) -> Json:
         return self._encoded(prompt, self._refused, {})[1]
 
-    def outcome(self, prompt: Prompt, response: Response) -> Attempt:
+    def outcome(self, prompt: Prompt, response: Response) -> CallResult:
         """Of a call that a batch API made. An error may be about a parameter that has been learned since."""
         refused = self._refused if response.status == 200 else frozenset()
         return self._attempt(response, None, *self._encoded(prompt, refused, {}), refused)
@@ -80,15 +80,15 @@ class RemoteProvider:
 
     def _attempt(
         self, response: Response, events: EventReader | None, prompt: Prompt, body: Json, refused: frozenset[str]
-    ) -> Attempt:
+    ) -> CallResult:
         if response.status == 200:
-            return Attempt(*self._replied(response, events, prompt, prompt.adjustments), allowance(response.headers))
+            return CallResult(*self._replied(response, events, prompt, prompt.adjustments), allowance(response.headers))
         fault = self._fault(response)
         if fault.code == "rejected" and (new := quirks.refused_by(fault, prompt, body) - refused):
             with self._learning:
                 self._refused |= new
             fault = replace(fault, remedy=Remedy.ADJUST, code="parameter_refused")
-        return Attempt(fault, prompt.adjustments, allowance(response.headers))
+        return CallResult(fault, prompt.adjustments, allowance(response.headers))
 
     def _replied(
         self, response: Response, events: EventReader | None, prompt: Prompt, notes: tuple[str, ...]

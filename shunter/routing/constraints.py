@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from shunter.routing.estimates import Estimate
+from shunter.routing.estimates import ModelEstimate
 from shunter.routing.situation import Situation
 from shunter.tasks.errors import ShunterError
 from shunter.tasks.money import Usage, format_usd, to_usd
@@ -17,7 +17,7 @@ class NoModelFitsError(ShunterError):
         self.ruled_out = dict(ruled_out)
 
 
-def objection(situation: Situation, reference: str, estimate: Estimate) -> str | None:
+def objection(situation: Situation, reference: str, estimate: ModelEstimate) -> str | None:
     """The first constraint that rules the model out, worded to follow its name."""
     request, model = situation.request, estimate.model
     limits = request.constraints
@@ -50,9 +50,9 @@ def objection(situation: Situation, reference: str, estimate: Estimate) -> str |
     return None
 
 
-def may_leave(model: str, options: Collection[str], top: str, down: Collection[str], *, waited: bool) -> bool:
+def may_leave(model: str, options: Collection[str], reference: str, down: Collection[str], *, waited: bool) -> bool:
     """Another cheap model takes over at once. Moving to the top costs money, and moving from it costs quality,
     so for those the task must first have `waited` for the model's return.
     """
     others = set(options).difference(down, [model])
-    return bool(others) and (waited or (model != top and others != {top}))
+    return bool(others) and (waited or (model != reference and others != {reference}))

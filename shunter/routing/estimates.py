@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from shunter.routing.profiles import Snapshot
-from shunter.routing.situation import Warm
+from shunter.routing.situation import CachedPrefix
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
 from shunter.tasks.plans.decision import Features
@@ -18,7 +18,7 @@ _LABEL_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Estimate:
+class ModelEstimate:
     model: Model
     quality: float | None
     scored: int
@@ -35,9 +35,9 @@ def estimate(
     request: Request,
     features: Features,
     snapshot: Snapshot,
-    warm: Warm | None = None,
+    cached_prefix: CachedPrefix | None = None,
     tenant: int | None = None,
-) -> Estimate:
+) -> ModelEstimate:
     profile = snapshot.profile(model.name)
     scores = profile.scores(features.category, tenant)
     seen = snapshot.output_tokens(model.name, features.category)
@@ -46,8 +46,15 @@ def estimate(
     tokens = min(features.tokens, model.context_window or features.tokens)
     # A history that is cut to the window starts differently each time.
     fits = not model.context_window or with_margin(tokens) + output <= model.context_window
-    cached = warm.tokens if warm and warm.model == model.name and warm.tokens >= SHORTEST_CACHED_TOKENS and fits else 0
-    return Estimate(
+    cached = (
+        cached_prefix.tokens
+        if cached_prefix
+        and cached_prefix.model == model.name
+        and cached_prefix.tokens >= SHORTEST_CACHED_TOKENS
+        and fits
+        else 0
+    )
+    return ModelEstimate(
         model=model,
         quality=scores.value if scores.count >= _ENOUGH_SCORES else None,
         scored=scores.count,

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from shunter.routing import features as extraction
 from shunter.routing.constraints import NoModelFitsError, may_leave, objection
-from shunter.routing.estimates import Estimate, estimate
+from shunter.routing.estimates import ModelEstimate, estimate
 from shunter.routing.profiles import Snapshot
 from shunter.routing.situation import Policy, Situation
 from shunter.routing.strategy import choose
 from shunter.tasks.messages import Image, Message
-from shunter.tasks.model import TOOLS, Model, dearest
+from shunter.tasks.model import TOOLS, Model, most_expensive
 from shunter.tasks.plans.approach import Approach
 from shunter.tasks.plans.decision import Features
 from shunter.tasks.prompts.prompt import output_room
@@ -23,9 +23,9 @@ _UNREAD = Features("analysis", 0, 0, False, False, 0, (), (), 1, 0, 0, 0)
 class Shortlist:
     situation: Situation
     features: Features
-    fitting: dict[str, Estimate]
+    fitting: dict[str, ModelEstimate]
     ruled_out: dict[str, str]
-    top: str
+    reference: str
     """The reference or, where the task may not go there, the dearest model that fits."""
     sent: str | None
     """Why the task is held to one model or group, if it is."""
@@ -38,7 +38,7 @@ class Shortlist:
     def is_one_call(self) -> bool:
         """Only then can models be compared on it: a loop would run its tools twice."""
         return not (
-            self.situation.request.granted or self.situation.errand or (self.approach and self.approach.fans_out)
+            self.situation.request.granted or self.situation.subtask or (self.approach and self.approach.fans_out)
         )
 
     def may_show(self, classifier: Model) -> bool:
@@ -46,7 +46,7 @@ class Shortlist:
         limits = self.situation.request.constraints
         allowed = self.route in (None, *classifier.groups) and classifier.name not in limits.exclude_models
         unconstrained = limits.max_cost is None and classifier.capabilities.issuperset(limits.capabilities)
-        settled = self.situation.errand or self.situation.request.loop or (self.approach and self.approach.fans_out)
+        settled = self.situation.subtask or self.situation.request.loop or (self.approach and self.approach.fans_out)
         choice = len(self.fitting) > 1 and not self.situation.failed_models and not settled
         return (
             allowed
@@ -57,8 +57,8 @@ class Shortlist:
 
     @property
     def easy(self) -> bool:
-        if errand := self.situation.errand:
-            return not errand.hard
+        if subtask := self.situation.subtask:
+            return not subtask.hard
         if classified := self.situation.classified:
             return not classified.hard
         features = self.features
@@ -91,10 +91,10 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
     asked, fans_out = situation, approach is not None and approach.fans_out
     if fans_out:
         asked = _left_to_ask(situation)
-    elif approach and _are_blind(policy, situation, names):
+    elif approach and _none_has_tools(policy, situation, names):
         asked = replace(situation, request=replace(request.without_files(), documents=request.documents))
     estimates = {
-        name: estimate(policy.models[name], request, features, snapshot, situation.warm, situation.tenant)
+        name: estimate(policy.models[name], request, features, snapshot, situation.cached_prefix, situation.tenant)
         for name in names
     }
     ruled_out = {name: why for name in names if (why := objection(asked, policy.reference, estimates[name]))}
@@ -105,16 +105,22 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
         fitting, sent = {loop.model: fitting[loop.model]}, f"Its tool loop holds signed thinking of {loop.model}"
     if drained := situation.drained & fitting.keys():
         # Where no other model is left, the task waits for the best of these.
-        leaving = drained - {policy.top(fitting)} if len(drained) == len(fitting) else drained
+        leaving = drained - {policy.reference_among(fitting)} if len(drained) == len(fitting) else drained
         fitting = {name: option for name, option in fitting.items() if name not in leaving}
         ruled_out |= dict.fromkeys(sorted(leaving), "is drained")
-    top, down = policy.top(fitting), situation.outages
-    avoided = tuple(name for name in fitting if name in down and may_leave(name, fitting, top, down, waited=down[name]))
+    reference, down = policy.reference_among(fitting), situation.outages
+    avoided = tuple(
+        name for name in fitting if name in down and may_leave(name, fitting, reference, down, waited=down[name])
+    )
     ruled_out |= dict.fromkeys(avoided, "is down")
     if not fans_out:
-        ruled_out |= _dearer_than_staying({name: option for name, option in fitting.items() if name not in down}, top)
+        ruled_out |= _costlier_than_cached(
+            {name: option for name, option in fitting.items() if name not in down}, reference
+        )
     fitting = {name: option for name, option in fitting.items() if name not in ruled_out}
-    return Shortlist(situation, features, fitting, ruled_out, policy.top(fitting), sent, route, avoided, approach)
+    return Shortlist(
+        situation, features, fitting, ruled_out, policy.reference_among(fitting), sent, route, avoided, approach
+    )
 
 
 def _approach(policy: Policy, situation: Situation, names: Sequence[str], route: str | None) -> Approach | None:
@@ -122,21 +128,21 @@ def _approach(policy: Policy, situation: Situation, names: Sequence[str], route:
     if request.strategy is None:
         return None
     models = (policy.models[name] for name in names if name not in request.constraints.exclude_models)
-    tokens = with_margin(request.bulk)
+    tokens = with_margin(request.cautious_tokens)
     fits = any(not m.context_window or tokens + output_room(request, m) <= m.context_window for m in models)
     return replace(
         choose(
             request,
             situation.history,
-            policy.sensitivity + situation.lean,
+            policy.sensitivity + situation.sensitivity_shift,
             fits=fits,
-            blind=_are_blind(policy, situation, names),
+            without_tools=_none_has_tools(policy, situation, names),
         ),
         route=route,
     )
 
 
-def _are_blind(policy: Policy, situation: Situation, names: Sequence[str]) -> bool:
+def _none_has_tools(policy: Policy, situation: Situation, names: Sequence[str]) -> bool:
     allowed = set(names).difference(situation.request.constraints.exclude_models)
     return not any(TOOLS in policy.models[name].capabilities for name in allowed)
 
@@ -148,11 +154,15 @@ def _left_to_ask(situation: Situation) -> Situation:
     return replace(situation, request=request, history=())
 
 
-def _dearer_than_staying(fitting: Mapping[str, Estimate], top: str) -> dict[str, str]:
+def _costlier_than_cached(fitting: Mapping[str, ModelEstimate], reference: str) -> dict[str, str]:
     """The lesser models whose lower price would not make up for a cache that is lost."""
-    warm = next((option for option in fitting.values() if option.cached_tokens), None)
-    if warm is None:
+    cached_prefix = next((option for option in fitting.values() if option.cached_tokens), None)
+    if cached_prefix is None:
         return {}
-    why = f"would cost no less than {warm.model.name}, which has {warm.cached_tokens:,} tokens of this in its cache"
-    lesser = (o for o in fitting.values() if o.model.name != top and dearest([o.model, warm.model]) is not o.model)
-    return {option.model.name: why for option in lesser if option.cost >= warm.cost}
+    why = f"would cost no less than {cached_prefix.model.name}, which has {cached_prefix.cached_tokens:,} tokens of this in its cache"
+    lesser = (
+        o
+        for o in fitting.values()
+        if o.model.name != reference and most_expensive([o.model, cached_prefix.model]) is not o.model
+    )
+    return {option.model.name: why for option in lesser if option.cost >= cached_prefix.cost}

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from shunter.routing.rules import Rules
 from shunter.tasks.messages import Message
-from shunter.tasks.model import Model, dearest
+from shunter.tasks.model import Model, most_expensive
 from shunter.tasks.money import BATCH_SHARE, Nanos
-from shunter.tasks.plans.approach import Approach, Errand
-from shunter.tasks.plans.decision import Kind
+from shunter.tasks.plans.approach import Approach, Subtask
+from shunter.tasks.plans.decision import BatchInfo
 from shunter.tasks.plans.plan import Basis
 from shunter.tasks.request import Request
 
@@ -38,9 +38,9 @@ class Policy:
     judge: str | None = None
     sensitivity: float = 0.5
 
-    def top(self, names: Collection[str]) -> str:
+    def reference_among(self, names: Collection[str]) -> str:
         """The best of some models. By price and not by estimated cost, so that a batch's tasks agree on it."""
-        return self.reference if self.reference in names else dearest(self.models[name] for name in names).name
+        return self.reference if self.reference in names else most_expensive(self.models[name] for name in names).name
 
     def overnight(self) -> "Policy":
         """At the prices of the batch APIs."""
@@ -66,7 +66,7 @@ class Classified(NamedTuple):
     reason: str = ""
 
 
-class Warm(NamedTuple):
+class CachedPrefix(NamedTuple):
     """The start of a conversation, which the model of its last turn still has in its cache."""
 
     model: str
@@ -76,7 +76,7 @@ class Warm(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Situation:
     request: Request
-    kind: Kind | None = None
+    batch_info: BatchInfo | None = None
     """None for a task outside any batch."""
     subject: str | None = None
     """The part of the prompt that is the row's own, where the rest is a template."""
@@ -89,11 +89,11 @@ class Situation:
     outages: Mapping[str, bool] = field(default_factory=dict)
     """The models that are down, each with whether the task has waited long enough for it."""
     quality: float | None = None
-    warm: Warm | None = None
-    errand: Errand | None = None
+    cached_prefix: CachedPrefix | None = None
+    subtask: Subtask | None = None
     approach: Approach | None = None
     """Once chosen, it stays."""
-    lean: float = 0
+    sensitivity_shift: float = 0
     """What feedback adds to the sensitivity."""
     drained: frozenset[str] = frozenset()
     tenant: int | None = None

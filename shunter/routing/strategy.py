@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 from shunter.routing import strategy_phrases as words
 from shunter.routing.features import follows_up, routing_text
 from shunter.tasks.messages import Message
-from shunter.tasks.plans.approach import Approach, Complexity, Scope, Strategy, WorkType
+from shunter.tasks.plans.approach import Approach, Complexity, Scope, Strategy, TaskType
 from shunter.tasks.request import Request
 
 _BUILDING = ("implement", "fix", "refactor")
@@ -20,7 +20,7 @@ _FEEDBACK_WEIGHT, _FEEDBACK_PRIOR = 0.4, 5
 
 class Reading(NamedTuple):
     complexity: Complexity
-    type: WorkType
+    type: TaskType
     scope: Scope
 
 
@@ -35,13 +35,15 @@ class Record(NamedTuple):
         return (self.tasks - self.score) / (self.tasks + _FEEDBACK_PRIOR)
 
 
-def lean(explored: Record, others: Record) -> float:
+def sensitivity_shift(explored: Record, others: Record) -> float:
     """What feedback adds to the sensitivity: bad answers without exploring raise it, and bad ones with it lower it."""
     return _FEEDBACK_WEIGHT * (others.disappointment - explored.disappointment)
 
 
-def choose(request: Request, history: tuple[Message, ...], sensitivity: float, *, fits: bool, blind: bool) -> Approach:
-    """`fits` says whether some model's window holds the prompt and its documents, and `blind` that none has tools.
+def choose(
+    request: Request, history: tuple[Message, ...], sensitivity: float, *, fits: bool, without_tools: bool
+) -> Approach:
+    """`fits` says whether some model's window holds the prompt and its documents, and `without_tools` that none has tools.
 
     Only the newest message counts: what came before it has had its answer, and must not fan out again.
     """
@@ -65,7 +67,7 @@ def choose(request: Request, history: tuple[Message, ...], sensitivity: float, *
         )
     elif building and read.complexity != "simple":
         strategy, why = "orchestrate", f"it is {read.complexity} work that changes something"
-    elif blind and request.workspace and read.type != "other":
+    elif without_tools and request.workspace and read.type != "other":
         strategy, why = "rlm", "no model can use the file tools"
     else:
         strategy, why = "direct", "one model can do it alone"
@@ -78,7 +80,7 @@ def choose(request: Request, history: tuple[Message, ...], sensitivity: float, *
         quality="high" if demanding else "draft" if draft else "normal",
         scope=read.scope,
         why=why,
-        chosen=fits and not forced and not blind,
+        chosen=fits and not forced and not without_tools,
     )
 
 
@@ -120,21 +122,21 @@ def _read(text: str, *, has_material: bool, has_workspace: bool) -> Reading:
     return Reading(_complexity(text, kind, scope), kind, scope)
 
 
-def _types(text: str) -> tuple[WorkType, WorkType]:
+def _types(text: str) -> tuple[TaskType, TaskType]:
     """The first thing that is asked for, and the aim: in "find out why, and fix it", that is the fix."""
     found = [(match.start(), kind) for kind, phrases in words.TYPES.items() if (match := phrases.search(text))]
-    first: WorkType = min(found, key=lambda pair: pair[0])[1] if found else "other"
+    first: TaskType = min(found, key=lambda pair: pair[0])[1] if found else "other"
     if first in _LOOKING:
         for joint, clause in re.findall(words.THEN, text):
             # "How we create, update and delete sessions" asks for no change.
             is_request = joint not in ("and", ",") or words.OWN_OBJECT.search(clause)
-            for kind in cast("tuple[WorkType, ...]", _BUILDING):
+            for kind in cast("tuple[TaskType, ...]", _BUILDING):
                 if words.TYPES[kind].match(clause) and (kind == "fix" or is_request):
                     return first, kind
     return first, first
 
 
-def _scope(text: str, first: WorkType, kind: WorkType, *, has_workspace: bool) -> Scope:
+def _scope(text: str, first: TaskType, kind: TaskType, *, has_workspace: bool) -> Scope:
     files = max([len(set(words.FILE_NAME.findall(text))), *map(int, words.FILE_COUNT.findall(text))])
     if files > _MOST_MODERATE:
         return "broad"
@@ -152,7 +154,7 @@ def _scope(text: str, first: WorkType, kind: WorkType, *, has_workspace: bool) -
     return "moderate"
 
 
-def _complexity(text: str, kind: WorkType, scope: Scope) -> Complexity:
+def _complexity(text: str, kind: TaskType, scope: Scope) -> Complexity:
     designs = kind == "plan" and words.LARGE_SYSTEM.search(text)
     founds = kind in _BUILDING and words.FOUNDING.search(text)
     if scope != "focused" and (designs or founds):

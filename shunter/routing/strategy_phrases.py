@@ -2,7 +2,7 @@
 
 import re
 
-from shunter.tasks.plans.approach import WorkType
+from shunter.tasks.plans.approach import TaskType
 
 
 def _any(*phrases: str) -> re.Pattern[str]:
@@ -22,7 +22,7 @@ _PART = (
 _OUR = r"(?:the|our|my|this|your)"
 _MAKE = r"(?:create|write|draft|make|prepare|produce|develop|give me|(?:we|i) need|come up with|put together|work out)"
 
-TYPES: dict[WorkType, re.Pattern[str]] = {
+TYPES: dict[TaskType, re.Pattern[str]] = {
     "plan": _any(
         rf"{_MAKE} ~(?:plan|design|roadmap|architecture|blueprint|strategy|proposal|rfc)"
         r"(?! (?:page|endpoint|field|table))",

@@ -41,18 +41,18 @@ class Counted:
 
 
 class Overview:
-    def __init__(self, here: Deployment) -> None:
-        self._here = here
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
         self._counter, self._lock = ThreadPoolExecutor(1, "receipts", _stand_back), threading.Lock()
         self._counted: dict[str, Counted] = {}
         self._counting: dict[str, Future[None]] = {}
 
     def batches(self, before: str | None, count: int) -> list[Headline]:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             return batch_reports.headlines(connection, number_of("batch", before) if before else None, count)
 
     def batch(self, name: str) -> Headline:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             return batch_reports.headline(batch_reports.find(connection, number_of("batch", name)))
 
     def receipts(self, batches: Sequence[Headline]) -> dict[str, Counted]:
@@ -72,21 +72,21 @@ class Overview:
         self._counted.pop(batch, None)
 
     def seconds_left(self, batch: Headline, counted: Counted | None) -> float | None:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             pace = batch_reports.pace(connection, number_of("batch", batch.batch))
         return counted.receipt.unfinished / pace if counted and pace and batch.state == "running" else None
 
     def rows(self, batch: Headline, start: int, count: int) -> list[RowResult]:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             return results.some_rows(connection, number_of("batch", batch.batch), start, count)
 
-    def lone_tasks(self, count: int) -> list[Result]:
-        with self._here.database.read() as connection:
-            return results.latest_lone(connection, count)
+    def interactive_tasks(self, count: int) -> list[Result]:
+        with self._deployment.database.read() as connection:
+            return results.latest_interactive(connection, count)
 
     def request(self, task: str) -> tuple[Request, str | None]:
         """With the batch or tree that it is part of."""
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             number = number_of("task", task)
             return trees.request_of(connection, number), results.part_of(connection, number)
 
@@ -95,7 +95,7 @@ class Overview:
 
     def _count(self, batch: Headline) -> None:
         started = time.monotonic()
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             receipt = batch_reports.receipt(connection, number_of("batch", batch.batch))
         with self._lock:
             self._counted[batch.batch] = Counted(receipt, time.monotonic(), time.monotonic() - started, batch)

@@ -28,20 +28,20 @@ from shunter.tasks.errors import ConfigError, InputError, UnavailableError
 from shunter.tasks.ids import batch_id, is_task, number_of, task_id
 from shunter.tasks.messages import Message
 from shunter.tasks.options import parameters
-from shunter.tasks.options.permissions import NOTHING, Key
-from shunter.tasks.options.run_options import OrderOptions, Orders
+from shunter.tasks.options.permissions import NO_PERMISSIONS, ApiKey
+from shunter.tasks.options.run_options import RunArguments, RunOptions
 from shunter.tasks.plans.decision import Decision
 from shunter.tasks.result import (
-    Estimate,
+    Blocker,
+    CostEstimate,
+    Explanation,
     Finding,
-    Hindrance,
     Progress,
     Projection,
     Pruned,
     Receipt,
     Result,
     RowResult,
-    Story,
     Submission,
 )
 from shunter.tasks.states import TaskRef
@@ -127,27 +127,27 @@ class Deployment:
         self,
         prompt: str | None,
         fields: Mapping[str, Json],
-        key: Key | None = None,
+        key: ApiKey | None = None,
         trace: str | None = None,
         *,
         stream: bool = False,
     ) -> str:
         config = self.config
-        offer = config.offer.to(key)
-        request, expected = single_task(config.models, prompt, fields, offer)
+        permissions = config.permissions.to(key)
+        request, expected = single_task(config.models, prompt, fields, permissions)
         if request.check:
             config.check(request.check)
         task = lifecycle.NewTask((replace(request, stream=True) if stream else request).to_json(), expected)
-        orders = replace(Orders.read(fields, offer), trace=tracing.record("submit", trace, 0))
+        run_options = replace(RunOptions.read(fields, permissions), trace=tracing.record("submit", trace, 0))
         with self.database.write() as connection:
-            number = batches.store_task(connection, task, orders)
+            number = batches.store_task(connection, task, run_options)
         self._notifier.notify(TaskRef(number, 0))
         return task_id(number)
 
     def result(self, task: str, *, wait: bool, timeout: float | None = None) -> Result:
         result = waiting.watch_task(self.database, number_of("task", task), timeout if wait else 0)
         if wait and not result.finished:
-            why = (hindrance.message for hindrance in self.hindrances())
+            why = (blocker.message for blocker in self.blockers())
             raise TimeoutError(" ".join((f"{result.task} is still {result.state}.", *why)))
         return result
 
@@ -155,7 +155,7 @@ class Deployment:
         with self.database.read() as connection:
             return conversations.everything(connection, parameters.read("conversation", conversation))
 
-    def submit_batch(self, rows: FileOrRows, options: BatchOptions, key: Key | None = None) -> Submission:
+    def submit_batch(self, rows: FileOrRows, options: BatchOptions, key: ApiKey | None = None) -> Submission:
         submission, _ = self.store(rows, options, key)
         with self.database.write() as connection:
             batches.release(connection, number_of("batch", submission.batch))
@@ -175,18 +175,18 @@ class Deployment:
             check_output(out, [*(file for file in inputs if isinstance(file, str | os.PathLike)), *self._own_files()])
         submission, models = self.store(rows, options, sample=sample)
         on_stored(submission)
-        return self._see_through(submission, models, out, on_progress, finished_only=sample is not None)
+        return self._run_in_foreground(submission, models, out, on_progress, finished_only=sample is not None)
 
-    def reopen(self, batch: str, options: OrderOptions, max_tokens: int | None) -> tuple[Submission, bool]:
+    def reopen(self, batch: str, options: RunArguments, max_tokens: int | None) -> tuple[Submission, bool]:
         """Make the batch's failed, cut-off and stopped rows wait again. The flag: other workers will run them."""
-        number, orders = (
+        number, run_options = (
             number_of("batch", batch),
-            Orders.read(options, self.config.offer if options.get("webhook") else NOTHING),
+            RunOptions.read(options, self.config.permissions if options.get("webhook") else NO_PERMISSIONS),
         )
         limit = parameters.read_optional("max_tokens", max_tokens)
         self._require_loaded(batch)
         with self.database.write() as connection:
-            reopening.retry(connection, number, orders, limit)
+            reopening.retry(connection, number, run_options, limit)
             dispatch.adopt(connection, number)
             now, row = batch_reports.progress(connection, number), batch_reports.find(connection, number)
         return Submission(now.batch, now.total, now.done, row.skipped, ()), row.submitted
@@ -195,11 +195,11 @@ class Deployment:
         """Run what `reopen` left waiting."""
         with self.database.read() as connection:
             reachable = batch_reports.find(connection, number_of("batch", submission.batch)).models
-        return self._see_through(submission, self.config.models.keys() & reachable, out, on_progress)
+        return self._run_in_foreground(submission, self.config.models.keys() & reachable, out, on_progress)
 
-    def retry(self, name: str, options: OrderOptions, max_tokens: int | None) -> None:
+    def retry(self, name: str, options: RunArguments, max_tokens: int | None) -> None:
         """A task or a batch, for workers that run elsewhere."""
-        refuse_unknown(options, () if is_task(name) else OrderOptions.__annotations__)
+        refuse_unknown(options, () if is_task(name) else RunArguments.__annotations__)
         if is_task(name):
             self.retry_task(name, max_tokens)
             return
@@ -230,7 +230,7 @@ class Deployment:
             away = provider_batches.at_providers(connection, None) if unstaffed and not is_task(name) else ()
         for row in away:
             with contextlib.suppress(ConfigError):
-                self._recall(row.model, row.parcels)
+                self._recall(row.model, row.provider_batches)
         more = True
         while more:
             with self.database.write() as connection:
@@ -251,15 +251,15 @@ class Deployment:
 
         return examine(self.settings, lambda: self.config, lambda: self.database)
 
-    def hindrances(self, batch: str | None = None) -> tuple[Hindrance, ...]:
+    def blockers(self, batch: str | None = None) -> tuple[Blocker, ...]:
         with self.database.read() as connection:
-            return diagnosis.hindrances(connection, number_of("batch", batch) if batch else None)
+            return diagnosis.blockers(connection, number_of("batch", batch) if batch else None)
 
-    def estimate(self, rows: FileOrRows, options: BatchOptions) -> tuple[Estimate, tuple[str, ...]]:
+    def estimate(self, rows: FileOrRows, options: BatchOptions) -> tuple[CostEstimate, tuple[str, ...]]:
         """What running the rows would cost, and the warnings about them. Nothing is stored."""
         from shunter.services.estimates import estimate
 
-        with check_file(rows, self.config.models, options, self.config.offer) as file:
+        with check_file(rows, self.config.models, options, self.config.permissions) as file:
             unpaid = batches.unpaid(self.database, file)
             found = estimate(self.config, self.database, file, unpaid, _quality(options.get("quality")))
         open_ended = (
@@ -278,7 +278,9 @@ class Deployment:
     def has_stopped(self, batch: str) -> bool:
         with contextlib.suppress(UnavailableError), self.database.read() as connection:
             row = batch_reports.find(connection, number_of("batch", batch))
-            unattended = not row.submitted and max(row.attended_until, row.created_at) + self.settings.lease_s < row.now
+            unattended = (
+                not row.submitted and max(row.foreground_until, row.created_at) + self.settings.lease_s < row.now
+            )
             return bool(row.finished_at or row.pause or unattended)
         return False
 
@@ -298,7 +300,7 @@ class Deployment:
     def progress(self, batch: str) -> Progress:
         with self.database.read() as connection:
             progress = batch_reports.progress(connection, number_of("batch", batch))
-        return replace(progress, why=self.hindrances(batch))
+        return replace(progress, why=self.blockers(batch))
 
     def latest(self, count: int) -> list[Progress]:
         with self.database.read() as connection:
@@ -308,11 +310,11 @@ class Deployment:
     def receipt(self, batch: str) -> Receipt:
         with self.database.read() as connection:
             receipt = batch_reports.receipt(connection, number_of("batch", batch))
-        return replace(receipt, why=self.hindrances(batch))
+        return replace(receipt, why=self.blockers(batch))
 
-    def story(self, task: str) -> Story:
+    def explanation(self, task: str) -> Explanation:
         with self.database.read() as connection:
-            return results.story(connection, number_of("task", task))
+            return results.explanation(connection, number_of("task", task))
 
     def feedback(self, task: str, outcome: str | None, rating: int | None) -> None:
         number, score = number_of("task", task), feedback_score(outcome, rating)
@@ -355,34 +357,39 @@ class Deployment:
         from shunter.routing.shortlist import shortlist
         from shunter.routing.situation import Situation
         from shunter.workers.hydration import hydrate_request
-        from shunter.workers.snapshots import LatestWorks, leaning
+        from shunter.workers.snapshots import LatestWorkloads, sensitivity_shift_for
 
-        request, _ = single_task(self.config.models, prompt, fields, self.config.offer)
+        request, _ = single_task(self.config.models, prompt, fields, self.config.permissions)
         policy, snapshot = self.config.policy, self.profiles()
         with self.database.read() as connection:
             whole = hydrate_request(connection, self.config, request)
-            situation = Situation(whole.request, history=whole.history, warm=whole.warm, lean=leaning(connection))
+            situation = Situation(
+                whole.request,
+                history=whole.history,
+                cached_prefix=whole.cached_prefix,
+                sensitivity_shift=sensitivity_shift_for(connection),
+            )
             task = shortlist(policy, replace(situation, quality=_quality(quality)), snapshot)
-            return decide(policy, [task], functools.partial(LatestWorks().get, connection), random.Random())[0]
+            return decide(policy, [task], functools.partial(LatestWorkloads().get, connection), random.Random())[0]
 
     def store(
         self,
         rows: FileOrRows,
         options: BatchOptions,
-        key: Key | None = None,
+        key: ApiKey | None = None,
         *,
         sample: int | None = None,
         salt: str | None = None,
     ) -> tuple[Submission, frozenset[str]]:
         """A batch that does not run yet, and the models that it can reach. A `salt` sets it apart from its twins."""
         config = self.config
-        offer = config.offer.to(key)
-        quality, orders = _quality(options.get("quality")), Orders.read(options, offer)
+        permissions = config.permissions.to(key)
+        quality, run_options = _quality(options.get("quality")), RunOptions.read(options, permissions)
         if check := options.get("check"):
             config.check(check)
-        with check_file(rows, config.models, options, offer) as file:
+        with check_file(rows, config.models, options, permissions) as file:
             file = replace(file, fingerprint=digest(file.fingerprint, salt)) if salt else file
-            batch = batches.store(self.database, file, orders, quality, config.answer_field, sample)
+            batch = batches.store(self.database, file, run_options, quality, config.answer_field, sample)
         warnings = [*self.config.warnings, *file.warnings]
         with self.database.read() as connection:
             done = batch_reports.progress(connection, batch).done
@@ -399,7 +406,7 @@ class Deployment:
             warnings.append(f"The workers will also run what was submitted earlier: {others}.")
         return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings)), file.models
 
-    def _see_through(
+    def _run_in_foreground(
         self,
         submission: Submission,
         models: Collection[str],
@@ -409,10 +416,10 @@ class Deployment:
         finished_only: bool = False,
     ) -> Receipt:
         if submission.reused < submission.rows:
-            from shunter.services.supervision.foreground import see_through
+            from shunter.services.supervision.foreground import run_in_foreground
 
             batch = number_of("batch", submission.batch)
-            see_through(self.settings, self.config, self.database, batch, models, on_progress)
+            run_in_foreground(self.settings, self.config, self.database, batch, models, on_progress)
         if out is not None:
             self.write(submission.batch, out, finished_only=finished_only)
         return self.receipt(submission.batch)
@@ -420,11 +427,13 @@ class Deployment:
     def _recall(self, name: str, count: int) -> None:
         """Take the next step of a model's provider batches, so that `cancel` reaches them though no worker runs."""
         from shunter.providers import provider_for
-        from shunter.workers.provider_batches.poll import BatchPoller, collector_for
+        from shunter.workers.provider_batches.poll import BatchPoller, settings_for_collecting
 
         with self.database.read() as connection:
             config, model = self.config, self.config.models.get(name)
-            current = (config, model, provider_for(model)) if model else collector_for(connection, config, name)
+            current = (
+                (config, model, provider_for(model)) if model else settings_for_collecting(connection, config, name)
+            )
         poller = BatchPoller(self.database, self.settings.lease_s, lambda: current)
         for _ in range(count):
             poller.advance()

@@ -10,87 +10,87 @@ from shunter.storage.queue import controls, dispatch, pools, provider_batches
 from shunter.storage.queue.pools import Pool
 from shunter.storage.reports import batch_reports
 from shunter.storage.sql import Row, now
-from shunter.tasks.result import Hindrance
-from shunter.tasks.states import CLASSIFY, CONDUCT, LEARN, MAX_PRIORITY, model_queue
+from shunter.tasks.result import Blocker
+from shunter.tasks.states import CLASSIFY, LEARN, MAX_PRIORITY, ORCHESTRATE, model_queue
 from shunter.tasks.text import counted
 from shunter.workers.model.breaker import Breaker
 from shunter.workers.model.throttle import Throttle
 
 _LATELY_S = 5
-_UNATTENDED = Hindrance("unattended", "Its 'shunter run' has ended. The same command resumes it.")
+_UNATTENDED = Blocker("unattended", "Its 'shunter run' has ended. The same command resumes it.")
 
 
-def hindrances(connection: sa.Connection, batch: int | None) -> tuple[Hindrance, ...]:
+def blockers(connection: sa.Connection, batch: int | None) -> tuple[Blocker, ...]:
     """Of one batch, or of all work."""
     row = batch_reports.find(connection, batch) if batch else None
     away = tuple(map(_at_provider, provider_batches.at_providers(connection, batch)))
     return (*_of_the_work(connection, batch, row), *uncollectable(connection, batch), *away)
 
 
-def uncollectable(connection: sa.Connection, batch: int | None) -> Iterator[Hindrance]:
+def uncollectable(connection: sa.Connection, batch: int | None) -> Iterator[Blocker]:
     """Say why rows at a provider cannot be collected, if their model has no worker and no other can stand in."""
     if refusals := controls.refusals(connection):
         staffed = pools.staffed(connection)
         for row in provider_batches.at_providers(connection, batch):
             if row.model in refusals and model_queue(row.model) not in staffed:
-                yield Hindrance("no_worker", refusals[row.model])
+                yield Blocker("no_worker", refusals[row.model])
 
 
-def _at_provider(model: Row) -> Hindrance:
+def _at_provider(model: Row) -> Blocker:
     since = f"{datetime.fromtimestamp(model.oldest):%Y-%m-%d %H:%M}"
     rows = f"{counted(model.tasks, 'row')} for {model.model} {'has' if model.tasks == 1 else 'have'}"
     words = f"{rows} waited at its provider's batch API since {since}. Workers collect the results."
     doubt = " After a crash, the provider cannot confirm which batch is ours until it ends, so none is sent again."
-    return Hindrance("at_provider", words + doubt * bool(model.unsure))
+    return Blocker("at_provider", words + doubt * bool(model.unsure))
 
 
-def _of_the_work(connection: sa.Connection, batch: int | None, row: Row | None) -> tuple[Hindrance, ...]:
+def _of_the_work(connection: sa.Connection, batch: int | None, row: Row | None) -> tuple[Blocker, ...]:
     if row is not None and not row.active:
         if row.pause:
-            return (Hindrance(**row.pause),)
+            return (Blocker(**row.pause),)
         return () if row.finished_at or row.ended or row.loaded < row.total else (_UNATTENDED,)
     time, staffed, queues = now(connection), pools.staffed(connection), batch_reports.queues(connection, batch)
     if not staffed:
         waiting = row is not None or queues or dispatch.anything_pending(connection)
-        return (Hindrance("no_worker", "No worker is running. Start them with 'shunter up'."),) if waiting else ()
+        return (Blocker("no_worker", "No worker is running. Start them with 'shunter up'."),) if waiting else ()
     found = list(_missing_workers(staffed, queues, learns=row is None or row.routed))
     if pools.broker_is_away(connection):
-        found.append(Hindrance("broker_down", "The workers cannot reach the broker. Work goes on when it is back."))
+        found.append(Blocker("broker_down", "The workers cannot reach the broker. Work goes on when it is back."))
     found += _of_models(pools.by_model(connection), {queue.queue for queue in queues}, staffed)
     if refusal := budgets.refusal_of_the_day(connection, time, time - _LATELY_S):
         found.append(refusal)
     if batch:
         best = {queue.queue: queue.tier for queue in batch_reports.queues(connection, None)}
         if any(-MAX_PRIORITY <= best.get(q.queue, q.tier) < q.tier and not q.running for q in queues):
-            found.append(Hindrance("priority", "It waits behind a batch of a higher priority."))
+            found.append(Blocker("priority", "It waits behind a batch of a higher priority."))
     return tuple(found)
 
 
-def outage(model: str, breaker: Breaker) -> Hindrance:
+def outage(model: str, breaker: Breaker) -> Blocker:
     since = f"{datetime.fromtimestamp(breaker.down_since or 0):%Y-%m-%d %H:%M:%S}"
     cause = f"({breaker.code}: {breaker.message.rstrip('.')})"
     if not breaker.account:
-        return Hindrance("model_down", f"{model} has been down since {since} {cause}.")
+        return Blocker("model_down", f"{model} has been down since {since} {cause}.")
     remedy = "Add credit or raise the limit" if breaker.code == "out_of_quota" else "Check its key, name and address"
-    return Hindrance("account", f"The account of {model} has been paused since {since} {cause}. {remedy}.")
+    return Blocker("account", f"The account of {model} has been paused since {since} {cause}. {remedy}.")
 
 
-def _missing_workers(staffed: Mapping[str, int], queues: Sequence[Row], *, learns: bool) -> Iterator[Hindrance]:
+def _missing_workers(staffed: Mapping[str, int], queues: Sequence[Row], *, learns: bool) -> Iterator[Blocker]:
     if CLASSIFY not in staffed:
-        yield Hindrance("no_worker", "No router is running, so no task starts. Start 'shunter worker router'.")
+        yield Blocker("no_worker", "No router is running, so no task starts. Start 'shunter worker router'.")
     for queue in queues:
-        if queue.queue not in (*staffed, CLASSIFY, CONDUCT):
+        if queue.queue not in (*staffed, CLASSIFY, ORCHESTRATE):
             start = f"Start 'shunter worker model {queue.queue.partition('.')[2]}'."
-            yield Hindrance(
+            yield Blocker(
                 "no_worker", f"The queue {queue.queue} has {counted(queue.tasks, 'task')} and no worker. {start}"
             )
     if learns and LEARN not in staffed:
-        yield Hindrance(
+        yield Blocker(
             "no_worker", "No learner is running, so routing saves nothing new. Start 'shunter worker learner'."
         )
 
 
-def _of_models(shared: Mapping[str, Pool], used: set[str], staffed: Mapping[str, int]) -> Iterator[Hindrance]:
+def _of_models(shared: Mapping[str, Pool], used: set[str], staffed: Mapping[str, int]) -> Iterator[Blocker]:
     for model, pool in sorted(shared.items()):
         time, control, breaker, throttle = pool.now, pool.control, Breaker(**pool.breaker), Throttle(**pool.throttle)
         if model_queue(model) not in staffed:
@@ -98,9 +98,7 @@ def _of_models(shared: Mapping[str, Pool], used: set[str], staffed: Mapping[str,
         if model_queue(model) in used and (control.mode or control.slots == 0):
             remedy = f"resume {model}" if control.mode else f"scale {model} auto"
             state = control.mode or "scaled to 0"
-            yield Hindrance(
-                "model_held", f"{model} is {state}, so new tasks for it wait. 'shunter {remedy}' ends that."
-            )
+            yield Blocker("model_held", f"{model} is {state}, so new tasks for it wait. 'shunter {remedy}' ends that.")
             continue
         # With no task to probe it, nobody knows whether a model is still down.
         if breaker.down_since is not None and (model_queue(model) in used or time < breaker.probe_at + _LATELY_S):
@@ -109,9 +107,9 @@ def _of_models(shared: Mapping[str, Pool], used: set[str], staffed: Mapping[str,
             continue
         elif throttle.closed_until > time:
             left = f"{throttle.closed_until - time:.0f} s more"
-            yield Hindrance("rate_limit", f"The provider of {model} is limiting the rate, so its tasks wait {left}.")
+            yield Blocker("rate_limit", f"The provider of {model} is limiting the rate, so its tasks wait {left}.")
         elif throttle.wait_s(time):
             meter = max(throttle.limits, key=lambda meter: throttle.clocks.get(meter, 0))
-            yield Hindrance("rate_limit", f"{model} runs at its limit of {throttle.limits[meter]:,} {meter} a minute.")
+            yield Blocker("rate_limit", f"{model} runs at its limit of {throttle.limits[meter]:,} {meter} a minute.")
         elif time < throttle.refused_at + 60 and (slots := throttle.slots(time)):
-            yield Hindrance("rate_limit", f"After rate limits, {model} is held to {counted(slots, 'call')} at once.")
+            yield Blocker("rate_limit", f"After rate limits, {model} is held to {counted(slots, 'call')} at once.")

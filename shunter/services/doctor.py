@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from shunter.config.settings import Settings
 from shunter.providers import provider_for
 from shunter.providers.http import check_reachable
-from shunter.services.diagnosis import hindrances
+from shunter.services.diagnosis import blockers
 from shunter.storage.database import Database
 from shunter.storage.queue import pools, provider_batches
 from shunter.storage.reports import batch_reports
@@ -70,12 +70,12 @@ def _of_model(model: Model) -> Iterator[Finding]:
 
 def _of_departed_models(config: Callable[[], "Config"], database: Callable[[], Database]) -> Iterator[Finding]:
     """Rows may wait at the provider of a model that has left the config. Can a worker still collect them?"""
-    from shunter.workers.provider_batches.poll import collector_for
+    from shunter.workers.provider_batches.poll import settings_for_collecting
 
     with contextlib.suppress(ShunterError), database().read() as connection:
         for name in {row.model for row in provider_batches.at_providers(connection, None)} - config().models.keys():
             try:
-                collector_for(connection, config(), name)
+                settings_for_collecting(connection, config(), name)
             except ShunterError as error:
                 yield Finding(f"model {name}", False, str(error))
 
@@ -97,9 +97,7 @@ def _of_work(database: Database) -> Iterator[Finding]:
     yield Finding("database", True, f"{database.name} takes writes.")
     with database.read() as connection:
         staffed = ", ".join(f"{queue} {count}" for queue, count in sorted(pools.staffed(connection).items()))
-        found = [("work", hindrance) for hindrance in hindrances(connection, None)]
-        found += [
-            (batch_id(n), why) for n in batch_reports.self_paused(connection) for why in hindrances(connection, n)
-        ]
+        found = [("work", blocker) for blocker in blockers(connection, None)]
+        found += [(batch_id(n), why) for n in batch_reports.self_paused(connection) for why in blockers(connection, n)]
     yield Finding("workers", True, f"By queue: {staffed}." if staffed else "None is running. 'run' starts its own.")
     yield from (Finding(subject, why.code in ("rate_limit", "at_provider"), why.message) for subject, why in found)

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from shunter.config.loading import Config
 from shunter.intake.batch import CheckedFile, CheckedRow
 from shunter.routing.constraints import NoModelFitsError
-from shunter.routing.decide import goal_of, work_key
+from shunter.routing.decide import goal_of, workload_key
 from shunter.routing.learning.evidence import Arm
-from shunter.routing.learning.workload import Work
+from shunter.routing.learning.workload import Workload
 from shunter.routing.profiles import Snapshot
 from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Situation
@@ -22,22 +22,22 @@ from shunter.tasks.money import Nanos, to_usd
 from shunter.tasks.plans.attempts import JUDGE_SEES, judging
 from shunter.tasks.prompts.prompt import fit
 from shunter.tasks.request import Request
-from shunter.tasks.result import Estimate, Level, Projection
+from shunter.tasks.result import CostEstimate, Level, Projection
 from shunter.workers.classifier import question, wants_classifying
-from shunter.workers.snapshots import LatestSnapshot, LatestWorks
+from shunter.workers.snapshots import LatestSnapshot, LatestWorkloads
 
 _LEVELS = (0.8, 0.9, 0.95, 0.98, 0.99)
 
 
 def estimate(
     config: Config, database: Database, file: CheckedFile, rows: Iterable[CheckedRow], quality: float | None
-) -> Estimate:
+) -> CostEstimate:
     """`rows` are those that would be paid for."""
     policy = config.policy
     with database.read() as connection:
         snapshot = LatestSnapshot().refresh(connection)
     free_to_route: collections.Counter[str] = collections.Counter()
-    count = labelled = unfit = on_top = on_cheapest = worst = 0
+    count = labelled = unfit = on_reference = on_cheapest = worst = 0
     for row in rows:
         request = Request.from_json(row.request)
         count, labelled = count + 1, labelled + (row.expected is not None)
@@ -46,21 +46,21 @@ def estimate(
         except NoModelFitsError:
             unfit += 1
             continue
-        on_top += task.fitting[task.top].cost
-        free_to_route[task.top] += task.fitting[task.top].cost * (len(task.fitting) > 1)
+        on_reference += task.fitting[task.reference].cost
+        free_to_route[task.reference] += task.fitting[task.reference].cost * (len(task.fitting) > 1)
         on_cheapest += min(option.cost for option in task.fitting.values())
         worst += _worst_cost(config, task)
 
     basis, savings = policy.basis(count, labelled), []
-    for top, cost in (+free_to_route).items() if basis != "unmeasured" and not policy.weights else ():
+    for reference, cost in (+free_to_route).items() if basis != "unmeasured" and not policy.weights else ():
         with database.read() as connection:
-            work = LatestWorks().get(connection, work_key(file.kind, basis, top))
-        if work:
-            work.use(policy.models)
-            goal = goal_of(policy, work, quality, -1, (count * cost / on_top, labelled * cost / on_top))
-            savings.append(cost * (1 - work.outlook(-1, goal).cost / work.top_cost))
-    figures = map(to_usd, (round(on_top - sum(savings)), on_cheapest, on_top, worst))
-    return Estimate(file.total, count, unfit, bool(savings), *figures)
+            workload = LatestWorkloads().get(connection, workload_key(file.workload_name, basis, reference))
+        if workload:
+            workload.use(policy.models)
+            goal = goal_of(policy, workload, quality, -1, (count * cost / on_reference, labelled * cost / on_reference))
+            savings.append(cost * (1 - workload.outlook(-1, goal).cost / workload.reference_cost))
+    figures = map(to_usd, (round(on_reference - sum(savings)), on_cheapest, on_reference, worst))
+    return CostEstimate(file.total, count, unfit, bool(savings), *figures)
 
 
 def _worst_cost(config: Config, task: Shortlist) -> Nanos:
@@ -69,7 +69,7 @@ def _worst_cost(config: Config, task: Shortlist) -> Nanos:
     calls = [(request, option.model) for option in task.fitting.values()]
     if judge and not request.labels:
         longest = "." * min(JUDGE_SEES, 4 * (request.max_tokens or JUDGE_SEES))
-        model = task.fitting[judge if judge in task.fitting else task.top].model
+        model = task.fitting[judge if judge in task.fitting else task.reference].model
         calls += [(judging(request, longest, longest), model)] * (len(task.fitting) - 1)
     if config.classifier and wants_classifying(task, config.classifier):
         calls.append((question(request.messages), config.classifier))
@@ -85,10 +85,10 @@ def project(config: Config, database: Database, batch: int) -> Projection:
     policy = config.policy
     with database.read() as connection:
         size, parts = learning.batch_sizes(connection, [batch])[batch], batch_reports.parts(connection, batch)
-        works = {key: LatestWorks().get(connection, key) for key in parts}
+        workloads = {key: LatestWorkloads().get(connection, key) for key in parts}
         snapshot, now = LatestSnapshot().refresh(connection), batch_reports.progress(connection, batch)
     left, sampled = max(0, size.made - size.learned), max(1, size.learned)
-    measured = {key: work for key, work in works.items() if work and work.basis != "unmeasured"}
+    measured = {key: workload for key, workload in workloads.items() if workload and workload.basis != "unmeasured"}
     # With nothing to choose, the rest of a part costs what its pilot did.
     plain_cost = sum(cost for key, (_, cost) in parts.items() if key not in measured) * left / sampled
     if not measured:
@@ -98,15 +98,15 @@ def project(config: Config, database: Database, batch: int) -> Projection:
     basis, levels = policy.basis(size.made, size.labelled), []
     for quality in sorted({*_LEVELS, policy.target(size.quality, basis)}):
         cost, calls = plain_cost, collections.defaultdict[str, float](float)
-        for key, work in measured.items():
-            work.use(policy.models)
+        for key, workload in measured.items():
+            workload.use(policy.models)
             share = parts[key][0] / sampled
-            outlook = work.outlook(
-                batch, goal_of(policy, work, quality, batch, (size.made * share, size.labelled * share))
+            outlook = workload.outlook(
+                batch, goal_of(policy, workload, quality, batch, (size.made * share, size.labelled * share))
             )
             # The planner counts estimated input tokens; the pilot shows what the bill makes of them.
-            cost += left * share * outlook.cost * work.billing
-            for name, each in zip(work.evidence.models, outlook.calls.tolist(), strict=True):
+            cost += left * share * outlook.cost * workload.billing
+            for name, each in zip(workload.evidence.models, outlook.calls.tolist(), strict=True):
                 calls[name] += left * share * each
         seconds = max(calls[name] * _seconds_a_call(model, snapshot) for name, model in policy.models.items())
         levels.append(Level(quality, now.cost_usd + to_usd(round(cost)), seconds))
@@ -119,8 +119,8 @@ def _seconds_a_call(model: Model, snapshot: Snapshot) -> float:
     return max((snapshot.profile(model.name).median_latency_s or 0) / model.concurrency, 60 / (model.rpm or math.inf))
 
 
-def _resolution(work: Work) -> float:
-    losses = work.evidence.losses
-    singles = [work.evidence.heads[Arm((name,), "check"), "passed"] for name in work.evidence.models[1:]]
+def _resolution(workload: Workload) -> float:
+    losses = workload.evidence.losses
+    singles = [workload.evidence.heads[Arm((name,), "check"), "passed"] for name in workload.evidence.models[1:]]
     errors = [math.sqrt((losses.yy[h] + 1) / (losses.counts[h] + 2) ** 2) for h in singles if losses.counts[h] >= 1]
     return 1.96 * min(errors, default=0.5)

@@ -17,7 +17,7 @@ from shunter.tasks.errors import InputError, quoted, suggestion
 from shunter.tasks.model import MOST_CONCURRENCY, find_model
 from shunter.tasks.money import Nanos, from_usd, to_usd
 from shunter.tasks.options import parameters
-from shunter.tasks.options.permissions import KEYLESS, Key
+from shunter.tasks.options.permissions import KEYLESS, ApiKey
 from shunter.tasks.states import CLASSIFY, model_queue
 from shunter.workers.model.breaker import Breaker
 from shunter.workers.model.throttle import Throttle
@@ -60,11 +60,11 @@ class KeyStatus:
 
 
 class Operations:
-    def __init__(self, here: Deployment) -> None:
-        self._here = here
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
 
     def pools(self) -> list[PoolStatus]:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             shared, set_for, loads = (
                 pools.by_model(connection),
                 controls.by_model(connection),
@@ -75,7 +75,7 @@ class Operations:
                 m for m, c in set_for.items() if c.mode == "draining" and not controls.left_to_drain(connection, m)
             }
         found = []
-        for name, model in self._here.config.models.items():
+        for name, model in self._deployment.config.models.items():
             queue, control, pool = model_queue(name), set_for.get(name, Control()), shared.get(name)
             breaker, throttle = Breaker(**pool.breaker if pool else {}), Throttle(**pool.throttle if pool else {})
             down = breaker.confirmed and queue in staffed
@@ -104,38 +104,38 @@ class Operations:
         return found
 
     def pool(self, name: str) -> PoolStatus:
-        model = find_model(self._here.config.models, name).name
+        model = find_model(self._deployment.config.models, name).name
         return next(status for status in self.pools() if status.model == model)
 
     def scale(self, name: str, size: int | None) -> PoolStatus:
         """None gives the pool back to the config. Calls in flight always finish."""
         if size is not None and not 0 <= size <= MOST_CONCURRENCY:
             raise InputError(f"A pool's size is from 0 to {MOST_CONCURRENCY:,}, not {size}.")
-        model = find_model(self._here.config.models, name).name
-        with self._here.database.write() as connection:
+        model = find_model(self._deployment.config.models, name).name
+        with self._deployment.database.write() as connection:
             controls.scale(connection, model, size)
         return self.pool(model)
 
     def set_mode(self, name: str, mode: Mode | None) -> PoolStatus:
-        model = find_model(self._here.config.models, name).name
-        with self._here.database.write() as connection:
+        model = find_model(self._deployment.config.models, name).name
+        with self._deployment.database.write() as connection:
             controls.set_mode(connection, model, mode)
         return self.pool(model)
 
     def counts(self) -> Counts:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             return counters.read(connection)
 
     def unrouted(self) -> Unrouted:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             return Unrouted(controls.pending(connection), controls.loads(connection).get(CLASSIFY, Load()).waiting)
 
     def has_keys(self) -> bool:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             return keys.any_exist(connection)
 
-    def identify(self, secret: str | None) -> Key | None:
-        with self._here.database.read() as connection:
+    def identify(self, secret: str | None) -> ApiKey | None:
+        with self._deployment.database.read() as connection:
             return (keys.find(connection, secret) if secret else None) or (
                 None if keys.any_exist(connection) else KEYLESS
             )
@@ -147,26 +147,26 @@ class Operations:
             kind: parameters.read("labels", given) for kind, given in (("tools", tools), ("workspaces", workspaces))
         }
         for kind, wanted in ((kind, each) for kind, some in granted.items() for each in some):
-            if wanted not in (known := getattr(self._here.config, kind)):
+            if wanted not in (known := getattr(self._deployment.config, kind)):
                 raise InputError(f"The config's {kind!r} has no {quoted(wanted)} {suggestion(wanted, known)}.")
-        with self._here.database.write() as connection:
-            return keys.create(connection, Key(None, name, operator, _budget(budget), **granted))
+        with self._deployment.database.write() as connection:
+            return keys.create(connection, ApiKey(None, name, operator, _budget(budget), **granted))
 
     def rotate_key(self, name: str) -> str:
-        with self._here.database.write() as connection:
+        with self._deployment.database.write() as connection:
             return keys.rotate(connection, name)
 
     def revoke_key(self, name: str) -> None:
-        with self._here.database.write() as connection:
+        with self._deployment.database.write() as connection:
             keys.revoke(connection, name)
 
     def set_key_budget(self, name: str, budget: str) -> None:
         amount = _budget(budget)
-        with self._here.database.write() as connection:
+        with self._deployment.database.write() as connection:
             keys.set_budget(connection, name, amount)
 
     def list_keys(self) -> Sequence[KeyStatus]:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             return [
                 KeyStatus(
                     name=key.name,

@@ -12,9 +12,9 @@ from shunter.storage.reports import batch_reports, results
 from shunter.tasks.errors import NotFoundError, quoted
 from shunter.tasks.ids import batch_id, number_of, task_id
 from shunter.tasks.options import parameters
-from shunter.tasks.options.permissions import Key, conversation_of
-from shunter.tasks.options.run_options import OrderOptions
-from shunter.tasks.result import Headline, Hindrance, Receipt, Result, RowResult, Story
+from shunter.tasks.options.permissions import ApiKey, conversation_of
+from shunter.tasks.options.run_options import RunArguments
+from shunter.tasks.result import Blocker, Explanation, Headline, Receipt, Result, RowResult
 from shunter.tasks.text import Json
 
 # Other causes are told in words that may name another key's task, or quote a provider's error.
@@ -22,61 +22,61 @@ _OWN_CAUSES = ("budget", "key_budget", "bad_replies", "at_provider")
 
 
 class Tenant:
-    def __init__(self, here: Deployment, key: Key) -> None:
-        self.here, self.key = here, key
+    def __init__(self, deployment: Deployment, key: ApiKey) -> None:
+        self.deployment, self.key = deployment, key
 
     def submit(self, prompt: str | None, fields: Mapping[str, Json], trace: str | None, *, stream: bool = False) -> str:
-        return self.here.submit(prompt, fields, self.key, trace, stream=stream)
+        return self.deployment.submit(prompt, fields, self.key, trace, stream=stream)
 
     def submit_batch(self, rows: FileOrRows, options: BatchOptions) -> str:
-        return self.here.submit_batch(rows, options, self.key).batch
+        return self.deployment.submit_batch(rows, options, self.key).batch
 
     def result(self, task: str) -> Result:
-        return self.here.result(self._own("task", task), wait=False)
+        return self.deployment.result(self._own("task", task), wait=False)
 
-    def story(self, task: str) -> Story:
-        return self.here.story(self._own("task", task))
+    def explanation(self, task: str) -> Explanation:
+        return self.deployment.explanation(self._own("task", task))
 
     def feedback(self, task: str, outcome: str | None, rating: int | None) -> None:
-        self.here.feedback(self._own("task", task), outcome, rating)
+        self.deployment.feedback(self._own("task", task), outcome, rating)
 
     def cancel(self, kind: Literal["task", "batch"], name: str) -> None:
-        self.here.cancel(self._own(kind, name))
+        self.deployment.cancel(self._own(kind, name))
 
-    def retry(self, kind: Literal["task", "batch"], name: str, options: OrderOptions, max_tokens: int | None) -> None:
-        self.here.retry(self._own(kind, name), options, max_tokens)
+    def retry(self, kind: Literal["task", "batch"], name: str, options: RunArguments, max_tokens: int | None) -> None:
+        self.deployment.retry(self._own(kind, name), options, max_tokens)
 
     def receipt(self, batch: str) -> Receipt:
-        receipt = self.here.receipt(self._own("batch", batch))
+        receipt = self.deployment.receipt(self._own("batch", batch))
         return replace(receipt, why=tuple(map(self._told, receipt.why)))
 
     def rows(self, batch: str) -> Iterator[RowResult]:
-        return self.here.rows(self._own("batch", batch))
+        return self.deployment.rows(self._own("batch", batch))
 
     def batches(self, before: str | None, count: int) -> list[Headline]:
         start = None if before is None else number_of("batch", before)
-        with self.here.database.read() as connection:
+        with self.deployment.database.read() as connection:
             return batch_reports.headlines(connection, start, count, None if self.key.operator else self.key.id)
 
     def conversations(self, after: str | None, count: int) -> list[str]:
         prefix = conversation_of(self.key.id, "")
-        with self.here.database.read() as connection:
+        with self.deployment.database.read() as connection:
             stored = conversations.names(connection, self.key.id, after and prefix + after, count)
         return [name.removeprefix(prefix) for name in stored]
 
     def history(self, conversation: str) -> list[Json]:
         name = conversation_of(self.key.id, parameters.read("conversation", conversation))
-        with self.here.database.read() as connection:
+        with self.deployment.database.read() as connection:
             if messages := conversations.everything(connection, name):
                 return [message.to_json() for message in messages]
         raise NotFoundError(f"There is no conversation {quoted(conversation)}.")
 
     def _own(self, kind: Literal["task", "batch"], name: str) -> str:
         number = number_of(kind, name)
-        with self.here.database.read() as connection:
+        with self.deployment.database.read() as connection:
             if not results.belongs(connection, kind, number, None if self.key.operator else self.key.id):
                 raise NotFoundError(f"There is no {kind}_{number}.")
         return batch_id(number) if kind == "batch" else task_id(number)
 
-    def _told(self, why: Hindrance) -> Hindrance:
-        return why if self.key.operator or why.code in _OWN_CAUSES else Hindrance(why.code, "An operator can see why.")
+    def _told(self, why: Blocker) -> Blocker:
+        return why if self.key.operator or why.code in _OWN_CAUSES else Blocker(why.code, "An operator can see why.")

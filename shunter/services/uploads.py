@@ -16,8 +16,8 @@ from shunter.storage.reports import batch_reports
 from shunter.storage.sql import Row
 from shunter.tasks.errors import BadRowsError, InputError, NotFoundError, quoted
 from shunter.tasks.ids import batch_id, number_of
-from shunter.tasks.options.permissions import Key
-from shunter.tasks.options.run_options import Orders
+from shunter.tasks.options.permissions import ApiKey
+from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.result import Progress
 from shunter.tasks.states import State
 from shunter.tasks.text import Json, digest
@@ -60,8 +60,8 @@ class Memo:
 
 
 class Uploads:
-    def __init__(self, here: Deployment, key: Key, memo: Memo) -> None:
-        self._here, self._key, self._memo = here, key, memo
+    def __init__(self, deployment: Deployment, key: ApiKey, memo: Memo) -> None:
+        self._deployment, self._key, self._memo = deployment, key, memo
 
     def add(self, filename: str, purpose: str, content: IO[bytes]) -> StoredFile:
         if not (start := content.read(4)):
@@ -69,13 +69,13 @@ class Uploads:
         if start.startswith(_PACKED):
             raise InputError("Upload plain JSONL or CSV: the limit on size could not hold for a packed file.")
         content.seek(0)
-        return self.file(_file_id(uploads.store(self._here.database, self._key.id, filename, purpose, content)))
+        return self.file(_file_id(uploads.store(self._deployment.database, self._key.id, filename, purpose, content)))
 
     def file(self, name: str) -> StoredFile:
         return self._described(self._row(name))
 
     def files(self, purpose: str | None, after: str | None, count: int, *, rising: bool) -> list[StoredFile]:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             rows = uploads.page(
                 connection, self._key.id, purpose, _number(after) if after else None, count, rising=rising
             )
@@ -86,7 +86,7 @@ class Uploads:
 
     def delete(self, name: str) -> None:
         file = self._row(name).id
-        with self._here.database.write() as connection:
+        with self._deployment.database.write() as connection:
             uploads.delete(connection, file)
 
     @contextlib.contextmanager
@@ -100,8 +100,8 @@ class Uploads:
     def submit(self, name: str, asked: Mapping[str, Json], options: BatchOptions, *, is_retry: bool) -> Submitted:
         """Each call makes a batch of its own, as OpenAI's does, but a row that is already paid for is shared."""
         file = self._row(name).id
-        Orders.read(options, self._here.config.offer)
-        with self._here.database.read() as connection:
+        RunOptions.read(options, self._deployment.config.permissions)
+        with self._deployment.database.read() as connection:
             earlier = uploads.submissions_of(connection, file)
         alike = is_retry and earlier and earlier[-1].asked == asked and earlier[-1].age_s < _RETRIES_COME_WITHIN_S
         if alike and not (first_try := self._submitted(earlier[-1])).cancelled_at:
@@ -111,11 +111,11 @@ class Uploads:
         batch, errors = None, None
         try:
             with self.copy_of(name) as copy:
-                public = self._here.store(copy, options, self._key, salt=salt)[0].batch
+                public = self._deployment.store(copy, options, self._key, salt=salt)[0].batch
             batch = number_of("batch", public)
         except BadRowsError as refusal:
             public, errors = f"batch_refused_{salt[:16]}", refusal.problems
-        with self._here.database.write() as connection:
+        with self._deployment.database.write() as connection:
             uploads.record(connection, self._key.id, public, file, batch, asked, errors)
             if batch:
                 batches.release(connection, batch)
@@ -126,31 +126,31 @@ class Uploads:
 
     def batches(self, after: str | None, count: int) -> list[Submitted]:
         before = self._submission(after).id if after else None
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             rows = uploads.submissions_page(connection, self._key.id, before, count)
         return list(map(self._submitted, rows))
 
     def cancel(self, name: str) -> Submitted:
         if batch := self._submission(name).batch_id:
-            self._here.cancel(batch_id(batch))
+            self._deployment.cancel(batch_id(batch))
         return self.batch(name)
 
     def _row(self, name: str) -> Row:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             if row := uploads.find(connection, self._key.id, _number(name)):
                 return row
         raise NotFoundError(f"There is no file {quoted(name)}.")
 
     def _submission(self, name: str) -> Row:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             if row := uploads.submission(connection, self._key.id, name):
                 return row
         raise NotFoundError(f"There is no batch {quoted(name)}.")
 
     def _content(self, file: Row) -> Iterator[bytes]:
         if file.batch_id is None:
-            return uploads.content(self._here.database, file.id)
-        rows = self._here.rows(batch_id(file.batch_id))
+            return uploads.content(self._deployment.database, file.id)
+        rows = self._deployment.rows(batch_id(file.batch_id))
         return in_pieces(
             result_line(row, error_body=True)
             for row in rows
@@ -160,7 +160,7 @@ class Uploads:
     def _described(self, file: Row) -> StoredFile:
         size = file.bytes
         if size is None:
-            with self._here.database.read() as connection:
+            with self._deployment.database.read() as connection:
                 stamp = file.id, batch_reports.find(connection, file.batch_id).finished_at
             size = self._memo.sizes.get(stamp) or sum(map(len, self._content(file)))
             self._memo.sizes |= {stamp: size} if (file.batch_id, stamp[1]) in self._memo.progress else {}
@@ -170,7 +170,7 @@ class Uploads:
         known = row.name, _file_id(row.file_id), row.asked, row.created_at, row.errors
         if row.batch_id is None:
             return Submitted(*known)
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             batch, parts = batch_reports.find(connection, row.batch_id), uploads.of_results(connection, row.batch_id)
             progress = self._memo.progress.get((batch.id, batch.finished_at)) or batch_reports.progress(
                 connection, batch.id
@@ -190,7 +190,7 @@ class Uploads:
             if rows
         ]
         if not parts.keys() >= set(wanted):
-            with self._here.database.write() as connection:
+            with self._deployment.database.write() as connection:
                 for part in wanted:
                     uploads.add_results(connection, row.owner, batch.id, part, f"{row.name}_{part}.jsonl")
                 parts = uploads.of_results(connection, batch.id)

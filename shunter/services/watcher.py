@@ -37,8 +37,8 @@ class _Follower:
 
 
 class Watcher:
-    def __init__(self, here: Deployment) -> None:
-        self._here = here
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
         self._followers: set[_Follower] = set()
         self._polling: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
@@ -98,5 +98,5 @@ class Watcher:
     def _read(
         self, cursors: Mapping[int, int], tasks: Sequence[int]
     ) -> tuple[list[tuple[int, Chunk]], Mapping[int, Result | Exception]]:
-        with self._here.database.read() as connection:
+        with self._deployment.database.read() as connection:
             return chunks.after(connection, cursors), results.ended(connection, tasks)

@@ -151,7 +151,7 @@ def _insert_from_document(
 def _insert_of_tuples(table: sa.Table, names: tuple[str, ...], shared: _Shared) -> tuple[str, str]:
     options: dict[str, Any] = {"dialect": sqlite.dialect(), "compile_kwargs": {"literal_binds": True}}
     same = {name: str(sa.type_coerce(value, table.c[name].type).compile(**options)) for name, value in shared}
-    columns = ", ".join(f'"{name}"' for name in (*names, *same))
+    columns = ", ".join(f'"{table.c[name].name}"' for name in (*names, *same))
     return f"INSERT INTO {table.name} ({columns}) VALUES ", f"({', '.join([*'?' * len(names), *same.values()])})"
 
 

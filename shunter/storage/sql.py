@@ -116,7 +116,7 @@ class Packed:
 
     def __init__(self, *columns: sa.ColumnElement[Any]) -> None:
         self.column = _Array(*columns)
-        self._row: Any = collections.namedtuple("_row", [column.name for column in columns])  # type: ignore[misc]
+        self._row: Any = collections.namedtuple("_row", [column.key for column in columns])  # type: ignore[misc]
         self._nested = [place for place, column in enumerate(columns) if isinstance(column.type, JsonText)]
 
     def read(self, text: str) -> Any:

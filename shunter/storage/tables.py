@@ -1,4 +1,7 @@
-"""The schema. A change here needs a migration, and a test holds the two equal."""
+"""The database schema. A change here needs a migration, and a test checks that the two agree.
+
+Some tables and columns have an older name in the database. The code uses the variable's name, or the column's `key`.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy import Column, ForeignKey, Index, Table
 
 from shunter.storage.sql import Id, JsonText, Now, one_of
-from shunter.tasks.plans.quality import Tally
+from shunter.tasks.plans.quality import QualityEstimate
 from shunter.tasks.states import LIVE, UNFINISHED, Phase, State
 
 metadata = sa.MetaData(
@@ -55,7 +58,7 @@ batches = Table(
     _owner(),
     Column("webhook", sa.Text),
     # What its webhook last told: finished or paused.
-    Column("told", sa.Text),
+    Column("told", sa.Text, key="notified"),
     Column("source", JsonText, nullable=False),
     Column("inputs", JsonText, nullable=False),
     Column("layout", JsonText, nullable=False),
@@ -63,7 +66,7 @@ batches = Table(
     Column("loaded", sa.Integer, nullable=False),
     Column("skipped", sa.Integer, nullable=False),
     Column("quality", sa.Double),
-    Column("kind", sa.Text, nullable=False),
+    Column("kind", sa.Text, nullable=False, key="workload_name"),
     Column("routed", sa.Boolean, nullable=False),
     Column("models", JsonText, nullable=False),
     # Of the tasks that were made for this batch: all, those with labels, and those that the learner has seen.
@@ -74,11 +77,11 @@ batches = Table(
     Column("sample", sa.Integer),
     # A submitted batch runs wherever there are workers. One that `run` made goes on only while attended.
     Column("submitted", sa.Boolean, nullable=False),
-    Column("attended_until", sa.Double, nullable=False),
+    Column("attended_until", sa.Double, nullable=False, key="foreground_until"),
     Column("priority", sa.Integer, nullable=False),
     Column("budget", sa.BigInteger),
     # Whether its early replies were good enough, or the user said to go on regardless.
-    Column("vetted", sa.Boolean, nullable=False),
+    Column("vetted", sa.Boolean, nullable=False, key="passed_early_check"),
     # Why it stopped itself, as a code and a message.
     Column("pause", JsonText),
     # From this time on, its unfinished tasks end in the given state: expired or cancelled.
@@ -86,7 +89,7 @@ batches = Table(
     Column("ends_as", sa.Text),
     # When its deadline was set, and whether that is now too near for the providers' batch APIs.
     Column("timed_at", sa.Double),
-    Column("rushed", sa.Boolean),
+    Column("rushed", sa.Boolean, key="gone_live"),
     Column("created_at", sa.Double, nullable=False),
     Column("finished_at", sa.Double),
     sqlite_autoincrement=True,
@@ -100,9 +103,9 @@ tasks = Table(
     _owner(),
     Column("trace", sa.Text),
     Column("webhook", sa.Text),
-    Column("told", sa.Boolean),
+    Column("told", sa.Boolean, key="notified"),
     Column("routed_at", sa.Double),
-    Column("parcel_id", sa.BigInteger),
+    Column("parcel_id", sa.BigInteger, key="provider_batch_id"),
     # The batch through whose window the task goes. Rows of other batches may point at it too.
     Column("batch_id", Id, ForeignKey("batches.id")),
     # A batch's pending tasks are admitted by phase, and within one by rank, which shuffles them.
@@ -111,7 +114,7 @@ tasks = Table(
     Column("conversation", JsonText),
     Column("parent_id", Id, ForeignKey("tasks.id")),
     Column("root_id", Id, ForeignKey("tasks.id")),
-    Column("errand", JsonText),
+    Column("errand", JsonText, key="subtask"),
     Column("round", sa.Integer),
     Column("approach", JsonText),
     # Where the router was free to choose the strategy, whether it chose to explore.
@@ -134,7 +137,7 @@ tasks = Table(
     Column("ends_as", sa.Text),
     # How many workers in a row died with the task in hand.
     Column("crashes", sa.Integer, nullable=False),
-    Column("attempts", sa.Integer, nullable=False),
+    Column("attempts", sa.Integer, nullable=False, key="retries"),
     Column("failed_models", JsonText),
     Column("options", JsonText),
     # A model that the task might have used, had it not been down.
@@ -143,11 +146,11 @@ tasks = Table(
     Column("reason", JsonText),
     Column("reference", sa.Text),
     Column("category", sa.Text),
-    Column("work", sa.Text),
+    Column("work", sa.Text, key="workload"),
     Column("terms", sa.LargeBinary),
     Column("tokens", sa.Integer),
     Column("plan", JsonText),
-    Column("visits", JsonText),
+    Column("visits", JsonText, key="attempt_log"),
     Column("ending", sa.Text),
     Column("reply", JsonText),
     # The reply that a retry is to replace.
@@ -180,14 +183,14 @@ is_scheduled = one_of(tasks.c.state, State.SCHEDULED)
 is_finished = tasks.c.finished_at.is_not(None)
 is_turn = tasks.c.conversation.is_not(None)
 is_child = tasks.c.root_id.is_not(None)
-is_untold = is_finished & tasks.c.webhook.is_not(None) & tasks.c.told.is_(None)
+awaits_webhook = is_finished & tasks.c.webhook.is_not(None) & tasks.c.notified.is_(None)
 is_judged_choice = tasks.c.explored.is_not(None) & tasks.c.score.is_not(None)
 is_active = (
     (batches.c.loaded == batches.c.total)
     & batches.c.finished_at.is_(None)
     & batches.c.pause.is_(None)
     & (batches.c.ends_at.is_(None) | (batches.c.ends_at > Now()))
-    & (batches.c.submitted | (batches.c.attended_until > Now()))
+    & (batches.c.submitted | (batches.c.foreground_until > Now()))
 )
 
 tenant = sa.select(keys.c.id).where(keys.c.id == tasks.c.owner, ~keys.c.operator).scalar_subquery().label("tenant")
@@ -204,9 +207,9 @@ Index("tasks_ending", tasks.c.ends_at, **_where(is_unfinished & tasks.c.ends_at.
 Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live & is_turn))
 Index("tasks_by_parent", tasks.c.parent_id, **_where(tasks.c.parent_id.is_not(None)))
 Index("tasks_by_owner", tasks.c.owner, **_where(tasks.c.owner.is_not(None)))
-Index("tasks_untold", tasks.c.id, **_where(is_untold))
-Index("tasks_held", tasks.c.queue, tasks.c.batch_id, tasks.c.parcel_id, tasks.c.since, **_where(is_held))
-Index("tasks_by_parcel", tasks.c.parcel_id, **_where(tasks.c.parcel_id.is_not(None)))
+Index("tasks_untold", tasks.c.id, **_where(awaits_webhook))
+Index("tasks_held", tasks.c.queue, tasks.c.batch_id, tasks.c.provider_batch_id, tasks.c.since, **_where(is_held))
+Index("tasks_by_parcel", tasks.c.provider_batch_id, **_where(tasks.c.provider_batch_id.is_not(None)))
 Index("tasks_by_root", tasks.c.root_id, **_where(is_child))
 Index("tasks_judged_choices", tasks.c.id, **_where(is_judged_choice))
 Index("tasks_pending_turns", tasks.c.conversation, tasks.c.id, **_where(is_pending & is_turn))
@@ -260,8 +263,8 @@ calls = Table(
     Column("ending", sa.Text, nullable=False),
     Column("reserved", sa.BigInteger, nullable=False),
     Column("cost", sa.BigInteger, nullable=False),
-    Column("purses", JsonText),
-    Column("parcel_id", sa.BigInteger),
+    Column("purses", JsonText, key="budget_keys"),
+    Column("parcel_id", sa.BigInteger, key="provider_batch_id"),
     # What the batch API took off its price.
     Column("discount", sa.BigInteger),
     Column("usage", JsonText),
@@ -276,7 +279,7 @@ calls = Table(
     Index("calls_by_task", "task_id"),
     Index(
         "calls_in_parcels",
-        "parcel_id",
+        "provider_batch_id",
         **_where(sa.column("parcel_id").is_not(None) & sa.column("settled_at").is_(None)),
     ),
     Index("calls_settled", "settled_at", **_where(sa.column("settled_at").is_not(None))),
@@ -320,7 +323,7 @@ messages = Table(
     Index("messages_by_task", "task_id"),
 )
 
-# This and `traces` hold what the learner has yet to see.
+# This and `observations` hold what the learner has yet to see.
 outcomes = Table(
     "outcomes",
     metadata,
@@ -337,27 +340,30 @@ outcomes = Table(
     sqlite_autoincrement=True,
 )
 
-traces = Table(
+observations = Table(
     "traces",
     metadata,
     Column("id", Id, primary_key=True),
     _task(),
-    Column("trace", JsonText, nullable=False),
+    Column("trace", JsonText, nullable=False, key="data"),
     sqlite_autoincrement=True,
 )
 
-tallies = Table(
+quality_estimates = Table(
     "tallies",
     metadata,
     Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
     Column("basis", sa.Text, nullable=False),
     Column("plan", sa.Text, nullable=False),
-    Column("top", sa.Text, nullable=False),
+    Column("top", sa.Text, nullable=False, key="reference"),
     Column("target", sa.Double),
-    *(Column(name, sa.Double, nullable=False) for name in Tally._fields),
+    *(
+        Column(name.replace("reference", "top"), sa.Double, nullable=False, key=name)
+        for name in QualityEstimate._fields
+    ),
 )
 
-works = Table(
+workloads = Table(
     "works",
     metadata,
     Column("key", sa.Text, primary_key=True),
@@ -421,7 +427,7 @@ pools = Table(
     Column("settings", JsonText),
 )
 
-purses = Table(
+budgets = Table(
     "purses",
     metadata,
     Column("key", sa.Text, primary_key=True),
@@ -542,24 +548,24 @@ submissions = Table(
     sqlite_autoincrement=True,
 )
 
-parcels = Table(
+provider_batches = Table(
     "parcels",
     metadata,
     Column("id", Id, primary_key=True),
     # By this the provider's copy, and each of its rows, is known for ours.
     Column("tag", sa.Text, nullable=False, unique=True),
     Column("model", sa.Text, nullable=False),
-    Column("stage", sa.Text, nullable=False),
+    Column("stage", sa.Text, nullable=False, key="status"),
     Column("epoch", sa.Integer, nullable=False),
     Column("due_at", sa.Double, nullable=False),
     Column("rows", sa.Integer, nullable=False),
     Column("tokens", sa.BigInteger, nullable=False),
     Column("file", JsonText),
-    Column("job", JsonText),
+    Column("job", JsonText, key="remote_id"),
     Column("results", JsonText),
-    # False while `job` only looks like ours. `strangers` are those that did, and were not.
+    # False while `job` only looks like ours. `false_matches` are those that did, and were not.
     Column("sure", sa.Boolean, nullable=False),
-    Column("strangers", JsonText),
+    Column("strangers", JsonText, key="false_matches"),
     Column("sent_at", sa.Double),
     # When a search first failed to find it at the provider.
     Column("missed_at", sa.Double),

@@ -15,9 +15,9 @@ from shunter.strategies.moves import Assignment, Brief, Finish, Move, Room, fail
 from shunter.strategies.passages import Passage
 from shunter.tasks.checks.answers import normalised
 from shunter.tasks.outcome import Failure
-from shunter.tasks.plans.approach import Child, Errand
+from shunter.tasks.plans.approach import Child, Subtask
 from shunter.tasks.prompts.material import PROMPT, prompt_of
-from shunter.tasks.prompts.tokens import abridged, bulk
+from shunter.tasks.prompts.tokens import abridged, cautious_tokens
 from shunter.tasks.text import counted
 
 _FIRST_READERS, _MOST_READERS = 4, 32
@@ -62,11 +62,11 @@ def next_move(brief: Brief) -> Move:
     stale = [child for child in brief.of("merger", "writer") if child.finished_at < found_at]
     brief = replace(brief, children=[child for child in brief.children if child not in stale])
     if writer := next(iter(brief.of("writer")), None):
-        return failure_of(writer) if writer.failure else Finish(writer, writer.errand.caveat)
+        return failure_of(writer) if writer.failure else Finish(writer, writer.subtask.caveat)
     material = passages.cut(
         {path: text for path, text in brief.survey().texts.items() if path != PROMPT or _reads_prompt(brief)}
     )
-    workers = [child for child in brief.latest if child.errand.role in ("reader", "researcher")]
+    workers = [child for child in brief.latest if child.subtask.role in ("reader", "researcher")]
     if workers and all(child.failure for child in brief.of("reader", "researcher")):
         return failure_of(workers[0])
     if not material and (brief.request.workspace or brief.request.documents):
@@ -95,7 +95,7 @@ def _room(brief: Brief) -> Room:
 
 
 def _explore(brief: Brief, material: Sequence[Passage]) -> list[Assignment]:
-    given = {passage for reader in brief.of("reader") for passage in reader.errand.covers}
+    given = {passage for reader in brief.of("reader") for passage in reader.subtask.covers}
     unread = [passage for passage in material if passage.mark not in given]
     # Some children are kept back, for merging and for the answer.
     allowed = brief.children_left - 1 - (len(brief.children) + brief.children_left) // 10
@@ -119,7 +119,7 @@ def _explore(brief: Brief, material: Sequence[Passage]) -> list[Assignment]:
 
 def _keeps_changing(brief: Brief) -> bool:
     """A sweep has one round that is not full, its last, unless files are written to meanwhile."""
-    sizes = collections.Counter(reader.errand.round for reader in brief.of("reader"))
+    sizes = collections.Counter(reader.subtask.round for reader in brief.of("reader"))
     return _sweeps(brief) and sum(size < _MOST_READERS for size in sizes.values()) >= _MOST_CATCHING_UP
 
 
@@ -132,35 +132,35 @@ def _scout(brief: Brief, material: Sequence[Passage]) -> Assignment:
     left = min(_SMALL_CONTEXT // 4, brief.left_beside_task(brief.small))
     files = passages.outline(dict.fromkeys(passage.path for passage in material), left // 3)
     text = f"{brief.task(brief.small)}\n\n{shared_out(left, files=files, findings=chr(10).join(_findings(brief)))}"
-    return brief.helper(Errand("scout", brief.round, hard=False), _SCOUT, text, share=_EXPLORING)
+    return brief.helper(Subtask("scout", brief.round, hard=False), _SCOUT, text, share=_EXPLORING)
 
 
 def _read(brief: Brief, portion: Sequence[Passage]) -> Assignment:
     covers = tuple(passage.mark for passage in portion)
     text = f"{tagged(passages=passages.shown(portion))}\n\n{brief.task(_room(brief))}"
-    errand, request = brief.helper(
-        Errand("reader", brief.round, _careful(brief), covers), _READER, text, share=_EXPLORING, tools=brief.file_tools
+    subtask, request = brief.helper(
+        Subtask("reader", brief.round, _careful(brief), covers), _READER, text, share=_EXPLORING, tools=brief.file_tools
     )
-    return Assignment(errand, replace(request, max_steps=min(_READER_STEPS, request.max_steps or _READER_STEPS)))
+    return Assignment(subtask, replace(request, max_steps=min(_READER_STEPS, request.max_steps or _READER_STEPS)))
 
 
 def _divide(brief: Brief) -> list[Assignment]:
     task = brief.task(_room(brief))
     if not brief.children and brief.children_left > 3:
-        return [brief.helper(Errand("planner", brief.round, hard=True), _PLANNER, task, share=_EXPLORING)]
+        return [brief.helper(Subtask("planner", brief.round, hard=True), _PLANNER, task, share=_EXPLORING)]
     lines = (
-        line.strip() for child in brief.latest if child.errand.role == "planner" for line in child.text.split("\n")
+        line.strip() for child in brief.latest if child.subtask.role == "planner" for line in child.text.split("\n")
     )
     questions = [line for line in lines if line and not line.endswith(":")][: min(_MOST_PARTS, brief.children_left - 1)]
-    errand = Errand("researcher", brief.round, _careful(brief) or brief.approach.complexity == "massive")
+    subtask = Subtask("researcher", brief.round, _careful(brief) or brief.approach.complexity == "massive")
     texts = (f"{task}\n\n{tagged(question=abridged(question, 150))}" for question in questions)
-    return [brief.helper(errand, _RESEARCHER, text, share=_EXPLORING, tools=brief.own_tools) for text in texts]
+    return [brief.helper(subtask, _RESEARCHER, text, share=_EXPLORING, tools=brief.own_tools) for text in texts]
 
 
 def _findings(brief: Brief) -> list[str]:
     """Those of the last round of merging that had no failure, or else those of the readers."""
     sources: Sequence[Child] = brief.of("reader", "researcher")
-    for _, mergers in itertools.groupby(brief.of("merger"), lambda child: child.errand.round):
+    for _, mergers in itertools.groupby(brief.of("merger"), lambda child: child.subtask.round):
         merged = list(mergers)
         if not any(merger.failure for merger in merged):
             sources = merged
@@ -169,14 +169,14 @@ def _findings(brief: Brief) -> list[str]:
 
 def _merge(brief: Brief) -> list[Assignment]:
     findings, left = "\n".join(_findings(brief)), brief.left_beside_task(brief.large)
-    rounds = {merger.errand.round for merger in brief.of("merger")}
-    if bulk(findings) <= brief.left_for_answering(whatever_it_costs=True) or len(rounds) >= _MOST_MERGES:
+    rounds = {merger.subtask.round for merger in brief.of("merger")}
+    if cautious_tokens(findings) <= brief.left_for_answering(whatever_it_costs=True) or len(rounds) >= _MOST_MERGES:
         return []
     lines = (piece for line in findings.split("\n") for piece in passages.pieces(line, left - 2))
     groups = list(passages.packed(lines, min(left, 3 * brief.large.output)))
     texts = (f"{tagged(findings=chr(10).join(group))}\n\n{brief.task(brief.large)}" for group in groups)
-    errand = Errand("merger", brief.round, hard=True)
-    mergers = [brief.helper(errand, _MERGER, text, share=_MERGING) for text in texts]
+    subtask = Subtask("merger", brief.round, hard=True)
+    mergers = [brief.helper(subtask, _MERGER, text, share=_MERGING) for text in texts]
     return mergers if len(mergers) < brief.children_left and not any(m.failure for m in brief.of("merger")) else []
 
 
@@ -184,13 +184,13 @@ def _write(brief: Brief, material: Sequence[Passage]) -> Assignment:
     findings = abridged("\n".join(_findings(brief)), brief.left_for_answering()) or "None."
     caveat = _caveat(brief, material)
     text = f"{tagged(findings=findings, caveat=caveat or '')}\n\n{brief.task(brief.large)}"
-    return brief.answering(Errand("writer", brief.round, hard=True, caveat=caveat), _WRITER, text, brief.own_tools)
+    return brief.answering(Subtask("writer", brief.round, hard=True, caveat=caveat), _WRITER, text, brief.own_tools)
 
 
 def _caveat(brief: Brief, material: Sequence[Passage]) -> str | None:
     """What the answer does not rest on, though it should."""
     workers, gaps = brief.of("reader", "researcher"), []
-    read = {passage for child in workers if not child.failure for passage in child.errand.covers}
+    read = {passage for child in workers if not child.failure for passage in child.subtask.covers}
     unread = [passage for passage in material if passage.mark not in read]
     failures = [child.failure.code for child in workers if child.failure]
     if unread and (failures or not _is_satisfied(brief)):
@@ -205,6 +205,6 @@ def _caveat(brief: Brief, material: Sequence[Passage]) -> str | None:
         gaps.append(f"the findings of {counted(cut_off, 'child task')} stop at their token limit")
     if brief.survey().left_out:
         gaps.append(f"{counted(brief.survey().left_out, 'file')} went unread for size")
-    if bulk("\n".join(_findings(brief))) > brief.left_for_answering():
+    if cautious_tokens("\n".join(_findings(brief))) > brief.left_for_answering():
         gaps.append("some findings did not fit the model's window or max_cost_usd")
     return f"This answer may be incomplete: {'; '.join(gaps)}." if gaps else None

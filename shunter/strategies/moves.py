@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 
 from shunter.tasks.messages import Image, Message, say
 from shunter.tasks.outcome import Failure
-from shunter.tasks.plans.approach import Approach, Child, Errand
+from shunter.tasks.plans.approach import Approach, Child, Subtask
 from shunter.tasks.prompts.material import SHORT_PROMPT_TOKENS, Survey, prompt_of
-from shunter.tasks.prompts.tokens import abridged, bulk, message_bulk, without_margin
+from shunter.tasks.prompts.tokens import abridged, cautious_message_tokens, cautious_tokens, without_margin
 from shunter.tasks.request import Request
 from shunter.tasks.tools import FILE_TOOLS
 
@@ -18,7 +18,7 @@ _OVERHEAD_TOKENS = 480
 
 
 class Assignment(NamedTuple):
-    errand: Errand
+    subtask: Subtask
     request: Request
 
 
@@ -68,35 +68,35 @@ class Brief:
 
     @property
     def latest(self) -> list[Child]:
-        return [child for child in self.children if child.errand.round == self.round - 1]
+        return [child for child in self.children if child.subtask.round == self.round - 1]
 
     def of(self, *roles: str) -> list[Child]:
-        return [child for child in self.children if child.errand.role in roles]
+        return [child for child in self.children if child.subtask.role in roles]
 
     def task(self, room: Room) -> str:
         """The task in words, with what was said before it, in a third of the room at most."""
         limit = max(SHORT_PROMPT_TOKENS, room.text // 3)
         prompt = abridged(prompt_of(self.request), limit)
         said = "\n".join(f"{message.role}: {abridged(message.text, 400)}" for message in self.history[-6:])
-        spare = limit - bulk(prompt)
+        spare = limit - cautious_tokens(prompt)
         return tagged(conversation=abridged(said, spare) if spare > 50 else "", task=prompt)
 
     def holds_prompt(self, room: Room) -> bool:
-        return bulk(prompt_of(self.request)) <= max(SHORT_PROMPT_TOKENS, room.text // 3)
+        return cautious_tokens(prompt_of(self.request)) <= max(SHORT_PROMPT_TOKENS, room.text // 3)
 
     def left_beside_task(self, room: Room) -> int:
-        return room.text - bulk(self.task(room))
+        return room.text - cautious_tokens(self.task(room))
 
     def left_for_answering(self, *, whatever_it_costs: bool = False) -> int:
         """The child that answers also has the user's system prompt, schema, tools and output limit."""
         own = replace(self.request.without_files(), messages=()).tokens + 1200 * len(self._images())
         longer = max(0, min(self.request.max_tokens or 0, self.large.window // 2) - self.large.output)
         fits = self.left_beside_task(self.large) - own - without_margin(longer)
-        paid_for = self.affordable_bytes / 4 - own - bulk(self.task(self.large)) - _OVERHEAD_TOKENS
+        paid_for = self.affordable_bytes / 4 - own - cautious_tokens(self.task(self.large)) - _OVERHEAD_TOKENS
         return max(100, int(fits if whatever_it_costs else min(fits, paid_for)))
 
     def helper(
-        self, errand: Errand, instruction: str, text: str, *, share: float, tools: Sequence[str] = ()
+        self, subtask: Subtask, instruction: str, text: str, *, share: float, tools: Sequence[str] = ()
     ) -> Assignment:
         """A child whose reply is for other children. It may start until the tree has spent `share` of its money."""
         limits = self.request.constraints
@@ -104,14 +104,14 @@ class Brief:
             messages=(say("user", text),),
             preamble=(say("system", instruction),),
             model=self.approach.route,
-            max_tokens=(self.large if errand.hard else self.small).output,
+            max_tokens=(self.large if subtask.hard else self.small).output,
             constraints=replace(limits, max_cost=limits.max_cost and int(limits.max_cost * share)),
             granted=tuple(tools),
             max_steps=self.request.max_steps,
         )
-        return Assignment(errand, request)
+        return Assignment(subtask, request)
 
-    def answering(self, errand: Errand, instruction: str, text: str, tools: Sequence[str]) -> Assignment:
+    def answering(self, subtask: Subtask, instruction: str, text: str, tools: Sequence[str]) -> Assignment:
         """A child whose reply may be the task's, and so is held to the task's format and checks."""
         system = [message.text for message in self.request.preamble if message.role == "system"]
         examples = [message for message in self.request.preamble if message.role != "system"]
@@ -129,7 +129,7 @@ class Brief:
             strategy=None,
             stream=False,
         )
-        return Assignment(errand, request)
+        return Assignment(subtask, request)
 
     @property
     def file_tools(self) -> tuple[str, ...]:
@@ -154,10 +154,12 @@ def shared_out(tokens: int, **parts: str) -> str:
     fitted = dict(parts)
     for done, name in enumerate(sorted(parts, key=lambda name: len(parts[name]))):
         fitted[name] = abridged(parts[name], max(40, tokens // (len(parts) - done)))
-        tokens -= message_bulk([say("user", fitted[name])])
+        tokens -= cautious_message_tokens([say("user", fitted[name])])
     return tagged(**fitted)
 
 
 def failure_of(child: Child) -> Failure:
     assert child.failure
-    return Failure(child.failure.code, f"Its {child.errand.role}, {child.task}, got no answer. {child.failure.message}")
+    return Failure(
+        child.failure.code, f"Its {child.subtask.role}, {child.task}, got no answer. {child.failure.message}"
+    )

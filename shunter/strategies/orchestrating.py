@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 
 from shunter.strategies.moves import Assignment, Brief, Finish, Move, failure_of, shared_out
-from shunter.tasks.plans.approach import Child, Errand
+from shunter.tasks.plans.approach import Child, Subtask
 from shunter.tasks.prompts.tokens import abridged
 from shunter.tasks.text import counted
 
@@ -40,12 +40,12 @@ def next_move(brief: Brief) -> Move:
     if last.failure and not builds:
         return failure_of(last)
     if last.failure:
-        objections = _objections(brief) if last.errand.role == "builder" else ""
+        objections = _objections(brief) if last.subtask.role == "builder" else ""
         return Finish(builds[-1], f"This result is not validated. {failure_of(last).message}{objections}")
-    if last.errand.role == "researcher":
+    if last.subtask.role == "researcher":
         return [_build(brief)]
-    if last.errand.role != "validator":
-        return [_check(brief, builds[-1], tested=last.errand.role == "tester")]
+    if last.subtask.role != "validator":
+        return [_check(brief, builds[-1], tested=last.subtask.role == "tester")]
     if (passed := _passed(last.text)) is None:
         return Finish(builds[-1], "This result is not validated. Its validator gave no verdict.")
     if passed:
@@ -74,15 +74,15 @@ def _research(brief: Brief) -> Assignment:
     unseen = (request.workspace or request.documents) and not brief.can_use_tools
     explores = brief.may_nest and (brief.approach.strategy == "hybrid" or unseen or not brief.holds_prompt(brief.large))
     text, tools = brief.task(brief.large if careful else brief.small), brief.file_tools + brief.own_tools
-    errand, asked = brief.helper(
-        Errand("researcher", brief.round, careful), _RESEARCHER, text, share=_RESEARCHING, tools=tools
+    subtask, asked = brief.helper(
+        Subtask("researcher", brief.round, careful), _RESEARCHER, text, share=_RESEARCHING, tools=tools
     )
     if explores:
         asked = replace(asked, strategy="rlm", workspace=request.workspace, documents=request.documents)
         asked = (
             asked if brief.history and brief.holds_prompt(brief.small) else replace(asked, messages=request.messages)
         )
-    return Assignment(errand, asked)
+    return Assignment(subtask, asked)
 
 
 def _build(brief: Brief, earlier: Child | None = None) -> Assignment:
@@ -91,13 +91,15 @@ def _build(brief: Brief, earlier: Child | None = None) -> Assignment:
         parts |= {"earlier_result": earlier.text, "objections": brief.of("validator")[-1].text}
     text = f"{shared_out(brief.left_for_answering(), **parts)}\n\n{brief.task(brief.large)}"
     easy = not earlier and (brief.approach.complexity == "simple" or brief.approach.quality == "draft")
-    return brief.answering(Errand("builder", brief.round, not easy), _BUILDER, text, brief.file_tools + brief.own_tools)
+    return brief.answering(
+        Subtask("builder", brief.round, not easy), _BUILDER, text, brief.file_tools + brief.own_tools
+    )
 
 
 def _check(brief: Brief, build: Child, *, tested: bool) -> Assignment:
     parts = {"result": build.text} | ({"test_report": brief.children[-1].text} if tested else {})
     text = f"{shared_out(brief.left_beside_task(brief.large), **parts)}\n\n{brief.task(brief.large)}"
     if tested:
-        return brief.helper(Errand("validator", brief.round, hard=True), _VALIDATOR, text, share=1)
-    errand = Errand("tester", brief.round, brief.approach.quality == "high")
-    return brief.helper(errand, _TESTER, text, share=1, tools=brief.file_tools + brief.own_tools)
+        return brief.helper(Subtask("validator", brief.round, hard=True), _VALIDATOR, text, share=1)
+    subtask = Subtask("tester", brief.round, brief.approach.quality == "high")
+    return brief.helper(subtask, _TESTER, text, share=1, tools=brief.file_tools + brief.own_tools)

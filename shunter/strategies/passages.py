@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shunter.tasks.prompts.material import lines_of
-from shunter.tasks.prompts.tokens import bulk, head
+from shunter.tasks.prompts.tokens import cautious_tokens, head
 
 # Small enough for any window, and the same in every round.
 _PASSAGE_TOKENS = 150
@@ -75,14 +75,14 @@ def cut(texts: Mapping[str, str]) -> list[Passage]:
     for path, text in texts.items():
         for number, lines in enumerate(packed(_numbered(text), _PASSAGE_TOKENS)):
             joined = "\n".join(lines)
-            passages.append(Passage(path, number, joined, bulk(joined) + 1))
+            passages.append(Passage(path, number, joined, cautious_tokens(joined) + 1))
     return passages
 
 
 def packed(lines: Iterable[str], tokens: int) -> Iterator[list[str]]:
     group, used = list[str](), 0
     for line in lines:
-        size = bulk(line) + 1
+        size = cautious_tokens(line) + 1
         if group and used + size > tokens:
             yield group
             group, used = [], 0
@@ -125,7 +125,7 @@ def ranked(passages: Sequence[Passage], question: str) -> list[Passage]:
 def portions(passages: Iterable[Passage], tokens: int) -> Iterator[list[Passage]]:
     portion, paths, used = list[Passage](), set[str](), 0
     for passage in passages:
-        heading = bulk(passage.path) + 3
+        heading = cautious_tokens(passage.path) + 3
         if portion and used + passage.tokens + heading > tokens:
             yield portion
             portion, paths, used = [], set(), 0
@@ -151,7 +151,7 @@ def outline(paths: Iterable[str], tokens: int) -> str:
     for depth in range(min(8, max(map(len, split), default=1)), 0, -1):
         counts = collections.Counter("/".join(parts[:depth]) + "/" * (len(parts) > depth) for parts in split)
         text = "\n".join(f"{name} ({count} files)" if name.endswith("/") else name for name, count in counts.items())
-        if bulk(text) <= tokens:
+        if cautious_tokens(text) <= tokens:
             break
     return head(text, tokens)
 

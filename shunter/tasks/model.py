@@ -80,7 +80,7 @@ class Model:
         return cls(**data | {"prices": Prices.from_json(data["prices"])})
 
 
-def dearest(models: Iterable[Model]) -> Model:
+def most_expensive(models: Iterable[Model]) -> Model:
     """Of equals, the last."""
     return max(reversed(list(models)), key=lambda model: model.prices.input + model.prices.output)
 

@@ -116,12 +116,12 @@ class Outcome:
     """The API key for whose tasks alone the score counts."""
 
 
-def judge(request: Request, reply: Reply, check: Callable[[str], object] | None = None) -> Verdict:
+def check_reply(request: Request, reply: Reply, check: Callable[[str], object] | None = None) -> Verdict:
     """Decide whether a reply that came with status 200 is an answer."""
     if reply.tool_calls and reply.finish != "content_filter":
-        return _judge_calls(request, reply)
+        return _check_tool_calls(request, reply)
     try:
-        verdict = _judge_form(request, reply)
+        verdict = _check_form(request, reply)
         text = verdict.reply.text or ""
         mismatch = not verdict.failure and request.regex and not patterns.search(request.regex, text)
     except patterns.SlowPatternError:
@@ -135,7 +135,7 @@ def judge(request: Request, reply: Reply, check: Callable[[str], object] | None 
     return verdict
 
 
-def _judge_calls(request: Request, reply: Reply) -> Verdict:
+def _check_tool_calls(request: Request, reply: Reply) -> Verdict:
     """In a worker's loop a call to an unknown tool passes, and the model is told of its mistake."""
     known = {tool.name for tool in request.tools}
     unknown = next((call.name for call in reply.tool_calls if call.name not in known), None)
@@ -153,7 +153,7 @@ def _judge_calls(request: Request, reply: Reply) -> Verdict:
     return Verdict(Ending(failure.code), reply, failure)
 
 
-def _judge_form(request: Request, reply: Reply) -> Verdict:
+def _check_form(request: Request, reply: Reply) -> Verdict:
     def failed(ending: Ending, message: str) -> Verdict:
         return Verdict(ending, reply, Failure(ending.value, message))
 

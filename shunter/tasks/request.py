@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from shunter.tasks.messages import Message, parse_messages
 from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION
 from shunter.tasks.money import Nanos
-from shunter.tasks.prompts.tokens import message_bulk, message_tokens, most_tokens, text_tokens
+from shunter.tasks.prompts.tokens import cautious_message_tokens, message_tokens, most_tokens, text_tokens
 from shunter.tasks.text import Json, fields_of
 from shunter.tasks.tools import FILE_TOOLS, Origin, Tool, parse_tool
 
@@ -97,8 +97,8 @@ class Request:
         return message_tokens(self.preamble + self.turn) + text_tokens(self._schemas())
 
     @property
-    def bulk(self) -> int:
-        return message_bulk(self.preamble + self.turn) + text_tokens(self._schemas())
+    def cautious_tokens(self) -> int:
+        return cautious_message_tokens(self.preamble + self.turn) + text_tokens(self._schemas())
 
     def most_tokens(self, history: Sequence[Message] = ()) -> int:
         """The most input tokens that can be billed. Providers add words of their own to schemas and tools."""

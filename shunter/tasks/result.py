@@ -50,7 +50,7 @@ class RowResult:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class LedgerEntry:
     """A row of the ledger."""
 
     model: str
@@ -100,11 +100,11 @@ class Tree:
 
 
 @dataclass(frozen=True, slots=True)
-class Story:
+class Explanation:
     result: Result
     score: float | None
     decisions: tuple[Decision, ...]
-    calls: tuple[Call, ...]
+    calls: tuple[LedgerEntry, ...]
     tools: tuple[ToolUse, ...]
     tree: Tree | None
     parent: str | None
@@ -133,7 +133,7 @@ class Submission:
 
 
 @dataclass(frozen=True, slots=True)
-class Hindrance:
+class Blocker:
     """Why work stands still or goes slowly, and what would help."""
 
     code: str
@@ -170,7 +170,7 @@ class Progress:
     at_providers: int
     """Of those that wait."""
     cost_usd: float
-    why: tuple[Hindrance, ...] = ()
+    why: tuple[Blocker, ...] = ()
 
     @property
     def done(self) -> int:
@@ -242,7 +242,7 @@ class Receipt:
     failures: tuple[FailureGroup, ...]
     outages: Mapping[str, int]
     """By model, the rows that had to do without it because it was down."""
-    why: tuple[Hindrance, ...]
+    why: tuple[Blocker, ...]
 
     @property
     def unfinished(self) -> int:
@@ -250,7 +250,7 @@ class Receipt:
 
 
 @dataclass(frozen=True, slots=True)
-class Estimate:
+class CostEstimate:
     """What `--dry-run` says."""
 
     rows: int

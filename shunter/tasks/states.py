@@ -32,7 +32,7 @@ LIVE = (State.QUEUED, State.RUNNING, State.SCHEDULED)
 UNFINISHED = (State.PENDING, *LIVE)
 
 CLASSIFY = "classify"
-CONDUCT = "conduct"
+ORCHESTRATE = "conduct"
 LEARN = "learn"
 
 MAX_PRIORITY = 100

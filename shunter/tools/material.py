@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from shunter.tasks.errors import quoted
-from shunter.tasks.options.permissions import NOTHING, Offer
+from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions
 from shunter.tasks.prompts.material import Survey, documents_of, lines_of
 from shunter.tasks.request import Request
 from shunter.tasks.tools import FILE_TOOLS, Tool
@@ -18,13 +18,13 @@ _LISTED, _MATCHES, _LINES, _LINE_CHARS = 200, 50, 200, 2000
 
 
 class Material:
-    def __init__(self, request: Request, offer: Offer) -> None:
+    def __init__(self, request: Request, permissions: Permissions) -> None:
         self._documents, self._folder = documents_of(request), None
         if request.workspace:
             name, _, inner = request.workspace.partition("/")
-            if name not in offer.workspaces:
+            if name not in permissions.workspaces:
                 raise RefusalError(f"The config has no workspace called {quoted(name)}.")
-            self._folder = Folder(offer.workspaces[name], inner)
+            self._folder = Folder(permissions.workspaces[name], inner)
 
     def functions(self) -> dict[str, Function]:
         return {name: Function.of(name, getattr(self, name)) for name in FILE_TOOLS}
@@ -91,7 +91,7 @@ class Material:
 
 @functools.cache
 def definitions() -> dict[str, Tool]:
-    return {name: function.tool for name, function in Material(Request(()), NOTHING).functions().items()}
+    return {name: function.tool for name, function in Material(Request(()), NO_PERMISSIONS).functions().items()}
 
 
 def _prefix(folder: str) -> str:

@@ -20,15 +20,15 @@ from shunter.services.operations import Operations
 from shunter.tasks.errors import ConfigError, ShunterError
 from shunter.web import batch_api, completions, dashboard, native, operations, pages
 from shunter.web.context import Site
-from shunter.web.guard import Gate, is_for_programs
+from shunter.web.guard import RequestGuard, is_for_programs
 from shunter.web.replies import ErrorBody, RefusedError
 
 _PATIENCE_S = 10
 """How long a server that stops lets requests wait for their tasks."""
 
 
-def make_app(here: Deployment, *, loopback: bool) -> FastAPI:
-    site = Site(here)
+def make_app(deployment: Deployment, *, loopback: bool) -> FastAPI:
+    site = Site(deployment)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -51,20 +51,20 @@ def make_app(here: Deployment, *, loopback: bool) -> FastAPI:
     for router in (dashboard.router, dashboard.public):
         app.include_router(router, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
-    app.add_middleware(Gate, site=site, loopback=loopback)
+    app.add_middleware(RequestGuard, site=site, loopback=loopback)
     for kind in (RefusedError, ShunterError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     # Or the first page would wait for these.
-    here.profiles()
+    deployment.profiles()
     pages.load()
     app.openapi()
     return app
 
 
-def listen(here: Deployment, host: str, port: int) -> socket.socket:
+def listen(deployment: Deployment, host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not _is_loopback(address[0]) and not Operations(here).has_keys():
+        if not _is_loopback(address[0]) and not Operations(deployment).has_keys():
             raise ConfigError(
                 f"Anyone could spend your money at {host}. Make a key first: shunter keys create NAME --operator"
             )
@@ -76,9 +76,9 @@ def listen(here: Deployment, host: str, port: int) -> socket.socket:
     return listener
 
 
-def make_server(here: Deployment, listener: socket.socket) -> uvicorn.Server:
+def make_server(deployment: Deployment, listener: socket.socket) -> uvicorn.Server:
     """Run it with `run([listener])`."""
-    app = make_app(here, loopback=_is_loopback(listener.getsockname()[0]))
+    app = make_app(deployment, loopback=_is_loopback(listener.getsockname()[0]))
     options = uvicorn.Config(
         app,
         log_config=None,

@@ -22,7 +22,7 @@ from shunter.tasks.model import AUTO
 from shunter.tasks.outcome import Ending, Reply
 from shunter.tasks.result import Result
 from shunter.tasks.text import Json
-from shunter.web.context import IdempotencyKey, Site, TheSite, TheTenant, Trace
+from shunter.web.context import IdempotencyKey, Observation, Site, TheSite, TheTenant
 from shunter.web.replies import JsonReply, RefusedError, listing
 
 router = APIRouter(prefix="/v1", tags=["OpenAI's API"])
@@ -52,7 +52,7 @@ async def create_chat_completion(
     request: Request,
     site: TheSite,
     tenant: TheTenant,
-    trace: Trace,
+    trace: Observation,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
     """Route one task, and wait up to ten minutes for it. Closing the connection cancels it, unless it has a key."""
@@ -95,7 +95,7 @@ def retrieve_model(name: str, site: TheSite) -> Response:
 
 
 def _models(site: Site) -> list[Json]:
-    models = site.here.config.models
+    models = site.deployment.config.models
     owners = {AUTO: "shunter"} | {name: model.provider for name, model in models.items()}
     owners |= {group: "shunter" for model in models.values() for group in sorted(model.groups) if group not in owners}
     return [{"id": name, "object": "model", "created": 0, "owned_by": owner} for name, owner in owners.items()]
@@ -113,7 +113,7 @@ async def _events(site: Site, task: str, *, streamed: bool, keep: bool) -> Async
     finally:
         if not answered:
             with anyio.CancelScope(shield=True):
-                await run_in_threadpool(site.here.cancel, task)
+                await run_in_threadpool(site.deployment.cancel, task)
 
 
 async def _next(news: News) -> Chunk | Result | None:

@@ -12,7 +12,7 @@ from shunter.services.operations import Operations
 from shunter.services.tenancy import Tenant
 from shunter.services.uploads import Memo, Uploads
 from shunter.services.watcher import Watcher
-from shunter.tasks.options.permissions import Key
+from shunter.tasks.options.permissions import ApiKey
 from shunter.web.replies import RefusedError
 
 # It only tells the OpenAPI page. The gate has read the key before any route runs.
@@ -20,9 +20,9 @@ _BEARER = HTTPBearer(auto_error=False, description="A key from 'shunter keys cre
 
 
 class Site:
-    def __init__(self, here: Deployment) -> None:
-        self.here, self.operations, self.overview = here, Operations(here), Overview(here)
-        self.watcher, self.memo = Watcher(here), Memo()
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment, self.operations, self.overview = deployment, Operations(deployment), Overview(deployment)
+        self.watcher, self.memo = Watcher(deployment), Memo()
 
 
 async def _site(request: Request) -> Site:
@@ -30,12 +30,12 @@ async def _site(request: Request) -> Site:
     return site
 
 
-async def _key(request: Request, _: Annotated[object, Depends(_BEARER)]) -> Key:
-    key: Key = request.state.key
+async def _key(request: Request, _: Annotated[object, Depends(_BEARER)]) -> ApiKey:
+    key: ApiKey = request.state.key
     return key
 
 
-async def operator(key: Annotated[Key, Depends(_key)]) -> None:
+async def operator(key: Annotated[ApiKey, Depends(_key)]) -> None:
     if not key.operator:
         raise RefusedError(403, "operator_only", "This needs an operator's key.")
 
@@ -43,12 +43,12 @@ async def operator(key: Annotated[Key, Depends(_key)]) -> None:
 TheSite = Annotated[Site, Depends(_site)]
 
 
-async def _tenant(site: TheSite, key: Annotated[Key, Depends(_key)]) -> Tenant:
-    return Tenant(site.here, key)
+async def _tenant(site: TheSite, key: Annotated[ApiKey, Depends(_key)]) -> Tenant:
+    return Tenant(site.deployment, key)
 
 
-async def _uploads(site: TheSite, key: Annotated[Key, Depends(_key)]) -> Uploads:
-    return Uploads(site.here, key, site.memo)
+async def _uploads(site: TheSite, key: Annotated[ApiKey, Depends(_key)]) -> Uploads:
+    return Uploads(site.deployment, key, site.memo)
 
 
 async def _trace(request: Request) -> str | None:
@@ -58,5 +58,5 @@ async def _trace(request: Request) -> str | None:
 
 TheTenant = Annotated[Tenant, Depends(_tenant)]
 TheUploads = Annotated[Uploads, Depends(_uploads)]
-Trace = Annotated[str | None, Depends(_trace)]
+Observation = Annotated[str | None, Depends(_trace)]
 IdempotencyKey = Annotated[str | None, Header(description="The same key again returns what the first request made.")]

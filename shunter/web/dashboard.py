@@ -26,7 +26,7 @@ from shunter.web.plot import plot
 router = APIRouter(dependencies=[Depends(operator)])
 public = APIRouter()
 
-_BATCHES, _LONE_TASKS, _ROWS = 10, 8, 15
+_BATCHES, _INTERACTIVE_TASKS, _ROWS = 10, 8, 15
 _SIGNED_IN_S = 14 * 86_400
 
 Field = Annotated[str, Form()]
@@ -42,9 +42,9 @@ def overview(request: Request, site: TheSite, before: str | None = None) -> Resp
         batches=batches[:_BATCHES],
         older=batches[_BATCHES - 1].batch if len(batches) > _BATCHES else None,
         first_page=before is None,
-        why=site.here.hindrances(),
-        config_refusal=site.here.config_refusal,
-        lone=site.overview.lone_tasks(_LONE_TASKS),
+        why=site.deployment.blockers(),
+        config_refusal=site.deployment.config_refusal,
+        interactive=site.overview.interactive_tasks(_INTERACTIVE_TASKS),
         spent=to_usd(round(sum(n for key, n in site.operations.counts().items() if key[0] == "spend"))),
         counted=counted,
         left_s=site.overview.seconds_left(batches[0], counted.get(batches[0].batch)) if batches else None,
@@ -65,7 +65,7 @@ def batch(
     name: str, request: Request, site: TheSite, start: Annotated[int, Query(ge=0, lt=2**31 - 100)] = 0
 ) -> Response:
     found = site.overview.batch(name)
-    rows, why = site.overview.rows(found, start, _ROWS), site.here.hindrances(name)
+    rows, why = site.overview.rows(found, start, _ROWS), site.deployment.blockers(name)
     counted = site.overview.receipts([found]).get(found.batch)
     left_s = site.overview.seconds_left(found, counted)
     return render(
@@ -77,9 +77,9 @@ def batch(
 def control_batch(name: str, action: Literal["retry", "cancel"], site: TheSite, budget: Field = "") -> Response:
     name = site.overview.batch(name).batch
     if action == "cancel":
-        site.here.cancel(name)
+        site.deployment.cancel(name)
     else:
-        site.here.retry(name, {"budget": budget.strip() or None}, None)
+        site.deployment.retry(name, {"budget": budget.strip() or None}, None)
     site.overview.forget(name)
     return _go(f"/batches/{name}")
 
@@ -87,11 +87,11 @@ def control_batch(name: str, action: Literal["retry", "cancel"], site: TheSite, 
 @router.get("/batches/{name}/results.{suffix}")
 def download(name: str, suffix: Literal["csv", "jsonl"], site: TheSite) -> Response:
     name = site.overview.batch(name).batch
-    lines = in_pieces(map(result_line, site.here.rows(name)))
+    lines = in_pieces(map(result_line, site.deployment.rows(name)))
 
     def table() -> Iterator[bytes]:
         with tempfile.TemporaryDirectory(prefix="shunter-") as folder:
-            site.here.write(name, path := Path(folder, "results.csv"))
+            site.deployment.write(name, path := Path(folder, "results.csv"))
             with path.open("rb") as file:
                 yield from in_pieces(file)
 
@@ -104,8 +104,8 @@ def download(name: str, suffix: Literal["csv", "jsonl"], site: TheSite) -> Respo
 @router.get("/models")
 def models(request: Request, site: TheSite) -> Response:
     config, snapshot, pools, counts = (
-        site.here.config,
-        site.here.profiles(),
+        site.deployment.config,
+        site.deployment.profiles(),
         site.operations.pools(),
         site.operations.counts(),
     )
@@ -122,7 +122,7 @@ def models(request: Request, site: TheSite) -> Response:
         "models.html",
         pools=pools,
         config=config,
-        config_refusal=site.here.config_refusal,
+        config_refusal=site.deployment.config_refusal,
         profiles=profiles,
         costs=costs,
         by_scores=by_scores,
@@ -151,9 +151,9 @@ def control_model(
 
 @router.get("/tasks/{name}")
 def task(name: str, request: Request, site: TheSite) -> Response:
-    story = site.here.story(name)
+    explanation = site.deployment.explanation(name)
     asked, part_of = site.overview.request(name)
-    return render(request, "task.html", story=story, asked=asked, part_of=part_of)
+    return render(request, "task.html", explanation=explanation, asked=asked, part_of=part_of)
 
 
 @router.post("/tasks/{name}")
@@ -162,11 +162,11 @@ def control_task(
 ) -> Response:
     name = task_id(number_of("task", name))
     if action == "cancel":
-        site.here.cancel(name)
+        site.deployment.cancel(name)
     elif action == "retry":
-        site.here.retry(name, {}, None)
+        site.deployment.retry(name, {}, None)
     else:
-        site.here.feedback(name, action, None)
+        site.deployment.feedback(name, action, None)
     return _go(f"/tasks/{name}")
 
 

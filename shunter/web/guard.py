@@ -30,7 +30,7 @@ def is_for_programs(request: Request) -> bool:
     return path.startswith(_FOR_PROGRAMS)
 
 
-class Gate:
+class RequestGuard:
     def __init__(self, app: ASGIApp, site: Site, *, loopback: bool) -> None:
         self._app, self._site, self._loopback = app, site, loopback
 
@@ -66,7 +66,7 @@ class Gate:
         await answer(scope, counted_receive, guarded_send)
 
     def _limit(self, request: Request) -> int:
-        server = self._site.here.config.server
+        server = self._site.deployment.config.server
         if not is_for_programs(request):
             return _LARGEST_FORM
         return round(10**6 * (server.max_file_mb if request.scope["path"] == "/v1/files" else server.max_body_mb))

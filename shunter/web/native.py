@@ -14,11 +14,11 @@ from shunter.intake.options import BatchOptions
 from shunter.intake.remote import TaskRequest, given, request_model
 from shunter.services.uploads import in_pieces
 from shunter.tasks.errors import InputError
-from shunter.tasks.options.run_options import OrderOptions
+from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.outcome import Failure
 from shunter.tasks.result import Receipt, Result
 from shunter.tasks.states import State
-from shunter.web.context import IdempotencyKey, TheSite, TheTenant, TheUploads, Trace
+from shunter.web.context import IdempotencyKey, Observation, TheSite, TheTenant, TheUploads
 from shunter.web.replies import JsonReply, listing
 
 router = APIRouter(prefix="/api", tags=["Tasks, batches and conversations"])
@@ -34,7 +34,7 @@ _BatchRequest = request_model(
     input_file_id=(str | None, None),
 )
 _RetryRequest = request_model(
-    "RetryRequest", OrderOptions, "A task takes only `max_tokens`.", max_tokens=(int | None, None)
+    "RetryRequest", RunArguments, "A task takes only `max_tokens`.", max_tokens=(int | None, None)
 )
 
 
@@ -65,7 +65,7 @@ async def submit_task(
     body: TaskRequest,  # type: ignore[valid-type]
     site: TheSite,
     tenant: TheTenant,
-    trace: Trace,
+    trace: Observation,
     wait: Wait = 0,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
@@ -105,7 +105,7 @@ def give_feedback(task: str, body: FeedbackRequest, tenant: TheTenant) -> None:
 @router.get("/tasks/{task}/explain")
 def explain_task(task: str, tenant: TheTenant) -> Response:
     """What `shunter explain --json` prints."""
-    return JsonReply(tenant.story(task).to_json())
+    return JsonReply(tenant.explanation(task).to_json())
 
 
 @router.post("/batches", response_model=Receipt, status_code=202)
@@ -173,10 +173,10 @@ def get_conversation(name: str, tenant: TheTenant) -> Response:
     return JsonReply({"id": name, "messages": tenant.history(name)})
 
 
-def _retrying(body: BaseModel | None) -> tuple[OrderOptions, int | None]:
+def _retrying(body: BaseModel | None) -> tuple[RunArguments, int | None]:
     options = given(body) if body else {}
     max_tokens = options.pop("max_tokens", None)
-    return cast(OrderOptions, options), max_tokens
+    return cast(RunArguments, options), max_tokens
 
 
 def _task(result: Result, status: int = 200) -> Response:

@@ -55,5 +55,9 @@ async def check_health() -> Response:
 def check_readiness(site: TheSite) -> Response:
     """200 while the database answers, which is all that taking tasks needs, and else 503."""
     return JsonReply(
-        {"status": "ok", "workers": site.here.has_workers(), "config_is_current": not site.here.config_refusal}
+        {
+            "status": "ok",
+            "workers": site.deployment.has_workers(),
+            "config_is_current": not site.deployment.config_refusal,
+        }
     )

@@ -26,7 +26,7 @@ from shunter.tasks.prompts.prompt import fit
 from shunter.tasks.request import Constraints, JsonFormat, Request
 from shunter.tasks.text import digest
 from shunter.workers.hydration import hydrate
-from shunter.workers.model.send import attempt
+from shunter.workers.model.send import call_provider
 from shunter.workers.model.throttle import Throttle, amounts
 
 _UNSURE = 0.85
@@ -100,7 +100,7 @@ class Classifier:
             (call,) = ledger.new_rows(connection, 1)
             with Writes(connection, now) as writes:
                 ledger.open_call(writes, call, task.ref.task, self.model, worst, "classifier", paying)
-        end, settlement, _ = attempt(self._provider, self.model, request, prompt)
+        end, settlement, _ = call_provider(self._provider, self.model, request, prompt)
         classified = Classified(None)
         with self._database.write() as connection, Writes(connection) as writes:
             writes.charges.update(ledger.settle(writes, {call: settlement}))

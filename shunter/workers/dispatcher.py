@@ -16,7 +16,7 @@ from shunter.storage.queue.pools import Pool
 from shunter.storage.records import chunks, learning
 from shunter.storage.reports import counters
 from shunter.tasks.ids import task_id
-from shunter.tasks.states import CLASSIFY, CONDUCT, model_queue
+from shunter.tasks.states import CLASSIFY, ORCHESTRATE, model_queue
 from shunter.workers.autoscaler import Autoscaler
 from shunter.workers.context import Context
 from shunter.workers.model import tokens
@@ -69,7 +69,7 @@ class Dispatcher:
         except sa.exc.IntegrityError:
             return _SHORTEST_PAUSE_S  # Another dispatcher started a turn of the same conversation.
         self._publisher.classify([ref for queue, ref in unsent if queue == CLASSIFY])
-        for ref in (ref for queue, ref in unsent if queue == CONDUCT):
+        for ref in (ref for queue, ref in unsent if queue == ORCHESTRATE):
             self._publisher.send("shunter.orchestrate", CLASSIFY, ref)
         # Routing costs far less a task in full messages, so a round waits for about a quarter of the window.
         pause_s = self._pause_s * min(1.5, window / 4 / len(unsent) if unsent else math.inf)

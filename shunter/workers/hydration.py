@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 import sqlalchemy as sa
 
 from shunter.config.loading import Config
-from shunter.routing.situation import Warm
+from shunter.routing.situation import CachedPrefix
 from shunter.storage.queue import steps
 from shunter.storage.queue.queues import Task
-from shunter.storage.queue.steps import Slot
+from shunter.storage.queue.steps import StepPosition
 from shunter.storage.records import conversations
 from shunter.storage.records.conversations import History
 from shunter.tasks.errors import ConfigError, InputError
@@ -27,10 +27,10 @@ _LAST_STEP = "\n\n(No more tools can be called. Give your answer now.)"
 class Hydrated:
     request: Request
     history: tuple[Message, ...] = ()
-    warm: Warm | None = None
+    cached_prefix: CachedPrefix | None = None
     keeps_prefix: bool = False
     """Whether the conversation's next turn will start with the same messages."""
-    waiting: dict[Slot, ToolCall] = field(default_factory=dict)
+    waiting: dict[StepPosition, ToolCall] = field(default_factory=dict)
 
 
 def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated | Failure:
@@ -48,8 +48,8 @@ def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated |
         request, steps=loop.messages, max_steps=min(request.max_steps or config.max_steps, config.max_steps)
     )
     if task.steps + 1 >= (request.max_steps or 0):
-        told = (replace(last, parts=(last.text + _LAST_STEP,)) for last in loop.messages[-1:])
-        request = replace(request, tool_choice="none", steps=(*loop.messages[:-1], *told))
+        notified = (replace(last, parts=(last.text + _LAST_STEP,)) for last in loop.messages[-1:])
+        request = replace(request, tool_choice="none", steps=(*loop.messages[:-1], *notified))
     elif task.steps:
         request = replace(request, tool_choice=None)  # A tool that is required every time would never let it end.
     return replace(hydrated, request=request, waiting=loop.waiting)
@@ -65,17 +65,17 @@ def hydrate_request(connection: sa.Connection, config: Config, request: Request,
     open_turn = messages[0].role == "tool"
     past = conversations.history(connection, request.conversation, config.history, open_turn=open_turn)
     history, keeps_prefix = past.messages, past.whole and len(past.messages) + len(request.turn) < config.history
-    warm = _warm(past, request)
+    cached_prefix = _cached_prefix(past, request)
     if open_turn:
         # The question and the calls that these results answer are never cut.
         start = max((place for place, message in enumerate(history) if message.role == "user"), default=0)
         history, request = history[:start], replace(request, messages=(*history[start:], *messages))
         check_results(request.messages)
-    return Hydrated(request, history, warm, keeps_prefix)
+    return Hydrated(request, history, cached_prefix, keeps_prefix)
 
 
-def _warm(past: History, request: Request) -> Warm | None:
+def _cached_prefix(past: History, request: Request) -> CachedPrefix | None:
     """Once the oldest messages drop out, each turn starts differently, and no cache holds it."""
     if past.model is None or past.age_s > _CACHED_FOR_S or not past.whole:
         return None
-    return Warm(past.model, message_tokens((*request.preamble, *past.messages[:-1])))
+    return CachedPrefix(past.model, message_tokens((*request.preamble, *past.messages[:-1])))

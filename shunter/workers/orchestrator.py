@@ -18,10 +18,10 @@ from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import number_of, task_id
 from shunter.tasks.model import TOOLS, Model
 from shunter.tasks.outcome import Ending, Failure, Verdict
-from shunter.tasks.plans.attempts import visit
+from shunter.tasks.plans.attempts import make_attempt
 from shunter.tasks.prompts.material import PROMPT, prompt_of
 from shunter.tasks.prompts.tokens import text_tokens
-from shunter.tasks.states import CONDUCT, TaskRef
+from shunter.tasks.states import ORCHESTRATE, TaskRef
 from shunter.tools.functions import RefusalError
 from shunter.tools.material import Material
 from shunter.workers.context import Context
@@ -36,7 +36,9 @@ class Orchestrator:
         self._context, self._database = context, context.database
 
     def move(self, ref: TaskRef) -> None:
-        self._context.leases.run(CONDUCT, [ref], lambda claimed: self._move(self._context.config.current, claimed[0]))
+        self._context.leases.run(
+            ORCHESTRATE, [ref], lambda claimed: self._move(self._context.config.current, claimed[0])
+        )
 
     def _move(self, config: Config, task: Task) -> None:
         tokens = 0
@@ -68,15 +70,17 @@ class Orchestrator:
         assert task.plan
         with self._database.read() as connection:
             hydrated = hydrate(connection, config, task)
-            children, made = trees.children(connection, task.ref.task), trees.size(connection, task.account)
+            children, made = trees.children(connection, task.ref.task), trees.size(connection, task.paying_task)
         if isinstance(hydrated, Failure):
             return hydrated
-        if not (models := [config.models[name] for name in task.options or (task.plan.top,) if name in config.models]):
-            return Failure("no_model_fits", f"{task.plan.top} has left the config.")
+        if not (
+            models := [config.models[name] for name in task.options or (task.plan.reference,) if name in config.models]
+        ):
+            return Failure("no_model_fits", f"{task.plan.reference} has left the config.")
         able = [model for model in models if TOOLS in model.capabilities]
         models, limits = able or models, config.strategies
-        best = config.models[config.policy.top([model.name for model in models])]
-        usable = [model for model in models if _window(model) >= _SMALLEST_WINDOW] or [best]
+        best = config.models[config.policy.reference_among([model.name for model in models])]
+        usable = [model for model in models if _context_window(model) >= _SMALLEST_WINDOW] or [best]
         cheapest = min(usable, key=lambda model: model.prices.input + model.prices.output)
         for_the_parent = (
             min(limits.max_children // 3, CHILDREN_A_BUILD * (1 + limits.repair_rounds)) if task.root else 0
@@ -85,15 +89,15 @@ class Orchestrator:
             request=hydrated.request,
             history=hydrated.history,
             approach=task.approach,
-            survey=functools.cache(lambda: Material(task.request, config.offer).survey()),
+            survey=functools.cache(lambda: Material(task.request, config.permissions).survey()),
             children=children,
             children_left=limits.max_children - made - for_the_parent,
             may_nest=not task.root and limits.max_depth > 1,
             repair_rounds=limits.repair_rounds,
-            small=Room(min(_window(cheapest), _window(best))),
-            large=Room(_window(best)),
+            small=Room(min(_context_window(cheapest), _context_window(best))),
+            large=Room(_context_window(best)),
             can_use_tools=bool(able),
-            round=children[-1].errand.round + 1 if children else 1,
+            round=children[-1].subtask.round + 1 if children else 1,
             affordable_bytes=_affordable_bytes(task, best),
         )
 
@@ -110,13 +114,13 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
         if not (request.format or request.labels or request.regex or request.check):
             reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
     verdict = Verdict(Ending.CUT_OFF if move.child.cut_off else Ending.ANSWERED, reply)
-    made = visit(result.model, verdict, task.spent, config.answer_field, is_top=True, keep_logprobs=True)
+    made = make_attempt(result.model, verdict, task.spent, config.answer_field, is_reference=True, keep_logprobs=True)
     accept(
         writes, config, task, task.plan, {result.model: made.scored(task.expected, config.answer_field)}, result.model
     )
 
 
-def _window(model: Model) -> int:
+def _context_window(model: Model) -> int:
     return model.context_window or _USUAL_WINDOW
 
 

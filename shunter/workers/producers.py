@@ -17,7 +17,7 @@ from shunter.storage.records import batches
 from shunter.storage.reports import results
 from shunter.tasks.errors import InputError, ShunterError, UnavailableError
 from shunter.tasks.options.permissions import KEYLESS
-from shunter.tasks.options.run_options import Orders
+from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.result import Result
 from shunter.tasks.states import CLASSIFY, TaskRef
 from shunter.tasks.text import Json
@@ -57,14 +57,14 @@ class Producers:
         with database.read() as connection:
             if celery_requests.exists(connection, message.id):
                 return
-        fields, offer = read_task_fields(_with_prompt(earlier, fields)), config.offer.to(KEYLESS)
-        request, expected = single_task(config.models, fields.pop("prompt", None), fields, offer)
+        fields, permissions = read_task_fields(_with_prompt(earlier, fields)), config.permissions.to(KEYLESS)
+        request, expected = single_task(config.models, fields.pop("prompt", None), fields, permissions)
         if request.check:
             config.check(request.check)
         if message.eta and request.conversation:
             raise InputError("A turn of a conversation cannot have a countdown or an eta.")
-        orders = dataclasses.replace(
-            Orders.read(fields, offer),
+        run_options = dataclasses.replace(
+            RunOptions.read(fields, permissions),
             trace=tracing.record("submit", None, 0),
             not_before=datetime.fromisoformat(message.eta).timestamp() if message.eta else None,
         )
@@ -73,7 +73,7 @@ class Producers:
         stored = dumps(options | {"ignore_result": message.ignore_result})
         try:
             with database.write() as connection:
-                task = batches.store_task(connection, lifecycle.NewTask(request.to_json(), expected), orders)
+                task = batches.store_task(connection, lifecycle.NewTask(request.to_json(), expected), run_options)
                 celery_requests.add(connection, message.id, task, stored)
         except sa.exc.IntegrityError:
             raise UnavailableError("Another worker is storing the same message.") from None

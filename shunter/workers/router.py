@@ -13,7 +13,7 @@ from shunter.config.loading import Config
 from shunter.logs import describe, log
 from shunter.routing.constraints import NoModelFitsError
 from shunter.routing.decide import decide, fixed
-from shunter.routing.learning.workload import Work
+from shunter.routing.learning.workload import Workload
 from shunter.routing.profiles import Snapshot
 from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Classified, Policy, Situation
@@ -22,25 +22,25 @@ from shunter.tasks.errors import ConfigError
 from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import Failure
 from shunter.tasks.plans.decision import Decision
-from shunter.tasks.states import CLASSIFY, CONDUCT, TaskRef, model_queue, models_of
+from shunter.tasks.states import CLASSIFY, ORCHESTRATE, TaskRef, model_queue, models_of
 from shunter.workers.classifier import Classifier, wants_classifying
 from shunter.workers.context import Context
 from shunter.workers.hydration import Hydrated, hydrate
 from shunter.workers.model import tokens
 from shunter.workers.model.breaker import down
 from shunter.workers.runtime.batcher import Batcher
-from shunter.workers.snapshots import LatestSnapshot, LatestWorks, leaning
+from shunter.workers.snapshots import LatestSnapshot, LatestWorkloads, sensitivity_shift_for
 
-_INTERACTIVE_WORKS = 8
+_INTERACTIVE_WORKLOADS = 8
 
 
 class Router:
     def __init__(self, context: Context, wake_dispatcher: Callable[[], None]) -> None:
         self._context, self._database, self._config = context, context.database, context.config
         self._wake_dispatcher, self._messages = wake_dispatcher, Batcher(self._route_messages)
-        self._latest, self._works = LatestSnapshot(), LatestWorks()
+        self._latest, self._workloads = LatestSnapshot(), LatestWorkloads()
         self._rng, self._routing = random.Random(), threading.Lock()
-        self._interactive_works, self._refreshed_at = collections.deque[str](maxlen=_INTERACTIVE_WORKS), 0
+        self._interactive_workloads, self._refreshed_at = collections.deque[str](maxlen=_INTERACTIVE_WORKLOADS), 0
         first = context.config.first
         self._staffed = set(first.models)
         self._classifier = Classifier(self._database, first.classifier) if first.classifier else None
@@ -63,17 +63,17 @@ class Router:
 
     def refresh(self) -> None:
         """Load what has been learned of interactive workloads. That takes longer than all the rest of a decision."""
-        if not self._interactive_works:
+        if not self._interactive_workloads:
             return
         with self._routing:
             with self._database.read() as connection:
                 self._latest.refresh(connection)
                 if (version := self._latest.newest_version) == self._refreshed_at:
                     return
-                works = [self._works.get(connection, key) for key in self._interactive_works]
-            for work in filter(None, works):
-                work.use(self._policy().models)
-                work.forecaster  # noqa: B018
+                workloads = [self._workloads.get(connection, key) for key in self._interactive_workloads]
+            for workload in filter(None, workloads):
+                workload.use(self._policy().models)
+                workload.forecaster  # noqa: B018
             self._refreshed_at = version
 
     def _route_messages(self, messages: Sequence[Sequence[TaskRef]]) -> list[bool]:
@@ -119,7 +119,7 @@ class Router:
             tokens.top_up(self._context)
         for ref in set(writes.locked) - verdicts.keys():
             publisher.send("shunter.call", CLASSIFY, self._classifier and self._classifier.model.name, ref.next)
-        if CONDUCT in writes.queues:
+        if ORCHESTRATE in writes.queues:
             self._wake_dispatcher()
 
     def _verdicts(
@@ -132,7 +132,7 @@ class Router:
             snapshot, shared = self._latest.refresh(connection), pools.by_model(connection)
             hydrated = [hydrate(connection, config, task) for task in tasks]
             tenants = {task.tenant for task in tasks if task.request.strategy == "auto"}
-            leans = {tenant: leaning(connection, tenant) for tenant in tenants}
+            shifts = {tenant: sensitivity_shift_for(connection, tenant) for tenant in tenants}
         drained = frozenset(model for model, pool in shared.items() if pool.control.mode == "draining")
         verdicts: dict[TaskRef, Decision | Failure] = {}
         lists: dict[TaskRef, Shortlist] = {}
@@ -141,8 +141,8 @@ class Router:
                 verdicts[task.ref] = whole
                 continue
             try:
-                outages, lean = _outages(config, shared, task), leans.get(task.tenant, 0)
-                situation = _situation(task, whole, outages, lean, drained, classified.get(task.ref))
+                outages, sensitivity_shift = _outages(config, shared, task), shifts.get(task.tenant, 0)
+                situation = _situation(task, whole, outages, sensitivity_shift, drained, classified.get(task.ref))
                 listed = _shortlist((policy, config.policy), task.ref, situation, snapshot)
             except NoModelFitsError as error:
                 failure = verdicts[task.ref] = task.last_failure or Failure("no_model_fits", str(error))
@@ -178,20 +178,20 @@ class Router:
         return self._classifier
 
     def _decide(self, policy: Policy, lists: dict[TaskRef, Shortlist]) -> list[Decision]:
-        interactive = all(task.situation.kind is None for task in lists.values())
+        interactive = all(task.situation.batch_info is None for task in lists.values())
 
-        def work(key: str) -> Work | None:
-            if interactive and key in self._interactive_works and (held := self._works.held(key)):
+        def workload(key: str) -> Workload | None:
+            if interactive and key in self._interactive_workloads and (held := self._workloads.held(key)):
                 return held
-            if interactive and key not in self._interactive_works:
-                self._interactive_works.append(key)
+            if interactive and key not in self._interactive_workloads:
+                self._interactive_workloads.append(key)
             with self._database.read() as connection:
-                return self._works.get(connection, key)
+                return self._workloads.get(connection, key)
 
         try:
-            return decide(policy, list(lists.values()), work, self._rng)
+            return decide(policy, list(lists.values()), workload, self._rng)
         except Exception as error:
-            return [_blind(policy, ref, task, error) for ref, task in lists.items()]
+            return [_fallback(policy, ref, task, error) for ref, task in lists.items()]
 
 
 def _trace(task: queues.Task, verdict: Decision | Failure, seconds: float) -> str | None:
@@ -214,13 +214,13 @@ def _situation(
     task: queues.Task,
     hydrated: Hydrated,
     outages: Mapping[str, bool],
-    lean: float,
+    sensitivity_shift: float,
     drained: frozenset[str],
     classified: Classified | None,
 ) -> Situation:
     return Situation(
         request=hydrated.request,
-        kind=task.kind,
+        batch_info=task.batch_info,
         subject=task.subject,
         history=hydrated.history,
         failed_models=task.failed_models,
@@ -228,10 +228,10 @@ def _situation(
         will_be_scored=task.expected is not None,
         quality=task.quality,
         outages=outages,
-        warm=hydrated.warm,
-        errand=task.errand,
+        cached_prefix=hydrated.cached_prefix,
+        subtask=task.subtask,
         approach=task.approach,
-        lean=lean,
+        sensitivity_shift=sensitivity_shift,
         drained=drained,
         tenant=task.tenant,
         classified=classified,
@@ -250,11 +250,15 @@ def _shortlist(
             return _shortlist(others, ref, situation, snapshot)
         raise
     except Exception as error:
-        return _blind(policy, ref, shortlist(policy, situation, Snapshot(), read=False), error)
+        return _fallback(policy, ref, shortlist(policy, situation, Snapshot(), read=False), error)
 
 
-def _blind(policy: Policy, ref: TaskRef, task: Shortlist, error: Exception) -> Decision:
+def _fallback(policy: Policy, ref: TaskRef, task: Shortlist, error: Exception) -> Decision:
     log.error("routing failed", task=task_id(ref.task), cause=describe(error))
     return fixed(
-        policy, task, task.top, f"Routing failed, so the task goes to the best model that fits, {task.top}.", 0
+        policy,
+        task,
+        task.reference,
+        f"Routing failed, so the task goes to the best model that fits, {task.reference}.",
+        0,
     )

@@ -4,8 +4,8 @@ from tests.fake_provider.server import Say
 from tests.support.project import rows
 
 
-def test_route_shows_a_decision_without_a_call_or_a_key(project, stand_in):
-    decision = project.shunter("route", "Prove that 7 is prime.", "--json", STAND_IN_KEY="").json
+def test_route_shows_a_decision_without_a_call_or_a_key(project, fake_provider):
+    decision = project.shunter("route", "Prove that 7 is prime.", "--json", FAKE_PROVIDER_KEY="").json
     assert (decision["model"], decision["strategy"], decision["features"]["category"]) == (
         "large",
         "direct",
@@ -15,24 +15,24 @@ def test_route_shows_a_decision_without_a_call_or_a_key(project, stand_in):
     assert 0 <= decision["confidence"] <= 1
     assert [other["model"] for other in decision["alternatives"]] == ["small"]
     assert "small is in exclude_models" in project.shunter("route", "Hi", "--exclude-models", "small").out
-    assert stand_in.seen == []
+    assert fake_provider.seen == []
 
 
 def test_route_names_the_constraint_that_ruled_out_each_model(project):
-    told = project.shunter("route", "Hi", "--capabilities", "audio", "--exclude-models", "large", status=2).err
-    assert told == "Error: No model fits: small lacks the capability audio; large is in exclude_models.\n"
+    notified = project.shunter("route", "Hi", "--capabilities", "audio", "--exclude-models", "large", status=2).err
+    assert notified == "Error: No model fits: small lacks the capability audio; large is in exclude_models.\n"
 
 
-def test_explain_tells_the_story_and_a_reply_cannot_drive_the_terminal(project, stand_in):
-    stand_in.respond = lambda seen: Say(None if seen.model == "small-1" else "Wren\x1b[2J")
+def test_explain_tells_the_story_and_a_reply_cannot_drive_the_terminal(project, fake_provider):
+    fake_provider.respond = lambda seen: Say(None if seen.model == "small-1" else "Wren\x1b[2J")
     project.run(rows(1))
     task = project.lines()[0]["shunter"]["task"]
-    story = project.shunter("explain", task, "--json").json
-    assert [(d["model"], d["features"]["failures"]) for d in story["decisions"]] == [("small", 0), ("large", 1)]
-    assert [call["ending"] for call in story["calls"]] == ["empty", "answered"]
-    told = project.shunter("explain", task).out
-    assert "small failed, and large is the best model left." in told
-    assert "Reply: Wren\\x1b[2J" in told
+    explanation = project.shunter("explain", task, "--json").json
+    assert [(d["model"], d["features"]["failures"]) for d in explanation["decisions"]] == [("small", 0), ("large", 1)]
+    assert [call["ending"] for call in explanation["calls"]] == ["empty", "answered"]
+    notified = project.shunter("explain", task).out
+    assert "small failed, and large is the best model left." in notified
+    assert "Reply: Wren\\x1b[2J" in notified
 
 
 @pytest.mark.parametrize(

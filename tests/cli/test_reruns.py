@@ -4,31 +4,31 @@ from tests.fake_provider.server import Raw, Say, echo
 from tests.support.project import rows
 
 
-def test_a_failed_row_takes_the_answer_that_another_file_got_since(any_database, stand_in):
+def test_a_failed_row_takes_the_answer_that_another_file_got_since(any_database, fake_provider):
     project = any_database
-    stand_in.respond = lambda seen: Raw(400, {})
+    fake_provider.respond = lambda seen: Raw(400, {})
     project.run(rows(3), "--model", "small", status=1)
-    stand_in.respond = echo
+    fake_provider.respond = echo
     project.shunter("run", project.write("head.jsonl", rows(2)), "-o", "head.csv", "--model", "small")
     assert project.run(rows(3), "--model", "small").json["succeeded"] == 3
-    assert len(stand_in.seen) == 6
+    assert len(fake_provider.seen) == 6
 
 
-def test_a_row_whose_second_model_gave_no_reply_runs_again(project, stand_in):
-    stand_in.respond = lambda seen: Say("dunno") if seen.model == "small-1" else Raw(400, {})
+def test_a_row_whose_second_model_gave_no_reply_runs_again(project, fake_provider):
+    fake_provider.respond = lambda seen: Say("dunno") if seen.model == "small-1" else Raw(400, {})
     project.run(rows(1), "--labels", "yes,no", status=1)
     assert "rejected_reply" not in project.lines()[0]["shunter"]
-    stand_in.respond = lambda seen: Say("yes")
+    fake_provider.respond = lambda seen: Say("yes")
     assert project.run(rows(1), "--labels", "yes,no").json["succeeded"] == 1
 
 
-def test_turns_after_one_that_got_no_reply_wait_for_it(project, stand_in):
-    stand_in.respond = lambda seen: Raw(400, {})
+def test_turns_after_one_that_got_no_reply_wait_for_it(project, fake_provider):
+    fake_provider.respond = lambda seen: Raw(400, {})
     project.run(rows(2, conversation="c"), status=1)
     assert [line["error"]["code"] for line in project.lines()] == ["rejected", "earlier_turn_failed"]
-    stand_in.respond = echo
+    fake_provider.respond = echo
     project.run(rows(2, conversation="c"))
-    assert [text for _, text in stand_in.seen[-1].turns] == ["Name thing 0.", "re: Name thing 0.", "Name thing 1."]
+    assert [text for _, text in fake_provider.seen[-1].turns] == ["Name thing 0.", "re: Name thing 0.", "Name thing 1."]
 
 
 def test_reusing_answers_of_a_model_that_is_gone_is_said(project):

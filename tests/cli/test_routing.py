@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw, Say, echo
 from tests.support import twice
 from tests.support.project import answer, rows
@@ -29,8 +29,8 @@ def learning(project):
     return project
 
 
-def test_with_no_labels_the_audit_alone_holds_agreement_and_disagreements_can_be_settled(learning, stand_in):
-    stand_in.respond = mostly_right
+def test_with_no_labels_the_audit_alone_holds_agreement_and_disagreements_can_be_settled(learning, fake_provider):
+    fake_provider.respond = mostly_right
     learning.run(rows(400), "--sample", "80")
     receipt = learning.run(rows(400)).json
     assert (receipt["quality"]["basis"], receipt["cost_usd"] < 0.7 * receipt["reference_cost_usd"]) == (
@@ -41,8 +41,8 @@ def test_with_no_labels_the_audit_alone_holds_agreement_and_disagreements_can_be
     assert sum(answer(line) == "right." for line in learning.lines()) >= 360
     assert "stricter than being right" in learning.shunter("report", "batch_1").out
 
-    both = {number(s) for s in stand_in.seen if s.model == "large-1"} & {
-        number(s) for s in stand_in.seen if s.model == "small-1"
+    both = {number(s) for s in fake_provider.seen if s.model == "large-1"} & {
+        number(s) for s in fake_provider.seen if s.model == "small-1"
     }
     learning.shunter("disagreements", "batch_1", "-o", "ask.csv")
     with (learning.folder / "ask.csv").open() as file:
@@ -63,32 +63,32 @@ def test_feedback_from_a_file_is_taken_whole_or_not_at_all(project):
     assert project.shunter("report", "batch_1", "--json").json["scored"] == 0
 
 
-def test_a_pilot_projects_the_rest_and_the_full_run_reuses_it(learning, stand_in):
-    stand_in.respond = mostly_right
+def test_a_pilot_projects_the_rest_and_the_full_run_reuses_it(learning, fake_provider):
+    fake_provider.respond = mostly_right
     before = learning.run(rows(300), "--dry-run").json
-    assert (before["to_run"], before["learned"], stand_in.seen) == (300, False, [])
+    assert (before["to_run"], before["learned"], fake_provider.seen) == (300, False, [])
     assert before["cheapest_cost_usd"] < before["cost_usd"] == before["reference_cost_usd"] < before["worst_cost_usd"]
 
     pilot = learning.run(rows(300), "--sample", "60")
-    piloted = {number(seen) for seen in stand_in.seen}
-    assert (len(piloted), len(stand_in.seen), len(learning.lines()), max(piloted) > 150) == (60, 120, 60, True)
+    piloted = {number(seen) for seen in fake_provider.seen}
+    assert (len(piloted), len(fake_provider.seen), len(learning.lines()), max(piloted) > 150) == (60, 120, 60, True)
     costs = {level["quality"]: level["cost_usd"] for level in pilot.json["projection"]["levels"]}
     assert pilot.json["cost_usd"] < costs[0.8] < costs[0.99] <= pilot.json["cost_usd"] + 240 * 0.0015
     assert "cannot tell" in pilot.err
     learning.run(rows(300), "--sample", "60")
     after = learning.run(rows(300), "--dry-run", "--quality", "0.7").json
-    assert (after["to_run"], after["learned"], len(stand_in.seen)) == (240, True, 120)
+    assert (after["to_run"], after["learned"], len(fake_provider.seen)) == (240, True, 120)
     assert after["cost_usd"] < after["reference_cost_usd"]
 
-    stand_in.seen.clear()
+    fake_provider.seen.clear()
     receipt = learning.run(rows(300), "--quality", "0.8").json
     assert (receipt["succeeded"], receipt["quality"]["target"]) == (300, 0.8)
-    assert not piloted & {number(seen) for seen in stand_in.seen}
-    assert sum(seen.model == "large-1" for seen in stand_in.seen) < 120
+    assert not piloted & {number(seen) for seen in fake_provider.seen}
+    assert sum(seen.model == "large-1" for seen in fake_provider.seen) < 120
     assert learning.run(rows(300), "--quality", "0.95").json["quality"]["target"] == 0.95
 
 
-def test_identical_rows_are_paid_for_once_unless_they_are_samples(project, stand_in):
+def test_identical_rows_are_paid_for_once_unless_they_are_samples(project, fake_provider):
     same = [{"prompt": "Hi"}] * 3
     assert project.run(same).json["cost_usd"] == 0.00012
     assert [(answer(line), line["shunter"]["cost_usd"]) for line in project.lines()] == [
@@ -97,26 +97,26 @@ def test_identical_rows_are_paid_for_once_unless_they_are_samples(project, stand
         ("re: Hi", 0),
     ]
     project.run(same, "--keep-duplicates")
-    assert len(stand_in.seen) == 3
+    assert len(fake_provider.seen) == 3
 
 
-def test_free_text_is_measured_by_a_judge_whose_cost_is_counted(learning, stand_in):
-    stand_in.respond = lambda seen: Say(
+def test_free_text_is_measured_by_a_judge_whose_cost_is_counted(learning, fake_provider):
+    fake_provider.respond = lambda seen: Say(
         "Yes" if "<candidate>" in seen.prompt else f"As {seen.model} sees it, " + "la " * 40
     )
     receipt = learning.run(rows(300)).json
-    judged = sum("<candidate>" in seen.prompt for seen in stand_in.seen)
+    judged = sum("<candidate>" in seen.prompt for seen in fake_provider.seen)
     assert receipt["spend_usd"]["judge"] == pytest.approx(judged * 0.0013)
     assert receipt["quality"]["compared"] == judged > 10
     assert receipt["models"]["small"] > 150
 
 
-def test_a_cascade_learns_to_accept_a_sure_reply(project, stand_in):
+def test_a_cascade_learns_to_accept_a_sure_reply(project, fake_provider):
     def respond(seen):
         unsure = seen.model == "small-1" and number(seen) % 3 == 0
         return Say("wrong" if unsure else "right", logprob=(-2 if unsure else 0) if seen.body.get("logprobs") else None)
 
-    stand_in.respond = respond
+    fake_provider.respond = respond
     project.configure({"small": project.model("small", logprobs=True), "large": project.model("large")}, routing={})
     receipt = project.run(rows(400, expected="right"), "--quality", "0.9").json
     assert next(iter(receipt["plans"])) == "small if sure"
@@ -124,42 +124,42 @@ def test_a_cascade_learns_to_accept_a_sure_reply(project, stand_in):
 
 
 @pytest.mark.parametrize("check", [("--regex", r"^\d+$"), ("--check", "digits")])
-def test_a_reply_that_fails_the_users_check_goes_up(project, stand_in, check):
-    stand_in.respond = lambda seen: Say("seven" if seen.model == "small-1" else "7")
+def test_a_reply_that_fails_the_users_check_goes_up(project, fake_provider, check):
+    fake_provider.respond = lambda seen: Say("seven" if seen.model == "small-1" else "7")
     project.write("own_checks.py", "def digits(reply):\n    return reply.isdigit()\n")
     project.configure(checks={"digits": "own_checks:digits"})
     project.run(rows(1), *check)
-    assert (answer(project.lines()[0]), len(stand_in.seen)) == ("7", 2)
+    assert (answer(project.lines()[0]), len(fake_provider.seen)) == ("7", 2)
 
 
-def test_an_outage_of_a_cheap_model_is_not_learned_as_bad_quality_and_fails_no_row(learning, stand_in):
-    stand_in.respond = lambda seen: Raw(503, {}) if seen.model == "small-1" else Say("right")
+def test_an_outage_of_a_cheap_model_is_not_learned_as_bad_quality_and_fails_no_row(learning, fake_provider):
+    fake_provider.respond = lambda seen: Raw(503, {}) if seen.model == "small-1" else Say("right")
     receipt = learning.run(rows(60, expected="right")).json
     assert (receipt["succeeded"], receipt["quality"]["compared"]) == (60, 0)
     assert learning.shunter("models", "--json").json["models"][0]["quality"] == {}
 
 
-def test_rows_fail_while_the_reference_does_and_are_routed_as_usual_once_it_is_mended(learning, stand_in):
-    stand_in.respond = lambda seen: Raw(400, {}) if seen.model == "large-1" else Say("right")
+def test_rows_fail_while_the_reference_does_and_are_routed_as_usual_once_it_is_mended(learning, fake_provider):
+    fake_provider.respond = lambda seen: Raw(400, {}) if seen.model == "large-1" else Say("right")
     assert learning.run(rows(150), "--quality", "0.99", status=1).json["succeeded"] == 0
-    stand_in.respond = lambda seen: Say("right")
+    fake_provider.respond = lambda seen: Say("right")
     assert learning.run(rows(150), "--quality", "0.7").json["models"]["small"] > 20
 
 
-def test_a_crash_between_two_calls_of_a_plan_repeats_neither_that_was_finished(learning, stand_in):
-    gate = Gate(stand_in, after=0)
-    stand_in.respond = lambda seen: gate(seen) if seen.model == "large-1" else echo(seen)
+def test_a_crash_between_two_calls_of_a_plan_repeats_neither_that_was_finished(learning, fake_provider):
+    latch = Latch(fake_provider, after=0)
+    fake_provider.respond = lambda seen: latch(seen) if seen.model == "large-1" else echo(seen)
     run = learning.start("run", learning.write("in.jsonl", rows(4)), "--sample", "4")
-    gate.wait_until_holding(4)
+    latch.wait_until_holding(4)
     run.signal_all()
     run.finish(-9)
-    gate.open()
+    latch.open()
     assert learning.run(rows(4)).json["succeeded"] == 4
-    assert sum(seen.model == "small-1" for seen in stand_in.seen) == 4
+    assert sum(seen.model == "small-1" for seen in fake_provider.seen) == 4
 
 
-def test_a_new_model_earns_its_place_without_a_restart(either, stand_in):
-    stand_in.respond = lambda seen: Say("right")
+def test_a_new_model_earns_its_place_without_a_restart(either, fake_provider):
+    fake_provider.respond = lambda seen: Say("right")
     models = {"large": either.model("large")}
     either.configure(models, routing={})
     up = either.start("up")
@@ -171,7 +171,7 @@ def test_a_new_model_earns_its_place_without_a_restart(either, stand_in):
     assert either.shunter("results", batch, "-o", "out.jsonl", "--wait", "--json").json["models"].get("small", 0) > 50
 
 
-def test_the_classifying_model_is_asked_once_for_a_question_and_its_cost_is_counted(project, stand_in):
+def test_the_classifying_model_is_asked_once_for_a_question_and_its_cost_is_counted(project, fake_provider):
     def respond(seen):
         if seen.model != "tiny-1":
             return echo(seen)
@@ -179,18 +179,18 @@ def test_the_classifying_model_is_asked_once_for_a_question_and_its_cost_is_coun
             return Raw(200, b" " * 9000, drip_s=0.05)
         return Say(json.dumps({"category": "reasoning", "hard": "riddle" not in seen.prompt, "reason": "I say so."}))
 
-    stand_in.respond = respond
+    fake_provider.respond = respond
     models = {name: project.model(name) for name in ("small", "large")}
     project.configure(models | {"tiny": project.model("tiny", input_per_mtok=2)})
     prompts = ["A plain riddle", "Name the thing", "Name it, slow", "Prove and derive: solve this logic puzzle"]
     receipt = project.run([{"prompt": prompt} for prompt in prompts], ROUTER_MODEL="tiny").json
     assert [line["shunter"]["model"] for line in project.lines()][1:] == ["large"] * 3
-    asked = [seen for seen in stand_in.seen if seen.model == "tiny-1"]
+    asked = [seen for seen in fake_provider.seen if seen.model == "tiny-1"]
     assert (sorted(seen.prompt for seen in asked), asked[0].body["temperature"]) == (sorted(prompts[:3]), 0)
     assert receipt["spend_usd"]["classifier"] > 2 * 0.00022
     assert "I say so." in project.lines()[1]["shunter"]["reason"]
     project.run([{"prompt": prompts[1], "max_tokens": 9}], ROUTER_MODEL="tiny")
-    assert sum(seen.model == "tiny-1" for seen in stand_in.seen) == 3
+    assert sum(seen.model == "tiny-1" for seen in fake_provider.seen) == 3
 
 
 def test_rules_come_from_the_file_that_the_config_names(project):
@@ -219,8 +219,8 @@ def test_replay_sets_the_router_beside_the_baselines(project):
     assert "records no answers" in project.shunter(*command, "--signal", "agreement", status=2).err
 
 
-def test_a_pilot_prices_the_rows_that_a_rule_pins_at_their_own_cost(project, stand_in):
-    stand_in.respond = lambda seen: Say("same")
+def test_a_pilot_prices_the_rows_that_a_rule_pins_at_their_own_cost(project, fake_provider):
+    fake_provider.respond = lambda seen: Say("same")
     project.write("rules.yml", "rules: [{route: large, keywords: [legal]}]")
     project.configure(routing={"rules": "rules.yml"})
     pilot = project.run([{"prompt": f"{'Legal' if n % 2 else 'Plain'} {n}"} for n in range(600)], "--sample", "60")
@@ -229,35 +229,35 @@ def test_a_pilot_prices_the_rows_that_a_rule_pins_at_their_own_cost(project, sta
 
 
 @pytest.mark.parametrize("limit", [{"max_cost_usd": 1}, {"max_latency_s": 600}])
-def test_a_generous_limit_does_not_end_the_saving(learning, stand_in, limit):
-    stand_in.respond = lambda seen: Say("same")
+def test_a_generous_limit_does_not_end_the_saving(learning, fake_provider, limit):
+    fake_provider.respond = lambda seen: Say("same")
     assert learning.run(rows(250, **limit)).json["models"]["small"] > 100
 
 
-def test_quality_counts_every_copy_of_a_row(learning, stand_in):
-    stand_in.respond = lambda seen: Say("same")
+def test_quality_counts_every_copy_of_a_row(learning, fake_provider):
+    fake_provider.respond = lambda seen: Say("same")
     assert learning.run([{"prompt": f"Thing {n % 30}"} for n in range(90)]).json["quality"]["rows"] == 90
 
 
-def test_labels_that_never_match_are_no_evidence(learning, stand_in):
+def test_labels_that_never_match_are_no_evidence(learning, fake_provider):
     said = learning.shunter("run", learning.write("in.jsonl", rows(30, expected="Paris")), "-o", "out.csv").out
     assert ("unmeasured" in said, "must be just the expected answer" in said) == (True, True)
 
 
-def test_a_file_whose_rows_were_replaced_is_new_work(learning, stand_in):
+def test_a_file_whose_rows_were_replaced_is_new_work(learning, fake_provider):
     learning.run(rows(40), "--sample", "20")
     assert learning.run(rows(40), "--dry-run").json["learned"]
     assert not learning.run([{"prompt": f"Other {n}"} for n in range(40)], "--dry-run").json["learned"]
 
 
-def test_two_routers_ask_the_classifying_model_once_for_each_row(distributed, stand_in):
+def test_two_routers_ask_the_classifying_model_once_for_each_row(distributed, fake_provider):
     def respond(seen):
         if seen.model != "tiny-1":
             return echo(seen)
         time.sleep(0.2)
         return Say(json.dumps({"category": "simple", "hard": False, "reason": "I say so."}))
 
-    stand_in.respond = respond
+    fake_provider.respond = respond
     distributed.configure({name: distributed.model(name) for name in ("small", "tiny")})
     distributed.executable = [sys.executable, "-P", twice.__file__]
     roles = (["router"], ["router"], ["model", "small"], ["model", "tiny"])
@@ -265,4 +265,4 @@ def test_two_routers_ask_the_classifying_model_once_for_each_row(distributed, st
     until(lambda: all('"ready"' in worker.err for worker in workers))
     distributed.shunter("submit", distributed.write("in.jsonl", [{"prompt": f"Name the thing {n}"} for n in range(60)]))
     distributed.shunter("results", "batch_1", "-o", "out.jsonl", "--wait")
-    assert sum("Classify" in seen.system for seen in stand_in.seen) == 60
+    assert sum("Classify" in seen.system for seen in fake_provider.seen) == 60

@@ -12,7 +12,7 @@ from tests.support.project import answer, rows
 from tests.support.servers import free_port
 
 
-def test_a_labelled_batch_comes_back_whole_is_billed_exactly_and_teaches_the_router(either, stand_in):
+def test_a_labelled_batch_comes_back_whole_is_billed_exactly_and_teaches_the_router(either, fake_provider):
     """The cheapest model is bad, and the middle one is as good as the dearest."""
     rng = random.Random(1)
     prices = {
@@ -32,7 +32,7 @@ def test_a_labelled_batch_comes_back_whole_is_billed_exactly_and_teaches_the_rou
         ],
         prices,
     )
-    stand_in.respond = table.respond
+    fake_provider.respond = table.respond
     table.configure(either, concurrency=3)
     run = either.run(table.tasks(), "--quality", "0.8")
 
@@ -41,8 +41,8 @@ def test_a_labelled_batch_comes_back_whole_is_billed_exactly_and_teaches_the_rou
     for row, line in zip(table.rows, lines, strict=True):
         assert json.loads(answer(line))["answer"] == row["outcomes"][line["shunter"]["model"]]["answer"]
     assert (receipt["succeeded"], receipt["failed"]) == (500, 0)
-    assert len({(seen.prompt, seen.model) for seen in stand_in.seen}) == len(stand_in.seen)
-    assert receipt["cost_usd"] == pytest.approx(float(table.bill(stand_in.seen)), abs=1e-9)
+    assert len({(seen.prompt, seen.model) for seen in fake_provider.seen}) == len(fake_provider.seen)
+    assert receipt["cost_usd"] == pytest.approx(float(table.bill(fake_provider.seen)), abs=1e-9)
     assert sum(line["shunter"]["cost_usd"] for line in lines) == pytest.approx(receipt["cost_usd"])
     assert receipt["models"]["good"] > 250
     assert receipt["cost_usd"] < receipt["reference_cost_usd"] * 0.6
@@ -54,15 +54,17 @@ def test_a_labelled_batch_comes_back_whole_is_billed_exactly_and_teaches_the_rou
 
     learned = either.shunter("models", "--json").json
     assert {model["name"]: model["calls"] for model in learned["models"]} == collections.Counter(
-        seen.model for seen in stand_in.seen
+        seen.model for seen in fake_provider.seen
     )
     assert learned["index_size"] == 500
     assert "500/500 done" in run.err
     assert not run.survivors()
 
 
-def test_a_spreadsheet_and_one_instruction_need_no_script(project, stand_in):
-    stand_in.respond = lambda seen: Say(json.dumps({"mood": "=bad" if "späť" in seen.prompt else "good", "stars": 2}))
+def test_a_spreadsheet_and_one_instruction_need_no_script(project, fake_provider):
+    fake_provider.respond = lambda seen: Say(
+        json.dumps({"mood": "=bad" if "späť" in seen.prompt else "good", "stars": 2})
+    )
     project.write(
         "in.csv", "Reviews;\r\nID;Review text;Shop\r\n007;Kaputt, späť;Wien\r\n008;=1+1;Graz\r\n".encode("utf-16")
     )
@@ -82,27 +84,27 @@ def test_a_spreadsheet_and_one_instruction_need_no_script(project, stand_in):
         ("007", "Kaputt, späť", "'=bad", "2"),
         ("008", "'=1+1", "good", "2"),
     ]
-    assert stand_in.prompts() == ["Rate: =1+1", "Rate: Kaputt, späť"]
-    for seen in stand_in.seen:
+    assert fake_provider.prompts() == ["Rate: =1+1", "Rate: Kaputt, späť"]
+    for seen in fake_provider.seen:
         assert (seen.system, seen.body["max_tokens"]) == ("Be fair.", 40)
         assert seen.turns[:2] == [("user", "Rate: Super"), ("assistant", '{"mood": "good"}')]
     assert "2 succeeded, 0 failed" in run.out
 
 
-def test_it_works_in_a_pipe_with_only_two_variables(project, stand_in):
+def test_it_works_in_a_pipe_with_only_two_variables(project, fake_provider):
     (project.folder / "shunter.yaml").unlink()
     models = {"FAST_MODEL": "openai/gpt-4o-mini", "REASONING_MODEL": "openai/gpt-4o"}
-    server = {"OPENAI_BASE_URL": stand_in.base_url("openai"), "OPENAI_API_KEY": KEY}
+    server = {"OPENAI_BASE_URL": fake_provider.base_url("openai"), "OPENAI_API_KEY": KEY}
     line = project.shunter("run", "-", "-o", "-", stdin=b'{"prompt": "Hi", "team": 1}', **models, **server).json
     assert (answer(line), line["shunter"]["model"], line["shunter"]["input"]) == ("re: Hi", "reasoning", {"team": 1})
 
 
-def test_only_rows_whose_request_changed_are_paid_for_again(project, stand_in):
+def test_only_rows_whose_request_changed_are_paid_for_again(project, fake_provider):
     def run(lines, template="Say {word}", *more):
-        stand_in.seen.clear()
+        fake_provider.seen.clear()
         project.write("in.csv", "\n".join(["word,note", *lines]))
-        told = project.shunter("run", "in.csv", "-o", "out.jsonl", "--template", template, *more).err
-        return told.splitlines()[0], stand_in.prompts()
+        notified = project.shunter("run", "in.csv", "-o", "out.jsonl", "--template", template, *more).err
+        return notified.splitlines()[0], fake_provider.prompts()
 
     assert run(["a,1", "b,1", "c,1"]) == ("batch_1: 3 rows to run.", ["Say a", "Say b", "Say c"])
     assert run(["a,1", "b,1", "c,1"]) == ("batch_1: 3 rows, 3 already done and not paid for again, 0 to run.", [])
@@ -117,10 +119,10 @@ def test_only_rows_whose_request_changed_are_paid_for_again(project, stand_in):
     assert len(run(edited, "Say {word}", "--scope", "again")[1]) == 4
 
 
-def test_expected_answers_added_later_score_the_replies_for_free(project, stand_in):
+def test_expected_answers_added_later_score_the_replies_for_free(project, fake_provider):
     assert project.run(rows(2)).json["mean_score"] is None
     assert project.run(rows(2, expected="re: name thing 1")).json["mean_score"] == 0.5
-    assert len(stand_in.seen) == 2
+    assert len(fake_provider.seen) == 2
 
 
 def test_the_same_id_in_two_files_is_two_tasks(project):
@@ -129,9 +131,9 @@ def test_the_same_id_in_two_files_is_two_tasks(project):
         assert answer(project.lines()[0]) == f"re: {prompt}"
 
 
-def test_failed_rows_keep_their_place_and_only_those_without_a_reply_run_again(project, stand_in):
+def test_failed_rows_keep_their_place_and_only_those_without_a_reply_run_again(project, fake_provider):
     troubles = {"Name thing 1.": Raw(400, {"error": {"message": "Too rude."}}), "Name thing 2.": Say(None)}
-    stand_in.respond = lambda seen: troubles.get(seen.prompt) or echo(seen)
+    fake_provider.respond = lambda seen: troubles.get(seen.prompt) or echo(seen)
     receipt = project.run(rows(4), "--model", "small", status=1).json
     assert [line["error"] and line["error"]["code"] for line in project.lines()] == [
         None,
@@ -142,15 +144,15 @@ def test_failed_rows_keep_their_place_and_only_those_without_a_reply_run_again(p
     assert (receipt["succeeded"], receipt["failed"], receipt["cost_usd"]) == (2, 2, 0.00036)
     assert "1 row, rejected: small: HTTP 400: Too rude." in project.shunter("report", "batch_1", status=1).out
 
-    stand_in.respond, stand_in.seen = echo, []
+    fake_provider.respond, fake_provider.seen = echo, []
     assert project.run(rows(4), "--model", "small", status=1).json["succeeded"] == 3
-    assert stand_in.prompts() == ["Name thing 1."]
+    assert fake_provider.prompts() == ["Name thing 1."]
 
 
-def test_a_bad_last_row_stops_the_run_before_any_call_unless_it_is_skipped(project, stand_in):
+def test_a_bad_last_row_stops_the_run_before_any_call_unless_it_is_skipped(project, fake_provider):
     content = '{"prompt": "fine"}\n{"prompt": "cut'
     assert "in.jsonl, line 2" in project.run(content, status=2).err
-    assert (stand_in.seen, (project.folder / "out.jsonl").exists()) == ([], False)
+    assert (fake_provider.seen, (project.folder / "out.jsonl").exists()) == ([], False)
     run = project.run(content, "--skip-invalid")
     assert "Warning: Skipped in.jsonl, line 2" in run.err
     assert (run.json["succeeded"], run.json["skipped"], len(project.lines())) == (1, 1, 1)
@@ -169,7 +171,7 @@ def test_it_never_writes_over_its_input(project, out):
     ("settings", "variables", "sentence"),
     [
         ({"concurency": 2}, {}, "unknown key 'concurency' under models.small (did you mean 'concurrency'?)"),
-        ({}, {"STAND_IN_KEY": ""}, "needs an API key in STAND_IN_KEY, which is not set"),
+        ({}, {"FAKE_PROVIDER_KEY": ""}, "needs an API key in FAKE_PROVIDER_KEY, which is not set"),
         ({"base_url": "http://127.0.0.1:{port}/v1"}, {}, "Cannot reach http://127.0.0.1:{port} for the model 'small'"),
         ({}, {"SHUNTER_BROKER_URL": "redis://:hunter2@127.0.0.1:{port}"}, "Cannot use Redis at 127.0.0.1:{port}"),
         ({}, {"SHUNTER_DATABASE_URL": "postgres://me:hunter2@127.0.0.1:{port}/x"}, "Cannot use the database"),
@@ -185,10 +187,10 @@ def test_a_broken_set_up_gets_one_clear_sentence(project, settings, variables, s
         return {name: value.format(port=port) if isinstance(value, str) else value for name, value in values.items()}
 
     project.configure({"small": project.model("small", **filled(settings))})
-    told = project.run(rows(1), status=2, **filled(variables)).err
-    (line,) = (line for line in told.splitlines() if not line.startswith("batch_1"))
+    notified = project.run(rows(1), status=2, **filled(variables)).err
+    (line,) = (line for line in notified.splitlines() if not line.startswith("batch_1"))
     assert sentence.format(port=port) in line
-    assert "hunter2" not in told
+    assert "hunter2" not in notified
 
 
 def test_a_users_own_celery_settings_and_modules_are_left_alone(either):

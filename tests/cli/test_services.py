@@ -5,7 +5,7 @@ import json
 import os
 import signal
 
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import KEY, Raw, echo
 from tests.support.project import answer, rows
 from tests.support.servers import until
@@ -20,7 +20,7 @@ def stop(command):
     assert not command.finish().survivors()
 
 
-def test_a_task_moves_from_queue_to_queue_as_each_role_is_started(distributed, redis, stand_in):
+def test_a_task_moves_from_queue_to_queue_as_each_role_is_started(distributed, redis, fake_provider):
     batch = submit(distributed, rows(3))
     assert submit(distributed, rows(3)) == batch
     assert distributed.shunter("status", batch, "--json").json["waiting"] == 3
@@ -43,12 +43,12 @@ def test_a_task_moves_from_queue_to_queue_as_each_role_is_started(distributed, r
     until(lambda: distributed.shunter("models", "--json").json["index_size"] == 3)
     for command in (router, model, learner):
         stop(command)
-    assert len(stand_in.seen) == 3
+    assert len(fake_provider.seen) == 3
 
 
-def test_each_pool_has_its_own_size_and_a_blocked_one_holds_up_no_other(distributed, stand_in):
-    gate = Gate(stand_in, after=0)
-    stand_in.respond = lambda seen: gate(seen) if seen.model == "small-1" else echo(seen)
+def test_each_pool_has_its_own_size_and_a_blocked_one_holds_up_no_other(distributed, fake_provider):
+    latch = Latch(fake_provider, after=0)
+    fake_provider.respond = lambda seen: latch(seen) if seen.model == "small-1" else echo(seen)
     submit(distributed, rows(12), "--model", "small")
     for role in (
         ["router"],
@@ -58,16 +58,18 @@ def test_each_pool_has_its_own_size_and_a_blocked_one_holds_up_no_other(distribu
         ["model", "small", "--concurrency", "2"],
     ):
         distributed.start("worker", *role)
-    gate.wait_until_holding(6)
+    latch.wait_until_holding(6)
     distributed.shunter("results", submit(distributed, rows(30), "--model", "large"), "-o", "out.jsonl", "--wait")
-    assert len(gate.held) == 6
-    gate.open()
+    assert len(latch.held) == 6
+    latch.open()
     distributed.shunter("results", "batch_1", "-o", "out.jsonl", "--wait")
-    assert len(stand_in.seen) == 42
+    assert len(fake_provider.seen) == 42
 
 
-def test_up_serves_other_processes_and_logs_each_task_without_its_text(either, stand_in):
-    stand_in.respond = lambda seen: Raw(400, {"error": f"{seen.prompt} {KEY}"}) if "1" in seen.prompt else echo(seen)
+def test_up_serves_other_processes_and_logs_each_task_without_its_text(either, fake_provider):
+    fake_provider.respond = lambda seen: (
+        Raw(400, {"error": f"{seen.prompt} {KEY}"}) if "1" in seen.prompt else echo(seen)
+    )
     up = either.start("up")
     either.shunter("results", submit(either, rows(2), "--model", "small"), "-o", "out.csv", "--wait", status=1)
     assert "finished" in either.shunter("status").out
@@ -80,18 +82,18 @@ def test_up_serves_other_processes_and_logs_each_task_without_its_text(either, s
     assert KEY not in up.err + (either.folder / "out.csv").read_text()
 
 
-def test_losing_redis_and_a_worker_loses_no_task(distributed, redis, stand_in):
-    gate = Gate(stand_in, after=10)
+def test_losing_redis_and_a_worker_loses_no_task(distributed, redis, fake_provider):
+    latch = Latch(fake_provider, after=10)
     up = distributed.start("up")
     batch = submit(distributed, rows(40), "--model", "small")
-    gate.wait_until_holding(4)
+    latch.wait_until_holding(4)
     redis.stop()
     redis.start()
     (worker,) = (pid for pid, command in up.survivors().items() if "model small" in command)
     os.kill(worker, signal.SIGKILL)
-    gate.open()
+    latch.open()
     assert distributed.shunter("results", batch, "-o", "out.jsonl", "--wait", "--json").json["succeeded"] == 40
-    assert len(stand_in.seen) == 44
+    assert len(fake_provider.seen) == 44
 
 
 def test_one_role_alone_needs_a_broker(project):

@@ -14,7 +14,7 @@ from shunter import Client, ConfigError, UnavailableError
 from shunter.broker.app import make_app
 from shunter.broker.publisher import check_broker
 from shunter.config.settings import Settings
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import KEY
 from tests.support import servers
 from tests.support.llama import llama_server
@@ -73,15 +73,15 @@ def test_a_batch_runs_on_stock_workers_against_llama_cpp_while_flower_watches(
         assert not re.search(f"capital|Paris|Madrid|{KEY}", shown)
 
 
-def test_a_stock_worker_shows_its_calls_follows_scale_and_shuts_down_warm(distributed, app, redis, stand_in):
-    project, gate = distributed, Gate(stand_in, after=0)
+def test_a_stock_worker_shows_its_calls_follows_scale_and_shuts_down_warm(distributed, app, redis, fake_provider):
+    project, latch = distributed, Latch(fake_provider, after=0)
     project.configure({"small": project.model("small", concurrency=2)})
     project.start("worker", "router")
     with client_of(project) as client:
         batch = client.submit_batch(rows(20))
         until(lambda: redis.client.llen("model.small") == 4)
         worker = project.celery_worker("model.small", "-c", "5")
-        gate.wait_until_holding(2)
+        latch.wait_until_holding(2)
         assert len(until(lambda: (replies := app.control.ping(timeout=5, limit=2))[1:] and replies)) == 2
 
         def active():
@@ -89,16 +89,16 @@ def test_a_stock_worker_shows_its_calls_follows_scale_and_shuts_down_warm(distri
 
         until(lambda: active() == ["shunter.call"] * 2)
         project.shunter("scale", "small", "9")
-        gate.wait_until_holding(5)
+        latch.wait_until_holding(5)
         interactive = client.submit("Now")
-        gate.wait_until_holding(6)
+        latch.wait_until_holding(6)
 
         worker.process.terminate()
         until(lambda: "Warm shutdown" in worker.out)
         until(lambda: not app.control.ping(["model.small-1@tests"], timeout=2))
-        gate.open()
+        latch.open()
         worker.finish()
-        assert (len(stand_in.seen), client.report(batch).succeeded, client.result(interactive).text) == (
+        assert (len(fake_provider.seen), client.report(batch).succeeded, client.result(interactive).text) == (
             6,
             5,
             "re: Now",
@@ -114,20 +114,20 @@ def test_a_stock_worker_names_a_mistake(project, redis, options, cause):
     assert cause in worker.finish(2).err
 
 
-def test_rabbitmq_carries_a_routed_batch_and_a_producers_task(project, postgresql, rabbitmq, stand_in):
+def test_rabbitmq_carries_a_routed_batch_and_a_producers_task(project, postgresql, rabbitmq, fake_provider):
     project.environment |= {"SHUNTER_DATABASE_URL": postgresql.new_database(), "SHUNTER_BROKER_URL": rabbitmq.url}
     project.environment["SHUNTER_LEASE_S"] = "4"
     project.configure(routing={})
-    gate = Gate(stand_in, after=20)
+    latch = Latch(fake_provider, after=20)
     first = project.python("-m", "celery", "-A", "shunter", "worker")
     with (
         client_of(project) as client,
         celery.Celery(broker=rabbitmq.url, backend="rpc://", set_as_current=False) as app,
     ):
         batch = client.submit_batch(rows(60))
-        gate.wait_until_holding(1)
+        latch.wait_until_holding(1)
         first.signal_all()
-        gate.open()
+        latch.open()
         project.start("up")
         assert [row.result.text for row in client.results(batch)] == [f"re: {row['prompt']}" for row in rows(60)]
         assert app.send_task("shunter.submit", ["Hi"], queue="classify").get(90)["text"] == "re: Hi"
@@ -137,12 +137,12 @@ def test_rabbitmq_carries_a_routed_batch_and_a_producers_task(project, postgresq
     assert ("Cannot use RabbitMQ" in refused, "not-it" in refused) == (True, False)
 
 
-def test_a_transport_with_no_event_loop_works_too(project, stand_in):
+def test_a_transport_with_no_event_loop_works_too(project, fake_provider):
     project.environment["SHUNTER_BROKER_URL"] = f"sqla+sqlite:///{project.folder}/broker.db"
-    assert project.run(rows(5, model="small")).json["succeeded"] == len(stand_in.seen) == 5
+    assert project.run(rows(5, model="small")).json["succeeded"] == len(fake_provider.seen) == 5
 
 
-def test_postgresql_behind_pgbouncer_in_transaction_mode_is_left_as_it_was(distributed, postgresql, stand_in):
+def test_postgresql_behind_pgbouncer_in_transaction_mode_is_left_as_it_was(distributed, postgresql, fake_provider):
     project = distributed
     project.configure(routing={})
     with servers.pgbouncer(postgresql, project.environment["SHUNTER_DATABASE_URL"]) as url:
@@ -157,16 +157,20 @@ def test_postgresql_behind_pgbouncer_in_transaction_mode_is_left_as_it_was(distr
             assert [client.execute(left).fetchall() for client in (one, other)] == [[], []]
 
 
-def test_workers_wait_for_a_broker_that_is_away_and_status_says_so(distributed, redis, stand_in):
+def test_workers_wait_for_a_broker_that_is_away_and_status_says_so(distributed, redis, fake_provider):
     redis.stop()
     distributed.configure({"small": distributed.model("small")})
     distributed.start("up")
     with client_of(distributed) as client:
         batch, task = client.submit_batch(rows(12)), client.submit("Hi")
         until(lambda: "broker_down" in [why.code for why in client.report(batch).why])
-        assert ("Cannot use Redis" in distributed.shunter("doctor", status=1).out, stand_in.seen) == (True, [])
+        assert ("Cannot use Redis" in distributed.shunter("doctor", status=1).out, fake_provider.seen) == (True, [])
         redis.start()
-        assert (len(list(client.results(batch))), client.result(task).text, len(stand_in.seen)) == (12, "re: Hi", 13)
+        assert (len(list(client.results(batch))), client.result(task).text, len(fake_provider.seen)) == (
+            12,
+            "re: Hi",
+            13,
+        )
 
 
 def test_every_connection_over_tls_verifies_the_certificate(project, tmp_path):

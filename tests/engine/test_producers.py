@@ -16,7 +16,7 @@ from kombu.utils.json import loads
 
 from shunter.storage.queue import celery_requests
 from shunter.workers.producers import Producers
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw
 from tests.support.servers import until
 from tests.test_docs import block
@@ -26,7 +26,7 @@ def submit(app, *arguments, **fields):
     return app.signature("shunter.submit", arguments, fields, queue="classify")
 
 
-def test_a_result_has_the_documented_fields_and_a_failed_task_is_a_result_too(served, app, stand_in):
+def test_a_result_has_the_documented_fields_and_a_failed_task_is_a_result_too(served, app, fake_provider):
     assert app.send_task("shunter.submit", kwargs={"prompt": "Name a bird."}, queue="classify").get(60) == {
         "task": "task_1",
         "state": "succeeded",
@@ -35,7 +35,7 @@ def test_a_result_has_the_documented_fields_and_a_failed_task_is_a_result_too(se
         "cost_usd": 0.00012,
         "error": None,
     }
-    stand_in.respond = lambda seen: Raw(400, {"error": {"message": "No."}})
+    fake_provider.respond = lambda seen: Raw(400, {"error": {"message": "No."}})
     failed = submit(app, prompt="Hi", model="small").delay().get(60)
     assert (failed["state"], failed["text"], failed["error"]["code"]) == ("failed", None, "rejected")
 
@@ -58,7 +58,7 @@ def test_chains_links_groups_and_priorities_work(served, app):
     assert [each["text"] for each in several.get(60)] == [f"re: Thing {n}" for n in range(5)]
 
 
-def test_bad_fields_fail_the_celery_task_and_name_the_cause(served, app, stand_in):
+def test_bad_fields_fail_the_celery_task_and_name_the_cause(served, app, fake_provider):
     cases = [
         ({"promt": "Hi"}, "did you mean 'prompt'"),
         ({"prompt": "Hi", "max_tokens": "many"}, "'max_tokens'"),
@@ -76,23 +76,23 @@ def test_bad_fields_fail_the_celery_task_and_name_the_cause(served, app, stand_i
             app.send_task("shunter.submit", kwargs=fields, queue="classify").get(60)
     with pytest.raises(Exception, match="make the signature immutable"):
         submit(app, "One", prompt="Two").delay().get(60)
-    assert stand_in.seen == []
+    assert fake_provider.seen == []
 
 
-def test_a_message_that_comes_again_makes_one_task_and_one_callback(served, app, redis, stand_in):
+def test_a_message_that_comes_again_makes_one_task_and_one_callback(served, app, redis, fake_provider):
     def send():
         return submit(app, prompt="Once").apply_async(task_id="same", link=app.signature("theirs", queue="theirs"))
 
     assert [each.get(60)["task"] for each in (send(), send())] == ["task_1", "task_1"]
     send()
     assert submit(app, prompt="Next").delay().get(60)["task"] == "task_2"
-    assert (stand_in.prompts(), redis.client.llen("theirs")) == (["Next", "Once"], 1)
+    assert (fake_provider.prompts(), redis.client.llen("theirs")) == (["Next", "Once"], 1)
 
 
-def test_a_countdown_waits_in_sql_and_a_cancelled_task_still_gets_its_result(served, app, redis, stand_in):
+def test_a_countdown_waits_in_sql_and_a_cancelled_task_still_gets_its_result(served, app, redis, fake_provider):
     began = time.monotonic()
     submit(app, prompt="Soon").apply_async(countdown=1).get(60)
-    assert stand_in.seen[0].at > began + 1
+    assert fake_provider.seen[0].at > began + 1
     later = submit(app, prompt="Tomorrow").apply_async(countdown=86_400)
     submit(app, prompt="Now").delay().get(60)
     until(lambda: not redis.client.hlen("shunter.unacked"))
@@ -100,16 +100,16 @@ def test_a_countdown_waits_in_sql_and_a_cancelled_task_still_gets_its_result(ser
     assert later.get(60)["state"] == "cancelled"
 
 
-def test_no_slot_is_held_while_a_result_is_awaited(served, app, stand_in):
-    gate = Gate(stand_in, after=0)
+def test_no_slot_is_held_while_a_result_is_awaited(served, app, fake_provider):
+    latch = Latch(fake_provider, after=0)
     sent = [submit(app, prompt=f"Thing {n}", model="small").delay() for n in range(40)]
-    gate.wait_until_holding(4)
+    latch.wait_until_holding(4)
 
     def active():
         return [task["name"] for tasks in (app.control.inspect().active() or {}).values() for task in tasks]
 
     until(lambda: active() == ["shunter.call"] * 4)
-    gate.open()
+    latch.open()
     assert [each.get(60)["text"] for each in sent] == [f"re: Thing {n}" for n in range(40)]
 
 
@@ -163,10 +163,10 @@ if __name__ == "__main__":
 """
 
 
-def test_a_chord_of_100_gets_its_results_through_a_kill_of_each_worker(distributed, redis, stand_in):
+def test_a_chord_of_100_gets_its_results_through_a_kill_of_each_worker(distributed, redis, fake_provider):
     project, theirs = distributed, {"BROKER": redis.url, "BACKEND": redis.url}
     project.configure({"small": project.model("small")})
-    gate = Gate(stand_in, after=30)
+    latch = Latch(fake_provider, after=30)
     workers = {queues: project.celery_worker(queues) for queues in ("classify,learn", "model.small")}
     project.python(
         "-m", "celery", "-A", Path(project.write("theirs.py", PRODUCER)).stem, "worker", "-P", "solo", **theirs
@@ -180,14 +180,14 @@ def test_a_chord_of_100_gets_its_results_through_a_kill_of_each_worker(distribut
 
     until(lambda: workers["classify,learn"].err.count("Task shunter.submit") > 20)
     kill("classify,learn")
-    gate.wait_until_holding(4)
+    latch.wait_until_holding(4)
     kill("model.small")
-    gate.open()
-    until(lambda: len(stand_in.seen) > 70)
+    latch.open()
+    until(lambda: len(fake_provider.seen) > 70)
     kill("classify,learn")
 
     assert json.loads(producer.finish(timeout_s=240).out) == [f"re: Thing {n}" for n in range(100)]
-    assert (len(stand_in.seen), (project.folder / "callbacks").read_text()) == (104, "called\n")
+    assert (len(fake_provider.seen), (project.folder / "callbacks").read_text()) == (104, "called\n")
 
 
 def test_producers_are_served_after_a_restart_of_redis(served, app, redis):

@@ -20,7 +20,7 @@ from tests.fake_provider.dialects import Refusal, only, require
 
 
 @dataclass
-class Job:
+class RemoteBatch:
     provider: str
     id: str
     rows: dict
@@ -46,9 +46,14 @@ class Job:
         return random.Random(self.id).sample(list(self.results.items()), len(self.results))
 
 
-class Desks:
-    def __init__(self, stand_in, key):
-        self._stand_in, self._key, self._lock, self._numbers = stand_in, key, threading.RLock(), itertools.count(1)
+class BatchApis:
+    def __init__(self, fake_provider, key):
+        self._fake_provider, self._key, self._lock, self._numbers = (
+            fake_provider,
+            key,
+            threading.RLock(),
+            itertools.count(1),
+        )
         self.jobs, self.files = {}, {}
         self.work = self.finish
         """Called at each look at a job that has not ended, but the first."""
@@ -63,7 +68,7 @@ class Desks:
         }
         for key in [key for key in job.rows if key not in job.results][:count]:
             headers = job.headers | {"content-type": "application/json"}
-            answer = self._stand_in.answer(
+            answer = self._fake_provider.answer(
                 paths[job.provider], headers, json.dumps(job.rows[key]).encode(), batched=True
             )
             job.results[key] = answer.status, answer.body
@@ -95,10 +100,10 @@ class Desks:
                 except _NotFound:
                     return 404, dialect.error(404, "There is no such object.")
                 except (Refusal, ValueError, LookupError, TypeError) as error:
-                    self._stand_in.malformed.append(f"{provider} {step}: {error!r}")
+                    self._fake_provider.malformed.append(f"{provider} {step}: {error!r}")
                     return 400, dialect.error(400, str(error))
                 return (200, body) if (instead := self.after(step)) is None else instead
-        self._stand_in.malformed.append(f"no route {method} {path}")
+        self._fake_provider.malformed.append(f"no route {method} {path}")
         return 404, dialect.error(404, "No route.")
 
     def _add(self, provider, name, pairs, most, **fields):
@@ -106,7 +111,7 @@ class Desks:
         require(
             all(re.fullmatch(r"[\w-]{1,64}", key, re.ASCII) and "stream" not in body for key, body in pairs), "a row"
         )
-        job = Job(provider, f"{name}{next(self._numbers)}", dict(pairs), **fields)
+        job = RemoteBatch(provider, f"{name}{next(self._numbers)}", dict(pairs), **fields)
         self.jobs[job.id] = job
         return job
 
@@ -236,7 +241,7 @@ class Desks:
             "request_counts": counts,
             "created_at": datetime.fromtimestamp(job.created, UTC).isoformat().replace("+00:00", "Z"),
             "expires_at": datetime.fromtimestamp(job.created + 86_400, UTC).isoformat(),
-            "results_url": f"{self._stand_in.url}/v1/messages/batches/{job.id}/results" if job.ended else None,
+            "results_url": f"{self._fake_provider.url}/v1/messages/batches/{job.id}/results" if job.ended else None,
         }
 
     def _anthropic_look(self, name, **_):

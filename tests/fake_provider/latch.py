@@ -4,14 +4,14 @@ from tests.fake_provider.server import echo
 from tests.support.servers import until
 
 
-class Gate:
+class Latch:
     """Answers some calls, then holds the rest in flight until it is opened."""
 
-    def __init__(self, stand_in, after, respond=echo):
+    def __init__(self, fake_provider, after, respond=echo):
         self._left, self._respond = after, respond
         self._lock, self._open = threading.Lock(), threading.Event()
         self.held = []
-        stand_in.respond = self
+        fake_provider.respond = self
 
     def __call__(self, seen):
         with self._lock:

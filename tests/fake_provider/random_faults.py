@@ -18,7 +18,7 @@ _MISHAPS = {
 }
 
 
-class Weather:
+class RandomFaults:
     def __init__(self, seed):
         self._seed, self._lock = seed, threading.Lock()
         self.requests, self.replies = collections.Counter(), collections.Counter()

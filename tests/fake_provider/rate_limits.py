@@ -17,7 +17,7 @@ def out_of_money():
     return Raw(429, ALL["openai"].error(429, "You exceeded your current quota.", type="insufficient_quota"))
 
 
-class Limited:
+class RateLimited:
     def __init__(self, rpm, latency_s=0, announce=False):
         self._rpm, self._latency_s, self._announce = rpm, latency_s, announce
         self._lock = threading.Lock()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.fake_provider import dialects, streams
-from tests.fake_provider.batch_apis import Desks
+from tests.fake_provider.batch_apis import BatchApis
 from tests.fake_provider.dialects import Refusal
 
 KEY = "sk-stand-in-0123456789"
@@ -91,15 +91,15 @@ def echo(seen):
     return Say(f"re: {seen.prompt}")
 
 
-class StandIn:
+class FakeProvider:
     def __init__(self, respond=echo):
         self.respond = respond
         self.seen = []
         self.malformed = []
-        self.desks = Desks(self, KEY)
+        self.batch_apis = BatchApis(self, KEY)
         self.closing = threading.Event()
         self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.stand_in = self
+        self._server.fake_provider = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -150,7 +150,7 @@ class _Server(ThreadingHTTPServer):
 
     def handle_error(self, request, client_address):
         if not isinstance(error := sys.exception(), ConnectionError):
-            self.stand_in.malformed.append(f"the stand-in itself failed: {error!r}")
+            self.fake_provider.malformed.append(f"the stand-in itself failed: {error!r}")
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -158,23 +158,23 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        stand_in = self.server.stand_in
+        fake_provider = self.server.fake_provider
         length = int(self.headers.get("content-length", 0))
         payload = self.rfile.read(length)
         headers = {name.lower(): value for name, value in self.headers.items()}
         if len(payload) < length:
             answer = HangUp()
         elif re.search(r"/files|/batches|:batchGenerateContent", self.path):
-            at_desk = stand_in.desks.answer(self.command, self.path, headers, payload)
-            answer = Raw(*at_desk) if at_desk else HangUp()
+            at_batch_api = fake_provider.batch_apis.answer(self.command, self.path, headers, payload)
+            answer = Raw(*at_batch_api) if at_batch_api else HangUp()
         else:
-            answer = stand_in.answer(self.path, headers, payload)
+            answer = fake_provider.answer(self.path, headers, payload)
         if isinstance(answer, Events):
             self._stream(answer)
             return
         if isinstance(answer, EndlessHeader):
             self.wfile.write(b"HTTP/1.1 200 OK\r\nx-slow: ")
-            while not stand_in.closing.wait(0.05):
+            while not fake_provider.closing.wait(0.05):
                 self.wfile.write(b".")
         if isinstance(answer, HangUp | EndlessHeader):
             self.close_connection = True
@@ -190,7 +190,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, str(value))
             self.end_headers()
             for piece in [body[n : n + 1] for n in range(len(body))] if answer.drip_s else [body]:
-                if answer.drip_s and stand_in.closing.wait(answer.drip_s):
+                if answer.drip_s and fake_provider.closing.wait(answer.drip_s):
                     return
                 self.wfile.write(piece)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from shunter import Client
-from shunter.storage.tables import parcels
+from shunter.storage.tables import provider_batches
 from shunter.tasks.plans.schedule import Schedule
-from tests.fake_provider.batch_apis import Job
+from tests.fake_provider.batch_apis import RemoteBatch
 from tests.fake_provider.server import Raw, Say, echo
 from tests.support.project import rows
 from tests.support.servers import until
@@ -41,7 +41,7 @@ def overnight(project, monkeypatch):
 
 
 @pytest.fixture
-def slow_provider(overnight, clock, stand_in):
+def slow_provider(overnight, clock, fake_provider):
     """Lets a deadline of an hour come near while the provider does its `work`, and returns the deadline."""
     # Rows go live with 16 minutes left, and the provider then has 10 minutes to stop.
     skips = {"running": 43.5 * 60, "cancelling": 10 * 60}
@@ -50,23 +50,23 @@ def slow_provider(overnight, clock, stand_in):
         def work_and_skip(job):
             work(job)
             clock.advance(skips.pop(job.state, 0))
-            clock.run_at(1 if stand_in.seen and not stand_in.seen[-1].batched else 15)
+            clock.run_at(1 if fake_provider.seen and not fake_provider.seen[-1].batched else 15)
 
-        stand_in.desks.work = work_and_skip
+        fake_provider.batch_apis.work = work_and_skip
         return "1h"
 
     return set_up
 
 
-def how(stand_in):
-    return collections.Counter("batched" if seen.batched else "live" for seen in stand_in.seen)
+def how(fake_provider):
+    return collections.Counter("batched" if seen.batched else "live" for seen in fake_provider.seen)
 
 
 def all_answered(client, receipt):
     return all(row.result.text == f"re: {row.fields['prompt']}" for row in client.results(receipt.batch))
 
 
-def test_rows_go_at_half_price_in_each_format_and_others_run_live(any_database, overnight, stand_in):
+def test_rows_go_at_half_price_in_each_format_and_others_run_live(any_database, overnight, fake_provider):
     client, project = overnight(), any_database
     project.configure(
         {name: project.model(name, name, batch_api=True) for name in FORMATS} | {"plain": project.model("plain")}
@@ -77,7 +77,7 @@ def test_rows_go_at_half_price_in_each_format_and_others_run_live(any_database, 
         {"prompt": "Odd\u2028\x85", "model": "anthropic"},
     ]
     receipt = client.run(mixed, deadline="10h")
-    assert (all_answered(client, receipt), how(stand_in), len(stand_in.desks.jobs)) == (
+    assert (all_answered(client, receipt), how(fake_provider), len(fake_provider.batch_apis.jobs)) == (
         True,
         {"batched": 16, "live": 6},
         3,
@@ -85,14 +85,14 @@ def test_rows_go_at_half_price_in_each_format_and_others_run_live(any_database, 
     assert (receipt.cost_usd, receipt.discount_usd, receipt.routing_saving_usd) == pytest.approx(
         (14 * FULL, 8 * FULL, 0)
     )
-    assert stand_in.desks.files == {}
+    assert fake_provider.batch_apis.files == {}
     client.run(rows(2, model="openai", seed=1))
-    assert len(stand_in.desks.jobs) == 3
+    assert len(fake_provider.batch_apis.jobs) == 3
 
 
 @pytest.mark.parametrize("provider", FORMATS)
-def test_failed_missing_and_expired_rows_are_each_answered_once(overnight, stand_in, provider):
-    desks, failed = stand_in.desks, set()
+def test_failed_missing_and_expired_rows_are_each_answered_once(overnight, fake_provider, provider):
+    batch_apis, failed = fake_provider.batch_apis, set()
 
     def respond(seen):
         if seen.prompt == "Name thing 0.":
@@ -102,162 +102,176 @@ def test_failed_missing_and_expired_rows_are_each_answered_once(overnight, stand
         return echo(seen)
 
     def work(job):
-        if len(desks.jobs) > 1:
-            return desks.finish(job)
-        desks.run(job, 6)
-        desks.end(job, "expired")
+        if len(batch_apis.jobs) > 1:
+            return batch_apis.finish(job)
+        batch_apis.run(job, 6)
+        batch_apis.end(job, "expired")
         del job.results[list(job.rows)[-1]]
         job.results["not-ours"] = None
         return None
 
-    stand_in.respond, desks.work = respond, work
+    fake_provider.respond, batch_apis.work = respond, work
     receipt = overnight(provider).run(rows(10), deadline="72h")
-    assert (receipt.succeeded, receipt.failures[0].code, how(stand_in)) == (9, "rejected", {"batched": 11, "live": 1})
+    assert (receipt.succeeded, receipt.failures[0].code, how(fake_provider)) == (
+        9,
+        "rejected",
+        {"batched": 11, "live": 1},
+    )
     assert receipt.cost_usd - receipt.unconfirmed_cost_usd == pytest.approx(4.5 * FULL)
     assert receipt.unconfirmed_cost_usd > 0
 
 
-def test_a_refused_parameter_is_learned_and_the_rows_still_get_the_discount(overnight, stand_in):
+def test_a_refused_parameter_is_learned_and_the_rows_still_get_the_discount(overnight, fake_provider):
     refusal = Raw(400, {"error": {"message": "Unsupported parameter: 'max_tokens'.", "param": "max_tokens"}})
-    stand_in.respond = lambda seen: refusal if "max_tokens" in seen.body else echo(seen)
+    fake_provider.respond = lambda seen: refusal if "max_tokens" in seen.body else echo(seen)
     assert overnight().run(rows(5), deadline="10h", max_tokens=9).cost_usd == pytest.approx(2.5 * FULL)
 
 
 @pytest.mark.parametrize("trouble", ["validation", "no such route"])
-def test_a_batch_that_the_provider_will_not_take_runs_live(overnight, stand_in, trouble):
-    desks = stand_in.desks
-    desks.work = lambda job: desks.end(job, "failed", ("model_not_found", "This model has no batch API."))
-    desks.before = lambda step: (404, {}) if step == "create" and trouble != "validation" else None
+def test_a_batch_that_the_provider_will_not_take_runs_live(overnight, fake_provider, trouble):
+    batch_apis = fake_provider.batch_apis
+    batch_apis.work = lambda job: batch_apis.end(job, "failed", ("model_not_found", "This model has no batch API."))
+    batch_apis.before = lambda step: (404, {}) if step == "create" and trouble != "validation" else None
     receipt = overnight().run(rows(5), deadline="10h")
-    assert (receipt.cost_usd, how(stand_in), desks.files) == (pytest.approx(5 * FULL), {"live": 5}, {})
+    assert (receipt.cost_usd, how(fake_provider), batch_apis.files) == (pytest.approx(5 * FULL), {"live": 5}, {})
 
 
 @pytest.mark.parametrize("known", [True, False])
-def test_queued_tokens_keep_to_the_accounts_limit(overnight, stand_in, known):
-    desks = stand_in.desks
-    desks.work = lambda job: (
-        desks.end(job, "failed", ("token_limit_exceeded", "Too many.")) if len(job.rows) > 6 else desks.finish(job)
+def test_queued_tokens_keep_to_the_accounts_limit(overnight, fake_provider, known):
+    batch_apis = fake_provider.batch_apis
+    batch_apis.work = lambda job: (
+        batch_apis.end(job, "failed", ("token_limit_exceeded", "Too many."))
+        if len(job.rows) > 6
+        else batch_apis.finish(job)
     )
     receipt = overnight(batch_tokens=50 if known else None).run(rows(10), deadline="10h")
-    assert (receipt.succeeded, how(stand_in)) == (10, {"batched": 10})
-    assert [len(job.rows) for job in desks.jobs.values()] == ([6, 4] if known else [10, 5, 5])
+    assert (receipt.succeeded, how(fake_provider)) == (10, {"batched": 10})
+    assert [len(job.rows) for job in batch_apis.jobs.values()] == ([6, 4] if known else [10, 5, 5])
 
 
 @pytest.mark.parametrize(("provider", "cancels"), [*((name, True) for name in FORMATS), ("openai", False)])
 def test_a_provider_that_never_finishes_lets_the_batch_end_on_time(
-    overnight, clock, slow_provider, stand_in, provider, cancels
+    overnight, clock, slow_provider, fake_provider, provider, cancels
 ):
-    desks = stand_in.desks
+    batch_apis = fake_provider.batch_apis
     deadline = slow_provider(
-        lambda job: desks.finish(job) if job.state == "cancelling" and cancels else desks.run(job, 3 - len(job.results))
+        lambda job: (
+            batch_apis.finish(job)
+            if job.state == "cancelling" and cancels
+            else batch_apis.run(job, 3 - len(job.results))
+        )
     )
     client = overnight(provider, concurrency=2, rpm=600)
     receipt = client.run(rows(12), deadline=deadline)
     assert (receipt.state, all_answered(client, receipt)) == ("finished", True)
-    assert (how(stand_in), receipt.unconfirmed_cost_usd > 0) == (
+    assert (how(fake_provider), receipt.unconfirmed_cost_usd > 0) == (
         {"batched": 3, "live": 9 if cancels else 12},
         not cancels,
     )
     if not cancels:
-        desks.work = desks.finish
+        batch_apis.work = batch_apis.finish
         clock.run_at(30)
         with client.workers():
-            until(lambda: not desks.files)
+            until(lambda: not batch_apis.files)
         assert client.report(receipt.batch).cost_usd == pytest.approx(13.5 * FULL)
 
 
-def test_cancel_keeps_what_the_provider_finished_and_status_shows_what_waits(project, overnight, stand_in):
-    desks, client = stand_in.desks, overnight()
-    desks.work = lambda job: desks.finish(job) if job.state == "cancelling" else desks.run(job, 2 - len(job.results))
+def test_cancel_keeps_what_the_provider_finished_and_status_shows_what_waits(project, overnight, fake_provider):
+    batch_apis, client = fake_provider.batch_apis, overnight()
+    batch_apis.work = lambda job: (
+        batch_apis.finish(job) if job.state == "cancelling" else batch_apis.run(job, 2 - len(job.results))
+    )
     with client.workers():
         batch = client.submit_batch(rows(5), deadline="10h")
-        until(lambda: len(stand_in.seen) == 2)
+        until(lambda: len(fake_provider.seen) == 2)
         assert "5 rows for small have waited at its provider's batch API" in project.shunter("status").out
         client.cancel(batch)
         assert sorted(row.result.state for row in client.results(batch)) == ["cancelled"] * 3 + ["succeeded"] * 2
         client.retry(batch)
         assert all_answered(client, client.report(batch))
-    assert how(stand_in) == {"batched": 2, "live": 3}
+    assert how(fake_provider) == {"batched": 2, "live": 3}
 
 
-def test_after_ctrl_c_a_corrected_file_or_cancel_stops_the_providers_batch(project, overnight, stand_in):
-    desks, client = stand_in.desks, overnight()
-    desks.work = lambda job: None
+def test_after_ctrl_c_a_corrected_file_or_cancel_stops_the_providers_batch(project, overnight, fake_provider):
+    batch_apis, client = fake_provider.batch_apis, overnight()
+    batch_apis.work = lambda job: None
     for seed in (0, 1):
         run = project.start(
             "run", project.write("in.jsonl", rows(3, seed=seed)), "-o", "out.jsonl", "--deadline", "10h"
         )
         until(
             lambda seed=seed: (
-                [job.state for job in desks.jobs.values() if job.looks] == ["cancelling"] * seed + ["running"]
+                [job.state for job in batch_apis.jobs.values() if job.looks] == ["cancelling"] * seed + ["running"]
             )
         )
         run.process.send_signal(signal.SIGINT)
         assert "Providers go on with 3" in run.finish(3).err
     client.cancel("batch_2")
-    assert [job.state for job in desks.jobs.values()] == ["cancelling"] * 2
+    assert [job.state for job in batch_apis.jobs.values()] == ["cancelling"] * 2
 
 
-def test_a_recalled_batch_is_waited_for_once_the_deadline_has_moved(overnight, stand_in):
-    desks, client, failures = stand_in.desks, overnight(), [(503, {})]
-    desks.work = lambda job: desks.run(job)
+def test_a_recalled_batch_is_waited_for_once_the_deadline_has_moved(overnight, fake_provider):
+    batch_apis, client, failures = fake_provider.batch_apis, overnight(), [(503, {})]
+    batch_apis.work = lambda job: batch_apis.run(job)
     with client.workers():
         batch = client.submit_batch(rows(5), deadline="10h")
-        until(lambda: len(stand_in.seen) == 5)
+        until(lambda: len(fake_provider.seen) == 5)
     with client._deployment.database.write() as connection:
-        connection.execute(parcels.update().values(recall_by=1, due_at=0))
-    desks.work, desks.before = desks.finish, lambda step: failures.pop() if failures else None
+        connection.execute(provider_batches.update().values(recall_by=1, due_at=0))
+    batch_apis.work, batch_apis.before = batch_apis.finish, lambda step: failures.pop() if failures else None
     with client.workers():
         assert all_answered(client, client.report(batch))
-    assert how(stand_in) == {"batched": 5}
+    assert how(fake_provider) == {"batched": 5}
 
 
-def test_a_provider_that_keeps_a_batch_leaves_budget_for_the_live_run(slow_provider, overnight, stand_in):
-    stand_in.respond, deadline = lambda seen: Say("Yes.", "stop", (10, 5)), slow_provider(lambda job: None)
+def test_a_provider_that_keeps_a_batch_leaves_budget_for_the_live_run(slow_provider, overnight, fake_provider):
+    fake_provider.respond, deadline = lambda seen: Say("Yes.", "stop", (10, 5)), slow_provider(lambda job: None)
     receipt = overnight(input_per_mtok=1, output_per_mtok=2).run(
         rows(20), deadline=deadline, budget=0.003, max_tokens=200
     )
     assert (receipt.succeeded, 0.001 < receipt.unconfirmed_cost_usd <= 0.0015) == (20, True)
 
 
-def test_a_full_queue_at_the_provider_is_waited_out(overnight, stand_in):
-    desks = stand_in.desks
-    desks.work = lambda job: (
-        desks.end(job, "failed", ("token_limit_exceeded", "Too many.")) if len(desks.jobs) < 3 else desks.finish(job)
+def test_a_full_queue_at_the_provider_is_waited_out(overnight, fake_provider):
+    batch_apis = fake_provider.batch_apis
+    batch_apis.work = lambda job: (
+        batch_apis.end(job, "failed", ("token_limit_exceeded", "Too many."))
+        if len(batch_apis.jobs) < 3
+        else batch_apis.finish(job)
     )
-    assert (overnight().run(rows(2), deadline="10h").succeeded, how(stand_in)) == (2, {"batched": 2})
+    assert (overnight().run(rows(2), deadline="10h").succeeded, how(fake_provider)) == (2, {"batched": 2})
 
 
-def test_a_budget_holds_over_parcels(overnight, stand_in):
-    stand_in.respond = lambda seen: Say("Yes.", "stop", (10, 5))
+def test_a_budget_holds_over_parcels(overnight, fake_provider):
+    fake_provider.respond = lambda seen: Say("Yes.", "stop", (10, 5))
     client = overnight(input_per_mtok=1, output_per_mtok=2)
     receipt = client.run(rows(60), deadline="10h", budget=0.0004, max_tokens=10)
-    spent = sum(20e-6 / (1 + seen.batched) for seen in stand_in.seen)
+    spent = sum(20e-6 / (1 + seen.batched) for seen in fake_provider.seen)
     assert (receipt.state, receipt.cost_usd, 0.0003 < spent <= 0.0004) == ("paused", pytest.approx(spent), True)
-    assert len(stand_in.desks.jobs) > 1
+    assert len(fake_provider.batch_apis.jobs) > 1
 
 
-def test_a_cascade_goes_in_waves_and_the_sample_first(project, overnight, stand_in):
+def test_a_cascade_goes_in_waves_and_the_sample_first(project, overnight, fake_provider):
     client = overnight()
     project.configure(
         {name: project.model(name, batch_api=True) for name in ("small", "large")}, routing={"audit": True}
     )
-    stand_in.respond = lambda seen: Say("yes")
+    fake_provider.respond = lambda seen: Say("yes")
     receipt = client.run(rows(200), deadline="10h", labels="yes,no")
-    assert (receipt.succeeded, how(stand_in).keys(), receipt.quality.estimate > 0.9) == (200, {"batched"}, True)
-    assert len(next(iter(stand_in.desks.jobs.values())).rows) <= 64
+    assert (receipt.succeeded, how(fake_provider).keys(), receipt.quality.estimate > 0.9) == (200, {"batched"}, True)
+    assert len(next(iter(fake_provider.batch_apis.jobs.values())).rows) <= 64
     assert (receipt.discount_usd, receipt.routing_saving_usd > 0) == (pytest.approx(receipt.cost_usd), True)
 
 
-def test_the_smoke_test_passes_only_if_the_batch_apis_were_used(project, stand_in):
+def test_the_smoke_test_passes_only_if_the_batch_apis_were_used(project, fake_provider):
     project.executable = [sys.executable, str(Path(__file__).parents[2] / "examples/smoke.py")]
     names = ("openai:gpt-5-mini", "anthropic:claude-haiku-4-5", "gemini:gemini-2.5-flash")
-    key, urls = project.environment["STAND_IN_KEY"], ("OPENAI", "ANTHROPIC", "GOOGLE_GEMINI")
+    key, urls = project.environment["FAKE_PROVIDER_KEY"], ("OPENAI", "ANTHROPIC", "GOOGLE_GEMINI")
     for name, url in zip(FORMATS, urls, strict=True):
         project.environment[f"{name.upper()}_API_KEY"] = key
         project.environment[f"{url}_BASE_URL"] = project.model(name, name)["base_url"]
-    assert (project.shunter(*names).out.count("passed"), how(stand_in)) == (2, {"live": 6, "batched": 6})
-    stand_in.desks.before = lambda step: (404, {}) if step == "create" else None
+    assert (project.shunter(*names).out.count("passed"), how(fake_provider)) == (2, {"live": 6, "batched": 6})
+    fake_provider.batch_apis.before = lambda step: (404, {}) if step == "create" else None
     assert "batch: FAILED" in project.shunter("openai:gpt-5", status=1).out
 
 
@@ -265,7 +279,13 @@ def test_the_schedule():
     def at(hours, of=10, made=5000, learned=0):
         return Schedule(hours * 3600, 0, of * 3600, False, True, True, made, learned)
 
-    assert [at(0).ships, at(3).ships, at(0, of=2).ships, at(0, made=50_000).ships, at(0, of=2, learned=200).ships] == [
+    assert [
+        at(0).uses_batch_api,
+        at(3).uses_batch_api,
+        at(0, of=2).uses_batch_api,
+        at(0, made=50_000).uses_batch_api,
+        at(0, of=2, learned=200).uses_batch_api,
+    ] == [
         True,
         False,
         False,
@@ -274,27 +294,33 @@ def test_the_schedule():
     ]
     assert [at(0).wave, at(1, learned=1000).wave, at(5, learned=200).wave] == [64, 189, 4800]
     for seconds_a_call, hours in ((0, 8.8), (1, 5.6), (2, 4.8), (4, 1.4), (8, 8.8)):
-        assert [at(hours + more).must_rush(seconds_a_call) for more in (0, 0.11)] == [False, True]
+        assert [at(hours + more).must_go_live(seconds_a_call) for more in (0, 0.11)] == [False, True]
 
 
 @pytest.mark.parametrize(("provider", "made"), [*((name, True) for name in FORMATS), ("anthropic", False)])
-def test_a_create_with_no_answer_is_looked_for_before_it_is_repeated(overnight, stand_in, provider, made):
-    desks, failures = stand_in.desks, [()]
+def test_a_create_with_no_answer_is_looked_for_before_it_is_repeated(overnight, fake_provider, provider, made):
+    batch_apis, failures = fake_provider.batch_apis, [()]
 
     def fail(step):
         if step != "create" or not failures:
             return None
         # Others use the account too, with batches of the same size.
         for n in range(3):
-            desks.jobs[f"other{n}"] = Job(
+            batch_apis.jobs[f"other{n}"] = RemoteBatch(
                 provider, f"other{n}", dict.fromkeys("abc"), tag={} if provider == "openai" else "x"
             )
         return failures.pop()
 
-    desks.work = lambda job: desks.end(job, "expired") if job.id.startswith("other") else desks.finish(job)
-    setattr(desks, "after" if made else "before", fail)
+    batch_apis.work = lambda job: (
+        batch_apis.end(job, "expired") if job.id.startswith("other") else batch_apis.finish(job)
+    )
+    setattr(batch_apis, "after" if made else "before", fail)
     receipt = overnight(provider).run(rows(3), deadline="10h")
-    assert (len(desks.jobs), how(stand_in), receipt.cost_usd) == (4, {"batched": 3}, pytest.approx(1.5 * FULL))
+    assert (len(batch_apis.jobs), how(fake_provider), receipt.cost_usd) == (
+        4,
+        {"batched": 3},
+        pytest.approx(1.5 * FULL),
+    )
 
 
 STEPS = [
@@ -313,8 +339,8 @@ STEPS = [
     [("openai", "sqlite"), ("anthropic", "postgresql"), ("gemini", "sqlite")],
     indirect=["database_url"],
 )
-def test_a_kill_at_each_step_makes_no_second_batch(any_database, overnight, stand_in, provider):
-    project, desks, client = any_database, stand_in.desks, overnight(provider)
+def test_a_kill_at_each_step_makes_no_second_batch(any_database, overnight, fake_provider, provider):
+    project, batch_apis, client = any_database, fake_provider.batch_apis, overnight(provider)
     skipped = {"openai": (), "anthropic": ("upload", "delete"), "gemini": ("upload", "delete", "results")}[provider]
     batch = client.submit_batch(rows(5), deadline="10h")
     for moment, fatal in (step for step in STEPS if step[1] not in skipped):
@@ -327,14 +353,14 @@ def test_a_kill_at_each_step_makes_no_second_batch(any_database, overnight, stan
             killed.set()
             return ()
 
-        setattr(desks, moment, kill)
+        setattr(batch_apis, moment, kill)
         assert killed.wait(90), (moment, fatal, worker.err)
         worker.process.wait()
-        setattr(desks, moment, lambda step: None)
+        setattr(batch_apis, moment, lambda step: None)
     with client.workers():
         assert all_answered(client, client.report(batch))
-        until(lambda: not desks.files)
-    assert (len(desks.jobs), how(stand_in), client.report(batch).cost_usd) == (
+        until(lambda: not batch_apis.files)
+    assert (len(batch_apis.jobs), how(fake_provider), client.report(batch).cost_usd) == (
         1,
         {"batched": 5},
         pytest.approx(2.5 * FULL),
@@ -342,28 +368,30 @@ def test_a_kill_at_each_step_makes_no_second_batch(any_database, overnight, stan
 
 
 @pytest.fixture
-def waiting(overnight, stand_in):
+def waiting(overnight, fake_provider):
     """A batch of six rows that waits at the provider of `small`, with no worker running."""
-    stand_in.desks.work, client = lambda job: None, overnight()
+    fake_provider.batch_apis.work, client = lambda job: None, overnight()
     with client.workers():
         batch = client.submit_batch(rows(6), deadline="10h")
-        until(lambda: any(job.looks for job in stand_in.desks.jobs.values()))
-    stand_in.desks.work = stand_in.desks.finish
+        until(lambda: any(job.looks for job in fake_provider.batch_apis.jobs.values()))
+    fake_provider.batch_apis.work = fake_provider.batch_apis.finish
     return batch
 
 
 @pytest.mark.parametrize("successor", [{"model": "small-1"}, {"input_per_mtok": 50}, {"provider": "gemini"}])
-def test_a_providers_batch_is_collected_after_its_model_is_renamed_or_removed(project, waiting, stand_in, successor):
+def test_a_providers_batch_is_collected_after_its_model_is_renamed_or_removed(
+    project, waiting, fake_provider, successor
+):
     project.configure({"other": project.model("other", **successor)})
     with Client() as client:
         receipt = client.run(rows(6), deadline="10h")
-        assert (all_answered(client, receipt), how(stand_in)) == (True, {"batched": 6})
+        assert (all_answered(client, receipt), how(fake_provider)) == (True, {"batched": 6})
     assert (receipt.batch, receipt.cost_usd) == (waiting, pytest.approx(3 * FULL))
 
 
 def test_a_providers_batch_that_cannot_be_collected_pauses_the_run_and_says_what_to_do(project, waiting, monkeypatch):
-    monkeypatch.setenv("OTHER_KEY", project.environment["STAND_IN_KEY"])
-    monkeypatch.delenv("STAND_IN_KEY")
+    monkeypatch.setenv("OTHER_KEY", project.environment["FAKE_PROVIDER_KEY"])
+    monkeypatch.delenv("FAKE_PROVIDER_KEY")
     project.configure({"other": project.model("other", "gemini", api_key_env="OTHER_KEY")})
     with Client() as client:
         assert any("Put small back" in finding.message for finding in client._deployment.examine())
@@ -372,9 +400,9 @@ def test_a_providers_batch_that_cannot_be_collected_pauses_the_run_and_says_what
 
 
 @pytest.mark.parametrize("lost", ["results", "look"])
-def test_rows_run_again_when_the_provider_has_lost_their_results(overnight, waiting, stand_in, lost):
-    desks = stand_in.desks
-    desks.before = lambda step: (404, {}) if step == lost and len(desks.jobs) == 1 else None
+def test_rows_run_again_when_the_provider_has_lost_their_results(overnight, waiting, fake_provider, lost):
+    batch_apis = fake_provider.batch_apis
+    batch_apis.before = lambda step: (404, {}) if step == lost and len(batch_apis.jobs) == 1 else None
     client = overnight()
     receipt = client.run(rows(6), deadline="10h")
-    assert (all_answered(client, receipt), len(desks.jobs), receipt.unconfirmed_cost_usd > 0) == (True, 2, True)
+    assert (all_answered(client, receipt), len(batch_apis.jobs), receipt.unconfirmed_cost_usd > 0) == (True, 2, True)

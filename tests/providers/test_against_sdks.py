@@ -18,14 +18,14 @@ ASKED = {"messages": with_image(), "system": "Be brief.", "schema": SCHEMA, "max
 DATA = PIXEL.partition(",")[2]
 
 
-def assert_same_request(stand_in, header):
-    ours, theirs = stand_in.seen
+def assert_same_request(fake_provider, header):
+    ours, theirs = fake_provider.seen
     assert (ours.path, ours.body, ours.headers[header]) == (theirs.path, theirs.body, theirs.headers[header])
 
 
-def test_openai(connect, stand_in):
+def test_openai(connect, fake_provider):
     connect("openai")(**ASKED, temperature=0.5, seed=3)
-    client = openai.OpenAI(api_key=KEY, base_url=stand_in.base_url("openai"), _strict_response_validation=True)
+    client = openai.OpenAI(api_key=KEY, base_url=fake_provider.base_url("openai"), _strict_response_validation=True)
     reply = client.chat.completions.create(
         model="small-1",
         messages=[{"role": "system", "content": "Be brief."}, *with_image()],
@@ -35,13 +35,13 @@ def test_openai(connect, stand_in):
         temperature=0.5,
         seed=3,
     )
-    assert_same_request(stand_in, "authorization")
+    assert_same_request(fake_provider, "authorization")
     assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("re: What is this?", 10)
 
 
-def test_anthropic(connect, stand_in):
+def test_anthropic(connect, fake_provider):
     connect("anthropic")(**ASKED)
-    client = anthropic.Anthropic(api_key=KEY, base_url=stand_in.url, _strict_response_validation=True)
+    client = anthropic.Anthropic(api_key=KEY, base_url=fake_provider.url, _strict_response_validation=True)
     source = anthropic.types.Base64ImageSourceParam(type="base64", media_type="image/png", data=DATA)
     reply = client.messages.create(
         model="small-1",
@@ -56,13 +56,13 @@ def test_anthropic(connect, stand_in):
         max_tokens=30,
         stop_sequences=["END"],
     )
-    assert_same_request(stand_in, "content-type")
+    assert_same_request(fake_provider, "content-type")
     assert (reply.content[0].text, reply.usage.output_tokens) == ("re: What is this?", 10)
 
 
-def test_gemini(connect, stand_in):
+def test_gemini(connect, fake_provider):
     connect("gemini")(**ASKED, temperature=0.5, top_p=0.9, top_k=5, seed=3, presence_penalty=1, frequency_penalty=1)
-    client = genai.Client(api_key=KEY, http_options={"base_url": stand_in.url, "api_version": "v1beta"})
+    client = genai.Client(api_key=KEY, http_options={"base_url": fake_provider.url, "api_version": "v1beta"})
     reply = client.models.generate_content(
         model="small-1",
         contents=["What is this?", genai.types.Part.from_bytes(data=base64.b64decode(DATA), mime_type="image/png")],
@@ -70,10 +70,10 @@ def test_gemini(connect, stand_in):
         | {"response_mime_type": "application/json", "response_json_schema": SCHEMA, "temperature": 0.5, "top_p": 0.9}
         | {"top_k": 5, "seed": 3, "presence_penalty": 1, "frequency_penalty": 1},
     )
-    image = stand_in.seen[1].body["contents"][0]["parts"][1]["inlineData"]
+    image = fake_provider.seen[1].body["contents"][0]["parts"][1]["inlineData"]
     image["mimeType"] = image.pop("mime_type")  # The API takes either spelling.
-    del stand_in.seen[1].body["systemInstruction"]["role"]  # The SDK adds it, and the API ignores it.
-    assert_same_request(stand_in, "x-goog-api-key")
+    del fake_provider.seen[1].body["systemInstruction"]["role"]  # The SDK adds it, and the API ignores it.
+    assert_same_request(fake_provider, "x-goog-api-key")
     assert (reply.text, reply.usage_metadata.candidates_token_count) == ("re: What is this?", 10)
 
 

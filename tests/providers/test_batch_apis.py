@@ -9,81 +9,83 @@ import pytest
 from google import genai
 
 from shunter.providers import provider_for
-from shunter.providers.batch import desk_for
+from shunter.providers.batch import batch_client_for
 from shunter.tasks.prompts.prompt import fit
 from tests.fake_provider.server import KEY
 from tests.support.values import request
 
 
 @pytest.fixture
-def ours(connect, stand_in):
+def ours(connect, fake_provider):
     """Makes three batches of one row with our own code. Returns the first, and its desk."""
 
     def make(name):
         provider = provider_for(model := connect(name).model)
-        desk = desk_for(provider)
-        lines = [desk.line("row-1", provider.body_for(fit(request("Hi", max_tokens=9), [], model, 0)))]
+        batch_client = batch_client_for(provider)
+        lines = [batch_client.line("row-1", provider.body_for(fit(request("Hi", max_tokens=9), [], model, 0)))]
         jobs = [
-            desk.create(tag, lines * size, desk.upload(tag, lines * size))
+            batch_client.create(tag, lines * size, batch_client.upload(tag, lines * size))
             for tag, size in (("tag", 1), ("b", 1), ("c", 1))
         ]
-        assert desk.find("tag", time.time(), 1)[-1] == jobs[0]
-        assert desk.find("other", time.time(), 2) == []
-        return desk
+        assert batch_client.find("tag", time.time(), 1)[-1] == jobs[0]
+        assert batch_client.find("other", time.time(), 2) == []
+        return batch_client
 
     return make
 
 
-def assert_same_rows(stand_in):
-    first, *_, last = stand_in.desks.jobs.values()
+def assert_same_rows(fake_provider):
+    first, *_, last = fake_provider.batch_apis.jobs.values()
     assert (first.rows, first.tag, first.model) == (last.rows, last.tag, last.model)
 
 
-def test_openai(ours, stand_in):
-    desk = ours("openai")
-    client = openai.OpenAI(api_key=KEY, base_url=stand_in.base_url("openai"), _strict_response_validation=True)
+def test_openai(ours, fake_provider):
+    batch_client = ours("openai")
+    client = openai.OpenAI(api_key=KEY, base_url=fake_provider.base_url("openai"), _strict_response_validation=True)
     body = {"model": "small-1", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
     line = json.dumps({"custom_id": "row-1", "method": "POST", "url": "/v1/chat/completions", "body": body})
     file = client.files.create(file=("tag.jsonl", line.encode()), purpose="batch")
     job = client.batches.create(
         input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h", metadata={"shunter": "tag"}
     )
-    assert_same_rows(stand_in)
+    assert_same_rows(fake_provider)
     done = [client.batches.retrieve(job.id) for _ in range(2)][-1]
     assert json.loads(client.files.content(done.output_file_id).text)["response"]["body"] == json.loads(
-        dict(desk.results(desk.look(job.id)))["row-1"].body
+        dict(batch_client.results(batch_client.look(job.id)))["row-1"].body
     )
     assert [client.batches.cancel(each.id).status for each in client.batches.list()] == [
         "completed",
         *["cancelling"] * 3,
     ]
-    assert (len(desk.uploads("tag", time.time())), client.files.delete(file.id).deleted) == (2, True)
+    assert (len(batch_client.uploads("tag", time.time())), client.files.delete(file.id).deleted) == (2, True)
 
 
-def test_anthropic(ours, stand_in):
+def test_anthropic(ours, fake_provider):
     ours("anthropic")
-    batches = anthropic.Anthropic(api_key=KEY, base_url=stand_in.url, _strict_response_validation=True).messages.batches
+    batches = anthropic.Anthropic(
+        api_key=KEY, base_url=fake_provider.url, _strict_response_validation=True
+    ).messages.batches
     params = {
         "model": "small-1",
         "max_tokens": 9,
         "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}],
     }
     job = batches.create(requests=[{"custom_id": "row-1", "params": params}])
-    assert_same_rows(stand_in)
+    assert_same_rows(fake_provider)
     batches.retrieve(job.id)
     assert [row.result.message.content[0].text for row in batches.results(job.id)] == ["re: Hi"]
     assert [batches.cancel(each.id).processing_status for each in batches.list()] == ["ended", *["canceling"] * 3]
 
 
-def test_gemini(ours, stand_in):
+def test_gemini(ours, fake_provider):
     ours("gemini")
-    client = genai.Client(api_key=KEY, http_options={"base_url": stand_in.url, "api_version": "v1beta"})
+    client = genai.Client(api_key=KEY, http_options={"base_url": fake_provider.url, "api_version": "v1beta"})
     row = {"contents": "Hi", "metadata": {"key": "row-1"}, "config": {"max_output_tokens": 9}}
     job = client.batches.create(model="small-1", src=[row], config={"display_name": "tag"})
-    assert_same_rows(stand_in)
+    assert_same_rows(fake_provider)
     done = [client.batches.get(name=job.name) for _ in range(2)][-1]
     (row,) = done.dest.inlined_responses
     assert (done.state, row.metadata, row.response.text) == ("JOB_STATE_SUCCEEDED", {"key": "row-1"}, "re: Hi")
     assert [each.display_name for each in client.batches.list()] == ["tag", "c", "b", "tag"]
     client.batches.cancel(name="batches/g1")
-    assert stand_in.desks.jobs["g1"].state == "cancelling"
+    assert fake_provider.batch_apis.jobs["g1"].state == "cancelling"

@@ -14,10 +14,10 @@ every_provider = pytest.mark.parametrize("provider", ALL)
 
 
 @every_provider
-def test_a_conversation_arrives_and_its_reply_comes_back(connect, stand_in, provider):
+def test_a_conversation_arrives_and_its_reply_comes_back(connect, fake_provider, provider):
     turns = [("user", "One"), ("assistant", "Two"), ("user", "Three \x00\u2028 \ud83d")]
     reply = connect(provider)(messages=[{"role": r, "content": c} for r, c in turns], system="Be brief.").end
-    (seen,) = stand_in.seen
+    (seen,) = fake_provider.seen
     assert (seen.model, seen.system, seen.turns[:2]) == ("small-1", "Be brief.", turns[:2])
     assert (reply.text, reply.finish, reply.usage) == ("re: Three \x00\u2028 \ufffd", "stop", Usage(100, 10))
 
@@ -42,58 +42,58 @@ def test_awkward_requests_are_put_in_a_form_that_the_provider_takes(connect, pro
 
 @every_provider
 @pytest.mark.parametrize(("finish", "expected"), [("length", "length"), ("refused", "refusal")])
-def test_a_reply_without_content_keeps_its_usage_and_its_cause(connect, stand_in, provider, finish, expected):
-    stand_in.respond = lambda seen: Say(None, finish)
+def test_a_reply_without_content_keeps_its_usage_and_its_cause(connect, fake_provider, provider, finish, expected):
+    fake_provider.respond = lambda seen: Say(None, finish)
     reply = connect(provider)().end
     assert (reply.text, reply.usage) == (None, Usage(100, 10))
     assert ("refusal" if reply.refusal or reply.finish == "content_filter" else reply.finish) == expected
 
 
-def test_anthropics_cache_tokens_come_on_top_of_its_input(connect, stand_in):
+def test_anthropics_cache_tokens_come_on_top_of_its_input(connect, fake_provider):
     usage = {"input_tokens": 3, "cache_creation_input_tokens": 12_304, "output_tokens": 550}
-    stand_in.respond = lambda seen: Say("x", usage=usage)
+    fake_provider.respond = lambda seen: Say("x", usage=usage)
     call = connect("anthropic", input_per_mtok=3, output_per_mtok=15)
     assert to_usd(call.model.prices.cost(call().end.usage)) == 0.054399
 
 
-def test_geminis_thoughts_come_on_top_of_its_candidates(connect, stand_in):
+def test_geminis_thoughts_come_on_top_of_its_candidates(connect, fake_provider):
     usage = {
         "promptTokenCount": 50,
         "cachedContentTokenCount": 20,
         "candidatesTokenCount": 2060,
         "thoughtsTokenCount": 1939,
     }
-    stand_in.respond = lambda seen: Say("x", usage=usage)
+    fake_provider.respond = lambda seen: Say("x", usage=usage)
     assert connect("gemini")().end.usage == Usage(50, 3999, cache_read=20, reasoning=1939)
 
 
-def test_openais_cached_and_reasoning_tokens_are_inside_its_totals(connect, stand_in):
+def test_openais_cached_and_reasoning_tokens_are_inside_its_totals(connect, fake_provider):
     details = {"prompt_tokens_details": {"cached_tokens": 800}, "completion_tokens_details": {"reasoning_tokens": 90}}
-    stand_in.respond = lambda seen: Say("x", usage={"prompt_tokens": 1000, "completion_tokens": 100} | details)
+    fake_provider.respond = lambda seen: Say("x", usage={"prompt_tokens": 1000, "completion_tokens": 100} | details)
     call = connect("openai", cache_read_per_mtok=0.25)
     assert call.model.prices.cost(call().end.usage) == 200_000 + 200_000 + 200_000
 
 
-def test_usage_that_a_server_leaves_out_is_estimated_and_noted(connect, stand_in):
-    stand_in.respond = lambda seen: Raw(200, {"choices": [{"message": {"content": "x" * 400}}]})
+def test_usage_that_a_server_leaves_out_is_estimated_and_noted(connect, fake_provider):
+    fake_provider.respond = lambda seen: Raw(200, {"choices": [{"message": {"content": "x" * 400}}]})
     attempt = connect("openai")()
     assert attempt.end.usage.output == 100
     assert "estimated" in attempt.adjustments[0]
 
 
-def test_a_reasoning_models_refusals_are_learned_and_recorded(connect, stand_in):
+def test_a_reasoning_models_refusals_are_learned_and_recorded(connect, fake_provider):
     def reasoning_model(seen):
         for name, code in (("max_tokens", "unsupported_parameter"), ("temperature", "unsupported_value")):
             if name in seen.body:
                 return Raw(400, ALL["openai"].error(400, f"Unsupported: '{name}'.", param=name, code=code))
         return Say("x")
 
-    stand_in.respond = reasoning_model
+    fake_provider.respond = reasoning_model
     call = connect("openai")
     attempts = [call(max_tokens=50, temperature=0, seed=1) for _ in range(3)]
     assert [attempt.end.remedy for attempt in attempts[:2]] == [Remedy.ADJUST] * 2
     assert attempts[2].adjustments == ("dropped temperature", "renamed max_tokens to max_completion_tokens")
-    assert (stand_in.seen[2].body["max_completion_tokens"], stand_in.seen[2].body["seed"]) == (50, 1)
+    assert (fake_provider.seen[2].body["max_completion_tokens"], fake_provider.seen[2].body["seed"]) == (50, 1)
 
 
 @pytest.mark.parametrize(
@@ -106,33 +106,37 @@ def test_a_reasoning_models_refusals_are_learned_and_recorded(connect, stand_in)
         ("gemini", "presencePenalty", "Penalty is not enabled for this model", "dropped presence_penalty"),
     ],
 )
-def test_a_refusal_in_words_is_understood(connect, stand_in, provider, refused, words, note):
-    stand_in.respond = lambda seen: (
+def test_a_refusal_in_words_is_understood(connect, fake_provider, provider, refused, words, note):
+    fake_provider.respond = lambda seen: (
         Raw(400, ALL[provider].error(400, words)) if refused in str(seen.body) else Say("{}")
     )
     call = connect(provider)
     first, second = (call(temperature=0.5, top_p=0.9, presence_penalty=1, schema={"title": "T"}) for _ in range(2))
     assert (first.end.remedy, second.end.text) == (Remedy.ADJUST, "{}")
     assert any(change.startswith(note) for change in second.adjustments)
-    assert ('"title": "T"' in stand_in.seen[1].system) == note.startswith("moved")
+    assert ('"title": "T"' in fake_provider.seen[1].system) == note.startswith("moved")
 
 
-def test_one_rows_refused_value_does_not_cost_the_others_their_parameter(connect, stand_in):
+def test_one_rows_refused_value_does_not_cost_the_others_their_parameter(connect, fake_provider):
     refusal = Raw(400, ALL["openai"].error(400, "Unsupported value: 'minimal'.", param="reasoning_effort"))
-    stand_in.respond = lambda seen: refusal if seen.body.get("reasoning_effort") == "minimal" else Say("x")
+    fake_provider.respond = lambda seen: refusal if seen.body.get("reasoning_effort") == "minimal" else Say("x")
     call = connect("openai")
     notes = [call(reasoning_effort=effort).adjustments for effort in ("minimal", "high", "minimal")]
     assert notes == [(), (), ("dropped reasoning_effort",)]
 
 
-def test_a_refusal_that_adjusting_does_not_cure_ends(connect, stand_in):
-    stand_in.respond = lambda seen: Raw(400, ALL["openai"].error(400, "max_tokens, max_completion_tokens: unsupported"))
+def test_a_refusal_that_adjusting_does_not_cure_ends(connect, fake_provider):
+    fake_provider.respond = lambda seen: Raw(
+        400, ALL["openai"].error(400, "max_tokens, max_completion_tokens: unsupported")
+    )
     call = connect("openai")
     assert [call(max_tokens=5).end.remedy for _ in range(3)] == [Remedy.ADJUST, Remedy.ADJUST, Remedy.MOVE]
 
 
-def test_a_bad_value_is_not_taken_for_a_refused_parameter(connect, stand_in):
-    stand_in.respond = lambda seen: Raw(400, ALL["openai"].error(400, "max_tokens is too large", param="max_tokens"))
+def test_a_bad_value_is_not_taken_for_a_refused_parameter(connect, fake_provider):
+    fake_provider.respond = lambda seen: Raw(
+        400, ALL["openai"].error(400, "max_tokens is too large", param="max_tokens")
+    )
     assert connect("openai")(max_tokens=99_999).end.remedy is Remedy.MOVE
 
 
@@ -141,17 +145,17 @@ def test_what_a_provider_does_not_know_is_dropped_and_recorded(connect):
     assert attempt.adjustments == ("dropped seed", "lowered temperature from 1.5 to 1")
 
 
-def test_headers_and_extra_body_are_laid_over_ours(connect, stand_in):
+def test_headers_and_extra_body_are_laid_over_ours(connect, fake_provider):
     extra = {"generationConfig": {"thinkingConfig": {"thinkingBudget": 0}, "seed": None}}
     connect("gemini", headers={"X-Team": "search"}, extra_body=extra)(temperature=0, seed=4)
-    (seen,) = stand_in.seen
+    (seen,) = fake_provider.seen
     assert seen.headers["x-team"] == "search"
     assert seen.body["generationConfig"] == {"temperature": 0, "thinkingConfig": {"thinkingBudget": 0}}
 
 
-def test_a_query_in_the_base_url_stays_at_the_end(connect, stand_in):
-    connect("openai", base_url=f"{stand_in.url}/v1?api-version=1")(messages=with_image())
-    assert stand_in.seen[0].path == "/v1/chat/completions?api-version=1"
+def test_a_query_in_the_base_url_stays_at_the_end(connect, fake_provider):
+    connect("openai", base_url=f"{fake_provider.url}/v1?api-version=1")(messages=with_image())
+    assert fake_provider.seen[0].path == "/v1/chat/completions?api-version=1"
 
 
 QUOTA = "You exceeded your current quota."
@@ -179,10 +183,10 @@ def gemini_quota(name):
         ("gemini", 429, f"{QUOTA} limit: 0", {}, Remedy.ACCOUNT),
     ],
 )
-def test_errors_are_sorted_and_cost_nothing(connect, stand_in, provider, status, words, fields, remedy):
-    stand_in.respond = lambda seen: Raw(status, ALL[provider].error(status, words, **fields))
+def test_errors_are_sorted_and_cost_nothing(connect, fake_provider, provider, status, words, fields, remedy):
+    fake_provider.respond = lambda seen: Raw(status, ALL[provider].error(status, words, **fields))
     fault = connect(provider)().end
-    assert (fault.remedy, fault.maybe_billed, len(stand_in.seen)) == (remedy, False, 1)
+    assert (fault.remedy, fault.maybe_billed, len(fake_provider.seen)) == (remedy, False, 1)
 
 
 @pytest.mark.parametrize(
@@ -194,13 +198,13 @@ def test_errors_are_sorted_and_cost_nothing(connect, stand_in, provider, status,
         ({"retry-after": "nan"}, {}, None),
     ],
 )
-def test_the_wait_is_read_wherever_it_stands(connect, stand_in, headers, fields, seconds):
-    stand_in.respond = lambda seen: Raw(429, ALL["gemini"].error(429, "", **fields), headers)
+def test_the_wait_is_read_wherever_it_stands(connect, fake_provider, headers, fields, seconds):
+    fake_provider.respond = lambda seen: Raw(429, ALL["gemini"].error(429, "", **fields), headers)
     assert connect("gemini")().end.wait_s == seconds
 
 
-def test_the_wait_may_be_a_date(connect, stand_in):
-    stand_in.respond = lambda seen: Raw(
+def test_the_wait_may_be_a_date(connect, fake_provider):
+    fake_provider.respond = lambda seen: Raw(
         429, {}, {"retry-after": email.utils.formatdate(time.time() + 1000, usegmt=True)}
     )
     assert 900 < connect("openai")().end.wait_s <= 1000
@@ -208,7 +212,7 @@ def test_the_wait_may_be_a_date(connect, stand_in):
 
 @every_provider
 def test_a_wrong_key_is_the_accounts_fault_and_is_not_repeated(connect, monkeypatch, provider):
-    monkeypatch.setenv("STAND_IN_KEY", f"{KEY}-wrong")
+    monkeypatch.setenv("FAKE_PROVIDER_KEY", f"{KEY}-wrong")
     fault = connect(provider)().end
     assert (fault.remedy, fault.code) == (Remedy.ACCOUNT, "unauthorized")
     assert KEY not in fault.message
@@ -226,8 +230,8 @@ def test_a_wrong_key_is_the_accounts_fault_and_is_not_repeated(connect, monkeypa
         (EndlessHeader(), "timeout"),
     ],
 )
-def test_a_call_without_a_clear_end_may_have_been_billed(connect, stand_in, provider, answer, code):
-    stand_in.respond = lambda seen: answer
+def test_a_call_without_a_clear_end_may_have_been_billed(connect, fake_provider, provider, answer, code):
+    fake_provider.respond = lambda seen: answer
     fault = connect(provider, timeout_s=0.3 if code == "timeout" else 60)().end
     assert (fault.code, fault.remedy, fault.maybe_billed) == (code, Remedy.RETRY, True)
 
@@ -237,6 +241,6 @@ def test_a_call_that_never_connected_was_not_billed(connect):
     assert (fault.code, fault.maybe_billed) == ("unreachable", False)
 
 
-def test_a_redirect_is_not_followed(connect, stand_in):
-    stand_in.respond = lambda seen: Raw(307, {}, {"location": f"{stand_in.url}/v1/chat/completions"})
-    assert (connect("openai")().end.remedy, len(stand_in.seen)) == (Remedy.ACCOUNT, 1)
+def test_a_redirect_is_not_followed(connect, fake_provider):
+    fake_provider.respond = lambda seen: Raw(307, {}, {"location": f"{fake_provider.url}/v1/chat/completions"})
+    assert (connect("openai")().end.remedy, len(fake_provider.seen)) == (Remedy.ACCOUNT, 1)

@@ -28,25 +28,27 @@ def exchange(call_id, result="Sunny", **fields):
 
 
 @PROVIDERS
-def test_a_long_id_with_a_bar_is_mapped_in_call_and_result_alike(connect, stand_in, provider):
+def test_a_long_id_with_a_bar_is_mapped_in_call_and_result_alike(connect, fake_provider, provider):
     history = [say("user", "Oslo?"), *exchange("call_1|" + "x" * 443), say("assistant", "Sunny.")]
     assert connect(provider, model="mistral-small")("Thanks.", history=history).end.text == "re: Thanks."
-    assert [role for role, _ in stand_in.seen[0].turns] == ["user", "assistant", "tool", "assistant", "user"]
-    assert "xxx" not in json.dumps(stand_in.seen[0].body)
+    assert [role for role, _ in fake_provider.seen[0].turns] == ["user", "assistant", "tool", "assistant", "user"]
+    assert "xxx" not in json.dumps(fake_provider.seen[0].body)
 
 
 @PROVIDERS
-def test_blank_replies_are_not_replayed_and_the_users_turns_are_merged(connect, stand_in, provider):
+def test_blank_replies_are_not_replayed_and_the_users_turns_are_merged(connect, fake_provider, provider):
     said = [("user", "One"), ("assistant", None), ("user", "Two"), ("assistant", " \n"), ("user", "Three")]
     connect(provider)(messages=[{"role": role, "content": text} for role, text in said])
-    assert stand_in.seen[0].turns == [("user", "One\n\nTwo\n\nThree")]
+    assert fake_provider.seen[0].turns == [("user", "One\n\nTwo\n\nThree")]
 
 
 @pytest.mark.parametrize("maker", ["anthropic", "gemini"])
 @pytest.mark.parametrize("taker", ["itself", "a sibling", "openai", "anthropic", "gemini"])
-def test_signed_thinking_goes_back_unchanged_to_its_own_model_alone(connect, stand_in, maker, taker):
+def test_signed_thinking_goes_back_unchanged_to_its_own_model_alone(connect, fake_provider, maker, taker):
     call = connect(maker)
-    stand_in.respond = lambda seen: calling(("weather", {"city": "Oslo"}), ("weather", {"city": "Rome"}), thinking="Hm")
+    fake_provider.respond = lambda seen: calling(
+        ("weather", {"city": "Oslo"}), ("weather", {"city": "Rome"}), thinking="Hm"
+    )
     reply = call(tools=[WEATHER]).end
     asking = Message(
         "assistant", (), tool_calls=reply.tool_calls, origin=Origin("small", call.model.identity, reply.sealed)
@@ -55,8 +57,8 @@ def test_signed_thinking_goes_back_unchanged_to_its_own_model_alone(connect, sta
     again = call if taker == "itself" else connect(maker if taker == "a sibling" else taker, model="other")
     assert isinstance(again(tools=[WEATHER], steps=tuple(steps)).end, Reply)
     seal = reply.sealed[0].get("signature") or reply.sealed[0]["thoughtSignature"]
-    assert (seal in json.dumps(stand_in.seen[1].body)) == (taker == "itself")
-    assert stand_in.seen[1].results == ["Sunny", "Sunny"]
+    assert (seal in json.dumps(fake_provider.seen[1].body)) == (taker == "itself")
+    assert fake_provider.seen[1].results == ["Sunny", "Sunny"]
 
 
 def test_a_compatible_servers_reasoning_is_sealed_too():
@@ -73,9 +75,9 @@ def test_a_compatible_servers_reasoning_is_sealed_too():
     )
 
 
-def test_a_model_without_tools_gets_old_calls_in_words(connect, stand_in):
+def test_a_model_without_tools_gets_old_calls_in_words(connect, fake_provider):
     connect("openai", capabilities=["json"])("Thanks.", history=[say("user", "Oslo?"), *exchange("a")])
-    assert stand_in.seen[0].turns[1:] == [
+    assert fake_provider.seen[0].turns[1:] == [
         ("assistant", 'I call the tool weather with {"city": "Oslo"}'),
         ("user", "The tool weather returned: Sunny\n\nThanks."),
     ]
@@ -133,14 +135,14 @@ def test_the_stand_in_refuses_a_result_without_its_call(provider):
 
 
 @PROVIDERS
-def test_a_call_without_a_name_is_garbled_and_not_a_crash(connect, stand_in, provider):
+def test_a_call_without_a_name_is_garbled_and_not_a_crash(connect, fake_provider, provider):
     body = json.dumps(dialects.ALL[provider].reply("m", calling(("weather", {})))).replace('"weather"', "null")
-    stand_in.respond = lambda seen: Raw(200, body.encode())
+    fake_provider.respond = lambda seen: Raw(200, body.encode())
     assert connect(provider)(tools=[WEATHER]).end.code == "garbled"
 
 
-def test_the_sdks_send_a_tool_loop_as_we_do(connect, stand_in):
-    stand_in.respond = lambda seen: Say("One more.", calls=[("weather", {"city": "Rome"})])
+def test_the_sdks_send_a_tool_loop_as_we_do(connect, fake_provider):
+    fake_provider.respond = lambda seen: Say("One more.", calls=[("weather", {"city": "Rome"})])
     function, call_id, arguments = WEATHER["function"], "abcdefghi", {"city": "Oslo"}
     for provider in ("openai", "anthropic", "gemini"):
         connect(provider)(
@@ -149,7 +151,7 @@ def test_the_sdks_send_a_tool_loop_as_we_do(connect, stand_in):
 
     call = {"id": call_id, "type": "function", "function": {"name": "weather", "arguments": json.dumps(arguments)}}
     reply = openai.OpenAI(
-        api_key=KEY, base_url=stand_in.base_url("openai"), _strict_response_validation=True
+        api_key=KEY, base_url=fake_provider.base_url("openai"), _strict_response_validation=True
     ).chat.completions.create(
         model="small-1",
         messages=[
@@ -164,7 +166,9 @@ def test_the_sdks_send_a_tool_loop_as_we_do(connect, stand_in):
     assert reply.choices[0].message.tool_calls[0].function.arguments == '{"city": "Rome"}'
 
     types = anthropic.types
-    reply = anthropic.Anthropic(api_key=KEY, base_url=stand_in.url, _strict_response_validation=True).messages.create(
+    reply = anthropic.Anthropic(
+        api_key=KEY, base_url=fake_provider.url, _strict_response_validation=True
+    ).messages.create(
         model="small-1",
         messages=[
             {"role": "user", "content": [{"type": "text", "text": "Oslo?"}]},
@@ -186,7 +190,7 @@ def test_the_sdks_send_a_tool_loop_as_we_do(connect, stand_in):
     declared = types.FunctionDeclaration(
         name="weather", description=function["description"], parameters_json_schema=function["parameters"]
     )
-    client = genai.Client(api_key=KEY, http_options={"base_url": stand_in.url, "api_version": "v1beta"})
+    client = genai.Client(api_key=KEY, http_options={"base_url": fake_provider.url, "api_version": "v1beta"})
     reply = client.models.generate_content(
         model="small-1",
         contents=[
@@ -201,6 +205,6 @@ def test_the_sdks_send_a_tool_loop_as_we_do(connect, stand_in):
         },
     )
     assert reply.function_calls[0].args == {"city": "Rome"}
-    (sent,) = stand_in.seen[-1].body["tools"][0]["functionDeclarations"]
+    (sent,) = fake_provider.seen[-1].body["tools"][0]["functionDeclarations"]
     sent["parametersJsonSchema"] = sent.pop("parameters_json_schema")  # The API takes either spelling.
-    assert [seen.body for seen in stand_in.seen[:3]] == [seen.body for seen in stand_in.seen[3:]]
+    assert [seen.body for seen in fake_provider.seen[:3]] == [seen.body for seen in fake_provider.seen[3:]]

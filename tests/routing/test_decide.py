@@ -10,13 +10,13 @@ from shunter.routing.rules import Keywords, Rules
 from shunter.routing.shortlist import shortlist
 from shunter.routing.situation import Classified, Policy, Situation, Weights
 from shunter.tasks.outcome import Outcome
-from shunter.tasks.plans.decision import Decision, Kind
+from shunter.tasks.plans.decision import BatchInfo, Decision
 from tests.support.values import MODELS, model, request, with_image
 
 HARD = "Prove that the sum of two odd integers is even."
 LEARNED = Policy(MODELS, "large", judge="large")
 UNMEASURED = replace(LEARNED, audit=False)
-BIG = Kind(1, "kind", 10_000, 0)
+BIG = BatchInfo(1, "kind", 10_000, 0)
 
 
 def outcomes(name, scores, latency_s=1.0):
@@ -36,22 +36,22 @@ def test_with_no_signal_easy_tasks_go_cheap_and_hard_ones_to_the_reference():
 
 def test_a_lone_easy_task_starts_cheap_and_is_audited_with_its_stored_chance():
     plans = [decision(request(), policy=LEARNED, seed=seed).plan for seed in range(400)]
-    assert {plan.rungs for plan in plans} == {("small",)}
-    audited = sum(plan.draw < plan.exits["passed"].up for plan in plans) / 400
-    assert audited == pytest.approx(plans[0].exits["passed"].up, abs=0.06)
+    assert {plan.stages for plan in plans} == {("small",)}
+    audited = sum(plan.draw < plan.exits["passed"].escalation for plan in plans) / 400
+    assert audited == pytest.approx(plans[0].exits["passed"].escalation, abs=0.06)
 
 
 def test_a_new_batch_starts_on_the_reference_with_cheap_shadows_unless_it_is_tiny():
-    plan = decision(request(), policy=LEARNED, kind=BIG).plan
-    assert (plan.top, plan.rungs, plan.shadows, plan.basis) == ("large", (), ("small",), "agreement")
-    assert decision(request(), policy=LEARNED, kind=BIG._replace(tasks=5)).plan.shadows == ()
+    plan = decision(request(), policy=LEARNED, batch_info=BIG).plan
+    assert (plan.reference, plan.stages, plan.shadows, plan.basis) == ("large", (), ("small",), "agreement")
+    assert decision(request(), policy=LEARNED, batch_info=BIG._replace(tasks=5)).plan.shadows == ()
 
 
 def test_a_task_held_to_a_group_meets_no_other_model_as_top_shadow_or_judge():
     local = {name: model(name, price, groups=frozenset({"local"})) for name, price in (("tiny", 0.1), ("own", 2))}
     policy = replace(LEARNED, models=MODELS | local, rules=Rules(keywords=(Keywords("local", ("salary",)),)))
-    made = decision(request("x " * 9000 + "SALARY" + " x" * 9000), policy=policy, kind=BIG)
-    assert (made.plan.top, made.plan.shadows, made.plan.judge) == ("own", ("tiny",), "own")
+    made = decision(request("x " * 9000 + "SALARY" + " x" * 9000), policy=policy, batch_info=BIG)
+    assert (made.plan.reference, made.plan.shadows, made.plan.judge) == ("own", ("tiny",), "own")
     assert made.reason.startswith("A rule sends it to local, as it has the keyword 'salary'.")
     assert decision(request("Salary?"), policy=policy, failed_models=("own",)).model == "tiny"
     with pytest.raises(NoModelFitsError):
@@ -62,7 +62,7 @@ def test_a_task_held_to_a_group_meets_no_other_model_as_top_shadow_or_judge():
 @pytest.mark.parametrize("limit", [{"max_cost_usd": 0.0203, "max_tokens": 1000}, {"max_latency_s": 5}])
 def test_a_limit_that_covers_one_call_gets_a_plan_of_one_call(limit):
     plan = decision(request(**limit), policy=LEARNED).plan
-    assert (plan.rungs, plan.shadows, plan.judge) == ((), (), None)
+    assert (plan.stages, plan.shadows, plan.judge) == ((), (), None)
 
 
 @pytest.mark.parametrize(("weights", "chosen"), [(Weights(1, 0, 0, 0), "large"), (Weights(0.3, 0.7, 0, 0), "small")])
@@ -88,7 +88,7 @@ def test_the_classifying_model_overrules_the_word_lists_and_its_failure_means_th
 )
 def test_each_constraint_rules_a_model_out(fields, small, why):
     policy = replace(LEARNED, models=MODELS | {"small": replace(MODELS["small"], **small)})
-    made = decision(request(**fields), outcomes("small", [None] * 9, latency_s=5), policy, kind=BIG)
+    made = decision(request(**fields), outcomes("small", [None] * 9, latency_s=5), policy, batch_info=BIG)
     assert (made.model, made.alternatives, made.plan.shadows) == ("large", (), ())
     assert why in dict(made.ruled_out)["small"]
 
@@ -117,7 +117,10 @@ def test_a_decision_has_three_alternatives_at_most_and_survives_storage():
 
 
 def test_each_kind_of_work_has_its_own_evidence():
-    keys = {decision(request(), policy=LEARNED, kind=BIG._replace(batch=b, name=n)).work for b, n in enumerate("aab")}
+    keys = {
+        decision(request(), policy=LEARNED, batch_info=BIG._replace(batch=b, name=n)).workload
+        for b, n in enumerate("aab")
+    }
     assert len(keys) == 2
 
 

@@ -6,16 +6,16 @@ import statistics
 import pytest
 
 from shunter.routing.learning import index
-from shunter.routing.learning.evidence import Sketch, Trace
+from shunter.routing.learning.evidence import Observation, Sketch
 from shunter.routing.learning.pacing import Goal
-from shunter.routing.learning.planner import Ask, Planner
+from shunter.routing.learning.planner import Planner, PlanRequest
 from shunter.routing.learning.serialization import pack, unpack
 from shunter.routing.learning.words import terms_of
-from shunter.routing.learning.workload import Work
+from shunter.routing.learning.workload import Workload
 from shunter.routing.replay.baselines import Baselines
 from shunter.routing.replay.run import Recorded, Table, replay
 from shunter.tasks.money import Usage
-from shunter.tasks.plans.plan import Plan, Try
+from shunter.tasks.plans.plan import AttemptSummary, Plan
 from tests.support.values import MODELS, model
 
 pytestmark = pytest.mark.slow
@@ -108,22 +108,30 @@ def test_a_stray_row_without_a_label_does_not_undo_the_savings():
 
 
 def taught(tasks=100):
-    work = Work("large", "agreement")
-    work.use(MODELS)
+    workload = Workload("large", "agreement")
+    workload.use(MODELS)
     sketches = [Sketch(terms_of(f"{'red green' if n % 2 else 'tin zinc'} word{n}"), 10) for n in range(tasks)]
     plan = Plan("large", shadows=("small",), basis="agreement", measurable=True)
     for n, sketch in enumerate(sketches):
-        work.learn(
-            1, [Trace(n, sketch, plan, {"small": Try("small", "ab"[n % 2], 5, 1), "large": Try("large", "a", 5, 9)})]
+        workload.learn(
+            1,
+            [
+                Observation(
+                    n,
+                    sketch,
+                    plan,
+                    {"small": AttemptSummary("small", "ab"[n % 2], 5, 1), "large": AttemptSummary("large", "a", 5, 9)},
+                )
+            ],
         )
-    work.repace(1, Goal(0.9, 1000))
-    return work, sketches
+    workload.repace(1, Goal(0.9, 1000))
+    return workload, sketches
 
 
 def test_neighbours_tell_where_a_model_lost():
-    work, sketches = taught()
-    features, signatures = work.evidence.describe(sketches[:2])
-    good, bad = work.evidence.index.nearby_losses(signatures)[:, 1]
+    workload, sketches = taught()
+    features, signatures = workload.evidence.describe(sketches[:2])
+    good, bad = workload.evidence.index.nearby_losses(signatures)[:, 1]
     assert good < 0 < bad == features[1, 1, -1]
 
 
@@ -133,23 +141,23 @@ def test_the_index_is_bounded_and_forgets_the_oldest(monkeypatch):
 
 
 def test_what_was_learned_plans_the_same_after_storage_and_damage_is_noticed():
-    work, sketches = taught()
-    loaded = unpack(pack(work))
+    workload, sketches = taught()
+    loaded = unpack(pack(workload))
     loaded.use(MODELS)
     before, after = (
-        Planner(w, 1, Goal(0.9, 1000), [Ask(sketches[0])]).plan(0, random.Random(0)) for w in (work, loaded)
+        Planner(w, 1, Goal(0.9, 1000), [PlanRequest(sketches[0])]).plan(0, random.Random(0)) for w in (workload, loaded)
     )
-    assert (before, before.rungs) == (after, ("small",))
+    assert (before, before.stages) == (after, ("small",))
     with pytest.raises(ValueError, match="damaged"):
-        unpack(pack(work)[:-9])
+        unpack(pack(workload)[:-9])
 
 
 def test_a_revised_score_replaces_what_was_learned():
-    work, sketches = taught(2)
+    workload, sketches = taught(2)
     plan = Plan("large", shadows=("small",), basis="agreement", measurable=True)
-    before = {"small": Try("small", "b", 5, 1), "large": Try("large", "a", 5, 9)}
-    after = {"small": Try("small", "b", 5, 1, score=1), "large": Try("large", "a", 5, 9, score=0)}
-    work.learn(1, [Trace(1, sketches[1], plan, after, before)])
-    assert work.evidence.index.losses[:, 1].tolist() == [0, -1]
-    assert work.evidence.losses.xy[0, 0, 0] == pytest.approx(-1, abs=0.01)
-    assert work.account(1).tally.tasks == 2
+    before = {"small": AttemptSummary("small", "b", 5, 1), "large": AttemptSummary("large", "a", 5, 9)}
+    after = {"small": AttemptSummary("small", "b", 5, 1, score=1), "large": AttemptSummary("large", "a", 5, 9, score=0)}
+    workload.learn(1, [Observation(1, sketches[1], plan, after, before)])
+    assert workload.evidence.index.losses[:, 1].tolist() == [0, -1]
+    assert workload.evidence.losses.xy[0, 0, 0] == pytest.approx(-1, abs=0.01)
+    assert workload.tracker(1).quality_estimate.tasks == 2

@@ -14,15 +14,17 @@ from shunter.storage.records import batches
 from shunter.storage.tables import tasks
 from shunter.storage.writes import Writes
 from shunter.tasks.money import Usage
-from shunter.tasks.options.run_options import Orders
+from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import Ending, Reply, Verdict
-from shunter.tasks.plans.attempts import visit
+from shunter.tasks.plans.attempts import make_attempt
 from tests.support.values import MODELS, request
 
 POLICY = Policy(MODELS, "large", audit=False)
 (DECISION,) = decide(POLICY, [shortlist(POLICY, Situation(request()), Snapshot())], {}.get, random.Random(0))
 ANSWER = {
-    "small": visit("small", Verdict(Ending.ANSWERED, Reply("Wren", "stop", Usage(1, 1), "s")), 0, None, is_top=True)
+    "small": make_attempt(
+        "small", Verdict(Ending.ANSWERED, Reply("Wren", "stop", Usage(1, 1), "s")), 0, None, is_reference=True
+    )
 }
 
 
@@ -40,9 +42,9 @@ class Store:
     def add(self, **fields):
         return self.do(lifecycle.create, [lifecycle.NewTask(request(**fields).to_json())])[0]
 
-    def batch(self, rows, **orders):
+    def batch(self, rows, **run_options):
         with check_file(rows, MODELS, {}) as file:
-            return batches.store(self.database, file, Orders(**orders), None, None)
+            return batches.store(self.database, file, RunOptions(**run_options), None, None)
 
     def admitted(self, window=10):
         self.do(dispatch.admit, window)

@@ -48,7 +48,7 @@ def test_a_batch_that_nobody_attends_gives_its_places_back(store):
     assert store.admitted() == []
     store.do(batches.take_over, batch, 1000)
     refs = store.routed()
-    store.do(batches.attend, batch, -1)
+    store.do(batches.renew_foreground, batch, -1)
     store.do(dispatch.park)
     assert (store.states(), store.do(batch_reports.progress, batch).state) == (["pending"] * 3, "paused")
     assert not store.change(lifecycle.claim, refs[0], 60)
@@ -56,9 +56,9 @@ def test_a_batch_that_nobody_attends_gives_its_places_back(store):
 
 def test_a_batch_finishes_the_tasks_that_it_shares_with_one_that_stopped(store):
     first, second = store.batch(rows(3)), store.batch(rows(2))
-    store.do(batches.attend, first, 1000)
+    store.do(batches.renew_foreground, first, 1000)
     store.do(batches.release, second)
-    store.do(batches.attend, first, -1)
+    store.do(batches.renew_foreground, first, -1)
     store.do(dispatch.admit, 10)
     for ref in store.running():
         store.succeed(ref)

@@ -41,7 +41,7 @@ def test_a_worker_that_lost_its_lease_changes_nothing_but_still_settles_its_call
     (ref,) = store.running(lease_s=-1)
     call = store.open_call(task, 5000)
     assert store.do(dispatch.take_back) == [task]
-    (written_off,) = store.do(results.story, task).calls
+    (written_off,) = store.do(results.explanation, task).calls
     assert (written_off.ending, written_off.cost_usd) == (Ending.UNKNOWN, 5e-6)
 
     assert not store.succeed(ref)

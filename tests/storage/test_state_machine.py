@@ -19,7 +19,7 @@ from shunter.storage.queue import dispatch, lifecycle, queues, reopening, stoppi
 from shunter.storage.records import batches
 from shunter.storage.tables import batch_rows, calls, is_running, tasks
 from shunter.storage.writes import Writes
-from shunter.tasks.options.run_options import Orders
+from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import LIVE, UNFINISHED, TaskRef
 from tests.support.values import MODELS
@@ -129,7 +129,7 @@ class Machine(RuleBasedStateMachine):
     @rule(n=any_of)
     def retry(self, n):
         if batch := self.pick(tables.batches.c.id, n):
-            self.store.do(reopening.retry, batch, Orders(), None)
+            self.store.do(reopening.retry, batch, RunOptions(), None)
             self.reopened = True
 
     @precondition(lambda self: not self.held)
@@ -153,7 +153,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_purse_covers_the_ledger_and_keeps_to_the_budget(self):
         ledger_rows = self.run(sa.select(*calls.c["task_id", "ending", "reserved", "cost"]))
-        committed = sum(amount for (amount,) in self.run(sa.select(tables.purses.c.committed)))
+        committed = sum(amount for (amount,) in self.run(sa.select(tables.budgets.c.committed)))
         assert sum(row.reserved if row.ending == "open" else row.cost for row in ledger_rows) <= committed <= BUDGET
         running = [task for (task,) in self.run(sa.select(tasks.c.id).where(is_running))]
         assert sorted(row.task_id for row in ledger_rows if row.ending == "open") == sorted(running)

@@ -9,10 +9,10 @@ from shunter.storage.queue import lifecycle, queues
 from shunter.storage.records import batches
 from shunter.storage.reports import counters, results
 from shunter.storage.sql import Packed
-from shunter.storage.tables import tasks, works
+from shunter.storage.tables import tasks, workloads
 from shunter.storage.writes import Writes
 from shunter.tasks.outcome import Failure
-from shunter.tasks.plans.attempts import missed
+from shunter.tasks.plans.attempts import no_reply
 from tests.storage.conftest import ANSWER
 from tests.support.project import rows
 from tests.support.values import MODELS
@@ -20,7 +20,7 @@ from tests.support.values import MODELS
 AWKWARD = "nul \x00, half \ud83d, 'quotes\" \\ %(x)s :name ? é😀 \x7f"
 CHANGES = (
     lambda writes, task: lifecycle.succeed(writes, task.ref, "small", ANSWER, 2**40),
-    lambda writes, task: lifecycle.forward(writes, task.ref, "é'", {"a": missed("a", Failure("x", AWKWARD))}),
+    lambda writes, task: lifecycle.forward(writes, task.ref, "é'", {"a": no_reply("a", Failure("x", AWKWARD))}),
     lambda writes, task: lifecycle.postpone(writes, task.ref, 1000, 2),
     lambda writes, task: lifecycle.reroute(writes, task.ref, "small", ("small",), Failure("x", AWKWARD), None),
     lambda writes, task: lifecycle.take_step(writes, task, "small", pinned=True),
@@ -78,9 +78,9 @@ def test_a_budget_counts_each_call_of_a_group(store):
 @pytest.mark.parametrize("count", [1, 4, 57, 111])
 def test_any_number_of_rows_goes_in_whole(store, count):
     rows = [{"key": f"{n} é'%s?", "version": 2**40 + n, "data": bytes([n, 0, 92, 255])} for n in range(count)]
-    store.do(bulk.insert, works, rows, entries=3)
+    store.do(bulk.insert, workloads, rows, entries=3)
     with store.database.read() as connection:
-        stored = connection.execute(sa.select(works).order_by(works.c.version)).all()
+        stored = connection.execute(sa.select(workloads).order_by(workloads.c.version)).all()
     assert [row._asdict() for row in stored] == [row | {"entries": 3} for row in rows]
 
 

@@ -13,7 +13,7 @@ import tokenizers
 import shunter
 from shunter.storage.tables import metadata
 from shunter.strategies import orchestrating
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw, Say, calling
 from tests.fake_provider.team import part, plant, role, team
 from tests.support.project import answer
@@ -26,9 +26,9 @@ FILLER = "".join(f"def step_{n}(value):\n    return value + {n}\n\n" for n in ra
 
 
 @pytest.fixture
-def workspace(project, stand_in):
+def workspace(project, fake_provider):
     """Twenty files that fill about 20 readers, a pool of one for each model, and a planted fact."""
-    stand_in.respond = team
+    fake_provider.respond = team
     (project.folder / "src").mkdir()
     for n in range(20):
         project.write(f"src/part_{n:02}.py", FILLER)
@@ -46,11 +46,11 @@ def ask(client, prompt, **fields):
     return client.result(client.submit(prompt, **{"workspace": "app"} | fields), timeout=90)
 
 
-def roles(stand_in):
-    return [role(seen) for seen in stand_in.seen]
+def roles(fake_provider):
+    return [role(seen) for seen in fake_provider.seen]
 
 
-def test_rlm_over_a_real_tree_finds_planted_facts_within_the_window_and_survives_a_kill(any_database, stand_in):
+def test_rlm_over_a_real_tree_finds_planted_facts_within_the_window_and_survives_a_kill(any_database, fake_provider):
     project = any_database
     window, tokenizer = 8192, tokenizers.Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tree = shutil.copytree(Path(shunter.__file__).parent, project.folder / "src")
@@ -61,58 +61,60 @@ def test_rlm_over_a_real_tree_finds_planted_facts_within_the_window_and_survives
     project.environment["SHUNTER_LEASE_S"] = "2"
     run = ("run", project.write("in.jsonl", [{"prompt": AUDIT}]), "-o", "out.jsonl", "--workspace", "src", "--json")
 
-    gate = Gate(stand_in, after=40, respond=team)
+    latch = Latch(fake_provider, after=40, respond=team)
     first = project.start(*run)
-    gate.wait_until_holding(4)
+    latch.wait_until_holding(4)
     first.signal_all()
     first.process.wait()
-    gate.open()
+    latch.open()
     receipt = project.shunter(*run).json
 
     assert answer(project.lines()[0]).split("\n") == facts
-    assert len(stand_in.seen) - len({seen.prompt for seen in stand_in.seen}) == 4
-    for seen in stand_in.seen:
+    assert len(fake_provider.seen) - len({seen.prompt for seen in fake_provider.seen}) == 4
+    for seen in fake_provider.seen:
         sent = len(tokenizer.encode(f"{seen.system} {seen.prompt} {json.dumps(seen.body.get('tools'))}"))
         assert sent + seen.body.get("max_tokens", 256) <= window
-    told = project.shunter("explain", "task_1", "--json").json["tree"]
+    notified = project.shunter("explain", "task_1", "--json").json["tree"]
     assert (
-        told["root"]["cost_usd"]
+        notified["root"]["cost_usd"]
         == receipt["cost_usd"]
-        == pytest.approx(sum(n["cost_usd"] for n in told["root"]["children"]))
+        == pytest.approx(sum(n["cost_usd"] for n in notified["root"]["children"]))
     )
 
 
-def test_a_question_reads_only_what_it_needs_and_explain_shows_the_saving(workspace, project, client, stand_in):
+def test_a_question_reads_only_what_it_needs_and_explain_shows_the_saving(workspace, project, client, fake_provider):
     with client.workers():
         result = ask(client, "Where is the timeout configured?", conversation="c")
     assert (result.text, result.model) == (workspace.fact, "large")
-    assert roles(stand_in) == ["scout", *["reader"] * 4, "scout", "writer"]
-    assert [seen.model for seen in stand_in.seen] == ["small-1"] * 6 + ["large-1"]
+    assert roles(fake_provider) == ["scout", *["reader"] * 4, "scout", "writer"]
+    assert [seen.model for seen in fake_provider.seen] == ["small-1"] * 6 + ["large-1"]
     assert [message["content"] for message in client.history("c")] == [
         "Where is the timeout configured?",
         workspace.fact,
     ]
-    told = project.shunter("explain", result.task).out
-    assert [words for words in ("Strategy    rlm", "    task_3  reader", " tokens saved.") if words not in told] == []
+    notified = project.shunter("explain", result.task).out
+    assert [
+        words for words in ("Strategy    rlm", "    task_3  reader", " tokens saved.") if words not in notified
+    ] == []
 
 
-def test_a_reader_follows_a_lead_with_its_tools_and_with_no_others(workspace, client, stand_in):
+def test_a_reader_follows_a_lead_with_its_tools_and_with_no_others(workspace, client, fake_provider):
     calls = [
         ("search_files", {"text": "4711"}),
         ("read_file", {"path": "../shunter.yaml"}),
         ("list_files", {"folder": "x"}),
     ]
-    stand_in.respond = lambda seen: calling(*calls) if role(seen) == "reader" and not seen.results else team(seen)
+    fake_provider.respond = lambda seen: calling(*calls) if role(seen) == "reader" and not seen.results else team(seen)
     with client.workers():
         ask(client, "Where is the timeout configured?")
-    assert next(seen.results for seen in stand_in.seen if seen.results) == [
+    assert next(seen.results for seen in fake_provider.seen if seen.results) == [
         "part_17.py:91: # PLANTED timeout is 4711",
         "Error: The workspace has no file '../shunter.yaml'.",
         "There are no files there.",
     ]
 
 
-def test_documents_and_prompts_that_fit_no_window_are_read_in_parts(workspace, client, stand_in):
+def test_documents_and_prompts_that_fit_no_window_are_read_in_parts(workspace, client, fake_provider):
     one_line = f"{'Ünïcode 文字 text. ' * 900} PLANTED rent is 950 {'More. ' * 900}"
     with client.workers():
         assert ask(client, "Sum it up.", documents={"lease.txt": one_line}, workspace=None).text.startswith(
@@ -127,15 +129,17 @@ def test_documents_and_prompts_that_fit_no_window_are_read_in_parts(workspace, c
         )
 
 
-def test_findings_that_overflow_the_window_are_merged_first(workspace, client, stand_in):
-    stand_in.respond = lambda seen: Say(team(seen).text + "\nA remark." * 100) if role(seen) == "reader" else team(seen)
+def test_findings_that_overflow_the_window_are_merged_first(workspace, client, fake_provider):
+    fake_provider.respond = lambda seen: (
+        Say(team(seen).text + "\nA remark." * 100) if role(seen) == "reader" else team(seen)
+    )
     with client.workers():
         assert ask(client, AUDIT).text == workspace.fact
-    assert roles(stand_in).count("merger") > 1
-    assert max(len(seen.prompt) for seen in stand_in.seen) < 4 * 2000
+    assert roles(fake_provider).count("merger") > 1
+    assert max(len(seen.prompt) for seen in fake_provider.seen) < 4 * 2000
 
 
-def test_with_no_material_the_question_is_split(workspace, client, stand_in):
+def test_with_no_material_the_question_is_split(workspace, client, fake_provider):
     with client.workers():
         result = ask(client, "Plan the architecture for a new microservices system", workspace=None, strategy="auto")
     assert result.text == "Notes on How is data stored?\nNotes on How do services talk?"
@@ -149,19 +153,19 @@ def test_with_no_material_the_question_is_split(workspace, client, stand_in):
         (9, "Built again.\n\n[This result failed validation after 2 repairs. The validator said: **Fail**: no tests]"),
     ],
 )
-def test_orchestrate_repairs_a_bounded_number_of_times(workspace, client, stand_in, failing, text):
+def test_orchestrate_repairs_a_bounded_number_of_times(workspace, client, fake_provider, failing, text):
     def respond(seen):
         return (
             Say("**Fail**: no tests")
-            if role(seen) == "validator" and roles(stand_in).count("validator") <= failing
+            if role(seen) == "validator" and roles(fake_provider).count("validator") <= failing
             else team(seen)
         )
 
-    stand_in.respond = respond
+    fake_provider.respond = respond
     with client.workers():
         assert ask(client, BUILD, system="Use Flask.").text == text
-    assert roles(stand_in) == ["researcher", *["builder", "tester", "validator"] * (1 + min(2, failing))]
-    assert [(seen.model, "Flask" in seen.system) for seen in stand_in.seen[:4]] == [
+    assert roles(fake_provider) == ["researcher", *["builder", "tester", "validator"] * (1 + min(2, failing))]
+    assert [(seen.model, "Flask" in seen.system) for seen in fake_provider.seen[:4]] == [
         ("small-1", False),
         ("large-1", True),
         ("small-1", False),
@@ -170,20 +174,20 @@ def test_orchestrate_repairs_a_bounded_number_of_times(workspace, client, stand_
 
 
 @pytest.mark.parametrize("depth", [2, 1])
-def test_a_hybrid_explores_and_then_builds_within_the_cap_on_depth(workspace, client, stand_in, depth):
+def test_a_hybrid_explores_and_then_builds_within_the_cap_on_depth(workspace, client, fake_provider, depth):
     workspace(max_depth=depth)
     with client.workers():
         result = ask(client, "Find out why the timeout is wrong, and fix it", model="small")
     assert result.text == f"Built once. {workspace.fact * (depth == 2)}".strip()
-    assert {seen.model for seen in stand_in.seen} == {"small-1"}
+    assert {seen.model for seen in fake_provider.seen} == {"small-1"}
 
 
-def test_what_went_unread_is_said(workspace, client, stand_in):
+def test_what_went_unread_is_said(workspace, client, fake_provider):
     workspace(max_children=10)
     with client.workers():
         capped = ask(client, AUDIT)
-        assert (len(stand_in.seen) <= 10, "was read, as max_children was reached" in capped.text) == (True, True)
-        stand_in.respond = lambda seen: (
+        assert (len(fake_provider.seen) <= 10, "was read, as max_children was reached" in capped.text) == (True, True)
+        fake_provider.respond = lambda seen: (
             Say('{"a": 1}')
             if role(seen) == "writer"
             else Say("", "refused")
@@ -194,7 +198,7 @@ def test_what_went_unread_is_said(workspace, client, stand_in):
     assert (checked.text, "1 reader failed (refused)" in checked.reason) == ('{"a": 1}', True)
 
 
-def test_children_share_the_limit_on_cost_and_leave_enough_for_the_answer(workspace, project, client, stand_in):
+def test_children_share_the_limit_on_cost_and_leave_enough_for_the_answer(workspace, project, client, fake_provider):
     models = {"small": project.model("small", context_window=4000, concurrency=8)}
     project.configure(models, workspaces={"app": "src"})
     with client.workers():
@@ -202,25 +206,25 @@ def test_children_share_the_limit_on_cost_and_leave_enough_for_the_answer(worksp
     assert "may be incomplete" in result.text
     assert (
         0.005
-        < sum(seen.billed[0] + 2 * seen.billed[1] for seen in stand_in.seen) / 1e6
+        < sum(seen.billed[0] + 2 * seen.billed[1] for seen in fake_provider.seen) / 1e6
         == pytest.approx(result.cost_usd)
     )
     assert result.cost_usd <= 0.025
 
 
-def test_a_batchs_budget_pilot_and_pruning_cover_its_children(workspace, any_database, stand_in, monkeypatch):
+def test_a_batchs_budget_pilot_and_pruning_cover_its_children(workspace, any_database, fake_provider, monkeypatch):
     monkeypatch.chdir(any_database.folder)
     rows, options = [{"prompt": f"{BUILD} {n}"} for n in range(6)], {"workspace": "app", "max_tokens": 50}
     with shunter.Client(database_url=any_database.environment.get("SHUNTER_DATABASE_URL")) as client:
         here = client._deployment
-        assert (here.run(rows, None, options, sample=2).succeeded, len(stand_in.seen)) == (2, 8)
+        assert (here.run(rows, None, options, sample=2).succeeded, len(fake_provider.seen)) == (2, 8)
         paused = client.run(rows, budget=0.012, **options)
         assert (paused.state, paused.cost_usd <= 0.012) == ("paused", True)
         receipt = client.run(rows, budget=1, **options)
-        assert (receipt.succeeded, receipt.total, len(stand_in.seen)) == (6, 6, 24)
+        assert (receipt.succeeded, receipt.total, len(fake_provider.seen)) == (6, 6, 24)
         assert receipt.cost_usd == pytest.approx(sum(row.result.cost_usd for row in client.results(receipt.batch)))
         assert receipt.reference_cost_usd == pytest.approx(
-            sum(10 * seen.billed[0] + 30 * seen.billed[1] for seen in stand_in.seen) / 1e6
+            sum(10 * seen.billed[0] + 30 * seen.billed[1] for seen in fake_provider.seen) / 1e6
         )
         assert here.prune(0, dry_run=False).tasks == 6
         with here.database.read() as connection:
@@ -230,15 +234,15 @@ def test_a_batchs_budget_pilot_and_pruning_cover_its_children(workspace, any_dat
             )
 
 
-def test_cancel_reaches_the_grandchildren_and_retry_keeps_what_was_paid_for(workspace, client, stand_in):
-    gate = Gate(stand_in, after=2, respond=team)
+def test_cancel_reaches_the_grandchildren_and_retry_keeps_what_was_paid_for(workspace, client, fake_provider):
+    latch = Latch(fake_provider, after=2, respond=team)
     with client.workers():
         task = client.submit("/hybrid Find the timeout, and fix it", workspace="app", conversation="c")
         later = client.submit("Hello", conversation="c", model="large")
-        gate.wait_until_holding(1)
+        latch.wait_until_holding(1)
         assert client.result(later, wait=False).state == "pending"
         client.cancel(task)
-        gate.open()
+        latch.open()
         assert client.result(later, timeout=60).text
         assert [client.result(f"task_{n}", timeout=60).state for n in (1, 3, 6, 7, 8)] == [
             "cancelled",
@@ -249,28 +253,30 @@ def test_cancel_reaches_the_grandchildren_and_retry_keeps_what_was_paid_for(work
         ]
         client.retry(task)
         assert client.result(task, timeout=60).text == f"Built once. {workspace.fact}"
-    assert roles(stand_in).count("reader") == 4
+    assert roles(fake_provider).count("reader") == 4
 
 
-def test_a_failed_child_fails_its_parent_by_name_and_retry_runs_only_that_child(workspace, client, stand_in):
-    stand_in.respond = lambda seen: Raw(400, {"error": {"message": "No."}}) if role(seen) == "builder" else team(seen)
+def test_a_failed_child_fails_its_parent_by_name_and_retry_runs_only_that_child(workspace, client, fake_provider):
+    fake_provider.respond = lambda seen: (
+        Raw(400, {"error": {"message": "No."}}) if role(seen) == "builder" else team(seen)
+    )
     with client.workers():
         failed = ask(client, BUILD)
         assert "Its builder, task_3, got no answer." in failed.error.message
-        stand_in.respond = team
+        fake_provider.respond = team
         client.retry(failed.task)
         assert client.result(failed.task, timeout=60).text == "Built once."
-    assert roles(stand_in).count("researcher") == 1
+    assert roles(fake_provider).count("researcher") == 1
 
 
-def test_a_lone_task_does_not_wait_behind_anothers_children(workspace, client, stand_in):
-    gate = Gate(stand_in, after=0, respond=team)
-    stand_in.respond = lambda seen: gate(seen) if part(seen, "passages") else team(seen)
+def test_a_lone_task_does_not_wait_behind_anothers_children(workspace, client, fake_provider):
+    latch = Latch(fake_provider, after=0, respond=team)
+    fake_provider.respond = lambda seen: latch(seen) if part(seen, "passages") else team(seen)
     with client.workers():
         audit = client.submit(AUDIT, workspace="app")
-        gate.wait_until_holding(1)
+        latch.wait_until_holding(1)
         assert ask(client, "Hello", workspace=None, model="small").text == "re: Hello"
-        gate.open()
+        latch.open()
         assert client.result(audit, timeout=60).text == workspace.fact
 
 
@@ -294,15 +300,15 @@ def test_feedback_moves_the_threshold_both_ways(workspace, project, client):
     assert project.shunter("route", AUDIT, "--strategy", "auto", "--json").json["strategy"] == "rlm"
 
 
-def test_a_follow_up_does_not_fan_out_again(workspace, client, stand_in):
+def test_a_follow_up_does_not_fan_out_again(workspace, client, fake_provider):
     with client.workers():
         ask(client, AUDIT, conversation="c")
-        before = len(stand_in.seen)
+        before = len(fake_provider.seen)
         assert all(
             ask(client, text, conversation="c").text
             for text in ("thanks!", "make that shorter", "What is 2+2?", "why?")
         )
-    assert len(stand_in.seen) == before + 4
+    assert len(fake_provider.seen) == before + 4
 
 
 @pytest.mark.parametrize(
@@ -320,7 +326,7 @@ def test_a_validators_words(said, passed):
     assert orchestrating._passed(said) is passed
 
 
-def test_figures_hashes_and_many_tool_calls_stay_within_the_window(workspace, project, client, stand_in):
+def test_figures_hashes_and_many_tool_calls_stay_within_the_window(workspace, project, client, fake_provider):
     tokenizer, rng = tokenizers.Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), random.Random(1)
     project.write(
         "src/figures.csv", "".join(f"{rng.random()},{rng.randrange(10**9)},{rng.random()}\n" for _ in range(200))
@@ -330,12 +336,12 @@ def test_figures_hashes_and_many_tool_calls_stay_within_the_window(workspace, pr
         "".join(f"{rng.randbytes(32).hex()} {base64.b64encode(rng.randbytes(48))}\n" for _ in range(60)),
     )
     greedy = calling(*[("read_file", {"path": "figures.csv"})] * 30)
-    stand_in.respond = lambda seen: (
+    fake_provider.respond = lambda seen: (
         greedy if "figures.csv" in part(seen, "passages") and not seen.results else team(seen)
     )
     with client.workers():
         assert ask(client, AUDIT).text == workspace.fact
-    for seen in stand_in.seen:
+    for seen in fake_provider.seen:
         sent = [seen.system, *(text for _, text in seen.turns), json.dumps(seen.body.get("tools"))]
         sent += [
             json.dumps(call["function"]) for message in seen.body["messages"] for call in message.get("tool_calls", ())
@@ -343,9 +349,9 @@ def test_figures_hashes_and_many_tool_calls_stay_within_the_window(workspace, pr
         assert sum(len(tokenizer.encode(text)) + 4 for text in sent) + seen.body.get("max_tokens", 256) <= 4000
 
 
-def test_findings_are_cut_to_the_money_that_is_left(workspace, project, client, stand_in):
+def test_findings_are_cut_to_the_money_that_is_left(workspace, project, client, fake_provider):
     project.configure({"large": project.model("large", context_window=32_000)})
-    stand_in.respond = lambda seen: (
+    fake_provider.respond = lambda seen: (
         Say("A finding of some length.\n" * 1900, tokens=(9000, 4000)) if role(seen) == "reader" else Say("Done.")
     )
     with client.workers():
@@ -356,7 +362,7 @@ def test_findings_are_cut_to_the_money_that_is_left(workspace, project, client, 
 
 
 def test_what_changes_during_a_sweep_is_read_again_and_a_paid_answer_outlasts_its_folder(
-    workspace, project, client, stand_in
+    workspace, project, client, fake_provider
 ):
     file = project.folder / "src/part_00.py"
 
@@ -367,25 +373,25 @@ def test_what_changes_during_a_sweep_is_read_again_and_a_paid_answer_outlasts_it
             file.parent.rename(project.folder / "gone")
         return team(seen)
 
-    stand_in.respond = respond
+    fake_provider.respond = respond
     with client.workers():
         assert ask(client, AUDIT).text == f"{workspace.fact}\npart_00.py:11 PLANTED late is 5"
 
 
-def test_retry_fills_the_gap_in_an_incomplete_answer(workspace, client, stand_in):
-    stand_in.respond = lambda seen: (
+def test_retry_fills_the_gap_in_an_incomplete_answer(workspace, client, fake_provider):
+    fake_provider.respond = lambda seen: (
         Raw(400, {"error": {"message": "No."}}) if "4711" in part(seen, "passages") else team(seen)
     )
     with client.workers():
         result = ask(client, AUDIT)
         assert "1 reader failed" in result.text
-        stand_in.respond, before = team, len(stand_in.seen)
+        fake_provider.respond, before = team, len(fake_provider.seen)
         client.retry(result.task)
         assert client.result(result.task, timeout=60).text == workspace.fact
-    assert roles(stand_in)[before:] == ["reader", "writer"]
+    assert roles(fake_provider)[before:] == ["reader", "writer"]
 
 
-def test_a_model_without_tools_reads_a_workspace_through_rlm(workspace, project, client, stand_in):
+def test_a_model_without_tools_reads_a_workspace_through_rlm(workspace, project, client, fake_provider):
     project.configure(
         {"small": project.model("small", context_window=4000, capabilities=["json"])}, workspaces={"app": "src"}
     )
@@ -394,11 +400,11 @@ def test_a_model_without_tools_reads_a_workspace_through_rlm(workspace, project,
             workspace.fact,
             "re: Hello",
         )
-    assert not any("tools" in seen.body for seen in stand_in.seen)
+    assert not any("tools" in seen.body for seen in fake_provider.seen)
 
 
-def test_a_tree_and_a_tool_loop_run_over_redis(workspace, distributed, stand_in):
+def test_a_tree_and_a_tool_loop_run_over_redis(workspace, distributed, fake_provider):
     lookup = calling(("search_files", {"text": "4711"}))
-    stand_in.respond = lambda seen: lookup if role(seen) == "builder" and not seen.results else team(seen)
+    fake_provider.respond = lambda seen: lookup if role(seen) == "builder" and not seen.results else team(seen)
     distributed.run([{"prompt": "/hybrid Find the timeout, and fix it"}], "--workspace", "app", "--model", "small")
     assert answer(distributed.lines()[0]) == f"Built once. {workspace.fact}"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.fake_provider.server import KEY, StandIn
+from tests.fake_provider.server import KEY, FakeProvider
 from tests.support import servers
 
 PRICES = {"small": (1, 2), "large": (10, 30)}
@@ -67,16 +67,16 @@ class Command:
 
 
 class Project:
-    def __init__(self, folder, stand_in):
-        self.folder, self.stand_in = folder, stand_in
+    def __init__(self, folder, fake_provider):
+        self.folder, self.fake_provider = folder, fake_provider
         self.executable = [sys.executable, "-P", "-m", "shunter"]
-        self.environment = {"STAND_IN_KEY": KEY}
+        self.environment = {"FAKE_PROVIDER_KEY": KEY}
         self._commands = []
         self.configure()
 
     def model(self, name, provider="openai", **settings):
         prices = dict(zip(("input_per_mtok", "output_per_mtok"), PRICES.get(name, (1, 2)), strict=True))
-        address = {"base_url": self.stand_in.base_url(provider), "api_key_env": "STAND_IN_KEY"}
+        address = {"base_url": self.fake_provider.base_url(provider), "api_key_env": "FAKE_PROVIDER_KEY"}
         return {"provider": provider, "model": f"{name}-1", "concurrency": 4} | address | prices | settings
 
     def configure(self, models=None, **sections):
@@ -128,8 +128,8 @@ class Project:
 def scratch_project(*, distributed):
     """For benchmarks: a project with its stand-in and, if it is distributed, its PostgreSQL and Redis."""
     with contextlib.ExitStack() as stack:
-        stand_in = stack.enter_context(contextlib.closing(StandIn()))
-        project = Project(Path(stack.enter_context(tempfile.TemporaryDirectory())), stand_in)
+        fake_provider = stack.enter_context(contextlib.closing(FakeProvider()))
+        project = Project(Path(stack.enter_context(tempfile.TemporaryDirectory())), fake_provider)
         postgresql = redis = None
         if distributed:
             stack.callback((postgresql := servers.PostgreSQL(durable=True)).remove)

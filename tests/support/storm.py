@@ -13,9 +13,9 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from shunter.storage.database import Database
-from shunter.storage.tables import batches, calls, is_live, purses, requests, tallies, tasks
+from shunter.storage.tables import batches, budgets, calls, is_live, quality_estimates, requests, tasks
 from shunter.tasks.errors import UnavailableError
-from tests.fake_provider.random_faults import Weather
+from tests.fake_provider.random_faults import RandomFaults
 from tests.fake_provider.rate_limits import out_of_money
 from tests.fake_provider.server import Raw
 from tests.support import servers
@@ -33,7 +33,7 @@ class Storm:
     def __init__(self, project, seed, lease_s, postgresql=None, redis=None):
         self._project, self._lease_s, self._postgresql, self._redis = project, lease_s, postgresql, redis
         self._rng = random.Random(seed)
-        self.weather = project.stand_in.respond = Weather(seed)
+        self.weather = project.fake_provider.respond = RandomFaults(seed)
         self._blackouts = []
         """The spans of time in which some worker was dead or frozen."""
         self.recoveries = {}
@@ -198,7 +198,7 @@ class Storm:
             "every row has its own answer, from the model that is named": [(s["for"], s["by"]) for s in said]
             == [(row["prompt"], line["shunter"]["model"]) for row, line in zip(self._rows, lines, strict=True)],
             "each task ended once": self._read(sa.select(batches.c.learned))
-            == self._read(sa.select(sa.func.count()).select_from(tallies))
+            == self._read(sa.select(sa.func.count()).select_from(quality_estimates))
             == [(count,)],
             "the ledger has a row for every request": not weather.requests - recorded,
             "a ledger row with no request is one that a worker died or froze with": not recorded
@@ -207,7 +207,9 @@ class Storm:
             "a reply was asked for again only where a worker died or froze with it in flight": not repeated
             - interrupted,
             "no call is left open": all(row[-2] != "open" for row in ledger),
-            "the budgets have counted what the ledger has": sum(c for (c,) in self._read(sa.select(purses.c.committed)))
+            "the budgets have counted what the ledger has": sum(
+                c for (c,) in self._read(sa.select(budgets.c.committed))
+            )
             == 2 * spent,
         }
         figures = {

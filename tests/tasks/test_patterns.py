@@ -8,7 +8,7 @@ import pytest
 from shunter import InputError
 from shunter.tasks.checks import patterns, schemas
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import Ending, Reply, judge
+from shunter.tasks.outcome import Ending, Reply, check_reply
 from shunter.tasks.request import JsonFormat, Request
 
 SENTENCE = "The quick brown fox jumps over the lazy dog again and again today."
@@ -22,7 +22,7 @@ def _short_limit(monkeypatch):
 
 
 def ending(text, **fields):
-    return judge(Request((), **fields), Reply(text, "stop", Usage(), "m")).ending
+    return check_reply(Request((), **fields), Reply(text, "stop", Usage(), "m")).ending
 
 
 @pytest.mark.parametrize(("pattern", "text"), RUNAWAY)

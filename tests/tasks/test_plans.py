@@ -4,20 +4,20 @@ from dataclasses import replace
 import pytest
 
 from shunter.tasks.checks.answers import answer_of
-from shunter.tasks.plans.plan import Exit, Plan, Try
-from shunter.tasks.plans.quality import Tally, tally_of
+from shunter.tasks.plans.plan import AttemptSummary, Exit, Plan
+from shunter.tasks.plans.quality import QualityEstimate, estimate_quality
 
 
-def way(up, loss=0.0):
-    return Exit(up, loss, 0.01, 0.2, loss, 0)
+def way(escalation, loss=0.0):
+    return Exit(escalation, loss, 0.01, 0.2, loss, 0)
 
 
 def walk(plan, **answers):
-    tries, asked = {}, []
-    while (step := plan.next(tries)).action == "ask":
+    summaries, asked = {}, []
+    while (step := plan.next(summaries)).action == "ask":
         asked.append(step.model)
-        tries[step.model] = Try(step.model, answers[step.model], 5)
-    return " ".join(asked), step.model, tries
+        summaries[step.model] = AttemptSummary(step.model, answers[step.model], 5)
+    return " ".join(asked), step.model, summaries
 
 
 CASCADE = Plan("top", ("a", "b"), "agreement", {"agree": way(0.1), "differ": way(1)}, draw=0.5, shadows=("s",))
@@ -39,32 +39,37 @@ def test_a_cascade_stops_at_agreement_and_otherwise_goes_up(answers, asked, serv
 @pytest.mark.parametrize(("confidence", "step"), [(0.999, "serve"), (0.5, "ask"), (None, "ask")])
 def test_a_sure_reply_is_accepted(confidence, step):
     plan = Plan("top", ("a",), "confidence", {"sure": way(0), "likely": way(1), "unsure": way(1)}, draw=0.5)
-    assert plan.next({"a": Try("a", "x", 1, confidence=confidence)}).action == step
+    assert plan.next({"a": AttemptSummary("a", "x", 1, confidence=confidence)}).action == step
 
 
 def test_an_audit_that_cannot_be_made_leaves_the_cheap_answer():
-    assert walk(replace(CASCADE, draw=0), a="x", b="x", s="x", top=None)[:2] == ("a b s top", "b")
+    assert walk(replace(CASCADE, draw=0), a="x", b="x", s="x", reference=None)[:2] == ("a b s top", "b")
 
 
 def test_under_agreement_a_faulted_cheap_reply_counts_as_a_loss():
     plan = replace(CASCADE, basis="agreement", measurable=True)
-    assert [tally_of(plan, {m: Try(m, "x", 1, score=score) for m in "ab"}).lost for score in (None, 1, 0)] == [0, 0, 1]
+    assert [
+        estimate_quality(plan, {m: AttemptSummary(m, "x", 1, score=score) for m in "ab"}).lost for score in (None, 1, 0)
+    ] == [0, 0, 1]
 
 
 def test_a_replys_score_never_changes_the_path():
-    steps = {CASCADE.next({m: Try(m, "x", 1, score=score) for m in "ab"}) for score in (0, 1, None)}
+    steps = {CASCADE.next({m: AttemptSummary(m, "x", 1, score=score) for m in "ab"}) for score in (0, 1, None)}
     assert steps == {("serve", "b")}
 
 
 def test_the_tally_finds_the_true_loss_however_wrong_the_prediction():
-    rng, tally, lost = random.Random(0), Tally(), 0
+    rng, quality_estimate, lost = random.Random(0), QualityEstimate(), 0
     for _ in range(20_000):
         plan = Plan(
             "top", ("a",), "check", {"passed": way(0.2, -0.5)}, rng.random(), basis="agreement", measurable=True
         )
-        _, served, tries = walk(plan, a="wrong" if rng.random() < 0.3 else "x", top="x")
-        tally, lost = tally.plus(tally_of(plan, tries)), lost + (tries[served].answer == "wrong")
-    _, low, high = tally.quality()
+        _, served, summaries = walk(plan, a="wrong" if rng.random() < 0.3 else "x", reference="x")
+        quality_estimate, lost = (
+            quality_estimate.plus(estimate_quality(plan, summaries)),
+            lost + (summaries[served].answer == "wrong"),
+        )
+    _, low, high = quality_estimate.quality()
     assert low < 1 - lost / 20_000 < high < low + 0.06
 
 
@@ -82,7 +87,7 @@ def test_answers_are_compared_without_case_space_or_fences(one, other, same):
 
 
 def test_known_faults_are_a_floor_under_the_audits_estimate_and_are_not_added_to_it():
-    audited = Tally(tasks=100, loss=10, variance=25, compared=20)
+    audited = QualityEstimate(tasks=100, loss=10, variance=25, compared=20)
     assert audited._replace(faulted=8).quality() == pytest.approx((0.9, 0.802, 0.92))
     assert audited._replace(faulted=30).quality()[0] == pytest.approx(0.7)
     assert (audited.is_evidence, audited._replace(compared=0).is_evidence) == (True, False)

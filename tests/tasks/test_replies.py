@@ -2,7 +2,7 @@ import pytest
 
 from shunter.tasks.checks.answers import score
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import Ending, Reply, judge
+from shunter.tasks.outcome import Ending, Reply, check_reply
 from tests.support.values import request
 
 STARS = {"type": "object", "properties": {"stars": {"type": "integer", "maximum": 5}}, "required": ["stars"]}
@@ -28,7 +28,7 @@ STARS = {"type": "object", "properties": {"stars": {"type": "integer", "maximum"
     ],
 )
 def test_a_reply_is_an_answer_only_if_it_is_what_was_asked_for(asked, text, finish, ending, kept):
-    verdict = judge(request(**asked), Reply(text, finish, Usage(), "m"))
+    verdict = check_reply(request(**asked), Reply(text, finish, Usage(), "m"))
     assert (verdict.ending, None if verdict.failure else verdict.reply.text) == (ending, kept)
 
 

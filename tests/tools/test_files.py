@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from shunter import InputError
-from shunter.tasks.options.permissions import Offer
+from shunter.tasks.options.permissions import Permissions
 from shunter.tasks.request import Request
 from shunter.tools.folder import Folder
 from shunter.tools.functions import RefusalError
@@ -35,26 +35,26 @@ LINKS = {"out": "../outside.txt", "up": "..", "env": ".env", "built": "build", "
 
 
 @pytest.fixture
-def offer(tmp_path):
+def permissions(tmp_path):
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(text.encode())
     for name, target in LINKS.items():
         (tmp_path / "src" / name).symlink_to(target)
     os.mkfifo(tmp_path / "src/pipe")
-    return Offer(workspaces={"app": tmp_path / "src", "lib": tmp_path / "vendored"})
+    return Permissions(workspaces={"app": tmp_path / "src", "lib": tmp_path / "vendored"})
 
 
-def material(offer, workspace="app", **fields):
-    return Material(Request((), workspace=workspace, **fields), offer)
+def material(permissions, workspace="app", **fields):
+    return Material(Request((), workspace=workspace, **fields), permissions)
 
 
-def test_only_plain_files_that_are_not_ignored_are_listed_searched_or_surveyed(offer):
+def test_only_plain_files_that_are_not_ignored_are_listed_searched_or_surveyed(permissions):
     shown = ["app.py", "deep/.gitignore", "deep/kept.log", "deep/top.txt"]
-    assert material(offer).list_files().split("\n") == list(material(offer).survey().texts) == shown
-    assert material(offer).search_files("secret") == "No line holds that."
-    assert material(offer).list_files("..") == "There are no files there."
-    assert material(offer, "lib").list_files() == "lib.py"
+    assert material(permissions).list_files().split("\n") == list(material(permissions).survey().texts) == shown
+    assert material(permissions).search_files("secret") == "No line holds that."
+    assert material(permissions).list_files("..") == "There are no files there."
+    assert material(permissions, "lib").list_files() == "lib.py"
 
 
 @pytest.mark.parametrize(
@@ -73,18 +73,18 @@ def test_only_plain_files_that_are_not_ignored_are_listed_searched_or_surveyed(o
     ],
     ids=lambda path: ascii(path[:30]),
 )
-def test_nothing_outside_or_ignored_can_be_read(offer, tmp_path, path):
+def test_nothing_outside_or_ignored_can_be_read(permissions, tmp_path, path):
     with pytest.raises(RefusalError, match="has no file"):
-        material(offer).read_file(path.format(root=tmp_path))
+        material(permissions).read_file(path.format(root=tmp_path))
 
 
-def test_lines_are_numbered_as_in_an_editor(offer):
-    assert material(offer).read_file("alias.py", 3) == "alias.py has 3 lines.\n3| three"
-    assert material(offer).search_files("needle") == "app.py:2: two \x0c\u2028 Needle"
-    assert material(offer).search_files("(a+)+$") == "No line holds that."
+def test_lines_are_numbered_as_in_an_editor(permissions):
+    assert material(permissions).read_file("alias.py", 3) == "alias.py has 3 lines.\n3| three"
+    assert material(permissions).search_files("needle") == "app.py:2: two \x0c\u2028 Needle"
+    assert material(permissions).search_files("(a+)+$") == "No line holds that."
 
 
-def test_files_are_read_as_they_were_saved_and_binary_ones_are_passed_over(offer, tmp_path):
+def test_files_are_read_as_they_were_saved_and_binary_ones_are_passed_over(permissions, tmp_path):
     for name, data in {
         "a": "café".encode("utf-16"),
         "b": "café".encode("cp1252"),
@@ -92,22 +92,22 @@ def test_files_are_read_as_they_were_saved_and_binary_ones_are_passed_over(offer
         "d": b"x" * 8_000_001,
     }.items():
         (tmp_path / "vendored" / name).write_bytes(data)
-    survey = material(offer, "lib", documents={"memo": "text"}).survey()
+    survey = material(permissions, "lib", documents={"memo": "text"}).survey()
     assert survey == ({"memo": "text", "a": "café", "b": "café", "lib.py": "shown"}, 1)
 
 
-def test_a_workspace_is_a_name_or_a_path_inside_an_allowed_folder(offer, tmp_path):
-    assert [offer.workspace(given) for given in ("app", "app/deep/", str(tmp_path / "src/deep"))] == [
+def test_a_workspace_is_a_name_or_a_path_inside_an_allowed_folder(permissions, tmp_path):
+    assert [permissions.workspace(given) for given in ("app", "app/deep/", str(tmp_path / "src/deep"))] == [
         "app",
         "app/deep",
         "app/deep",
     ]
     for wrong in ("app/..", "app/up", "app//etc", str(tmp_path / "src-private"), "app/app.py", "a\x00"):
         with pytest.raises(InputError, match="the workspace"):
-            offer.workspace(wrong)
+            permissions.workspace(wrong)
     for stored in ("app/up", "app/build", "gone"):
         with pytest.raises(RefusalError):
-            material(offer, stored)
+            material(permissions, stored)
 
 
 NAMES = ["a.py", "b.yml", "#c", "src/a.py", "src/b.yml", "src/deep/a.py", "src/deep/src/b.yml", "deep/[a] b.py"]

@@ -25,7 +25,7 @@ def routes(here):
     return documented + [(method, route.path) for route in dashboard.router.routes for method in route.methods]
 
 
-def test_one_key_cannot_reach_anothers_data_on_any_route(any_database, site, stand_in):
+def test_one_key_cannot_reach_anothers_data_on_any_route(any_database, site, fake_provider):
     here = site()
     ann, bob, boss = here.key("ann"), here.key("bob"), here.key("boss", operator=True)
     same = {"conversation": "notes", "idempotency_key": "k", "model": "small"}
@@ -65,10 +65,10 @@ def test_one_key_cannot_reach_anothers_data_on_any_route(any_database, site, sta
                 assert (here.get(path, key=bob)["data"], bool(here.get(path, key=ann)["data"])) == ([], True)
 
     assert here.post("/api/tasks?wait=60", {"prompt": "Mine", **same}, key=bob)["id"] != task
-    assert stand_in.seen[-1].turns == [("user", "Mine")]
+    assert fake_provider.seen[-1].turns == [("user", "Mine")]
     others = here.openai(bob)
     ended(others, others.batches.create(input_file_id=upload(others, "SECRET").id, **BATCH))
-    assert stand_in.prompts().count("SECRET") == 3
+    assert fake_provider.prompts().count("SECRET") == 3
     assert here.get("/api/conversations/notes", key=ann)["messages"][0]["content"] == "SECRET"
     assert b"SECRET" in here.send("GET", f"/tasks/{task}", key=boss).data
     here.send("GET", "/api/tasks/task_1", headers={"cookie": f"shunter_key={boss}"}, status=401)
@@ -87,7 +87,7 @@ def test_another_address_needs_keys_which_are_stored_hashed_and_can_be_revoked(p
     assert site.get("/api/tasks/task_1", key=project.shunter("keys", "rotate", "ann", "--json").json["key"])["finished"]
 
 
-def test_a_keys_budget_holds_over_all_its_tasks_and_stops_no_other_key(any_database, site, stand_in):
+def test_a_keys_budget_holds_over_all_its_tasks_and_stops_no_other_key(any_database, site, fake_provider):
     here = site()
     ann, bob = here.key("ann", "0.002"), here.key("bob")
     batch = here.post("/api/batches", {"rows": rows(40), "model": "small", "max_tokens": 10}, key=ann)["batch"]
@@ -96,7 +96,7 @@ def test_a_keys_budget_holds_over_all_its_tasks_and_stops_no_other_key(any_datab
     with pytest.raises(openai.RateLimitError, match="key's budget") as raised:
         here.openai(ann).chat.completions.create(model="large", messages=HELLO)
     assert raised.value.code == "insufficient_quota"
-    assert 0.0017 < len(stand_in.seen) * 0.00012 <= 0.002
+    assert 0.0017 < len(fake_provider.seen) * 0.00012 <= 0.002
     assert here.post("/api/tasks?wait=60", {"prompt": "Hello"}, key=bob)["text"]
     here.operations.set_key_budget("ann", "1")
     until(lambda: here.get(f"/api/batches/{batch}", key=ann)["succeeded"] == 40)
@@ -141,13 +141,13 @@ def test_a_body_past_the_limit_is_refused_before_it_is_sent(project, site):
     assert upload(here.openai(), "x" * 5000).bytes > 5000
 
 
-def test_a_request_cannot_set_an_address_a_path_or_a_callable(project, site, stand_in):
+def test_a_request_cannot_set_an_address_a_path_or_a_callable(project, site, fake_provider):
     project.configure(tools=toolbox.REGISTERED, workspaces={"app": "."})
     project.write("schema.json", '{"type": "object"}')
     here = site(workers=False)
     ann, boss = here.key("ann", tools="add"), here.key("boss", operator=True)
     for field, value in (
-        *((name, stand_in.url) for name in ("base_url", "webhook")),
+        *((name, fake_provider.url) for name in ("base_url", "webhook")),
         *((name, str(project.folder / "schema.json")) for name in ("schema", "examples")),
         *(("workspace", path) for path in (str(project.folder), "app/.", ".")),
         *((name, "os:system") for name in ("check", "tools")),

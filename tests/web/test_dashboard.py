@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from shunter.storage.reports import batch_reports
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw, echo
 from tests.fake_provider.team import team
 from tests.support.browser import chromium
@@ -35,10 +35,10 @@ def browsing(here):
         assert not troubles
 
 
-def test_a_morning_from_the_empty_page_to_the_download(site, stand_in):
+def test_a_morning_from_the_empty_page_to_the_download(site, fake_provider):
     here, broken = site(), {"Name thing 3.", "Name thing 4."}
-    gate = Gate(
-        stand_in,
+    latch = Latch(
+        fake_provider,
         after=6,
         respond=lambda seen: Raw(400, {"error": {"message": MARKUP}}) if seen.prompt in broken else echo(seen),
     )
@@ -49,7 +49,7 @@ def test_a_morning_from_the_empty_page_to_the_download(site, stand_in):
         page.get_by_role("link", name="batch_1").click()
         expect(page.locator(".card").first).to_contain_text(re.compile(r"30%.*left", re.DOTALL))
         page.get_by_role("link", name="Later rows").focus()
-        gate.open()
+        latch.open()
         expect(page.locator(".cards")).to_contain_text(
             re.compile(r"Yes.*18 of 20 rows.*\$0.00216.*91% less.*2 rejected", re.DOTALL)
         )
@@ -75,8 +75,8 @@ def test_a_morning_from_the_empty_page_to_the_download(site, stand_in):
         expect(page.get_by_role("row", name="outcome body success, corrected, failed")).to_be_visible()
 
 
-def test_an_operator_signs_in_and_works_by_keyboard_in_light_and_dark(site, stand_in):
-    stand_in.respond, here = team, site()
+def test_an_operator_signs_in_and_works_by_keyboard_in_light_and_dark(site, fake_provider):
+    fake_provider.respond, here = team, site()
     ann, boss = here.key("ann"), here.key("boss", operator=True)
     here.post("/api/tasks?wait=60", {"prompt": "/orchestrate Add a page"}, key=ann)
     with browsing(here) as page:
@@ -121,14 +121,14 @@ def test_a_batch_whose_first_answers_come_while_it_is_counted_is_shown(project, 
     until(lambda: b"0 of 2 rows answered" in here.send("GET", f"/batches/{batch}").data)
 
 
-def test_a_completion_window_waits_at_the_provider_and_the_page_shows_both_savings(project, site, stand_in):
+def test_a_completion_window_waits_at_the_provider_and_the_page_shows_both_savings(project, site, fake_provider):
     project.configure({"small": project.model("small", batch_api=True)})
-    here, desks = site(), stand_in.desks
-    desks.work = lambda job: None
+    here, batch_apis = site(), fake_provider.batch_apis
+    batch_apis.work = lambda job: None
     body = {"model": "auto", "messages": [{"role": "user", "content": "Hello"}]}
     line = json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body})
     file = here.openai().files.create(file=("in.jsonl", line.encode()), purpose="batch")
     here.openai().batches.create(input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h")
     until(lambda: b"Waiting at providers: 1." in here.send("GET", "/").data)
-    desks.work = desks.finish
+    batch_apis.work = batch_apis.finish
     until(lambda: b"the batch discount saved $0.00006" in here.send("GET", "/").data)

@@ -3,13 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.support.project import rows
 from tests.support.servers import until
 
 
-def test_a_task_is_submitted_once_waited_for_judged_and_explained(site, stand_in):
-    here, gate, odd = site(), Gate(stand_in, after=0), "a\x00b \ud83d"
+def test_a_task_is_submitted_once_waited_for_judged_and_explained(site, fake_provider):
+    here, latch, odd = site(), Latch(fake_provider, after=0), "a\x00b \ud83d"
     first, again = (
         here.post("/api/tasks", {"prompt": odd, "conversation": "a/b c"}, headers={"idempotency-key": "k"}, status=202)
         for _ in range(2)
@@ -23,11 +23,11 @@ def test_a_task_is_submitted_once_waited_for_judged_and_explained(site, stand_in
         "asks for something else"
         in here.post("/api/tasks", {"prompt": "Other", "idempotency_key": "k"}, status=400)["error"]["message"]
     )
-    gate.open()
+    latch.open()
     assert here.get("/api/tasks/task_1?wait=60")["text"] == "re: a\x00b \ufffd"
     here.post("/api/tasks/task_1/feedback", {"rating": 4}, status=204)
-    told = here.get("/api/tasks/task_1/explain")
-    assert (told["score"], told["calls"][0]["model"]) == (0.75, "small")
+    notified = here.get("/api/tasks/task_1/explain")
+    assert (notified["score"], notified["calls"][0]["model"]) == (0.75, "small")
     assert here.get("/api/conversations/a/b%20c")["messages"][0] == {"role": "user", "content": odd}
     assert here.get("/api/conversations")["data"] == [{"id": "a/b c"}]
 
@@ -54,14 +54,14 @@ def test_tasks_and_batches_are_cancelled_and_retried(site):
     ] == ["r0", "r1", "r2"]
 
 
-def test_an_uploaded_spreadsheet_takes_a_template(site, stand_in):
+def test_an_uploaded_spreadsheet_takes_a_template(site, fake_provider):
     here = site()
     file = here.openai().files.create(
         file=("reviews.csv", "id;review\n1;Très bien\n".encode("cp1252")), purpose="batch"
     )
     batch = here.post("/api/batches", {"input_file_id": file.id, "template": "Rate: {review}"})["batch"]
     until(lambda: here.get(f"/api/batches/{batch}")["state"] == "finished")
-    assert stand_in.prompts() == ["Rate: Très bien"]
+    assert fake_provider.prompts() == ["Rate: Très bien"]
 
 
 def test_bad_bodies_get_errors_that_name_the_cause(site):

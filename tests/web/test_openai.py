@@ -13,7 +13,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw, Say, calling, echo
 from tests.support.servers import until
 from tests.support.site import served, serving
@@ -52,7 +52,7 @@ def test_a_script_for_openais_batch_api_runs_with_only_its_base_url_changed(proj
     server.finish(0)
 
 
-def test_completions_tools_and_models(site, stand_in):
+def test_completions_tools_and_models(site, fake_provider):
     class Bird(pydantic.BaseModel):
         name: str
 
@@ -60,7 +60,7 @@ def test_completions_tools_and_models(site, stand_in):
     reply = client.chat.completions.create(model="auto", messages=HELLO, user="u1", n=1, service_tier="flex")
     assert (reply.choices[0].message.content, reply.model, reply.usage.total_tokens) == ("re: Hello", "small-1", 110)
     assert (reply.shunter["cost_usd"], reply._request_id) == (0.00012, "task_1")
-    stand_in.respond = lambda seen: Say('{"name": "Wren"}')
+    fake_provider.respond = lambda seen: Say('{"name": "Wren"}')
     assert (
         client.chat.completions.parse(model="large", messages=HELLO, response_format=Bird)
         .choices[0]
@@ -68,7 +68,9 @@ def test_completions_tools_and_models(site, stand_in):
         == "Wren"
     )
 
-    stand_in.respond = lambda seen: Say(seen.results[0]) if seen.results else calling(("weather", {"city": "Oslo"}))
+    fake_provider.respond = lambda seen: (
+        Say(seen.results[0]) if seen.results else calling(("weather", {"city": "Oslo"}))
+    )
     asking = client.chat.completions.create(model="auto", messages=HELLO, tools=[WEATHER]).choices[0].message
     result = {"role": "tool", "tool_call_id": asking.tool_calls[0].id, "content": "Sunny"}
     assert (
@@ -81,7 +83,7 @@ def test_completions_tools_and_models(site, stand_in):
     assert client.models.retrieve("large").owned_by == "anthropic"
 
 
-def test_errors_have_openais_classes_and_are_not_retried_into_new_tasks(site, stand_in):
+def test_errors_have_openais_classes_and_are_not_retried_into_new_tasks(site, fake_provider):
     create = site().openai().chat.completions.create
     with pytest.raises(openai.NotFoundError, match="did you mean 'small'") as raised:
         create(model="smal", messages=HELLO)
@@ -93,21 +95,23 @@ def test_errors_have_openais_classes_and_are_not_retried_into_new_tasks(site, st
     for wrong in ({"temperature": 9}, {"n": 2}, {"messages": []}, {"extra_body": {"capabilities": ["flight"]}}):
         with pytest.raises(openai.BadRequestError):
             create(**{"model": "auto", "messages": HELLO} | wrong)
-    stand_in.respond = lambda seen: Raw(400, {"error": {"message": "Too long.", "code": "context_length_exceeded"}})
+    fake_provider.respond = lambda seen: Raw(
+        400, {"error": {"message": "Too long.", "code": "context_length_exceeded"}}
+    )
     for stream in (False, True):
         with pytest.raises(openai.BadRequestError, match="Too long") as raised:
             create(model="small", messages=HELLO, stream=stream)
         assert raised.value.code == "context_length_exceeded"
-    stand_in.respond = lambda seen: Say(None, "refused")
+    fake_provider.respond = lambda seen: Say(None, "refused")
     assert create(model="small", messages=HELLO).choices[0].message.refusal == "I cannot help."
-    assert len(stand_in.seen) == 3
+    assert len(fake_provider.seen) == 3
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini"])
-def test_the_first_word_arrives_while_the_model_is_still_writing(any_database, site, stand_in, provider):
+def test_the_first_word_arrives_while_the_model_is_still_writing(any_database, site, fake_provider, provider):
     any_database.configure({"small": any_database.model("small", provider)})
     read = threading.Event()
-    stand_in.respond = lambda seen: Say(
+    fake_provider.respond = lambda seen: Say(
         "Grüße aus\x00 東京", calls=[("weather", {"city": "Oslo"})], midway=lambda: not read.wait(60)
     )
     options = {"tools": [WEATHER], "stream_options": {"include_usage": True}}
@@ -119,24 +123,28 @@ def test_the_first_word_arrives_while_the_model_is_still_writing(any_database, s
     *deltas, last, usage = chunks
     assert "".join(chunk.choices[0].delta.content or "" for chunk in deltas) == "Grüße aus\x00 東京"
     assert json.loads(deltas[-1].choices[0].delta.tool_calls[0].function.arguments) == {"city": "Oslo"}
-    assert (last.choices[0].finish_reason, usage.usage.completion_tokens, len(stand_in.seen)) == ("tool_calls", 10, 1)
+    assert (last.choices[0].finish_reason, usage.usage.completion_tokens, len(fake_provider.seen)) == (
+        "tool_calls",
+        10,
+        1,
+    )
 
 
-def test_a_stream_does_not_wait_for_the_calls_that_only_measure(project, site, stand_in):
+def test_a_stream_does_not_wait_for_the_calls_that_only_measure(project, site, fake_provider):
     project.configure(routing={"audit": True})
-    gate = Gate(stand_in, after=0)
-    stand_in.respond = lambda seen: gate(seen) if seen.model == "small-1" else echo(seen)
+    latch = Latch(fake_provider, after=0)
+    fake_provider.respond = lambda seen: latch(seen) if seen.model == "small-1" else echo(seen)
     client, messages = site().openai(), [{"role": "user", "content": "Prove, step by step, why this holds."}]
     for _ in range(4):
         with client.chat.completions.stream(model="auto", messages=messages) as stream:
             assert stream.get_final_completion().choices[0].message.content == f"re: {messages[0]['content']}"
-    gate.wait_until_holding(1)
-    gate.open()
+    latch.wait_until_holding(1)
+    latch.open()
 
 
-def test_a_stream_never_splices_two_replies(site, stand_in):
+def test_a_stream_never_splices_two_replies(site, fake_provider):
     read = threading.Event()
-    stand_in.respond = lambda seen: (
+    fake_provider.respond = lambda seen: (
         Say("Second try") if read.is_set() else Say("First try", midway=lambda: read.wait(60))
     )
     texts = []
@@ -158,12 +166,12 @@ def test_a_client_that_leaves_cancels_its_task(site, stream):
     with socket.create_connection(("127.0.0.1", here.url.rpartition(":")[2])) as line:
         head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json"
         line.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
-        until(here.here.hindrances)
+        until(here.here.blockers)
     assert here.get("/api/tasks/task_1?wait=60")["state"] == "cancelled"
 
 
-def test_a_batch_has_an_output_file_and_an_error_file(any_database, site, stand_in):
-    stand_in.respond = lambda seen: Raw(400, {"error": {"message": "No."}}) if seen.prompt == "Bad" else echo(seen)
+def test_a_batch_has_an_output_file_and_an_error_file(any_database, site, fake_provider):
+    fake_provider.respond = lambda seen: Raw(400, {"error": {"message": "No."}}) if seen.prompt == "Bad" else echo(seen)
     client = site().openai()
     file = upload(client, "One", "Bad", "Three")
     batch = ended(client, client.batches.create(input_file_id=file.id, metadata={"job": "night"}, **BATCH))
@@ -188,7 +196,7 @@ def test_a_batch_has_an_output_file_and_an_error_file(any_database, site, stand_
         client.files.content(file.id)
 
 
-def test_lists_are_paged_and_a_file_that_is_sent_again_is_not_paid_for_again(site, stand_in):
+def test_lists_are_paged_and_a_file_that_is_sent_again_is_not_paid_for_again(site, fake_provider):
     here = site()
     client = here.openai()
     files = [upload(client, "One") for _ in range(3)]
@@ -196,16 +204,16 @@ def test_lists_are_paged_and_a_file_that_is_sent_again_is_not_paid_for_again(sit
     assert [batch.id for batch in client.batches.list(limit=2)] == [f"batch_{n}" for n in (5, 4, 3, 2, 1)]
     assert [file.id for file in client.files.list(limit=1, order="asc", purpose="batch")] == [file.id for file in files]
     again = here.post("/v1/batches", {"input_file_id": files[1].id, **BATCH}, headers={"x-stainless-retry-count": "1"})
-    assert (again["id"], len(stand_in.seen)) == (batches[-1].id, 1)
+    assert (again["id"], len(fake_provider.seen)) == (batches[-1].id, 1)
     assert here.here.prune(0, dry_run=False).batches == 5
     assert list(client.batches.list()) == list(client.files.list()) == []
 
 
-def test_a_bad_file_gives_a_failed_batch_that_names_the_line(site, stand_in):
+def test_a_bad_file_gives_a_failed_batch_that_names_the_line(site, fake_provider):
     client = site().openai()
     batch = client.batches.create(input_file_id=upload(client, "One", " ").id, **BATCH)
     assert (batch.status, batch.errors.data[0].line, bool(batch.failed_at)) == ("failed", 2, True)
-    assert (client.batches.retrieve(batch.id), client.batches.cancel(batch.id).status, stand_in.seen) == (
+    assert (client.batches.retrieve(batch.id), client.batches.cancel(batch.id).status, fake_provider.seen) == (
         batch,
         "failed",
         [],
@@ -214,12 +222,12 @@ def test_a_bad_file_gives_a_failed_batch_that_names_the_line(site, stand_in):
         client.batches.create(input_file_id=batch.input_file_id, endpoint="/v1/embeddings", completion_window="24h")
 
 
-def test_a_cancelled_batch_keeps_what_it_finished(site, stand_in):
-    gate, client = Gate(stand_in, after=2), site().openai()
+def test_a_cancelled_batch_keeps_what_it_finished(site, fake_provider):
+    latch, client = Latch(fake_provider, after=2), site().openai()
     batch = client.batches.create(input_file_id=upload(client, *map(str, range(30)), model="small").id, **BATCH)
-    gate.wait_until_holding(4)
+    latch.wait_until_holding(4)
     assert client.batches.cancel(batch.id).status == "cancelling"
-    gate.open()
+    latch.open()
     batch = ended(client, batch)
     assert (batch.status, len(lines(client, batch.output_file_id)), len(lines(client, batch.error_file_id))) == (
         "cancelled",
@@ -228,12 +236,12 @@ def test_a_cancelled_batch_keeps_what_it_finished(site, stand_in):
     )
 
 
-def test_a_replay_runs_nothing_again_and_a_cancelled_twin_ends_by_itself(site, stand_in):
+def test_a_replay_runs_nothing_again_and_a_cancelled_twin_ends_by_itself(site, fake_provider):
     here, keyed = site(), {"extra_headers": {"idempotency-key": "k"}}
-    stand_in.respond, client = lambda seen: Raw(400, {"error": {"message": "No."}}), here.openai()
+    fake_provider.respond, client = lambda seen: Raw(400, {"error": {"message": "No."}}), here.openai()
     file = upload(client, "Bad", model="small")
     first = ended(client, client.batches.create(input_file_id=file.id, **BATCH, **keyed))
-    assert (client.batches.create(input_file_id=file.id, **BATCH, **keyed).status, len(stand_in.seen)) == (
+    assert (client.batches.create(input_file_id=file.id, **BATCH, **keyed).status, len(fake_provider.seen)) == (
         first.status,
         1,
     )
@@ -246,8 +254,8 @@ def test_a_replay_runs_nothing_again_and_a_cancelled_twin_ends_by_itself(site, s
 
 
 @pytest.mark.parametrize("text", ['```json\n{"name": "Wren"}\n```', ' {"name": "Wren"}\n', 'Here: {"name": "Wren"}'])
-def test_streamed_json_is_json_however_the_model_wrapped_it(site, stand_in, text):
-    stand_in.respond = lambda seen: Say(text, midway=lambda: time.sleep(0.1))
+def test_streamed_json_is_json_however_the_model_wrapped_it(site, fake_provider, text):
+    fake_provider.respond = lambda seen: Say(text, midway=lambda: time.sleep(0.1))
     chunks = (
         site()
         .openai()
@@ -261,7 +269,7 @@ def test_a_server_that_stops_cancels_what_it_cannot_answer_and_says_so(project, 
     with ThreadPoolExecutor(1) as thread:
         with serving(project, workers=False) as here:
             reply = thread.submit(here.openai(max_retries=0).chat.completions.create, model="auto", messages=HELLO)
-            until(here.here.hindrances)
+            until(here.here.blockers)
             here.server.should_exit = True
             assert (reply.exception(60).status_code, reply.exception().code) == (503, "unavailable")
         assert client.result("task_1", wait=False).state == "cancelled"

@@ -15,7 +15,7 @@ import shunter
 from shunter.storage.queue.controls import Load
 from shunter.workers.autoscaler import next_size, useful_slots
 from shunter.workers.model.throttle import Throttle
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import echo
 from tests.support.project import rows
 from tests.support.servers import until
@@ -30,9 +30,9 @@ SECRET = "whsec_c2h1bnRlci10ZXN0LXNlY3JldC0wMTIzNDU2Nzg5"
 class Turnstile:
     """Holds every call until it is let through."""
 
-    def __init__(self, stand_in):
+    def __init__(self, fake_provider):
         self.inside, self._passes = [], threading.Semaphore(0)
-        stand_in.respond = self
+        fake_provider.respond = self
 
     def __call__(self, seen):
         self.inside.append(seen)
@@ -64,9 +64,9 @@ def receiver():
     server.server_close()
 
 
-def test_a_pool_of_two_processes_is_scaled_mid_batch_and_the_metrics_cover_them_all(distributed, site, stand_in):
+def test_a_pool_of_two_processes_is_scaled_mid_batch_and_the_metrics_cover_them_all(distributed, site, fake_provider):
     distributed.configure({"small": distributed.model("small", concurrency=2)})
-    turnstile, here = Turnstile(stand_in), site(workers=False)
+    turnstile, here = Turnstile(fake_provider), site(workers=False)
     _, doomed, _ = (distributed.start("worker", *role) for role in (["router"], ["model", "small"], ["model", "small"]))
     batch = here.post("/api/batches", {"rows": rows(60)})["batch"]
     until(lambda: len(turnstile.inside) == 4)
@@ -79,13 +79,13 @@ def test_a_pool_of_two_processes_is_scaled_mid_batch_and_the_metrics_cover_them_
     here.post("/api/pools/small/scale", {"size": 3})
     turnstile.let(20)
     until(lambda: here.get(f"/api/batches/{batch}")["succeeded"] == 20 and len(turnstile.inside) == 3)
-    assert (len(stand_in.seen), here.get("/api/pools")[0]["running"]) == (23, 3)
+    assert (len(fake_provider.seen), here.get("/api/pools")[0]["running"]) == (23, 3)
     turnstile.let(100)
     until(lambda: here.get(f"/api/batches/{batch}")["succeeded"] == 60)
     doomed.signal_all()
     counts = here.metrics()
     assert (
-        len(stand_in.seen),
+        len(fake_provider.seen),
         counts["outcomes_total", "small", "answered"],
         counts["decisions_total", "simple", "small"],
     ) == (60, 60, 60)
@@ -115,9 +115,9 @@ def test_counters_outlast_folding_and_pruning(any_database, site):
     ) == (2, 2)
 
 
-def test_a_pool_with_a_range_grows_with_its_backlog(project, site, stand_in):
+def test_a_pool_with_a_range_grows_with_its_backlog(project, site, fake_provider):
     project.configure({"small": project.model("small", concurrency=None, min_concurrency=3, max_concurrency=10)})
-    turnstile, here = Turnstile(stand_in), site()
+    turnstile, here = Turnstile(fake_provider), site()
     here.post("/api/batches", {"rows": rows(40)})
     until(lambda: len(turnstile.inside) == 10)
     assert [here.get("/api/pools")[0][name] for name in ("size", "sized_by")] == [10, "backlog"]
@@ -131,15 +131,15 @@ def test_a_size_follows_the_backlog_within_its_range_and_its_limits():
     assert next_size(ranged, 80, Load(80, 500), useful_slots(limited, 0, 2.0, 100)) == 30
 
 
-def test_pause_holds_a_models_tasks_and_drain_sends_new_ones_elsewhere(project, site, stand_in):
-    here, gate = site(), Gate(stand_in, after=0)
+def test_pause_holds_a_models_tasks_and_drain_sends_new_ones_elsewhere(project, site, fake_provider):
+    here, latch = site(), Latch(fake_provider, after=0)
     here.post("/api/pools/small/pause")
     held = here.post("/api/tasks", {"prompt": "Hello"})["id"]
-    until(lambda: here.here.hindrances())
-    assert ("'shunter resume small'" in here.here.hindrances()[0].message, stand_in.seen) == (True, [])
+    until(lambda: here.here.blockers())
+    assert ("'shunter resume small'" in here.here.blockers()[0].message, fake_provider.seen) == (True, [])
     assert here.post("/api/pools/small/drain")["state"] == "draining"
-    gate.wait_until_holding(1)
-    gate.open()
+    latch.wait_until_holding(1)
+    latch.open()
     assert project.shunter("drain", "small", "--wait").out == "small is drained: 4 slots, 0 in flight, 0 waiting.\n"
     named = here.post("/api/tasks", {"prompt": "Named", "model": "small"})["id"]
     assert [
@@ -150,7 +150,7 @@ def test_pause_holds_a_models_tasks_and_drain_sends_new_ones_elsewhere(project, 
     assert here.get(f"/api/tasks/{named}?wait=60")["text"] == "re: Named"
 
 
-def test_edits_of_the_config_need_no_restart_and_a_bad_one_is_refused(project, site, stand_in):
+def test_edits_of_the_config_need_no_restart_and_a_bad_one_is_refused(project, site, fake_provider):
     here = site()
 
     def hello(**fields):
@@ -162,7 +162,7 @@ def test_edits_of_the_config_need_no_restart_and_a_bad_one_is_refused(project, s
         "new": project.model("new", input_per_mtok=5),
     }
     project.configure(models)
-    until(lambda: hello(model="small")["cost_usd"] == 0.00022 and stand_in.seen[-1].provider == "gemini")
+    until(lambda: hello(model="small")["cost_usd"] == 0.00022 and fake_provider.seen[-1].provider == "gemini")
     project.write("rules.yml", "rules: [{route: new, keywords: [hello]}]")
     project.configure(models, routing={"rules": "rules.yml", "audit": False})
     until(lambda: hello()["model"] == "new")
@@ -172,7 +172,7 @@ def test_edits_of_the_config_need_no_restart_and_a_bad_one_is_refused(project, s
     assert hello()["model"] == "new"
 
 
-def test_webhooks_are_signed_retried_and_follow_no_redirect(any_database, site, receiver, stand_in, monkeypatch):
+def test_webhooks_are_signed_retried_and_follow_no_redirect(any_database, site, receiver, fake_provider, monkeypatch):
     monkeypatch.setenv("SHUNTER_WEBHOOK_SECRET", SECRET)
     any_database.configure(webhooks={"hosts": [receiver.host]})
     here, url, verify = site(), f"http://{receiver.host}/hook?a=1", openai.OpenAI(api_key="-").webhooks.verify_signature
@@ -236,9 +236,9 @@ def test_a_trace_follows_a_task_from_the_request_through_the_queues(project, rec
     assert not any(b"PRIVATE" in body for _, _, body in receiver.got)
 
 
-def test_the_async_client_is_the_clients_twin(project, stand_in, monkeypatch):
+def test_the_async_client_is_the_clients_twin(project, fake_provider, monkeypatch):
     monkeypatch.chdir(project.folder)
-    gate = Gate(stand_in, after=0)
+    latch = Latch(fake_provider, after=0)
 
     async def main():
         async with shunter.AsyncClient() as client, client.workers():
@@ -247,7 +247,7 @@ def test_the_async_client_is_the_clients_twin(project, stand_in, monkeypatch):
                 await client.result(tasks[0], timeout=0.05)
             with pytest.raises(shunter.NotFoundError):
                 await client.result("task_999")
-            gate.open()
+            latch.open()
             results = await asyncio.gather(*map(client.result, tasks))
             assert [result.text for result in results] == [f"re: Thing {n}" for n in range(20)]
             await client.feedback(tasks[0], "failed")
@@ -301,7 +301,7 @@ def test_settings_that_a_worker_cannot_use_are_reported_and_tasks_wait_for_a_new
     here, models = site(), {name: project.model(name) for name in ("small", "large")}
     here.post("/api/pools/small/pause")
     stranded = here.post("/api/tasks", {"prompt": "Hello"})["id"]
-    until(here.here.hindrances)
+    until(here.here.blockers)
     project.configure({"large": models["large"], "new": project.model("new", api_key_env="NO_SUCH_KEY")})
     assert here.get(f"/api/tasks/{stranded}?wait=60")["model"] == "large"
     until(lambda: b"NO_SUCH_KEY" in here.send("GET", "/models").data)

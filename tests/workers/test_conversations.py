@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from shunter import Client, InputError
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw, Say, calling, echo
 from tests.support.servers import until
 from tests.support.values import WEATHER
@@ -31,10 +31,10 @@ def forecasting(seen):
     return calling(("weather", {"city": "Oslo"}), ("weather", {"city": seen.prompt}), thinking="Hm")
 
 
-def test_tool_calls_move_over_all_formats_with_a_restart_between_turns(any_database, stand_in, monkeypatch):
+def test_tool_calls_move_over_all_formats_with_a_restart_between_turns(any_database, fake_provider, monkeypatch):
     any_database.configure({name: any_database.model(name, name) for name in FORMATS})
     monkeypatch.chdir(any_database.folder)
-    stand_in.respond = forecasting
+    fake_provider.respond = forecasting
 
     def turn(model, prompt=None, **fields):
         with Client(database_url=any_database.environment.get("SHUNTER_DATABASE_URL")) as client, client.workers():
@@ -50,13 +50,13 @@ def test_tool_calls_move_over_all_formats_with_a_restart_between_turns(any_datab
         assert (answered.model, answered.text) == (answerer, "It is Sunny and Sunny.")
     roles = ["user", "assistant", "tool", "tool", "assistant"] * 3
     assert [message["role"] for message in history] == roles
-    assert [role for role, _ in stand_in.seen[-1].turns] == roles[:-1]
+    assert [role for role, _ in fake_provider.seen[-1].turns] == roles[:-1]
 
 
 @pytest.mark.parametrize("kept_by", ["shunter", "the caller"])
-def test_a_signed_tool_loop_stays_on_its_model(project, client, stand_in, kept_by):
+def test_a_signed_tool_loop_stays_on_its_model(project, client, fake_provider, kept_by):
     project.configure({"small": project.model("small"), "large": project.model("large", "gemini")})
-    stand_in.respond = forecasting
+    fake_provider.respond = forecasting
     with client.workers():
         name = {"conversation": "c"} if kept_by == "shunter" else {}
         asked = ask(client, "Hello", model="large", tools=[WEATHER], **name)
@@ -64,45 +64,45 @@ def test_a_signed_tool_loop_stays_on_its_model(project, client, stand_in, kept_b
         answered = ask(client, messages=before * (not name) + results_for(asked), tools=[WEATHER], **name)
         assert (answered.model, ask(client, "Hello", **name).model) == ("large", "small")
     assert "signed thinking" in answered.reason
-    assert len(stand_in.seen[1].body["contents"][1]["parts"][0]["thoughtSignature"]) == 44
+    assert len(fake_provider.seen[1].body["contents"][1]["parts"][0]["thoughtSignature"]) == 44
 
 
-def test_results_must_answer_the_open_calls_and_a_new_question_may_leave_them(client, stand_in):
-    stand_in.respond = forecasting
+def test_results_must_answer_the_open_calls_and_a_new_question_may_leave_them(client, fake_provider):
+    fake_provider.respond = forecasting
     with client.workers():
         asked = ask(client, "Rome", conversation="c", tools=[WEATHER])
         half = ask(client, messages=results_for(asked)[:1], conversation="c", tools=[WEATHER])
         assert (half.error.code, asked.tool_calls[1]["id"] in half.error.message) == ("bad_tool_results", True)
         assert ask(client, messages=results_for(asked), conversation="other").error.code == "bad_tool_results"
         assert ask(client, "Never mind.", conversation="c").error is None
-    assert len(stand_in.seen) == 2
+    assert len(fake_provider.seen) == 2
     with pytest.raises(InputError, match="answers no open call"):
         client.submit(messages=[{"role": "user", "content": "Hi"}, *results_for(asked)])
 
 
 @pytest.mark.parametrize(("limit", "roles"), [(5, "uattau"), (4, "uau"), (2, "uau"), (0, "u")])
-def test_the_window_of_messages_never_starts_inside_a_tool_exchange(project, client, stand_in, limit, roles):
+def test_the_window_of_messages_never_starts_inside_a_tool_exchange(project, client, fake_provider, limit, roles):
     project.configure(history=limit)
-    stand_in.respond = forecasting
+    fake_provider.respond = forecasting
     with client.workers():
         asked = ask(client, "Rome", conversation="c", tools=[WEATHER])
         assert ask(client, messages=results_for(asked), conversation="c", tools=[WEATHER]).text
         ask(client, "Thanks.", conversation="c", model="small")
-    assert "".join(role[0] for role, _ in stand_in.seen[-1].turns) == roles
+    assert "".join(role[0] for role, _ in fake_provider.seen[-1].turns) == roles
 
 
-def test_history_is_cut_again_for_a_fallback_with_a_smaller_window(project, client, stand_in):
+def test_history_is_cut_again_for_a_fallback_with_a_smaller_window(project, client, fake_provider):
     project.configure({"small": project.model("small", context_window=8000), "large": project.model("large")})
     with client.workers():
         for n in range(5):
             ask(client, f"Prove lemma {n}. {'x' * 4000}", conversation="c", model="large")
-        stand_in.respond = lambda seen: (
+        fake_provider.respond = lambda seen: (
             Raw(400, {"error": {"message": "No."}}) if seen.model == "large-1" else echo(seen)
         )
         result = ask(client, "ok, go on", conversation="c", max_tokens=1000)
         assert len(client.history("c")) == 12
-    first, fallback = (sum(len(text) for _, text in seen.turns) // 4 for seen in stand_in.seen[-2:])
-    assert (stand_in.seen[-2].model, result.model, stand_in.seen[-1].turns[-3][1][:13]) == (
+    first, fallback = (sum(len(text) for _, text in seen.turns) // 4 for seen in fake_provider.seen[-2:])
+    assert (fake_provider.seen[-2].model, result.model, fake_provider.seen[-1].turns[-3][1][:13]) == (
         "large-1",
         "small",
         "Prove lemma 4",
@@ -110,31 +110,31 @@ def test_history_is_cut_again_for_a_fallback_with_a_smaller_window(project, clie
     assert first > 10_000 > 7000 > fallback > 2000
 
 
-def test_only_the_accepted_reply_is_stored(client, stand_in):
-    stand_in.respond = lambda seen: Say("yes" if seen.model == "large-1" and "fails" not in seen.prompt else None)
+def test_only_the_accepted_reply_is_stored(client, fake_provider):
+    fake_provider.respond = lambda seen: Say("yes" if seen.model == "large-1" and "fails" not in seen.prompt else None)
     with client.workers():
         assert ask(client, "Hello", conversation="c").model == "large"
         assert ask(client, "This fails", conversation="c").error.code == "empty"
     assert client.history("c") == [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "yes"}]
 
 
-def test_turns_keep_their_order_however_they_came_while_conversations_run_side_by_side(client, stand_in):
-    gate = Gate(stand_in, after=0)
+def test_turns_keep_their_order_however_they_came_while_conversations_run_side_by_side(client, fake_provider):
+    latch = Latch(fake_provider, after=0)
     client.submit("a0", conversation="a", priority=-5)
     client.submit_batch([{"prompt": f"{name}{n}", "conversation": name} for n in (1, 2) for name in "ab"])
     last = [client.submit(f"{name}3", conversation=name, priority=100) for name in "ab"]
     with client.workers():
-        gate.wait_until_holding(2)
-        assert sorted(seen.prompt for seen in gate.held) == ["a0", "b1"]
-        gate.open()
+        latch.wait_until_holding(2)
+        assert sorted(seen.prompt for seen in latch.held) == ["a0", "b1"]
+        latch.open()
         assert all(client.result(task, timeout=60).text for task in last)
     assert [message["content"] for message in client.history("a")[::2]] == ["a0", "a1", "a2", "a3"]
 
 
-def test_a_switch_that_would_lose_more_in_caching_than_it_saves_is_not_made(project, client, stand_in):
+def test_a_switch_that_would_lose_more_in_caching_than_it_saves_is_not_made(project, client, fake_provider):
     prices = {"input_per_mtok": 3, "output_per_mtok": 3}
     project.configure({"small": project.model("small"), "large": project.model("large", "anthropic", **prices)})
-    stand_in.respond = lambda seen: Say("Noted.")
+    fake_provider.respond = lambda seen: Say("Noted.")
     with client.workers():
         for name, text in (("long", LONG * 3), ("short", "A rule.")):
             ask(client, text, conversation=name, model="large")
@@ -143,10 +143,10 @@ def test_a_switch_that_would_lose_more_in_caching_than_it_saves_is_not_made(proj
     assert "tokens of this in its cache" in project.shunter("explain", stays.task).out
 
 
-def test_prefixes_that_will_recur_are_marked_for_anthropics_cache(project, client, stand_in):
+def test_prefixes_that_will_recur_are_marked_for_anthropics_cache(project, client, fake_provider):
     def marked(prompt, **fields):
         ask(client, prompt, model="large", **fields)
-        body = stand_in.seen[-1].body
+        body = fake_provider.seen[-1].body
         return ["cache_control" in json.dumps(part) for part in (body.get("system"), *body["messages"])]
 
     shots = [{"role": "user", "content": LONG}, {"role": "assistant", "content": "Fine."}]
@@ -161,7 +161,7 @@ def test_prefixes_that_will_recur_are_marked_for_anthropics_cache(project, clien
         assert marked("Two", system=LONG) == [True, False]
 
 
-def test_chat_shows_each_turns_model_and_cost_and_goes_on_after_a_restart(project, stand_in):
+def test_chat_shows_each_turns_model_and_cost_and_goes_on_after_a_restart(project, fake_provider):
     typed = 'Hello\n/model large\n"""\nTwo\nlines\x1b[2J\n"""\n/good\n/modle small\n/explain\n/quit now\nNever sent\n'
     first = project.shunter("chat", "--conversation", "c", stdin=typed.encode(), status=1)
     assert first.out == "re: Hello\nre: Two\nlines\\x1b[2J\n"
@@ -174,12 +174,12 @@ def test_chat_shows_each_turns_model_and_cost_and_goes_on_after_a_restart(projec
     ):
         assert words in first.err
     second = project.shunter("chat", "--conversation", "c", "--json", stdin=b"Hi again")
-    assert (second.json["text"], len(stand_in.seen[-1].turns)) == ("re: Hi again", 5)
+    assert (second.json["text"], len(fake_provider.seen[-1].turns)) == ("re: Hi again", 5)
     assert "no tool called 'nope'" in project.shunter("chat", "--tools", "nope", status=2).err
 
 
-def test_on_a_terminal_ctrl_c_cancels_the_turn_and_not_the_chat(project, stand_in):
-    gate, (ours, theirs), screen = Gate(stand_in, after=0), pty.openpty(), bytearray()
+def test_on_a_terminal_ctrl_c_cancels_the_turn_and_not_the_chat(project, fake_provider):
+    latch, (ours, theirs), screen = Latch(fake_provider, after=0), pty.openpty(), bytearray()
 
     def shows(words):
         while select.select([ours], [], [], 0)[0]:
@@ -191,10 +191,10 @@ def test_on_a_terminal_ctrl_c_cancels_the_turn_and_not_the_chat(project, stand_i
     try:
         until(lambda: shows(b"> "))
         os.write(ours, b"Slow\n")
-        gate.wait_until_holding(1)
+        latch.wait_until_holding(1)
         chat.send_signal(signal.SIGINT)
         until(lambda: shows(b"Cancelled task_1"))
-        gate.open()
+        latch.open()
         os.write(ours, b"Hello\n")
         until(lambda: shows(b"$0.000240 in all, task_2]"))
         os.write(ours, b"/quit\n")

@@ -7,8 +7,8 @@ from shunter.providers import anthropic
 from shunter.providers.batch.base import (
     CLOCK_SKEW_S,
     TIMEOUT_S,
-    Desk,
-    Job,
+    BatchClient,
+    RemoteBatch,
     Results,
     as_response,
     encoded,
@@ -19,7 +19,7 @@ from shunter.providers.remote import parsed
 from shunter.tasks.text import Json
 
 
-class AnthropicDesk(Desk):
+class AnthropicBatchClient(BatchClient):
     most_bytes = 100_000_000
     keeps_tags = False
 
@@ -34,20 +34,20 @@ class AnthropicDesk(Desk):
         found, after = list[tuple[float, str]](), None
         while True:
             page = parsed(self._send("GET", self._url(), limit=100, after_id=after))
-            lags = [datetime.fromisoformat(job["created_at"]).timestamp() - since for job in page["data"]]
-            for job, lag in zip(page["data"], lags, strict=True):
-                if -CLOCK_SKEW_S <= lag <= TIMEOUT_S + CLOCK_SKEW_S and sum(job["request_counts"].values()) == rows:
-                    found.append((abs(lag), job["id"]))
+            lags = [datetime.fromisoformat(remote["created_at"]).timestamp() - since for remote in page["data"]]
+            for remote, lag in zip(page["data"], lags, strict=True):
+                if -CLOCK_SKEW_S <= lag <= TIMEOUT_S + CLOCK_SKEW_S and sum(remote["request_counts"].values()) == rows:
+                    found.append((abs(lag), remote["id"]))
             if not page.get("has_more") or not lags or lags[-1] < -CLOCK_SKEW_S:
-                return [job for _, job in sorted(found)]
+                return [remote for _, remote in sorted(found)]
             after = page["last_id"]
 
-    def look(self, job: str) -> Job:
-        return Job(job, parsed(self._send("GET", self._url(job)))["processing_status"] == "ended")
+    def look(self, remote: str) -> RemoteBatch:
+        return RemoteBatch(remote, parsed(self._send("GET", self._url(remote)))["processing_status"] == "ended")
 
-    def results(self, job: Job) -> Results:
+    def results(self, remote: RemoteBatch) -> Results:
         # Not the `results_url` that it names, which would take the key wherever that points.
-        for line in objects(self._send("GET", f"{self._url(job.id)}/results")):
+        for line in objects(self._send("GET", f"{self._url(remote.id)}/results")):
             match line.get("result"):
                 case {"type": "succeeded", "message": message}:
                     yield str(line.get("custom_id")), as_response(200, message)
@@ -59,8 +59,8 @@ class AnthropicDesk(Desk):
                 case _:
                     yield str(line.get("custom_id")), None
 
-    def cancel(self, job: str) -> None:
-        self._send("POST", f"{self._url(job)}/cancel", b"")
+    def cancel(self, remote: str) -> None:
+        self._send("POST", f"{self._url(remote)}/cancel", b"")
 
-    def _url(self, job: str = "") -> str:
-        return f"{anthropic.url(self._model)}/batches/{segment(job)}".removesuffix("/")
+    def _url(self, remote: str = "") -> str:
+        return f"{anthropic.url(self._model)}/batches/{segment(remote)}".removesuffix("/")

@@ -1,4 +1,4 @@
-"""What a batch API offers to the workers. Each method makes its requests once, and raises `DeskError`."""
+"""What a batch API offers to the workers. Each method makes its requests once, and raises `BatchApiError`."""
 
 import abc
 import contextlib
@@ -20,7 +20,7 @@ Results: TypeAlias = Iterator[tuple[str, Response | None]]
 """By key, what a live call would have got. None for a request that was never run."""
 
 
-class DeskError(Exception):
+class BatchApiError(Exception):
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault.message)
         self.fault = fault
@@ -31,7 +31,7 @@ class DeskError(Exception):
         return self.fault.remedy is not Remedy.RETRY or self.fault.code == "unreachable"
 
 
-class Job(NamedTuple):
+class RemoteBatch(NamedTuple):
     """A batch at the provider."""
 
     id: str
@@ -44,7 +44,7 @@ class Job(NamedTuple):
     inline: Json = None
 
 
-class Desk(abc.ABC):
+class BatchClient(abc.ABC):
     most_bytes: ClassVar[int]
     keeps_tags: ClassVar[bool] = True
     """Whether a batch can be found again by our tag. If not, only its results show whose it is."""
@@ -67,13 +67,13 @@ class Desk(abc.ABC):
         """The batches that a `create` at that time may have made."""
 
     @abc.abstractmethod
-    def look(self, job: str) -> Job: ...
+    def look(self, remote: str) -> RemoteBatch: ...
 
     @abc.abstractmethod
-    def results(self, job: Job) -> Results: ...
+    def results(self, remote: RemoteBatch) -> Results: ...
 
     @abc.abstractmethod
-    def cancel(self, job: str) -> None: ...
+    def cancel(self, remote: str) -> None: ...
 
     def uploads(self, tag: str, since: float) -> list[str]:
         """The files that were uploaded under the tag."""
@@ -94,7 +94,7 @@ class Desk(abc.ABC):
         wanted = "&".join(filter(None, (parts.query, urlencode({k: v for k, v in query.items() if v is not None}))))
         response = self._provider.send(method, parts._replace(query=wanted).geturl(), body, headers or {}, TIMEOUT_S)
         if isinstance(response, Fault):
-            raise DeskError(response)
+            raise BatchApiError(response)
         return response.body
 
 
@@ -103,7 +103,7 @@ def expecting_its_format() -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise DeskError(
+        raise BatchApiError(
             Fault(Remedy.RETRY, "garbled", f"The batch API's reply has another shape ({error!r:.80}).")
         ) from None
 

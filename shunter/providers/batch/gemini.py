@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shunter.providers import gemini
-from shunter.providers.batch.base import Desk, Job, Results, as_response, encoded, objects, segment
+from shunter.providers.batch.base import BatchClient, RemoteBatch, Results, as_response, encoded, objects, segment
 from shunter.providers.remote import parsed
 from shunter.tasks.text import Json
 
@@ -11,7 +11,7 @@ _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
 _CANCELLED, _INVALID_ARGUMENT, _RESOURCE_EXHAUSTED = 1, 3, 8
 
 
-class GeminiDesk(Desk):
+class GeminiBatchClient(BatchClient):
     most_bytes = 19_000_000
 
     def line(self, key: str, body: Json) -> bytes:
@@ -30,24 +30,26 @@ class GeminiDesk(Desk):
         found, token = list[str](), None
         while True:
             page = parsed(self._send("GET", self._url(), pageSize=100, pageToken=token))
-            found += [job["name"] for job in page.get("operations", ()) if job["metadata"].get("displayName") == tag]
+            found += [
+                remote["name"] for remote in page.get("operations", ()) if remote["metadata"].get("displayName") == tag
+            ]
             if not (token := page.get("nextPageToken")):
                 return found
 
-    def look(self, job: str) -> Job:
-        found = parsed(self._send("GET", self._url(job)))
+    def look(self, remote: str) -> RemoteBatch:
+        found = parsed(self._send("GET", self._url(remote)))
         state, error = found["metadata"]["state"], found.get("error") or {}
-        return Job(
-            id=job,
+        return RemoteBatch(
+            id=remote,
             ended=state.endswith(_ENDED),
             problem=str(error.get("message") or "It failed.") if state.endswith("FAILED") else None,
             too_large=error.get("code") == _RESOURCE_EXHAUSTED,
             inline=found["metadata"].get("output") or found.get("response") or {},
         )
 
-    def results(self, job: Job) -> Results:
-        rows = (job.inline.get("inlinedResponses") or {}).get("inlinedResponses", ())
-        if file := job.inline.get("responsesFile"):
+    def results(self, remote: RemoteBatch) -> Results:
+        rows = (remote.inline.get("inlinedResponses") or {}).get("inlinedResponses", ())
+        if file := remote.inline.get("responsesFile"):
             rows = objects(
                 self._send("GET", f"{self._base()}/files/{segment(file.removeprefix('files/'))}:download", alt="media")
             )
@@ -58,11 +60,11 @@ class GeminiDesk(Desk):
             else:
                 yield key, as_response(200, row["response"]) if row.get("response") else None
 
-    def cancel(self, job: str) -> None:
-        self._send("POST", f"{self._url(job)}:cancel", b"")
+    def cancel(self, remote: str) -> None:
+        self._send("POST", f"{self._url(remote)}:cancel", b"")
 
-    def _url(self, job: str = "") -> str:
-        return f"{self._base()}/batches/{segment(job.removeprefix('batches/'))}".removesuffix("/")
+    def _url(self, remote: str = "") -> str:
+        return f"{self._base()}/batches/{segment(remote.removeprefix('batches/'))}".removesuffix("/")
 
     def _base(self) -> str:
         return gemini.url(self._model).rpartition("/models/")[0]

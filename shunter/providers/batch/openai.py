@@ -8,9 +8,9 @@ import urllib3
 from shunter.providers import openai
 from shunter.providers.batch.base import (
     CLOCK_SKEW_S,
-    Desk,
-    DeskError,
-    Job,
+    BatchApiError,
+    BatchClient,
+    RemoteBatch,
     Results,
     as_response,
     encoded,
@@ -24,7 +24,7 @@ _ENDPOINT = "/v1/chat/completions"
 _ENDED = ("completed", "failed", "expired", "cancelled")
 
 
-class OpenAIDesk(Desk):
+class OpenAIBatchClient(BatchClient):
     most_bytes = 100_000_000
 
     def line(self, key: str, body: Json) -> bytes:
@@ -41,22 +41,24 @@ class OpenAIDesk(Desk):
 
     def find(self, tag: str, since: float, rows: int) -> list[str]:
         return [
-            job["id"] for job in self._listed("batches", since) if (job.get("metadata") or {}).get("shunter") == tag
+            remote["id"]
+            for remote in self._listed("batches", since)
+            if (remote.get("metadata") or {}).get("shunter") == tag
         ]
 
-    def look(self, job: str) -> Job:
-        found = parsed(self._send("GET", self._url(f"batches/{segment(job)}")))
+    def look(self, remote: str) -> RemoteBatch:
+        found = parsed(self._send("GET", self._url(f"batches/{segment(remote)}")))
         errors = (found.get("errors") or {}).get("data") or [{}]
-        return Job(
-            id=job,
+        return RemoteBatch(
+            id=remote,
             ended=found["status"] in _ENDED,
             problem=str(errors[0].get("message") or "It failed.") if found["status"] == "failed" else None,
             too_large=any(error.get("code") == "token_limit_exceeded" for error in errors),
             files=tuple(filter(None, (found.get("output_file_id"), found.get("error_file_id")))),
         )
 
-    def results(self, job: Job) -> Results:
-        for file in job.files:
+    def results(self, remote: RemoteBatch) -> Results:
+        for file in remote.files:
             for line in objects(self._send("GET", self._url(f"files/{segment(file)}/content"))):
                 reply = line.get("response") or {}
                 ran = isinstance(reply.get("status_code"), int)
@@ -65,8 +67,8 @@ class OpenAIDesk(Desk):
                     as_response(reply["status_code"], reply.get("body"), reply.get("request_id")) if ran else None,
                 )
 
-    def cancel(self, job: str) -> None:
-        self._send("POST", self._url(f"batches/{segment(job)}/cancel"), b"")
+    def cancel(self, remote: str) -> None:
+        self._send("POST", self._url(f"batches/{segment(remote)}/cancel"), b"")
 
     def uploads(self, tag: str, since: float) -> list[str]:
         return [
@@ -76,7 +78,7 @@ class OpenAIDesk(Desk):
     def delete(self, file: str) -> None:
         try:
             self._send("DELETE", self._url(f"files/{segment(file)}"))
-        except DeskError as error:
+        except BatchApiError as error:
             if error.fault.code != "not_found":
                 raise
 

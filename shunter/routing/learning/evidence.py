@@ -16,7 +16,7 @@ import numpy as np
 from shunter.routing.learning.index import Signatures, TaskIndex, signature
 from shunter.routing.learning.regression import Regressions
 from shunter.routing.learning.words import Floats, Terms, WordModel
-from shunter.tasks.plans.plan import EXITS, FAILED, Gate, Plan, Tries, exit_of
+from shunter.tasks.plans.plan import EXITS, FAILED, Gate, Plan, Summaries, exit_of
 from shunter.tasks.plans.quality import loss_of
 
 FEATURES = 7
@@ -38,25 +38,25 @@ class Sketch(NamedTuple):
 class Arm(NamedTuple):
     """The cheap part of a plan."""
 
-    rungs: tuple[str, ...]
+    stages: tuple[str, ...]
     gate: Gate
 
 
 @dataclass(frozen=True, slots=True)
-class Trace:
+class Observation:
     """A finished task."""
 
     task: int
     sketch: Sketch
     plan: Plan
-    tries: Tries
-    before: Tries | None = None
+    summaries: Summaries
+    before: Summaries | None = None
     """Set when this revises what was learned earlier, as feedback does."""
 
 
 class Evidence:
-    def __init__(self, top: str) -> None:
-        self.top = top
+    def __init__(self, reference: str) -> None:
+        self.reference = reference
         self.models: list[str] = []
         self.arms: list[Arm] = []
         self.heads: dict[tuple[Arm, str], int] = {}
@@ -71,7 +71,7 @@ class Evidence:
         self.lengths = Regressions(FEATURES, 1)
         self.log_tokens = np.zeros(2)
         self.drift = np.zeros((0, 2, 4))
-        self.admit(top)
+        self.admit(reference)
 
     def admit(self, model: str, *, gives_confidence: bool = False) -> None:
         if model not in self.models:
@@ -80,9 +80,9 @@ class Evidence:
             self.index.widen(1)
             self.lengths.widen(1)
             self.drift = np.pad(self.drift, ((0, 1), (0, 0), (0, 0)))
-            if model != self.top:
+            if model != self.reference:
                 self.add_arm(Arm((model,), "check"))
-        if gives_confidence and model != self.top:
+        if gives_confidence and model != self.reference:
             self.add_arm(Arm((model,), "confidence"))
 
     def add_arm(self, arm: Arm) -> None:
@@ -109,87 +109,105 @@ class Evidence:
         return features, signatures
 
     def learn(
-        self, traces: Sequence[Trace], expected_top_costs: Floats, features: Floats, signatures: Signatures
+        self,
+        observations: Sequence[Observation],
+        expected_reference_costs: Floats,
+        features: Floats,
+        signatures: Signatures,
     ) -> None:
-        losses = np.full((len(traces), len(self.models)), np.nan)
+        losses = np.full((len(observations), len(self.models)), np.nan)
         rows = _Rows([], [], [], [])
-        for n, trace in enumerate(traces):
-            known = self._losses(trace.plan, trace.tries)
+        for n, observation in enumerate(observations):
+            known = self._losses(observation.plan, observation.summaries)
             losses[n] = [known.get(model, np.nan) for model in self.models]
-            if trace.before is None:
-                self._learn_words(trace, features[n], losses[n], rows)
-                self._share_rows(trace, features[n], rows)
+            if observation.before is None:
+                self._learn_words(observation, features[n], losses[n], rows)
+                self._share_rows(observation, features[n], rows)
             else:
-                self._loss_rows(trace.plan, trace.before, features[n], expected_top_costs[n], -1, rows)
-                self.index.revise(trace.task, losses[n])
-            self._loss_rows(trace.plan, trace.tries, features[n], expected_top_costs[n], 1, rows)
+                self._loss_rows(
+                    observation.plan, observation.before, features[n], expected_reference_costs[n], -1, rows
+                )
+                self.index.revise(observation.task, losses[n])
+            self._loss_rows(observation.plan, observation.summaries, features[n], expected_reference_costs[n], 1, rows)
         self.losses.add(rows.losses)
         self.shares.add(rows.shares)
         self.scores.add(rows.scores)
         self.lengths.add(rows.lengths)
-        if new := [n for n, trace in enumerate(traces) if trace.before is None]:
-            self.index.add([traces[n].task for n in new], signatures[new], losses[new])
+        if new := [n for n, observation in enumerate(observations) if observation.before is None]:
+            self.index.add([observations[n].task for n in new], signatures[new], losses[new])
 
-    def _losses(self, plan: Plan, tries: Tries) -> dict[str, float]:
-        if self.top not in tries:
+    def _losses(self, plan: Plan, summaries: Summaries) -> dict[str, float]:
+        if self.reference not in summaries:
             # Feedback on a cheap answer that no audit saw: the top is taken to have been right.
-            scored = (own for own in tries.values() if own.score is not None and plan.basis == "agreement")
+            scored = (own for own in summaries.values() if own.score is not None and plan.basis == "agreement")
             return {own.model: 1 - (own.score or 0) for own in scored}
-        found = ((model, loss_of(plan, tries, model)) for model in tries if model != self.top)
+        found = ((model, loss_of(plan, summaries, model)) for model in summaries if model != self.reference)
         return {model: loss for model, loss in found if loss is not None}
 
-    def _learn_words(self, trace: Trace, features: Floats, losses: Floats, rows: "_Rows") -> None:
-        self.log_tokens += (1, math.log(trace.sketch.tokens + 1))
+    def _learn_words(self, observation: Observation, features: Floats, losses: Floats, rows: "_Rows") -> None:
+        self.log_tokens += (1, math.log(observation.sketch.tokens + 1))
         targets = np.full((len(self.models), _COLUMNS), np.nan)
         targets[:, _LOSS] = losses
-        cheap = [own.answer for own in trace.tries.values() if own.model in trace.plan.rungs]
-        for own in trace.tries.values():
+        cheap = [own.answer for own in observation.summaries.values() if own.model in observation.plan.stages]
+        for own in observation.summaries.values():
             if own.output_tokens is not None and own.model in self.models:
                 number = self.models.index(own.model)
                 targets[number, _LENGTH] = math.log(own.output_tokens + 10) / 3
                 rows.lengths.append((number, features[number], (own.output_tokens,), 1))
-                if trace.plan.basis == "labels":
+                if observation.plan.basis == "labels":
                     targets[number, _SCORE] = np.nan if own.score is None else own.score
-                elif len(cheap) == 2 and own.model in trace.plan.rungs:
+                elif len(cheap) == 2 and own.model in observation.plan.stages:
                     # With no labels, agreement among the cheap models is the plentiful sign of an easy task.
                     targets[number, _SCORE] = cheap[0] == cheap[1]
-        self.words.learn(trace.sketch.terms, targets.ravel())
+        self.words.learn(observation.sketch.terms, targets.ravel())
 
-    def _share_rows(self, trace: Trace, features: Floats, rows: "_Rows") -> None:
+    def _share_rows(self, observation: Observation, features: Floats, rows: "_Rows") -> None:
         for arm in self.arms:
-            if all(model in trace.tries for model in arm.rungs) and (taken := exit_of(*arm, trace.tries)):
-                weight = 1 if set(arm.rungs) <= set(trace.plan.rungs) else _fairness(trace.plan, trace.tries)
-                x = features[self.models.index(arm.rungs[-1])]
+            if all(model in observation.summaries for model in arm.stages) and (
+                taken := exit_of(*arm, observation.summaries)
+            ):
+                weight = (
+                    1
+                    if set(arm.stages) <= set(observation.plan.stages)
+                    else _fairness(observation.plan, observation.summaries)
+                )
+                x = features[self.models.index(arm.stages[-1])]
                 rows.shares.extend((self.heads[arm, name], x, (name == taken,), weight) for name in EXITS[arm.gate])
-                score = trace.tries[arm.rungs[-1]].score
-                if trace.plan.basis == "labels" and score is not None and taken != FAILED:
+                score = observation.summaries[arm.stages[-1]].score
+                if observation.plan.basis == "labels" and score is not None and taken != FAILED:
                     rows.scores.append((self.heads[arm, taken], x, (score - 1,), weight))
 
-    def _loss_rows(self, plan: Plan, tries: Tries, features: Floats, top_cost: float, sign: int, rows: "_Rows") -> None:
-        if not (losses := self._losses(plan, tries)):
+    def _loss_rows(
+        self, plan: Plan, summaries: Summaries, features: Floats, reference_cost: float, sign: int, rows: "_Rows"
+    ) -> None:
+        if not (losses := self._losses(plan, summaries)):
             return
-        fairness = _fairness(plan, tries) if self.top in tries else 1
-        dearness = min(4, (tries[self.top].cost + 1) / (top_cost + 1)) if self.top in tries else 1
+        fairness = _fairness(plan, summaries) if self.reference in summaries else 1
+        relative_cost = (
+            min(4, (summaries[self.reference].cost + 1) / (reference_cost + 1)) if self.reference in summaries else 1
+        )
         for arm in self.arms:
-            served = arm.rungs[-1]
-            if served in losses and (head := self.heads.get((arm, exit_of(*arm, tries) or ""))) is not None:
-                own_exit = set(arm.rungs) == set(plan.rungs) and arm.gate == plan.gate
-                score = tries[served].score if plan.basis == "labels" else None
+            served = arm.stages[-1]
+            if served in losses and (head := self.heads.get((arm, exit_of(*arm, summaries) or ""))) is not None:
+                own_exit = set(arm.stages) == set(plan.stages) and arm.gate == plan.gate
+                score = summaries[served].score if plan.basis == "labels" else None
                 x = np.append(features[self.models.index(served)], 0 if score is None else score - 1)
                 loss = losses[served]
-                rows.losses.append((head, x, (loss, loss**2, dearness), sign * (1 if own_exit else fairness)))
+                rows.losses.append((head, x, (loss, loss**2, relative_cost), sign * (1 if own_exit else fairness)))
 
-    def drifted(self, trace: Trace) -> Iterator[str]:
+    def drifted(self, observation: Observation) -> Iterator[str]:
         """The served model, if its losses or its own scores have lately been too bad to be chance (CUSUM)."""
-        losses = self._losses(trace.plan, trace.tries)
-        taken = trace.plan.exits.get(exit_of(trace.plan.rungs, trace.plan.gate, trace.tries) or "")
-        for model in trace.plan.rungs[-1:] if trace.before is None else ():
-            own, number = trace.tries.get(model), self.models.index(model)
+        losses = self._losses(observation.plan, observation.summaries)
+        taken = observation.plan.exits.get(
+            exit_of(observation.plan.stages, observation.plan.gate, observation.summaries) or ""
+        )
+        for model in observation.plan.stages[-1:] if observation.before is None else ():
+            own, number = observation.summaries.get(model), self.models.index(model)
             signs = (
                 losses[model] - taken.loss if taken and model in losses else None,
                 # Against what was expected of this task, so that a change in the mix of tasks is no alarm.
                 taken.base + taken.slope * own.score - taken.loss
-                if taken and own and own.score is not None and trace.plan.basis == "labels"
+                if taken and own and own.score is not None and observation.plan.basis == "labels"
                 else None,
             )
             for state, value, alarm in zip(self.drift[number], signs, _DRIFT_ALARMS, strict=True):
@@ -198,7 +216,7 @@ class Evidence:
 
     def forget(self, model: str) -> None:
         number = self.models.index(model)
-        kept = np.array([model not in arm.rungs for arm, _ in self.heads], float)
+        kept = np.array([model not in arm.stages for arm, _ in self.heads], float)
         self.losses.fade(kept)
         self.shares.fade(kept)
         self.scores.fade(kept)
@@ -218,10 +236,10 @@ class _Rows(NamedTuple):
     lengths: list[tuple[int, Floats, tuple[float, ...], float]]
 
 
-def _fairness(plan: Plan, tries: Tries) -> float:
+def _fairness(plan: Plan, summaries: Summaries) -> float:
     """Tasks that went up are mostly those whose cheap replies looked bad. This weight undoes that."""
-    taken = plan.exits.get(exit_of(plan.rungs, plan.gate, tries) or "")
-    return plan.mean_up / (taken.up if taken else 1)
+    taken = plan.exits.get(exit_of(plan.stages, plan.gate, summaries) or "")
+    return plan.mean_escalation / (taken.escalation if taken else 1)
 
 
 def _rise(state: Floats, value: float) -> float:

@@ -22,7 +22,7 @@ _DOUBTFUL, _REASSURING = (0.25, 0.3), (0.05, 0.1)
 _PRIORS = {"agree": _REASSURING, "sure": _REASSURING}
 
 
-class Prices(NamedTuple):
+class Penalties(NamedTuple):
     """What the batch would pay, in nanodollars, to avoid a unit of each."""
 
     loss: float
@@ -43,7 +43,7 @@ class Forecast:
     variance: Floats
     raw_variance: Floats
     """Where the served reply's score will not be known."""
-    top_costs: Floats
+    reference_costs: Floats
     base: Floats
     features: Floats
     """By head, task and feature."""
@@ -52,7 +52,7 @@ class Forecast:
 class Valuation(NamedTuple):
     worth: Floats
     """By task and arm: the expected cost, with loss and variance at their prices."""
-    up: Floats
+    escalation: Floats
     """By task and head."""
 
 
@@ -64,11 +64,11 @@ class Forecaster:
         self.owner = np.eye(len(arms))[[arms.index(arm) for arm, _ in heads]]
         """By head and arm: 1 where the head is an exit of the arm."""
         self.kinds = np.eye(len(KINDS))[[KINDS.index(name) for _, name in heads]]
-        self.uses = np.array([[name in arm.rungs for arm in arms] for name in names], float)
+        self.uses = np.array([[name in arm.stages for arm in arms] for name in names], float)
         self.measured: list[int] = (evidence.losses.counts @ self.owner).round().astype(int).tolist()
         """By arm: the comparisons with the top."""
-        self.names = [Plan(evidence.top, *arm).name for arm in arms]
-        self._served = np.array([names.index(arm.rungs[-1]) for arm, _ in heads], int)
+        self.names = [Plan(evidence.reference, *arm).name for arm in arms]
+        self._served = np.array([names.index(arm.stages[-1]) for arm, _ in heads], int)
 
         usual_loss, usual_square = np.array([_PRIORS.get(name, _DOUBTFUL) for _, name in heads]).reshape(-1, 2).T
         prior = np.zeros((len(heads), FEATURES + 1, 3))
@@ -100,15 +100,15 @@ class Forecaster:
         x = features[:, self._served].transpose(1, 0, 2)
         wrong = (x @ self._scores.coefficients).clip(-1, 0)
         x_wrong = np.concatenate([x, wrong], axis=2)
-        loss, square, dearness = (x_wrong @ self._losses.coefficients).T
+        loss, square, relative_cost = (x_wrong @ self._losses.coefficients).T
         noise, score_noise = self._losses.noise, self._scores.noise * self.slope**2
         # Easy tasks vary less than hard ones, but are never taken to be certain.
         relative = (square / self._mean_square).clip(0.5, 2)
         share = (x @ self._shares)[:, :, 0].T.clip(0.02, 1)
         share /= np.maximum(1, share @ self.owner) @ self.owner.T
         # The top's cost differs between exits, but over all of an arm's exits it is the top's usual cost.
-        dearness = dearness.clip(0.5, 2)
-        dearness /= ((share * dearness) @ self.owner / (share @ self.owner)) @ self.owner.T
+        relative_cost = relative_cost.clip(0.5, 2)
+        relative_cost /= ((share * relative_cost) @ self.owner / (share @ self.owner)) @ self.owner.T
         return Forecast(
             model_lengths=lengths,
             model_costs=costs,
@@ -121,25 +121,25 @@ class Forecaster:
             ),
             variance=relative * noise,
             raw_variance=relative * (noise + score_noise),
-            top_costs=costs[:, :1] * dearness,
+            reference_costs=costs[:, :1] * relative_cost,
             base=loss - self.slope * (wrong[:, :, 0].T + 1),
             features=x_wrong,
         )
 
-    def value(self, forecast: Forecast, prices: Prices, measurable: Floats | bool, losses: Floats) -> Valuation:
+    def value(self, forecast: Forecast, prices: Penalties, measurable: Floats | bool, losses: Floats) -> Valuation:
         """The chance of going up that minimises cost plus priced loss plus priced variance, and that minimum.
 
         A task that goes up with chance p costs p * top, loses (1 - p) * loss, and adds variance * (1 - p) / p
         to the uncertainty of the batch's loss.
         """
-        saving = forecast.top_costs - prices.loss * losses
+        saving = forecast.reference_costs - prices.loss * losses
         doubt = prices.variance * forecast.variance * measurable
-        up = np.sqrt(doubt / np.maximum(saving, 1e-9)).clip(LEAST_AUDIT * measurable, 1)
-        up[saving <= 0] = 1
-        staying = (1 - up) * (doubt / np.maximum(up, 1e-9) - saving)
+        escalation = np.sqrt(doubt / np.maximum(saving, 1e-9)).clip(LEAST_AUDIT * measurable, 1)
+        escalation[saving <= 0] = 1
+        staying = (1 - escalation) * (doubt / np.maximum(escalation, 1e-9) - saving)
         # The top is paid for unless the task stays.
         worth = forecast.arm_costs + forecast.model_costs[:, :1] + (forecast.share * staying) @ self.owner
-        return Valuation(worth, up)
+        return Valuation(worth, escalation)
 
     def fitted_losses(self, sums: Floats) -> Floats:
         """By head: the total loss of some tasks, given the sums of their features."""

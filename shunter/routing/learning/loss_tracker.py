@@ -14,7 +14,7 @@ from shunter.routing.learning.evidence import FEATURES, KINDS
 from shunter.routing.learning.forecast import Forecaster
 from shunter.routing.learning.words import Floats
 from shunter.tasks.plans.plan import Exit
-from shunter.tasks.plans.quality import Tally
+from shunter.tasks.plans.quality import QualityEstimate
 
 _MEMORY = 0.99
 _TRUSTED_AUDITS = 5
@@ -35,9 +35,9 @@ class Activity(NamedTuple):
         return Activity(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
 
 
-class Account:
+class LossTracker:
     def __init__(self, heads: int = 0) -> None:
-        self.tally = Tally()
+        self.quality_estimate = QualityEstimate()
         self.unmeasurable = 0.0
         self.saved = 0.0
         """Against sending every task to the top, net of shadows and judges."""
@@ -61,14 +61,14 @@ class Account:
 
     def note(self, head: int, name: str, taken: Exit, features: Floats, *, stayed: bool, loss: float | None) -> None:
         noise, weight, weighted_noise, staying, going = self.kinds[:, KINDS.index(name)].tolist()
-        if 0 < taken.up < 1:
-            staying, going = _MEMORY * staying + 1 - taken.up, _MEMORY * going + taken.up
+        if 0 < taken.escalation < 1:
+            staying, going = _MEMORY * staying + 1 - taken.escalation, _MEMORY * going + taken.escalation
         if stayed:
             self.stayed[head] += features
             noise += taken.variance
-        elif loss is not None and 0 < taken.up < 1:
+        elif loss is not None and 0 < taken.escalation < 1:
             # Among the tasks of its own time, an audit counts by the odds against it.
-            odds = (1 - taken.up) / taken.up * going / staying
+            odds = (1 - taken.escalation) / taken.escalation * going / staying
             self.audited[head] += odds * np.append(features, loss)
             weight, weighted_noise = weight + odds, weighted_noise + odds**2 * taken.variance
         self.kinds[:, KINDS.index(name)] = noise, weight, weighted_noise, staying, going
@@ -76,8 +76,8 @@ class Account:
     def revise(self, head: int, name: str, taken: Exit, change: float) -> None:
         """An audit's loss has changed, as when its replies are labelled afterwards."""
         staying, going = self.kinds[3:, KINDS.index(name)]
-        if 0 < taken.up < 1 and staying:
-            self.audited[head, -1] += (1 - taken.up) / taken.up * going / staying * change
+        if 0 < taken.escalation < 1 and staying:
+            self.audited[head, -1] += (1 - taken.escalation) / taken.escalation * going / staying * change
 
     def project(self, forecaster: Forecaster, total: Activity) -> tuple[float, float]:
         """The loss of the whole batch and its standard error, if `total` is all that will have happened."""
@@ -92,6 +92,6 @@ class Account:
 
     def start_afresh(self, forecaster: Forecaster) -> None:
         """A model has changed, so earlier audits no longer speak for later tasks."""
-        self.banked = max(self.tally.loss, self.project(forecaster, self.activity)[0])
+        self.banked = max(self.quality_estimate.loss, self.project(forecaster, self.activity)[0])
         self.stayed[:], self.audited[:], self.kinds[1:] = 0, 0, 0
-        self.kinds[0] = self.tally.total_variance / len(KINDS)
+        self.kinds[0] = self.quality_estimate.total_variance / len(KINDS)

@@ -11,9 +11,9 @@ import numpy as np
 
 from shunter.routing.learning import pacing
 from shunter.routing.learning.evidence import Sketch
-from shunter.routing.learning.forecast import Forecast, Prices
+from shunter.routing.learning.forecast import Forecast, Penalties
 from shunter.routing.learning.pacing import Goal, Pace
-from shunter.routing.learning.workload import Work
+from shunter.routing.learning.workload import Workload
 from shunter.tasks.plans.plan import EXITS, Exit, Plan
 
 CALIBRATION = 400
@@ -25,7 +25,7 @@ _FIRST_TASKS = 64
 _CLEARLY_CHEAP = 0.25
 
 
-class Ask(NamedTuple):
+class PlanRequest(NamedTuple):
     """A task that wants a plan."""
 
     sketch: Sketch
@@ -52,112 +52,129 @@ class Option(NamedTuple):
 class Planner:
     """For some tasks of one batch. Their forecasts are made together, which is much quicker."""
 
-    def __init__(self, work: Work, batch: int, goal: Goal, asks: Sequence[Ask], *, pilot: bool = False) -> None:
-        self._work, self._asks = work, asks
-        evidence, forecaster = work.evidence, work.forecaster
+    def __init__(
+        self, workload: Workload, batch: int, goal: Goal, asks: Sequence[PlanRequest], *, pilot: bool = False
+    ) -> None:
+        self._workload, self._asks = workload, asks
+        evidence, forecaster = workload.evidence, workload.forecaster
         features, _ = evidence.describe([ask.sketch for ask in asks])
         self._forecast = forecast = forecaster.forecast(features, np.array([ask.sketch.tokens for ask in asks], float))
         self._pace = (
-            _pilot_pace(work, forecast) if pilot else work.paces.get(batch) or _first_pace(work, forecast, goal)
+            _pilot_pace(workload, forecast)
+            if pilot
+            else workload.paces.get(batch) or _first_pace(workload, forecast, goal)
         )
-        account = work.account(batch)
+        tracker = workload.tracker(batch)
         scarce = goal.unmeasurable > goal.tasks / 2
-        self._calibrating = scarce and account.tally.tasks - account.unmeasurable < CALIBRATION
-        if self._calibrating and pacing.may_explore(account, goal, forecast.model_costs[:, 0].mean()):
+        self._calibrating = scarce and tracker.quality_estimate.tasks - tracker.unmeasurable < CALIBRATION
+        if self._calibrating and pacing.may_explore(tracker, goal, forecast.model_costs[:, 0].mean()):
             # Each of the few labels is all there will be to go by.
             self._pace = replace(
-                self._pace, shadows={**self._pace.shadows, **_first_pace(work, forecast, goal).shadows}
+                self._pace, shadows={**self._pace.shadows, **_first_pace(workload, forecast, goal).shadows}
             )
-        prices = self._pace.prices or Prices(500 * forecast.model_costs[:, 0].mean(), 0)
+        penalties = self._pace.penalties or Penalties(500 * forecast.model_costs[:, 0].mean(), 0)
         measurable = np.array([[ask.measurable] for ask in asks], float)
-        self._worth, self._up = forecaster.value(forecast, prices, measurable, pacing.cautious(forecast))
+        self._worth, self._escalation = forecaster.value(forecast, penalties, measurable, pacing.cautious(forecast))
         for n, ask in enumerate(asks):
             if ask.usable is not None and not (math.isinf(ask.most_calls) and ask.usable.issuperset(evidence.models)):
                 self._worth[
-                    n, [not ask.usable.issuperset(a.rungs) or len(a.rungs) >= ask.most_calls for a in evidence.arms]
+                    n, [not ask.usable.issuperset(a.stages) or len(a.stages) >= ask.most_calls for a in evidence.arms]
                 ] = np.inf
 
     @property
     def paced(self) -> bool:
-        return self._pace.prices is not None
+        return self._pace.penalties is not None
 
     def plan(self, n: int, rng: random.Random) -> Plan:
-        ask, forecast, work = self._asks[n], self._forecast, self._work
+        ask, forecast, workload = self._asks[n], self._forecast, self._workload
         chances = self._pace.shadows.items() if ask.measurable else ()
         shadows = [m for m, chance in chances if rng.random() < chance and (ask.usable is None or m in ask.usable)]
-        top, top_tokens = work.evidence.top, float(forecast.model_lengths[n, 0])
-        cheap = self.paced and work.evidence.arms and not (self._calibrating and ask.measurable)
+        reference, reference_tokens = workload.evidence.reference, float(forecast.model_lengths[n, 0])
+        cheap = self.paced and workload.evidence.arms and not (self._calibrating and ask.measurable)
         best = int(self._worth[n].argmin()) if cheap else None
         if best is None or self._worth[n, best] >= forecast.model_costs[n, 0]:
             return Plan(
-                top, shadows=_within(ask, (), shadows), judge=ask.judge, basis=work.basis, measurable=ask.measurable
+                reference,
+                shadows=_within(ask, (), shadows),
+                judge=ask.judge,
+                basis=workload.basis,
+                measurable=ask.measurable,
             )
 
-        arm = work.evidence.arms[best]
-        heads = {name: work.evidence.heads[arm, name] for name in EXITS[arm.gate]}
+        arm = workload.evidence.arms[best]
+        heads = {name: workload.evidence.heads[arm, name] for name in EXITS[arm.gate]}
         variance = forecast.variance if ask.measurable else forecast.raw_variance
-        columns = (self._up, forecast.loss, forecast.error, variance, forecast.base)
+        columns = (self._escalation, forecast.loss, forecast.error, variance, forecast.base)
         exits = {
-            name: Exit._make([*(column.item(n, h) for column in columns), work.forecaster.slope.item(h)])
+            name: Exit._make([*(column.item(n, h) for column in columns), workload.forecaster.slope.item(h)])
             for name, h in heads.items()
         }
         return Plan(
-            top=top,
-            rungs=arm.rungs,
+            reference=reference,
+            stages=arm.stages,
             gate=arm.gate,
             exits=exits,
             draw=rng.random(),
-            mean_up=1 - sum(forecast.share.item(n, h) * (1 - exits[name].up) for name, h in heads.items()),
-            shadows=_within(ask, arm.rungs, shadows),
+            mean_escalation=1
+            - sum(forecast.share.item(n, h) * (1 - exits[name].escalation) for name, h in heads.items()),
+            shadows=_within(ask, arm.stages, shadows),
             judge=ask.judge,
-            basis=work.basis,
+            basis=workload.basis,
             measurable=ask.measurable,
-            top_tokens=top_tokens,
+            reference_tokens=reference_tokens,
         )
 
     def options(self, n: int) -> list[Option]:
         """The top alone, and then the cheap plans that the task may use."""
-        evidence, forecaster = self._work.evidence, self._work.forecaster
+        evidence, forecaster = self._workload.evidence, self._workload.forecaster
         arms = zip(evidence.arms, forecaster.names, forecaster.measured, self._figures[n], strict=True)
         cheap = [
-            Option(name, arm.rungs[-1], worth, cost, loss, error, count)
+            Option(name, arm.stages[-1], worth, cost, loss, error, count)
             for arm, name, count, (worth, cost, loss, error) in arms
             if math.isfinite(worth)
         ]
-        return [Option(evidence.top, evidence.top, 1, self._forecast.model_costs.item(n, 0), 0, 0, 0), *cheap]
+        return [
+            Option(evidence.reference, evidence.reference, 1, self._forecast.model_costs.item(n, 0), 0, 0, 0),
+            *cheap,
+        ]
 
     @functools.cached_property
     def _figures(self) -> list[list[list[float]]]:
         """By task and arm: the worth, cost, loss and error."""
-        forecast, owner = self._forecast, self._work.forecaster.owner
-        top_costs, stays = forecast.model_costs[:, :1], forecast.share * (1 - self._up)
-        costs = top_costs + forecast.arm_costs - (stays * forecast.top_costs) @ owner
-        columns = self._worth / top_costs, costs, (stays * forecast.loss) @ owner, (stays * forecast.error) @ owner
+        forecast, owner = self._forecast, self._workload.forecaster.owner
+        reference_costs, stays = forecast.model_costs[:, :1], forecast.share * (1 - self._escalation)
+        costs = reference_costs + forecast.arm_costs - (stays * forecast.reference_costs) @ owner
+        columns = (
+            self._worth / reference_costs,
+            costs,
+            (stays * forecast.loss) @ owner,
+            (stays * forecast.error) @ owner,
+        )
         figures: list[list[list[float]]] = np.stack(columns, axis=2).tolist()
         return figures
 
 
-def _within(ask: Ask, rungs: tuple[str, ...], shadows: Sequence[str]) -> tuple[str, ...]:
-    room = int(min(len(shadows), ask.most_calls - 1 - len(rungs)))
-    return tuple(model for model in shadows if model not in rungs)[:room]
+def _within(ask: PlanRequest, stages: tuple[str, ...], shadows: Sequence[str]) -> tuple[str, ...]:
+    room = int(min(len(shadows), ask.most_calls - 1 - len(stages)))
+    return tuple(model for model in shadows if model not in stages)[:room]
 
 
-def _relative_costs(work: Work, forecast: Forecast) -> dict[str, float]:
+def _relative_costs(workload: Workload, forecast: Forecast) -> dict[str, float]:
     costs = forecast.model_costs.mean(axis=0)
-    return dict(zip(work.evidence.models[1:], (costs[1:] / costs[0]).tolist(), strict=True))
+    return dict(zip(workload.evidence.models[1:], (costs[1:] / costs[0]).tolist(), strict=True))
 
 
-def _pilot_pace(work: Work, forecast: Forecast) -> Pace:
+def _pilot_pace(workload: Workload, forecast: Forecast) -> Pace:
     return Pace(
-        None, {model: 1 for model, cost in _relative_costs(work, forecast).items() if cost <= 1 + pacing.SAME_PRICE}
+        None, {model: 1 for model, cost in _relative_costs(workload, forecast).items() if cost <= 1 + pacing.SAME_PRICE}
     )
 
 
-def _first_pace(work: Work, forecast: Forecast, goal: Goal) -> Pace:
+def _first_pace(workload: Workload, forecast: Forecast, goal: Goal) -> Pace:
     """Until the learner has seen the batch, all goes to the top, and the clearly cheap models shadow it."""
     if goal.tasks < SMALLEST_BATCH:
         return Pace()
-    costs = _relative_costs(work, forecast)
+    costs = _relative_costs(workload, forecast)
     limit = max(_CLEARLY_CHEAP, min([*costs.values(), 0.9]))
     cheap = {model: cost for model, cost in costs.items() if cost <= limit}
     affordable = pacing.EXPLORATION * goal.tasks / (min(goal.tasks, _FIRST_TASKS) * sum(cheap.values()) + 1e-9)

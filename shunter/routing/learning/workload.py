@@ -8,32 +8,32 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shunter.routing.learning import pacing
-from shunter.routing.learning.evidence import FEATURES, Arm, Evidence, Trace
+from shunter.routing.learning.evidence import FEATURES, Arm, Evidence, Observation
 from shunter.routing.learning.forecast import Forecast, Forecaster
-from shunter.routing.learning.loss_tracker import Account
+from shunter.routing.learning.loss_tracker import LossTracker
 from shunter.routing.learning.pacing import Goal, Outlook, Pace
 from shunter.routing.learning.words import Floats
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.plans.plan import Basis, exit_of
-from shunter.tasks.plans.quality import loss_of, tally_of, unanswered
+from shunter.tasks.plans.quality import estimate_quality, loss_of, unanswered
 
 _SAMPLE = 200
 _PAIRED_MODELS = 4
-_ACCOUNTS_KEPT = 100
+_TRACKERS_KEPT = 100
 
 
-class Work:
-    def __init__(self, top: str, basis: Basis) -> None:
+class Workload:
+    def __init__(self, reference: str, basis: Basis) -> None:
         self.basis = basis
-        self.evidence = Evidence(top)
-        self.accounts: dict[int, Account] = {}
+        self.evidence = Evidence(reference)
+        self.trackers: dict[int, LossTracker] = {}
         """By batch. Tasks outside any batch share the number 0."""
         self.paces: dict[int, Pace] = {}
         self.recent = np.zeros((0, 1, FEATURES))
         """The features of the latest tasks, which stand for those to come."""
         self.recent_tokens = np.zeros(0)
-        self.top_bills = np.zeros(2)
+        self.reference_bills = np.zeros(2)
         self._models: Mapping[str, Model] = {}
         self._forecaster: Forecaster | None = None
 
@@ -47,13 +47,13 @@ class Work:
             self.evidence.admit(model.name, gives_confidence=model.logprobs)
         if self.basis != "unmeasured":
             self.evidence.pair_up(
-                [model.name for model in by_price if model.name != self.evidence.top][:_PAIRED_MODELS]
+                [model.name for model in by_price if model.name != self.evidence.reference][:_PAIRED_MODELS]
             )
         blank = np.zeros((len(self.recent), len(self.evidence.models) - self.recent.shape[1], FEATURES))
         blank[:, :, :2] = self.recent[:, :1, :2]
         self.recent = np.concatenate([self.recent, blank], axis=1)
-        for account in self.accounts.values():
-            account.widen(len(self.evidence.heads))
+        for tracker in self.trackers.values():
+            tracker.widen(len(self.evidence.heads))
 
     @property
     def forecaster(self) -> Forecaster:
@@ -61,84 +61,90 @@ class Work:
             self._forecaster = Forecaster(self.evidence, self._models, labelled=self.basis == "labels")
         return self._forecaster
 
-    def account(self, batch: int) -> Account:
-        return self.accounts.get(batch) or Account(len(self.evidence.heads))
+    def tracker(self, batch: int) -> LossTracker:
+        return self.trackers.get(batch) or LossTracker(len(self.evidence.heads))
 
-    def learn(self, batch: int, traces: Sequence[Trace]) -> None:
-        features, signatures = self.evidence.describe([trace.sketch for trace in traces])
-        tokens = np.array([trace.sketch.tokens for trace in traces], float)
-        top_costs = self.forecaster.forecast(features, tokens).model_costs[:, 0]
-        account = self.accounts[batch] = self.account(batch)
-        for trace, described, top_cost in zip(traces, features, top_costs.tolist(), strict=True):
-            self._enter(account, trace, described, top_cost)
-        self.evidence.learn(traces, top_costs, features, signatures)
-        for model in {model for trace in traces for model in self.evidence.drifted(trace)}:
-            for each in self.accounts.values():
+    def learn(self, batch: int, observations: Sequence[Observation]) -> None:
+        features, signatures = self.evidence.describe([observation.sketch for observation in observations])
+        tokens = np.array([observation.sketch.tokens for observation in observations], float)
+        reference_costs = self.forecaster.forecast(features, tokens).model_costs[:, 0]
+        tracker = self.trackers[batch] = self.tracker(batch)
+        for observation, described, reference_cost in zip(
+            observations, features, reference_costs.tolist(), strict=True
+        ):
+            self._enter(tracker, observation, described, reference_cost)
+        self.evidence.learn(observations, reference_costs, features, signatures)
+        for model in {model for observation in observations for model in self.evidence.drifted(observation)}:
+            for each in self.trackers.values():
                 each.start_afresh(self.forecaster)
             self.evidence.forget(model)
         self._forecaster = None
         self.recent = np.concatenate([self.recent, features])[-_SAMPLE:]
         self.recent_tokens = np.concatenate([self.recent_tokens, tokens])[-_SAMPLE:]
-        for oldest in sorted(self.accounts.keys() - {0, batch})[:-_ACCOUNTS_KEPT]:
-            del self.accounts[oldest]
+        for oldest in sorted(self.trackers.keys() - {0, batch})[:-_TRACKERS_KEPT]:
+            del self.trackers[oldest]
             self.paces.pop(oldest, None)
 
     @property
-    def top_cost(self) -> float:
+    def reference_cost(self) -> float:
         """Of a usual task, as the planner reckons it."""
         return float(self._sample().model_costs[:, 0].mean())
 
     @property
     def billing(self) -> float:
         """What the top has billed, relative to that reckoning, which goes by estimated tokens."""
-        return float((self.top_bills[0] + 1) / (self.top_bills[1] + 1))
+        return float((self.reference_bills[0] + 1) / (self.reference_bills[1] + 1))
 
     def outlook(self, batch: int, goal: Goal) -> Outlook:
-        return pacing.set_prices(self.forecaster, self._sample(), self.account(batch), goal)
+        return pacing.set_penalties(self.forecaster, self._sample(), self.tracker(batch), goal)
 
     def repace(self, batch: int, goal: Goal) -> None:
-        sample, account = self._sample(), self.account(batch)
-        prices = pacing.set_prices(self.forecaster, sample, account, goal).prices
-        pacing.note_price(account, goal, prices, float(sample.model_costs[:, 0].mean()))
+        sample, tracker = self._sample(), self.tracker(batch)
+        prices = pacing.set_penalties(self.forecaster, sample, tracker, goal).prices
+        pacing.note_penalty(tracker, goal, prices, float(sample.model_costs[:, 0].mean()))
         self.paces[batch] = Pace(
             prices,
             pacing.set_shadows(
-                self.evidence, self.forecaster, sample, prices, account, goal, labelled=self.basis == "labels"
+                self.evidence, self.forecaster, sample, prices, tracker, goal, labelled=self.basis == "labels"
             ),
         )
 
     def _sample(self) -> Forecast:
         return self.forecaster.forecast(self.recent, self.recent_tokens)
 
-    def _enter(self, account: Account, trace: Trace, features: Floats, top_cost: float) -> None:
-        plan, tries = trace.plan, trace.tries
-        top = tries.get(plan.top)
-        if unanswered(plan, tries):
+    def _enter(self, tracker: LossTracker, observation: Observation, features: Floats, reference_cost: float) -> None:
+        plan, summaries = observation.plan, observation.summaries
+        reference = summaries.get(plan.reference)
+        if unanswered(plan, summaries):
             return
-        account.tally = account.tally.plus(tally_of(plan, tries))
-        if trace.before is None:
-            if top and top.output_tokens is not None:
-                usage = Usage(trace.sketch.tokens, top.output_tokens)
-                self.top_bills += (
-                    top.cost,
-                    self._models[plan.top].prices.cost(usage) if plan.top in self._models else top.cost,
+        tracker.quality_estimate = tracker.quality_estimate.plus(estimate_quality(plan, summaries))
+        if observation.before is None:
+            if reference and reference.output_tokens is not None:
+                usage = Usage(observation.sketch.tokens, reference.output_tokens)
+                self.reference_bills += (
+                    reference.cost,
+                    self._models[plan.reference].prices.cost(usage)
+                    if plan.reference in self._models
+                    else reference.cost,
                 )
-            account.unmeasurable += not plan.measurable
-            account.saved += (top.cost if top else top_cost) - sum(own.cost for own in tries.values())
+            tracker.unmeasurable += not plan.measurable
+            tracker.saved += (reference.cost if reference else reference_cost) - sum(
+                own.cost for own in summaries.values()
+            )
         else:
-            account.tally = account.tally.plus(tally_of(plan, trace.before), -1)
-        name = exit_of(plan.rungs, plan.gate, tries) or ""
-        head = self.evidence.heads.get((Arm(plan.rungs, plan.gate), name))
+            tracker.quality_estimate = tracker.quality_estimate.plus(estimate_quality(plan, observation.before), -1)
+        name = exit_of(plan.stages, plan.gate, summaries) or ""
+        head = self.evidence.heads.get((Arm(plan.stages, plan.gate), name))
         if head is None or plan.basis == "unmeasured":
             return
-        taken, served = plan.exits[name], plan.rungs[-1]
-        loss = loss_of(plan, tries, served)
-        if trace.before is not None:
-            if loss is not None and (earlier := loss_of(plan, trace.before, served)) is not None:
-                account.revise(head, name, taken, loss - earlier)
+        taken, served = plan.exits[name], plan.stages[-1]
+        loss = loss_of(plan, summaries, served)
+        if observation.before is not None:
+            if loss is not None and (earlier := loss_of(plan, observation.before, served)) is not None:
+                tracker.revise(head, name, taken, loss - earlier)
             return
-        score = tries[served].score if self.basis == "labels" else 1
+        score = summaries[served].score if self.basis == "labels" else 1
         if score is None:
             score = (taken.loss - taken.base) / taken.slope if taken.slope else 1
         described = np.append(features[self.evidence.models.index(served)], score - 1)
-        account.note(head, name, taken, described, stayed=not top or top.answer is None, loss=loss)
+        tracker.note(head, name, taken, described, stayed=not reference or reference.answer is None, loss=loss)

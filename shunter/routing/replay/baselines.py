@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shunter.routing.estimates import Estimate
+from shunter.routing.estimates import ModelEstimate
 from shunter.routing.replay.run import Table
 from shunter.routing.situation import Weights
 from shunter.routing.weights import weighted_scores
@@ -22,11 +22,11 @@ class Point(NamedTuple):
 class Baselines:
     def __init__(self, table: Table, basis: Basis) -> None:
         self._table, self._names = table, list(table.models)
-        rows, top = range(len(table.results)), self._names.index(table.reference)
+        rows, reference = range(len(table.results)), self._names.index(table.reference)
         costs = np.array([[table.results[row][name].cost for name in self._names] for row in rows], float)
         merits = np.array([[table.merit(row, name, basis) for name in self._names] for row in rows], float)
         self._means = merits.mean(axis=0)
-        self._costs, self._merits = costs / (costs[:, top].sum() or 1), merits / (merits[:, top].sum() or 1)
+        self._costs, self._merits = costs / (costs[:, reference].sum() or 1), merits / (merits[:, reference].sum() or 1)
         totals = zip(self._costs.sum(axis=0).tolist(), self._merits.sum(axis=0).tolist(), strict=True)
         self.models = dict(zip(self._names, map(Point._make, totals), strict=True))
 
@@ -49,7 +49,7 @@ class Baselines:
 
     def _fixed_weights(self) -> Point:
         options = [
-            Estimate(self._table.models[name], mean, 0, 0, round(self.models[name].cost * 1e6), None, None, 1)
+            ModelEstimate(self._table.models[name], mean, 0, 0, round(self.models[name].cost * 1e6), None, None, 1)
             for name, mean in zip(self._names, self._means.tolist(), strict=True)
         ]
         return self.models[self._names[int(np.argmax(weighted_scores(options, self._table.reference, Weights())))]]

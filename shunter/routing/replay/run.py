@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shunter.routing.learning.evidence import Sketch, Trace
+from shunter.routing.learning.evidence import Observation, Sketch
 from shunter.routing.learning.pacing import Goal
-from shunter.routing.learning.planner import Ask, Planner
-from shunter.routing.learning.workload import Work
+from shunter.routing.learning.planner import Planner, PlanRequest
+from shunter.routing.learning.workload import Workload
 from shunter.tasks.model import Model
-from shunter.tasks.plans.plan import Basis, Try
+from shunter.tasks.plans.plan import AttemptSummary, Basis
 
 DELAY = 32
 """Tasks are planned this many at a time, and nothing is learned from them until all have ended."""
@@ -66,31 +66,33 @@ def replay(
         rng.shuffle(order)
     measurable = len(order) if labelled is None or basis != "labels" else min(labelled, len(order))
     goal = Goal(quality, len(order), len(order) - measurable)
-    work, run, next_pace = Work(table.reference, basis), Run(), 0
-    work.use(table.models)
+    workload, run, next_pace = Workload(table.reference, basis), Run(), 0
+    workload.use(table.models)
     for start in range(0, len(order), DELAY):
         rows = order[start : start + DELAY]
         planner = Planner(
-            work, 1, goal, [Ask(table.sketches[row], start + n < measurable) for n, row in enumerate(rows)]
+            workload, 1, goal, [PlanRequest(table.sketches[row], start + n < measurable) for n, row in enumerate(rows)]
         )
-        traces = []
+        observations = []
         for n, row in enumerate(rows):
             plan, results = planner.plan(n, rng), table.results[row]
-            tries: dict[str, Try] = {}
-            while (step := plan.next(tries)).action == "ask":
+            summaries: dict[str, AttemptSummary] = {}
+            while (step := plan.next(summaries)).action == "ask":
                 answer, output_tokens, cost, score = results[step.model]
                 known = basis == "labels" and plan.measurable
-                tries[step.model] = Try(step.model, answer, output_tokens, cost, score=score if known else None)
-            run.costs.append(sum(own.cost for own in tries.values()))
+                summaries[step.model] = AttemptSummary(
+                    step.model, answer, output_tokens, cost, score=score if known else None
+                )
+            run.costs.append(sum(own.cost for own in summaries.values()))
             run.merits.append(table.merit(row, step.model, basis))
             run.reference_costs.append(results[table.reference].cost)
             run.reference_merits.append(table.merit(row, table.reference, basis))
             run.plans[plan.name] += 1
-            traces.append(Trace(row, table.sketches[row], plan, tries))
-        work.learn(1, traces)
+            observations.append(Observation(row, table.sketches[row], plan, summaries))
+        workload.learn(1, observations)
         # The learner sets the pace after every message. Here that would take most of the time.
-        if start >= next_pace or 1 not in work.paces:
-            work.repace(1, goal)
+        if start >= next_pace or 1 not in workload.paces:
+            workload.repace(1, goal)
             next_pace = start + min(start, len(order) - start, 3200) // 25
-    run.interval = work.account(1).tally.quality()
+    run.interval = workload.tracker(1).quality_estimate.quality()
     return run

@@ -18,7 +18,7 @@ from shunter.storage.records import batches
 from shunter.storage.reports import batch_reports
 from shunter.storage.sql import now
 from shunter.tasks.errors import UnavailableError
-from shunter.tasks.result import Hindrance, Progress
+from shunter.tasks.result import Blocker, Progress
 from shunter.tasks.states import model_queue
 from shunter.workers.model.breaker import down
 from shunter.workers.runtime.ticker import Ticker
@@ -27,7 +27,7 @@ _SHORTEST_WAIT_S = 60
 _WAIT_A_ROW_S = 1
 
 
-def see_through(
+def run_in_foreground(
     settings: Settings,
     config: Config,
     database: Database,
@@ -39,10 +39,10 @@ def see_through(
 
     stuck_before = False
 
-    def attend(seconds: float = settings.lease_s) -> float:
+    def renew_foreground(seconds: float = settings.lease_s) -> float:
         nonlocal stuck_before
         with database.write() as connection:
-            batches.attend(connection, batch, seconds)
+            batches.renew_foreground(connection, batch, seconds)
             cause = _reason_to_stop(connection, config, batch, began) if seconds else None
             # Twice in a row, since rows for other models may have been about to enter.
             if cause and stuck_before:
@@ -50,7 +50,7 @@ def see_through(
         stuck_before = cause is not None
         return min(1.5, settings.lease_s / 3)
 
-    lease = Ticker("the batch's lease", attend)
+    lease = Ticker("the batch's lease", renew_foreground)
     if settings.broker_url:
         check_broker(settings)
     with all_workers(settings, config, database, needed) as workers:
@@ -67,12 +67,12 @@ def see_through(
         finally:
             lease.stop()
             with contextlib.suppress(UnavailableError):
-                attend(0)
+                renew_foreground(0)
                 with database.write() as connection:
                     dispatch.finish_if_done(connection, batch)  # No dispatcher looks at it any more.
 
 
-def _reason_to_stop(connection: sa.Connection, config: Config, batch: int, began: float) -> Hindrance | None:
+def _reason_to_stop(connection: sa.Connection, config: Config, batch: int, began: float) -> Blocker | None:
     """A command must not wait for ever for what only a person can mend."""
     time, row, queues = now(connection), batch_reports.find(connection, batch), batch_reports.queues(connection, batch)
     if not row.active:

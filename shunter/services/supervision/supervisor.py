@@ -48,5 +48,5 @@ def all_workers(settings: Settings, config: Config, database: Database, needed: 
 
 def _another_run_waits(database: Database) -> bool:
     with contextlib.suppress(UnavailableError), database.read() as connection:
-        return batches.any_attended(connection)
+        return batches.any_in_foreground(connection)
     return False

@@ -12,16 +12,16 @@ import sqlalchemy as sa
 from shunter.storage.database import insert_if_absent
 from shunter.storage.queue.queues import Task
 from shunter.storage.sql import Now, total
-from shunter.storage.tables import batch_rows, calls, is_own_call, is_running, keys, purses, tasks
+from shunter.storage.tables import batch_rows, budgets, calls, is_own_call, is_running, keys, tasks
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Ending
-from shunter.tasks.result import Hindrance
+from shunter.tasks.result import Blocker
 
 _DAY_S = 86_400
 _UNCOUNTED = -1
-_named = purses.c.key == sa.bindparam("name")
-_lock = sa.select(purses.c.ceiling, purses.c.committed).where(_named).with_for_update()
-CHARGE = purses.update().where(_named).values(committed=purses.c.committed + sa.bindparam("amount"))
+_named = budgets.c.key == sa.bindparam("name")
+_lock = sa.select(budgets.c.ceiling, budgets.c.committed).where(_named).with_for_update()
+CHARGE = budgets.update().where(_named).values(committed=budgets.c.committed + sa.bindparam("amount"))
 _committed = total(sa.case((calls.c.ending == Ending.OPEN, calls.c.reserved), else_=calls.c.cost))
 
 
@@ -64,11 +64,11 @@ def lock_for(connection: sa.Connection, some: Sequence[Task], now: float, daily:
 
 
 def lock(
-    connection: sa.Connection, now: float, budgets: Mapping[int, Nanos], daily: Nanos | None
+    connection: sa.Connection, now: float, ceilings: Mapping[int, Nanos], daily: Nanos | None
 ) -> dict[int | None, Budget]:
     """Lock the batches' budgets and the day's. Returns them by batch, with the day's under None."""
     found: dict[int | None, Budget] = {}
-    for batch, ceiling in sorted(budgets.items()):
+    for batch, ceiling in sorted(ceilings.items()):
         own = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
         found[batch] = _locked(connection, _of_batch(batch), batch, ceiling, _ledger(calls.c.task_id.in_(own)))
     if daily is not None:
@@ -76,10 +76,10 @@ def lock(
     return found
 
 
-def _lock_keys(connection: sa.Connection, budgets: Mapping[int, Nanos]) -> dict[int, Budget]:
+def _lock_keys(connection: sa.Connection, ceilings: Mapping[int, Nanos]) -> dict[int, Budget]:
     return {
         owner: replace(_locked(connection, _of_key(owner), None, ceiling, _by_owner(owner)), owner=owner)
-        for owner, ceiling in sorted(budgets.items())
+        for owner, ceiling in sorted(ceilings.items())
     }
 
 
@@ -100,7 +100,7 @@ def keep_spend(connection: sa.Connection, ids: Collection[int]) -> None:
 
 
 def recount_key(connection: sa.Connection, owner: int) -> None:
-    connection.execute(purses.update().where(purses.c.key == _of_key(owner)).values(ceiling=_UNCOUNTED))
+    connection.execute(budgets.update().where(budgets.c.key == _of_key(owner)).values(ceiling=_UNCOUNTED))
 
 
 def _lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, Budget]:
@@ -126,34 +126,35 @@ def in_flight(connection: sa.Connection, budget: Budget) -> Nanos:
     reserved = reserved.where(tasks.c.owner == budget.owner) if budget.owner else reserved
     reserved = reserved.where(tasks.c.batch_id == budget.batch) if budget.batch else reserved
     return sum(
-        connection.execute(reserved.where(how)).scalar_one() for how in (is_running, tasks.c.parcel_id.is_not(None))
+        connection.execute(reserved.where(how)).scalar_one()
+        for how in (is_running, tasks.c.provider_batch_id.is_not(None))
     )
 
 
-def note_refusal(connection: sa.Connection, budget: Budget, cause: Hindrance) -> None:
+def note_refusal(connection: sa.Connection, budget: Budget, cause: Blocker) -> None:
     connection.execute(
-        purses.update().where(purses.c.key == budget.key).values(refused_at=Now(), refusal=asdict(cause))
+        budgets.update().where(budgets.c.key == budget.key).values(refused_at=Now(), refusal=asdict(cause))
     )
 
 
-def refusal_of_the_day(connection: sa.Connection, now: float, since: float) -> Hindrance | None:
+def refusal_of_the_day(connection: sa.Connection, now: float, since: float) -> Blocker | None:
     found = connection.scalar(
-        sa.select(purses.c.refusal).where(purses.c.key == _day(now), purses.c.refused_at >= since)
+        sa.select(budgets.c.refusal).where(budgets.c.key == _day(now), budgets.c.refused_at >= since)
     )
-    return None if found is None else Hindrance(**found)
+    return None if found is None else Blocker(**found)
 
 
 def recount_day(connection: sa.Connection, now: float) -> None:
     """For a worker with no daily budget, whose calls the budget will miss."""
-    connection.execute(purses.update().where(purses.c.key == _day(now)).values(ceiling=_UNCOUNTED))
+    connection.execute(budgets.update().where(budgets.c.key == _day(now)).values(ceiling=_UNCOUNTED))
 
 
 def drop(connection: sa.Connection, batch: int) -> None:
-    connection.execute(purses.delete().where(purses.c.key == _of_batch(batch)))
+    connection.execute(budgets.delete().where(budgets.c.key == _of_batch(batch)))
 
 
 def drop_trees(connection: sa.Connection, roots: Collection[int]) -> None:
-    connection.execute(purses.delete().where(purses.c.key.in_(list(map(_of_tree, roots)))))
+    connection.execute(budgets.delete().where(budgets.c.key.in_(list(map(_of_tree, roots)))))
 
 
 def _ledger(covered: sa.ColumnElement[bool]) -> sa.Select[int]:
@@ -183,12 +184,12 @@ def _day(now: float) -> str:
 
 def _locked(connection: sa.Connection, key: str, batch: int | None, ceiling: Nanos, spent: sa.Select[int]) -> Budget:
     if (row := connection.execute(_lock, {"name": key}).first()) is None:
-        insert_if_absent(connection, purses, key=key, ceiling=_UNCOUNTED, committed=0)
+        insert_if_absent(connection, budgets, key=key, ceiling=_UNCOUNTED, committed=0)
         row = connection.execute(_lock, {"name": key}).one()
     committed = row.committed
     if row.ceiling != ceiling:
         # Calls that were made with no budget count too. The ledger alone would miss those that were pruned.
         committed = max(committed, connection.execute(spent).scalar_one())
         changes = {"ceiling": ceiling, "committed": committed, "refused_at": None}
-        connection.execute(purses.update().where(purses.c.key == key).values(changes))
+        connection.execute(budgets.update().where(budgets.c.key == key).values(changes))
     return Budget(key, batch, ceiling, committed)

@@ -18,7 +18,7 @@ from shunter.tasks.outcome import Ending, Failure
 from shunter.tasks.text import fields_of
 
 _lock = (
-    sa.select(*calls.c["id", "reserved", "purses", "settled_at"])
+    sa.select(*calls.c["id", "reserved", "budget_keys", "settled_at"])
     .where(among(calls.c.id, "ids"))
     .order_by(calls.c.id)
     .with_for_update(key_share=True)
@@ -53,7 +53,7 @@ def open_call(
     paying: Sequence[Budget] = (),
     *,
     root: int | None = None,
-    parcel: int | None = None,
+    provider_batch: int | None = None,
 ) -> None:
     """Add a call's row, and reserve its worst case from the budgets in `paying`, which must be locked."""
     keys = [budget.key for budget in paying]
@@ -64,12 +64,12 @@ def open_call(
         "id": row,
         "task_id": root or task,
         "child_id": root and task,
-        "parcel_id": parcel,
+        "provider_batch_id": provider_batch,
         "model": model.name,
         "upstream": model.upstream,
         "purpose": purpose,
         "reserved": reserved,
-        "purses": keys or None,
+        "budget_keys": keys or None,
         "started_at": writes.now,
         "ending": Ending.OPEN,
         "cost": 0,
@@ -86,7 +86,7 @@ def settle(writes: Writes, settlements: Mapping[int, Settlement]) -> collections
     for row in writes.connection.execute(_lock, {"ids": list(settlements)}):
         if row.settled_at is None:
             writes.update(_settle, {"call": row.id, **_columns(settlements[row.id])})
-            corrections.update(dict.fromkeys(row.purses or (), settlements[row.id].cost - row.reserved))
+            corrections.update(dict.fromkeys(row.budget_keys or (), settlements[row.id].cost - row.reserved))
     return corrections
 
 

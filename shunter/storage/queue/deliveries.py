@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from shunter.storage.sql import Now, Row
-from shunter.storage.tables import batches, deliveries, is_untold, tasks
+from shunter.storage.tables import awaits_webhook, batches, deliveries, tasks
 from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.text import Json
 
@@ -16,9 +16,9 @@ _news = sa.case(
     (batches.c.finished_at.is_not(None) & batches.c.sample.is_(None), "finished"),
     (batches.c.pause.is_not(None), "paused"),
 )
-_ended_tasks = sa.select(*tasks.c["id", "state", "webhook", "finished_at"]).where(is_untold).limit(_AT_ONCE)
+_ended_tasks = sa.select(*tasks.c["id", "state", "webhook", "finished_at"]).where(awaits_webhook).limit(_AT_ONCE)
 _changed_batches = sa.select(batches, _news.label("news"), Now().label("now")).where(
-    batches.c.webhook.is_not(None), batches.c.told.is_distinct_from(_news)
+    batches.c.webhook.is_not(None), batches.c.notified.is_distinct_from(_news)
 )
 _due = sa.select(deliveries.c.id).where(deliveries.c.due_at <= Now()).order_by(deliveries.c.due_at)
 
@@ -30,10 +30,10 @@ def anything_to_do(connection: sa.Connection) -> bool:
 def notice(connection: sa.Connection) -> None:
     """Each event enters the outbox in the transaction that marks it as told."""
     for task in connection.execute(_ended_tasks.with_for_update(key_share=True, skip_locked=True)).all():
-        connection.execute(tasks.update().where(tasks.c.id == task.id).values(told=True))
+        connection.execute(tasks.update().where(tasks.c.id == task.id).values(notified=True))
         _post(connection, task.webhook, f"task.{task.state}", task.finished_at, {"id": task_id(task.id)})
     for batch in connection.execute(_changed_batches.with_for_update(key_share=True, skip_locked=True)).all():
-        connection.execute(batches.update().where(batches.c.id == batch.id).values(told=batch.news))
+        connection.execute(batches.update().where(batches.c.id == batch.id).values(notified=batch.news))
         data = {"id": batch_id(batch.id)}
         if batch.news == "paused":
             _post(connection, batch.webhook, "batch.paused", batch.now, data | {"code": batch.pause["code"]})

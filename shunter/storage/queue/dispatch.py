@@ -25,11 +25,11 @@ from shunter.storage.tables import (
     is_scheduled,
     is_turn,
     is_unfinished,
+    observations,
     requests,
     tasks,
-    traces,
 )
-from shunter.tasks.states import CLASSIFY, CONDUCT, LIVE, UNFINISHED, Phase, State, TaskRef, model_queue, tier
+from shunter.tasks.states import CLASSIFY, LIVE, ORCHESTRATE, UNFINISHED, Phase, State, TaskRef, model_queue, tier
 
 _AT_ONCE = 1000
 _FIRST_WINDOW = 32
@@ -78,7 +78,7 @@ _admit_of_batch = _update(
     )
 ).values(_QUEUED)
 _windows = _active_batches.add_columns(
-    *batches.c["routed", "learned", "sample", "priority", "vetted", "models"],
+    *batches.c["routed", "learned", "sample", "priority", "passed_early_check", "models"],
     *(
         sa.exists().where(is_pending, tasks.c.batch_id == batches.c.id, one_of(tasks.c.phase, phase)).label(phase)
         for phase in _ADMISSION_ORDER
@@ -90,7 +90,7 @@ _bound_counts = _live_counts.where(tasks.c.options.is_(None), tasks.c.queue.in_(
 _wake = _update(_select(is_scheduled, _is_due).limit(_AT_ONCE)).values(_QUEUED)
 _may_admit = _interactive_waits | _active_batches.exists()
 _anything = sa.select(sa.exists().where(is_live) | _may_admit)
-_awaits_message = is_queued & tasks.c.queue.in_([CLASSIFY, CONDUCT])
+_awaits_message = is_queued & tasks.c.queue.in_([CLASSIFY, ORCHESTRATE])
 _stamp = (
     _update(_select(_awaits_message, _is_due).limit(_AT_ONCE))
     .values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double))
@@ -112,8 +112,8 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
     live = dict(connection.execute(_live_counts).all()) if active else {}
     bound = dict(connection.execute(_bound_counts, {"queues": list(map(model_queue, down))}).all()) if down else {}
     for row in active:
-        batch, routed, learned, sample, priority, vetted, models = row[:7]
-        if not vetted and not early_check.may_go_on(connection, batch):
+        batch, routed, learned, sample, priority, passed_early_check, models = row[:7]
+        if not passed_early_check and not early_check.may_go_on(connection, batch):
             continue
         # A routed batch starts slowly, or its first hundreds of tasks would all be planned with nothing learned.
         room = min(window, _FIRST_WINDOW + learned // 4 if routed and not sample else window) - live.get(batch, 0)
@@ -121,7 +121,7 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
             room += min(_MOST_BOUND, bound.get(batch, 0))
         if sample:
             room = min(room, _left_of_pilot(connection, batch, sample, priority, busy=batch in live))
-        if (schedule := schedules.of(row)) and schedule.ships and not set(models).isdisjoint(batch_apis):
+        if (schedule := schedules.of(row)) and schedule.uses_batch_api and not set(models).isdisjoint(batch_apis):
             room = _left_of_wave(connection, batch, schedule.wave - live.get(batch, 0), window - live.get(batch, 0))
         if room > 0:
             phases = [phase for phase in _ADMISSION_ORDER if getattr(row, phase)]
@@ -153,7 +153,7 @@ def _left_of_wave(connection: sa.Connection, batch: int, wave: float, room: int)
         connection.execute(pending.where(tasks.c.phase == phase)).scalar_one()
         for phase in (Phase.HELD, Phase.UNDER_WAY)
     )
-    unlearned = sa.select(sa.func.count()).select_from(traces.join(tasks)).where(tasks.c.batch_id == batch)
+    unlearned = sa.select(sa.func.count()).select_from(observations.join(tasks)).where(tasks.c.batch_id == batch)
     return min(room, max(resuming, int(wave - held - connection.execute(unlearned).scalar_one())))
 
 
@@ -209,16 +209,16 @@ def adopt(connection: sa.Connection, batch: int) -> None:
 
 def reclassify_strays(connection: sa.Connection, models: Collection[str], *, parked: bool = True) -> None:
     """Route again the tasks that wait for a model which the config no longer has."""
-    known = [CLASSIFY, CONDUCT, *map(model_queue, models)]
+    known = [CLASSIFY, ORCHESTRATE, *map(model_queue, models)]
     ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, tasks.c.queue.not_in(known))).all()
-    _change(connection, _enqueue.values(queue=CLASSIFY, attempts=0), ids)
+    _change(connection, _enqueue.values(queue=CLASSIFY, retries=0), ids)
     ids = (
-        connection.scalars(_select(is_pending, tasks.c.queue.not_in(known), tasks.c.parcel_id.is_(None))).all()
+        connection.scalars(_select(is_pending, tasks.c.queue.not_in(known), tasks.c.provider_batch_id.is_(None))).all()
         if parked
         else ()
     )
     phase = sa.case((is_held, Phase.UNDER_WAY), else_=tasks.c.phase)
-    _change(connection, _move.values(queue=CLASSIFY, attempts=0, phase=phase), ids)
+    _change(connection, _move.values(queue=CLASSIFY, retries=0, phase=phase), ids)
 
 
 def unsent(connection: sa.Connection, resend_s: float) -> list[tuple[str, TaskRef]]:

@@ -30,7 +30,7 @@ def may_go_on(connection: sa.Connection, batch: int) -> bool:
     this = batches.update().where(batches.c.id == batch)
     if len(replied) < _ENOUGH or 2 * len(bad) <= len(replied):
         if len(replied) == _EARLY:
-            connection.execute(this.values(vetted=True))
+            connection.execute(this.values(passed_early_check=True))
         return True
     if connection.scalar(sa.select(tasks.c.id).where(tasks.c.batch_id == batch, is_pending).limit(1)) is None:
         return True  # All of it is under way, so a pause would save little.

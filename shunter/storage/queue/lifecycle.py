@@ -16,16 +16,16 @@ from shunter.storage.sql import Now, among, now
 from shunter.storage.tables import decisions, is_live, is_pending, requests, tasks
 from shunter.storage.writes import Writes
 from shunter.tasks.money import Nanos
-from shunter.tasks.options.run_options import Orders
+from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Failure, Verdict
-from shunter.tasks.plans import attempts as visit_codec
-from shunter.tasks.plans.attempts import Visits
+from shunter.tasks.plans import attempts as attempt_codec
+from shunter.tasks.plans.attempts import Attempts
 from shunter.tasks.plans.decision import Decision
 from shunter.tasks.plans.plan import Plan
 from shunter.tasks.states import CLASSIFY, Phase, State, TaskRef, model_queue, tier
 from shunter.tasks.text import Json
 
-FRESH = dict.fromkeys(("epoch", "refusals", "attempts", "crashes", "steps"), 0) | {
+FRESH = dict.fromkeys(("epoch", "refusals", "retries", "crashes", "steps"), 0) | {
     "queue": CLASSIFY,
     "since": Now(),
     "created_at": Now(),
@@ -47,25 +47,25 @@ class NewTask(NamedTuple):
 
 
 def create(
-    connection: sa.Connection, new: Sequence[NewTask], batch: int | None = None, orders: Orders | None = None
+    connection: sa.Connection, new: Sequence[NewTask], batch: int | None = None, run_options: RunOptions | None = None
 ) -> list[int]:
     """Store new tasks as pending. Their ids rise in the order given, which is the order of a conversation's turns.
 
-    Of the `orders`, a batch's tasks take only the owner, since the batch holds the rest.
+    Of the `run_options`, a batch's tasks take only the owner, since the batch holds the rest.
     """
     if not new:
         return []
-    orders = orders or Orders()
+    run_options = run_options or RunOptions()
     ids = bulk.new_ids(connection, tasks, len(new))
-    own: dict[str, Any] = {"batch_id": batch, "owner": orders.owner, "tier": 0}
+    own: dict[str, Any] = {"batch_id": batch, "owner": run_options.owner, "tier": 0}
     if batch is None:
-        own = {"owner": orders.owner, "tier": tier(orders.priority or 0, interactive=True)}
-        own |= {"webhook": orders.webhook, "trace": orders.trace}
-    if batch is None and orders.deadline_s:
-        own |= {"ends_at": now(connection) + orders.deadline_s, "ends_as": State.EXPIRED}
+        own = {"owner": run_options.owner, "tier": tier(run_options.priority or 0, interactive=True)}
+        own |= {"webhook": run_options.webhook, "trace": run_options.trace}
+    if batch is None and run_options.deadline_s:
+        own |= {"ends_at": now(connection) + run_options.deadline_s, "ends_as": State.EXPIRED}
     start: dict[str, Any] = {"state": State.PENDING.value}
-    if orders.not_before:
-        start = {"state": State.SCHEDULED.value, "due_at": orders.not_before}
+    if run_options.not_before:
+        start = {"state": State.SCHEDULED.value, "due_at": run_options.not_before}
     # Files are often sorted. A rank from the key makes the early tasks a fair sample of the whole batch.
     # Those with labels go first, since the others depend on what they teach.
     rows = [
@@ -117,11 +117,11 @@ def route(writes: Writes, task: Task, decision: Decision, trace: str | None = No
         reason=decision.reason,
         reference=decision.reference,
         category=decision.features.category,
-        work=decision.work,
+        workload=decision.workload,
         terms=decision.terms,
         tokens=decision.features.tokens,
         plan=decision.plan.to_json(),
-        visits=None,
+        attempt_log=None,
         options=decision.options if len(decision.options) > 1 else None,
         approach=approach and approach.to_json(),
         explored=approach.explores if approach and approach.chosen else None,
@@ -138,7 +138,7 @@ def route(writes: Writes, task: Task, decision: Decision, trace: str | None = No
 def enqueue(writes: Writes, ref: TaskRef, queue: str) -> None:
     """running → queued, for the task's next step."""
     writes.queues.add(queue)
-    progress = {"attempts": 0, "refusals": 0, "crashes": 0}
+    progress = {"retries": 0, "refusals": 0, "crashes": 0}
     writes.change_task(ref, state=State.QUEUED, queue=queue, due_at=writes.now, since=writes.now, **progress)
 
 
@@ -147,7 +147,7 @@ def release(writes: Writes, ref: TaskRef, resend_s: float) -> None:
     writes.change_task(ref, state=State.QUEUED, due_at=writes.now + resend_s)
 
 
-def succeed(writes: Writes, ref: TaskRef, model: str, visits: Visits, reference_cost: Nanos) -> None:
+def succeed(writes: Writes, ref: TaskRef, model: str, attempts: Attempts, reference_cost: Nanos) -> None:
     """running → succeeded, with the reply of the given model."""
     writes.change_task(
         ref,
@@ -155,17 +155,17 @@ def succeed(writes: Writes, ref: TaskRef, model: str, visits: Visits, reference_
         due_at=None,
         finished_at=writes.now,
         model=model,
-        score=visits[model].seen.score,
-        visits=visit_codec.to_json(visits),
+        score=attempts[model].summary.score,
+        attempt_log=attempt_codec.to_json(attempts),
         reference_cost=reference_cost,
-        **_what_happened(None, visits[model].verdict),
+        **_what_happened(None, attempts[model].verdict),
     )
 
 
-def forward(writes: Writes, ref: TaskRef, model: str, visits: Visits) -> None:
+def forward(writes: Writes, ref: TaskRef, model: str, attempts: Attempts) -> None:
     """running → queued for the plan's next model."""
     enqueue(writes, ref, model_queue(model))
-    writes.change_task(ref, visits=visit_codec.to_json(visits))
+    writes.change_task(ref, attempt_log=attempt_codec.to_json(attempts))
 
 
 def hold(writes: Writes, ref: TaskRef) -> None:
@@ -175,13 +175,13 @@ def hold(writes: Writes, ref: TaskRef) -> None:
 
 def unhold(writes: Writes, ref: TaskRef) -> None:
     """Take a task out of the provider batch that brought its reply. A change of state must follow."""
-    writes.change_task(ref, parcel_id=None, phase=Phase.UNDER_WAY)
+    writes.change_task(ref, provider_batch_id=None, phase=Phase.UNDER_WAY)
 
 
 def take_step(writes: Writes, task: Task, model: str, *, pinned: bool) -> None:
     """running → queued, for the tools that the model called. A pinned task does not leave the model in an outage."""
     enqueue(writes, task.ref, model_queue(model))
-    writes.change_task(task.ref, steps=task.steps + 1, visits=None, model=model, plan=Plan(model).to_json())
+    writes.change_task(task.ref, steps=task.steps + 1, attempt_log=None, model=model, plan=Plan(model).to_json())
     if pinned:
         writes.change_task(task.ref, options=None)
 
@@ -197,9 +197,9 @@ def remark(writes: Writes, ref: TaskRef, words: str) -> None:
     writes.change_task(ref, reason=f"{reason} {words}")
 
 
-def postpone(writes: Writes, ref: TaskRef, seconds: float, attempts: int, refusals: int = 0) -> None:
+def postpone(writes: Writes, ref: TaskRef, seconds: float, retries: int, refusals: int = 0) -> None:
     """queued or running → scheduled, to try the same model again."""
-    counts = {"attempts": attempts, "refusals": refusals, "crashes": 0}
+    counts = {"retries": retries, "refusals": refusals, "crashes": 0}
     writes.change_task(ref, state=State.SCHEDULED, due_at=writes.now + seconds, since=writes.now, **counts)
 
 
@@ -214,7 +214,7 @@ def reroute(
 def set_aside(writes: Writes, task: Task) -> None:
     """queued → pending, behind the rest of its batch. Unless it has paid for a reply, it is planned afresh then."""
     writes.change_task(task.ref, state=State.PENDING, due_at=None, phase=Phase.SET_ASIDE)
-    if not task.visits:
+    if not task.attempts:
         writes.change_task(task.ref, queue=CLASSIFY)
 
 

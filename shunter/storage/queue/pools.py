@@ -34,7 +34,7 @@ class Pool(NamedTuple):
     control: Control
 
 
-class Calls(NamedTuple):
+class CallCounts(NamedTuple):
     """A number of calls, and how many of those are for interactive tasks."""
 
     any: int = 0
@@ -42,8 +42,8 @@ class Calls(NamedTuple):
 
 
 class Demand(NamedTuple):
-    running: Calls = Calls()
-    waiting: Calls = Calls()
+    running: CallCounts = CallCounts()
+    waiting: CallCounts = CallCounts()
 
 
 _is_interactive = tasks.c.tier < -MAX_PRIORITY
@@ -148,13 +148,15 @@ def demand(connection: sa.Connection, pool: Pool) -> Demand:
     running, waiting = connection.execute(
         statement, {"queue": model_queue(pool.model), "since": pool.control.mode_since}
     )
-    return Demand(Calls(*running), Calls(*waiting))
+    return Demand(CallCounts(*running), CallCounts(*waiting))
 
 
 def rough_demands(connection: sa.Connection) -> dict[str, Demand]:
     """Count every queue's calls with one statement. It takes no notice of draining."""
-    counts = {(place, queue): Calls(*calls) for place, queue, *calls in connection.execute(_live_by_queue)}
-    return {queue: Demand(counts.get((0, queue), Calls()), counts.get((1, queue), Calls())) for _, queue in counts}
+    counts = {(place, queue): CallCounts(*calls) for place, queue, *calls in connection.execute(_live_by_queue)}
+    return {
+        queue: Demand(counts.get((0, queue), CallCounts()), counts.get((1, queue), CallCounts())) for _, queue in counts
+    }
 
 
 def report_present(

@@ -1,6 +1,6 @@
 """Parcels: the batches that we send to providers. A parcel's every step is recorded before it is taken.
 
-A task that waits for one is `pending`, in the phase `HELD`. It is gathered until it has a `parcel_id`.
+A task that waits for one is `pending`, in the phase `HELD`. It is gathered until it has a `provider_batch_id`.
 """
 
 import secrets
@@ -12,14 +12,14 @@ import sqlalchemy as sa
 
 from shunter.storage.queue import schedules
 from shunter.storage.sql import Now, Row, one_of, total
-from shunter.storage.tables import batches, calls, is_active, is_held, is_live, parcels, pools, tasks
+from shunter.storage.tables import batches, calls, is_active, is_held, is_live, pools, provider_batches, tasks
 from shunter.tasks.outcome import Ending
 from shunter.tasks.plans.schedule import Schedule
 from shunter.tasks.states import CLASSIFY, Phase, model_queue
 
 
-class Stage(StrEnum):
-    PACKING = "packing"
+class Status(StrEnum):
+    ASSEMBLING = "packing"
     UPLOADING = "uploading"
     READY = "ready"
     """The provider is known not to have it."""
@@ -31,11 +31,11 @@ class Stage(StrEnum):
     DONE = "done"
 
 
-_open = ~one_of(parcels.c.stage, Stage.DONE)
-_gathered = is_held & tasks.c.parcel_id.is_(None)
-_release = tasks.update().values(parcel_id=None, phase=Phase.UNDER_WAY, epoch=tasks.c.epoch + 1)
+_open = ~one_of(provider_batches.c.status, Status.DONE)
+_gathered = is_held & tasks.c.provider_batch_id.is_(None)
+_release = tasks.update().values(provider_batch_id=None, phase=Phase.UNDER_WAY, epoch=tasks.c.epoch + 1)
 _models_with_work = sa.select(pools.c.model).where(
-    sa.exists().where(_open, parcels.c.model == pools.c.model, parcels.c.due_at <= Now())
+    sa.exists().where(_open, provider_batches.c.model == pools.c.model, provider_batches.c.due_at <= Now())
     | sa.exists().where(
         _gathered,
         tasks.c.queue == model_queue("") + pools.c.model,
@@ -49,32 +49,40 @@ def begin(connection: sa.Connection, model: str, lease_s: float) -> Row:
     values = {
         "tag": f"shunter-{secrets.token_hex(10)}",
         "model": model,
-        "stage": Stage.PACKING,
+        "status": Status.ASSEMBLING,
         "due_at": Now() + lease_s,
     }
-    new = parcels.insert().values(epoch=0, rows=0, tokens=0, sure=True, cancelled=False, created_at=Now(), **values)
-    return connection.execute(new.returning(parcels, Now().label("now"))).one()
+    new = provider_batches.insert().values(
+        epoch=0, rows=0, tokens=0, sure=True, cancelled=False, created_at=Now(), **values
+    )
+    return connection.execute(new.returning(provider_batches, Now().label("now"))).one()
 
 
-def take(connection: sa.Connection, model: str, lease_s: float, only: Stage | None = None) -> Row | None:
+def take(connection: sa.Connection, model: str, lease_s: float, only: Status | None = None) -> Row | None:
     """The parcel that is longest due, under a lease."""
     due = (
-        sa.select(parcels.c.id)
-        .where(_open, parcels.c.model == model, parcels.c.due_at <= Now())
-        .order_by(parcels.c.due_at)
+        sa.select(provider_batches.c.id)
+        .where(_open, provider_batches.c.model == model, provider_batches.c.due_at <= Now())
+        .order_by(provider_batches.c.due_at)
     )
-    due = due.where(parcels.c.stage == only) if only else due
-    if (parcel := connection.scalar(due.limit(1).with_for_update(skip_locked=True))) is None:
+    due = due.where(provider_batches.c.status == only) if only else due
+    if (provider_batch := connection.scalar(due.limit(1).with_for_update(skip_locked=True))) is None:
         return None
-    taken = parcels.update().where(parcels.c.id == parcel).values(epoch=parcels.c.epoch + 1, due_at=Now() + lease_s)
-    return connection.execute(taken.returning(parcels, Now().label("now"))).one()
+    taken = (
+        provider_batches.update()
+        .where(provider_batches.c.id == provider_batch)
+        .values(epoch=provider_batches.c.epoch + 1, due_at=Now() + lease_s)
+    )
+    return connection.execute(taken.returning(provider_batches, Now().label("now"))).one()
 
 
-def change(connection: sa.Connection, parcel: Row, due_in_s: float, **changes: Any) -> Row | None:
+def change(connection: sa.Connection, provider_batch: Row, due_in_s: float, **changes: Any) -> Row | None:
     """None if the lease has gone to another worker."""
-    ours = parcels.update().where(parcels.c.id == parcel.id, parcels.c.epoch == parcel.epoch)
+    ours = provider_batches.update().where(
+        provider_batches.c.id == provider_batch.id, provider_batches.c.epoch == provider_batch.epoch
+    )
     return connection.execute(
-        ours.values(due_at=Now() + due_in_s, **changes).returning(parcels, Now().label("now"))
+        ours.values(due_at=Now() + due_in_s, **changes).returning(provider_batches, Now().label("now"))
     ).first()
 
 
@@ -92,16 +100,18 @@ def waiting_batches(connection: sa.Connection, model: str) -> list[tuple[int, Sc
     return [(row.id, schedules.of(row)) for row in rows]
 
 
-def rush(connection: sa.Connection, batch: int) -> None:
-    connection.execute(batches.update().where(batches.c.id == batch).values(rushed=True))
+def go_live(connection: sa.Connection, batch: int) -> None:
+    connection.execute(batches.update().where(batches.c.id == batch).values(gone_live=True))
     look_now(connection, batch)
 
 
 def look_now(connection: sa.Connection, batch: int) -> None:
-    sent = sa.select(tasks.c.parcel_id).where(is_held, tasks.c.batch_id == batch)
+    sent = sa.select(tasks.c.provider_batch_id).where(is_held, tasks.c.batch_id == batch)
     # It may cut a lease short, which in this stage does no harm.
     connection.execute(
-        parcels.update().where(parcels.c.id.in_(sent), one_of(parcels.c.stage, Stage.SENT)).values(due_at=Now())
+        provider_batches.update()
+        .where(provider_batches.c.id.in_(sent), one_of(provider_batches.c.status, Status.SENT))
+        .values(due_at=Now())
     )
 
 
@@ -130,8 +140,10 @@ def gathered(connection: sa.Connection, model: str, batch: int, count: int) -> S
     ).all()
 
 
-def pack(connection: sa.Connection, parcel: int, ids: Collection[int]) -> None:
-    connection.execute(tasks.update().where(tasks.c.id.in_(ids)).values(parcel_id=parcel, epoch=tasks.c.epoch + 1))
+def add_tasks(connection: sa.Connection, provider_batch: int, ids: Collection[int]) -> None:
+    connection.execute(
+        tasks.update().where(tasks.c.id.in_(ids)).values(provider_batch_id=provider_batch, epoch=tasks.c.epoch + 1)
+    )
 
 
 def release_gathered(connection: sa.Connection, model: str, batch: int) -> None:
@@ -145,18 +157,18 @@ def release(connection: sa.Connection, ids: Collection[int]) -> None:
 
 def gather_again(connection: sa.Connection, ids: Collection[int], *, counts: bool) -> None:
     changes = {
-        "parcel_id": None,
+        "provider_batch_id": None,
         "since": Now(),
         "epoch": tasks.c.epoch + 1,
-        "attempts": tasks.c.attempts + int(counts),
+        "retries": tasks.c.retries + int(counts),
     }
     connection.execute(tasks.update().where(tasks.c.id.in_(ids), is_held).values(changes))
 
 
-def abandon(connection: sa.Connection, parcel: int) -> bool:
+def abandon(connection: sa.Connection, provider_batch: int) -> bool:
     """Its tasks go on without it. Its calls count at their worst, until its results say what they cost."""
-    had_tasks = connection.execute(_release.where(tasks.c.parcel_id == parcel)).rowcount > 0
-    lost = calls.update().where(calls.c.parcel_id == parcel, calls.c.ending == Ending.OPEN)
+    had_tasks = connection.execute(_release.where(tasks.c.provider_batch_id == provider_batch)).rowcount > 0
+    lost = calls.update().where(calls.c.provider_batch_id == provider_batch, calls.c.ending == Ending.OPEN)
     connection.execute(lost.values(ending=Ending.UNKNOWN, cost=calls.c.reserved))
     return had_tasks
 
@@ -164,64 +176,79 @@ def abandon(connection: sa.Connection, parcel: int) -> bool:
 def abandon_orphans(connection: sa.Connection, staffed: Collection[str]) -> None:
     """Of batches that have been stopped, where no worker is left to collect them."""
     stopped = sa.select(batches.c.id).where(batches.c.ends_at <= Now(), batches.c.finished_at.is_(None))
-    orphans = sa.select(tasks.c.parcel_id).where(
+    orphans = sa.select(tasks.c.provider_batch_id).where(
         is_held, tasks.c.batch_id.in_(stopped), tasks.c.queue.not_in(list(staffed))
     )
-    for parcel in connection.scalars(orphans.where(tasks.c.parcel_id.is_not(None)).distinct()).all():
-        abandon(connection, parcel)
+    for provider_batch in connection.scalars(orphans.where(tasks.c.provider_batch_id.is_not(None)).distinct()).all():
+        abandon(connection, provider_batch)
 
 
-def open_calls(connection: sa.Connection, parcel: int) -> Sequence[Row]:
-    """Each with its `id`, its `task_id`, its `purses` and what it has `reserved`."""
-    columns = calls.c["id", "task_id", "purses", "reserved"]
+def open_calls(connection: sa.Connection, provider_batch: int) -> Sequence[Row]:
+    """Each with its `id`, its `task_id`, its `budget_keys` and what it has `reserved`."""
+    columns = calls.c["id", "task_id", "budget_keys", "reserved"]
     return connection.execute(
-        sa.select(*columns).where(calls.c.parcel_id == parcel, _unsettled).order_by(calls.c.id)
+        sa.select(*columns).where(calls.c.provider_batch_id == provider_batch, _unsettled).order_by(calls.c.id)
     ).all()
 
 
-def still_in(connection: sa.Connection, parcel: int, ids: Collection[int], *, lock: bool = True) -> Sequence[int]:
-    own = sa.select(tasks.c.id).where(tasks.c.id.in_(list(ids)), tasks.c.parcel_id == parcel).order_by(tasks.c.id)
+def still_in(
+    connection: sa.Connection, provider_batch: int, ids: Collection[int], *, lock: bool = True
+) -> Sequence[int]:
+    own = (
+        sa.select(tasks.c.id)
+        .where(tasks.c.id.in_(list(ids)), tasks.c.provider_batch_id == provider_batch)
+        .order_by(tasks.c.id)
+    )
     return connection.scalars(own.with_for_update(key_share=True) if lock else own).all()
 
 
-def schedules_of(connection: sa.Connection, parcel: int) -> list[Schedule | None]:
+def schedules_of(connection: sa.Connection, provider_batch: int) -> list[Schedule | None]:
     """Of the batches whose tasks are in it, which need not be the batch that packed it.
 
     One is left out if another version of its file runs in its place.
     """
     others = batches.alias()
-    running = sa.select(others.c.source).where(others.c.attended_until > Now(), others.c.source.is_not(None))
-    replaced = sa.func.coalesce((batches.c.attended_until == 0) & batches.c.source.in_(running), sa.false())
-    owners = sa.select(tasks.c.batch_id).where(tasks.c.parcel_id == parcel)
+    running = sa.select(others.c.source).where(others.c.foreground_until > Now(), others.c.source.is_not(None))
+    replaced = sa.func.coalesce((batches.c.foreground_until == 0) & batches.c.source.in_(running), sa.false())
+    owners = sa.select(tasks.c.batch_id).where(tasks.c.provider_batch_id == provider_batch)
     query = sa.select(*schedules.COLUMNS).where(batches.c.id.in_(owners), ~replaced)
     return list(map(schedules.of, connection.execute(query)))
 
 
 def queued_tokens(connection: sa.Connection, model: str) -> int:
-    waiting = _open & ~one_of(parcels.c.stage, Stage.CLEARING) & (parcels.c.model == model)
-    return connection.execute(sa.select(total(parcels.c.tokens)).where(waiting)).scalar_one()
+    waiting = _open & ~one_of(provider_batches.c.status, Status.CLEARING) & (provider_batches.c.model == model)
+    return connection.execute(sa.select(total(provider_batches.c.tokens)).where(waiting)).scalar_one()
 
 
-def known_jobs(connection: sa.Connection, jobs: Collection[str]) -> set[str]:
-    return set(connection.scalars(sa.select(parcels.c.job).where(parcels.c.job.in_(jobs), parcels.c.sure)))
+def known_remote_ids(connection: sa.Connection, remote_ids: Collection[str]) -> set[str]:
+    return set(
+        connection.scalars(
+            sa.select(provider_batches.c.remote_id).where(
+                provider_batches.c.remote_id.in_(remote_ids), provider_batches.c.sure
+            )
+        )
+    )
 
 
 def at_providers(connection: sa.Connection, batch: int | None) -> Sequence[Row]:
-    """By `model`: its `tasks`, its `parcels`, the `oldest`'s time, and whether any is `unsure`."""
-    columns = sa.func.count().label("tasks"), sa.func.count(parcels.c.id.distinct()).label("parcels")
-    more = sa.func.min(parcels.c.created_at).label("oldest"), sa.func.count().filter(~parcels.c.sure).label("unsure")
+    """By `model`: its `tasks`, its `provider_batches`, the `oldest`'s time, and whether any is `unsure`."""
+    columns = sa.func.count().label("tasks"), sa.func.count(provider_batches.c.id.distinct()).label("parcels")
+    more = (
+        sa.func.min(provider_batches.c.created_at).label("oldest"),
+        sa.func.count().filter(~provider_batches.c.sure).label("unsure"),
+    )
     query = (
-        sa.select(parcels.c.model, *columns, *more)
-        .select_from(parcels.join(tasks, tasks.c.parcel_id == parcels.c.id))
+        sa.select(provider_batches.c.model, *columns, *more)
+        .select_from(provider_batches.join(tasks, tasks.c.provider_batch_id == provider_batches.c.id))
         .where(_open)
     )
     return connection.execute(
-        (query.where(tasks.c.batch_id == batch) if batch else query).group_by(parcels.c.model)
+        (query.where(tasks.c.batch_id == batch) if batch else query).group_by(provider_batches.c.model)
     ).all()
 
 
 def prune(connection: sa.Connection, cutoff: float) -> None:
-    connection.execute(parcels.delete().where(~_open, parcels.c.created_at <= cutoff))
+    connection.execute(provider_batches.delete().where(~_open, provider_batches.c.created_at <= cutoff))
 
 
 def _of(model: str, batch: int) -> sa.ColumnElement[bool]:

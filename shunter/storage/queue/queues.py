@@ -22,10 +22,10 @@ from shunter.storage.tables import (
 )
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Failure
-from shunter.tasks.plans import attempts as visit_codec
-from shunter.tasks.plans.approach import Approach, Errand
-from shunter.tasks.plans.attempts import Visits
-from shunter.tasks.plans.decision import Kind
+from shunter.tasks.plans import attempts as attempt_codec
+from shunter.tasks.plans.approach import Approach, Subtask
+from shunter.tasks.plans.attempts import Attempts
+from shunter.tasks.plans.decision import BatchInfo
 from shunter.tasks.plans.plan import Plan
 from shunter.tasks.plans.schedule import Schedule
 from shunter.tasks.request import Request
@@ -33,15 +33,15 @@ from shunter.tasks.states import MAX_PRIORITY, Phase, State, TaskRef
 from shunter.tasks.text import Json
 
 _facts = Packed(
-    *tasks.c["id", "epoch", "attempts", "failed_models", "reference", "category", "plan", "visits", "batch_id"],
-    *tasks.c["error_code", "error", "crashes", "options", "phase", "root_id", "errand", "approach", "steps"],
+    *tasks.c["id", "epoch", "retries", "failed_models", "reference", "category", "plan", "attempt_log", "batch_id"],
+    *tasks.c["error_code", "error", "crashes", "options", "phase", "root_id", "subtask", "approach", "steps"],
     *tasks.c["owner", "trace", "refusals"],
     tenant,
     *schedules.COLUMNS,
     sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
-    (batches.c.attended_until > Now()).label("attended"),
+    (batches.c.foreground_until > Now()).label("in_foreground"),
     *requests.c["expected", "subject"],
-    *batches.c["quality", "kind", "made", "labelled", "sample", "budget"],
+    *batches.c["quality", "workload_name", "made", "labelled", "sample", "budget"],
     sa.func.coalesce(tasks.c.ends_at, batches.c.ends_at).label("deadline"),
     sa.select(total(calls.c.cost))
     .where(calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id))
@@ -79,7 +79,7 @@ class Task:
     quality: float | None
     spent: Nanos
     """By its whole tree."""
-    attempts: int
+    retries: int
     refusals: int
     """How many times in a row its call has met a rate limit."""
     failed_models: tuple[str, ...]
@@ -87,21 +87,21 @@ class Task:
     reference: str
     category: str
     subject: str | None
-    kind: Kind | None
+    batch_info: BatchInfo | None
     plan: Plan | None
-    visits: Visits
+    attempts: Attempts
     options: tuple[str, ...]
     """The models that it may use, if there is more than one."""
     crashes: int
     budget: Nanos | None
     """Its batch's."""
     deadline: float | None
-    attended: bool
+    in_foreground: bool
     """Whether a command waits for its batch."""
     set_aside: bool
     root: int | None
     """For a child, the task at the top of its tree."""
-    errand: Errand | None
+    subtask: Subtask | None
     approach: Approach | None
     steps: int
     owner: int | None
@@ -112,18 +112,20 @@ class Task:
     schedule: Schedule | None
 
     @property
-    def account(self) -> int:
+    def paying_task(self) -> int:
         """The task that pays for its calls."""
         return self.root or self.ref.task
 
     @property
     def can_wait(self) -> bool:
         """For a batch API, where its model has one."""
-        return self.schedule is not None and self.schedule.ships and self.root is None and self.request.can_wait
+        return (
+            self.schedule is not None and self.schedule.uses_batch_api and self.root is None and self.request.can_wait
+        )
 
     @property
     def interactive(self) -> bool:
-        return self.kind is None and self.root is None
+        return self.batch_info is None and self.root is None
 
     @property
     def fans_out(self) -> bool:
@@ -131,11 +133,11 @@ class Task:
 
     @property
     def batch(self) -> int | None:
-        return self.kind.batch if self.kind else None
+        return self.batch_info.batch if self.batch_info else None
 
     @property
     def batch_size(self) -> int:
-        return self.kind.tasks if self.kind else 0
+        return self.batch_info.tasks if self.batch_info else 0
 
 
 def named(connection: sa.Connection, queue: str, refs: Sequence[TaskRef]) -> list[Task]:
@@ -167,7 +169,7 @@ def next_up(
     under = -MAX_PRIORITY if interactive else MAX_PRIORITY + 1
     query = _next.where(tasks.c.options.is_not(None)) if free_to_move else _next
     query = query if draining_since is None else query.where(owed_while_draining(draining_since))
-    query = query.order_by(None).order_by(tasks.c.attempts, tasks.c.since) if probe else query
+    query = query.order_by(None).order_by(tasks.c.retries, tasks.c.since) if probe else query
     rows = connection.execute(query, {"queue": queue, "count": count, "under": under, "skipped": list(skipped)})
     return list(map(_task, rows))
 
@@ -180,24 +182,25 @@ def _task(stored: Row) -> Task:
         expected=row.expected,
         quality=row.quality,
         spent=row.spent,
-        attempts=row.attempts,
+        retries=row.retries,
         refusals=row.refusals,
         failed_models=tuple(row.failed_models or ()),
         last_failure=Failure(row.error_code, row.error) if row.error_code else None,
         reference=row.reference or "",
         category=row.category or "",
         subject=row.subject,
-        kind=row.batch_id and Kind(row.batch_id, row.kind, row.made, row.labelled, row.sample is not None),
+        batch_info=row.batch_id
+        and BatchInfo(row.batch_id, row.workload_name, row.made, row.labelled, row.sample is not None),
         plan=row.plan and Plan.from_json(row.plan),
-        visits=visit_codec.from_json(row.visits),
+        attempts=attempt_codec.from_json(row.attempt_log),
         options=tuple(row.options or ()),
         crashes=row.crashes,
         budget=row.budget,
         deadline=row.deadline,
-        attended=bool(row.attended),
+        in_foreground=bool(row.in_foreground),
         set_aside=row.phase == Phase.SET_ASIDE,
         root=row.root_id,
-        errand=row.errand and Errand.from_json(row.errand),
+        subtask=row.subtask and Subtask.from_json(row.subtask),
         approach=row.approach and Approach(**row.approach),
         steps=row.steps,
         owner=row.owner,

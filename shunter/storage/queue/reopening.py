@@ -11,11 +11,11 @@ from shunter.storage.tables import (
     batches,
     is_turn,
     is_unfinished,
+    quality_estimates,
     requests,
-    tallies,
     tasks,
 )
-from shunter.tasks.options.run_options import Orders
+from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Ending
 from shunter.tasks.states import CLASSIFY, Phase, State
 
@@ -32,22 +32,22 @@ _incomplete = (tasks.c.state == State.SUCCEEDED) & tasks.c.material.is_not(None)
 _disappointing = _stopped | _failed | _cut_off | _incomplete
 
 
-def resume(connection: sa.Connection, batch: int, orders: Orders, *, all_new: bool) -> None:
+def resume(connection: sa.Connection, batch: int, run_options: RunOptions, *, all_new: bool) -> None:
     """Rows that ended with no reply run again, since the key or the server may have been mended."""
     if all_new:
-        _give_orders(connection, batch, orders)
+        _apply_run_options(connection, batch, run_options)
         # It may have ended once, and been half pruned.
         connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=None))
     else:
-        _reopen_batch(connection, batch, orders, _unanswered)
+        _reopen_batch(connection, batch, run_options, _unanswered)
 
 
-def retry(connection: sa.Connection, batch: int, orders: Orders, max_tokens: int | None) -> None:
+def retry(connection: sa.Connection, batch: int, run_options: RunOptions, max_tokens: int | None) -> None:
     """Rows with a bad or cut-off reply run again too."""
     connection.execute(batches.update().where(batches.c.id == batch).values(sample=None))
     if max_tokens:
         _lengthen(connection, tasks.c.id.in_(_tasks_of(batch)), max_tokens)
-    _reopen_batch(connection, batch, orders, _disappointing)
+    _reopen_batch(connection, batch, run_options, _disappointing)
 
 
 def retry_task(connection: sa.Connection, task: int, max_tokens: int | None) -> bool:
@@ -57,25 +57,35 @@ def retry_task(connection: sa.Connection, task: int, max_tokens: int | None) -> 
     return bool(_reopen_trees(connection, tasks.c.id == task, _disappointing, {}))
 
 
-def _give_orders(connection: sa.Connection, batch: int, orders: Orders) -> bool:
+def _apply_run_options(connection: sa.Connection, batch: int, run_options: RunOptions) -> bool:
     """Returns whether the batch is vetted."""
     this = batches.update().where(batches.c.id == batch)
     connection.execute(this.where(batches.c.ends_at <= Now()).values(ends_at=None, ends_as=None))
     given = {
-        "budget": orders.budget,
-        "priority": orders.priority,
-        "vetted": orders.keep_going or None,
-        "webhook": orders.webhook,
+        "budget": run_options.budget,
+        "priority": run_options.priority,
+        "passed_early_check": run_options.keep_going or None,
+        "webhook": run_options.webhook,
     }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if orders.deadline_s:
-        changes |= {"ends_at": Now() + orders.deadline_s, "ends_as": State.EXPIRED, "timed_at": Now(), "rushed": False}
-    going = this.values(pause=None, told=None, **changes)
-    return bool(connection.scalar(going.returning(batches.c.vetted)))
+    if run_options.deadline_s:
+        changes |= {
+            "ends_at": Now() + run_options.deadline_s,
+            "ends_as": State.EXPIRED,
+            "timed_at": Now(),
+            "gone_live": False,
+        }
+    going = this.values(pause=None, notified=None, **changes)
+    return bool(connection.scalar(going.returning(batches.c.passed_early_check)))
 
 
-def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: sa.ColumnElement[bool]) -> None:
-    this, vetted = batches.update().where(batches.c.id == batch), _give_orders(connection, batch, orders)
+def _reopen_batch(
+    connection: sa.Connection, batch: int, run_options: RunOptions, which: sa.ColumnElement[bool]
+) -> None:
+    this, passed_early_check = (
+        batches.update().where(batches.c.id == batch),
+        _apply_run_options(connection, batch, run_options),
+    )
 
     # Another file may have had the same request answered since, or have it under way.
     twin = tasks.alias("twin")
@@ -100,7 +110,7 @@ def _reopen_batch(connection: sa.Connection, batch: int, orders: Orders, which: 
             finished_at=None if waiting else sa.func.coalesce(batches.c.finished_at, Now()),
         )
     )
-    if waiting and not vetted:
+    if waiting and not passed_early_check:
         early_check.may_go_on(connection, batch)
 
 
@@ -127,11 +137,13 @@ def _reopen_trees(
 
 def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: dict[str, Any]) -> int:
     """ended → pending. A task that was only stopped keeps its plan, and the replies that it has paid for."""
-    connection.execute(tallies.delete().where(tallies.c.task_id.in_(sa.select(tasks.c.id).where(which))))
+    connection.execute(
+        quality_estimates.delete().where(quality_estimates.c.task_id.in_(sa.select(tasks.c.id).where(which)))
+    )
     cleared = dict.fromkeys(("error_code", "error", "ending", "reply", "score", "ends_at", "ends_as", "finished_at"))
-    reopen = tasks.update().values(state=State.PENDING, epoch=tasks.c.epoch + 1, attempts=0, refusals=0, crashes=0)
+    reopen = tasks.update().values(state=State.PENDING, epoch=tasks.c.epoch + 1, retries=0, refusals=0, crashes=0)
     reopen = reopen.values(phase=sa.case((tasks.c.phase == Phase.HELD, Phase.UNDER_WAY), else_=tasks.c.phase))
-    reopen = reopen.values(cleared | changes | {"failed_models": None, "told": None})
+    reopen = reopen.values(cleared | changes | {"failed_models": None, "notified": None})
     reopen = reopen.values(earlier_reply=sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply))
     afresh = reopen.where(which).values(queue=CLASSIFY, avoided=None)
     return connection.execute(reopen.where(which, _stopped)).rowcount + connection.execute(afresh).rowcount

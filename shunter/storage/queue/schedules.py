@@ -12,7 +12,7 @@ _FIELDS = (
     Now(),
     batches.c.timed_at,
     sa.case((_has_time, batches.c.ends_at)),
-    *batches.c["rushed", "routed", "vetted", "made", "learned"],
+    *batches.c["gone_live", "routed", "passed_early_check", "made", "learned"],
 )
 
 COLUMNS = tuple(field.label(f"schedule_{name}") for name, field in zip(Schedule._fields, _FIELDS, strict=True))

@@ -11,7 +11,7 @@ from shunter.tasks.result import ToolUse
 from shunter.tasks.tools import ToolCall
 
 
-class Slot(NamedTuple):
+class StepPosition(NamedTuple):
     """A reply has place 0 in its step, and its calls' results follow."""
 
     step: int
@@ -20,11 +20,13 @@ class Slot(NamedTuple):
 
 class Loop(NamedTuple):
     messages: tuple[Message, ...]
-    waiting: dict[Slot, ToolCall]
+    waiting: dict[StepPosition, ToolCall]
     """The calls that have no result yet."""
 
 
-def keep(connection: sa.Connection, task: int, slot: Slot, message: Message, seconds: float | None = None) -> None:
+def keep(
+    connection: sa.Connection, task: int, slot: StepPosition, message: Message, seconds: float | None = None
+) -> None:
     """A result needs no lease: the tool has run, whoever has the task now. The first one stays."""
     insert_if_absent(connection, steps, task_id=task, message=message.to_stored(), seconds=seconds, **slot._asdict())
 
@@ -45,10 +47,10 @@ def uses(connection: sa.Connection, task: int) -> tuple[ToolUse, ...]:
     return tuple(found)
 
 
-def _stored(connection: sa.Connection, task: int) -> dict[Slot, tuple[Message, float | None]]:
+def _stored(connection: sa.Connection, task: int) -> dict[StepPosition, tuple[Message, float | None]]:
     rows = connection.execute(sa.select(steps).where(steps.c.task_id == task).order_by(steps.c.step, steps.c.place))
-    return {Slot(row.step, row.place): (Message.from_stored(row.message), row.seconds) for row in rows}
+    return {StepPosition(row.step, row.place): (Message.from_stored(row.message), row.seconds) for row in rows}
 
 
-def _slots(slot: Slot, message: Message) -> dict[Slot, ToolCall]:
-    return {Slot(slot.step, place): call for place, call in enumerate(message.tool_calls, 1)}
+def _slots(slot: StepPosition, message: Message) -> dict[StepPosition, ToolCall]:
+    return {StepPosition(slot.step, place): call for place, call in enumerate(message.tool_calls, 1)}

@@ -59,7 +59,7 @@ def sweep(connection: sa.Connection) -> bool:
 def _end(connection: sa.Connection, which: sa.ColumnElement[bool], state: State) -> int:
     free = (
         sa.select(tasks.c.id)
-        .where(which, tasks.c.parcel_id.is_(None))
+        .where(which, tasks.c.provider_batch_id.is_(None))
         .limit(_AT_ONCE)
         .with_for_update(key_share=True, skip_locked=True)
     )

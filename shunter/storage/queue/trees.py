@@ -16,7 +16,7 @@ from shunter.storage.writes import Writes
 from shunter.tasks.ids import task_id
 from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.outcome import Ending, Failure, Reply
-from shunter.tasks.plans.approach import Child, Errand
+from shunter.tasks.plans.approach import Child, Subtask
 from shunter.tasks.request import Request
 from shunter.tasks.result import Node, Tree
 from shunter.tasks.states import MAX_PRIORITY, Phase, State, TaskRef
@@ -25,7 +25,7 @@ _VERDICTS_KEPT = 100
 
 
 def spawn(
-    writes: Writes, parent: Task, errands: Sequence[tuple[Errand, Request]], material_tokens: int
+    writes: Writes, parent: Task, subtasks: Sequence[tuple[Subtask, Request]], material_tokens: int
 ) -> list[TaskRef]:
     """Queue a locked task's next children on `classify`, and return them."""
     connection = writes.connection
@@ -39,18 +39,19 @@ def spawn(
     row = connection.execute(inherited).one()
     insert = tasks.insert().values(
         # Below interactive tasks, or a turn of a chat would wait behind a hundred readers.
-        row._asdict() | {"tier": max(row.tier, -MAX_PRIORITY), "parent_id": parent.ref.task, "root_id": parent.account}
+        row._asdict()
+        | {"tier": max(row.tier, -MAX_PRIORITY), "parent_id": parent.ref.task, "root_id": parent.paying_task}
     )
     insert = insert.values(lifecycle.FRESH).values(state=State.QUEUED, due_at=Now(), phase=Phase.UNDER_WAY, rank=0)
-    rows = [{"errand": errand.to_json(), "round": errand.round} for errand, _ in errands]
+    rows = [{"subtask": subtask.to_json(), "round": subtask.round} for subtask, _ in subtasks]
     ids = connection.scalars(insert.returning(tasks.c.id, sort_by_parameter_order=True), rows).all()
-    asked = [{"task_id": n, "request": request.to_json()} for n, (_, request) in zip(ids, errands, strict=True)]
+    asked = [{"task_id": n, "request": request.to_json()} for n, (_, request) in zip(ids, subtasks, strict=True)]
     connection.execute(requests.insert(), asked)
     return [TaskRef(child, 0) for child in ids]
 
 
 def children(connection: sa.Connection, parent: int) -> list[Child]:
-    columns = tasks.c["id", "errand", "state", "ending", "reply", "error_code", "error", "finished_at"]
+    columns = tasks.c["id", "subtask", "state", "ending", "reply", "error_code", "error", "finished_at"]
     return list(
         map(_child, connection.execute(sa.select(*columns).where(tasks.c.parent_id == parent).order_by(tasks.c.id)))
     )
@@ -75,7 +76,7 @@ def verdicts(connection: sa.Connection, key: int | None) -> dict[bool, tuple[int
 
 def tree(connection: sa.Connection, task: int) -> Tree | None:
     """None for a task with no children."""
-    columns = sa.select(*tasks.c["id", "parent_id", "root_id", "errand", "approach", "state", "model", "material"])
+    columns = sa.select(*tasks.c["id", "parent_id", "root_id", "subtask", "approach", "state", "model", "material"])
     top = connection.execute(columns.add_columns(tasks.c.reply).where(tasks.c.id == task)).one()
     if top.material is None:
         return None
@@ -90,7 +91,9 @@ def tree(connection: sa.Connection, task: int) -> Tree | None:
     def node_of(row: Row) -> tuple[Node, list[tuple[int, int]]]:
         nodes = list(map(node_of, below[row.id]))
         every = made[row.id] + [call for _, some in nodes for call in some]
-        role = " by ".join(filter(None, (row.errand and row.errand["role"], row.approach and row.approach["strategy"])))
+        role = " by ".join(
+            filter(None, (row.subtask and row.subtask["role"], row.approach and row.approach["strategy"]))
+        )
         cost, tokens = to_usd(sum(cost for cost, _ in every)), sum(tokens for _, tokens in every)
         return Node(task_id(row.id), role, State(row.state), row.model, cost, tokens, tuple(n for n, _ in nodes)), every
 
@@ -100,7 +103,7 @@ def tree(connection: sa.Connection, task: int) -> Tree | None:
 
 
 def _child(row: Row) -> Child:
-    errand = Errand.from_json(row.errand)
+    subtask = Subtask.from_json(row.subtask)
     if row.state != State.SUCCEEDED:
-        return Child(task_id(row.id), errand, "", Failure(row.error_code, row.error), row.finished_at or 0)
-    return Child(task_id(row.id), errand, row.reply["text"] or "", None, row.finished_at, row.ending == Ending.CUT_OFF)
+        return Child(task_id(row.id), subtask, "", Failure(row.error_code, row.error), row.finished_at or 0)
+    return Child(task_id(row.id), subtask, row.reply["text"] or "", None, row.finished_at, row.ending == Ending.CUT_OFF)

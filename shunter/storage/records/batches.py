@@ -12,9 +12,9 @@ from shunter.storage.queue import dispatch, lifecycle, reopening
 from shunter.storage.records import idempotency, scoring
 from shunter.storage.sql import Now, Row, among
 from shunter.storage.tables import batch_rows, batches, is_active, requests, tasks
-from shunter.tasks.options.run_options import Orders
+from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Ending
-from shunter.tasks.result import Hindrance
+from shunter.tasks.result import Blocker
 from shunter.tasks.states import UNFINISHED, State
 from shunter.tasks.text import digest
 
@@ -33,7 +33,7 @@ _stored = (
 def store(
     database: Database,
     file: CheckedFile,
-    orders: Orders,
+    run_options: RunOptions,
     quality: float | None,
     answer_field: str | None,
     sample: int | None = None,
@@ -45,7 +45,7 @@ def store(
     """
     this = batches.c.fingerprint == file.fingerprint
     with database.write() as connection:
-        key = orders.idempotency_key
+        key = run_options.idempotency_key
         earlier = idempotency.claim(connection, "batch", key, file.fingerprint) if key else None
         handed_over = batches.c.submitted | (batches.c.ends_as == State.CANCELLED)
         if earlier and connection.scalar(
@@ -57,13 +57,13 @@ def store(
                 connection,
                 batches,
                 fingerprint=file.fingerprint,
-                owner=orders.owner,
+                owner=run_options.owner,
                 source=file.source,
                 inputs=[],
                 layout=asdict(file.layout),
                 total=file.total,
                 loaded=0,
-                kind=file.kind,
+                workload_name=file.workload_name,
                 routed=file.routed,
                 models=[],
                 made=0,
@@ -71,9 +71,9 @@ def store(
                 learned=0,
                 skipped=file.skipped,
                 submitted=False,
-                attended_until=0,
+                foreground_until=0,
                 priority=0,
-                vetted=False,
+                passed_early_check=False,
                 created_at=Now(),
             )
         batch, inputs = connection.execute(sa.select(batches.c.id, batches.c.inputs).where(this)).one()
@@ -89,19 +89,19 @@ def store(
             position = sa.select(*batches.c["id", "loaded", "ends_at"]).where(this).with_for_update(key_share=True)
             batch, loaded, ends_at = connection.execute(position).one()
             if loaded == file.total:
-                reopening.resume(connection, batch, orders, all_new=made == file.total and ends_at is None)
+                reopening.resume(connection, batch, run_options, all_new=made == file.total and ends_at is None)
                 return int(batch)
             rows = file.rows(loaded, _CHUNK)
-            made += _store_rows(connection, batch, file.source, rows, orders, answer_field)
+            made += _store_rows(connection, batch, file.source, rows, run_options, answer_field)
             connection.execute(batches.update().where(this).values(loaded=loaded + len(rows)))
 
 
-def store_task(connection: sa.Connection, task: lifecycle.NewTask, orders: Orders) -> int:
+def store_task(connection: sa.Connection, task: lifecycle.NewTask, run_options: RunOptions) -> int:
     """A task outside any batch."""
-    key = orders.idempotency_key
+    key = run_options.idempotency_key
     if key and (earlier := idempotency.claim(connection, "task", key, digest(task.request, task.expected))):
         return earlier
-    (made,) = lifecycle.create(connection, [task], orders=orders)
+    (made,) = lifecycle.create(connection, [task], run_options=run_options)
     if key:
         idempotency.bind(connection, "task", key, made)
     return made
@@ -113,33 +113,33 @@ def release(connection: sa.Connection, batch: int) -> None:
     dispatch.adopt(connection, batch)
 
 
-def attend(connection: sa.Connection, batch: int, seconds: float) -> None:
+def renew_foreground(connection: sa.Connection, batch: int, seconds: float) -> None:
     """Let the batch go on for this long. It is a lease, held by the `run` that waits for the batch."""
-    connection.execute(batches.update().where(batches.c.id == batch).values(attended_until=Now() + seconds))
+    connection.execute(batches.update().where(batches.c.id == batch).values(foreground_until=Now() + seconds))
 
 
-def any_attended(connection: sa.Connection) -> bool:
+def any_in_foreground(connection: sa.Connection) -> bool:
     """Whether a `run` waits for some batch."""
-    return bool(connection.scalar(sa.select(sa.exists().where(is_active, batches.c.attended_until > Now()))))
+    return bool(connection.scalar(sa.select(sa.exists().where(is_active, batches.c.foreground_until > Now()))))
 
 
 def take_over(connection: sa.Connection, batch: int, seconds: float) -> None:
     """Attend the batch in place of earlier versions of its file, whose changed rows must not be paid for."""
     source = connection.scalar(sa.select(batches.c.source).where(batches.c.id == batch))
-    connection.execute(batches.update().where(batches.c.source == source).values(attended_until=0))
-    attend(connection, batch, seconds)
+    connection.execute(batches.update().where(batches.c.source == source).values(foreground_until=0))
+    renew_foreground(connection, batch, seconds)
     dispatch.park(connection)
     dispatch.adopt(connection, batch)
 
 
-def pause(connection: sa.Connection, batch: int, cause: Hindrance) -> None:
+def pause(connection: sa.Connection, batch: int, cause: Blocker) -> None:
     """Stop the batch until it is run, submitted or retried again."""
     connection.execute(batches.update().where(batches.c.id == batch).values(pause=asdict(cause)))
 
 
 def abandon_all(connection: sa.Connection) -> None:
     """A `run` that is still alive renews its lease within moments."""
-    connection.execute(batches.update().where(batches.c.attended_until > 0).values(attended_until=0))
+    connection.execute(batches.update().where(batches.c.foreground_until > 0).values(foreground_until=0))
 
 
 def _store_rows(
@@ -147,7 +147,7 @@ def _store_rows(
     batch: int,
     source: str,
     rows: Sequence[CheckedRow],
-    orders: Orders,
+    run_options: RunOptions,
     answer_field: str | None,
 ) -> int:
     """Returns the number of new tasks."""
@@ -161,7 +161,7 @@ def _store_rows(
     ]
     ids = {key: task.id for key, task in shared.items()}
     ids |= dict(
-        zip((task.key or "" for task in fresh), lifecycle.create(connection, fresh, batch, orders), strict=True)
+        zip((task.key or "" for task in fresh), lifecycle.create(connection, fresh, batch, run_options), strict=True)
     )
     labelled = sum(task.expected is not None for task in fresh)
     counts = {"made": batches.c.made + len(fresh), "labelled": batches.c.labelled + labelled}

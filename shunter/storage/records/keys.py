@@ -11,14 +11,14 @@ from shunter.storage.sql import Now, Row
 from shunter.storage.tables import batches, keys
 from shunter.tasks.errors import InputError, NotFoundError, quoted
 from shunter.tasks.money import Nanos
-from shunter.tasks.options.permissions import Key
+from shunter.tasks.options.permissions import ApiKey
 
 _valid = keys.c.revoked_at.is_(None)
 _find = sa.select(keys).where(keys.c.digest == sa.bindparam("given"), _valid)
 _any = sa.select(keys.c.id).limit(1)
 
 
-def create(connection: sa.Connection, key: Key) -> str:
+def create(connection: sa.Connection, key: ApiKey) -> str:
     """Returns the secret."""
     if connection.scalar(sa.select(keys.c.id).where(keys.c.name == key.name)) is not None:
         raise InputError(
@@ -30,7 +30,7 @@ def create(connection: sa.Connection, key: Key) -> str:
     return secret
 
 
-def find(connection: sa.Connection, secret: str) -> Key | None:
+def find(connection: sa.Connection, secret: str) -> ApiKey | None:
     row = connection.execute(_find, {"given": _digest(secret)}).first()
     return _key(row) if row else None
 
@@ -40,7 +40,7 @@ def any_exist(connection: sa.Connection) -> bool:
     return connection.scalar(_any) is not None
 
 
-def listed(connection: sa.Connection) -> Sequence[tuple[Key, bool]]:
+def listed(connection: sa.Connection) -> Sequence[tuple[ApiKey, bool]]:
     """Each with whether it is revoked."""
     return [(_key(row), row.revoked_at is not None) for row in connection.execute(sa.select(keys).order_by(keys.c.id))]
 
@@ -78,5 +78,7 @@ def _digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def _key(row: Row) -> Key:
-    return Key(row.id, row.name, row.operator, row.budget, tuple(row.grants["tools"]), tuple(row.grants["workspaces"]))
+def _key(row: Row) -> ApiKey:
+    return ApiKey(
+        row.id, row.name, row.operator, row.budget, tuple(row.grants["tools"]), tuple(row.grants["workspaces"])
+    )

@@ -8,45 +8,45 @@ import sqlalchemy as sa
 from shunter.storage.database import insert_if_absent
 from shunter.storage.queue import schedules
 from shunter.storage.sql import Now, Packed, Row, among, total
-from shunter.storage.tables import batches, leases, outcomes, snapshots, tasks, tenant, traces, works
+from shunter.storage.tables import batches, leases, observations, outcomes, snapshots, tasks, tenant, workloads
 from shunter.storage.writes import Writes
 from shunter.tasks.outcome import Outcome
-from shunter.tasks.plans.plan import Plan, Tries, Try
-from shunter.tasks.text import Json, fields_of
+from shunter.tasks.plans.plan import AttemptSummary, Plan, Summaries
+from shunter.tasks.text import Json
 
 _LEARNER = leases.c.name == "learner"
 _SNAPSHOTS_KEPT = 3
-_WORKS_KEPT = 64
+_WORKLOADS_KEPT = 64
 _FIELDS = tuple(name for name in Outcome.__slots__ if name not in ("task", "tenant"))
 
 _outcome = Packed(*outcomes.c["id", "task_id", *_FIELDS], tenant)
 _outcomes = (
     sa.select(_outcome.column).select_from(outcomes.join(tasks)).order_by(outcomes.c.id).limit(sa.bindparam("limit"))
 )
-_finished = Packed(*traces.c, *tasks.c["batch_id", "work", "tokens"], tasks.c.trace.label("span"))
-_traces = (
+_finished = Packed(*observations.c, *tasks.c["batch_id", "workload", "tokens"], tasks.c.trace.label("span"))
+_observations = (
     sa.select(_finished.column, tasks.c.terms)
-    .select_from(traces.join(tasks))
-    .order_by(traces.c.id)
+    .select_from(observations.join(tasks))
+    .order_by(observations.c.id)
     .limit(sa.bindparam("limit"))
 )
 _versions = sa.select(snapshots.c.version).order_by(snapshots.c.version.desc())
-_newer_work = sa.select(works.c.version, works.c.data).where(
-    works.c.key == sa.bindparam("name"), works.c.version > sa.bindparam("known")
+_newer_workload = sa.select(workloads.c.version, workloads.c.data).where(
+    workloads.c.key == sa.bindparam("name"), workloads.c.version > sa.bindparam("known")
 )
-_anything_new = sa.select(sa.exists(outcomes.select()) | sa.exists(traces.select()))
+_anything_new = sa.select(sa.exists(outcomes.select()) | sa.exists(observations.select()))
 
 
 @dataclass(frozen=True, slots=True)
-class StoredTrace:
+class StoredObservation:
     task: int
     batch: int
-    work: str
+    workload: str
     terms: bytes
     tokens: int
     plan: Plan
-    tries: Tries
-    before: Tries | None
+    summaries: Summaries
+    before: Summaries | None
     span: str | None
 
 
@@ -54,10 +54,10 @@ def record(writes: Writes, outcome: Outcome) -> None:
     writes.insert(outcomes, {"task_id": outcome.task} | {name: getattr(outcome, name) for name in _FIELDS})
 
 
-def trace(writes: Writes, task: int, plan: Plan, tries: Tries, before: Tries | None = None) -> None:
+def observe(writes: Writes, task: int, plan: Plan, summaries: Summaries, before: Summaries | None = None) -> None:
     """Report a finished task, or a change to the scores of one."""
-    data = {"plan": plan.to_json(), "tries": _listed(tries), "before": before and _listed(before)}
-    writes.insert(traces, {"task_id": task, "trace": data})
+    data = {"plan": plan.to_json(), "tries": _listed(summaries), "before": before and _listed(before)}
+    writes.insert(observations, {"task_id": task, "data": data})
 
 
 def hold_lease(connection: sa.Connection, holder: str, seconds: float) -> bool:
@@ -83,10 +83,12 @@ def anything_new(connection: sa.Connection) -> bool:
     return bool(connection.scalar(_anything_new))
 
 
-def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome], dict[int, StoredTrace]]:
+def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome], dict[int, StoredObservation]]:
     """What is consumed is deleted. A cursor on ids would skip a transaction that commits late."""
     calls = map(_outcome.read, connection.scalars(_outcomes, {"limit": limit}))
-    finished = ((_finished.read(packed), terms) for packed, terms in connection.execute(_traces, {"limit": limit}))
+    finished = (
+        (_finished.read(packed), terms) for packed, terms in connection.execute(_observations, {"limit": limit})
+    )
     return {row.id: Outcome(*row[1:]) for row in calls}, {row.id: _stored(row, terms) for row, terms in finished}
 
 
@@ -104,7 +106,7 @@ def publish(connection: sa.Connection, version: int, data: bytes, consumed: Sequ
     connection.execute(snapshots.delete().where(snapshots.c.version <= version - _SNAPSHOTS_KEPT))
 
 
-def publish_works(
+def publish_workloads(
     connection: sa.Connection,
     version: int,
     packed: Mapping[str, tuple[bytes, int]],
@@ -112,12 +114,12 @@ def publish_works(
     learned: Mapping[int, int],
 ) -> None:
     """`packed` has each work's data and the size of its index, and `learned` each batch's new traces."""
-    connection.execute(works.delete().where(works.c.key.in_(packed)))
+    connection.execute(workloads.delete().where(workloads.c.key.in_(packed)))
     for key, (data, entries) in packed.items():
-        connection.execute(works.insert().values(key=key, version=version, data=data, entries=entries))
-    newest = sa.select(works.c.key).order_by(works.c.version.desc()).limit(_WORKS_KEPT)
-    connection.execute(works.delete().where(works.c.key.not_in(connection.scalars(newest).all())))
-    connection.execute(traces.delete().where(among(traces.c.id, "ids")), {"ids": consumed})
+        connection.execute(workloads.insert().values(key=key, version=version, data=data, entries=entries))
+    newest = sa.select(workloads.c.key).order_by(workloads.c.version.desc()).limit(_WORKLOADS_KEPT)
+    connection.execute(workloads.delete().where(workloads.c.key.not_in(connection.scalars(newest).all())))
+    connection.execute(observations.delete().where(among(observations.c.id, "ids")), {"ids": consumed})
     for batch, count in sorted(learned.items()):
         connection.execute(batches.update().where(batches.c.id == batch).values(learned=batches.c.learned + count))
 
@@ -132,27 +134,29 @@ def snapshot_data(connection: sa.Connection, version: int) -> bytes | None:
     return data
 
 
-def work_after(connection: sa.Connection, key: str, version: int) -> tuple[int, bytes] | None:
+def workload_after(connection: sa.Connection, key: str, version: int) -> tuple[int, bytes] | None:
     """A kind of work's version and data, if it is newer than the given one."""
-    row = connection.execute(_newer_work, {"name": key, "known": version}).first()
+    row = connection.execute(_newer_workload, {"name": key, "known": version}).first()
     return None if row is None else (row.version, row.data)
 
 
-def work_keys(connection: sa.Connection) -> Sequence[str]:
-    return connection.scalars(sa.select(works.c.key)).all()
+def workload_keys(connection: sa.Connection) -> Sequence[str]:
+    return connection.scalars(sa.select(workloads.c.key)).all()
 
 
 def index_size(connection: sa.Connection) -> int:
-    return connection.execute(sa.select(total(works.c.entries))).scalar_one()
+    return connection.execute(sa.select(total(workloads.c.entries))).scalar_one()
 
 
-def _listed(tries: Tries) -> Json:
-    return [fields_of(each) for each in tries.values()]
+def _listed(summaries: Summaries) -> Json:
+    return [each.to_json() for each in summaries.values()]
 
 
-def _stored(row: Row, terms: bytes) -> StoredTrace:
-    tries, before = ({each["model"]: Try(**each) for each in row.trace[name] or ()} for name in ("tries", "before"))
-    plan = Plan.from_json(row.trace["plan"])
-    return StoredTrace(
-        row.task_id, row.batch_id or 0, row.work, terms, row.tokens, plan, tries, before or None, row.span
+def _stored(row: Row, terms: bytes) -> StoredObservation:
+    summaries, before = (
+        {each["model"]: AttemptSummary.from_json(each) for each in row.data[name] or ()} for name in ("tries", "before")
+    )
+    plan = Plan.from_json(row.data["plan"])
+    return StoredObservation(
+        row.task_id, row.batch_id or 0, row.workload, terms, row.tokens, plan, summaries, before or None, row.span
     )

@@ -7,21 +7,27 @@ import sqlalchemy as sa
 from shunter.storage.database import Database
 from shunter.storage.records import learning
 from shunter.storage.reports import results
-from shunter.storage.tables import batch_rows, requests, tallies, tasks
+from shunter.storage.tables import batch_rows, quality_estimates, requests, tasks
 from shunter.storage.writes import Writes
 from shunter.tasks.outcome import Outcome
-from shunter.tasks.plans import attempts as visit_codec
-from shunter.tasks.plans.attempts import Visits, tries_of
-from shunter.tasks.plans.plan import Plan, Tries
-from shunter.tasks.plans.quality import tally_of
+from shunter.tasks.plans import attempts as attempt_codec
+from shunter.tasks.plans.attempts import Attempts, summaries_of
+from shunter.tasks.plans.plan import Plan, Summaries
+from shunter.tasks.plans.quality import estimate_quality
 from shunter.tasks.request import Request
 from shunter.tasks.states import State
 from shunter.tasks.text import Json
 
 
-def tally(writes: Writes, task: int, plan: Plan, tries: Tries) -> None:
-    about = {"task_id": task, "basis": plan.basis, "plan": plan.name, "top": plan.top, "target": plan.target}
-    writes.insert(tallies, about | tally_of(plan, tries)._asdict())
+def quality_estimate(writes: Writes, task: int, plan: Plan, summaries: Summaries) -> None:
+    about = {
+        "task_id": task,
+        "basis": plan.basis,
+        "plan": plan.name,
+        "reference": plan.reference,
+        "target": plan.target,
+    }
+    writes.insert(quality_estimates, about | estimate_quality(plan, summaries)._asdict())
 
 
 def rescore(
@@ -39,33 +45,33 @@ def rescore(
     row = connection.execute(answered.with_for_update(key_share=True)).first()
     if row is None:
         return False
-    plan, before = Plan.from_json(row.plan), visit_codec.from_json(row.visits)
+    plan, before = Plan.from_json(row.plan), attempt_codec.from_json(row.attempt_log)
     if expected is None:
-        served = before[row.model].seen.answer
-        after = {m: each.with_score(score) if each.seen.answer == served else each for m, each in before.items()}
+        served = before[row.model].summary.answer
+        after = {m: each.with_score(score) if each.summary.answer == served else each for m, each in before.items()}
     else:
         after = {model: each.scored(expected, answer_field) for model, each in before.items()}
-    changes = {"score": after[row.model].seen.score, "visits": visit_codec.to_json(after)}
+    changes = {"score": after[row.model].summary.score, "attempt_log": attempt_codec.to_json(after)}
     connection.execute(tasks.update().where(tasks.c.id == task).values(changes))
-    connection.execute(tallies.delete().where(tallies.c.task_id == task))
+    connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id == task))
     with Writes(connection) as writes:
-        tally(writes, task, plan, tries_of(after))
-        learning.trace(writes, task, plan, tries_of(after), tries_of(before))
+        quality_estimate(writes, task, plan, summaries_of(after))
+        learning.observe(writes, task, plan, summaries_of(after), summaries_of(before))
         for model, each in after.items():
-            if each.seen.score != (previous := before[model].seen.score):
-                outcome = Outcome(task, model, row.category, None, score=each.seen.score, previous_score=previous)
+            if each.summary.score != (previous := before[model].summary.score):
+                outcome = Outcome(task, model, row.category, None, score=each.summary.score, previous_score=previous)
                 learning.record(writes, outcome)
     return True
 
 
-def disagreements(database: Database, batch: int) -> Iterator[tuple[int, str, Request, Json, Visits]]:
+def disagreements(database: Database, batch: int) -> Iterator[tuple[int, str, Request, Json, Attempts]]:
     """The task, the row's id, its request, its expected answer and its visits, where answers differ."""
     query = (
-        sa.select(batch_rows.c.custom_id, *tasks.c["id", "visits"], *requests.c["request", "expected"])
+        sa.select(batch_rows.c.custom_id, *tasks.c["id", "attempt_log"], *requests.c["request", "expected"])
         .select_from(batch_rows.join(tasks).join(requests))
         .where(~batch_rows.c.repeat, tasks.c.state == State.SUCCEEDED)
     )
     for row in results.in_input_order(database, batch, query):
-        visits = visit_codec.from_json(row.visits)
-        if len({each.seen.answer for each in visits.values()} - {None}) > 1:
-            yield row.id, row.custom_id, Request.from_json(row.request), row.expected, visits
+        attempts = attempt_codec.from_json(row.attempt_log)
+        if len({each.summary.answer for each in attempts.values()} - {None}) > 1:
+            yield row.id, row.custom_id, Request.from_json(row.request), row.expected, attempts

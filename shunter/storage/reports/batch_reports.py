@@ -17,15 +17,15 @@ from shunter.storage.tables import (
     is_finished,
     is_live,
     is_running,
-    tallies,
+    quality_estimates,
     tasks,
 )
 from shunter.tasks.errors import NotFoundError
 from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.money import to_usd
 from shunter.tasks.outcome import Ending
-from shunter.tasks.plans.quality import Tally
-from shunter.tasks.result import BatchState, FailureGroup, Headline, Hindrance, Progress, Quality, Receipt
+from shunter.tasks.plans.quality import QualityEstimate
+from shunter.tasks.result import BatchState, Blocker, FailureGroup, Headline, Progress, Quality, Receipt
 from shunter.tasks.states import UNFINISHED, State
 
 _PACE_OF, _PACE_OVER_S = 2000, 600
@@ -92,11 +92,11 @@ def self_paused(connection: sa.Connection) -> Sequence[int]:
 def parts(connection: sa.Connection, batch: int) -> dict[str, tuple[int, int]]:
     """By kind of work: how many of the batch's own tasks have finished, and what they cost."""
     query = (
-        sa.select(tasks.c.work, sa.func.count(tasks.c.id.distinct()), total(calls.c.cost))
+        sa.select(tasks.c.workload, sa.func.count(tasks.c.id.distinct()), total(calls.c.cost))
         .select_from(tasks.outerjoin(calls))
-        .where(tasks.c.batch_id == batch, is_finished, tasks.c.work.is_not(None), ~is_child)
+        .where(tasks.c.batch_id == batch, is_finished, tasks.c.workload.is_not(None), ~is_child)
     )
-    return {work: (count, cost) for work, count, cost in connection.execute(query.group_by(tasks.c.work))}
+    return {workload: (count, cost) for workload, count, cost in connection.execute(query.group_by(tasks.c.workload))}
 
 
 def inputs(connection: sa.Connection, batch: int) -> list[str]:
@@ -151,7 +151,7 @@ def progress(connection: sa.Connection, batch: int) -> Progress:
         waiting=row.total - done - running,
         at_providers=sum(model.tasks for model in provider_batches.at_providers(connection, batch)),
         cost_usd=to_usd(_cost(connection, batch)),
-        why=(Hindrance(**row.pause),) if row.pause and state == "paused" else (),
+        why=(Blocker(**row.pause),) if row.pause and state == "paused" else (),
     )
 
 
@@ -174,7 +174,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         .where(tasks.c.state == State.FAILED)
         .group_by(tasks.c.error_code)
     )
-    plans = _tallied(batch, tallies.c.plan, sa.func.count()).group_by(tallies.c.plan)
+    plans = _estimated(batch, quality_estimates.c.plan, sa.func.count()).group_by(quality_estimates.c.plan)
     outages = _over(batch, tasks.c.avoided, sa.func.count()).where(succeeded, tasks.c.avoided.is_not(None))
     spend = _paid(batch, calls.c.purpose, total(calls.c.cost))
     discount = connection.execute(_paid(batch, total(calls.c.discount))).scalar_one() if row.timed_at else 0
@@ -199,7 +199,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         scored=scored,
         mean_score=mean_score,
         models=dict(connection.execute(models.order_by(most_first, tasks.c.model)).all()),
-        plans=dict(connection.execute(plans.order_by(most_first, tallies.c.plan)).all()),
+        plans=dict(connection.execute(plans.order_by(most_first, quality_estimates.c.plan)).all()),
         spend_usd={purpose: to_usd(cost) for purpose, cost in connection.execute(spend.group_by(calls.c.purpose))},
         failures=tuple(
             FailureGroup(code, rows, example, task_id(task))
@@ -233,26 +233,40 @@ def _quality(connection: sa.Connection, batch: int, asked: float | None) -> Qual
     times = sa.cast(copies.c.rows, sa.Double)
     weights = {"variance": times * times, "seen_variance": times * times, "compared": sa.literal(1.0)}
     sums = sa.select(
-        tallies.c.basis, *(sa.func.sum(tallies.c[name] * weights.get(name, times)) for name in Tally._fields)
+        quality_estimates.c.basis,
+        *(sa.func.sum(quality_estimates.c[name] * weights.get(name, times)) for name in QualityEstimate._fields),
     )
-    sums = sums.select_from(copies.join(tallies, tallies.c.task_id == copies.c.task_id))
-    found = connection.execute(sums.where(tallies.c.basis != "unmeasured").group_by(tallies.c.basis))
-    by_basis = {basis: Tally(*values) for basis, *values in found if values[0]}
+    sums = sums.select_from(copies.join(quality_estimates, quality_estimates.c.task_id == copies.c.task_id))
+    found = connection.execute(
+        sums.where(quality_estimates.c.basis != "unmeasured").group_by(quality_estimates.c.basis)
+    )
+    by_basis = {basis: QualityEstimate(*values) for basis, *values in found if values[0]}
     if not by_basis:
         return Quality()
-    basis, tally = max(by_basis.items(), key=lambda item: item[1].tasks)
-    if not tally.is_evidence:
+    basis, quality_estimate = max(by_basis.items(), key=lambda item: item[1].tasks)
+    if not quality_estimate.is_evidence:
         return Quality()
     # A pilot's rows, and reused ones, may have been planned for another target than the one asked for now.
-    planned = _tallied(batch, sa.func.min(tallies.c.target)).where(tallies.c.basis == basis)
+    planned = _estimated(batch, sa.func.min(quality_estimates.c.target)).where(quality_estimates.c.basis == basis)
     target = connection.scalar(planned) if asked is None else asked
-    estimate, low, high = (min(value, 1) if basis == "agreement" else value for value in tally.quality())
-    tops = connection.scalars(_tallied(batch, tallies.c.top).where(tallies.c.basis == basis).distinct())
-    return Quality(estimate, low, high, basis, target, round(tally.tasks), round(tally.compared), tuple(sorted(tops)))
+    estimate, low, high = (min(value, 1) if basis == "agreement" else value for value in quality_estimate.quality())
+    references = connection.scalars(
+        _estimated(batch, quality_estimates.c.reference).where(quality_estimates.c.basis == basis).distinct()
+    )
+    return Quality(
+        estimate,
+        low,
+        high,
+        basis,
+        target,
+        round(quality_estimate.tasks),
+        round(quality_estimate.compared),
+        tuple(sorted(references)),
+    )
 
 
-def _tallied(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
-    own = batch_rows.join(tallies, tallies.c.task_id == batch_rows.c.task_id)
+def _estimated(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
+    own = batch_rows.join(quality_estimates, quality_estimates.c.task_id == batch_rows.c.task_id)
     return sa.select(*columns).select_from(own).where(batch_rows.c.batch_id == batch, ~batch_rows.c.repeat)
 
 

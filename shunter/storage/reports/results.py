@@ -14,7 +14,7 @@ from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.outcome import Ending, Failure, Reply
 from shunter.tasks.plans.decision import Decision
-from shunter.tasks.result import Call, Result, RowResult, Story
+from shunter.tasks.result import Explanation, LedgerEntry, Result, RowResult
 from shunter.tasks.states import State
 
 _PAGE = 500
@@ -72,7 +72,7 @@ def ended(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Result | N
     return {task: end for task, end in found.items() if not isinstance(end, Result) or end.finished}
 
 
-def latest_lone(connection: sa.Connection, count: int) -> list[Result]:
+def latest_interactive(connection: sa.Connection, count: int) -> list[Result]:
     """Those that ended last."""
     interactive = _results.where(tasks.c.batch_id.is_(None), is_finished, ~is_child)
     return list(map(_result, connection.execute(interactive.order_by(tasks.c.finished_at.desc()).limit(count))))
@@ -105,12 +105,12 @@ def in_input_order(database: Database, batch: int, query: Select) -> Iterator[Ro
         after = page[-1].position
 
 
-def story(connection: sa.Connection, task: int) -> Story:
+def explanation(connection: sa.Connection, task: int) -> Explanation:
     made = sa.select(decisions.c.decision).where(decisions.c.task_id == task).order_by(decisions.c.id)
     found = result(connection, task)
     score, parent = connection.execute(sa.select(tasks.c.score, tasks.c.parent_id).where(tasks.c.id == task)).one()
     own = sa.select(calls).select_from(tasks.join(calls, is_own_call)).where(tasks.c.id == task).order_by(calls.c.id)
-    return Story(
+    return Explanation(
         result=found,
         score=score,
         decisions=tuple(map(Decision.from_json, connection.scalars(made))),
@@ -139,8 +139,8 @@ def _result(row: Row, *, paid: bool = True) -> Result:
     )
 
 
-def _call(row: Row) -> Call:
-    return Call(
+def _call(row: Row) -> LedgerEntry:
+    return LedgerEntry(
         model=row.model,
         purpose=row.purpose,
         ending=Ending(row.ending),

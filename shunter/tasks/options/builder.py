@@ -10,7 +10,7 @@ from shunter.tasks.messages import Message, parse_messages, say
 from shunter.tasks.model import AUTO, Model, find_model, find_route
 from shunter.tasks.money import from_usd
 from shunter.tasks.options import parameters
-from shunter.tasks.options.permissions import NOTHING, Offer, conversation_of
+from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions, conversation_of
 from shunter.tasks.prompts.transcript import check_results
 from shunter.tasks.request import UNCONSTRAINED, Constraints, JsonFormat, Request
 from shunter.tasks.text import Json, fold
@@ -20,7 +20,7 @@ _COMMAND = re.compile(r"\s*/(rlm|orchestrate|hybrid)(?:\s+|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class RequestBuilder:
     """A setting here applies to every row, whatever the row itself says."""
 
     models: Mapping[str, Model]
@@ -32,9 +32,9 @@ class Job:
     check: str | None = None
     examples: tuple[Message, ...] = ()
     max_tokens: int | None = None
-    offer: Offer = NOTHING
-    work: Mapping[str, Json] = field(default_factory=dict)
-    """Values from `parameters.WORK`."""
+    permissions: Permissions = NO_PERMISSIONS
+    agent_options: Mapping[str, Json] = field(default_factory=dict)
+    """Values from `parameters.AGENT`."""
     commands: bool = True
     """Whether a prompt may start with /rlm. Not if its start is a cell's text."""
 
@@ -63,17 +63,17 @@ class Job:
             regex=self.regex,
             check=self.check,
             constraints=self._constraints(values),
-            conversation=values.get("conversation") and conversation_of(self.offer.owner, values["conversation"]),
+            conversation=values.get("conversation") and conversation_of(self.permissions.owner, values["conversation"]),
         )
-        return self._with_work(request, {**values, **self.work})
+        return self._with_agent_options(request, {**values, **self.agent_options})
 
-    def _with_work(self, request: Request, values: Mapping[str, Json]) -> Request:
+    def _with_agent_options(self, request: Request, values: Mapping[str, Json]) -> Request:
         """Tools, material and strategy."""
         forced, messages = _command(request.messages) if self.commands else (None, request.messages)
-        if not forced and values.keys().isdisjoint(parameters.WORK):
+        if not forced and values.keys().isdisjoint(parameters.AGENT):
             return request
-        tools, granted = split_tools(values.get("tools", ()), self.offer.tools)
-        workspace = self.offer.workspace(values["workspace"]) if "workspace" in values else None
+        tools, granted = split_tools(values.get("tools", ()), self.permissions.tools)
+        workspace = self.permissions.workspace(values["workspace"]) if "workspace" in values else None
         documents, choice = values.get("documents", {}), values.get("tool_choice")
         strategy = forced or values.get("strategy") or ("auto" if workspace or documents else "direct")
         granted += FILE_TOOLS if workspace else ()

@@ -206,7 +206,7 @@ CONSTRAINTS: dict[str, Reader] = {
     "exclude_models": _names,
 }
 
-WORK: dict[str, Reader] = {
+AGENT: dict[str, Reader] = {
     "tools": _tools,
     "tool_choice": _tool_choice,
     "parallel_tool_calls": _flag,
@@ -224,7 +224,7 @@ REQUEST: dict[str, Reader] = {
     "response_format": _response_format,
     **SAMPLING,
     **CONSTRAINTS,
-    **WORK,
+    **AGENT,
 }
 
 READERS: dict[str, Reader] = {

@@ -9,7 +9,6 @@ from pathlib import Path
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.money import Nanos
 
-
 HOST = r"(?:[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?|\[[0-9a-f:]{2,45}\])"
 
 # So narrow that no two parsers can disagree about the host.
@@ -17,7 +16,7 @@ _URL = re.compile(rf"(https?)://({HOST})(?::([0-9]{{1,5}}))?(?:[/?][!$-\[\]-~]{{
 
 
 @dataclass(frozen=True, slots=True)
-class Key:
+class ApiKey:
     id: int | None
     name: str
     operator: bool
@@ -27,7 +26,7 @@ class Key:
     """Those of the config that it may use, as with `tools`. An operator may use all."""
 
 
-KEYLESS = Key(None, "", operator=True)
+KEYLESS = ApiKey(None, "", operator=True)
 """Anyone on this machine, while no key exists."""
 
 
@@ -37,7 +36,7 @@ def conversation_of(owner: int | None, name: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class Permissions:
     tools: Collection[str] = ()
     workspaces: Mapping[str, Path] = field(default_factory=dict)
     webhook_hosts: Collection[str] = ()
@@ -45,7 +44,7 @@ class Offer:
     remote: bool = False
     """Whether the request came over HTTP, and so may name no path."""
 
-    def to(self, key: Key | None) -> "Offer":
+    def to(self, key: ApiKey | None) -> "Permissions":
         if key is None:
             return self
         tools = [name for name in self.tools if key.operator or name in key.tools]
@@ -72,7 +71,7 @@ class Offer:
         raise InputError(f"the workspace {quoted(given)} must be in a folder that the config allows{known}")
 
 
-NOTHING = Offer()
+NO_PERMISSIONS = Permissions()
 
 
 def checked_webhook(url: object, hosts: Collection[str]) -> str:

@@ -11,7 +11,7 @@ from typing import TypedDict
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.money import Nanos, from_usd
 from shunter.tasks.options import parameters
-from shunter.tasks.options.permissions import NOTHING, Offer, checked_webhook
+from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions, checked_webhook
 from shunter.tasks.text import Json, digest
 
 _UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
@@ -19,7 +19,7 @@ _PART = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(d(?:ays?)?|h(?:ours?)?|m(?:in(?:ute
 _LONGEST_S = 100 * 365 * 86_400
 
 
-class OrderOptions(TypedDict, total=False):
+class RunArguments(TypedDict, total=False):
     budget: float | str | None
     deadline: str | float | timedelta | datetime | None
     priority: int | None
@@ -28,7 +28,7 @@ class OrderOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
+class RunOptions:
     """None leaves a batch's earlier setting as it is."""
 
     budget: Nanos | None = None
@@ -46,7 +46,7 @@ class Orders:
     """The time, in seconds since 1970, before which an interactive task does not start."""
 
     @classmethod
-    def read(cls, options: Mapping[str, Json], offer: Offer = NOTHING) -> "Orders":
+    def read(cls, options: Mapping[str, Json], permissions: Permissions = NO_PERMISSIONS) -> "RunOptions":
         budget, deadline, priority, key = map(options.get, ("budget", "deadline", "priority", "idempotency_key"))
         if isinstance(budget, str):
             budget = budget.strip().removeprefix("$")
@@ -55,11 +55,11 @@ class Orders:
             deadline_s=None if deadline is None else _seconds_until(deadline),
             priority=parameters.read_optional("priority", priority),
             keep_going=bool(options.get("keep_going")),
-            idempotency_key=None if key is None else digest(parameters.read("idempotency_key", key), offer.owner),
+            idempotency_key=None if key is None else digest(parameters.read("idempotency_key", key), permissions.owner),
             webhook=None
             if options.get("webhook") is None
-            else checked_webhook(options["webhook"], offer.webhook_hosts),
-            owner=offer.owner,
+            else checked_webhook(options["webhook"], permissions.webhook_hosts),
+            owner=permissions.owner,
         )
 
 

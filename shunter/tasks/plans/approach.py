@@ -8,7 +8,7 @@ from shunter.tasks.text import Json
 
 Strategy: TypeAlias = Literal["direct", "orchestrate", "rlm", "hybrid"]
 Complexity: TypeAlias = Literal["simple", "moderate", "complex", "massive"]
-WorkType: TypeAlias = Literal["implement", "fix", "refactor", "review", "audit", "research", "plan", "other"]
+TaskType: TypeAlias = Literal["implement", "fix", "refactor", "review", "audit", "research", "plan", "other"]
 Scope: TypeAlias = Literal["focused", "moderate", "broad", "unknown"]
 
 STRATEGIES = ("auto", "direct", "orchestrate", "rlm", "hybrid")
@@ -18,7 +18,7 @@ STRATEGIES = ("auto", "direct", "orchestrate", "rlm", "hybrid")
 class Approach:
     strategy: Strategy
     complexity: Complexity
-    type: WorkType
+    type: TaskType
     quality: Literal["draft", "normal", "high"]
     scope: Scope
     why: str
@@ -40,7 +40,7 @@ class Approach:
 
 
 @dataclass(frozen=True, slots=True)
-class Errand:
+class Subtask:
     """What a child task is to its parent."""
 
     role: str
@@ -55,7 +55,7 @@ class Errand:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, data: Json) -> "Errand":
+    def from_json(cls, data: Json) -> "Subtask":
         return cls(**data | {"covers": tuple(map(tuple, data["covers"]))})
 
 
@@ -64,7 +64,7 @@ class Child:
     """One that has ended."""
 
     task: str
-    errand: Errand
+    subtask: Subtask
     text: str
     """Empty unless it succeeded."""
     failure: Failure | None

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from shunter.tasks.checks import answers
 from shunter.tasks.messages import say
 from shunter.tasks.outcome import Ending, Failure, Reply, Verdict
-from shunter.tasks.plans.plan import Try
+from shunter.tasks.plans.plan import AttemptSummary
 from shunter.tasks.request import Request
 from shunter.tasks.text import Json, fields_of
 
@@ -22,8 +22,8 @@ _JUDGE = (
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
-    seen: Try
+class Attempt:
+    summary: AttemptSummary
     verdict: Verdict | None
     """None if no reply came."""
     failure: Failure | None
@@ -32,38 +32,44 @@ class Visit:
     def text(self) -> str | None:
         return self.verdict.reply.said if self.verdict else None
 
-    def with_score(self, score: float | None) -> "Visit":
-        return replace(self, seen=replace(self.seen, score=score))
+    def with_score(self, score: float | None) -> "Attempt":
+        return replace(self, summary=replace(self.summary, score=score))
 
-    def scored(self, expected: Json, answer_field: str | None) -> "Visit":
+    def scored(self, expected: Json, answer_field: str | None) -> "Attempt":
         if expected is None or self.verdict is None:
             return self
         return self.with_score(0 if self.failure else answers.score(self.text or "", expected, answer_field))
 
 
-Visits: TypeAlias = Mapping[str, Visit]
+Attempts: TypeAlias = Mapping[str, Attempt]
 
 
-def visit(
-    model: str, verdict: Verdict, cost: int, answer_field: str | None, *, is_top: bool, keep_logprobs: bool = False
-) -> Visit:
+def make_attempt(
+    model: str,
+    verdict: Verdict,
+    cost: int,
+    answer_field: str | None,
+    *,
+    is_reference: bool,
+    keep_logprobs: bool = False,
+) -> Attempt:
     """A text that was cut off is the top's answer, for want of a better; from a cheap model it is none."""
-    reply, answer, wordy = verdict.reply, None, False
-    if verdict.ending is Ending.ANSWERED or (is_top and not verdict.failure):
-        answer, wordy = answers.answer_of(reply.said or "", answer_field)
-    seen = Try(model, answer, reply.usage.output, cost, _confidence(reply), wordy=wordy)
+    reply, answer, free_text = verdict.reply, None, False
+    if verdict.ending is Ending.ANSWERED or (is_reference and not verdict.failure):
+        answer, free_text = answers.answer_of(reply.said or "", answer_field)
+    summary = AttemptSummary(model, answer, reply.usage.output, cost, _confidence(reply), free_text=free_text)
     failure = verdict.failure and Failure(verdict.failure.code, f"{model}: {verdict.failure.message}")
-    return Visit(
-        seen, Verdict(verdict.ending, reply if keep_logprobs else replace(reply, logprobs=None), failure), failure
+    return Attempt(
+        summary, Verdict(verdict.ending, reply if keep_logprobs else replace(reply, logprobs=None), failure), failure
     )
 
 
-def missed(model: str, failure: Failure) -> Visit:
-    return Visit(Try(model, None), None, failure)
+def no_reply(model: str, failure: Failure) -> Attempt:
+    return Attempt(AttemptSummary(model, None), None, failure)
 
 
-def tries_of(visits: Visits) -> dict[str, Try]:
-    return {model: each.seen for model, each in visits.items()}
+def summaries_of(attempts: Attempts) -> dict[str, AttemptSummary]:
+    return {model: each.summary for model, each in attempts.items()}
 
 
 def judging(request: Request, reference: str, candidate: str) -> Request:
@@ -81,25 +87,25 @@ def _ends(text: str) -> str:
     return text if len(text) <= JUDGE_SEES else f"{text[: half - 1]}\n{text[-half:]}"
 
 
-def to_json(visits: Visits) -> Json:
+def to_json(attempts: Attempts) -> Json:
     return [
         {
-            "seen": fields_of(each.seen),
+            "seen": each.summary.to_json(),
             "ending": each.verdict and each.verdict.ending,
             "reply": each.verdict and each.verdict.reply.to_json(),
             "failure": each.failure and fields_of(each.failure),
         }
-        for each in visits.values()
+        for each in attempts.values()
     ]
 
 
-def from_json(data: Json) -> dict[str, Visit]:
-    visits = {}
+def from_json(data: Json) -> dict[str, Attempt]:
+    attempts = {}
     for item in data or ():
         failure = item["failure"] and Failure(**item["failure"])
         verdict = item["reply"] and Verdict(Ending(item["ending"]), Reply.from_json(item["reply"]), failure)
-        visits[item["seen"]["model"]] = Visit(Try(**item["seen"]), verdict, failure)
-    return visits
+        attempts[item["seen"]["model"]] = Attempt(AttemptSummary.from_json(item["seen"]), verdict, failure)
+    return attempts
 
 
 def _confidence(reply: Reply) -> float | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shunter.tasks.plans.approach import Approach
 from shunter.tasks.plans.plan import Plan
-from shunter.tasks.states import CONDUCT, model_queue
+from shunter.tasks.states import ORCHESTRATE, model_queue
 from shunter.tasks.text import Json, fields_of
 
 
@@ -28,7 +28,7 @@ class Features:
     ambiguity: float
 
 
-class Kind(NamedTuple):
+class BatchInfo(NamedTuple):
     """A task's batch, as the router needs to know it."""
 
     batch: int
@@ -64,7 +64,7 @@ class Decision:
     alternatives: tuple[Candidate, ...]
     ruled_out: tuple[tuple[str, str], ...]
     features: Features
-    work: str
+    workload: str
     """The key of the kind of work that will learn from the task."""
     terms: bytes = b""
     """The hashed words of the prompt. They and the next two are stored with the task, not with the decision."""
@@ -81,7 +81,7 @@ class Decision:
 
     @property
     def queue(self) -> str:
-        return CONDUCT if self.approach and self.approach.fans_out else model_queue(self.plan.first)
+        return ORCHESTRATE if self.approach and self.approach.fans_out else model_queue(self.plan.first)
 
     @property
     def model(self) -> str:
@@ -99,7 +99,7 @@ class Decision:
             "plan": self.plan.to_json(),
             "features": fields_of(self.features),
             "reference": self.reference,
-            "work": self.work,
+            "work": self.workload,
             "approach": self.approach and self.approach.to_json(),
         }
 
@@ -115,6 +115,6 @@ class Decision:
             alternatives=tuple(Candidate(**other) for other in data["alternatives"]),
             ruled_out=tuple(data["ruled_out"].items()),
             features=Features(**features),
-            work=data["work"],
+            workload=data["work"],
             approach=data["approach"] and Approach(**data["approach"]),
         )

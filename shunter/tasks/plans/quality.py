@@ -8,12 +8,12 @@ like tasks that did not. The sum is unbiased however poor the predictions are, a
 import math
 from typing import NamedTuple
 
-from shunter.tasks.plans.plan import Plan, Tries, exit_of
+from shunter.tasks.plans.plan import Plan, Summaries, exit_of
 
 _Z95 = 1.96
 
 
-class Tally(NamedTuple):
+class QualityEstimate(NamedTuple):
     """For one task, or summed over many."""
 
     tasks: float = 0
@@ -25,18 +25,18 @@ class Tally(NamedTuple):
     shared_error: float = 0
     """Of tasks that no audit could check. Their predictions err together, so this adds up unsquared."""
     compared: float = 0
-    top_score: float = 0
-    top_weight: float = 0
+    reference_score: float = 0
+    reference_weight: float = 0
     faulted: float = 0
     """The loss that feedback has shown for certain. The audits already stand for it in `loss`."""
 
-    def plus(self, other: "Tally", times: float = 1) -> "Tally":
-        return Tally(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "QualityEstimate", times: float = 1) -> "QualityEstimate":
+        return QualityEstimate(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
 
     @property
-    def top_mean(self) -> float:
+    def reference_mean(self) -> float:
         """The reference's mean score. Under agreement it is 1."""
-        return max(0.05, (self.top_score + 1) / (self.top_weight + 1))
+        return max(0.05, (self.reference_score + 1) / (self.reference_weight + 1))
 
     @property
     def total_variance(self) -> float:
@@ -50,66 +50,68 @@ class Tally(NamedTuple):
     def is_evidence(self) -> bool:
         """Not if cheap replies were served with none compared, or if the reference itself is never right."""
         unchecked = not self.compared and (self.variance > 0 or self.shared_error > 0)
-        return not unchecked and (not self.top_weight or self.top_score > 0)
+        return not unchecked and (not self.reference_weight or self.reference_score > 0)
 
     def quality(self) -> tuple[float, float, float]:
         """The estimate relative to the reference, and the ends of its 95% interval."""
-        scale = self.tasks * self.top_mean
+        scale = self.tasks * self.reference_mean
         margin = _Z95 * math.sqrt(self.total_variance + self.shared_error**2) / scale
         estimate, most = 1 - self.lost / scale, 1 - self.faulted / scale if self.faulted else math.inf
         return max(0, estimate), max(0, estimate - margin), max(0, min(most, estimate + margin))
 
 
-def loss_of(plan: Plan, tries: Tries, model: str) -> float | None:
+def loss_of(plan: Plan, summaries: Summaries, model: str) -> float | None:
     """How much worse the model's reply was than the top's, if that is known."""
-    own, top = tries.get(model), tries.get(plan.top)
-    if not own or not top or own.output_tokens is None or top.output_tokens is None:
+    own, reference = summaries.get(model), summaries.get(plan.reference)
+    if not own or not reference or own.output_tokens is None or reference.output_tokens is None:
         return None
-    if own.answer is not None and own.answer == top.answer and plan.basis != "labels":
+    if own.answer is not None and own.answer == reference.answer and plan.basis != "labels":
         return 0
-    if top.score is not None and own.score is not None:
-        return top.score - own.score
-    if plan.basis == "labels" or top.answer is None:
+    if reference.score is not None and own.score is not None:
+        return reference.score - own.score
+    if plan.basis == "labels" or reference.answer is None:
         return None
-    if own.answer is not None and top.wordy:
+    if own.answer is not None and reference.free_text:
         return None if own.judged is None or own.judged < 0 else 1 - own.judged
     # A different answer counts as wrong. It loses nothing where feedback says that the top's was wrong too.
-    return 1 if top.score is None else top.score
+    return 1 if reference.score is None else reference.score
 
 
-def unanswered(plan: Plan, tries: Tries) -> bool:
+def unanswered(plan: Plan, summaries: Summaries) -> bool:
     """Whether the task failed. It may run again, and counts when it does."""
-    return plan.top in tries and tries[plan.top].answer is None and not plan.audits(tries)
+    return plan.reference in summaries and summaries[plan.reference].answer is None and not plan.audits(summaries)
 
 
-def tally_of(plan: Plan, tries: Tries) -> Tally:
-    if plan.basis == "unmeasured" or unanswered(plan, tries):
-        return Tally()
-    taken = plan.exits.get(exit_of(plan.rungs, plan.gate, tries) or "")
-    up = taken.up if taken else 1
-    top = tries.get(plan.top)
-    top_score, top_weight = 0.0, 0.0
-    if plan.basis == "labels" and top and top.score is not None:
-        top_score, top_weight = top.score / max(up, 0.01), 1 / max(up, 0.01)
-    known = Tally(tasks=1, top_score=top_score, top_weight=top_weight)
-    if top and top.answer is None and taken:  # The audit failed, and the cheap reply was served.
+def estimate_quality(plan: Plan, summaries: Summaries) -> QualityEstimate:
+    if plan.basis == "unmeasured" or unanswered(plan, summaries):
+        return QualityEstimate()
+    taken = plan.exits.get(exit_of(plan.stages, plan.gate, summaries) or "")
+    escalation = taken.escalation if taken else 1
+    reference = summaries.get(plan.reference)
+    reference_score, reference_weight = 0.0, 0.0
+    if plan.basis == "labels" and reference and reference.score is not None:
+        reference_score, reference_weight = reference.score / max(escalation, 0.01), 1 / max(escalation, 0.01)
+    known = QualityEstimate(tasks=1, reference_score=reference_score, reference_weight=reference_weight)
+    if reference and reference.answer is None and taken:  # The audit failed, and the cheap reply was served.
         return known._replace(loss=taken.loss, shared_error=taken.error, variance=taken.variance)
     if not taken:
-        compared = any(loss_of(plan, tries, model) is not None for model in tries if model != plan.top)
+        compared = any(loss_of(plan, summaries, model) is not None for model in summaries if model != plan.reference)
         return known._replace(compared=float(compared))
     if not plan.measurable:
-        return known if top else known._replace(loss=taken.loss, variance=taken.variance, shared_error=taken.error)
+        return (
+            known if reference else known._replace(loss=taken.loss, variance=taken.variance, shared_error=taken.error)
+        )
 
-    score = tries[plan.rungs[-1]].score
+    score = summaries[plan.stages[-1]].score
     expected = taken.base + taken.slope * score if plan.basis == "labels" and score is not None else taken.loss
-    odds = (1 - up) / up
+    odds = (1 - escalation) / escalation
     known = known._replace(variance=odds * taken.variance)
-    if not top:
+    if not reference:
         # Under agreement a score is feedback, and a reply that someone has faulted is a loss for certain.
         faulted = 1 - score if plan.basis == "agreement" and score is not None else 0
         return known._replace(loss=expected, faulted=faulted)
-    loss = loss_of(plan, tries, plan.rungs[-1])
+    loss = loss_of(plan, summaries, plan.stages[-1])
     if loss is None:
         return known._replace(shared_error=odds * taken.error)
     surprise = loss - expected
-    return known._replace(loss=odds * surprise, seen_variance=odds / up * surprise**2, compared=1)
+    return known._replace(loss=odds * surprise, seen_variance=odds / escalation * surprise**2, compared=1)

@@ -17,10 +17,10 @@ class Schedule(NamedTuple):
     now: float
     started: float
     deadline: float
-    rushed: bool
+    gone_live: bool
     """Whether the time has come to run the rest live."""
     routed: bool
-    vetted: bool
+    passed_early_check: bool
     made: int
     learned: int
 
@@ -31,10 +31,10 @@ class Schedule(NamedTuple):
     @property
     def waits(self) -> bool:
         """Whether there is still time for what is at a provider."""
-        return not self.rushed and self.now < self.deadline
+        return not self.gone_live and self.now < self.deadline
 
     @property
-    def ships(self) -> bool:
+    def uses_batch_api(self) -> bool:
         """The learning sample runs live where time is short, or where its discount would be too small to wait for."""
         if not self.waits:
             return False
@@ -49,7 +49,10 @@ class Schedule(NamedTuple):
         """
         if not self.routed:
             first_look = (
-                not self.vetted and self.made > 5 * _SAMPLE and self.learned < _SAMPLE and self._elapsed < 1 / 8
+                not self.passed_early_check
+                and self.made > 5 * _SAMPLE
+                and self.learned < _SAMPLE
+                and self._elapsed < 1 / 8
             )
             return _SAMPLE - self.learned if first_look else math.inf
         due = 0 if self._sampling else _FIRST_WAVE * (self.made / _FIRST_WAVE) ** min(1, 2 * self._elapsed)
@@ -60,7 +63,7 @@ class Schedule(NamedTuple):
         """How long a provider is given to stop a batch and hand over what it has finished."""
         return min(_LONGEST_CANCEL_S, self.span_s / 6)
 
-    def must_rush(self, seconds_a_call: float) -> bool:
+    def must_go_live(self, seconds_a_call: float) -> bool:
         """With room for three calls a row, or down to half that if the provider would get under half of the time.
 
         Where live calls cannot finish in time anyway, the provider is the better hope.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shunter.tasks.prompts.tokens import bulk
+from shunter.tasks.prompts.tokens import cautious_tokens
 from shunter.tasks.request import Request
 
 PROMPT = "prompt.txt"
@@ -23,7 +23,7 @@ def prompt_of(request: Request) -> str:
 
 def documents_of(request: Request) -> dict[str, str]:
     prompt = prompt_of(request)
-    return ({PROMPT: prompt} if bulk(prompt) > SHORT_PROMPT_TOKENS else {}) | dict(request.documents)
+    return ({PROMPT: prompt} if cautious_tokens(prompt) > SHORT_PROMPT_TOKENS else {}) | dict(request.documents)
 
 
 def lines_of(text: str) -> list[str]:

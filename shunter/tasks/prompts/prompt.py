@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shunter.tasks.messages import Message
 from shunter.tasks.model import TOOLS, Model
 from shunter.tasks.money import Nanos, Usage
-from shunter.tasks.prompts.tokens import message_bulk, message_tokens, with_margin, without_margin
+from shunter.tasks.prompts.tokens import cautious_message_tokens, message_tokens, with_margin, without_margin
 from shunter.tasks.prompts.transcript import replayable
 from shunter.tasks.prompts.truncation import history_that_fits, steps_that_fit
 from shunter.tasks.request import JsonFormat, Request
@@ -55,8 +55,8 @@ class Prompt:
 
     def worst_cost(self, model: Model) -> Nanos:
         output = self.max_tokens or DEFAULT_MAX_TOKENS
-        dearer = self.marks != UNMARKED and model.prices.cache_write > model.prices.input
-        written = self.most_input_tokens if dearer else 0
+        costs_more = self.marks != UNMARKED and model.prices.cache_write > model.prices.input
+        written = self.most_input_tokens if costs_more else 0
         return model.prices.cost(Usage(self.most_input_tokens, output, cache_write=written))
 
     def with_worst_case(self, model: Model) -> "Prompt":
@@ -84,9 +84,9 @@ def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos
     """
     kept, notes, own = history, [], request.tokens
     if model.context_window and (history or request.steps):
-        room = without_margin(model.context_window - output_room(request, model)) - request.bulk
+        room = without_margin(model.context_window - output_room(request, model)) - request.cautious_tokens
         steps = steps_that_fit(request.steps, room)
-        kept = history_that_fits(history, room - message_bulk(steps))
+        kept = history_that_fits(history, room - cautious_message_tokens(steps))
         notes += ["shortened the oldest tool results"] if steps != request.steps else []
         notes += [f"left out the {len(history) - len(kept)} oldest messages"] if len(kept) < len(history) else []
         notes += ["shortened the last turn"] if not set(map(id, kept)) <= set(map(id, history)) else []

@@ -32,16 +32,17 @@ def message_tokens(messages: Iterable[Message]) -> int:
     return sum(_PER_MESSAGE + text_tokens(_all_text(message)) + _PER_IMAGE * message.images for message in messages)
 
 
-def bulk(text: str) -> int:
+def cautious_tokens(text: str) -> int:
     """The estimate for what we put into a window ourselves. With its margin it also covers figures and hashes."""
     kinds = text.encode("ascii", "ignore").translate(_KINDS)
     dense = sum(kinds.count(kind) * tokens for kind, tokens in _TOKENS_A_CHARACTER.items())
     return text_tokens(text) + max(0, without_margin(round(dense)) - len(kinds) // 4)
 
 
-def message_bulk(messages: Iterable[Message]) -> int:
+def cautious_message_tokens(messages: Iterable[Message]) -> int:
     return sum(
-        _PER_MESSAGE + bulk(_all_text(m)) + _PER_IMAGE * m.images + _PER_TOOL_CALL * len(m.tool_calls) for m in messages
+        _PER_MESSAGE + cautious_tokens(_all_text(m)) + _PER_IMAGE * m.images + _PER_TOOL_CALL * len(m.tool_calls)
+        for m in messages
     )
 
 
@@ -67,14 +68,14 @@ def _all_text(message: Message) -> str:
 def head(text: str, tokens: int) -> str:
     """The start of the text that fits in so many tokens."""
     text = text[: 4 * max(0, tokens)]
-    while text and (size := bulk(text)) > tokens:
+    while text and (size := cautious_tokens(text)) > tokens:
         text = text[: len(text) * tokens // size]
     return text
 
 
 def abridged(text: str, tokens: int) -> str:
     """The text, or its start and end with a note between them."""
-    if bulk(text) <= tokens:
+    if cautious_tokens(text) <= tokens:
         return text
     start, end = head(text, (tokens - 12) * 2 // 3), head(text[::-1], (tokens - 12) // 3)[::-1]
     return f"{start}\n[{len(text) - len(start) - len(end):,} characters left out]\n{end}"

@@ -96,11 +96,11 @@ class Breaker:
         return now >= self.down_since + patience_s
 
 
-def strikes_for(fault: Fault, attempts: int) -> int:
+def strikes_for(fault: Fault, retries: int) -> int:
     """A prompt that breaks the server or trips a firewall counts once, however often it is tried."""
     if fault.remedy is Remedy.ACCOUNT and fault.code != "forbidden":
-        return STRIKES if fault.code == "out_of_quota" or not attempts else 0
-    return 2 if fault.code == "unreachable" else int(not attempts)
+        return STRIKES if fault.code == "out_of_quota" or not retries else 0
+    return 2 if fault.code == "unreachable" else int(not retries)
 
 
 def down(shared: Mapping[str, Pool]) -> dict[str, Breaker]:

@@ -14,7 +14,7 @@ from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
 from shunter.tasks.outcome import Failure
 from shunter.tasks.prompts.prompt import UNMARKED, Prompt
-from shunter.tasks.result import Hindrance
+from shunter.tasks.result import Blocker
 
 _FEWEST_TOKENS = 16
 # With more than this share of a budget left, a task that it cannot pay for may just be a large one.
@@ -27,7 +27,7 @@ _SETTLES_IN_S = 0.2
 @dataclass(frozen=True, slots=True)
 class Affordable:
     prompt: Prompt
-    squeezed: bool = False
+    capped_by_budget: bool = False
 
 
 class SetAside:
@@ -66,14 +66,14 @@ class Reserver:
         if needed > budget.ceiling - budget.committed + in_flight:
             return self._refuse(writes, task, budget, needed, budget.committed - in_flight)
         if in_flight and budget.owner and not task.batch:
-            lifecycle.postpone(writes, task.ref, _SETTLES_IN_S, task.attempts)  # Other keys' tasks go past it.
+            lifecycle.postpone(writes, task.ref, _SETTLES_IN_S, task.retries)  # Other keys' tasks go past it.
             return SetAside()
         if in_flight:
             return budget
         # The worst case is many times the usual one, so the end of a budget would otherwise go unused.
         affordable = prices.affordable_output(prompt.most_input_tokens, budget.left) or 1
         self._set_aside = 0
-        return Affordable(prompt.capped(affordable, "to stay within the budget"), squeezed=True)
+        return Affordable(prompt.capped(affordable, "to stay within the budget"), capped_by_budget=True)
 
     def _refuse(
         self, writes: Writes, task: Task, budget: Budget, needed: Nanos, spent: Nanos
@@ -87,27 +87,27 @@ class Reserver:
             lifecycle.set_aside(writes, task)
             return SetAside()
         if task.batch and task.set_aside and lifecycle.others_under_way(writes.connection, task.batch):
-            lifecycle.postpone(writes, task.ref, _LOOK_AGAIN_S, task.attempts)
+            lifecycle.postpone(writes, task.ref, _LOOK_AGAIN_S, task.retries)
             return SetAside()
         cause = _shortfall(budget, task, needed, spent)
-        if task.batch and (budget.batch or budget.owner or task.attended):
+        if task.batch and (budget.batch or budget.owner or task.in_foreground):
             batches.pause(writes.connection, task.batch, cause)
         else:
             budgets.note_refusal(writes.connection, budget, cause)
             if others_may_fit:
-                lifecycle.postpone(writes, task.ref, _LOOK_AGAIN_S, task.attempts)
+                lifecycle.postpone(writes, task.ref, _LOOK_AGAIN_S, task.retries)
                 return SetAside()
         return budget
 
 
-def _shortfall(budget: Budget, task: Task, needed: Nanos, spent: Nanos) -> Hindrance:
+def _shortfall(budget: Budget, task: Task, needed: Nanos, spent: Nanos) -> Blocker:
     ceiling, left, need = (
         format_usd(to_usd(amount)) for amount in (budget.ceiling, max(0, budget.ceiling - spent), needed)
     )
     facts = f"of {ceiling} has {left} left, and the next call, for {task_id(task.ref.task)}, may cost {need}."
     if budget.batch:
-        return Hindrance("budget", f"The budget {facts} Raise --budget.")
+        return Blocker("budget", f"The budget {facts} Raise --budget.")
     if budget.owner:
-        return Hindrance("key_budget", f"The key's budget {facts} An operator can raise it with 'shunter keys budget'.")
+        return Blocker("key_budget", f"The key's budget {facts} An operator can raise it with 'shunter keys budget'.")
     midnight = ", or wait for midnight UTC" if needed <= budget.ceiling else ""
-    return Hindrance("daily_budget", f"Today's budget {facts} Raise daily_budget_usd in the config{midnight}.")
+    return Blocker("daily_budget", f"Today's budget {facts} Raise daily_budget_usd in the config{midnight}.")

@@ -7,7 +7,7 @@ from shunter.providers.base import Fault
 from shunter.providers.limits import Allowance
 from shunter.storage.billing.ledger import Settlement
 from shunter.storage.queue.queues import Task
-from shunter.storage.queue.steps import Slot
+from shunter.storage.queue.steps import StepPosition
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Failure, Verdict
 from shunter.tasks.plans.plan import Step
@@ -33,17 +33,17 @@ class Call:
     """Whether the model is down, so that a failure says nothing about the task."""
     ping: bool = False
     """Whether it has a tiny prompt of our own in place of the task's, to see if the provider answers at all."""
-    squeezed: bool = False
+    capped_by_budget: bool = False
     """Whether its output is capped at what is left of a budget."""
 
     @property
     def streams(self) -> bool:
         """Only a reply that is sure to be the answer, unless it turns out bad, is shown as it is written."""
         request, plan = self.request, self.task.plan
-        checked = request.labels or request.regex or request.check or request.granted or self.squeezed
+        checked = request.labels or request.regex or request.check or request.granted or self.capped_by_budget
         if not request.stream or checked or not plan or self.ping:
             return False
-        return self.step.model == plan.top or (self.step.model == plan.certain and not request.format)
+        return self.step.model == plan.reference or (self.step.model == plan.certain and not request.format)
 
     @property
     def timeout_s(self) -> float:
@@ -55,7 +55,7 @@ class ToolRun:
     """Its task is claimed, for the tools that its last reply called."""
 
     task: Task
-    waiting: Mapping[Slot, ToolCall]
+    waiting: Mapping[StepPosition, ToolCall]
     timeout_s: float
 
 

@@ -14,7 +14,7 @@ from shunter.logs import log
 from shunter.storage.billing import budgets, ledger
 from shunter.storage.billing.budgets import Budget
 from shunter.storage.queue import lifecycle, pools, queues
-from shunter.storage.queue.pools import Calls
+from shunter.storage.queue.pools import CallCounts
 from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
@@ -90,16 +90,16 @@ class Claimer:
         self._context.publisher.tokens(model.name, new)
         return this
 
-    def _room(self, connection: sa.Connection, limits: ModelLimits) -> Calls:
+    def _room(self, connection: sa.Connection, limits: ModelLimits) -> CallCounts:
         """The free slots: this worker's own or, in a pool that has been scaled, those of the whole pool."""
         slots, busy, size = self._live.slots, self._context.leases.busy(self._queue), limits.pool.control.slots
         if size is None:
             return free_slots(slots.usual, busy)
         everywhere = busy._replace(any=max(busy.any, pools.in_flight(connection, [self._live.model.name])))
-        return Calls(*map(min, free_slots(size, everywhere), free_slots(slots.most, busy)))
+        return CallCounts(*map(min, free_slots(size, everywhere), free_slots(slots.most, busy)))
 
     def _next_up(
-        self, connection: sa.Connection, limits: ModelLimits, room: Calls, tokens: int, skipped: set[int]
+        self, connection: sa.Connection, limits: ModelLimits, room: CallCounts, tokens: int, skipped: set[int]
     ) -> list[Task]:
         if not (count := int(min(tokens, max(room), limits.room()))):
             return []
@@ -122,7 +122,7 @@ class Claimer:
         limits: ModelLimits,
         tasks: Sequence[Task],
         rows: Iterator[int],
-        room: Calls,
+        room: CallCounts,
         this: _Round,
     ) -> None:
         connection, leases, model = writes.connection, self._context.leases, self._live.model

@@ -10,7 +10,7 @@ from shunter.storage.queue import lifecycle, queues
 from shunter.storage.queue.pools import Pool
 from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
-from shunter.tasks.plans.attempts import tries_of
+from shunter.tasks.plans.attempts import summaries_of
 from shunter.tasks.plans.plan import Plan
 from shunter.tasks.states import model_queue
 from shunter.workers.model.advance import go_on, pass_over
@@ -29,22 +29,22 @@ def fail_over(connection: sa.Connection, config: Config, shared: Mapping[str, Po
             for task in queues.next_up(connection, model_queue(model), _AT_ONCE, free_to_move=True):
                 options = [name for name in task.options if name in config.models and name not in gone]
                 waited = breaker.waited_out(now, task.batch_size, task.deadline, config.outage_wait_s)
-                if may_leave(model, options, config.policy.top([*options, model]), (), waited=waited):
+                if may_leave(model, options, config.policy.reference_among([*options, model]), (), waited=waited):
                     _move(writes, config, task, model, options)
 
 
 def _move(writes: Writes, config: Config, task: Task, model: str, options: list[str]) -> None:
     """No reply that was paid for is asked for again."""
     assert task.plan
-    plan, tries = task.plan, tries_of(task.visits)
-    if not any(each.verdict for each in task.visits.values()):
+    plan, summaries = task.plan, summaries_of(task.attempts)
+    if not any(each.verdict for each in task.attempts.values()):
         lifecycle.divert(writes, task.ref, model)
-    elif (step := plan.next(tries)).action == "judge" or model != plan.top or plan.audits(tries):
+    elif (step := plan.next(summaries)).action == "judge" or model != plan.reference or plan.audits(summaries):
         lifecycle.replan(writes, task.ref, model, plan, f"{model} is down, so the plan goes on without it.")
         pass_over(writes, config, task, step)
-    elif usable := [name for name in options if name not in tries or tries[name].answer is not None]:
-        substitute = Plan(config.policy.top(usable))
+    elif usable := [name for name in options if name not in summaries or summaries[name].answer is not None]:
+        substitute = Plan(config.policy.reference_among(usable))
         lifecycle.replan(
-            writes, task.ref, model, substitute, f"{model} is down, and {substitute.top} is the best model left."
+            writes, task.ref, model, substitute, f"{model} is down, and {substitute.reference} is the best model left."
         )
-        go_on(writes, config, task, substitute, dict(task.visits), may_move=True)
+        go_on(writes, config, task, substitute, dict(task.attempts), may_move=True)

@@ -110,6 +110,6 @@ class ModelLimits:
             self.breaker.responded(self.now, call.started, answered=fault is None)
         # A task's own short deadline says nothing about the model.
         elif fault.code != "timeout" or call.prompt.timeout_s >= self._model.timeout_s:
-            self.breaker.failed(self.now, call.started, fault, strikes_for(fault, call.task.attempts))
+            self.breaker.failed(self.now, call.started, fault, strikes_for(fault, call.task.retries))
             if call.probe and fault.wait_s:
                 self.breaker.hold_off(self.now, fault.wait_s)

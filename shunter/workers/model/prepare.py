@@ -12,7 +12,7 @@ from shunter.storage.writes import Writes
 from shunter.tasks.messages import say
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
-from shunter.tasks.plans.attempts import judging, tries_of
+from shunter.tasks.plans.attempts import judging, summaries_of
 from shunter.tasks.plans.plan import Plan, Step
 from shunter.tasks.prompts.prompt import USUAL_OUTPUT_TOKENS, fit
 from shunter.tasks.request import Request
@@ -50,7 +50,7 @@ class Preparer:
     ) -> Call | ToolRun | Failure | SetAside | Budget:
         """Return a locked task's next work, or why it cannot have any, or the budget that it must wait for."""
         assert task.plan
-        plan, step = task.plan, task.plan.next(tries_of(task.visits))
+        plan, step = task.plan, task.plan.next(summaries_of(task.attempts))
         ping = limits.breaker.wants_ping if limits.down else task.refusals >= REFUSALS_BEFORE_A_PING
         if isinstance(hydrated := hydrate(writes.connection, config, task), Failure):
             return hydrated
@@ -63,12 +63,12 @@ class Preparer:
         except Exception as error:
             # Left to escape, it would block the queue behind this task for good.
             return Failure("internal_error", f"The call could not be prepared: {describe(error)}")
-        paying, tree = locked.paying_for(task), locked.of_trees.get(task.account)
+        paying, tree = locked.paying_for(task), locked.of_trees.get(task.paying_task)
         if (most := task.request.constraints.max_cost) is not None:
             if task.spent + prompt.worst_cost(model) > most:
                 return _OVER_BUDGET
             if tree and tree.committed + prompt.worst_cost(model) > most:
-                lifecycle.postpone(writes, task.ref, _SIBLINGS_SETTLE_S, task.attempts)
+                lifecycle.postpone(writes, task.ref, _SIBLINGS_SETTLE_S, task.retries)
                 return SetAside()
         prompt = self._marker.mark(prompt, hydrated) if model.provider == "anthropic" else prompt
         if task.deadline is not None:
@@ -92,20 +92,20 @@ class Preparer:
             hidden_input=self._hidden_input,
             probe=limits.down,
             ping=ping,
-            squeezed=reserved.squeezed,
+            capped_by_budget=reserved.capped_by_budget,
         )
 
 
 def purpose_of(task: Task, step: Step) -> str:
     assert task.plan
-    return "judge" if step.action == "judge" else task.plan.purpose(step.model, tries_of(task.visits))
+    return "judge" if step.action == "judge" else task.plan.purpose(step.model, summaries_of(task.attempts))
 
 
 def for_step(model: Model, hydrated: Hydrated, task: Task, plan: Plan, step: Step) -> Hydrated:
     request = hydrated.request
     if step.action == "judge":
-        replies = task.visits[plan.top].text or "", task.visits[step.model].text or ""
+        replies = task.attempts[plan.reference].text or "", task.attempts[step.model].text or ""
         return Hydrated(judging(replace(request, messages=(*hydrated.history[-2:], *request.messages)), *replies))
-    if model.logprobs and step.model != plan.top:
+    if model.logprobs and step.model != plan.reference:
         return replace(hydrated, request=replace(request, sampling={**request.sampling, "logprobs": True}))
     return hydrated

@@ -19,7 +19,7 @@ class Again:
     """The same model, after a wait."""
 
     wait_s: float
-    attempts: int
+    retries: int
     refusals: int = 0
 
 
@@ -37,17 +37,17 @@ def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Again | E
     if call.ping:
         # A provider that answers the ping is refusing this task for a reason of its own, and that uses an attempt.
         if call.probe or isinstance(end, Fault):
-            return Again(0, task.attempts)
-        return Again(_backoff_s(task.attempts, rng), task.attempts + 1, REFUSALS_BEFORE_A_PING - 1)
-    named = task.plan is not None and task.request.model == task.plan.top
+            return Again(0, task.retries)
+        return Again(_backoff_s(task.retries, rng), task.retries + 1, REFUSALS_BEFORE_A_PING - 1)
+    named = task.plan is not None and task.request.model == task.plan.reference
     last_model = named or len(task.failed_models) + 1 >= MODELS_A_TASK
     if isinstance(end, Fault):
         if again := _again(call, end, rng):
             return again
         if end.remedy is Remedy.ACCOUNT:
             return GiveUp()
-    elif call.squeezed and end.ending is Ending.CUT_OFF:
-        return Again(0, task.attempts)  # With a larger budget it would not have been cut off.
+    elif call.capped_by_budget and end.ending is Ending.CUT_OFF:
+        return Again(0, task.retries)  # With a larger budget it would not have been cut off.
     elif not end.failure:
         return None
     elif end.ending is Ending.REFUSED or (task.steps and call.request.tool_choice == "none"):
@@ -58,21 +58,21 @@ def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Again | E
 def _again(call: Call, fault: Fault, rng: random.Random) -> Again | None:
     task, asked = call.task, min(fault.wait_s or 0, LONGEST_WAIT_S)
     if fault.remedy is Remedy.WAIT:
-        if task.refusals + 1 >= REFUSALS_BEFORE_A_PING and task.attempts >= ATTEMPTS_A_MODEL:
+        if task.refusals + 1 >= REFUSALS_BEFORE_A_PING and task.retries >= ATTEMPTS_A_MODEL:
             return None
-        return Again(asked or rng.uniform(0.5, 2), task.attempts, task.refusals + 1)
+        return Again(asked or rng.uniform(0.5, 2), task.retries, task.refusals + 1)
     if fault.remedy is Remedy.MOVE:
         return None
     # A call that may have been billed counts against a maximum cost, which only the router can plan for.
     if fault.maybe_billed and task.request.constraints.max_cost is not None:
         return None
     if fault.remedy is Remedy.ADJUST or call.probe:
-        return Again(0, task.attempts)
+        return Again(0, task.retries)
     patient = not task.options and not fault.maybe_billed
-    if task.attempts + 1 >= (ATTEMPTS_WITH_NO_OTHER_MODEL if patient else ATTEMPTS_A_MODEL):
+    if task.retries + 1 >= (ATTEMPTS_WITH_NO_OTHER_MODEL if patient else ATTEMPTS_A_MODEL):
         return None
-    return Again(max(asked, _backoff_s(task.attempts, rng)), task.attempts + 1)
+    return Again(max(asked, _backoff_s(task.retries, rng)), task.retries + 1)
 
 
-def _backoff_s(attempts: int, rng: random.Random) -> float:
-    return 2.0**attempts * rng.uniform(0.5, 1)
+def _backoff_s(retries: int, rng: random.Random) -> float:
+    return 2.0**retries * rng.uniform(0.5, 1)

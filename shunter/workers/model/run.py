@@ -19,7 +19,7 @@ from shunter.workers.model.calls import Call, Report, ToolRun
 from shunter.workers.model.claim import Claimer
 from shunter.workers.model.complete import Completer
 from shunter.workers.model.live_model import LiveModel
-from shunter.workers.model.send import attempt
+from shunter.workers.model.send import call_provider
 from shunter.workers.model.stream import Streamer
 from shunter.workers.model.tools import run_tools
 from shunter.workers.runtime.batcher import Batcher
@@ -60,7 +60,7 @@ class ModelWorker:
         # Loaded inside the attempt, where a check that is missing fails the task and loses no reply.
         check = (lambda text: config.check(name)(text)) if name else None
         emit = self._streamer.emitter(call) if call.streams else None
-        return Report(call, *attempt(provider, model, call.request, call.prompt, check, emit))
+        return Report(call, *call_provider(provider, model, call.request, call.prompt, check, emit))
 
     def _complete(self, report: Report) -> bool:
         """Store the call's cost, and move its task on. Returns False if the lease had passed."""

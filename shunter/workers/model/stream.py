@@ -39,7 +39,7 @@ class Streamer:
     def finish(self, report: Report) -> None:
         """Tell readers that the stream is the task's answer, though other models may still be measured on it."""
         call, end = report.call, report.end
-        from_reference = call.task.plan and call.task.plan.top == call.step.model
+        from_reference = call.task.plan and call.task.plan.reference == call.step.model
         if call.streams and from_reference and isinstance(end, Verdict) and not end.failure:
             self._add(Chunk(call.task.ref.task, call.row, len(end.reply.text or ""), "", end.reply))
 

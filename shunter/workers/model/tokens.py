@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 
 from shunter.storage.queue import pools
-from shunter.storage.queue.pools import Calls, Demand, Pool
+from shunter.storage.queue.pools import CallCounts, Demand, Pool
 from shunter.tasks.states import model_queue, models_of
 from shunter.workers.context import Context
 from shunter.workers.model.breaker import Breaker
@@ -22,9 +22,9 @@ def size_of(pool: Pool) -> int:
     return pool.slots.usual if pool.control.slots is None else min(pool.control.slots, pool.slots.most)
 
 
-def free_slots(size: int, busy: Calls) -> Calls:
+def free_slots(size: int, busy: CallCounts) -> CallCounts:
     """One slot is kept beside the pool, so that an interactive task never waits for a batch's call to end."""
-    return Calls(max(0, size - busy.any), max(0, min(size + 1 - busy.any, size - busy.interactive)))
+    return CallCounts(max(0, size - busy.any), max(0, min(size + 1 - busy.any, size - busy.interactive)))
 
 
 def missing(pool: Pool, demand: Demand) -> int:

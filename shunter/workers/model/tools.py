@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from shunter import tracing
 from shunter.logs import log
 from shunter.storage.queue import lifecycle, steps, trees
-from shunter.storage.queue.steps import Slot
+from shunter.storage.queue.steps import StepPosition
 from shunter.tasks.errors import ShunterError, quoted, suggestion
 from shunter.tasks.ids import task_id
 from shunter.tasks.messages import Message, tool_result
@@ -33,7 +33,7 @@ def run_tools(context: Context, model: str, run: ToolRun) -> None:
     def find(call: ToolCall) -> Function:
         if call.name in task.request.granted:
             return (
-                Material(material, config.offer).functions()[call.name]
+                Material(material, config.permissions).functions()[call.name]
                 if call.name in FILE_TOOLS
                 else config.tool(call.name)
             )
@@ -46,7 +46,7 @@ def run_tools(context: Context, model: str, run: ToolRun) -> None:
             f"There is no tool {quoted(call.name)} {suggestion(call.name, (*task.request.granted, *callers))}."
         )
 
-    def run_one(slot: Slot, call: ToolCall) -> None:
+    def run_one(slot: StepPosition, call: ToolCall) -> None:
         started = time.monotonic()
         result = _result(slot, call, find)
         seconds = time.monotonic() - started
@@ -68,7 +68,7 @@ def run_tools(context: Context, model: str, run: ToolRun) -> None:
     database.write_patiently(resume)
 
 
-def _result(slot: Slot, call: ToolCall, find: Callable[[ToolCall], Function]) -> Message:
+def _result(slot: StepPosition, call: ToolCall, find: Callable[[ToolCall], Function]) -> Message:
     if slot.place > _MOST_CALLS:
         return tool_result(call, f"Only the first {_MOST_CALLS} calls of a reply are run.", failed=True)
     try:

@@ -22,8 +22,8 @@ from shunter.tasks.outcome import Ending, Failure, Verdict
 from shunter.tasks.prompts.prompt import Prompt
 from shunter.workers.model.advance import advance
 from shunter.workers.model.calls import Call
-from shunter.workers.model.send import judged
-from shunter.workers.provider_batches.rows import CHUNK, Order, key_of, order_for
+from shunter.workers.model.send import checked_reply
+from shunter.workers.provider_batches.rows import CHUNK, BatchedCall, batched_call, key_of
 
 Outcomes = Mapping[str, Response | None]
 
@@ -32,42 +32,47 @@ _NOTES = ("sent through the batch API",)
 _LATE = Prompt((say("user", "-"),), {}, None, None, 0, 0, 0)
 
 
-class Unpacker:
-    def __init__(self, database: Database, config: Config, model: Model, provider: RemoteProvider, parcel: Row) -> None:
-        self._database, self._config, self._model, self._provider, self._parcel = (
+class Collector:
+    def __init__(
+        self, database: Database, config: Config, model: Model, provider: RemoteProvider, provider_batch: Row
+    ) -> None:
+        self._database, self._config, self._model, self._provider, self._provider_batch = (
             database,
             config,
             model,
             provider,
-            parcel,
+            provider_batch,
         )
         self._rng = random.Random()
 
-    def unpack(
+    def collect(
         self, outcomes: Outcomes, missing: Failure, *, again: bool, counts: bool = True, maybe_billed: bool = False
     ) -> None:
         """A row that was not run ends with the failure `missing`. Its task is gathered `again`, or else runs live."""
         with self._database.read() as connection:
-            calls = provider_batches.open_calls(connection, self._parcel.id)
+            calls = provider_batches.open_calls(connection, self._provider_batch.id)
         for start in range(0, len(calls), CHUNK):
             some = calls[start : start + CHUNK]
             with self._database.read() as connection:
-                orders = self._orders(connection, some)
+                batched_calls = self._batched_calls(connection, some)
             # The users' checks run here, outside any transaction.
             ends = {
-                call.id: self._end(call, orders.get(call.task_id), outcomes, missing, maybe_billed) for call in some
+                call.id: self._end(call, batched_calls.get(call.task_id), outcomes, missing, maybe_billed)
+                for call in some
             }
-            refs = [order.task.ref for order in orders.values()]
+            refs = [batched.task.ref for batched in batched_calls.values()]
             with self._database.write() as connection, lifecycle.lock(connection, refs) as writes:
-                ours = set(provider_batches.still_in(connection, self._parcel.id, [call.task_id for call in some]))
+                ours = set(
+                    provider_batches.still_in(connection, self._provider_batch.id, [call.task_id for call in some])
+                )
                 retried, live = list[int](), list[int]()
                 for call in (call for call in some if call.task_id in ours):
-                    (end, settlement), order = ends[call.id], orders.get(call.task_id)
-                    if isinstance(end, Verdict) and order:
-                        if order.task.ref not in writes.locked:
+                    (end, settlement), batched = ends[call.id], batched_calls.get(call.task_id)
+                    if isinstance(end, Verdict) and batched:
+                        if batched.task.ref not in writes.locked:
                             raise UnavailableError("A task changed while its provider batch was being read.")
-                        lifecycle.unhold(writes, order.task.ref)
-                        made = Call(order.task, order.step, order.request, order.prompt, call.id)
+                        lifecycle.unhold(writes, batched.task.ref)
+                        made = Call(batched.task, batched.step, batched.request, batched.prompt, call.id)
                         advance(writes, self._config, made, end, settlement, self._rng)
                     else:
                         worth_it = (
@@ -82,33 +87,36 @@ class Unpacker:
                     ledger.settle(writes, {call: settlement for call, (_, settlement) in ends.items()})
                 )
 
-    def _orders(self, connection: sa.Connection, calls: Sequence[Row]) -> dict[int, Order]:
-        budgeted = {call.task_id: bool(call.purses) for call in calls}
-        tasks = queues.by_id(connection, provider_batches.still_in(connection, self._parcel.id, budgeted, lock=False))
-        found = (
-            order_for(connection, self._config, self._model, task, budgeted=budgeted[task.ref.task]) for task in tasks
+    def _batched_calls(self, connection: sa.Connection, calls: Sequence[Row]) -> dict[int, BatchedCall]:
+        budgeted = {call.task_id: bool(call.budget_keys) for call in calls}
+        tasks = queues.by_id(
+            connection, provider_batches.still_in(connection, self._provider_batch.id, budgeted, lock=False)
         )
-        return {order.task.ref.task: order for order in found if order}
+        found = (
+            batched_call(connection, self._config, self._model, task, budgeted=budgeted[task.ref.task])
+            for task in tasks
+        )
+        return {batched.task.ref.task: batched for batched in found if batched}
 
     def _end(
-        self, call: Row, order: Order | None, outcomes: Outcomes, missing: Failure, maybe_billed: bool
+        self, call: Row, batched: BatchedCall | None, outcomes: Outcomes, missing: Failure, maybe_billed: bool
     ) -> tuple[Verdict | Fault | None, Settlement]:
-        key = key_of(self._parcel.tag, call.id)
+        key = key_of(self._provider_batch.tag, call.id)
         if (response := outcomes.get(key)) is None:
             # The provider says of each row that it did not run. Of a row that it leaves out, nobody knows.
             unknown = maybe_billed and key not in outcomes
             return None, Settlement(
                 Ending.UNKNOWN if unknown else Ending.ERROR, call.reserved * unknown, None, _NOTES, None, missing
             )
-        made = self._provider.outcome(order.prompt if order else _LATE, response)
+        made = self._provider.outcome(batched.prompt if batched else _LATE, response)
         end, notes = made.end, (*made.adjustments, *_NOTES)
         if isinstance(end, Fault):
             ending, cost = (Ending.UNKNOWN, call.reserved) if end.maybe_billed else (Ending.ERROR, 0)
             return end, Settlement(ending, cost, None, notes, None, Failure(end.code, end.message))
-        name = order and order.request.check
+        name = batched and batched.request.check
         check = (lambda text: self._config.check(name)(text)) if name else None
         verdict, full = (
-            judged(order.request, end, check) if order else Verdict(Ending.ANSWERED, end),
+            checked_reply(batched.request, end, check) if batched else Verdict(Ending.ANSWERED, end),
             self._model.prices.cost(end.usage),
         )
         return verdict, Settlement(

@@ -13,17 +13,17 @@ import sqlalchemy as sa
 from shunter.config.loading import Config
 from shunter.providers import provider_for
 from shunter.providers.base import Provider
-from shunter.providers.batch import desk_for
+from shunter.providers.batch import batch_client_for
 from shunter.providers.remote import RemoteProvider
 from shunter.storage.database import Database
 from shunter.storage.queue import controls, pools, provider_batches
-from shunter.storage.queue.provider_batches import Stage
+from shunter.storage.queue.provider_batches import Status
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.model import Model
 from shunter.tasks.states import CLASSIFY, model_queue
 from shunter.workers.context import Context
-from shunter.workers.provider_batches.assemble import Packer
-from shunter.workers.provider_batches.stages import LeaseLostError, Shipment
+from shunter.workers.provider_batches.assemble import Assembler
+from shunter.workers.provider_batches.stages import LeaseLostError, ProviderBatchRun
 from shunter.workers.runtime.ticker import Ticker
 
 _STEPS_A_POLL = 10
@@ -36,14 +36,14 @@ class BatchPoller:
         self, database: Database, lease_s: float, current: Callable[[], tuple[Config, Model, Provider]]
     ) -> None:
         self._database, self._lease_s, self._current = database, lease_s, current
-        self._packer, self._polling = Packer(database, lease_s), threading.Lock()
+        self._assembler, self._polling = Assembler(database, lease_s), threading.Lock()
 
     def poll(self, stopping: threading.Event) -> None:
         """Take every step that is due, unless another thread is already doing that."""
         config, model, provider = self._current()
         if isinstance(provider, RemoteProvider) and self._polling.acquire(blocking=False):
             try:
-                self._packer.pack(config, model, provider, desk_for(provider))
+                self._assembler.assemble(config, model, provider, batch_client_for(provider))
                 for _ in range(_STEPS_A_POLL):
                     if stopping.is_set() or not self.advance():
                         break
@@ -52,10 +52,10 @@ class BatchPoller:
 
     def finish(self) -> None:
         """Delete the files of what has just been collected, since `run` stops its workers with its batch."""
-        while self.advance(only=Stage.CLEARING):
+        while self.advance(only=Status.CLEARING):
             pass
 
-    def advance(self, only: Stage | None = None) -> bool:
+    def advance(self, only: Status | None = None) -> bool:
         """Move on the provider batch that is longest due. Returns False if none is."""
         config, model, provider = self._current()
         if not isinstance(provider, RemoteProvider):
@@ -70,7 +70,7 @@ class BatchPoller:
             return self._lease_s / 5
 
         with Ticker("a provider batch's lease", renew), contextlib.suppress(LeaseLostError):
-            Shipment(self._database, config, model, provider, self._packer, taken, self._lease_s).advance()
+            ProviderBatchRun(self._database, config, model, provider, self._assembler, taken, self._lease_s).advance()
         return True
 
 
@@ -85,7 +85,7 @@ def queue_for_polls(connection: sa.Connection, config: Config, name: str) -> str
     return model_queue(successor.name) if successor and model_queue(successor.name) in staffed else CLASSIFY
 
 
-def collector_for(connection: sa.Connection, config: Config, name: str) -> tuple[Config, Model, Provider]:
+def settings_for_collecting(connection: sa.Connection, config: Config, name: str) -> tuple[Config, Model, Provider]:
     """Rebuild a model that has left the config, to collect its provider batches. Raises `ConfigError` if that fails."""
     stored, successor = pools.settings(connection, name), _successor(connection, config, name)
     model = Model.from_json(stored) if stored else successor
@@ -108,7 +108,7 @@ def departed_poller(context: Context, name: str) -> BatchPoller:
     refusal = None
     try:
         with context.database.read() as connection:
-            current = collector_for(connection, context.config.current, name)
+            current = settings_for_collecting(connection, context.config.current, name)
     except ConfigError as error:
         refusal = str(error)
         raise

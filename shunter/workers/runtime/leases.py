@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shunter.logs import log
 from shunter.storage.database import Database
 from shunter.storage.queue import lifecycle, queues
-from shunter.storage.queue.pools import Calls
+from shunter.storage.queue.pools import CallCounts
 from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
 from shunter.tasks.ids import task_id
@@ -89,10 +89,10 @@ class Leases:
                 self._calls.pop(ref, None)
                 self.given_up.discard(ref)
 
-    def busy(self, queue: str) -> Calls:
+    def busy(self, queue: str) -> CallCounts:
         with self._lock:
             interactive = [held.interactive for held in self._calls.values() if held.queue == queue]
-        return Calls(len(interactive), sum(interactive))
+        return CallCounts(len(interactive), sum(interactive))
 
     def renew(self) -> None:
         with self._lock:

@@ -17,21 +17,21 @@ def test_a_reply_that_cannot_be_stored_fails_alone_and_no_call_is_made_twice(pro
 
     monkeypatch.setattr(complete, "advance", choking)
     project.configure({"small": project.model("small", concurrency=8)})
-    project.stand_in.respond = lambda seen: together.wait(60) is None or echo(seen)
+    project.fake_provider.respond = lambda seen: together.wait(60) is None or echo(seen)
     receipt = client.run(rows(8))
 
     assert (receipt.succeeded, [(group.code, group.rows) for group in receipt.failures]) == (7, [("internal_error", 1)])
-    assert (len(project.stand_in.seen), receipt.cost_usd) == (8, 0.00096)
+    assert (len(project.fake_provider.seen), receipt.cost_usd) == (8, 0.00096)
     assert client.result(receipt.failures[0].task).reply.text == "re: Name thing 3."
 
 
 def test_a_reply_that_comes_after_the_workers_have_given_up_on_it_is_still_stored(project, client, monkeypatch):
     stopped = threading.Event()
     monkeypatch.setattr(supervisor, "PATIENCE_S", 0)
-    project.stand_in.respond = lambda seen: stopped.wait(60) and echo(seen)
+    project.fake_provider.respond = lambda seen: stopped.wait(60) and echo(seen)
     with contextlib.suppress(KeyboardInterrupt), client.workers():
         task = client.submit("Hi")
-        until(lambda: project.stand_in.seen)
+        until(lambda: project.fake_provider.seen)
         raise KeyboardInterrupt
     stopped.set()
     assert client.result(task, timeout=60).text == "re: Hi"

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from shunter import InputError
-from tests.fake_provider.latch import Gate
+from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw, Say, calling
 from tests.support import toolbox
 from tests.support.project import answer
@@ -46,8 +46,8 @@ def logged(project):
     return sorted(log.read_text().splitlines()) if log.exists() else []
 
 
-def test_a_batch_line_gets_its_own_tools_back_as_openai_gives_them(project, client, stand_in):
-    stand_in.respond = lambda seen: calling(OSLO if seen.model == "large-1" else ("rm", {}))
+def test_a_batch_line_gets_its_own_tools_back_as_openai_gives_them(project, client, fake_provider):
+    fake_provider.respond = lambda seen: calling(OSLO if seen.model == "large-1" else ("rm", {}))
     body = {"messages": [{"role": "user", "content": "Hello"}], "tools": [WEATHER], "parallel_tool_calls": False}
     client.run([{"custom_id": "a", "body": body}], "out.jsonl")
     (choice,) = project.lines()[0]["response"]["body"]["choices"]
@@ -55,20 +55,20 @@ def test_a_batch_line_gets_its_own_tools_back_as_openai_gives_them(project, clie
     assert [call["function"] for call in choice["message"]["tool_calls"]] == [
         {"name": "weather", "arguments": '{"city": "Oslo"}'}
     ]
-    assert stand_in.seen[1].body["tool_choice"] == {"type": "auto", "disable_parallel_tool_use": True}
+    assert fake_provider.seen[1].body["tool_choice"] == {"type": "auto", "disable_parallel_tool_use": True}
 
 
-def test_a_loop_runs_on_each_format_and_joins_the_conversation(equip, project, client, stand_in):
+def test_a_loop_runs_on_each_format_and_joins_the_conversation(equip, project, client, fake_provider):
     equip({name: project.model(name, name) for name in ("openai", "anthropic", "gemini")})
-    stand_in.respond = scripted([OSLO], [("add", {"a": 2}), ("add", {"a": "3", "schema": 4})])
+    fake_provider.respond = scripted([OSLO], [("add", {"a": 2}), ("add", {"a": "3", "schema": 4})])
     with client.workers():
         for name in ("openai", "anthropic", "gemini"):
             result = ask(client, model=name, tools="weather,add", tool_choice="required", conversation=name)
             assert result.text == '{"city":"Oslo","degrees":21,"unit":"C","on":"2030-01-31"} | 3 | 7'
             assert result.cost_usd == pytest.approx(3 * 0.00012)
             assert "".join(message["role"][0] for message in client.history(name)) == "uatatta"
-    assert ["tool_choice" in seen.body for seen in stand_in.seen[:3]] == [True, False, False]
-    assert stand_in.seen[0].body["tools"][0]["function"] == {
+    assert ["tool_choice" in seen.body for seen in fake_provider.seen[:3]] == [True, False, False]
+    assert fake_provider.seen[0].body["tools"][0]["function"] == {
         "name": "weather",
         "description": "Today's weather in a city.",
         "parameters": {
@@ -81,18 +81,18 @@ def test_a_loop_runs_on_each_format_and_joins_the_conversation(equip, project, c
             "additionalProperties": False,
         },
     }
-    told = project.shunter("explain", result.task, "--json").json
-    assert [(use["step"], use["tool"]) for use in told["tools"]] == [(1, "weather"), (2, "add"), (2, "add")]
+    notified = project.shunter("explain", result.task, "--json").json
+    assert [(use["step"], use["tool"]) for use in notified["tools"]] == [(1, "weather"), (2, "add"), (2, "add")]
 
 
-def test_calls_run_side_by_side(equip, client, stand_in):
+def test_calls_run_side_by_side(equip, client, fake_provider):
     each_needs_the_other = [("wait_for", {"file": a, "after_making": b}) for a, b in ("xy", "yx")]
-    stand_in.respond = scripted(each_needs_the_other)
+    fake_provider.respond = scripted(each_needs_the_other)
     with client.workers():
         assert ask(client, tools=["wait_for"]).text == "x is there | y is there"
 
 
-def test_whatever_goes_wrong_in_a_tool_goes_back_to_the_model_as_text(equip, project, client, stand_in):
+def test_whatever_goes_wrong_in_a_tool_goes_back_to_the_model_as_text(equip, project, client, fake_provider):
     equip(tools={"wait_for": {"function": toolbox.REGISTERED["wait_for"], "timeout_s": 0.05}})
     faults = {
         "Error: ValueError: no such \x00 city": ("broken", {"how": "value"}),
@@ -107,85 +107,89 @@ def test_whatever_goes_wrong_in_a_tool_goes_back_to_the_model_as_text(equip, pro
         ),
         "Error: Call weather again, in a reply that calls none of broken, wait_for.": OSLO,
     }
-    stand_in.respond = scripted(faults.values())
+    fake_provider.respond = scripted(faults.values())
     with client.workers():
         assert ask(client, tools=["broken", "wait_for", WEATHER]).text.split(" | ") == list(faults)
     assert logged(project) == ["wait_for late"]
     project.write("late", "")
 
 
-def test_a_callers_tool_ends_the_workers_loop_and_the_next_turn_goes_on(equip, client, stand_in):
-    stand_in.respond = scripted([("add", {"a": 1})], [OSLO])
+def test_a_callers_tool_ends_the_workers_loop_and_the_next_turn_goes_on(equip, client, fake_provider):
+    fake_provider.respond = scripted([("add", {"a": 1})], [OSLO])
     with client.workers():
         asked = ask(client, tools=["add", WEATHER], conversation="c")
         result = {"role": "tool", "tool_call_id": asked.tool_calls[0]["id"], "content": "Sunny"}
         assert ask(client, None, messages=[result], tools=["add", WEATHER], conversation="c").text == "2 | Sunny"
 
 
-def test_steps_and_spend_are_capped(equip, project, client, stand_in):
+def test_steps_and_spend_are_capped(equip, project, client, fake_provider):
     equip(max_steps=5)
     with client.workers():
-        stand_in.respond = lambda seen: Say("Enough.") if seen.body.get("tool_choice") == "none" else calling(OSLO)
-        assert (ask(client, tools=["weather"], max_steps=3).text, len(stand_in.seen)) == ("Enough.", 3)
-        stand_in.respond = lambda seen: calling(OSLO)
+        fake_provider.respond = lambda seen: Say("Enough.") if seen.body.get("tool_choice") == "none" else calling(OSLO)
+        assert (ask(client, tools=["weather"], max_steps=3).text, len(fake_provider.seen)) == ("Enough.", 3)
+        fake_provider.respond = lambda seen: calling(OSLO)
         endless = ask(client, tools=["weather"], max_steps=900)
-        assert ("cap of 5 steps" in endless.error.message, len(stand_in.seen), len(logged(project))) == (True, 8, 6)
-        stand_in.respond = lambda seen: calling(OSLO, tokens=(1000, 10))
+        assert ("cap of 5 steps" in endless.error.message, len(fake_provider.seen), len(logged(project))) == (
+            True,
+            8,
+            6,
+        )
+        fake_provider.respond = lambda seen: calling(OSLO, tokens=(1000, 10))
         poor = ask(client, tools=["weather"], model="small", max_cost_usd=0.004, max_tokens=20)
         assert (poor.error.code, 0.002 < poor.cost_usd <= 0.004) == ("over_budget", True)
 
 
-def test_a_loop_that_loses_its_model_goes_on_elsewhere_and_runs_no_tool_again(equip, project, client, stand_in):
+def test_a_loop_that_loses_its_model_goes_on_elsewhere_and_runs_no_tool_again(equip, project, client, fake_provider):
     script, refusal = scripted([OSLO]), Raw(400, {"error": {"message": "No."}})
-    stand_in.respond = lambda seen: refusal if seen.model == "small-1" and seen.results else script(seen)
+    fake_provider.respond = lambda seen: refusal if seen.model == "small-1" and seen.results else script(seen)
     with client.workers():
         result = ask(client, tools=["weather"])
     assert (result.model, json.loads(result.text)["city"], logged(project)) == ("large", "Oslo", ["weather Oslo"])
 
 
-def test_results_are_shortened_to_the_window(equip, project, client, stand_in):
+def test_results_are_shortened_to_the_window(equip, project, client, fake_provider):
     equip({"small": project.model("small", context_window=2000)}, workspaces={"w": "."})
     project.write("big.txt", "A line of some length, to fill the window with.\n" * 500)
-    stand_in.respond = scripted(*[[("read_file", {"path": "big.txt"})] * 2] * 3)
+    fake_provider.respond = scripted(*[[("read_file", {"path": "big.txt"})] * 2] * 3)
     with client.workers():
         assert "characters left out" in ask(client, workspace="w", strategy="direct").text
-    assert 1000 < max(len(json.dumps(seen.body)) // 4 for seen in stand_in.seen) < 1750
+    assert 1000 < max(len(json.dumps(seen.body)) // 4 for seen in fake_provider.seen) < 1750
 
 
-def test_a_keyword_rule_sees_what_a_tool_found(equip, project, client, stand_in):
+def test_a_keyword_rule_sees_what_a_tool_found(equip, project, client, fake_provider):
     project.write("rules.yml", "rules: [{route: large, keywords: [degrees]}]")
     equip(routing={"rules": "rules.yml", "audit": False})
-    stand_in.respond = scripted([OSLO])
+    fake_provider.respond = scripted([OSLO])
     with client.workers():
         ask(client, tools=["weather"])
-    assert [seen.model for seen in stand_in.seen] == ["small-1", "large-1"]
+    assert [seen.model for seen in fake_provider.seen] == ["small-1", "large-1"]
 
 
-def test_rows_with_tools_are_never_audited_or_shared(equip, project, client, stand_in):
+def test_rows_with_tools_are_never_audited_or_shared(equip, project, client, fake_provider):
     equip(routing={"audit": True})
-    stand_in.respond = scripted([OSLO])
+    fake_provider.respond = scripted([OSLO])
     receipt = client.run([{"prompt": "Explain why, step by step."}] * 40, tools="weather")
-    assert (receipt.succeeded, len(logged(project)), len(stand_in.seen)) == (40, 40, 80)
+    assert (receipt.succeeded, len(logged(project)), len(fake_provider.seen)) == (40, 40, 80)
     assert receipt.cost_usd == pytest.approx(receipt.reference_cost_usd)
 
 
-def test_a_cancelled_loop_starts_no_tool_and_retry_goes_on_from_its_checkpoint(equip, project, client, stand_in):
-    gate = Gate(stand_in, after=0, respond=scripted([OSLO]))
+def test_a_cancelled_loop_starts_no_tool_and_retry_goes_on_from_its_checkpoint(equip, project, client, fake_provider):
+    latch = Latch(fake_provider, after=0, respond=scripted([OSLO]))
     with client.workers():
         task = client.submit("Hello", tools=["weather"])
-        gate.wait_until_holding(1)
+        latch.wait_until_holding(1)
         client.cancel(task)
-        gate.open()
+        latch.open()
         assert (client.result(task, timeout=60).state, logged(project)) == ("cancelled", [])
         client.retry(task)
         assert "Oslo" in client.result(task, timeout=60).text
-    assert len(stand_in.seen) == 2
+    assert len(fake_provider.seen) == 2
 
 
-def test_after_a_kill_no_finished_call_or_tool_runs_again(equip, any_database, stand_in):
+def test_after_a_kill_no_finished_call_or_tool_runs_again(equip, any_database, fake_provider):
     project = any_database
     project.environment["SHUNTER_LEASE_S"] = "1"
-    stand_in.respond = scripted([OSLO], [("weather", {"city": "Rome"}), ("wait_for", {"file": "go"})])
+    fake_provider.respond = scripted([OSLO], [("weather", {"city": "Rome"}), ("wait_for", {"file": "go"})])
     run = ("run", project.write("in.jsonl", [{"prompt": "Hello", "tools": ["weather", "wait_for"]}]), "-o", "out.jsonl")
     first = project.start(*run, SHUNTER_LOG="info")
     until(lambda: first.err.count("ran a tool") == 2 and "wait_for go" in logged(project))
@@ -194,7 +198,10 @@ def test_after_a_kill_no_finished_call_or_tool_runs_again(equip, any_database, s
     project.write("go", "")
     project.shunter(*run)
     assert answer(project.lines()[0]).count("degrees") == 2
-    assert (len(stand_in.seen), logged(project)) == (3, ["wait_for go", "wait_for go", "weather Oslo", "weather Rome"])
+    assert (len(fake_provider.seen), logged(project)) == (
+        3,
+        ["wait_for go", "wait_for go", "weather Oslo", "weather Rome"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -218,9 +225,9 @@ def test_bad_tools_and_material_are_refused_at_once(equip, client, fields, words
         client.submit("Hello", **fields)
 
 
-def test_a_tool_that_cannot_be_loaded_costs_nothing_and_doctor_says_why(equip, project, client, stand_in):
+def test_a_tool_that_cannot_be_loaded_costs_nothing_and_doctor_says_why(equip, project, client, fake_provider):
     equip(tools={"untyped": "tests.support.toolbox:untyped", "gone": "no_such_module:f"})
     with client.workers():
         assert "its parameter 'city' has no type" in ask(client, tools=["untyped"]).error.message
-    assert not stand_in.seen
+    assert not fake_provider.seen
     assert "Cannot load the tool 'gone'" in project.shunter("doctor", status=1).out
