@@ -74,7 +74,7 @@ def main():
     parser.add_argument("--queues", action="store_true")
     parser.add_argument("--deadline")
     arguments = parser.parse_args()
-    seeds = range(arguments.first_seed, arguments.first_seed + arguments.run_options)
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.orders)
     with multiprocessing.Pool() as pool:
         for case in arguments.cases:
             path, basis, quality, *labelled = case.split(":")

@@ -46,7 +46,7 @@ class AsyncClient:
                 raise asyncio.CancelledError
 
         try:
-            return await asyncio.to_thread(self._client._deployment.run, rows, out, options, on_progress=check)
+            return await asyncio.to_thread(self._client._deployment.batches.run, rows, out, options, on_progress=check)
         finally:
             cancelled = True
 
@@ -56,7 +56,7 @@ class AsyncClient:
         return await asyncio.to_thread(self._client.result, task, wait=wait, timeout=0)
 
     async def results(self, batch: str, *, wait: bool = True) -> AsyncIterator[RowResult]:
-        while wait and not await asyncio.to_thread(self._client._deployment.has_stopped, batch):
+        while wait and not await asyncio.to_thread(self._client._deployment.reports.has_stopped, batch):
             await asyncio.sleep(0.1)
         rows = await asyncio.to_thread(self._client.results, batch, wait=False)
         while page := await asyncio.to_thread(lambda: list(itertools.islice(rows, _PAGE))):

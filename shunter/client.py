@@ -33,48 +33,48 @@ class Client:
 
     def submit(self, prompt: str | None = None, **fields: Unpack[TaskOptions]) -> str:
         """Enqueue one task and return its id. The keywords are those of a short row, the checks and the orders."""
-        return self._deployment.submit(prompt, fields)
+        return self._deployment.tasks.submit(prompt, fields)
 
     def submit_batch(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> str:
         """Check a file, or rows in memory, and enqueue them. The same rows again give the same batch id."""
-        return self._deployment.submit_batch(rows, options).batch
+        return self._deployment.batches.submit(rows, options).batch
 
     def run(self, rows: FileOrRows, out: File | None = None, **options: Unpack[BatchOptions]) -> Receipt:
         """Start workers, run the batch or resume it, and write its results to `out`."""
-        return self._deployment.run(rows, out, options)
+        return self._deployment.batches.run(rows, out, options)
 
     def result(self, task: str, *, wait: bool = True, timeout: float | None = None) -> Result:
         """A task's result. Raises `TimeoutError` if it has not finished within `timeout` seconds."""
-        return self._deployment.result(task, wait=wait, timeout=timeout)
+        return self._deployment.tasks.result(task, wait=wait, timeout=timeout)
 
     def results(self, batch: str, *, wait: bool = True) -> Iterator[RowResult]:
         """The rows of a batch, in input order."""
         if wait:
-            self._deployment.wait(batch)
-        return self._deployment.rows(batch)
+            self._deployment.reports.wait(batch)
+        return self._deployment.reports.rows(batch)
 
     def report(self, batch: str) -> Receipt:
-        return self._deployment.receipt(batch)
+        return self._deployment.reports.receipt(batch)
 
     def cancel(self, name: str) -> None:
         """End a task, or a batch's unfinished rows. A call in flight is left to finish."""
-        self._deployment.cancel(name)
+        self._deployment.control.cancel(name)
 
     def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[RunArguments]) -> None:
         """Enqueue again a task, or those rows of a batch, that failed, were cut off, expired or were cancelled."""
-        self._deployment.retry(name, options, max_tokens)
+        self._deployment.control.retry(name, options, max_tokens)
 
     def feedback(self, task: str, outcome: str | None = None, *, rating: int | None = None) -> None:
         """Score an answer: `success`, `corrected`, `failed`, or a rating from 1 to 5. The latest counts."""
-        self._deployment.feedback(task, outcome, rating)
+        self._deployment.feedback.give(task, outcome, rating)
 
     def explain(self, task: str) -> Json:
         """What `shunter explain --json` prints."""
-        return json.loads(json.dumps(self._deployment.explanation(task).to_json()))
+        return json.loads(json.dumps(self._deployment.tasks.explanation(task).to_json()))
 
     def history(self, conversation: str) -> list[Json]:
         """All stored messages of a conversation, in OpenAI's format."""
-        return [message.to_json() for message in self._deployment.history(conversation)]
+        return [message.to_json() for message in self._deployment.tasks.history(conversation)]
 
     def workers(self) -> AbstractContextManager[None]:
         """Run the workers during a `with` block, for a script that has no `shunter up` beside it."""

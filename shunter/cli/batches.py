@@ -15,6 +15,7 @@ from shunter.cli.terminal import (
     PAUSED,
     SOME_FAILED,
     json_option,
+    open_deployment,
     show,
     show_json,
     table,
@@ -119,10 +120,12 @@ def run(file: str, out: str | None, dry_run: bool, sample: int | None, as_json: 
 
     deployment = open_deployment()
     with following(deployment, stored, as_json and out != "-"):
-        receipt = deployment.run(file, out, cast("BatchOptions", options), on_stored, ProgressLine(sample), sample)
+        receipt = deployment.batches.run(
+            file, out, cast("BatchOptions", options), on_stored, ProgressLine(sample), sample
+        )
     if sample is None or receipt.why:
         return conclude(receipt, as_json, stdout_is_taken=out == "-")
-    projection = deployment.project(receipt.batch)
+    projection = deployment.batches.project(receipt.batch)
     if as_json and out != "-":
         show_json(dataclasses.asdict(receipt) | {"projection": dataclasses.asdict(projection)})
     else:
@@ -141,7 +144,7 @@ def submit(file: str, as_json: bool, **options: Any) -> int:
 
     It prints the batch's id. The same file again gives the same batch.
     """
-    submission = open_deployment().submit_batch(file, cast("BatchOptions", options))
+    submission = open_deployment().batches.submit(file, cast("BatchOptions", options))
     _announce(submission)
     if as_json:
         show_json(dataclasses.asdict(submission))
@@ -156,8 +159,8 @@ def submit(file: str, as_json: bool, **options: Any) -> int:
 def status(batch: str | None, as_json: bool) -> int:
     """Show how far a batch is, or the latest batches, and what holds them up."""
     deployment = open_deployment()
-    found = [deployment.progress(batch)] if batch else deployment.latest(_LISTED)
-    general = () if batch else deployment.blockers()
+    found = [deployment.reports.progress(batch)] if batch else deployment.reports.latest(_LISTED)
+    general = () if batch else deployment.reports.blockers()
     if as_json:
         rows = [dataclasses.asdict(progress) for progress in found]
         show_json(rows[0] if batch else {"batches": rows, "why": [dataclasses.asdict(why) for why in general]})
@@ -185,12 +188,12 @@ def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
     A row that has not finished has the error not_finished.
     """
     deployment = open_deployment()
-    deployment.check_destination(batch, out)
+    deployment.reports.check_destination(batch, out)
     if wait:
-        deployment.wait(batch, ProgressLine())
+        deployment.reports.wait(batch, ProgressLine())
     # Taken first, so that it never says "finished" of a file that was written a moment too early.
-    receipt = deployment.receipt(batch)
-    deployment.write(batch, out)
+    receipt = deployment.reports.receipt(batch)
+    deployment.reports.write(batch, out)
     return conclude(receipt, as_json, stdout_is_taken=out == "-")
 
 
@@ -199,7 +202,7 @@ def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
 @json_option
 def report(batch: str, as_json: bool) -> int:
     """Print a batch's receipt."""
-    return conclude(open_deployment().receipt(batch), as_json)
+    return conclude(open_deployment().reports.receipt(batch), as_json)
 
 
 @contextlib.contextmanager
@@ -211,18 +214,18 @@ def following(deployment: "Deployment", stored: Sequence[Submission], as_json: b
         yield
     except KeyboardInterrupt:
         if stored:
-            now = deployment.progress(stored[0].batch)
+            now = deployment.reports.progress(stored[0].batch)
             tell(f"{now.batch} is paused with {now.done:,} of {now.total:,} rows done. The same command resumes it.")
             if now.at_providers:
                 left = counted(now.at_providers, "row")
                 tell(f"Providers go on with {left}, which they will bill. 'shunter cancel {now.batch}' stops that.")
             if as_json:
-                show_json(dataclasses.asdict(deployment.receipt(now.batch)))
+                show_json(dataclasses.asdict(deployment.reports.receipt(now.batch)))
         raise click.exceptions.Exit(PAUSED) from None
 
 
 def _estimate(file: str, options: "BatchOptions", as_json: bool) -> int:
-    estimate, warnings = open_deployment().estimate(file, options)
+    estimate, warnings = open_deployment().batches.estimate(file, options)
     for warning in warnings:
         tell(f"Warning: {warning}")
     if as_json:

@@ -53,7 +53,7 @@ def chat(as_json: bool, **fields: Any) -> int:
     It starts workers if none are running. Each line of stdin is a turn; /help lists the commands.
     """
     deployment = open_deployment()
-    deployment.route("?", fields, None)  # A wrong option is reported before anything is typed.
+    deployment.routing.route("?", fields, None)  # A wrong option is reported before anything is typed.
     session = _Session(deployment, fields, as_json)
     others_serve = deployment.settings.broker_url and deployment.has_workers()
     with contextlib.nullcontext() if others_serve else deployment.workers():
@@ -79,18 +79,20 @@ class _Session:
             "/model": self._switch,
             "/new": self.open,
             "/history": lambda _: self._recall(None),
-            "/explain": lambda _: tell(formatting.explanation(deployment.explanation(self._last_task()))),
+            "/explain": lambda _: tell(formatting.explanation(deployment.tasks.explanation(self._last_task()))),
             "/good": lambda _: self._judge("success"),
             "/bad": lambda _: self._judge("failed"),
         }
 
     @property
     def _cost_usd(self) -> float:
-        return self._settled_usd + sum(self._deployment.result(task, wait=False).cost_usd for task in self._cancelled)
+        return self._settled_usd + sum(
+            self._deployment.tasks.result(task, wait=False).cost_usd for task in self._cancelled
+        )
 
     def open(self, name: str | None) -> None:
         name = name or f"chat-{secrets.token_hex(4)}"
-        known = len(self._deployment.history(name))
+        known = len(self._deployment.tasks.history(name))
         self._fields["conversation"], self._last = name, None
         so_far = f", with {counted(known, 'message')}" if known else ""
         self._note(f"Conversation {name}{so_far}. /help lists the commands.")
@@ -119,12 +121,12 @@ class _Session:
 
     def _ask(self, prompt: str) -> None:
         started = time.monotonic()
-        self._last = task = self._deployment.submit(prompt, self._fields)
+        self._last = task = self._deployment.tasks.submit(prompt, self._fields)
         try:
             with _ctrl_c_raises(self.interactive):
                 result = self._wait(task, started)
         except KeyboardInterrupt as interruption:
-            self._deployment.cancel(task)
+            self._deployment.control.cancel(task)
             self._cancelled.append(task)
             if not isinstance(interruption, _CtrlC):
                 raise
@@ -146,15 +148,18 @@ class _Session:
         self._note(f"[{', '.join(self._facts(result, time.monotonic() - started))}]" + "\n" * self.interactive)
 
     def _wait(self, task: str, started: float) -> Result:
-        notified = ""
+        shown = ""
         try:
             while True:
                 with contextlib.suppress(TimeoutError):
-                    return self._deployment.result(task, wait=True, timeout=1)
-                if (why := " ".join(each.message for each in self._deployment.blockers())) not in ("", notified):
+                    return self._deployment.tasks.result(task, wait=True, timeout=1)
+                if (why := " ".join(each.message for each in self._deployment.reports.blockers())) not in (
+                    "",
+                    shown,
+                ):
                     self._status("")
-                    self._note(notified := why)
-                tree = self._deployment.explanation(task).tree if self.interactive else None
+                    self._note(shown := why)
+                tree = self._deployment.tasks.explanation(task).tree if self.interactive else None
                 team = (
                     f", {counted(len(tree.root.children), 'child task')}, {format_usd(tree.root.cost_usd)}"
                     if tree
@@ -165,7 +170,7 @@ class _Session:
             self._status("")
 
     def _facts(self, result: Result, seconds: float) -> Iterator[str]:
-        explanation = self._deployment.explanation(result.task)
+        explanation = self._deployment.tasks.explanation(result.task)
         yield result.model or "no model"
         if explanation.tree:
             yield f"{explanation.tree.root.role} with {counted(len(explanation.tree.root.children), 'child task')}"
@@ -185,12 +190,14 @@ class _Session:
         self._note(f"Turns now go to {self._fields['model'] or 'the model that the router picks'}.")
 
     def _judge(self, outcome: str) -> None:
-        self._deployment.feedback(self._last_task(), outcome, None)
+        self._deployment.feedback.give(self._last_task(), outcome, None)
         self._note("Noted.")
 
     def _recall(self, count: int | None) -> None:
         said = [
-            m for m in self._deployment.history(self._fields["conversation"]) if m.role != "tool" and m.text.strip()
+            m
+            for m in self._deployment.tasks.history(self._fields["conversation"])
+            if m.role != "tool" and m.text.strip()
         ]
         for message in said[-(count or 0) :]:
             text = brief(message.text, 200) if count else message.text

@@ -24,13 +24,13 @@ def cancel(name: str, as_json: bool) -> int:
     Calls in flight are left to finish. 'retry' runs the rest after all, and keeps what was paid for.
     """
     deployment = open_deployment()
-    deployment.cancel(name)
+    deployment.control.cancel(name)
     if is_task(name):
-        result = deployment.explanation(name).result
+        result = deployment.tasks.explanation(name).result
         data: dict[str, Any] = {"task": result.task, "state": result.state}
         words = f"{result.task}: {result.state if result.finished else 'it ends with the call that is in flight'}"
     else:
-        now = deployment.progress(name)
+        now = deployment.reports.progress(name)
         data, words = dataclasses.asdict(now), f"{now.batch}: {now.cancelled:,} cancelled, {now.succeeded:,} succeeded"
         words += f", {counted(now.running, 'call')} still in flight" if now.running else ""
         if now.at_providers:
@@ -55,21 +55,21 @@ def retry(name: str, out: str | None, max_tokens: int | None, as_json: bool, **o
     if is_task(name):
         if out or any(value not in (None, False) for value in options.values()):
             raise click.UsageError("A task takes only --max-tokens.")
-        again, result = deployment.retry_task(name, max_tokens), deployment.explanation(name).result
+        again, result = deployment.control.retry_task(name, max_tokens), deployment.tasks.explanation(name).result
         if as_json:
             show_json({"task": result.task, "state": result.state})
         tell(f"{result.task} is enqueued again." if again else f"{result.task} needs no retry: it is {result.state}.")
         return OK
     if out is not None:
-        deployment.check_destination(name, out)
-    submission, submitted = deployment.reopen(name, cast("RunArguments", options), max_tokens)
+        deployment.reports.check_destination(name, out)
+    submission, submitted = deployment.control.reopen(name, cast("RunArguments", options), max_tokens)
     tell(f"{submission.batch}: {submission.rows - submission.reused:,} of {counted(submission.rows, 'row')} to run.")
     if submitted and out is None:
         if as_json:
             show_json(dataclasses.asdict(submission))
         return OK
     with following(deployment, [submission], as_json and out != "-"):
-        receipt = deployment.finish(submission, out, ProgressLine())
+        receipt = deployment.batches.resume(submission, out, ProgressLine())
     return conclude(receipt, as_json, stdout_is_taken=out == "-")
 
 
@@ -86,7 +86,9 @@ def prune(older_than: str, dry_run: bool, as_json: bool) -> int:
 
     if (age_s := seconds_in(older_than)) is None:
         raise click.UsageError("--older-than must be a span such as 30d, 12h or 0s.")
-    pruned = open_deployment().prune(age_s, dry_run=dry_run)
+    from shunter.services import maintenance
+
+    pruned = maintenance.prune(open_deployment().database, age_s, dry_run=dry_run)
     if as_json:
         show_json(dataclasses.asdict(pruned))
         return OK
@@ -104,7 +106,9 @@ def doctor(as_json: bool) -> int:
 
     It calls no model. The exit status is 1 if something needs attention.
     """
-    findings = open_deployment().examine()
+    from shunter.services.doctor import examine
+
+    findings = examine(open_deployment())
     well = all(finding.ok for finding in findings)
     if as_json:
         show_json({"ok": well, "findings": [dataclasses.asdict(finding) for finding in findings]})

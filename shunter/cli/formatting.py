@@ -172,25 +172,25 @@ def decision(made: Decision) -> str:
     return f"{table(lines)}\n\n{table([heading, *map(_candidate, (made.chosen, *made.alternatives))], '  ')}"
 
 
-def explanation(notified: Explanation) -> str:
-    result = notified.result
-    scored = "" if notified.score is None else f", scored {notified.score:g}"
-    parent = f", a child of {notified.parent}" if notified.parent else ""
+def explanation(explained: Explanation) -> str:
+    result = explained.result
+    scored = "" if explained.score is None else f", scored {explained.score:g}"
+    parent = f", a child of {explained.parent}" if explained.parent else ""
     parts = [
         f"{result.task}: {result.state}, {format_usd(result.cost_usd)}{scored}{parent}",
-        *map(decision, notified.decisions),
+        *map(decision, explained.decisions),
     ]
-    if notified.calls:
+    if explained.calls:
         parts.append(
             table(
-                [("call", "for", "ending", "tokens in", "out", "cost", "time", "notes"), *map(_call, notified.calls)],
+                [("call", "for", "ending", "tokens in", "out", "cost", "time", "notes"), *map(_call, explained.calls)],
                 "  ",
             )
         )
-    if notified.tools:
-        parts.append(table([("step", "tool", "arguments", "time", "result"), *map(_tool_use, notified.tools)], "  "))
-    if notified.tree:
-        parts.append(_tree(notified.tree))
+    if explained.tools:
+        parts.append(table([("step", "tool", "arguments", "time", "result"), *map(_tool_use, explained.tools)], "  "))
+    if explained.tree:
+        parts.append(_tree(explained.tree))
     if result.error:
         parts.append(f"Error ({result.error.code}): {result.error.message}")
     if result.reply and result.reply.said:

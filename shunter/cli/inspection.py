@@ -35,7 +35,7 @@ def route(prompt: str, quality: float | None, as_json: bool, **fields: Any) -> i
     """
     from shunter.files.source import read_text
 
-    decision = open_deployment().route(read_text("-") if prompt == "-" else prompt, fields, quality)
+    decision = open_deployment().routing.route(read_text("-") if prompt == "-" else prompt, fields, quality)
     if as_json:
         show_json(decision.to_json())
     else:
@@ -48,7 +48,7 @@ def route(prompt: str, quality: float | None, as_json: bool, **fields: Any) -> i
 @json_option
 def explain(task: str, as_json: bool) -> int:
     """Tell a task's story: its decisions, calls, tools, children and result."""
-    explanation = open_deployment().explanation(task)
+    explanation = open_deployment().tasks.explanation(task)
     if as_json:
         show_json(explanation.to_json())
     else:
@@ -63,7 +63,7 @@ def models(as_json: bool) -> int:
     from shunter.services.operations import Operations
 
     deployment = open_deployment()
-    config, snapshot, index_size = deployment.config, deployment.profiles(), deployment.index_size()
+    config, snapshot, index_size = deployment.config, deployment.routing.profiles(), deployment.routing.index_size()
     for warning in config.warnings:
         tell(f"Warning: {warning}")
     pools = {pool.model: dataclasses.asdict(pool) for pool in Operations(deployment).pools()}

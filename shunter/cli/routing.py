@@ -34,7 +34,7 @@ def replay(
     signal: "Basis",
     reference: str | None,
     labelled: int | None,
-    run_options: int,
+    orders: int,
     seed: int,
     curve: bool,
     as_json: bool,
@@ -43,8 +43,8 @@ def replay(
 
     It starts cold, learns late, and pays for its audits and exploration. No model is called.
     """
-    from shunter.routing import replay as replaying
     from shunter.routing.replay.baselines import Baselines
+    from shunter.routing.replay.run import replay as replay_table
     from shunter.routing.replay.tables import read_table
     from shunter.routing.situation import DEFAULT_QUALITY
 
@@ -52,10 +52,8 @@ def replay(
     if signal == "agreement" and not has_answers:
         raise InputError(f"{file} records no answers, so agreement cannot be measured on it.")
     target = DEFAULT_QUALITY[signal] if quality is None else quality
-    runs = [replaying.replay(recorded, signal, target, seed + n, labelled=labelled) for n in range(run_options)]
-    others = [
-        (q, replaying.replay(recorded, signal, q, seed, labelled=labelled)) for q in _CURVE if curve and q != target
-    ]
+    runs = [replay_table(recorded, signal, target, seed + n, labelled=labelled) for n in range(orders)]
+    others = [(q, replay_table(recorded, signal, q, seed, labelled=labelled)) for q in _CURVE if curve and q != target]
     baselines = Baselines(recorded, signal)
     mean = {
         "cost": statistics.mean(run.cost() for run in runs),
@@ -86,7 +84,7 @@ def replay(
         for name, p in {"shunter": mean, **result["baselines"]}.items()
     ]
     show(table([("", "cost", "quality"), *lines], "  "))
-    show(f"\nThe target of {target:g} held in {result['held']} of {counted(run_options, 'order')}.")
+    show(f"\nThe target of {target:g} held in {result['held']} of {counted(orders, 'order')}.")
     if curve:
         show(f"\n{_plot(result['curve'], result['models'])}")
     return OK
@@ -100,7 +98,7 @@ def disagreements(batch: str, out: str) -> int:
 
     Fill in the column 'expected', and read the file back with 'shunter feedback --file'.
     """
-    tell(f"Wrote {counted(open_deployment().write_disagreements(batch, out), 'row')}.")
+    tell(f"Wrote {counted(open_deployment().feedback.write_disagreements(batch, out), 'row')}.")
     return OK
 
 
@@ -115,9 +113,9 @@ def feedback(task: str | None, outcome: str | None, rating: int | None, file: st
     The router learns from it. Later feedback replaces earlier feedback.
     """
     if task and not file:
-        open_deployment().feedback(task, outcome, rating)
+        open_deployment().feedback.give(task, outcome, rating)
     elif file and not task and rating is None:
-        tell(f"Took feedback on {counted(open_deployment().feedback_from(file), 'task')}.")
+        tell(f"Took feedback on {counted(open_deployment().feedback.give_from_file(file), 'task')}.")
     else:
         raise click.UsageError("Give a TASK with its outcome or --rating, or else --file.")
     return OK

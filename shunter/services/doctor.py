@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from shunter.config.settings import Settings
 from shunter.providers import provider_for
 from shunter.providers.http import check_reachable
+from shunter.services.deployment import Deployment
 from shunter.services.diagnosis import blockers
 from shunter.storage.database import Database
 from shunter.storage.queue import pools, provider_batches
@@ -22,13 +23,13 @@ if TYPE_CHECKING:
     from shunter.config.loading import Config
 
 
-def examine(settings: Settings, config: Callable[[], "Config"], database: Callable[[], Database]) -> list[Finding]:
-    """A part that is broken does not hide the others."""
+def examine(deployment: Deployment) -> list[Finding]:
+    """Check the config, the broker, the database and the work in it. A broken part does not hide the others."""
     return [
-        *_guarded("config", lambda: _of_config(config())),
-        *_guarded("broker", lambda: _of_broker(settings)),
-        *_guarded("database", lambda: _of_work(database())),
-        *_of_departed_models(config, database),
+        *_guarded("config", lambda: _of_config(deployment.config)),
+        *_guarded("broker", lambda: _of_broker(deployment.settings)),
+        *_guarded("database", lambda: _of_work(deployment.database)),
+        *_of_departed_models(deployment),
     ]
 
 
@@ -68,14 +69,16 @@ def _of_model(model: Model) -> Iterator[Finding]:
     yield Finding(f"model {model.name}", True, "Its server can be reached. Only a call can show that the key is right.")
 
 
-def _of_departed_models(config: Callable[[], "Config"], database: Callable[[], Database]) -> Iterator[Finding]:
+def _of_departed_models(deployment: Deployment) -> Iterator[Finding]:
     """Rows may wait at the provider of a model that has left the config. Can a worker still collect them?"""
     from shunter.workers.provider_batches.poll import settings_for_collecting
 
-    with contextlib.suppress(ShunterError), database().read() as connection:
-        for name in {row.model for row in provider_batches.at_providers(connection, None)} - config().models.keys():
+    with contextlib.suppress(ShunterError), deployment.database.read() as connection:
+        for name in {
+            row.model for row in provider_batches.at_providers(connection, None)
+        } - deployment.config.models.keys():
             try:
-                settings_for_collecting(connection, config(), name)
+                settings_for_collecting(connection, deployment.config, name)
             except ShunterError as error:
                 yield Finding(f"model {name}", False, str(error))
 

@@ -6,10 +6,21 @@ from shunter.routing.learning.serialization import pack
 from shunter.storage import pruning
 from shunter.storage.database import Database
 from shunter.storage.records import learning
+from shunter.tasks.result import Pruned
 from shunter.workers.snapshots import LatestSnapshot, LatestWorkloads
 
 
-def forget_pruned(database: Database) -> None:
+def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
+    """Remove the batches and tasks that ended more than `age_s` ago, and give their space back."""
+    pruned = pruning.prune(database, age_s, dry_run=dry_run)
+    if not dry_run:
+        _forget_pruned(database)
+        if pruned.tasks or pruned.batches:
+            database.compact()
+    return pruned
+
+
+def _forget_pruned(database: Database) -> None:
     """Each change is published as a new version, at which a learner drops the copy that it holds."""
     with database.read() as connection:
         keys = learning.workload_keys(connection)

@@ -150,6 +150,10 @@ class Operations:
             if wanted not in (known := getattr(self._deployment.config, kind)):
                 raise InputError(f"The config's {kind!r} has no {quoted(wanted)} {suggestion(wanted, known)}.")
         with self._deployment.database.write() as connection:
+            if keys.exists(connection, name):
+                raise InputError(
+                    f"There is already a key called {quoted(name)}; 'shunter keys rotate' gives it a new secret."
+                )
             return keys.create(connection, ApiKey(None, name, operator, _budget(budget), **granted))
 
     def rotate_key(self, name: str) -> str:

@@ -26,32 +26,32 @@ class Tenant:
         self.deployment, self.key = deployment, key
 
     def submit(self, prompt: str | None, fields: Mapping[str, Json], trace: str | None, *, stream: bool = False) -> str:
-        return self.deployment.submit(prompt, fields, self.key, trace, stream=stream)
+        return self.deployment.tasks.submit(prompt, fields, self.key, trace, stream=stream)
 
     def submit_batch(self, rows: FileOrRows, options: BatchOptions) -> str:
-        return self.deployment.submit_batch(rows, options, self.key).batch
+        return self.deployment.batches.submit(rows, options, self.key).batch
 
     def result(self, task: str) -> Result:
-        return self.deployment.result(self._own("task", task), wait=False)
+        return self.deployment.tasks.result(self._own("task", task), wait=False)
 
     def explanation(self, task: str) -> Explanation:
-        return self.deployment.explanation(self._own("task", task))
+        return self.deployment.tasks.explanation(self._own("task", task))
 
     def feedback(self, task: str, outcome: str | None, rating: int | None) -> None:
-        self.deployment.feedback(self._own("task", task), outcome, rating)
+        self.deployment.feedback.give(self._own("task", task), outcome, rating)
 
     def cancel(self, kind: Literal["task", "batch"], name: str) -> None:
-        self.deployment.cancel(self._own(kind, name))
+        self.deployment.control.cancel(self._own(kind, name))
 
     def retry(self, kind: Literal["task", "batch"], name: str, options: RunArguments, max_tokens: int | None) -> None:
-        self.deployment.retry(self._own(kind, name), options, max_tokens)
+        self.deployment.control.retry(self._own(kind, name), options, max_tokens)
 
     def receipt(self, batch: str) -> Receipt:
-        receipt = self.deployment.receipt(self._own("batch", batch))
+        receipt = self.deployment.reports.receipt(self._own("batch", batch))
         return replace(receipt, why=tuple(map(self._told, receipt.why)))
 
     def rows(self, batch: str) -> Iterator[RowResult]:
-        return self.deployment.rows(self._own("batch", batch))
+        return self.deployment.reports.rows(self._own("batch", batch))
 
     def batches(self, before: str | None, count: int) -> list[Headline]:
         start = None if before is None else number_of("batch", before)

@@ -111,7 +111,7 @@ class Uploads:
         batch, errors = None, None
         try:
             with self.copy_of(name) as copy:
-                public = self._deployment.store(copy, options, self._key, salt=salt)[0].batch
+                public = self._deployment.batches.store(copy, options, self._key, salt=salt)[0].batch
             batch = number_of("batch", public)
         except BadRowsError as refusal:
             public, errors = f"batch_refused_{salt[:16]}", refusal.problems
@@ -132,7 +132,7 @@ class Uploads:
 
     def cancel(self, name: str) -> Submitted:
         if batch := self._submission(name).batch_id:
-            self._deployment.cancel(batch_id(batch))
+            self._deployment.control.cancel(batch_id(batch))
         return self.batch(name)
 
     def _row(self, name: str) -> Row:
@@ -150,7 +150,7 @@ class Uploads:
     def _content(self, file: Row) -> Iterator[bytes]:
         if file.batch_id is None:
             return uploads.content(self._deployment.database, file.id)
-        rows = self._deployment.rows(batch_id(file.batch_id))
+        rows = self._deployment.reports.rows(batch_id(file.batch_id))
         return in_pieces(
             result_line(row, error_body=True)
             for row in rows

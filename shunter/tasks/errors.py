@@ -15,6 +15,10 @@ class ConfigError(ShunterError):
 class InputError(ShunterError):
     """A file, a row or an argument cannot be used."""
 
+    @classmethod
+    def of_reused_key(cls, first_use: str) -> "InputError":
+        return cls(f"That idempotency key was used for {first_use}, which asks for something else.")
+
 
 class UnknownModelError(InputError):
     """No model or group has the given name."""
@@ -31,6 +35,18 @@ class BadRowsError(InputError):
 
 class NotFoundError(ShunterError):
     """No task or batch has the given id."""
+
+    @classmethod
+    def of_task(cls, number: int) -> "NotFoundError":
+        return cls(f"There is no task_{number}.")
+
+    @classmethod
+    def of_batch(cls, number: int) -> "NotFoundError":
+        return cls(f"There is no batch_{number}; 'shunter status' lists the batches.")
+
+    @classmethod
+    def of_key(cls, name: str) -> "NotFoundError":
+        return cls(f"There is no key called {quoted(name)}; 'shunter keys list' shows them.")
 
 
 class UnavailableError(ShunterError):

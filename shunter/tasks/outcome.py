@@ -84,6 +84,9 @@ class Failure:
         return _HTTP_STATUSES.get(self.code, 502)
 
 
+CANCELLED = Failure("cancelled", "It was cancelled.")
+EXPIRED = Failure("expired", "Its deadline passed before it had an answer.")
+EARLIER_TURN_FAILED = Failure("earlier_turn_failed", "An earlier turn of the conversation got no reply.")
 SLOW_PATTERN = Failure(Ending.INVALID, "A pattern took too long on the reply. Avoid nested repeats, such as (a+)+.")
 """The fault is the task's, so no other model is asked."""
 

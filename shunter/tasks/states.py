@@ -28,6 +28,8 @@ class Phase(StrEnum):
     """It waits for a provider's batch API, and is not admitted at all."""
 
 
+ADMISSION_ORDER = (Phase.UNDER_WAY, Phase.FRESH, Phase.SET_ASIDE)
+
 LIVE = (State.QUEUED, State.RUNNING, State.SCHEDULED)
 UNFINISHED = (State.PENDING, *LIVE)
 

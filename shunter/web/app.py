@@ -55,7 +55,7 @@ def make_app(deployment: Deployment, *, loopback: bool) -> FastAPI:
     for kind in (RefusedError, ShunterError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     # Or the first page would wait for these.
-    deployment.profiles()
+    deployment.routing.profiles()
     pages.load()
     app.openapi()
     return app

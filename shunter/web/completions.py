@@ -113,7 +113,7 @@ async def _events(site: Site, task: str, *, streamed: bool, keep: bool) -> Async
     finally:
         if not answered:
             with anyio.CancelScope(shield=True):
-                await run_in_threadpool(site.deployment.cancel, task)
+                await run_in_threadpool(site.deployment.control.cancel, task)
 
 
 async def _next(news: News) -> Chunk | Result | None:

@@ -42,7 +42,7 @@ def overview(request: Request, site: TheSite, before: str | None = None) -> Resp
         batches=batches[:_BATCHES],
         older=batches[_BATCHES - 1].batch if len(batches) > _BATCHES else None,
         first_page=before is None,
-        why=site.deployment.blockers(),
+        why=site.deployment.reports.blockers(),
         config_refusal=site.deployment.config_refusal,
         interactive=site.overview.interactive_tasks(_INTERACTIVE_TASKS),
         spent=to_usd(round(sum(n for key, n in site.operations.counts().items() if key[0] == "spend"))),
@@ -65,7 +65,7 @@ def batch(
     name: str, request: Request, site: TheSite, start: Annotated[int, Query(ge=0, lt=2**31 - 100)] = 0
 ) -> Response:
     found = site.overview.batch(name)
-    rows, why = site.overview.rows(found, start, _ROWS), site.deployment.blockers(name)
+    rows, why = site.overview.rows(found, start, _ROWS), site.deployment.reports.blockers(name)
     counted = site.overview.receipts([found]).get(found.batch)
     left_s = site.overview.seconds_left(found, counted)
     return render(
@@ -77,9 +77,9 @@ def batch(
 def control_batch(name: str, action: Literal["retry", "cancel"], site: TheSite, budget: Field = "") -> Response:
     name = site.overview.batch(name).batch
     if action == "cancel":
-        site.deployment.cancel(name)
+        site.deployment.control.cancel(name)
     else:
-        site.deployment.retry(name, {"budget": budget.strip() or None}, None)
+        site.deployment.control.retry(name, {"budget": budget.strip() or None}, None)
     site.overview.forget(name)
     return _go(f"/batches/{name}")
 
@@ -87,11 +87,11 @@ def control_batch(name: str, action: Literal["retry", "cancel"], site: TheSite, 
 @router.get("/batches/{name}/results.{suffix}")
 def download(name: str, suffix: Literal["csv", "jsonl"], site: TheSite) -> Response:
     name = site.overview.batch(name).batch
-    lines = in_pieces(map(result_line, site.deployment.rows(name)))
+    lines = in_pieces(map(result_line, site.deployment.reports.rows(name)))
 
     def table() -> Iterator[bytes]:
         with tempfile.TemporaryDirectory(prefix="shunter-") as folder:
-            site.deployment.write(name, path := Path(folder, "results.csv"))
+            site.deployment.reports.write(name, path := Path(folder, "results.csv"))
             with path.open("rb") as file:
                 yield from in_pieces(file)
 
@@ -105,7 +105,7 @@ def download(name: str, suffix: Literal["csv", "jsonl"], site: TheSite) -> Respo
 def models(request: Request, site: TheSite) -> Response:
     config, snapshot, pools, counts = (
         site.deployment.config,
-        site.deployment.profiles(),
+        site.deployment.routing.profiles(),
         site.operations.pools(),
         site.operations.counts(),
     )
@@ -151,7 +151,7 @@ def control_model(
 
 @router.get("/tasks/{name}")
 def task(name: str, request: Request, site: TheSite) -> Response:
-    explanation = site.deployment.explanation(name)
+    explanation = site.deployment.tasks.explanation(name)
     asked, part_of = site.overview.request(name)
     return render(request, "task.html", explanation=explanation, asked=asked, part_of=part_of)
 
@@ -162,11 +162,11 @@ def control_task(
 ) -> Response:
     name = task_id(number_of("task", name))
     if action == "cancel":
-        site.deployment.cancel(name)
+        site.deployment.control.cancel(name)
     elif action == "retry":
-        site.deployment.retry(name, {}, None)
+        site.deployment.control.retry(name, {}, None)
     else:
-        site.deployment.feedback(name, action, None)
+        site.deployment.feedback.give(name, action, None)
     return _go(f"/tasks/{name}")
 
 

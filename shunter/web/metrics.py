@@ -35,7 +35,7 @@ class _Collector(Collector):
         pools, unrouted, snapshot = (
             self._site.operations.pools(),
             self._site.operations.unrouted(),
-            self._site.deployment.profiles(),
+            self._site.deployment.routing.profiles(),
         )
         live = sum(pool.running + pool.waiting for pool in pools)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shunter.tasks.money import format_usd
 
-_LEFT, _RIGHT, _REFERENCE, _BOTTOM = 56, 700, 16, 236
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 700, 16, 236
 _LABEL_HEIGHT, _LABEL_WIDTH = 15, 110
 
 
@@ -40,7 +40,7 @@ def plot(points: Mapping[str, tuple[float, float]]) -> Plot | None:
         return round(_LEFT + (power - low) / (high - low) * (_RIGHT - _LEFT), 1)
 
     def y(quality: float) -> float:
-        return round(_BOTTOM - (quality - floor) / (1 - floor) * (_BOTTOM - _REFERENCE), 1)
+        return round(_BOTTOM - (quality - floor) / (1 - floor) * (_BOTTOM - _TOP), 1)
 
     marks: list[Mark] = []
     for name, (cost, quality) in sorted(points.items(), key=lambda point: -point[1][1]):

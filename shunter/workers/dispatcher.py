@@ -17,6 +17,7 @@ from shunter.storage.records import chunks, learning
 from shunter.storage.reports import counters
 from shunter.tasks.ids import task_id
 from shunter.tasks.states import CLASSIFY, ORCHESTRATE, model_queue
+from shunter.workers import admission
 from shunter.workers.autoscaler import Autoscaler
 from shunter.workers.context import Context
 from shunter.workers.model import tokens
@@ -30,7 +31,6 @@ from shunter.workers.webhooks import WebhookSender
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S, _IDLE_PAUSE_S = 0.02, 0.1, 0.25
 _SIDE_WORK_EVERY_S, _REPAIR_EVERY_S, _TIDY_EVERY_S = 0.3, 1.0, 15.0
 _ABSENCE_S = 3.0
-_SMALLEST_WINDOW = 4
 
 
 class Dispatcher:
@@ -64,7 +64,9 @@ class Dispatcher:
                 shared = pools.by_model(connection)
                 held = [name for name, pool in shared.items() if pool.control.mode or pool.control.slots == 0]
                 dispatch.wake(connection)
-                dispatch.admit(connection, window := _window(config, shared), [*down(shared), *held], batch_apis)
+                admission.admit(
+                    connection, window := admission.window_size(config, shared), [*down(shared), *held], batch_apis
+                )
                 unsent = [] if self._publisher.broker_is_away else dispatch.unsent(connection, self._context.lease_s)
         except sa.exc.IntegrityError:
             return _SHORTEST_PAUSE_S  # Another dispatcher started a turn of the same conversation.
@@ -137,12 +139,3 @@ class Dispatcher:
             if length is not None and length < pool.tokens:
                 with self._database.write() as connection:
                     pools.save(connection, name, tokens=length)
-
-
-def _window(config: Config, shared: Mapping[str, Pool]) -> int:
-    """The most live tasks of one batch. Twice what the pools can run keeps each of them fed, and no queue long."""
-    slots = 0
-    for name, model in config.models.items():
-        pool = shared.get(name)
-        slots += (pool.control.slots or max(model.concurrency, pool.slots.usual)) if pool else model.concurrency
-    return max(_SMALLEST_WINDOW, 2 * slots)

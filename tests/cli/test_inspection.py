@@ -19,8 +19,8 @@ def test_route_shows_a_decision_without_a_call_or_a_key(project, fake_provider):
 
 
 def test_route_names_the_constraint_that_ruled_out_each_model(project):
-    notified = project.shunter("route", "Hi", "--capabilities", "audio", "--exclude-models", "large", status=2).err
-    assert notified == "Error: No model fits: small lacks the capability audio; large is in exclude_models.\n"
+    shown = project.shunter("route", "Hi", "--capabilities", "audio", "--exclude-models", "large", status=2).err
+    assert shown == "Error: No model fits: small lacks the capability audio; large is in exclude_models.\n"
 
 
 def test_explain_tells_the_story_and_a_reply_cannot_drive_the_terminal(project, fake_provider):
@@ -30,9 +30,9 @@ def test_explain_tells_the_story_and_a_reply_cannot_drive_the_terminal(project, 
     explanation = project.shunter("explain", task, "--json").json
     assert [(d["model"], d["features"]["failures"]) for d in explanation["decisions"]] == [("small", 0), ("large", 1)]
     assert [call["ending"] for call in explanation["calls"]] == ["empty", "answered"]
-    notified = project.shunter("explain", task).out
-    assert "small failed, and large is the best model left." in notified
-    assert "Reply: Wren\\x1b[2J" in notified
+    shown = project.shunter("explain", task).out
+    assert "small failed, and large is the best model left." in shown
+    assert "Reply: Wren\\x1b[2J" in shown
 
 
 @pytest.mark.parametrize(

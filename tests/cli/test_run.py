@@ -103,8 +103,8 @@ def test_only_rows_whose_request_changed_are_paid_for_again(project, fake_provid
     def run(lines, template="Say {word}", *more):
         fake_provider.seen.clear()
         project.write("in.csv", "\n".join(["word,note", *lines]))
-        notified = project.shunter("run", "in.csv", "-o", "out.jsonl", "--template", template, *more).err
-        return notified.splitlines()[0], fake_provider.prompts()
+        shown = project.shunter("run", "in.csv", "-o", "out.jsonl", "--template", template, *more).err
+        return shown.splitlines()[0], fake_provider.prompts()
 
     assert run(["a,1", "b,1", "c,1"]) == ("batch_1: 3 rows to run.", ["Say a", "Say b", "Say c"])
     assert run(["a,1", "b,1", "c,1"]) == ("batch_1: 3 rows, 3 already done and not paid for again, 0 to run.", [])
@@ -187,10 +187,10 @@ def test_a_broken_set_up_gets_one_clear_sentence(project, settings, variables, s
         return {name: value.format(port=port) if isinstance(value, str) else value for name, value in values.items()}
 
     project.configure({"small": project.model("small", **filled(settings))})
-    notified = project.run(rows(1), status=2, **filled(variables)).err
-    (line,) = (line for line in notified.splitlines() if not line.startswith("batch_1"))
+    shown = project.run(rows(1), status=2, **filled(variables)).err
+    (line,) = (line for line in shown.splitlines() if not line.startswith("batch_1"))
     assert sentence.format(port=port) in line
-    assert "hunter2" not in notified
+    assert "hunter2" not in shown
 
 
 def test_a_users_own_celery_settings_and_modules_are_left_alone(either):

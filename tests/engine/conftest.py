@@ -25,8 +25,8 @@ def served(project, redis, monkeypatch):
     """One Celery worker in this process, on Redis, that takes all the queues. Gives its client."""
     monkeypatch.chdir(project.folder)
     with Client(broker_url=redis.url) as client:
-        here = client._deployment
-        worker = WorkerThread(here.settings, here.config, here.database)
+        deployment = client._deployment
+        worker = WorkerThread(deployment.settings, deployment.config, deployment.database)
         worker.start(["classify", "learn", "model.small", "model.large"])
         yield client
         worker.stop(10)

@@ -14,6 +14,7 @@ import celery
 import pytest
 from kombu.utils.json import loads
 
+from shunter.services.maintenance import prune
 from shunter.storage.queue import celery_requests
 from shunter.workers.producers import Producers
 from tests.fake_provider.latch import Latch
@@ -219,10 +220,10 @@ def test_a_result_and_its_callback_outlast_a_broker_that_goes_away_as_they_are_s
 def test_pruning_keeps_a_task_until_its_result_is_delivered(client):
     with client.workers():
         client.result(client.submit("Hi"), timeout=60)
-    here = client._deployment
-    with here.database.write() as connection:
+    deployment = client._deployment
+    with deployment.database.write() as connection:
         celery_requests.add(connection, "mine", 1, "{}")
-    assert here.prune(0, dry_run=False).tasks == 0
-    with here.database.write() as connection:
+    assert prune(deployment.database, 0, dry_run=False).tasks == 0
+    with deployment.database.write() as connection:
         celery_requests.mark_delivered(connection, "mine")
-    assert here.prune(0, dry_run=False).tasks == 1
+    assert prune(deployment.database, 0, dry_run=False).tasks == 1

@@ -6,6 +6,7 @@ import pytest
 
 from shunter.services.supervision import foreground
 from shunter.storage.queue import dispatch, queues
+from shunter.workers import admission
 from shunter.workers.runtime.worker import WorkerThread
 from tests.fake_provider.rate_limits import out_of_money
 from tests.fake_provider.server import HangUp, Raw, Say, echo
@@ -149,7 +150,7 @@ def test_a_check_that_never_returns_is_given_up(project, fake_provider):
 
 def test_a_worker_that_starts_during_an_outage_leaves_the_breaker_alone(client, fake_provider):
     def outage():
-        return next((why.message for why in client._deployment.blockers() if why.code == "model_down"), None)
+        return next((why.message for why in client._deployment.reports.blockers() if why.code == "model_down"), None)
 
     fake_provider.respond = down("small")
     with client.workers():
@@ -162,7 +163,7 @@ def test_a_worker_that_starts_during_an_outage_leaves_the_breaker_alone(client, 
 def test_a_router_that_starts_beside_unrouted_tasks_counts_no_crash(client, fake_provider):
     batch, here = client.submit_batch(rows(4)), client._deployment
     with here.database.write() as connection:
-        dispatch.admit(connection, 10)
+        admission.admit(connection, 10)
         assert len(dispatch.unsent(connection, 1000)) == 4
     for _ in range(5):
         WorkerThread(here.settings, here.config, here.database).runtime.prepare(["classify"])

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from shunter import Client
+from shunter.services.doctor import examine
 from shunter.storage.tables import provider_batches
 from shunter.tasks.plans.schedule import Schedule
 from tests.fake_provider.batch_apis import RemoteBatch
@@ -394,7 +395,7 @@ def test_a_providers_batch_that_cannot_be_collected_pauses_the_run_and_says_what
     monkeypatch.delenv("FAKE_PROVIDER_KEY")
     project.configure({"other": project.model("other", "gemini", api_key_env="OTHER_KEY")})
     with Client() as client:
-        assert any("Put small back" in finding.message for finding in client._deployment.examine())
+        assert any("Put small back" in finding.message for finding in examine(client._deployment))
         receipt = client.run(rows(6), deadline="10h")
     assert (receipt.state, "Put small back in the config" in receipt.why[0].message) == ("paused", True)
 

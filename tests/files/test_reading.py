@@ -129,10 +129,10 @@ def test_any_text_survives_csv_and_jsonl(read, texts):
 @given(st.binary(max_size=60), st.sampled_from([b"", b'{"prompt": ', b"id,prompt\n", b"[{", b"\xff\xfe", b"\x1f\x8b"]))
 def test_any_bytes_are_read_or_refused_by_name(read, noise, start):
     try:
-        notified = f"noise.txt has {len(read(start + noise, 'noise.txt'))} rows"
+        shown = f"noise.txt has {len(read(start + noise, 'noise.txt'))} rows"
     except InputError as error:
-        notified = str(error)
-    assert "noise.txt" in notified
+        shown = str(error)
+    assert "noise.txt" in shown
 
 
 def test_parquet_rows_keep_their_values(read):

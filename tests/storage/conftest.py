@@ -17,6 +17,7 @@ from shunter.tasks.money import Usage
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import Ending, Reply, Verdict
 from shunter.tasks.plans.attempts import make_attempt
+from shunter.workers import admission
 from tests.support.values import MODELS, request
 
 POLICY = Policy(MODELS, "large", audit=False)
@@ -47,7 +48,7 @@ class Store:
             return batches.store(self.database, file, RunOptions(**run_options), None, None)
 
     def admitted(self, window=10):
-        self.do(dispatch.admit, window)
+        self.do(admission.admit, window)
         return sorted(ref for _, ref in self.do(dispatch.unsent, 1000))
 
     def change(self, step, ref, *arguments, **options):

@@ -5,6 +5,7 @@ import pytest
 from shunter.storage.queue import dispatch, lifecycle
 from shunter.storage.records import batches
 from shunter.storage.reports import batch_reports, results
+from shunter.workers import admission
 from tests.support.project import rows
 
 
@@ -59,10 +60,10 @@ def test_a_batch_finishes_the_tasks_that_it_shares_with_one_that_stopped(store):
     store.do(batches.renew_foreground, first, 1000)
     store.do(batches.release, second)
     store.do(batches.renew_foreground, first, -1)
-    store.do(dispatch.admit, 10)
+    store.do(admission.admit, 10)
     for ref in store.running():
         store.succeed(ref)
-    store.do(dispatch.admit, 10)
+    store.do(admission.admit, 10)
     assert store.do(batch_reports.has_stopped, second)
     assert store.states() == ["succeeded", "succeeded", "pending"]
 

@@ -22,6 +22,7 @@ from shunter.storage.writes import Writes
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import LIVE, UNFINISHED, TaskRef
+from shunter.workers import admission
 from tests.support.values import MODELS
 
 pytestmark = pytest.mark.slow
@@ -77,7 +78,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def dispatch(self):
         self.store.do(dispatch.wake)
-        self.store.do(dispatch.admit, 3)
+        self.store.do(admission.admit, 3)
 
     @rule()
     def route(self):

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 import tokenizers
 
 import shunter
+from shunter.services.maintenance import prune
 from shunter.storage.tables import metadata
 from shunter.strategies import orchestrating
 from tests.fake_provider.latch import Latch
@@ -74,11 +75,11 @@ def test_rlm_over_a_real_tree_finds_planted_facts_within_the_window_and_survives
     for seen in fake_provider.seen:
         sent = len(tokenizer.encode(f"{seen.system} {seen.prompt} {json.dumps(seen.body.get('tools'))}"))
         assert sent + seen.body.get("max_tokens", 256) <= window
-    notified = project.shunter("explain", "task_1", "--json").json["tree"]
+    shown = project.shunter("explain", "task_1", "--json").json["tree"]
     assert (
-        notified["root"]["cost_usd"]
+        shown["root"]["cost_usd"]
         == receipt["cost_usd"]
-        == pytest.approx(sum(n["cost_usd"] for n in notified["root"]["children"]))
+        == pytest.approx(sum(n["cost_usd"] for n in shown["root"]["children"]))
     )
 
 
@@ -92,10 +93,8 @@ def test_a_question_reads_only_what_it_needs_and_explain_shows_the_saving(worksp
         "Where is the timeout configured?",
         workspace.fact,
     ]
-    notified = project.shunter("explain", result.task).out
-    assert [
-        words for words in ("Strategy    rlm", "    task_3  reader", " tokens saved.") if words not in notified
-    ] == []
+    shown = project.shunter("explain", result.task).out
+    assert [words for words in ("Strategy    rlm", "    task_3  reader", " tokens saved.") if words not in shown] == []
 
 
 def test_a_reader_follows_a_lead_with_its_tools_and_with_no_others(workspace, client, fake_provider):
@@ -216,8 +215,8 @@ def test_a_batchs_budget_pilot_and_pruning_cover_its_children(workspace, any_dat
     monkeypatch.chdir(any_database.folder)
     rows, options = [{"prompt": f"{BUILD} {n}"} for n in range(6)], {"workspace": "app", "max_tokens": 50}
     with shunter.Client(database_url=any_database.environment.get("SHUNTER_DATABASE_URL")) as client:
-        here = client._deployment
-        assert (here.run(rows, None, options, sample=2).succeeded, len(fake_provider.seen)) == (2, 8)
+        deployment = client._deployment
+        assert (deployment.batches.run(rows, None, options, sample=2).succeeded, len(fake_provider.seen)) == (2, 8)
         paused = client.run(rows, budget=0.012, **options)
         assert (paused.state, paused.cost_usd <= 0.012) == ("paused", True)
         receipt = client.run(rows, budget=1, **options)
@@ -226,8 +225,8 @@ def test_a_batchs_budget_pilot_and_pruning_cover_its_children(workspace, any_dat
         assert receipt.reference_cost_usd == pytest.approx(
             sum(10 * seen.billed[0] + 30 * seen.billed[1] for seen in fake_provider.seen) / 1e6
         )
-        assert here.prune(0, dry_run=False).tasks == 6
-        with here.database.read() as connection:
+        assert prune(deployment.database, 0, dry_run=False).tasks == 6
+        with deployment.database.read() as connection:
             assert not any(
                 connection.scalar(sa.select(sa.func.count()).select_from(metadata.tables[name]))
                 for name in ("tasks", "calls")
@@ -282,7 +281,7 @@ def test_a_lone_task_does_not_wait_behind_anothers_children(workspace, client, f
 
 def test_feedback_moves_the_threshold_both_ways(workspace, project, client):
     def strategy(prompt):
-        return client._deployment.route(prompt, {"strategy": "auto"}, None).strategy
+        return client._deployment.routing.route(prompt, {"strategy": "auto"}, None).strategy
 
     def disappoint(prompt, times):
         tasks = [client.submit(prompt, strategy="auto") for _ in range(times)]
@@ -356,7 +355,7 @@ def test_findings_are_cut_to_the_money_that_is_left(workspace, project, client, 
     )
     with client.workers():
         result = ask(
-            client, "/rlm Sum it up.", documents=["Some words here. " * 3000], workspace=None, max_cost_usd=0.85
+            client, "/rlm Sum it up.", documents=["Some words deployment. " * 3000], workspace=None, max_cost_usd=0.85
         )
     assert (result.text[:5], "max_cost_usd" in result.text, result.cost_usd <= 0.85) == ("Done.", True, True)
 

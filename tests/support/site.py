@@ -13,9 +13,9 @@ from tests.support.servers import until
 
 
 class Site:
-    def __init__(self, url, here=None, server=None):
+    def __init__(self, url, deployment=None, server=None):
         self.server = server
-        self.url, self.here, self.operations = url, here, here and Operations(here)
+        self.url, self.deployment, self.operations = url, deployment, deployment and Operations(deployment)
         self._http = urllib3.PoolManager(maxsize=8, retries=False, timeout=90)
 
     def key(self, name, budget=None, tools="", workspaces="", operator=False):
@@ -53,18 +53,18 @@ def serving(project, workers=True):
     from shunter.web.app import listen, make_server
 
     urls = (project.environment.get(f"SHUNTER_{name}_URL") for name in ("DATABASE", "BROKER"))
-    here = Deployment(Settings.resolve(project.folder / ".shunter", project.folder / "shunter.yaml", *urls))
+    deployment = Deployment(Settings.resolve(project.folder / ".shunter", project.folder / "shunter.yaml", *urls))
     with (
-        contextlib.closing(here),
-        listen(here, "127.0.0.1", 0) as listener,
-        here.workers() if workers else contextlib.nullcontext(),
+        contextlib.closing(deployment),
+        listen(deployment, "127.0.0.1", 0) as listener,
+        deployment.workers() if workers else contextlib.nullcontext(),
     ):
-        server = make_server(here, listener)
+        server = make_server(deployment, listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         until(lambda: server.started, "the server")
         try:
-            yield Site(f"http://127.0.0.1:{listener.getsockname()[1]}", here, server)
+            yield Site(f"http://127.0.0.1:{listener.getsockname()[1]}", deployment, server)
         finally:
             server.should_exit = server.force_exit = True
             thread.join(30)

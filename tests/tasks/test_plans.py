@@ -43,7 +43,7 @@ def test_a_sure_reply_is_accepted(confidence, step):
 
 
 def test_an_audit_that_cannot_be_made_leaves_the_cheap_answer():
-    assert walk(replace(CASCADE, draw=0), a="x", b="x", s="x", reference=None)[:2] == ("a b s top", "b")
+    assert walk(replace(CASCADE, draw=0), a="x", b="x", s="x", top=None)[:2] == ("a b s top", "b")
 
 
 def test_under_agreement_a_faulted_cheap_reply_counts_as_a_loss():
@@ -64,7 +64,7 @@ def test_the_tally_finds_the_true_loss_however_wrong_the_prediction():
         plan = Plan(
             "top", ("a",), "check", {"passed": way(0.2, -0.5)}, rng.random(), basis="agreement", measurable=True
         )
-        _, served, summaries = walk(plan, a="wrong" if rng.random() < 0.3 else "x", reference="x")
+        _, served, summaries = walk(plan, a="wrong" if rng.random() < 0.3 else "x", top="x")
         quality_estimate, lost = (
             quality_estimate.plus(estimate_quality(plan, summaries)),
             lost + (summaries[served].answer == "wrong"),

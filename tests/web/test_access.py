@@ -5,6 +5,7 @@ import openai
 import pytest
 import sqlalchemy as sa
 
+from shunter.services.maintenance import prune
 from shunter.storage.tables import tasks
 from tests.support import toolbox
 from tests.support.project import rows
@@ -101,7 +102,7 @@ def test_a_keys_budget_holds_over_all_its_tasks_and_stops_no_other_key(any_datab
     here.operations.set_key_budget("ann", "1")
     until(lambda: here.get(f"/api/batches/{batch}", key=ann)["succeeded"] == 40)
     assert [key.spent_usd for key in here.operations.list_keys()] == [0.0048, 0.00012]
-    until(lambda: here.here.prune(0, dry_run=False).batches)
+    until(lambda: prune(here.deployment.database, 0, dry_run=False).batches)
     here.operations.set_key_budget("bob", "0.00013")
     assert here.post("/api/tasks?wait=60", {"prompt": "Hello"}, key=bob)["error"]["code"] == "key_budget"
     assert [key.spent_usd for key in here.operations.list_keys()] == [0.0048, 0.00012]
@@ -177,7 +178,7 @@ def test_a_keys_scores_count_for_its_own_tasks_and_for_no_other_keys(site, how):
 
     assert until(lambda: error_for(ann))["code"] == "no_model_fits"
     assert error_for(bob) is None
-    with here.here.database.read() as connection:
+    with here.deployment.database.read() as connection:
         taught = connection.execute(
             sa.select(tasks.c.work, tasks.c.owner).where(tasks.c.work.is_not(None)).distinct()
         ).all()

@@ -26,8 +26,8 @@ def test_a_task_is_submitted_once_waited_for_judged_and_explained(site, fake_pro
     latch.open()
     assert here.get("/api/tasks/task_1?wait=60")["text"] == "re: a\x00b \ufffd"
     here.post("/api/tasks/task_1/feedback", {"rating": 4}, status=204)
-    notified = here.get("/api/tasks/task_1/explain")
-    assert (notified["score"], notified["calls"][0]["model"]) == (0.75, "small")
+    shown = here.get("/api/tasks/task_1/explain")
+    assert (shown["score"], shown["calls"][0]["model"]) == (0.75, "small")
     assert here.get("/api/conversations/a/b%20c")["messages"][0] == {"role": "user", "content": odd}
     assert here.get("/api/conversations")["data"] == [{"id": "a/b c"}]
 
@@ -47,7 +47,7 @@ def test_tasks_and_batches_are_cancelled_and_retried(site):
         here.post(f"/api/tasks/{task}/retry")["state"],
         here.post(f"/api/batches/{batch}/retry", {"budget": 5})["budget_usd"],
     ) == ("pending", 5)
-    with here.here.workers():
+    with here.deployment.workers():
         until(lambda: here.get(f"/api/batches/{batch}")["state"] == "finished")
     assert [
         json.loads(line)["custom_id"] for line in here.send("GET", f"/api/batches/{batch}/results").data.splitlines()

@@ -13,6 +13,7 @@ import openai
 import pydantic
 import pytest
 
+from shunter.services.maintenance import prune
 from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw, Say, calling, echo
 from tests.support.servers import until
@@ -166,7 +167,7 @@ def test_a_client_that_leaves_cancels_its_task(site, stream):
     with socket.create_connection(("127.0.0.1", here.url.rpartition(":")[2])) as line:
         head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json"
         line.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
-        until(here.here.blockers)
+        until(here.deployment.reports.blockers)
     assert here.get("/api/tasks/task_1?wait=60")["state"] == "cancelled"
 
 
@@ -205,7 +206,7 @@ def test_lists_are_paged_and_a_file_that_is_sent_again_is_not_paid_for_again(sit
     assert [file.id for file in client.files.list(limit=1, order="asc", purpose="batch")] == [file.id for file in files]
     again = here.post("/v1/batches", {"input_file_id": files[1].id, **BATCH}, headers={"x-stainless-retry-count": "1"})
     assert (again["id"], len(fake_provider.seen)) == (batches[-1].id, 1)
-    assert here.here.prune(0, dry_run=False).batches == 5
+    assert prune(here.deployment.database, 0, dry_run=False).batches == 5
     assert list(client.batches.list()) == list(client.files.list()) == []
 
 
@@ -269,7 +270,7 @@ def test_a_server_that_stops_cancels_what_it_cannot_answer_and_says_so(project, 
     with ThreadPoolExecutor(1) as thread:
         with serving(project, workers=False) as here:
             reply = thread.submit(here.openai(max_retries=0).chat.completions.create, model="auto", messages=HELLO)
-            until(here.here.blockers)
+            until(here.deployment.reports.blockers)
             here.server.should_exit = True
             assert (reply.exception(60).status_code, reply.exception().code) == (503, "unavailable")
         assert client.result("task_1", wait=False).state == "cancelled"

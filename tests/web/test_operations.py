@@ -12,6 +12,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import shunter
+from shunter.services.maintenance import prune
 from shunter.storage.queue.controls import Load
 from shunter.workers.autoscaler import next_size, useful_slots
 from shunter.workers.model.throttle import Throttle
@@ -103,12 +104,12 @@ def test_counters_outlast_folding_and_pruning(any_database, site):
 
     here.post("/api/tasks?wait=60", {"prompt": "Hello"})
     before = counters()
-    with here.here.database.write() as connection:
+    with here.deployment.database.write() as connection:
         counters.fold(connection, 0)
     assert counters() == before
     here.post("/api/tasks?wait=60", {"prompt": "Hello"})
     until(lambda: here.metrics().get(("success_rate", "small")) == 1)
-    assert here.here.prune(0, dry_run=False).tasks == 2
+    assert prune(here.deployment.database, 0, dry_run=False).tasks == 2
     assert (
         counters()["outcomes_total", "small", "answered"],
         counters()["decisions_total", "conversation", "small"],
@@ -135,8 +136,8 @@ def test_pause_holds_a_models_tasks_and_drain_sends_new_ones_elsewhere(project, 
     here, latch = site(), Latch(fake_provider, after=0)
     here.post("/api/pools/small/pause")
     held = here.post("/api/tasks", {"prompt": "Hello"})["id"]
-    until(lambda: here.here.blockers())
-    assert ("'shunter resume small'" in here.here.blockers()[0].message, fake_provider.seen) == (True, [])
+    until(lambda: here.deployment.reports.blockers())
+    assert ("'shunter resume small'" in here.deployment.reports.blockers()[0].message, fake_provider.seen) == (True, [])
     assert here.post("/api/pools/small/drain")["state"] == "draining"
     latch.wait_until_holding(1)
     latch.open()
@@ -301,7 +302,7 @@ def test_settings_that_a_worker_cannot_use_are_reported_and_tasks_wait_for_a_new
     here, models = site(), {name: project.model(name) for name in ("small", "large")}
     here.post("/api/pools/small/pause")
     stranded = here.post("/api/tasks", {"prompt": "Hello"})["id"]
-    until(here.here.blockers)
+    until(here.deployment.reports.blockers)
     project.configure({"large": models["large"], "new": project.model("new", api_key_env="NO_SUCH_KEY")})
     assert here.get(f"/api/tasks/{stranded}?wait=60")["model"] == "large"
     until(lambda: b"NO_SUCH_KEY" in here.send("GET", "/models").data)

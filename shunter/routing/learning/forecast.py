@@ -126,14 +126,14 @@ class Forecaster:
             features=x_wrong,
         )
 
-    def value(self, forecast: Forecast, prices: Penalties, measurable: Floats | bool, losses: Floats) -> Valuation:
+    def value(self, forecast: Forecast, penalties: Penalties, measurable: Floats | bool, losses: Floats) -> Valuation:
         """The chance of going up that minimises cost plus priced loss plus priced variance, and that minimum.
 
         A task that goes up with chance p costs p * top, loses (1 - p) * loss, and adds variance * (1 - p) / p
         to the uncertainty of the batch's loss.
         """
-        saving = forecast.reference_costs - prices.loss * losses
-        doubt = prices.variance * forecast.variance * measurable
+        saving = forecast.reference_costs - penalties.loss * losses
+        doubt = penalties.variance * forecast.variance * measurable
         escalation = np.sqrt(doubt / np.maximum(saving, 1e-9)).clip(LEAST_AUDIT * measurable, 1)
         escalation[saving <= 0] = 1
         staying = (1 - escalation) * (doubt / np.maximum(escalation, 1e-9) - saving)

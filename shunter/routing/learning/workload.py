@@ -100,12 +100,12 @@ class Workload:
 
     def repace(self, batch: int, goal: Goal) -> None:
         sample, tracker = self._sample(), self.tracker(batch)
-        prices = pacing.set_penalties(self.forecaster, sample, tracker, goal).prices
-        pacing.note_penalty(tracker, goal, prices, float(sample.model_costs[:, 0].mean()))
+        penalties = pacing.set_penalties(self.forecaster, sample, tracker, goal).penalties
+        pacing.note_penalty(tracker, goal, penalties, float(sample.model_costs[:, 0].mean()))
         self.paces[batch] = Pace(
-            prices,
+            penalties,
             pacing.set_shadows(
-                self.evidence, self.forecaster, sample, prices, tracker, goal, labelled=self.basis == "labels"
+                self.evidence, self.forecaster, sample, penalties, tracker, goal, labelled=self.basis == "labels"
             ),
         )
 

@@ -3,14 +3,13 @@
 Rows that another transaction holds are skipped, never waited for, so none of this can deadlock.
 """
 
-import math
 from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
 from shunter.storage.billing import ledger
-from shunter.storage.queue import early_check, schedules
-from shunter.storage.sql import Now, Select, among, chosen_by, one_of
+from shunter.storage.queue import schedules
+from shunter.storage.sql import Now, Row, Select, among, chosen_by, one_of
 from shunter.storage.tables import (
     batch_rows,
     batches,
@@ -29,12 +28,20 @@ from shunter.storage.tables import (
     requests,
     tasks,
 )
-from shunter.tasks.states import CLASSIFY, LIVE, ORCHESTRATE, UNFINISHED, Phase, State, TaskRef, model_queue, tier
+from shunter.tasks.states import (
+    ADMISSION_ORDER,
+    CLASSIFY,
+    LIVE,
+    ORCHESTRATE,
+    UNFINISHED,
+    Phase,
+    State,
+    TaskRef,
+    model_queue,
+    tier,
+)
 
 _AT_ONCE = 1000
-_FIRST_WINDOW = 32
-_MOST_BOUND = 10_000
-_ADMISSION_ORDER = (Phase.UNDER_WAY, Phase.FRESH, Phase.SET_ASIDE)
 
 _active_batches = sa.select(batches.c.id).where(is_active)
 _is_orphan = tasks.c.batch_id.is_not(None) & tasks.c.batch_id.not_in(_active_batches)
@@ -81,7 +88,7 @@ _windows = _active_batches.add_columns(
     *batches.c["routed", "learned", "sample", "priority", "passed_early_check", "models"],
     *(
         sa.exists().where(is_pending, tasks.c.batch_id == batches.c.id, one_of(tasks.c.phase, phase)).label(phase)
-        for phase in _ADMISSION_ORDER
+        for phase in ADMISSION_ORDER
     ),
     *schedules.COLUMNS,
 ).with_for_update(key_share=True, skip_locked=True)
@@ -98,63 +105,55 @@ _stamp = (
 )
 
 
-def admit(connection: sa.Connection, window: int, down: Collection[str] = (), batch_apis: Collection[str] = ()) -> None:
-    """pending → queued: every task outside a batch, and a batch's tasks up to its window.
-
-    Tasks that are bound to a model which is `down` make way for the rows of other models.
-
-    Raises `IntegrityError` if another dispatcher started a turn of the same conversation at the same moment.
-    The next round then sees that turn.
-    """
+def admit_interactive(connection: sa.Connection) -> None:
+    """pending → queued, for the tasks outside any batch."""
     if connection.scalar(_any_interactive):
         connection.execute(_admit_alone, {"room": _AT_ONCE})
-    active = connection.execute(_windows).all()
-    live = dict(connection.execute(_live_counts).all()) if active else {}
-    bound = dict(connection.execute(_bound_counts, {"queues": list(map(model_queue, down))}).all()) if down else {}
-    for row in active:
-        batch, routed, learned, sample, priority, passed_early_check, models = row[:7]
-        if not passed_early_check and not early_check.may_go_on(connection, batch):
-            continue
-        # A routed batch starts slowly, or its first hundreds of tasks would all be planned with nothing learned.
-        room = min(window, _FIRST_WINDOW + learned // 4 if routed and not sample else window) - live.get(batch, 0)
-        if not set(models) <= set(down):
-            room += min(_MOST_BOUND, bound.get(batch, 0))
-        if sample:
-            room = min(room, _left_of_pilot(connection, batch, sample, priority, busy=batch in live))
-        if (schedule := schedules.of(row)) and schedule.uses_batch_api and not set(models).isdisjoint(batch_apis):
-            room = _left_of_wave(connection, batch, schedule.wave - live.get(batch, 0), window - live.get(batch, 0))
-        if room > 0:
-            phases = [phase for phase in _ADMISSION_ORDER if getattr(row, phase)]
-            admitted = _admit_rows(connection, batch, priority, min(room, _AT_ONCE), phases)
-            if not admitted and batch not in live and not finish_if_done(connection, batch):
-                adopt(connection, batch)
 
 
-def _admit_rows(connection: sa.Connection, batch: int, priority: int, room: int, phases: Sequence[Phase]) -> int:
-    admitted = 0
-    for phase in phases:
-        if admitted < room:
-            given = {
-                "batch": batch,
-                "wanted": phase,
-                "room": room - admitted,
-                "tier": tier(priority, interactive=False),
-            }
-            admitted += connection.execute(_admit_of_batch, given).rowcount
-    return admitted
+def lock_active_batches(connection: sa.Connection) -> Sequence[Row]:
+    """Lock and return the active batches. Each has a flag, named for the phase, for each phase with pending tasks."""
+    return connection.execute(_windows).all()
 
 
-def _left_of_wave(connection: sa.Connection, batch: int, wave: float, room: int) -> int:
-    """Rows that have begun come first, and go on whatever the wave. A row is in it until it is learned from."""
-    if wave >= math.inf or room <= 0:
-        return room
-    pending = sa.select(sa.func.count()).where(is_pending, tasks.c.batch_id == batch)
-    held, resuming = (
-        connection.execute(pending.where(tasks.c.phase == phase)).scalar_one()
-        for phase in (Phase.HELD, Phase.UNDER_WAY)
-    )
+def live_counts(connection: sa.Connection) -> dict[int, int]:
+    """Count each batch's tasks that are queued, running or scheduled."""
+    return dict(connection.execute(_live_counts).all())
+
+
+def bound_counts(connection: sa.Connection, models: Collection[str]) -> dict[int, int]:
+    """Count each batch's live tasks that wait for one of the models and may use no other."""
+    return dict(connection.execute(_bound_counts, {"queues": list(map(model_queue, models))}).all())
+
+
+def admit_rows(connection: sa.Connection, batch: int, priority: int, phase: Phase, count: int = _AT_ONCE) -> int:
+    """pending → queued, for up to `count` of the batch's tasks in one phase. Returns how many there were."""
+    given = {"batch": batch, "wanted": phase, "room": min(count, _AT_ONCE), "tier": tier(priority, interactive=False)}
+    return connection.execute(_admit_of_batch, given).rowcount
+
+
+def count_pending(connection: sa.Connection, batch: int, phase: Phase) -> int:
+    pending = sa.select(sa.func.count()).where(is_pending, tasks.c.batch_id == batch, tasks.c.phase == phase)
+    return connection.execute(pending).scalar_one()
+
+
+def count_unlearned(connection: sa.Connection, batch: int) -> int:
+    """Count the batch's finished tasks that the learner has yet to see."""
     unlearned = sa.select(sa.func.count()).select_from(observations.join(tasks)).where(tasks.c.batch_id == batch)
-    return min(room, max(resuming, int(wave - held - connection.execute(unlearned).scalar_one())))
+    return connection.execute(unlearned).scalar_one()
+
+
+def count_begun(connection: sa.Connection, batch: int) -> int:
+    """Count the batch's rows that have been admitted at some time, whether or not they have ended."""
+    rows = sa.select(sa.func.count()).where(tasks.c.batch_id == batch, ~is_child)
+    under_way = tasks.c.phase == Phase.UNDER_WAY
+    counts = (rows.where(state).scalar_subquery() for state in (is_finished, is_live, is_pending & under_way))
+    return int(sum(connection.execute(sa.select(*counts)).one()))
+
+
+def finish_pilot(connection: sa.Connection, batch: int) -> None:
+    """Mark a batch as finished once its sample has run. Its other rows stay pending."""
+    connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
 
 
 def finish_if_done(connection: sa.Connection, batch: int) -> bool:
@@ -243,18 +242,6 @@ def anything_pending(connection: sa.Connection) -> bool:
 def anything_to_do(connection: sa.Connection) -> bool:
     """Whether any task is live or could be admitted."""
     return bool(connection.scalar(_anything))
-
-
-def _left_of_pilot(connection: sa.Connection, batch: int, sample: int, priority: int, *, busy: bool) -> int:
-    """How many more rows may begin. Those that have begun go on regardless."""
-    rows = sa.select(sa.func.count()).where(tasks.c.batch_id == batch, ~is_child)
-    under_way = tasks.c.phase == Phase.UNDER_WAY
-    counts = (rows.where(state).scalar_subquery() for state in (is_finished, is_live, is_pending & under_way))
-    left: int = sample - sum(connection.execute(sa.select(*counts)).one())
-    resumed = _admit_rows(connection, batch, priority, _AT_ONCE, [Phase.UNDER_WAY])
-    if left <= 0 and not busy and not resumed:
-        connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now()))
-    return left
 
 
 def _change(connection: sa.Connection, statement: sa.Update, ids: Sequence[int]) -> None:

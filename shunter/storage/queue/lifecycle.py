@@ -17,7 +17,7 @@ from shunter.storage.tables import decisions, is_live, is_pending, requests, tas
 from shunter.storage.writes import Writes
 from shunter.tasks.money import Nanos
 from shunter.tasks.options.run_options import RunOptions
-from shunter.tasks.outcome import BAD_REPLIES, Failure, Verdict
+from shunter.tasks.outcome import BAD_REPLIES, EARLIER_TURN_FAILED, Failure, Verdict
 from shunter.tasks.plans import attempts as attempt_codec
 from shunter.tasks.plans.attempts import Attempts
 from shunter.tasks.plans.decision import Decision
@@ -246,8 +246,9 @@ def fail(
     conversation = task.request.conversation
     if task.batch and conversation and not task.root and failure.code not in BAD_REPLIES:
         later = tasks.update().where(is_pending, tasks.c.batch_id == task.batch, tasks.c.conversation == conversation)
-        cause = Failure("earlier_turn_failed", "An earlier turn of the conversation got no reply.")
-        writes.connection.execute(later.values(epoch=tasks.c.epoch + 1, **ended, **_what_happened(cause, None)))
+        writes.connection.execute(
+            later.values(epoch=tasks.c.epoch + 1, **ended, **_what_happened(EARLIER_TURN_FAILED, None))
+        )
 
 
 def _what_happened(failure: Failure | None, verdict: Verdict | None) -> dict[str, Any]:

@@ -232,7 +232,7 @@ def known_remote_ids(connection: sa.Connection, remote_ids: Collection[str]) -> 
 
 def at_providers(connection: sa.Connection, batch: int | None) -> Sequence[Row]:
     """By `model`: its `tasks`, its `provider_batches`, the `oldest`'s time, and whether any is `unsure`."""
-    columns = sa.func.count().label("tasks"), sa.func.count(provider_batches.c.id.distinct()).label("parcels")
+    columns = sa.func.count().label("tasks"), sa.func.count(provider_batches.c.id.distinct()).label("provider_batches")
     more = (
         sa.func.min(provider_batches.c.created_at).label("oldest"),
         sa.func.count().filter(~provider_batches.c.sure).label("unsure"),

@@ -4,7 +4,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shunter.storage.queue import early_check
 from shunter.storage.sql import Now, one_of
 from shunter.storage.tables import (
     batch_rows,
@@ -57,8 +56,8 @@ def retry_task(connection: sa.Connection, task: int, max_tokens: int | None) -> 
     return bool(_reopen_trees(connection, tasks.c.id == task, _disappointing, {}))
 
 
-def _apply_run_options(connection: sa.Connection, batch: int, run_options: RunOptions) -> bool:
-    """Returns whether the batch is vetted."""
+def _apply_run_options(connection: sa.Connection, batch: int, run_options: RunOptions) -> None:
+    """Store the options that were given, and lift the batch's pause and any deadline that has passed."""
     this = batches.update().where(batches.c.id == batch)
     connection.execute(this.where(batches.c.ends_at <= Now()).values(ends_at=None, ends_as=None))
     given = {
@@ -75,18 +74,14 @@ def _apply_run_options(connection: sa.Connection, batch: int, run_options: RunOp
             "timed_at": Now(),
             "gone_live": False,
         }
-    going = this.values(pause=None, notified=None, **changes)
-    return bool(connection.scalar(going.returning(batches.c.passed_early_check)))
+    connection.execute(this.values(pause=None, notified=None, **changes))
 
 
 def _reopen_batch(
     connection: sa.Connection, batch: int, run_options: RunOptions, which: sa.ColumnElement[bool]
 ) -> None:
-    this, passed_early_check = (
-        batches.update().where(batches.c.id == batch),
-        _apply_run_options(connection, batch, run_options),
-    )
-
+    this = batches.update().where(batches.c.id == batch)
+    _apply_run_options(connection, batch, run_options)
     # Another file may have had the same request answered since, or have it under way.
     twin = tasks.alias("twin")
     usable = (twin.c.state == State.SUCCEEDED) & (twin.c.ending == Ending.ANSWERED) | twin.c.finished_at.is_(None)
@@ -110,8 +105,6 @@ def _reopen_batch(
             finished_at=None if waiting else sa.func.coalesce(batches.c.finished_at, Now()),
         )
     )
-    if waiting and not passed_early_check:
-        early_check.may_go_on(connection, batch)
 
 
 def _reopen_trees(

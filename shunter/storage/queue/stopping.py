@@ -8,10 +8,11 @@ import sqlalchemy as sa
 from shunter.storage.queue import dispatch
 from shunter.storage.sql import Now
 from shunter.storage.tables import batches, is_active, is_live, is_pending, is_running, is_unfinished, tasks
+from shunter.tasks.outcome import CANCELLED, EXPIRED
 from shunter.tasks.states import State
 
 _AT_ONCE = 5000
-_CAUSES = {State.CANCELLED: "It was cancelled.", State.EXPIRED: "Its deadline passed before it had an answer."}
+_CAUSES = {State.CANCELLED: CANCELLED, State.EXPIRED: EXPIRED}
 
 _ended_batches = (
     sa.select(batches.c.id, batches.c.ends_as)
@@ -65,5 +66,5 @@ def _end(connection: sa.Connection, which: sa.ColumnElement[bool], state: State)
     )
     if ids := connection.scalars(free).all():
         end = tasks.update().where(tasks.c.id.in_(ids)).values(state=state, epoch=tasks.c.epoch + 1, due_at=None)
-        connection.execute(end.values(finished_at=Now(), ending=None, error_code=state, error=_CAUSES[state]))
+        connection.execute(end.values(finished_at=Now(), ending=None, error_code=state, error=_CAUSES[state].message))
     return len(ids)

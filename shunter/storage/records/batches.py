@@ -137,6 +137,10 @@ def pause(connection: sa.Connection, batch: int, cause: Blocker) -> None:
     connection.execute(batches.update().where(batches.c.id == batch).values(pause=asdict(cause)))
 
 
+def pass_early_check(connection: sa.Connection, batch: int) -> None:
+    connection.execute(batches.update().where(batches.c.id == batch).values(passed_early_check=True))
+
+
 def abandon_all(connection: sa.Connection) -> None:
     """A `run` that is still alive renews its lease within moments."""
     connection.execute(batches.update().where(batches.c.foreground_until > 0).values(foreground_until=0))

@@ -14,7 +14,7 @@ def claim(connection: sa.Connection, kind: Literal["task", "batch"], key: str, c
     insert_if_absent(connection, idempotency, kind=kind, key=key, content=content)
     row = connection.execute(sa.select(idempotency).where(idempotency.c.kind == kind, idempotency.c.key == key)).one()
     if row.content != content:
-        raise InputError(f"That idempotency key was used for {kind}_{row.target}, which asks for something else.")
+        raise InputError.of_reused_key(f"{kind}_{row.target}")
     target: int | None = row.target
     return target
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from shunter.storage.billing import budgets
 from shunter.storage.sql import Now, Row
 from shunter.storage.tables import batches, keys
-from shunter.tasks.errors import InputError, NotFoundError, quoted
+from shunter.tasks.errors import NotFoundError
 from shunter.tasks.money import Nanos
 from shunter.tasks.options.permissions import ApiKey
 
@@ -18,12 +18,12 @@ _find = sa.select(keys).where(keys.c.digest == sa.bindparam("given"), _valid)
 _any = sa.select(keys.c.id).limit(1)
 
 
+def exists(connection: sa.Connection, name: str) -> bool:
+    return connection.scalar(sa.select(keys.c.id).where(keys.c.name == name)) is not None
+
+
 def create(connection: sa.Connection, key: ApiKey) -> str:
-    """Returns the secret."""
-    if connection.scalar(sa.select(keys.c.id).where(keys.c.name == key.name)) is not None:
-        raise InputError(
-            f"There is already a key called {quoted(key.name)}; 'shunter keys rotate' gives it a new secret."
-        )
+    """Store a new key, and return its secret."""
     secret, grants = _secret(), {"tools": key.tools, "workspaces": key.workspaces}
     values = {"name": key.name, "operator": key.operator, "budget": key.budget, "grants": grants}
     connection.execute(keys.insert().values(digest=_digest(secret), created_at=Now(), pruned=0, **values))
@@ -66,7 +66,7 @@ def set_budget(connection: sa.Connection, name: str, budget: Nanos | None) -> No
 def _change(connection: sa.Connection, name: str, **changes: object) -> int:
     owner: int | None = connection.scalar(keys.update().where(keys.c.name == name).values(changes).returning(keys.c.id))
     if owner is None:
-        raise NotFoundError(f"There is no key called {quoted(name)}; 'shunter keys list' shows them.")
+        raise NotFoundError.of_key(name)
     return owner
 
 

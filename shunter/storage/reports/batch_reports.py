@@ -16,6 +16,7 @@ from shunter.storage.tables import (
     is_child,
     is_finished,
     is_live,
+    is_pending,
     is_running,
     quality_estimates,
     tasks,
@@ -32,6 +33,12 @@ _PACE_OF, _PACE_OVER_S = 2000, 600
 
 _flags = is_active.label("active"), (batches.c.ends_at <= Now()).label("ended"), Now().label("now")
 _find = sa.select(batches, *_flags).where(batches.c.id == sa.bindparam("batch"))
+_first_replies = (
+    sa.select(tasks.c.id, tasks.c.ending, tasks.c.error)
+    .where(tasks.c.batch_id == sa.bindparam("batch"), is_finished, tasks.c.ending.is_not(None), ~is_child)
+    .order_by(tasks.c.finished_at)
+    .limit(sa.bindparam("count"))
+)
 
 
 def latest(connection: sa.Connection, count: int) -> Sequence[int]:
@@ -69,6 +76,15 @@ def has_stopped(connection: sa.Connection, batch: int) -> bool:
     """Whether it has finished, or has paused itself."""
     row = find(connection, batch)
     return row.finished_at is not None or row.pause is not None
+
+
+def first_replies(connection: sa.Connection, batch: int, count: int) -> Sequence[Row]:
+    """Return the `id`, `ending` and `error` of the batch's first tasks that ended with a reply."""
+    return connection.execute(_first_replies, {"batch": batch, "count": count}).all()
+
+
+def has_pending(connection: sa.Connection, batch: int) -> bool:
+    return connection.scalar(sa.select(tasks.c.id).where(tasks.c.batch_id == batch, is_pending).limit(1)) is not None
 
 
 def layout(connection: sa.Connection, batch: int) -> Layout:
@@ -213,7 +229,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
 def find(connection: sa.Connection, batch: int) -> Row:
     row = connection.execute(_find, {"batch": batch}).first()
     if row is None:
-        raise NotFoundError(f"There is no {batch_id(batch)}; 'shunter status' lists the batches.")
+        raise NotFoundError.of_batch(batch)
     return row
 
 

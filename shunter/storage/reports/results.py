@@ -38,7 +38,7 @@ _unfinished = sa.select(tasks.c.id).where(among(tasks.c.id, "ids"), tasks.c.fini
 def result(connection: sa.Connection, task: int) -> Result:
     row = connection.execute(_one, {"task": task}).first()
     if row is None:
-        raise NotFoundError(f"There is no {task_id(task)}.")
+        raise NotFoundError.of_task(task)
     return _result(row)
 
 
@@ -66,7 +66,7 @@ def ended(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Result | N
     found: dict[int, Result | NotFoundError] = {}
     for page in (set(ids[start : start + _PAGE]) for start in range(0, len(ids), _PAGE)):
         if done := page.difference(connection.scalars(_unfinished, {"ids": list(page)})):
-            found |= {task: NotFoundError(f"There is no {task_id(task)}.") for task in done}
+            found |= {task: NotFoundError.of_task(task) for task in done}
             for row in connection.execute(_results.where(tasks.c.id.in_(done))):
                 found[row.id] = _result(row)
     return {task: end for task, end in found.items() if not isinstance(end, Result) or end.finished}

@@ -172,8 +172,9 @@ class Plan:
     @classmethod
     def from_json(cls, data: Json) -> "Plan":
         fields = _from_stored(data)
-        exits = {name: Exit(**_from_stored(taken)) for name, taken in fields["exits"].items()}
-        return cls(**fields | {"stages": tuple(fields["stages"]), "shadows": tuple(fields["shadows"]), "exits": exits})
+        fields["exits"] = {name: Exit(**_from_stored(taken)) for name, taken in fields["exits"].items()}
+        fields["stages"], fields["shadows"] = tuple(fields["stages"]), tuple(fields["shadows"])
+        return cls(**fields)
 
 
 def _as_stored(fields: Mapping[str, Json]) -> dict[str, Json]:

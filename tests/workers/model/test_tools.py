@@ -81,8 +81,8 @@ def test_a_loop_runs_on_each_format_and_joins_the_conversation(equip, project, c
             "additionalProperties": False,
         },
     }
-    notified = project.shunter("explain", result.task, "--json").json
-    assert [(use["step"], use["tool"]) for use in notified["tools"]] == [(1, "weather"), (2, "add"), (2, "add")]
+    shown = project.shunter("explain", result.task, "--json").json
+    assert [(use["step"], use["tool"]) for use in shown["tools"]] == [(1, "weather"), (2, "add"), (2, "add")]
 
 
 def test_calls_run_side_by_side(equip, client, fake_provider):

@@ -1,0 +1,48 @@
+"""The early failure check: a batch pauses if most of its first replies are bad, before it spends its budget."""
+
+import collections
+
+import sqlalchemy as sa
+
+from shunter.storage.records import batches
+from shunter.storage.reports import batch_reports
+from shunter.tasks.ids import task_id
+from shunter.tasks.outcome import BAD_REPLIES, Ending
+from shunter.tasks.result import Blocker
+
+_FEWEST_REPLIES, _MOST_REPLIES = 20, 200
+_ADVICE = {
+    Ending.CUT_OFF: "were cut off at the token limit. Raise --max-tokens, or ask for shorter replies",
+    Ending.EMPTY: "were empty. Check the template, and give a reasoning model a larger --max-tokens",
+    Ending.REFUSED: "were refusals. Reword the template or the system prompt",
+    Ending.INVALID: "failed their check. Say in the template what form a reply must have, or change the check",
+}
+
+
+def pause_if_failing(connection: sa.Connection, batch: int) -> bool:
+    """Pause the batch if more than half of its first replies are bad. Returns whether it did."""
+    replied = batch_reports.first_replies(connection, batch, _MOST_REPLIES)
+    bad = [task for task in replied if task.ending in BAD_REPLIES]
+    if len(replied) < _FEWEST_REPLIES or 2 * len(bad) <= len(replied):
+        if len(replied) == _MOST_REPLIES:
+            batches.pass_early_check(connection, batch)
+        return False
+    if not batch_reports.has_pending(connection, batch):
+        return False  # All of it is under way, so a pause would save little.
+
+    ((ending, count),) = collections.Counter(task.ending for task in bad).most_common(1)
+    example = next(task for task in bad if task.ending == ending)
+    said = f" ({example.error.rstrip('.')})" if example.error and ending != Ending.CUT_OFF else ""
+    message = (
+        f"{count} of the first {len(replied)} replies {_ADVICE[ending]}. "
+        f"'shunter explain {task_id(example.id)}' shows one{said}. To run the batch as it is, give --keep-going."
+    )
+    batches.pause(connection, batch, Blocker("bad_replies", message))
+    return True
+
+
+def repeat(connection: sa.Connection, batch: int) -> None:
+    """Check a batch again that is about to resume, so that it is paused at once if nothing has been put right."""
+    row = batch_reports.find(connection, batch)
+    if not (row.passed_early_check or row.finished_at or row.ended):
+        pause_if_failing(connection, batch)
