@@ -247,7 +247,10 @@ def _reason(task: Shortlist, plan: Plan, goal: Goal, guessed: bool) -> str:
     elif guessed:
         reason = f"It looks easy, so the cheapest model, {plan.name}, is tried, with {reference} checking a sample"
     else:
-        reason = f"Asking {plan.name} is the cheapest way to hold {target}; {plan.mean_escalation:.0%} of such tasks go on to {reference}"
+        reason = (
+            f"Asking {plan.name} is the cheapest way to hold {target}; "
+            f"{plan.mean_escalation:.0%} of such tasks go on to {reference}"
+        )
     return f"{task.sent}. {reason}." if task.sent else f"{reason}."
 
 

@@ -159,7 +159,10 @@ def _costlier_than_cached(fitting: Mapping[str, ModelEstimate], reference: str) 
     cached_prefix = next((option for option in fitting.values() if option.cached_tokens), None)
     if cached_prefix is None:
         return {}
-    why = f"would cost no less than {cached_prefix.model.name}, which has {cached_prefix.cached_tokens:,} tokens of this in its cache"
+    why = (
+        f"would cost no less than {cached_prefix.model.name}, "
+        f"which has {cached_prefix.cached_tokens:,} tokens of this in its cache"
+    )
     lesser = (
         o
         for o in fitting.values()

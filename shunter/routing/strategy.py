@@ -43,7 +43,7 @@ def sensitivity_shift(explored: Record, others: Record) -> float:
 def choose(
     request: Request, history: tuple[Message, ...], sensitivity: float, *, fits: bool, without_tools: bool
 ) -> Approach:
-    """`fits` says whether some model's window holds the prompt and its documents, and `without_tools` that none has tools.
+    """`fits` says that some model's window holds the prompt and documents, and `without_tools` that none has tools.
 
     Only the newest message counts: what came before it has had its answer, and must not fan out again.
     """
