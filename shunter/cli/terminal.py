@@ -63,6 +63,13 @@ def tell(text: str) -> None:
 
 
 def table(rows: Iterable[Sequence[str]], indent: str = "") -> str:
-    lines = list(rows)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    """Lay out rows in aligned columns, as plain text. No line is wrapped or cut."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    lines = Console(width=1_000_000).render_lines(grid, pad=False)
+    return "\n".join((indent + "".join(segment.text for segment in line)).rstrip() for line in lines)

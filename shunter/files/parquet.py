@@ -1,6 +1,5 @@
 """Parquet in and out, through the optional pyarrow."""
 
-import base64
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -63,8 +62,5 @@ def _plain(value: Any) -> Json:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return base64.b64encode(value).decode()
+        return value.decode(errors="backslashreplace")
     return value if value is None or isinstance(value, str | int | float) else str(value)

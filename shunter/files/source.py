@@ -5,13 +5,14 @@ import errno
 import gzip
 import io
 import json
+import logging
 import os
 import shutil
 import sqlite3
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal, NamedTuple, TypeAlias, cast
@@ -27,6 +28,8 @@ FileFormat: TypeAlias = Literal["json", "table", "parquet"]
 
 STDIN = "-"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_log = logging.getLogger("shunter")
+_SAMPLE_BYTES = 1 << 20
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -69,14 +72,19 @@ class Source:
                 raise InputError(f"{self.name} is not valid {self.encoding} text: {error}.") from None
 
     def bad_bytes(self) -> str:
-        return f"it has bytes that are not {self.encoding} (save the file as UTF-8, or give --encoding)"
+        return f"it has bytes that are not {self.encoding.removesuffix('-sig')} (save the file as UTF-8, or give --encoding)"
 
 
 @contextlib.contextmanager
-def open_source(rows: FileOrRows, encoding: str | None = None) -> Iterator[Source]:
-    """What can be read only once, such as a pipe or a generator, is first copied to a temporary file."""
+def open_source(
+    rows: FileOrRows, encoding: str | None = None, warn: Callable[[str], None] = _log.warning
+) -> Iterator[Source]:
+    """Open a file, stdin or a caller's rows. `warn` is told if the encoding had to be guessed.
+
+    Input that can be read only once, such as a pipe or a generator, is first copied to a temporary file.
+    """
     if isinstance(rows, str | os.PathLike) and rows != STDIN and Path(rows).is_file():
-        yield _identify(rows.name if isinstance(rows, Upload) else os.fspath(rows), Path(rows), encoding)
+        yield _identify(rows.name if isinstance(rows, Upload) else os.fspath(rows), Path(rows), encoding, warn)
         return
     with needing_room(), tempfile.TemporaryDirectory(prefix="shunter-") as folder:
         copy = Path(folder, "input")
@@ -96,7 +104,7 @@ def open_source(rows: FileOrRows, encoding: str | None = None) -> Iterator[Sourc
             if error.errno in NO_ROOM:
                 raise
             raise InputError(f"Cannot read {name}: {error.strerror}.") from None
-        yield _identify(name, copy, encoding)
+        yield _identify(name, copy, encoding, warn)
 
 
 def origin_of(rows: FileOrRows) -> str:
@@ -121,11 +129,11 @@ def read_text(file: File) -> str:
     if len(text) > MAX_ROW_CHARS:
         raise InputError(f"{source.name} is longer than the limit of {MAX_ROW_CHARS:,} characters.")
     if encodings.undecodable(text):
-        raise InputError(f"{source.name} has bytes that are not {source.encoding}; save it as UTF-8.")
+        raise InputError(f"{source.name} has bytes that are not valid text; save it as UTF-8.")
     return text
 
 
-def _identify(name: str, path: Path, encoding: str | None) -> Source:
+def _identify(name: str, path: Path, encoding: str | None, warn: Callable[[str], None]) -> Source:
     with _bytes(path, name) as stream:
         magic = stream.read(4)
         if magic == b"PAR1":
@@ -133,7 +141,7 @@ def _identify(name: str, path: Path, encoding: str | None) -> Source:
         if magic in _WORKBOOKS:
             raise InputError(f"{name} is a workbook or a zip archive. Save the sheet as CSV and give that.")
         stream.seek(0)
-        encoding = encoding or encodings.detect(stream, name)
+        encoding = encoding or _find_encoding(stream, name, warn)
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
     except LookupError:
@@ -146,6 +154,30 @@ def _identify(name: str, path: Path, encoding: str | None) -> Source:
     if start.startswith(('{"', '[{"')) or suffix in (".jsonl", ".ndjson", ".json"):
         return Source(name, path, "json", encoding)
     return table
+
+
+def _find_encoding(stream: IO[bytes], name: str, warn: Callable[[str], None]) -> str:
+    """Detect the encoding from the first part of the file that is not plain ASCII."""
+    sample = stream.read(_SAMPLE_BYTES)
+    line_bytes = 0
+    # A line that is far past the limit will be refused anyway, so the search need not reach its end.
+    while sample and sample.isascii() and b"\0" not in sample and line_bytes <= 4 * MAX_ROW_CHARS:
+        line_bytes = 0 if b"\n" in sample or b"\r" in sample else line_bytes + len(sample)
+        sample = stream.read(_SAMPLE_BYTES)
+    encoding = encodings.detect(sample)
+    if encoding is None:
+        raise InputError(
+            f"{name} is not text in an encoding that can be recognised. Save it as UTF-8, or name its encoding, "
+            "as in --encoding cp1251."
+        )
+    if not encoding.startswith("utf"):
+        words = sample.decode(encoding, "replace").split()
+        example = next((word for word in words if not word.isascii()), "")
+        warn(
+            f"{name} is not UTF-8. It was read as {encoding}, which gives {quoted(example)}. "
+            "If that is wrong, save it as UTF-8 or give --encoding."
+        )
+    return encoding
 
 
 @contextlib.contextmanager

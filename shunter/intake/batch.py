@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shunter.files.encodings import WESTERN
 from shunter.files.layout import Layout, LayoutBuilder
 from shunter.files.rows import Row, Rows
 from shunter.files.source import FileOrRows, needing_room, open_source, origin_of
@@ -86,9 +85,10 @@ def check_file(
         origin = origin_of(file)
         checker = _Checker(scratch, builder, origin, options)
         found: list[tuple[str, str]] = []
+        doubts: list[str] = []
         bad = 0
         try:
-            with open_source(file, encoding) as source:
+            with open_source(file, encoding, doubts.append) as source:
                 rows = Rows(source, options.get("template"))
                 for record in rows.records():
                     try:
@@ -100,7 +100,7 @@ def check_file(
                         if record.problem == TOO_LONG and not skip_invalid:
                             break
                 layout = checker.layout.build()
-                doubts = list(rows.warnings(layout.inputs))
+                doubts += rows.warnings(layout.inputs)
         except InputError as error:
             raise BadRowsError(str(error)) from None
         problems = [f"{source.name}, {place}: {cause}" for place, cause in found]
@@ -113,8 +113,6 @@ def check_file(
             raise BadRowsError(f"{source.name} has no rows.")
 
         warnings = [f"Skipped {problem}" for problem in problems] + doubts
-        if source.encoding == WESTERN and not encoding:
-            warnings.append(f"{source.name} is not UTF-8, and was read as Windows-1252 (see --encoding).")
         yield CheckedFile(
             source=origin,
             inputs=tuple(

@@ -1,23 +1,32 @@
 """A workspace's text files. Nothing outside it or ignored can be named, by any path or link."""
 
 import codecs
+import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import regex
+from dulwich.ignore import IgnoreFilter, read_ignore_patterns, translate
+
+from shunter.files import encodings
 from shunter.tasks.errors import quoted
 from shunter.tools.functions import RefusalError
-from shunter.tools.ignoring import Pattern, patterns, verdict
 
 LARGEST_FILE = 8_000_000
 
-_ALWAYS_IGNORED = patterns(
-    [
-        *(".git", ".hg", ".svn", ".shunter", "node_modules", "__pycache__", ".venv"),
-        *(".env", ".env.*", ".netrc", ".ssh", ".aws", "*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519"),
-    ]
-)
+_ALWAYS_IGNORED = b".git .hg .svn .shunter node_modules __pycache__ .venv .env .env.* .netrc .ssh .aws *.pem *.key"
+_ALWAYS_IGNORED += b" id_rsa id_ecdsa id_ed25519"
+
+
+class _Rule(NamedTuple):
+    """One line of a .gitignore file."""
+
+    pattern: regex.Pattern[bytes]
+    ignores: bool
+    folders_only: bool
 
 
 class TooLargeError(RefusalError):
@@ -29,7 +38,8 @@ class Folder:
         """`allowed` is the operator's folder, and `inner` the part of it that the task named."""
         self._allowed = Path(os.path.realpath(allowed))
         self._root = Path(os.path.realpath(self._allowed / inner))
-        self._rules: dict[Path, list[tuple[Path, list[Pattern]]]] = {}
+        self._always = _compile(_ALWAYS_IGNORED.split())
+        self._rules: dict[Path, list[tuple[Path, list[_Rule]]]] = {}
         if not self._root.is_dir() or not self._root.is_relative_to(self._allowed) or self._hidden(self._root):
             raise RefusalError("The workspace is missing on this machine, is ignored, or leaves its allowed folder.")
 
@@ -54,7 +64,8 @@ class Folder:
             raise missing from None
         if len(data) > LARGEST_FILE:
             raise TooLargeError(f"{quoted(name, 200)} is larger than the limit of {LARGEST_FILE:,} bytes.")
-        if (text := _decoded(data)) is None:
+        encoding = encodings.detect(data)
+        if encoding is None or data.startswith(b"%PDF-") or "\0" in (text := data.decode(encoding, "replace")):
             raise RefusalError(f"{quoted(name, 200)} is not text.")
         return text
 
@@ -63,15 +74,17 @@ class Folder:
         return any(self._ignored(each, is_folder=each.is_dir()) for each in reversed(below))
 
     def _ignored(self, path: Path, *, is_folder: bool) -> bool:
-        if verdict(_ALWAYS_IGNORED, [path.name.lower()], is_folder=is_folder):
+        """Apply the nearest ignore file that has a matching pattern. Within a file, the last match wins."""
+        if any(rule.pattern.match(os.fsencode(path.name.lower())) for rule in self._always):
             return True
-        said = (
-            verdict(rules, path.parts[len(base.parts) :], is_folder=is_folder)
-            for base, rules in self._rules_in(path.parent)
-        )
-        return next((ignored for ignored in said if ignored is not None), False)
+        for base, rules in self._rules_in(path.parent):
+            relative = os.fsencode(path.relative_to(base))
+            for rule in reversed(rules):
+                if (is_folder or not rule.folders_only) and rule.pattern.match(relative):
+                    return rule.ignores
+        return False
 
-    def _rules_in(self, folder: Path) -> list[tuple[Path, list[Pattern]]]:
+    def _rules_in(self, folder: Path) -> list[tuple[Path, list[_Rule]]]:
         """Nearest first, up to the top of the repository."""
         if folder not in self._rules:
             own = [(folder, r) for name in (".gitignore", ".git/info/exclude") if (r := _rules_at(folder / name))]
@@ -97,19 +110,17 @@ def _read(path: Path) -> bytes:
         os.close(descriptor)
 
 
-def _decoded(data: bytes) -> str | None:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data or data.startswith(b"%PDF-"):
-        return None
+def _rules_at(path: Path) -> list[_Rule]:
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
-
-
-def _rules_at(path: Path) -> list[Pattern]:
-    try:
-        return patterns((_decoded(_read(path)) or "").splitlines())
+        return _compile(read_ignore_patterns(io.BytesIO(_read(path).removeprefix(codecs.BOM_UTF8))))
     except OSError:
         return []
+
+
+def _compile(lines: Iterable[bytes]) -> list[_Rule]:
+    """dulwich reads git's syntax. `regex` does the matching, because `re` can take minutes on `*a*a*a*a*a*a*a*a*b`."""
+    rules = []
+    for line in IgnoreFilter(lines).patterns:
+        glob = line.pattern.removeprefix(b"!").rstrip(b"/")
+        rules.append(_Rule(regex.compile(translate(glob)), line.is_exclude, line.is_directory_only))
+    return rules

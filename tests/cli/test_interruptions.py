@@ -2,6 +2,7 @@ import collections
 import math
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -194,12 +195,15 @@ def test_a_terminal_shows_a_progress_bar_and_its_loss_keeps_the_calls_in_flight(
     project.write("in.jsonl", rows(40))
     screen, terminal = pty.openpty()
     with subprocess.Popen(
-        [*project.executable, *RUN], cwd=project.folder, preexec_fn=lambda: os.login_tty(terminal)
+        [*project.executable, *RUN],
+        cwd=project.folder,
+        env=os.environ | {"TERM": "xterm"},
+        preexec_fn=lambda: os.login_tty(terminal),
     ) as process:
         try:
             os.close(terminal)
             shown = b""
-            while b"\r[##########..........] 20/40 done, $0.00240 spent" not in shown:
+            while not re.search(r"━.* 20/40 done, \$0\.00240 spent".encode(), shown):
                 shown += os.read(screen, 4096)
             os.close(screen)
             until(lambda: project.shunter("status", "batch_1", "--json").json["state"] == "paused")

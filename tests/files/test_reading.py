@@ -204,8 +204,6 @@ def test_a_bad_row_is_named_by_line_and_cause_and_can_be_skipped(read, row, caus
         ('id,prompt\n1,"Hi" she said\n', "in.csv", "line 2: a quoted cell goes on"),
         ('[{"prompt": "a"},\n{"prompt": "b"}\n', "in.json", "no closing"),
         ('[{"prompt": "a"},\n{"prompt" "b"}]', "in.json", "line 2: it is not valid JSON"),
-        ("id,prompt\n1,Привет мир\n".encode("cp1251"), "in.csv", "--encoding"),
-        ("id,prompt\n1,こんにちは\n".encode("shift_jis"), "in.csv", "--encoding"),
         ("id,prompt\n1,café crème\n".encode("mac_roman"), "in.csv", "--encoding"),
         ("id,prompt\n1,café crème\n2,".encode() + b"caf\xe9\n", "in.csv", "line 3: it has bytes that are not utf-8"),
         (b"PK\x03\x04rest", "in.xlsx", "Save the sheet as CSV"),
@@ -216,6 +214,39 @@ def test_a_bad_row_is_named_by_line_and_cause_and_can_be_skipped(read, row, caus
 def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(read, content, name, message):
     with pytest.raises(InputError, match=message):
         read(content, name)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Bu kutu çok ağır, ışık da yanmıyor", "cp1254"),
+        ("Привет мир", "cp1251"),
+        ("こんにちは", "cp932"),
+        ("Przesyłka dotarła późno i była uszkodzona", "cp1250"),
+        *((text, "cp1252") for text in ("Très bien", "naïve", "perché è così", "déjà vu", "½ price", "It’s £20")),
+    ],
+)
+def test_a_legacy_encoding_is_guessed_and_the_guess_is_announced(read, text, encoding):
+    assert pairs(read(f"id;prompt\r\n1;{text}\r\n".encode(encoding), "in.csv")) == [("1", text)]
+    (warning,) = read.file.warnings
+    assert f"in.csv is not UTF-8. It was read as {encoding}" in warning
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r"])
+@pytest.mark.parametrize("filler", [1000, 1_500_000])
+def test_an_accent_after_megabytes_of_ascii_is_read(read, ending, filler):
+    lines = ["id,prompt", *(f"{n},{'x' * filler}" for n in range(3_000_000 // filler)), "last,café crème"]
+    assert pairs(read(ending.join(lines).encode("cp1252"), "in.csv"))[-1] == ("last", "café crème")
+
+
+def test_a_raw_nul_does_not_make_a_utf_8_file_binary(read):
+    assert pairs(read("id,prompt\n1,a\0b\n", "in.csv")) == [("1", "a\0b")]
+
+
+def test_a_guess_is_announced_for_the_other_files_too(read, tmp_path, caplog):
+    (tmp_path / "examples.csv").write_bytes("prompt,expected\nTrès bien,good\n".encode("cp1252"))
+    read(GOOD, examples=tmp_path / "examples.csv")
+    assert "examples.csv is not UTF-8. It was read as cp1252" in caplog.text
 
 
 def test_an_encoding_can_be_named(read):

@@ -96,6 +96,13 @@ def test_files_are_read_as_they_were_saved_and_binary_ones_are_passed_over(permi
     assert survey == ({"memo": "text", "a": "café", "b": "café", "lib.py": "shown"}, 1)
 
 
+def test_an_ignore_pattern_with_many_wildcards_is_applied(tmp_path):
+    (tmp_path / ".gitignore").write_text("*a" * 12 + "*b\n.gitignore")
+    for name in ("a" * 200, "a" * 200 + "b"):
+        (tmp_path / name).touch()
+    assert list(Folder(tmp_path).paths()) == ["a" * 200]
+
+
 def test_a_workspace_is_a_name_or_a_path_inside_an_allowed_folder(permissions, tmp_path):
     assert [permissions.workspace(given) for given in ("app", "app/deep/", str(tmp_path / "src/deep"))] == [
         "app",
@@ -111,6 +118,7 @@ def test_a_workspace_is_a_name_or_a_path_inside_an_allowed_folder(permissions, t
 
 
 NAMES = ["a.py", "b.yml", "#c", "src/a.py", "src/b.yml", "src/deep/a.py", "src/deep/src/b.yml", "deep/[a] b.py"]
+NAMES += ["secret1.txt", "secretd].txt"]
 PATTERNS = [
     "*",
     "*/",
@@ -125,11 +133,12 @@ PATTERNS = [
     "deep/*.py",
     "?.yml",
 ]
-PATTERNS += ["[a-b].*", "[^a].*", "\\#c", "#c", "\\[a] b.py ", "**", "/src/deep/", "*/a.py", "**/"]
+PATTERNS += ["[a-b].*", "[^a].*", "\\#c", "#c", "\\[a] b.py ", "**", "/src/deep/", "*/a.py", "**/", "[a"]
 
 
 @given(lines=st.lists(st.tuples(st.sampled_from(["", "!"]), st.sampled_from(PATTERNS)).map("".join), max_size=4))
 @example(lines=["*", "!*/", "!*.py"])
+@example(lines=["secret[[:digit:]].txt"])
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 def test_what_is_ignored_is_what_git_ignores(tmp_path, lines):
     if not (tmp_path / ".git").exists():
