@@ -47,5 +47,5 @@ def main() -> None:
     tracing.flush()
     with contextlib.suppress(OSError):
         sys.stderr.flush()
-    # An ordinary exit would wait for every thread, also for a call that was given up on.
+    # An ordinary exit would wait for every thread, including those of abandoned calls.
     os._exit(status)

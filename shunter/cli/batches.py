@@ -10,17 +10,7 @@ import click
 from shunter.cli import formatting
 from shunter.cli.progress import ProgressLine
 from shunter.cli.signals import announce_stopping
-from shunter.cli.terminal import (
-    OK,
-    PAUSED,
-    SOME_FAILED,
-    json_option,
-    open_deployment,
-    show,
-    show_json,
-    table,
-    tell,
-)
+from shunter.cli.terminal import OK, PAUSED, SOME_FAILED, json_option, open_deployment, show, show_json, table, tell
 from shunter.tasks.money import format_usd
 from shunter.tasks.plans.approach import STRATEGIES
 from shunter.tasks.result import Progress, Receipt, Submission
@@ -40,7 +30,7 @@ _AGENT_FLAGS = (
     click.option(
         "--strategy",
         type=click.Choice(STRATEGIES, case_sensitive=False),
-        help="How to work. The default is auto with a workspace or documents, and else direct.",
+        help="How to split the task. The default is auto with a workspace or documents, otherwise direct.",
     ),
 )
 _BATCH_FLAGS = (
@@ -56,17 +46,17 @@ _BATCH_FLAGS = (
     click.option("--quality", type=float, metavar="Q", help="The quality to hold, relative to the reference."),
     click.option("--keep-duplicates", is_flag=True, help="Give identical rows a reply each, as samples."),
     click.option("--skip-invalid", is_flag=True, help="Leave out bad rows, and run the rest."),
-    click.option("--encoding", metavar="NAME", help="The file's encoding, where it cannot be told."),
-    click.option("--scope", metavar="NAME", help="Reuse only replies from this scope; a new one asks afresh."),
-    click.option("--idempotency-key", metavar="KEY", help="Refuse other rows if they come with the same key."),
+    click.option("--encoding", metavar="NAME", help="The file's encoding, if the guess is wrong."),
+    click.option("--scope", metavar="NAME", help="Reuse only replies from this scope. A new name reuses none."),
+    click.option("--idempotency-key", metavar="KEY", help="Refuse a different batch that is submitted under this key."),
 )
 _RUN_FLAGS = (
-    click.option("--budget", metavar="USD", help="The most that the batch may cost in all. It pauses there."),
+    click.option("--budget", metavar="USD", help="The most that the batch may cost in total. It then pauses."),
     click.option(
         "--deadline", metavar="WHEN", help="10h, 07:30, or a date and time. Rows may wait that long for batch APIs."
     ),
     click.option("--priority", type=int, metavar="N", help="From -100 to 100. Higher goes first; the default is 0."),
-    click.option("--webhook", metavar="URL", help="Where to tell that the batch has ended or paused."),
+    click.option("--webhook", metavar="URL", help="A URL to notify when the batch ends or pauses."),
     click.option("--keep-going", is_flag=True, help="Do not pause when the early replies are mostly bad."),
 )
 OUT_HELP = "The results: .jsonl, .csv or .parquet, or - for stdout."
@@ -119,12 +109,12 @@ def run(file: str, out: str | None, dry_run: bool, sample: int | None, as_json: 
         announce_stopping()
 
     deployment = open_deployment()
-    with following(deployment, stored, as_json and out != "-"):
+    with pausing_on_interrupt(deployment, stored, as_json and out != "-"):
         receipt = deployment.batches.run(
             file, out, cast("BatchOptions", options), on_stored, ProgressLine(sample), sample
         )
     if sample is None or receipt.why:
-        return conclude(receipt, as_json, stdout_is_taken=out == "-")
+        return show_receipt(receipt, as_json, stdout_is_taken=out == "-")
     projection = deployment.batches.project(receipt.batch)
     if as_json and out != "-":
         show_json(dataclasses.asdict(receipt) | {"projection": dataclasses.asdict(projection)})
@@ -157,7 +147,7 @@ def submit(file: str, as_json: bool, **options: Any) -> int:
 @click.argument("batch", required=False)
 @json_option
 def status(batch: str | None, as_json: bool) -> int:
-    """Show how far a batch is, or the latest batches, and what holds them up."""
+    """Show how far a batch is, or the latest batches, and what blocks them."""
     deployment = open_deployment()
     found = [deployment.reports.progress(batch)] if batch else deployment.reports.latest(_LISTED)
     general = () if batch else deployment.reports.blockers()
@@ -171,7 +161,7 @@ def status(batch: str | None, as_json: bool) -> int:
     else:
         tell("There are no batches yet.")
     shared = {why.code for why in general}
-    notes = [f"{now.batch}: {why.message}" for now in found for why in now.why if why.code not in shared]
+    notes = [f"{progress.batch}: {why.message}" for progress in found for why in progress.why if why.code not in shared]
     if notes := [why.message for why in general] + notes:
         show("\n" + "\n".join(notes))
     return OK
@@ -191,10 +181,10 @@ def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
     deployment.reports.check_destination(batch, out)
     if wait:
         deployment.reports.wait(batch, ProgressLine())
-    # Taken first, so that it never says "finished" of a file that was written a moment too early.
+    # Read the receipt first, so that it cannot say "finished" when the file lacks the last results.
     receipt = deployment.reports.receipt(batch)
     deployment.reports.write(batch, out)
-    return conclude(receipt, as_json, stdout_is_taken=out == "-")
+    return show_receipt(receipt, as_json, stdout_is_taken=out == "-")
 
 
 @click.command()
@@ -202,25 +192,28 @@ def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
 @json_option
 def report(batch: str, as_json: bool) -> int:
     """Print a batch's receipt."""
-    return conclude(open_deployment().reports.receipt(batch), as_json)
+    return show_receipt(open_deployment().reports.receipt(batch), as_json)
 
 
 @contextlib.contextmanager
-def following(deployment: "Deployment", stored: Sequence[Submission], as_json: bool) -> Iterator[None]:
-    """At an interruption, say where the batch stands, if it has been stored by then."""
+def pausing_on_interrupt(deployment: "Deployment", stored: Sequence[Submission], as_json: bool) -> Iterator[None]:
+    """Handle Ctrl-C during a run: say how far the batch is, if it was stored by then, and exit as paused."""
     if stored:
         announce_stopping()
     try:
         yield
     except KeyboardInterrupt:
         if stored:
-            now = deployment.reports.progress(stored[0].batch)
-            tell(f"{now.batch} is paused with {now.done:,} of {now.total:,} rows done. The same command resumes it.")
-            if now.at_providers:
-                left = counted(now.at_providers, "row")
-                tell(f"Providers go on with {left}, which they will bill. 'shunter cancel {now.batch}' stops that.")
+            progress = deployment.reports.progress(stored[0].batch)
+            done = f"{progress.done:,} of {progress.total:,} rows done"
+            tell(f"{progress.batch} is paused with {done}. The same command resumes it.")
+            if progress.at_providers:
+                left = counted(progress.at_providers, "row")
+                tell(
+                    f"Providers go on with {left}, which they will bill. 'shunter cancel {progress.batch}' stops that."
+                )
             if as_json:
-                show_json(dataclasses.asdict(deployment.reports.receipt(now.batch)))
+                show_json(dataclasses.asdict(deployment.reports.receipt(progress.batch)))
         raise click.exceptions.Exit(PAUSED) from None
 
 
@@ -245,7 +238,8 @@ def _announce(submission: Submission, sample: int | None = None) -> None:
     )
 
 
-def conclude(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) -> int:
+def show_receipt(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) -> int:
+    """Print the receipt, and return the exit status that goes with it."""
     if stdout_is_taken:
         tell(formatting.receipt(receipt))
     elif as_json:
@@ -259,9 +253,15 @@ def conclude(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) 
     return OK if receipt.succeeded == receipt.total else SOME_FAILED
 
 
-def _status_line(now: Progress) -> tuple[str, ...]:
-    counts = (now.total, now.succeeded, now.failed, now.running, now.waiting)
-    return now.batch, now.state, *(f"{count:,}" for count in counts), format_usd(now.cost_usd), now.source
+def _status_line(progress: Progress) -> tuple[str, ...]:
+    counts = (progress.total, progress.succeeded, progress.failed, progress.running, progress.waiting)
+    return (
+        progress.batch,
+        progress.state,
+        *(f"{count:,}" for count in counts),
+        format_usd(progress.cost_usd),
+        progress.source,
+    )
 
 
 COMMANDS = (run, submit, status, results, report)

@@ -30,13 +30,13 @@ _HELP = """\
 /model [NAME]       Use this model or group from now on; auto, or nothing, lets the router choose
 /new [NAME]         Start another conversation, or go on with a named one
 /history            Show this conversation
-/explain            Tell the story of the last turn
+/explain            Show the last turn's decision and calls
 /good, /bad         Say how the last answer was; the router learns from it
 /rlm TEXT           Explore first; /orchestrate and /hybrid force those strategies
 /quit               Leave, as Ctrl-D does
-A line that ends in \\ goes on in the next, and so do all between two lines of \"\"\". Ctrl-C cancels a turn."""
+For several lines, end each with \\, or put them between two lines of \"\"\". Ctrl-C cancels a turn."""
 _STRATEGIES = ("/rlm", "/orchestrate", "/hybrid")
-_RECALLED = 4
+_RECENT_MESSAGES = 4
 
 
 @click.command()
@@ -61,7 +61,7 @@ def chat(as_json: bool, **fields: Any) -> int:
         for line in _turns(session.interactive):
             if fold(line.split()[0]) in ("/quit", "/exit"):
                 break
-            session.take(line)
+            session.handle(line)
         session.close()
     return SOME_FAILED if session.failures and not session.interactive else OK
 
@@ -78,10 +78,10 @@ class _Session:
             "/help": lambda _: tell(_HELP),
             "/model": self._switch,
             "/new": self.open,
-            "/history": lambda _: self._recall(None),
+            "/history": lambda _: self._show_history(None),
             "/explain": lambda _: tell(formatting.explanation(deployment.tasks.explanation(self._last_task()))),
-            "/good": lambda _: self._judge("success"),
-            "/bad": lambda _: self._judge("failed"),
+            "/good": lambda _: self._give_feedback("success"),
+            "/bad": lambda _: self._give_feedback("failed"),
         }
 
     @property
@@ -97,24 +97,24 @@ class _Session:
         so_far = f", with {counted(known, 'message')}" if known else ""
         self._note(f"Conversation {name}{so_far}. /help lists the commands.")
         if self.interactive:
-            self._recall(_RECALLED)
+            self._show_history(_RECENT_MESSAGES)
 
     def close(self) -> None:
-        again = f" To go on: shunter chat --conversation {shlex.quote(self._fields['conversation'])}" * bool(
-            self._turns
-        )
-        self._note(f"{counted(self._turns, 'turn')}, {format_usd(self._cost_usd)}.{again}")
+        summary = f"{counted(self._turns, 'turn')}, {format_usd(self._cost_usd)}."
+        if self._turns:
+            summary += f" To go on: shunter chat --conversation {shlex.quote(self._fields['conversation'])}"
+        self._note(summary)
 
-    def take(self, line: str) -> None:
-        word, rest = [*line.split(None, 1), ""][:2]
+    def handle(self, line: str) -> None:
+        word = line.split()[0]
         try:
             if command := self._commands.get(word.lower()):
-                command(rest.strip())
+                command(line.strip().removeprefix(word).strip())
             elif word[0] == "/" and word[1:].isalpha() and word.lower() not in _STRATEGIES:
                 hint = suggestion(word, [*self._commands, "/quit"])
                 raise InputError(f"There is no command {word} {hint}. To send it, start with //.")
             else:
-                self._ask(line[line.startswith("//") :])
+                self._ask(line[1:] if line.startswith("//") else line)
         except ShunterError as error:
             self.failures += 1
             tell(f"Error: {error}")
@@ -133,7 +133,8 @@ class _Session:
             self._note(f"Cancelled {task}. If a call is in flight, its reply still joins the conversation.")
             return
         self._turns, self._settled_usd = self._turns + 1, self._settled_usd + result.cost_usd
-        self.failures += result.text is None
+        if result.text is None:
+            self.failures += 1
         if self._as_json:
             error = result.error and dataclasses.asdict(result.error)
             show_json(
@@ -145,7 +146,8 @@ class _Session:
         else:
             show(result.text or "")
         sys.stdout.flush()
-        self._note(f"[{', '.join(self._facts(result, time.monotonic() - started))}]" + "\n" * self.interactive)
+        facts = ", ".join(self._facts(result, time.monotonic() - started))
+        self._note(f"[{facts}]\n" if self.interactive else f"[{facts}]")
 
     def _wait(self, task: str, started: float) -> Result:
         shown = ""
@@ -153,19 +155,15 @@ class _Session:
             while True:
                 with contextlib.suppress(TimeoutError):
                     return self._deployment.tasks.result(task, wait=True, timeout=1)
-                if (why := " ".join(each.message for each in self._deployment.reports.blockers())) not in (
-                    "",
-                    shown,
-                ):
+                why = " ".join(blocker.message for blocker in self._deployment.reports.blockers())
+                if why and why != shown:
                     self._status("")
-                    self._note(shown := why)
-                tree = self._deployment.tasks.explanation(task).tree if self.interactive else None
-                team = (
-                    f", {counted(len(tree.root.children), 'child task')}, {format_usd(tree.root.cost_usd)}"
-                    if tree
-                    else ""
-                )
-                self._status(f"{time.monotonic() - started:.0f} s{team}")
+                    self._note(why)
+                    shown = why
+                status = f"{time.monotonic() - started:.0f} s"
+                if self.interactive and (tree := self._deployment.tasks.explanation(task).tree):
+                    status += f", {counted(len(tree.root.children), 'child task')}, {format_usd(tree.root.cost_usd)}"
+                self._status(status)
         finally:
             self._status("")
 
@@ -189,17 +187,14 @@ class _Session:
         self._fields["model"] = None if fold(name or AUTO) == AUTO else find_route(self._deployment.config.models, name)
         self._note(f"Turns now go to {self._fields['model'] or 'the model that the router picks'}.")
 
-    def _judge(self, outcome: str) -> None:
+    def _give_feedback(self, outcome: str) -> None:
         self._deployment.feedback.give(self._last_task(), outcome, None)
         self._note("Noted.")
 
-    def _recall(self, count: int | None) -> None:
-        said = [
-            m
-            for m in self._deployment.tasks.history(self._fields["conversation"])
-            if m.role != "tool" and m.text.strip()
-        ]
-        for message in said[-(count or 0) :]:
+    def _show_history(self, count: int | None) -> None:
+        history = self._deployment.tasks.history(self._fields["conversation"])
+        messages = [message for message in history if message.role != "tool" and message.text.strip()]
+        for message in messages[-count:] if count else messages:
             text = brief(message.text, 200) if count else message.text
             self._note(f"> {text}" if message.role == "user" else text)
 
@@ -220,7 +215,7 @@ class _Session:
 
 
 class _CtrlC(KeyboardInterrupt):
-    """It ends a turn or a line, where any other signal ends the command."""
+    """Ctrl-C in an interactive chat. It ends only the turn or the line, while any other signal ends the command."""
 
 
 @contextlib.contextmanager
@@ -236,6 +231,7 @@ def _ctrl_c_raises(interactive: bool) -> Iterator[None]:
 
 
 def _turns(interactive: bool) -> Iterator[str]:
+    """Yield each turn that is typed, joining lines that are continued or quoted."""
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - It gives `input` its line editing.
@@ -243,23 +239,22 @@ def _turns(interactive: bool) -> Iterator[str]:
         sys.stdin.reconfigure(errors="replace")
     lines, quoting = list[str](), False
     while True:
+        prompt = "… " if lines or quoting else "> "
         try:
             with _ctrl_c_raises(interactive):
-                line = (
-                    input(("… " if lines or quoting else "> ") * interactive).removeprefix("\ufeff").removesuffix("\r")
-                )
+                line = input(prompt if interactive else "").removeprefix("\ufeff").removesuffix("\r")
         except _CtrlC:
             tell("\n(/quit or Ctrl-D leaves.)")
             lines, quoting = [], False
             continue
         except EOFError:
             break
-        goes_on = line.endswith("\\") and not quoting
+        continues = line.endswith("\\") and not quoting
         if line.strip() == '"""':
             quoting = not quoting
         else:
-            lines.append(line[:-1] if goes_on else line)
-        if not quoting and not goes_on:
+            lines.append(line[:-1] if continues else line)
+        if not quoting and not continues:
             if (turn := "\n".join(lines)).strip():
                 yield turn
             lines = []

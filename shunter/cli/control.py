@@ -1,11 +1,11 @@
-"""The commands that step in: cancel, retry, prune and doctor."""
+"""The commands cancel, retry, prune and doctor."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from shunter.cli.batches import OUT_HELP, conclude, following, run_flags
+from shunter.cli.batches import OUT_HELP, pausing_on_interrupt, run_flags, show_receipt
 from shunter.cli.progress import ProgressLine
 from shunter.cli.terminal import OK, SOME_FAILED, json_option, open_deployment, show, show_json, table, tell
 from shunter.tasks.ids import is_task
@@ -21,21 +21,27 @@ if TYPE_CHECKING:
 def cancel(name: str, as_json: bool) -> int:
     """End a batch's unfinished rows, or one task.
 
-    Calls in flight are left to finish. 'retry' runs the rest after all, and keeps what was paid for.
+    Calls in flight are left to finish. 'retry' runs the cancelled rows later, and keeps what was paid for.
     """
     deployment = open_deployment()
     deployment.control.cancel(name)
     if is_task(name):
         result = deployment.tasks.explanation(name).result
         data: dict[str, Any] = {"task": result.task, "state": result.state}
-        words = f"{result.task}: {result.state if result.finished else 'it ends with the call that is in flight'}"
+        summary = f"{result.task}: {result.state if result.finished else 'it ends with the call that is in flight'}"
     else:
-        now = deployment.reports.progress(name)
-        data, words = dataclasses.asdict(now), f"{now.batch}: {now.cancelled:,} cancelled, {now.succeeded:,} succeeded"
-        words += f", {counted(now.running, 'call')} still in flight" if now.running else ""
-        if now.at_providers:
-            words += f". Workers collect what a provider has finished of {counted(now.at_providers, 'row')} more"
-    show_json(data) if as_json else show(f"{words}.")
+        progress = deployment.reports.progress(name)
+        data, summary = (
+            dataclasses.asdict(progress),
+            f"{progress.batch}: {progress.cancelled:,} cancelled, {progress.succeeded:,} succeeded",
+        )
+        summary += f", {counted(progress.running, 'call')} still in flight" if progress.running else ""
+        if progress.at_providers:
+            summary += f". Workers collect what a provider has finished of {counted(progress.at_providers, 'row')} more"
+    if as_json:
+        show_json(data)
+    else:
+        show(f"{summary}.")
     return OK
 
 
@@ -68,9 +74,9 @@ def retry(name: str, out: str | None, max_tokens: int | None, as_json: bool, **o
         if as_json:
             show_json(dataclasses.asdict(submission))
         return OK
-    with following(deployment, [submission], as_json and out != "-"):
+    with pausing_on_interrupt(deployment, [submission], as_json and out != "-"):
         receipt = deployment.batches.resume(submission, out, ProgressLine())
-    return conclude(receipt, as_json, stdout_is_taken=out == "-")
+    return show_receipt(receipt, as_json, stdout_is_taken=out == "-")
 
 
 @click.command()
@@ -80,7 +86,7 @@ def retry(name: str, out: str | None, max_tokens: int | None, as_json: bool, **o
 def prune(older_than: str, dry_run: bool, as_json: bool) -> int:
     """Remove old batches and tasks for good.
 
-    Their prompts, replies, calls and turns go, as do their entries in the index. Unfinished work stays.
+    This deletes their prompts, replies, calls, turns and index entries. Unfinished work is kept.
     """
     from shunter.tasks.options.run_options import seconds_in
 
@@ -102,19 +108,19 @@ def prune(older_than: str, dry_run: bool, as_json: bool) -> int:
 @click.command()
 @json_option
 def doctor(as_json: bool) -> int:
-    """Check the config, servers and workers, and say why nothing moves.
+    """Check the config, servers and workers, and say what blocks the work.
 
     It calls no model. The exit status is 1 if something needs attention.
     """
     from shunter.services.doctor import examine
 
     findings = examine(open_deployment())
-    well = all(finding.ok for finding in findings)
+    healthy = all(finding.ok for finding in findings)
     if as_json:
-        show_json({"ok": well, "findings": [dataclasses.asdict(finding) for finding in findings]})
+        show_json({"ok": healthy, "findings": [dataclasses.asdict(finding) for finding in findings]})
     else:
         show(table(("ok" if each.ok else "PROBLEM", each.subject, each.message) for each in findings))
-    return OK if well else SOME_FAILED
+    return OK if healthy else SOME_FAILED
 
 
 COMMANDS = (cancel, retry, prune, doctor)

@@ -1,4 +1,4 @@
-"""Receipts, decisions and stories, in words."""
+"""Receipts, estimates, decisions and explanations as text for the terminal."""
 
 import itertools
 from collections.abc import Iterator
@@ -22,113 +22,103 @@ from shunter.tasks.result import (
 from shunter.tasks.text import brief, counted, duration
 
 
-def submission(made: Submission) -> str:
-    left = made.rows - made.reused
-    if not made.reused:
-        return f"{made.batch}: {counted(left, 'row')} to run."
-    kept = f"{made.reused:,} already done and not paid for again"
-    return f"{made.batch}: {counted(made.rows, 'row')}, {kept}, {left:,} to run."
+def submission(stored: Submission) -> str:
+    left = stored.rows - stored.reused
+    if not stored.reused:
+        return f"{stored.batch}: {counted(left, 'row')} to run."
+    kept = f"{stored.reused:,} already done and not paid for again"
+    return f"{stored.batch}: {counted(stored.rows, 'row')}, {kept}, {left:,} to run."
 
 
-def receipt(paper: Receipt) -> str:
-    counts = [f"{paper.succeeded:,} succeeded", f"{paper.failed:,} failed"]
-    counts += [f"{n:,} {word}" for n, word in ((paper.cancelled, "cancelled"), (paper.expired, "expired")) if n]
-    if unfinished := paper.unfinished:
+def receipt(report: Receipt) -> str:
+    counts = [f"{report.succeeded:,} succeeded", f"{report.failed:,} failed"]
+    counts += [f"{n:,} {word}" for n, word in ((report.cancelled, "cancelled"), (report.expired, "expired")) if n]
+    if unfinished := report.unfinished:
         counts.append(f"{unfinished:,} not finished")
-    if paper.skipped:
-        counts.append(f"{counted(paper.skipped, 'bad row')} skipped")
-    budget = "" if paper.budget_usd is None else f" of a budget of {format_usd(paper.budget_usd)}"
-    alone = f"the reference alone would cost about {format_usd(paper.reference_cost_usd)}"
-    cost = f"{format_usd(paper.cost_usd)}{budget}; {alone}"
+    if report.skipped:
+        counts.append(f"{counted(report.skipped, 'bad row')} skipped")
+    budget = "" if report.budget_usd is None else f" of a budget of {format_usd(report.budget_usd)}"
+    alone = f"the reference alone would cost about {format_usd(report.reference_cost_usd)}"
+    cost = f"{format_usd(report.cost_usd)}{budget}; {alone}"
     lines = [("Cost", cost)]
-    if paper.discount_usd:
-        verb = "saved" if paper.routing_saving_usd >= 0 else "added"
-        routing = f"routing {verb} {format_usd(abs(paper.routing_saving_usd))}"
-        lines.append(("", f"{routing}, and the batch APIs' discount saved {format_usd(paper.discount_usd)}"))
-    if paper.unconfirmed_cost_usd:
-        lines.append(
-            (
-                "",
-                f"{format_usd(paper.unconfirmed_cost_usd)} of it is the worst case of calls whose end is unknown",
-            )
-        )
-    if extras := [f"{name} {format_usd(usd)}" for name, usd in sorted(paper.spend_usd.items()) if name != "answer"]:
+    if report.discount_usd:
+        verb = "saved" if report.routing_saving_usd >= 0 else "added"
+        routing = f"routing {verb} {format_usd(abs(report.routing_saving_usd))}"
+        lines.append(("", f"{routing}, and the batch APIs' discount saved {format_usd(report.discount_usd)}"))
+    if report.unconfirmed_cost_usd:
+        unconfirmed = format_usd(report.unconfirmed_cost_usd)
+        lines.append(("", f"{unconfirmed} of it is the worst case of calls whose end is unknown"))
+    if extras := [f"{name} {format_usd(usd)}" for name, usd in sorted(report.spend_usd.items()) if name != "answer"]:
         lines.append(("", f"that includes {', '.join(extras)}"))
-    lines += _quality(paper.quality)
-    if paper.mean_score is not None:
-        scored = f"{counted(paper.scored, 'row')} with an expected answer or feedback"
-        lines.append(("Score", f"{paper.mean_score:.1%} on {scored}"))
-    if paper.mean_score == 0 and paper.quality.estimate is None:
+    lines += _quality(report.quality)
+    if report.mean_score is not None:
+        scored = f"{counted(report.scored, 'row')} with an expected answer or feedback"
+        lines.append(("Score", f"{report.mean_score:.1%} on {scored}"))
+    if report.mean_score == 0 and report.quality.estimate is None:
         lines.append(("", "a reply must be just the expected answer; see --labels, or routing.answer for JSON"))
-    if len(paper.plans) > 1:
-        lines.append(("Plans", "; ".join(f"{name} {rows:,}" for name, rows in list(paper.plans.items())[:5])))
-    if paper.models:
-        lines.append(("Models", ", ".join(f"{name} {rows:,}" for name, rows in paper.models.items())))
-    if paper.cut_off:
-        lines.append(("Cut off", f"{counted(paper.cut_off, 'row')} reached the token limit (see --max-tokens)"))
-    lines += [("Failed", f"{counted(group.rows, 'row')}, {group.code}: {group.example}") for group in paper.failures]
-    return f"{paper.batch}: {', '.join(counts)}\n{table(lines + troubles(paper), '  ')}"
+    if len(report.plans) > 1:
+        lines.append(("Plans", "; ".join(f"{name} {rows:,}" for name, rows in list(report.plans.items())[:5])))
+    if report.models:
+        lines.append(("Models", ", ".join(f"{name} {rows:,}" for name, rows in report.models.items())))
+    if report.cut_off:
+        lines.append(("Cut off", f"{counted(report.cut_off, 'row')} reached the token limit (see --max-tokens)"))
+    lines += [("Failed", f"{counted(group.rows, 'row')}, {group.code}: {group.example}") for group in report.failures]
+    return f"{report.batch}: {', '.join(counts)}\n{table(lines + troubles(report), '  ')}"
 
 
-def troubles(paper: Receipt) -> list[tuple[str, str]]:
-    """What must be noticed even by someone who asked for JSON."""
+def troubles(report: Receipt) -> list[tuple[str, str]]:
+    """Return a receipt's outages and blockers. They are shown on stderr even with --json."""
     return [
-        *(("Outage", f"{model} was down, so {counted(n, 'row')} did without it") for model, n in paper.outages.items()),
         *(
-            ("Paused" if paper.state == "paused" and why.code != "at_provider" else "Waiting", why.message)
-            for why in paper.why
+            ("Outage", f"{model} was down, so {counted(n, 'row')} did without it")
+            for model, n in report.outages.items()
+        ),
+        *(
+            ("Paused" if report.state == "paused" and why.code != "at_provider" else "Waiting", why.message)
+            for why in report.why
         ),
     ]
 
 
-def estimate(guess: CostEstimate) -> str:
-    grounds = (
-        "from earlier work of this kind" if guess.learned else "if routing saves nothing; --sample shows what it can"
-    )
+def estimate(cost: CostEstimate) -> str:
+    grounds = "from earlier runs of this workload" if cost.learned else "if routing saves nothing; try --sample"
+    cheapest, best, worst = map(format_usd, (cost.cheapest_cost_usd, cost.reference_cost_usd, cost.worst_cost_usd))
     lines = [
-        ("CostEstimate", f"{format_usd(guess.cost_usd)} {grounds}"),
-        (
-            "Range",
-            f"{format_usd(guess.cheapest_cost_usd)} all cheapest, {format_usd(guess.reference_cost_usd)} all best",
-        ),
-        (
-            "Worst case",
-            f"{format_usd(guess.worst_cost_usd)} if every row makes every call that it may, once, each to its limit",
-        ),
+        ("Estimate", f"{format_usd(cost.cost_usd)} {grounds}"),
+        ("Range", f"{cheapest} on the cheapest model, {best} on the reference"),
+        ("Worst case", f"{worst} if every row asks every model, and every reply reaches its token limit"),
     ]
-    if guess.no_model_fits:
-        lines.append(("No model", f"fits {counted(guess.no_model_fits, 'row')}"))
-    return f"{counted(guess.rows, 'row')}, {guess.to_run:,} to run. Nothing was spent.\n{table(lines, '  ')}"
+    if cost.no_model_fits:
+        lines.append(("No model", f"fits {counted(cost.no_model_fits, 'row')}"))
+    return f"{counted(cost.rows, 'row')}, {cost.to_run:,} to run. Nothing was spent.\n{table(lines, '  ')}"
 
 
-def projection(ahead: Projection) -> str:
-    if not ahead.left:
+def projection(projected: Projection) -> str:
+    if not projected.left:
         return "The pilot covered the whole batch."
     now = datetime.now().astimezone()
-    lines = [
-        (
-            "as piloted" if level.quality is None else f"{level.quality:g}",
-            format_usd(level.cost_usd),
-            "-"
-            if level.seconds is None
-            else f"{duration(level.seconds)}, at {now + timedelta(seconds=level.seconds):%a %H:%M}",
-        )
-        for level in ahead.levels
-    ]
-    heading = (f"quality ({ahead.basis})", "cost of all", "done in")
-    return f"To run the other {counted(ahead.left, 'row')}, leave out --sample:\n{table([heading, *lines], '  ')}"
+    lines = []
+    for level in projected.levels:
+        target = "as piloted" if level.quality is None else f"{level.quality:g}"
+        done_in = "-"
+        if level.seconds is not None:
+            done_in = f"{duration(level.seconds)}, at {now + timedelta(seconds=level.seconds):%a %H:%M}"
+        lines.append((target, format_usd(level.cost_usd), done_in))
+    heading = (f"quality ({projected.basis})", "total cost", "done in")
+    return f"To run the other {counted(projected.left, 'row')}, leave out --sample:\n{table([heading, *lines], '  ')}"
 
 
-def too_few(ahead: Projection) -> str | None:
-    levels = [level.quality for level in ahead.levels if level.quality is not None]
+def too_few(projected: Projection) -> str | None:
+    """Return a warning if the pilot was too small to tell neighbouring quality targets apart."""
+    levels = [level.quality for level in projected.levels if level.quality is not None]
     close = [
-        f"{low:g} from {high:g}" for low, high in itertools.pairwise(levels) if high - low < (ahead.resolution or 0)
+        f"{low:g} from {high:g}" for low, high in itertools.pairwise(levels) if high - low < (projected.resolution or 0)
     ]
-    if not close or not ahead.left:
+    if not close or not projected.left:
         return None
     return (
-        f"{counted(ahead.sampled, 'row')} measure quality to within about {ahead.resolution:.2f}, so they cannot tell "
-        f"{' or '.join(close)}. The full run goes on measuring, and its cost may differ."
+        f"{counted(projected.sampled, 'row')} measure quality to within about {projected.resolution:.2f}, "
+        f"so they cannot tell {' or '.join(close)}. The full run goes on measuring, and its cost may differ."
     )
 
 
@@ -150,26 +140,34 @@ def _quality(quality: Quality) -> list[tuple[str, str]]:
     ]
 
 
-def decision(made: Decision) -> str:
-    seen = made.features
-    traits = [seen.category, counted(seen.tokens, "token"), *seen.languages, *seen.scripts]
-    traits += [name for name, present in (("code", seen.code), ("maths", seen.maths)) if present]
-    traits += [counted(n, noun) for n, noun in ((seen.images, "image"), (seen.failures, "earlier failure")) if n]
-    traits += [counted(seen.turns, "turn"), f"depth {seen.depth:g}", f"ambiguity {seen.ambiguity:g}"]
+def decision(routed: Decision) -> str:
+    features = routed.features
+    traits = [features.category, counted(features.tokens, "token"), *features.languages, *features.scripts]
+    traits += [name for name, present in (("code", features.code), ("maths", features.maths)) if present]
+    traits += [
+        counted(n, noun) for n, noun in ((features.images, "image"), (features.failures, "earlier failure")) if n
+    ]
+    traits += [counted(features.turns, "turn"), f"depth {features.depth:g}", f"ambiguity {features.ambiguity:g}"]
     lines = [
-        ("Model", made.model),
-        ("Reason", made.reason),
-        ("Confidence", f"{made.confidence:.2f}"),
+        ("Model", routed.model),
+        ("Reason", routed.reason),
+        ("Confidence", f"{routed.confidence:.2f}"),
         ("Task", ", ".join(traits)),
     ]
-    if way := made.approach:
-        lines.insert(1, ("Strategy", way.strategy))
-        lines.append(("Workload", f"{way.type}, {way.complexity} complexity, {way.scope} scope, {way.quality} quality"))
-    lines += [("Ruled out", f"{name} {why}") for name, why in made.ruled_out]
+    if approach := routed.approach:
+        lines.insert(1, ("Strategy", approach.strategy))
+        lines.append(
+            (
+                "Work",
+                f"{approach.type}, {approach.complexity} complexity, {approach.scope} scope, "
+                f"{approach.quality} quality",
+            )
+        )
+    lines += [("Ruled out", f"{name} {why}") for name, why in routed.ruled_out]
     heading = ("plan", "score", "quality", "cost", "latency", "success rate")
-    if way and way.fans_out:
+    if approach and approach.fans_out:
         return table(lines[1:])
-    return f"{table(lines)}\n\n{table([heading, *map(_candidate, (made.chosen, *made.alternatives))], '  ')}"
+    return f"{table(lines)}\n\n{table([heading, *map(_candidate, (routed.chosen, *routed.alternatives))], '  ')}"
 
 
 def explanation(explained: Explanation) -> str:
@@ -181,12 +179,8 @@ def explanation(explained: Explanation) -> str:
         *map(decision, explained.decisions),
     ]
     if explained.calls:
-        parts.append(
-            table(
-                [("call", "for", "ending", "tokens in", "out", "cost", "time", "notes"), *map(_call, explained.calls)],
-                "  ",
-            )
-        )
+        heading = ("call", "for", "ending", "tokens in", "out", "cost", "time", "notes")
+        parts.append(table([heading, *map(_call, explained.calls)], "  "))
     if explained.tools:
         parts.append(table([("step", "tool", "arguments", "time", "result"), *map(_tool_use, explained.tools)], "  "))
     if explained.tree:
@@ -215,14 +209,8 @@ def _tool_use(use: ToolUse) -> tuple[str, ...]:
 
 def _tree(tree: Tree) -> str:
     def lines(node: Node, depth: int) -> Iterator[tuple[str, ...]]:
-        yield (
-            "  " * depth + node.task,
-            node.role,
-            node.state,
-            node.model or "-",
-            f"{node.tokens:,}",
-            format_usd(node.cost_usd),
-        )
+        name = "  " * depth + node.task
+        yield name, node.role, node.state, node.model or "-", f"{node.tokens:,}", format_usd(node.cost_usd)
         for child in node.children:
             yield from lines(child, depth + 1)
 

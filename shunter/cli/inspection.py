@@ -47,7 +47,7 @@ def route(prompt: str, quality: float | None, as_json: bool, **fields: Any) -> i
 @click.argument("task")
 @json_option
 def explain(task: str, as_json: bool) -> int:
-    """Tell a task's story: its decisions, calls, tools, children and result."""
+    """Show a task's decisions, calls, tools, children and result."""
     explanation = open_deployment().tasks.explanation(task)
     if as_json:
         show_json(explanation.to_json())
@@ -115,14 +115,14 @@ def _described(model: Model, profile: "Profile") -> dict[str, Json]:
 
 def _line(model: dict[str, Json]) -> tuple[str, ...]:
     quality = ", ".join(f"{name} {q['mean']:.2f} ({q['scored']:,})" for name, q in model["quality"].items())
+    size, state = model["pool"]["size"], model["pool"]["state"]
     return (
         model["name"],
         f"{model['provider']}/{model['model']}",
         f"{model['input_per_mtok']:g}",
         f"{model['output_per_mtok']:g}",
         f"{model['context_window']:,}" if model["context_window"] else "-",
-        f"{model['pool']['size']:,}"
-        + f" {model['pool']['state']}" * (model["pool"]["state"] not in ("running", "unstaffed")),
+        f"{size:,}" if state in ("running", "unstaffed") else f"{size:,} {state}",
         f"{model['calls']:,}",
         f"{model['success_rate']:.0%}" if model["calls"] else "-",
         formatting.seconds(model["median_latency_s"]),

@@ -23,7 +23,9 @@ def _operations() -> "Operations":
 
 
 @click.command()
-@click.option("--host", default="127.0.0.1", show_default=True, help="Any address but this machine's own needs keys.")
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="An address other than localhost needs an API key."
+)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, metavar="N")
 @click.option("--no-workers", is_flag=True, help="Leave the tasks to 'shunter up' or 'run'.")
 def serve(host: str, port: int, no_workers: bool) -> int:
@@ -60,9 +62,9 @@ def serve(host: str, port: int, no_workers: bool) -> int:
 @click.argument("size", metavar="N|auto")
 @json_option
 def scale(name: str, size: str, as_json: bool) -> int:
-    """Set a model's calls at once, over all its workers, live.
+    """Set how many calls a model makes at once, over all its workers.
 
-    Calls in flight finish. It holds, also after a restart, until 'auto' gives the pool back to the config.
+    It applies at once, and lasts through restarts until 'auto' restores the config's size.
     """
     if size.lower() != "auto" and not (size.isascii() and size.isdigit() and len(size) < 10):
         raise click.UsageError("N must be a whole number from 0, or auto.")
@@ -73,8 +75,8 @@ def scale(name: str, size: str, as_json: bool) -> int:
 @click.argument("name")
 @json_option
 def pause(name: str, as_json: bool) -> int:
-    """Start no call to a model. Its tasks wait."""
-    return _hold(name, "paused", as_json)
+    """Stop starting calls to a model. Its tasks wait."""
+    return _set_mode(name, "paused", as_json)
 
 
 @click.command()
@@ -86,7 +88,7 @@ def drain(name: str, wait: bool, as_json: bool) -> int:
 
     A new task that can go nowhere else waits.
     """
-    return _hold(name, "draining", as_json, wait=wait)
+    return _set_mode(name, "draining", as_json, wait=wait)
 
 
 @click.command()
@@ -94,10 +96,10 @@ def drain(name: str, wait: bool, as_json: bool) -> int:
 @json_option
 def resume(name: str, as_json: bool) -> int:
     """End a model's pause or drain."""
-    return _hold(name, None, as_json)
+    return _set_mode(name, None, as_json)
 
 
-def _hold(name: str, mode: Literal["paused", "draining"] | None, as_json: bool, *, wait: bool = False) -> int:
+def _set_mode(name: str, mode: Literal["paused", "draining"] | None, as_json: bool, *, wait: bool = False) -> int:
     operations = _operations()
     pool = operations.set_mode(name, mode)
     while wait and pool.state == "draining":
@@ -131,7 +133,7 @@ def keys() -> None:
 @json_option
 def create(name: str, budget: str | None, operator: bool, tools: str, workspaces: str, as_json: bool) -> int:
     """Make a key, and print it. It cannot be shown again."""
-    return _reveal(name, _operations().create_key(name, budget, tools, workspaces, operator=operator), as_json)
+    return _show_secret(name, _operations().create_key(name, budget, tools, workspaces, operator=operator), as_json)
 
 
 @keys.command("list")
@@ -162,7 +164,7 @@ def list_keys(as_json: bool) -> int:
 @click.argument("name")
 @click.argument("usd", metavar="USD|none")
 def budget(name: str, usd: str) -> int:
-    """Set a key's budget. The batches that the old one paused go on."""
+    """Set a key's budget. Batches that the old budget paused then resume."""
     _operations().set_key_budget(name, usd)
     return OK
 
@@ -172,19 +174,22 @@ def budget(name: str, usd: str) -> int:
 @json_option
 def rotate(name: str, as_json: bool) -> int:
     """Give a key a new secret, and print it. The key keeps its data and its budget."""
-    return _reveal(name, _operations().rotate_key(name), as_json)
+    return _show_secret(name, _operations().rotate_key(name), as_json)
 
 
 @keys.command()
 @click.argument("name")
 def revoke(name: str) -> int:
-    """Refuse a key from now on. What it has submitted goes on."""
+    """Refuse a key from now on. Work that it has submitted still runs."""
     _operations().revoke_key(name)
     return OK
 
 
-def _reveal(name: str, secret: str, as_json: bool) -> int:
-    show_json({"name": name, "key": secret}) if as_json else show(secret)
+def _show_secret(name: str, secret: str, as_json: bool) -> int:
+    if as_json:
+        show_json({"name": name, "key": secret})
+    else:
+        show(secret)
     return OK
 
 

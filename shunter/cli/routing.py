@@ -22,7 +22,7 @@ _WIDTH, _HEIGHT = 61, 16
 @click.option("--quality", type=click.FloatRange(0, 1), metavar="Q", help="The quality to hold.")
 @click.option("--signal", type=click.Choice(["labels", "agreement"]), default="labels", help="What measures quality.")
 @click.option("--reference", metavar="NAME", help="By default, the model with the highest score.")
-@click.option("--labelled", type=click.IntRange(1), metavar="N", help="Give labels for only so many rows.")
+@click.option("--labelled", type=click.IntRange(1), metavar="N", help="Give the router labels for only N rows.")
 @click.option("--orders", type=click.IntRange(1), default=3, metavar="N", help="How many random orders to run.")
 @click.option("--seed", type=int, default=0, metavar="N", help="The seed of the first order.")
 @click.option("--curve/--no-curve", default=True, help="Also run one order at each of several targets.")
@@ -41,7 +41,7 @@ def replay(
 ) -> int:
     """Measure the router on a table of recorded results.
 
-    It starts cold, learns late, and pays for its audits and exploration. No model is called.
+    The router starts with no knowledge, and its audits and exploration count as cost. No model is called.
     """
     from shunter.routing.replay.baselines import Baselines
     from shunter.routing.replay.run import replay as replay_table
@@ -122,17 +122,16 @@ def feedback(task: str | None, outcome: str | None, rating: int | None, file: st
 
 
 def _plot(curve: list[dict[str, float]], models: dict[str, dict[str, float]]) -> str:
-    marks = [(chr(ord("a") + n % 26), point) for n, point in enumerate(models.values())] + [
-        ("*", point) for point in curve
-    ]
+    """Draw quality against cost in characters: a letter for each model, and a star for each target."""
+    marks = [(chr(ord("a") + n % 26), point) for n, point in enumerate(models.values())]
+    marks += [("*", point) for point in curve]
     right = max(point["cost"] for _, point in marks) or 1
     qualities = [point["quality"] for _, point in marks]
     low, high = min(qualities), max(qualities) + 1e-9
     grid = [[" "] * _WIDTH for _ in range(_HEIGHT)]
     for mark, point in marks:
-        grid[round((high - point["quality"]) / (high - low) * (_HEIGHT - 1))][
-            round(point["cost"] / right * (_WIDTH - 1))
-        ] = mark
+        row = round((high - point["quality"]) / (high - low) * (_HEIGHT - 1))
+        grid[row][round(point["cost"] / right * (_WIDTH - 1))] = mark
     lines = [f"{high - (high - low) * n / (_HEIGHT - 1):7.3f} |{''.join(row)}".rstrip() for n, row in enumerate(grid)]
     legend = ", ".join(f"{mark} {name}" for (mark, _), name in zip(marks, models, strict=False))
     targets = ", ".join(f"{point['target']:g}" for point in curve)

@@ -1,4 +1,4 @@
-"""The command that starts a config."""
+"""The command that writes a first config."""
 
 import os
 from pathlib import Path

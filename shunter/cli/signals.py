@@ -11,7 +11,7 @@ _notice = b""
 
 
 def interruptible() -> None:
-    """The first signal raises `KeyboardInterrupt`. Only a further Ctrl-C cuts the clean-up short."""
+    """Make the first signal raise `KeyboardInterrupt`, and a further Ctrl-C exit with no clean-up."""
     stopping = False
 
     def handle(number: int, _frame: object) -> None:
@@ -25,21 +25,23 @@ def interruptible() -> None:
             os._exit(PAUSED)
 
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        # A hang-up that is already ignored means nohup.
+        # Under nohup, SIGHUP is already ignored, and must stay so.
         if (number := getattr(signal, name, None)) and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
             signal.signal(number, handle)
 
 
 def announce_stopping() -> None:
-    """From now on a stop can take a while, so it says why."""
+    """From now on, a signal prints that the command waits for its calls in flight."""
     global _notice
     _notice = b"\nStopping once the calls in flight are done. Ctrl-C again gives them up.\n"
 
 
 def stop_with_parent() -> None:
+    """Stop this process when stdin closes, which is how a supervised worker notices that its parent has ended."""
+
     def wait() -> None:
         while os.read(0, 1024):
             pass
         signal.raise_signal(signal.SIGTERM)
 
-    threading.Thread(target=wait, name="lifeline", daemon=True).start()
+    threading.Thread(target=wait, name="parent watcher", daemon=True).start()

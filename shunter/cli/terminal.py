@@ -1,4 +1,4 @@
-"""What all commands share: exit statuses, output, and the way in."""
+"""What all commands share: exit statuses, output, and opening the deployment."""
 
 import contextlib
 import json
@@ -21,8 +21,8 @@ OK, SOME_FAILED, BAD_USAGE, PAUSED = range(4)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-class _OwnStdout:
-    """What a tool or a check prints in a worker's thread goes to stderr, and not into the command's data."""
+class _MainThreadStdout:
+    """Sends what other threads print, such as a user's tool, to stderr, so that it cannot mix with the results."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -40,7 +40,7 @@ def open_deployment(log_level: str = "warning") -> "Deployment":
     if level not in ("debug", "info", "warning", "error"):
         raise ConfigError("SHUNTER_LOG must be debug, info, warning or error.")
     logs.configure(level)
-    sys.stdout = cast(TextIO, _OwnStdout(sys.stdout))
+    sys.stdout = cast(TextIO, _MainThreadStdout(sys.stdout))
     tracing.configure()
     deployment = Deployment(Settings.resolve())
     click.get_current_context().call_on_close(deployment.close)
@@ -48,6 +48,7 @@ def open_deployment(log_level: str = "warning") -> "Deployment":
 
 
 def show(text: str) -> None:
+    """Print data to stdout."""
     encoding = sys.stdout.encoding or "utf-8"
     print(printable(text).encode(encoding, "replace").decode(encoding))
 
@@ -57,7 +58,7 @@ def show_json(value: Json) -> None:
 
 
 def tell(text: str) -> None:
-    """Say something to the person, who may have gone: a dead terminal is no reason to fail."""
+    """Print a message to stderr. A closed terminal is no reason to fail."""
     with contextlib.suppress(OSError):
         print(printable(text), file=sys.stderr, flush=True)
 

@@ -22,10 +22,7 @@ _health_option = click.option(
 @click.argument("role", type=click.Choice(["router", "learner", "model"]))
 @click.argument("name", required=False)
 @click.option(
-    "--concurrency",
-    type=click.IntRange(1, 5000),
-    metavar="N",
-    help="A model's calls at once, in this process.",
+    "--concurrency", type=click.IntRange(1, 5000), metavar="N", help="The most calls at once in this process."
 )
 @_health_option
 @click.option("--supervised", is_flag=True, hidden=True)
@@ -38,32 +35,29 @@ def worker(role: str, name: str | None, concurrency: int | None, health_file: Pa
         raise click.UsageError("Give 'router', 'learner', or 'model NAME' with an optional --concurrency.")
     if supervised:
         stop_with_parent()
-    from shunter.services.supervision.supervisor import PATIENCE_S
+    from shunter.services.supervision.supervisor import GRACE_S
     from shunter.workers.runtime.worker import WorkerThread
 
     deployment = open_deployment("info")
     if not deployment.settings.broker_url:
         raise ConfigError("One role alone needs Redis or RabbitMQ: set SHUNTER_BROKER_URL, or use 'shunter up'.")
-    queue = (
-        model_queue(find_model(deployment.config.models, name).name)
-        if name
-        else CLASSIFY
-        if role == "router"
-        else LEARN
-    )
+    if name:
+        queue = model_queue(find_model(deployment.config.models, name).name)
+    else:
+        queue = CLASSIFY if role == "router" else LEARN
     try:
         thread = WorkerThread(deployment.settings, deployment.config, deployment.database, concurrency)
         thread.start([queue])
         try:
             while thread.is_running():
-                _rest(health_file)
+                _touch_and_sleep(health_file)
         except KeyboardInterrupt:
             pass
         finally:
-            # A supervisor knows better how long to wait, and kills its workers after that.
-            thread.stop(math.inf if supervised else PATIENCE_S)
+            # A supervisor has its own time limit, and kills its workers when that passes.
+            thread.stop(math.inf if supervised else GRACE_S)
     except UnavailableError as error:
-        # Not the status of a bad config, on which a supervisor gives up.
+        # Status 2 would mean a bad config, and a supervisor would not start this worker again.
         tell(f"Error: {error}")
         return SOME_FAILED
     return OK
@@ -88,11 +82,11 @@ def up(health_file: Path | None) -> int:
         announce_stopping()
         while True:
             workers.keep_running()
-            _rest(health_file)
+            _touch_and_sleep(health_file)
     return OK
 
 
-def _rest(health_file: Path | None) -> None:
+def _touch_and_sleep(health_file: Path | None) -> None:
     try:
         if health_file:
             health_file.touch()

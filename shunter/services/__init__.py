@@ -1,4 +1,4 @@
-"""What the front doors do with one installation. `Client` is the part of this that is promised to stay."""
+"""The operations that the command line, the HTTP server and the Python client share. None of this is public."""
 
 from shunter.services.deployment import Deployment
 

@@ -3,39 +3,28 @@
 import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from shunter.files.source import File, FileOrRows
 from shunter.files.write import check_output
 from shunter.intake.batch import check_file
 from shunter.intake.options import BatchOptions
+from shunter.services.base import Service
 from shunter.storage.records import batches
 from shunter.storage.reports import batch_reports
 from shunter.tasks.ids import batch_id, number_of
 from shunter.tasks.options import parameters
 from shunter.tasks.options.permissions import ApiKey
 from shunter.tasks.options.run_options import RunOptions
-from shunter.tasks.result import (
-    CostEstimate,
-    Progress,
-    Projection,
-    Receipt,
-    Submission,
-)
+from shunter.tasks.result import CostEstimate, Progress, Projection, Receipt, Submission
 from shunter.tasks.text import digest
 from shunter.workers import early_check
 
-if TYPE_CHECKING:
-    from shunter.services.deployment import Deployment
 
-
-class BatchService:
-    def __init__(self, deployment: "Deployment") -> None:
-        self._deployment = deployment
-
+class BatchService(Service):
     def submit(self, rows: FileOrRows, options: BatchOptions, key: ApiKey | None = None) -> Submission:
+        """Store a batch and release it to the workers, wherever they run."""
         submission, _ = self.store(rows, options, key)
-        with self._deployment.database.write() as connection:
+        with self._database.write() as connection:
             batches.release(connection, number_of("batch", submission.batch))
         return submission
 
@@ -48,24 +37,20 @@ class BatchService:
         on_progress: Callable[[Progress], None] = lambda _: None,
         sample: int | None = None,
     ) -> Receipt:
+        """Store a batch, run workers until it ends or pauses, and write its results. `sample` makes it a pilot."""
         if out is not None:
             inputs = (rows, options.get("schema"), options.get("examples"))
-            check_output(
-                out,
-                [
-                    *(file for file in inputs if isinstance(file, str | os.PathLike)),
-                    *self._deployment.reports.own_files(),
-                ],
-            )
+            files = [file for file in inputs if isinstance(file, str | os.PathLike)]
+            check_output(out, [*files, *self._deployment.reports.own_files()])
         submission, models = self.store(rows, options, sample=sample)
         on_stored(submission)
         return self._run_in_foreground(submission, models, out, on_progress, finished_only=sample is not None)
 
     def resume(self, submission: Submission, out: File | None, on_progress: Callable[[Progress], None]) -> Receipt:
-        """Run what `reopen` left waiting."""
-        with self._deployment.database.read() as connection:
+        """Run a batch that `ControlService.reopen` has reopened, in the foreground."""
+        with self._database.read() as connection:
             reachable = batch_reports.find(connection, number_of("batch", submission.batch)).models
-        return self._run_in_foreground(submission, self._deployment.config.models.keys() & reachable, out, on_progress)
+        return self._run_in_foreground(submission, self._config.models.keys() & reachable, out, on_progress)
 
     def store(
         self,
@@ -76,58 +61,56 @@ class BatchService:
         sample: int | None = None,
         salt: str | None = None,
     ) -> tuple[Submission, frozenset[str]]:
-        """A batch that does not run yet, and the models that it can reach. A `salt` sets it apart from its twins."""
-        config = self._deployment.config
+        """Check and store a batch without starting it. Return it with the models that its rows can reach.
+
+        The same rows give the same batch, unless their `salt` differs.
+        """
+        config = self._config
         permissions = config.permissions.to(key)
-        quality, run_options = (
-            parameters.read_optional("quality", options.get("quality")),
-            RunOptions.read(options, permissions),
-        )
+        quality = parameters.read_optional("quality", options.get("quality"))
+        run_options = RunOptions.read(options, permissions)
         if check := options.get("check"):
             config.check(check)
         with check_file(rows, config.models, options, permissions) as file:
             file = replace(file, fingerprint=digest(file.fingerprint, salt)) if salt else file
-            batch = batches.store(self._deployment.database, file, run_options, quality, config.answer_field, sample)
-        warnings = [*self._deployment.config.warnings, *file.warnings]
-        with self._deployment.database.write() as connection:
+            batch = batches.store(self._database, file, run_options, quality, config.answer_field, sample)
+        warnings = [*self._config.warnings, *file.warnings]
+        with self._database.write() as connection:
             early_check.repeat(connection, batch)
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             done = batch_reports.progress(connection, batch).done
-            gone = batch_reports.models_called(connection, batch) - {
-                (m.name, m.upstream) for m in self._deployment.config.models.values()
-            }
+            configured = {(model.name, model.upstream) for model in self._config.models.values()}
+            removed = batch_reports.models_called(connection, batch) - configured
             others = ", ".join(map(batch_id, batch_reports.submitted_before(connection, batch)))
-        if gone:
-            names = ", ".join(sorted(f"{name} ({upstream})" for name, upstream in gone))
+        if removed:
+            names = ", ".join(sorted(f"{name} ({upstream})" for name, upstream in removed))
             warnings.append(
-                f"Answers are reused from {names}, which the config no longer has; a new --scope asks afresh."
+                f"Answers are reused from {names}, which the config no longer has; give a new --scope to ask again."
             )
         if others and done < file.total and not self._deployment.settings.broker_url:
             warnings.append(f"The workers will also run what was submitted earlier: {others}.")
         return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings)), file.models
 
     def estimate(self, rows: FileOrRows, options: BatchOptions) -> tuple[CostEstimate, tuple[str, ...]]:
-        """What running the rows would cost, and the warnings about them. Nothing is stored."""
+        """Return what the rows would cost, and any warnings about them. Nothing is stored."""
         from shunter.services.estimates import estimate
 
-        with check_file(rows, self._deployment.config.models, options, self._deployment.config.permissions) as file:
-            unpaid = batches.unpaid(self._deployment.database, file)
-            found = estimate(
-                self._deployment.config,
-                self._deployment.database,
-                file,
-                unpaid,
-                parameters.read_optional("quality", options.get("quality")),
+        with check_file(rows, self._config.models, options, self._config.permissions) as file:
+            unpaid = batches.unpaid(self._database, file)
+            quality = parameters.read_optional("quality", options.get("quality"))
+            cost = estimate(self._config, self._database, file, unpaid, quality)
+        warnings = [*self._config.warnings, *file.warnings]
+        if file.open_ended:
+            warnings.append(
+                "A row with tools or a strategy is counted as one call, and may make many; see --sample and --budget."
             )
-        open_ended = (
-            "A row with tools or a strategy is counted as one call, and may make many; see --sample and --budget."
-        )
-        return found, (*self._deployment.config.warnings, *file.warnings, *[open_ended] * file.open_ended)
+        return cost, tuple(warnings)
 
     def project(self, batch: str) -> Projection:
+        """Project the cost and time of the rest of a batch from its pilot."""
         from shunter.services.estimates import project
 
-        return project(self._deployment.config, self._deployment.database, number_of("batch", batch))
+        return project(self._config, self._database, number_of("batch", batch))
 
     def _run_in_foreground(
         self,
@@ -142,14 +125,7 @@ class BatchService:
             from shunter.services.supervision.foreground import run_in_foreground
 
             batch = number_of("batch", submission.batch)
-            run_in_foreground(
-                self._deployment.settings,
-                self._deployment.config,
-                self._deployment.database,
-                batch,
-                models,
-                on_progress,
-            )
+            run_in_foreground(self._deployment.settings, self._config, self._database, batch, models, on_progress)
         if out is not None:
             self._deployment.reports.write(submission.batch, out, finished_only=finished_only)
         return self._deployment.reports.receipt(submission.batch)

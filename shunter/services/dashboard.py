@@ -1,4 +1,4 @@
-"""What the dashboard reads. Nothing here takes longer as a batch grows, but for the receipts, which are kept."""
+"""What the dashboard reads. Only receipts take longer as a batch grows, so they are counted apart and cached."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
+from shunter.services.base import Service
 from shunter.services.deployment import Deployment
 from shunter.storage.queue import trees
 from shunter.storage.reports import batch_reports, results
@@ -16,77 +17,76 @@ from shunter.tasks.ids import number_of
 from shunter.tasks.request import Request
 from shunter.tasks.result import Headline, Receipt, Result, RowResult
 
-_PATIENCE_S = 0.1
+_WAIT_S = 0.1
 _QUICK_ROWS = 10_000
-_KEPT = 500
-# How many times as long as its counting took a receipt is good for, while its batch runs and when it has ended.
-_GOOD_WHILE_RUNNING, _GOOD_WHEN_ENDED = 5, 100
+_CACHE_SIZE = 500
+# A receipt stays cached for this many times as long as it took to count.
+_TTL_FACTOR_RUNNING, _TTL_FACTOR_ENDED = 5, 100
 
 
 @dataclass(frozen=True, slots=True)
-class Counted:
+class CachedReceipt:
     receipt: Receipt
     at: float
     took_s: float
-    of: Headline
+    batch: Headline
 
     @property
     def age_s(self) -> float:
         return time.monotonic() - self.at
 
-    def stands_for(self, batch: Headline) -> bool:
-        return batch == self.of and self.age_s < self.took_s * (
-            _GOOD_WHEN_ENDED if batch.finished_at else _GOOD_WHILE_RUNNING
-        )
+    def is_fresh_for(self, batch: Headline) -> bool:
+        factor = _TTL_FACTOR_ENDED if batch.finished_at else _TTL_FACTOR_RUNNING
+        return batch == self.batch and self.age_s < factor * self.took_s
 
 
-class Overview:
+class Overview(Service):
     def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
-        self._counter, self._lock = ThreadPoolExecutor(1, "receipts", _stand_back), threading.Lock()
-        self._counted: dict[str, Counted] = {}
+        super().__init__(deployment)
+        self._counter, self._lock = ThreadPoolExecutor(1, "receipts", _lower_thread_priority), threading.Lock()
+        self._cache: dict[str, CachedReceipt] = {}
         self._counting: dict[str, Future[None]] = {}
 
     def batches(self, before: str | None, count: int) -> list[Headline]:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return batch_reports.headlines(connection, number_of("batch", before) if before else None, count)
 
     def batch(self, name: str) -> Headline:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return batch_reports.headline(batch_reports.find(connection, number_of("batch", name)))
 
-    def receipts(self, batches: Sequence[Headline]) -> dict[str, Counted]:
-        """Those that can be had in a moment, or else the last ones. The rest are counted meanwhile."""
+    def receipts(self, batches: Sequence[Headline]) -> dict[str, CachedReceipt]:
+        """Return the cached receipts, and refresh stale ones in the background. Wait briefly for small batches."""
         with self._lock:
-            self._counting = {name: job for name, job in self._counting.items() if not job.done()}
+            self._counting = {name: future for name, future in self._counting.items() if not future.done()}
             for batch in batches:
-                known = self._counted.get(batch.batch)
-                if batch.batch not in self._counting and not (known and known.stands_for(batch)):
+                cached = self._cache.get(batch.batch)
+                if batch.batch not in self._counting and not (cached and cached.is_fresh_for(batch)):
                     self._counting[batch.batch] = self._counter.submit(self._count, batch)
             quick = (batch.batch for batch in batches if batch.total <= _QUICK_ROWS)
-            jobs = [self._counting[name] for name in quick if name in self._counting]
-        wait(jobs, _PATIENCE_S)
-        return {batch.batch: known for batch in batches if (known := self._counted.get(batch.batch))}
+            futures = [self._counting[name] for name in quick if name in self._counting]
+        wait(futures, _WAIT_S)
+        return {batch.batch: cached for batch in batches if (cached := self._cache.get(batch.batch))}
 
     def forget(self, batch: str) -> None:
-        self._counted.pop(batch, None)
+        self._cache.pop(batch, None)
 
-    def seconds_left(self, batch: Headline, counted: Counted | None) -> float | None:
-        with self._deployment.database.read() as connection:
+    def seconds_left(self, batch: Headline, cached: CachedReceipt | None) -> float | None:
+        with self._database.read() as connection:
             pace = batch_reports.pace(connection, number_of("batch", batch.batch))
-        return counted.receipt.unfinished / pace if counted and pace and batch.state == "running" else None
+        return cached.receipt.unfinished / pace if cached and pace and batch.state == "running" else None
 
     def rows(self, batch: Headline, start: int, count: int) -> list[RowResult]:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return results.some_rows(connection, number_of("batch", batch.batch), start, count)
 
     def interactive_tasks(self, count: int) -> list[Result]:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return results.latest_interactive(connection, count)
 
     def request(self, task: str) -> tuple[Request, str | None]:
-        """With the batch or tree that it is part of."""
-        with self._deployment.database.read() as connection:
+        """Return a task's request, and the id of the batch or parent task that it belongs to."""
+        with self._database.read() as connection:
             number = number_of("task", task)
             return trees.request_of(connection, number), results.part_of(connection, number)
 
@@ -95,16 +95,16 @@ class Overview:
 
     def _count(self, batch: Headline) -> None:
         started = time.monotonic()
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             receipt = batch_reports.receipt(connection, number_of("batch", batch.batch))
         with self._lock:
-            self._counted[batch.batch] = Counted(receipt, time.monotonic(), time.monotonic() - started, batch)
-            for oldest in list(self._counted)[:-_KEPT]:
+            self._cache[batch.batch] = CachedReceipt(receipt, time.monotonic(), time.monotonic() - started, batch)
+            for oldest in list(self._cache)[:-_CACHE_SIZE]:
                 self.forget(oldest)
 
 
-def _stand_back() -> None:
-    """SQLite counts in the calling thread, and pages come first. Only Linux gives a thread a priority of its own."""
+def _lower_thread_priority() -> None:
+    """Let page requests go before counting, which SQLite does in this thread. Only Linux has thread priorities."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.nice(10)

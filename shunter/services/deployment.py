@@ -43,16 +43,17 @@ class Deployment:
 
     @property
     def config(self) -> "Config":
-        """The last good one."""
+        """The last valid config. The file is read again when it changes."""
         return self._live_config.current
 
     @property
     def config_refusal(self) -> str | None:
+        """Why this process or a worker refused the config file's latest edit, if one did."""
         with self.database.read() as connection:
-            of_workers = (
+            from_workers = (
                 cause for model, cause in controls.refusals(connection).items() if model in self.config.models
             )
-        return self._live_config.refusal or next(of_workers, None)
+        return self._live_config.refusal or next(from_workers, None)
 
     @property
     def database(self) -> Database:
@@ -81,6 +82,7 @@ class Deployment:
 
     @contextlib.contextmanager
     def workers(self) -> Iterator[None]:
+        """Run all the workers during a `with` block, and restart any that dies."""
         from shunter.services.supervision.supervisor import all_workers
         from shunter.workers.runtime.ticker import Ticker
 

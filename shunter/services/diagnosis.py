@@ -1,4 +1,4 @@
-"""Why work stands still, in words. It reads only the database, so it needs no config and no worker."""
+"""Finding the blockers: the reasons why work does not move. This reads only the database, and needs no config."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
@@ -16,19 +16,19 @@ from shunter.tasks.text import counted
 from shunter.workers.model.breaker import Breaker
 from shunter.workers.model.throttle import Throttle
 
-_LATELY_S = 5
-_UNATTENDED = Blocker("unattended", "Its 'shunter run' has ended. The same command resumes it.")
+_RECENT_S = 5
+_RUN_ENDED = Blocker("unattended", "Its 'shunter run' has ended. The same command resumes it.")
 
 
 def blockers(connection: sa.Connection, batch: int | None) -> tuple[Blocker, ...]:
-    """Of one batch, or of all work."""
+    """List what blocks one batch or, with None, any work."""
     row = batch_reports.find(connection, batch) if batch else None
-    away = tuple(map(_at_provider, provider_batches.at_providers(connection, batch)))
-    return (*_of_the_work(connection, batch, row), *uncollectable(connection, batch), *away)
+    waiting = tuple(map(_at_provider, provider_batches.at_providers(connection, batch)))
+    return (*_queue_blockers(connection, batch, row), *uncollectable(connection, batch), *waiting)
 
 
 def uncollectable(connection: sa.Connection, batch: int | None) -> Iterator[Blocker]:
-    """Say why rows at a provider cannot be collected, if their model has no worker and no other can stand in."""
+    """Yield a blocker for each model whose provider batches no running worker can collect."""
     if refusals := controls.refusals(connection):
         staffed = pools.staffed(connection)
         for row in provider_batches.at_providers(connection, batch):
@@ -39,16 +39,19 @@ def uncollectable(connection: sa.Connection, batch: int | None) -> Iterator[Bloc
 def _at_provider(model: Row) -> Blocker:
     since = f"{datetime.fromtimestamp(model.oldest):%Y-%m-%d %H:%M}"
     rows = f"{counted(model.tasks, 'row')} for {model.model} {'has' if model.tasks == 1 else 'have'}"
-    words = f"{rows} waited at its provider's batch API since {since}. Workers collect the results."
-    doubt = " After a crash, the provider cannot confirm which batch is ours until it ends, so none is sent again."
-    return Blocker("at_provider", words + doubt * bool(model.unsure))
+    message = f"{rows} waited at its provider's batch API since {since}. Workers collect the results."
+    if model.unsure:
+        message += (
+            " After a crash, the provider cannot confirm which batch is ours until it ends, so none is sent again."
+        )
+    return Blocker("at_provider", message)
 
 
-def _of_the_work(connection: sa.Connection, batch: int | None, row: Row | None) -> tuple[Blocker, ...]:
+def _queue_blockers(connection: sa.Connection, batch: int | None, row: Row | None) -> tuple[Blocker, ...]:
     if row is not None and not row.active:
         if row.pause:
             return (Blocker(**row.pause),)
-        return () if row.finished_at or row.ended or row.loaded < row.total else (_UNATTENDED,)
+        return () if row.finished_at or row.ended or row.loaded < row.total else (_RUN_ENDED,)
     time, staffed, queues = now(connection), pools.staffed(connection), batch_reports.queues(connection, batch)
     if not staffed:
         waiting = row is not None or queues or dispatch.anything_pending(connection)
@@ -56,10 +59,11 @@ def _of_the_work(connection: sa.Connection, batch: int | None, row: Row | None) 
     found = list(_missing_workers(staffed, queues, learns=row is None or row.routed))
     if pools.broker_is_away(connection):
         found.append(Blocker("broker_down", "The workers cannot reach the broker. Work goes on when it is back."))
-    found += _of_models(pools.by_model(connection), {queue.queue for queue in queues}, staffed)
-    if refusal := budgets.refusal_of_the_day(connection, time, time - _LATELY_S):
+    found += _model_blockers(pools.by_model(connection), {queue.queue for queue in queues}, staffed)
+    if refusal := budgets.refusal_of_the_day(connection, time, time - _RECENT_S):
         found.append(refusal)
     if batch:
+        # A lower tier goes first. Tiers below -MAX_PRIORITY are interactive tasks, which block no batch for long.
         best = {queue.queue: queue.tier for queue in batch_reports.queues(connection, None)}
         if any(-MAX_PRIORITY <= best.get(q.queue, q.tier) < q.tier and not q.running for q in queues):
             found.append(Blocker("priority", "It waits behind a batch of a higher priority."))
@@ -67,6 +71,7 @@ def _of_the_work(connection: sa.Connection, batch: int | None, row: Row | None) 
 
 
 def outage(model: str, breaker: Breaker) -> Blocker:
+    """Describe a model whose circuit breaker is open."""
     since = f"{datetime.fromtimestamp(breaker.down_since or 0):%Y-%m-%d %H:%M:%S}"
     cause = f"({breaker.code}: {breaker.message.rstrip('.')})"
     if not breaker.account:
@@ -90,8 +95,8 @@ def _missing_workers(staffed: Mapping[str, int], queues: Sequence[Row], *, learn
         )
 
 
-def _of_models(shared: Mapping[str, Pool], used: set[str], staffed: Mapping[str, int]) -> Iterator[Blocker]:
-    for model, pool in sorted(shared.items()):
+def _model_blockers(by_model: Mapping[str, Pool], used: set[str], staffed: Mapping[str, int]) -> Iterator[Blocker]:
+    for model, pool in sorted(by_model.items()):
         time, control, breaker, throttle = pool.now, pool.control, Breaker(**pool.breaker), Throttle(**pool.throttle)
         if model_queue(model) not in staffed:
             continue
@@ -101,7 +106,7 @@ def _of_models(shared: Mapping[str, Pool], used: set[str], staffed: Mapping[str,
             yield Blocker("model_held", f"{model} is {state}, so new tasks for it wait. 'shunter {remedy}' ends that.")
             continue
         # With no task to probe it, nobody knows whether a model is still down.
-        if breaker.down_since is not None and (model_queue(model) in used or time < breaker.probe_at + _LATELY_S):
+        if breaker.down_since is not None and (model_queue(model) in used or time < breaker.probe_at + _RECENT_S):
             yield outage(model, breaker)
         elif model_queue(model) not in used:
             continue
@@ -112,4 +117,4 @@ def _of_models(shared: Mapping[str, Pool], used: set[str], staffed: Mapping[str,
             meter = max(throttle.limits, key=lambda meter: throttle.clocks.get(meter, 0))
             yield Blocker("rate_limit", f"{model} runs at its limit of {throttle.limits[meter]:,} {meter} a minute.")
         elif time < throttle.refused_at + 60 and (slots := throttle.slots(time)):
-            yield Blocker("rate_limit", f"After rate limits, {model} is held to {counted(slots, 'call')} at once.")
+            yield Blocker("rate_limit", f"After rate limits, {model} is limited to {counted(slots, 'call')} at once.")

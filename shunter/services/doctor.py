@@ -1,4 +1,4 @@
-"""What `doctor` looks at. It spends nothing."""
+"""The checks of `shunter doctor`. None of them calls a model."""
 
 import contextlib
 import functools
@@ -26,41 +26,41 @@ if TYPE_CHECKING:
 def examine(deployment: Deployment) -> list[Finding]:
     """Check the config, the broker, the database and the work in it. A broken part does not hide the others."""
     return [
-        *_guarded("config", lambda: _of_config(deployment.config)),
-        *_guarded("broker", lambda: _of_broker(deployment.settings)),
-        *_guarded("database", lambda: _of_work(deployment.database)),
-        *_of_departed_models(deployment),
+        *_catching("config", lambda: _check_config(deployment.config)),
+        *_catching("broker", lambda: _check_broker(deployment.settings)),
+        *_catching("database", lambda: _check_database(deployment.database)),
+        *_check_removed_models(deployment),
     ]
 
 
-def _guarded(subject: str, look: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+def _catching(subject: str, check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
     try:
-        yield from look()
+        yield from check()
     except ShunterError as error:
         yield Finding(subject, False, str(error))
 
 
-def _of_config(config: "Config") -> Iterator[Finding]:
+def _check_config(config: "Config") -> Iterator[Finding]:
     yield Finding("config", True, f"{counted(len(config.models), 'model')}; the reference is {config.reference}.")
     for name in config.checks:
         config.check(name)
     for name in config.tools:
-        yield from _guarded(f"tool {name}", functools.partial(_of_tool, config, name))
+        yield from _catching(f"tool {name}", functools.partial(_check_tool, config, name))
     if config.webhooks.hosts:
         config.webhooks.secret()
     for name, folder in config.workspaces.items():
         yield Finding(f"workspace {name}", folder.is_dir(), f"{folder} is {'a' if folder.is_dir() else 'no'} folder.")
     for model in config.models.values():
-        yield from _guarded(f"model {model.name}", functools.partial(_of_model, model))
+        yield from _catching(f"model {model.name}", functools.partial(_check_model, model))
 
 
-def _of_tool(config: "Config", name: str) -> Iterator[Finding]:
+def _check_tool(config: "Config", name: str) -> Iterator[Finding]:
     yield Finding(
         f"tool {name}", True, f"It takes {', '.join(config.tool(name).tool.schema['properties']) or 'nothing'}."
     )
 
 
-def _of_model(model: Model) -> Iterator[Finding]:
+def _check_model(model: Model) -> Iterator[Finding]:
     if model.provider == "local":
         yield Finding(f"model {model.name}", True, "It is loaded when its worker starts.")
         return
@@ -69,21 +69,20 @@ def _of_model(model: Model) -> Iterator[Finding]:
     yield Finding(f"model {model.name}", True, "Its server can be reached. Only a call can show that the key is right.")
 
 
-def _of_departed_models(deployment: Deployment) -> Iterator[Finding]:
-    """Rows may wait at the provider of a model that has left the config. Can a worker still collect them?"""
+def _check_removed_models(deployment: Deployment) -> Iterator[Finding]:
+    """Check that a worker can still collect the provider batches of models that have left the config."""
     from shunter.workers.provider_batches.poll import settings_for_collecting
 
     with contextlib.suppress(ShunterError), deployment.database.read() as connection:
-        for name in {
-            row.model for row in provider_batches.at_providers(connection, None)
-        } - deployment.config.models.keys():
+        waiting = {row.model for row in provider_batches.at_providers(connection, None)}
+        for name in waiting - deployment.config.models.keys():
             try:
                 settings_for_collecting(connection, deployment.config, name)
             except ShunterError as error:
                 yield Finding(f"model {name}", False, str(error))
 
 
-def _of_broker(settings: Settings) -> Iterator[Finding]:
+def _check_broker(settings: Settings) -> Iterator[Finding]:
     if settings.broker_url:
         from shunter.broker.publisher import check_broker
 
@@ -91,7 +90,7 @@ def _of_broker(settings: Settings) -> Iterator[Finding]:
     yield Finding("broker", True, "It answers." if settings.broker_url else "The queues are in the workers' memory.")
 
 
-def _of_work(database: Database) -> Iterator[Finding]:
+def _check_database(database: Database) -> Iterator[Finding]:
     with database.write() as connection:
         # A full disk shows only when something is written.
         pools.report_present(connection, "doctor", {"none": pools.Slots()}, 0)

@@ -1,4 +1,4 @@
-"""What a batch will cost: before anything is spent, and after a pilot."""
+"""Estimating what a batch will cost: before anything is spent, and after a pilot."""
 
 import collections
 import math
@@ -32,7 +32,7 @@ _LEVELS = (0.8, 0.9, 0.95, 0.98, 0.99)
 def estimate(
     config: Config, database: Database, file: CheckedFile, rows: Iterable[CheckedRow], quality: float | None
 ) -> CostEstimate:
-    """`rows` are those that would be paid for."""
+    """Estimate a file's cost with no call. `rows` are those of its rows that are not paid for yet."""
     policy = config.policy
     with database.read() as connection:
         snapshot = LatestSnapshot().refresh(connection)
@@ -40,19 +40,25 @@ def estimate(
     count = labelled = unfit = on_reference = on_cheapest = worst = 0
     for row in rows:
         request = Request.from_json(row.request)
-        count, labelled = count + 1, labelled + (row.expected is not None)
+        count += 1
+        if row.expected is not None:
+            labelled += 1
         try:
             task = shortlist(policy, Situation(request), snapshot)
         except NoModelFitsError:
             unfit += 1
             continue
         on_reference += task.fitting[task.reference].cost
-        free_to_route[task.reference] += task.fitting[task.reference].cost * (len(task.fitting) > 1)
+        if len(task.fitting) > 1:
+            free_to_route[task.reference] += task.fitting[task.reference].cost
         on_cheapest += min(option.cost for option in task.fitting.values())
         worst += _worst_cost(config, task)
 
     basis, savings = policy.basis(count, labelled), []
-    for reference, cost in (+free_to_route).items() if basis != "unmeasured" and not policy.weights else ():
+    learns = basis != "unmeasured" and not policy.weights
+    for reference, cost in free_to_route.items():
+        if not (learns and cost):
+            continue
         with database.read() as connection:
             workload = LatestWorkloads().get(connection, workload_key(file.workload_name, basis, reference))
         if workload:
@@ -64,7 +70,7 @@ def estimate(
 
 
 def _worst_cost(config: Config, task: Shortlist) -> Nanos:
-    """Every model is asked, the judge sees every reply at its longest, and the classifying model is needed."""
+    """The cost of a row if the classifier and every model are asked, and the judge sees each reply at its longest."""
     request, judge = task.situation.request, config.policy.judge
     calls = [(request, option.model) for option in task.fitting.values()]
     if judge and not request.labels:
@@ -78,21 +84,21 @@ def _worst_cost(config: Config, task: Shortlist) -> Nanos:
 
 
 def project(config: Config, database: Database, batch: int) -> Projection:
-    """The cost and time of the rest of a batch at several targets, from what its pilot measured.
+    """Project the cost and time of the rest of a batch at several quality targets, from its pilot.
 
-    Rules and constraints split a batch into parts, each with its own kind of work.
+    Rules and constraints can split a batch into parts, each with its own workload.
     """
     policy = config.policy
     with database.read() as connection:
         size, parts = learning.batch_sizes(connection, [batch])[batch], batch_reports.parts(connection, batch)
         workloads = {key: LatestWorkloads().get(connection, key) for key in parts}
-        snapshot, now = LatestSnapshot().refresh(connection), batch_reports.progress(connection, batch)
+        snapshot, progress = LatestSnapshot().refresh(connection), batch_reports.progress(connection, batch)
     left, sampled = max(0, size.made - size.learned), max(1, size.learned)
     measured = {key: workload for key, workload in workloads.items() if workload and workload.basis != "unmeasured"}
     # With nothing to choose, the rest of a part costs what its pilot did.
     plain_cost = sum(cost for key, (_, cost) in parts.items() if key not in measured) * left / sampled
     if not measured:
-        level = Level(None, now.cost_usd + to_usd(round(plain_cost)), None)
+        level = Level(None, progress.cost_usd + to_usd(round(plain_cost)), None)
         return Projection(batch_id(batch), size.learned, left, "unmeasured", (level,), None)
 
     basis, levels = policy.basis(size.made, size.labelled), []
@@ -104,22 +110,23 @@ def project(config: Config, database: Database, batch: int) -> Projection:
             outlook = workload.outlook(
                 batch, goal_of(policy, workload, quality, batch, (size.made * share, size.labelled * share))
             )
-            # The planner counts estimated input tokens; the pilot shows what the bill makes of them.
+            # The planner works with estimated tokens. `billing` corrects that by what the pilot was billed.
             cost += left * share * outlook.cost * workload.billing
             for name, each in zip(workload.evidence.models, outlook.calls.tolist(), strict=True):
                 calls[name] += left * share * each
-        seconds = max(calls[name] * _seconds_a_call(model, snapshot) for name, model in policy.models.items())
-        levels.append(Level(quality, now.cost_usd + to_usd(round(cost)), seconds))
+        seconds = max(calls[name] * _seconds_per_call(model, snapshot) for name, model in policy.models.items())
+        levels.append(Level(quality, progress.cost_usd + to_usd(round(cost)), seconds))
     return Projection(
         batch_id(batch), size.learned, left, basis, tuple(levels), max(map(_resolution, measured.values()))
     )
 
 
-def _seconds_a_call(model: Model, snapshot: Snapshot) -> float:
+def _seconds_per_call(model: Model, snapshot: Snapshot) -> float:
     return max((snapshot.profile(model.name).median_latency_s or 0) / model.concurrency, 60 / (model.rpm or math.inf))
 
 
 def _resolution(workload: Workload) -> float:
+    """The smallest difference in quality that the pilot can measure: half the width of a 95% interval."""
     losses = workload.evidence.losses
     singles = [workload.evidence.heads[Arm((name,), "check"), "passed"] for name in workload.evidence.models[1:]]
     errors = [math.sqrt((losses.yy[h] + 1) / (losses.counts[h] + 2) ** 2) for h in singles if losses.counts[h] >= 1]

@@ -1,4 +1,4 @@
-"""Taking pruned tasks out of the indexes, beside a learner that may be running."""
+"""Pruning old work from the database and from the router's indexes."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
 
 
 def _forget_pruned(database: Database) -> None:
-    """Each change is published as a new version, at which a learner drops the copy that it holds."""
+    """Remove pruned tasks from each index. Publishing a new version makes a running learner reload its copy."""
     with database.read() as connection:
         keys = learning.workload_keys(connection)
     for key in keys:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shunter.services.deployment import Deployment
+from shunter.services.base import Service
 from shunter.services.diagnosis import outage
 from shunter.storage.billing import budgets
 from shunter.storage.queue import controls, pools
@@ -29,17 +29,17 @@ __all__ = ["CONFIDENCE_BOUNDS", "LATENCY_BOUNDS_S", "Counts", "KeyStatus", "Oper
 class PoolStatus:
     model: str
     state: str
-    """running, paused, draining, drained, down, limited or unstaffed."""
+    """One of running, paused, draining, drained, down, limited (by a rate limit) or unstaffed (no worker)."""
     size: int
     """Calls at once, over all workers."""
     sized_by: str
-    """scale, backlog or config."""
+    """What sets the size: scale, backlog or config."""
     workers: int
     running: int
     waiting: int
     oldest_s: float
     limits: dict[str, int]
-    """By meter, for a minute."""
+    """The requests and tokens allowed a minute."""
     trouble: str | None
 
 
@@ -59,40 +59,36 @@ class KeyStatus:
     workspaces: tuple[str, ...]
 
 
-class Operations:
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
-
+class Operations(Service):
     def pools(self) -> list[PoolStatus]:
-        with self._deployment.database.read() as connection:
-            shared, set_for, loads = (
-                pools.by_model(connection),
-                controls.by_model(connection),
-                controls.loads(connection),
-            )
-            staffed = pools.staffed(connection)
+        with self._database.read() as connection:
+            pool_of, control_of = pools.by_model(connection), controls.by_model(connection)
+            loads, staffed = controls.loads(connection), pools.staffed(connection)
             drained = {
-                m for m, c in set_for.items() if c.mode == "draining" and not controls.left_to_drain(connection, m)
+                m for m, c in control_of.items() if c.mode == "draining" and not controls.left_to_drain(connection, m)
             }
-        found = []
-        for name, model in self._deployment.config.models.items():
-            queue, control, pool = model_queue(name), set_for.get(name, Control()), shared.get(name)
+        statuses = []
+        for name, model in self._config.models.items():
+            queue, control, pool = model_queue(name), control_of.get(name, Control()), pool_of.get(name)
             breaker, throttle = Breaker(**pool.breaker if pool else {}), Throttle(**pool.throttle if pool else {})
             down = breaker.confirmed and queue in staffed
-            states = {
-                "drained": name in drained,
-                control.mode or "": control.mode,
-                "unstaffed": queue not in staffed,
-                "down": down,
-                "limited": pool and throttle.closed_until > pool.now,
-            }
+            if name in drained:
+                state = "drained"
+            elif control.mode:
+                state = control.mode
+            elif queue not in staffed:
+                state = "unstaffed"
+            elif down:
+                state = "down"
+            else:
+                state = "limited" if pool and throttle.closed_until > pool.now else "running"
             usual = (pool and pool.slots.usual) or model.concurrency
             sizes = {"scale": control.size, "backlog": control.wanted, "config": usual}
             sized_by, size = next((by, size) for by, size in sizes.items() if size is not None)
             configured = {meter: limit for meter, limit in (("requests", model.rpm), ("tokens", model.tpm)) if limit}
             status = PoolStatus(
                 name,
-                next((state for state, holds in states.items() if holds), "running"),
+                state,
                 size,
                 sized_by,
                 staffed.get(queue, 0),
@@ -100,45 +96,46 @@ class Operations:
                 limits=configured | throttle.limits,
                 trouble=outage(name, breaker).message if down else None,
             )
-            found.append(status)
-        return found
+            statuses.append(status)
+        return statuses
 
     def pool(self, name: str) -> PoolStatus:
-        model = find_model(self._deployment.config.models, name).name
+        model = find_model(self._config.models, name).name
         return next(status for status in self.pools() if status.model == model)
 
     def scale(self, name: str, size: int | None) -> PoolStatus:
-        """None gives the pool back to the config. Calls in flight always finish."""
+        """Set a pool's size, or with None return it to the config's. Calls in flight always finish."""
         if size is not None and not 0 <= size <= MOST_CONCURRENCY:
             raise InputError(f"A pool's size is from 0 to {MOST_CONCURRENCY:,}, not {size}.")
-        model = find_model(self._deployment.config.models, name).name
-        with self._deployment.database.write() as connection:
+        model = find_model(self._config.models, name).name
+        with self._database.write() as connection:
             controls.scale(connection, model, size)
         return self.pool(model)
 
     def set_mode(self, name: str, mode: Mode | None) -> PoolStatus:
-        model = find_model(self._deployment.config.models, name).name
-        with self._deployment.database.write() as connection:
+        model = find_model(self._config.models, name).name
+        with self._database.write() as connection:
             controls.set_mode(connection, model, mode)
         return self.pool(model)
 
     def counts(self) -> Counts:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return counters.read(connection)
 
     def unrouted(self) -> Unrouted:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return Unrouted(controls.pending(connection), controls.loads(connection).get(CLASSIFY, Load()).waiting)
 
     def has_keys(self) -> bool:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return keys.any_exist(connection)
 
     def identify(self, secret: str | None) -> ApiKey | None:
-        with self._deployment.database.read() as connection:
-            return (keys.find(connection, secret) if secret else None) or (
-                None if keys.any_exist(connection) else KEYLESS
-            )
+        """Return the API key with this secret, `KEYLESS` if no key exists at all, and otherwise None."""
+        with self._database.read() as connection:
+            if secret and (key := keys.find(connection, secret)):
+                return key
+            return None if keys.any_exist(connection) else KEYLESS
 
     def create_key(self, name: str, budget: str | None, tools: str, workspaces: str, *, operator: bool) -> str:
         if not re.fullmatch(r"\w[\w.@-]{0,99}", name):
@@ -146,10 +143,12 @@ class Operations:
         granted = {
             kind: parameters.read("labels", given) for kind, given in (("tools", tools), ("workspaces", workspaces))
         }
-        for kind, wanted in ((kind, each) for kind, some in granted.items() for each in some):
-            if wanted not in (known := getattr(self._deployment.config, kind)):
-                raise InputError(f"The config's {kind!r} has no {quoted(wanted)} {suggestion(wanted, known)}.")
-        with self._deployment.database.write() as connection:
+        for kind, names in granted.items():
+            known = getattr(self._config, kind)
+            for wanted in names:
+                if wanted not in known:
+                    raise InputError(f"The config's {kind!r} has no {quoted(wanted)} {suggestion(wanted, known)}.")
+        with self._database.write() as connection:
             if keys.exists(connection, name):
                 raise InputError(
                     f"There is already a key called {quoted(name)}; 'shunter keys rotate' gives it a new secret."
@@ -157,20 +156,20 @@ class Operations:
             return keys.create(connection, ApiKey(None, name, operator, _budget(budget), **granted))
 
     def rotate_key(self, name: str) -> str:
-        with self._deployment.database.write() as connection:
+        with self._database.write() as connection:
             return keys.rotate(connection, name)
 
     def revoke_key(self, name: str) -> None:
-        with self._deployment.database.write() as connection:
+        with self._database.write() as connection:
             keys.revoke(connection, name)
 
     def set_key_budget(self, name: str, budget: str) -> None:
         amount = _budget(budget)
-        with self._deployment.database.write() as connection:
+        with self._database.write() as connection:
             keys.set_budget(connection, name, amount)
 
     def list_keys(self) -> Sequence[KeyStatus]:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return [
                 KeyStatus(
                     name=key.name,

@@ -3,84 +3,69 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from shunter.files.source import File
 from shunter.files.write import check_output, write_results
 from shunter.services import diagnosis, waiting
+from shunter.services.base import Service
 from shunter.storage.reports import batch_reports, results
 from shunter.tasks.errors import InputError, UnavailableError
 from shunter.tasks.ids import batch_id, number_of
-from shunter.tasks.result import (
-    Blocker,
-    Progress,
-    Receipt,
-    RowResult,
-)
-
-if TYPE_CHECKING:
-    from shunter.services.deployment import Deployment
+from shunter.tasks.result import Blocker, Progress, Receipt, RowResult
 
 
-class ReportService:
-    def __init__(self, deployment: "Deployment") -> None:
-        self._deployment = deployment
-
+class ReportService(Service):
     def wait(self, batch: str, on_progress: Callable[[Progress], None] = lambda _: None) -> None:
-        waiting.watch(
-            self._deployment.database,
-            number_of("batch", batch),
-            on_progress,
-            unattended_s=self._deployment.settings.lease_s,
-        )
+        lease_s = self._deployment.settings.lease_s
+        waiting.watch(self._database, number_of("batch", batch), on_progress, max_paused_s=lease_s)
 
     def has_stopped(self, batch: str) -> bool:
-        with contextlib.suppress(UnavailableError), self._deployment.database.read() as connection:
+        """Whether a batch has ended, has paused, or has lost its foreground run."""
+        with contextlib.suppress(UnavailableError), self._database.read() as connection:
             row = batch_reports.find(connection, number_of("batch", batch))
-            unattended = (
-                not row.submitted
-                and max(row.foreground_until, row.created_at) + self._deployment.settings.lease_s < row.now
-            )
-            return bool(row.finished_at or row.pause or unattended)
+            last_seen = max(row.foreground_until, row.created_at)
+            run_ended = not row.submitted and last_seen + self._deployment.settings.lease_s < row.now
+            return bool(row.finished_at or row.pause or run_ended)
         return False
 
     def progress(self, batch: str) -> Progress:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             progress = batch_reports.progress(connection, number_of("batch", batch))
         return replace(progress, why=self.blockers(batch))
 
     def latest(self, count: int) -> list[Progress]:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             numbers = batch_reports.latest(connection, count)
         return [self.progress(batch_id(number)) for number in numbers]
 
     def blockers(self, batch: str | None = None) -> tuple[Blocker, ...]:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return diagnosis.blockers(connection, number_of("batch", batch) if batch else None)
 
     def receipt(self, batch: str) -> Receipt:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             receipt = batch_reports.receipt(connection, number_of("batch", batch))
         return replace(receipt, why=self.blockers(batch))
 
     def rows(self, batch: str) -> Iterator[RowResult]:
         self.require_loaded(batch)
-        return results.rows(self._deployment.database, number_of("batch", batch))
+        return results.rows(self._database, number_of("batch", batch))
 
     def write(self, batch: str, out: File, *, finished_only: bool = False) -> None:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             layout = batch_reports.layout(connection, number_of("batch", batch))
         write_results(out, layout, (row for row in self.rows(batch) if row.result.finished or not finished_only))
 
     def check_destination(self, batch: str, out: File) -> None:
-        with self._deployment.database.read() as connection:
+        """Refuse an output path that would overwrite one of the batch's inputs or Shunter's own files."""
+        with self._database.read() as connection:
             check_output(out, [*batch_reports.inputs(connection, number_of("batch", batch)), *self.own_files()])
 
     def own_files(self) -> list[File | None]:
         return [self._deployment.settings.config_path, self._deployment.settings.home / "shunter.db"]
 
     def require_loaded(self, batch: str) -> None:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             row = batch_reports.find(connection, number_of("batch", batch))
         if row.loaded < row.total:
-            raise InputError(f"{batch} is not fully stored. If its submit or its pruning was cut short, repeat that.")
+            raise InputError(f"{batch} is not fully stored. If its submit or prune was interrupted, run that again.")

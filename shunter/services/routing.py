@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shunter.intake.options import single_task
+from shunter.services.base import Service
 from shunter.storage.records import learning
 from shunter.tasks.options import parameters
 from shunter.tasks.plans.decision import Decision
@@ -14,29 +15,25 @@ from shunter.tasks.text import Json
 
 if TYPE_CHECKING:
     from shunter.routing.profiles import Snapshot
-    from shunter.services.deployment import Deployment
 
 
-class RoutingService:
-    def __init__(self, deployment: "Deployment") -> None:
-        self._deployment = deployment
-
+class RoutingService(Service):
     def route(self, prompt: str, fields: Mapping[str, Json], quality: float | None) -> Decision:
-        """The decision that a router would make now. No model is called and nothing is stored."""
+        """Return the decision that a router would make now. No model is called and nothing is stored."""
         from shunter.routing.decide import decide
         from shunter.routing.shortlist import shortlist
         from shunter.routing.situation import Situation
         from shunter.workers.hydration import hydrate_request
         from shunter.workers.snapshots import LatestWorkloads, sensitivity_shift_for
 
-        request, _ = single_task(self._deployment.config.models, prompt, fields, self._deployment.config.permissions)
-        policy, snapshot = self._deployment.config.policy, self.profiles()
-        with self._deployment.database.read() as connection:
-            whole = hydrate_request(connection, self._deployment.config, request)
+        request, _ = single_task(self._config.models, prompt, fields, self._config.permissions)
+        policy, snapshot = self._config.policy, self.profiles()
+        with self._database.read() as connection:
+            hydrated = hydrate_request(connection, self._config, request)
             situation = Situation(
-                whole.request,
-                history=whole.history,
-                cached_prefix=whole.cached_prefix,
+                hydrated.request,
+                history=hydrated.history,
+                cached_prefix=hydrated.cached_prefix,
                 sensitivity_shift=sensitivity_shift_for(connection),
             )
             task = shortlist(policy, replace(situation, quality=parameters.read_optional("quality", quality)), snapshot)
@@ -45,9 +42,9 @@ class RoutingService:
     def profiles(self) -> "Snapshot":
         from shunter.workers.snapshots import LatestSnapshot
 
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return LatestSnapshot().refresh(connection)
 
     def index_size(self) -> int:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return learning.index_size(connection)

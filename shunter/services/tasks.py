@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from shunter import tracing
 from shunter.intake.options import single_task
 from shunter.services import waiting
+from shunter.services.base import Service
 from shunter.storage.queue import lifecycle
 from shunter.storage.records import batches, conversations
 from shunter.storage.reports import results
@@ -15,21 +15,12 @@ from shunter.tasks.messages import Message
 from shunter.tasks.options import parameters
 from shunter.tasks.options.permissions import ApiKey
 from shunter.tasks.options.run_options import RunOptions
-from shunter.tasks.result import (
-    Explanation,
-    Result,
-)
+from shunter.tasks.result import Explanation, Result
 from shunter.tasks.states import TaskRef
 from shunter.tasks.text import Json
 
-if TYPE_CHECKING:
-    from shunter.services.deployment import Deployment
 
-
-class TaskService:
-    def __init__(self, deployment: "Deployment") -> None:
-        self._deployment = deployment
-
+class TaskService(Service):
     def submit(
         self,
         prompt: str | None,
@@ -39,29 +30,29 @@ class TaskService:
         *,
         stream: bool = False,
     ) -> str:
-        config = self._deployment.config
+        config = self._config
         permissions = config.permissions.to(key)
         request, expected = single_task(config.models, prompt, fields, permissions)
         if request.check:
             config.check(request.check)
         task = lifecycle.NewTask((replace(request, stream=True) if stream else request).to_json(), expected)
         run_options = replace(RunOptions.read(fields, permissions), trace=tracing.record("submit", trace, 0))
-        with self._deployment.database.write() as connection:
+        with self._database.write() as connection:
             number = batches.store_task(connection, task, run_options)
         self._deployment.notifier.notify(TaskRef(number, 0))
         return task_id(number)
 
     def result(self, task: str, *, wait: bool, timeout: float | None = None) -> Result:
-        result = waiting.watch_task(self._deployment.database, number_of("task", task), timeout if wait else 0)
+        result = waiting.watch_task(self._database, number_of("task", task), timeout if wait else 0)
         if wait and not result.finished:
             why = (blocker.message for blocker in self._deployment.reports.blockers())
             raise TimeoutError(" ".join((f"{result.task} is still {result.state}.", *why)))
         return result
 
     def explanation(self, task: str) -> Explanation:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return results.explanation(connection, number_of("task", task))
 
     def history(self, conversation: str) -> list[Message]:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             return conversations.everything(connection, parameters.read("conversation", conversation))

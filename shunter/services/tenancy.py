@@ -1,4 +1,4 @@
-"""One key's view of an installation. What belongs to another key does not exist in it."""
+"""One API key's view of an installation. Another key's tasks and batches are reported as not found."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -17,8 +17,8 @@ from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.result import Blocker, Explanation, Headline, Receipt, Result, RowResult
 from shunter.tasks.text import Json
 
-# Other causes are told in words that may name another key's task, or quote a provider's error.
-_OWN_CAUSES = ("budget", "key_budget", "bad_replies", "at_provider")
+# The messages of other blockers may name another key's task, or quote a provider's error.
+_SAFE_BLOCKERS = ("budget", "key_budget", "bad_replies", "at_provider")
 
 
 class Tenant:
@@ -48,7 +48,7 @@ class Tenant:
 
     def receipt(self, batch: str) -> Receipt:
         receipt = self.deployment.reports.receipt(self._own("batch", batch))
-        return replace(receipt, why=tuple(map(self._told, receipt.why)))
+        return replace(receipt, why=tuple(map(self._redacted, receipt.why)))
 
     def rows(self, batch: str) -> Iterator[RowResult]:
         return self.deployment.reports.rows(self._own("batch", batch))
@@ -72,11 +72,12 @@ class Tenant:
         raise NotFoundError(f"There is no conversation {quoted(conversation)}.")
 
     def _own(self, kind: Literal["task", "batch"], name: str) -> str:
+        """Return the id if this API key may see the task or batch, and otherwise raise `NotFoundError`."""
         number = number_of(kind, name)
         with self.deployment.database.read() as connection:
             if not results.belongs(connection, kind, number, None if self.key.operator else self.key.id):
                 raise NotFoundError(f"There is no {kind}_{number}.")
         return batch_id(number) if kind == "batch" else task_id(number)
 
-    def _told(self, why: Blocker) -> Blocker:
-        return why if self.key.operator or why.code in _OWN_CAUSES else Blocker(why.code, "An operator can see why.")
+    def _redacted(self, why: Blocker) -> Blocker:
+        return why if self.key.operator or why.code in _SAFE_BLOCKERS else Blocker(why.code, "An operator can see why.")

@@ -1,4 +1,4 @@
-"""One key's files, and the batches that were made of them through OpenAI's API."""
+"""One API key's uploaded files, and the batches made from them through OpenAI's API."""
 
 import contextlib
 import re
@@ -10,6 +10,7 @@ from typing import IO
 from shunter.files.result_lines import result_line
 from shunter.files.source import Upload, needing_room
 from shunter.intake.options import BatchOptions
+from shunter.services.base import Service
 from shunter.services.deployment import Deployment
 from shunter.storage.records import batches, uploads
 from shunter.storage.reports import batch_reports
@@ -22,9 +23,9 @@ from shunter.tasks.result import Progress
 from shunter.tasks.states import State
 from shunter.tasks.text import Json, digest
 
-_PACKED = (b"\x1f\x8b", b"PAR1")
-_RETRIES_COME_WITHIN_S = 1800
-_PIECE = 1 << 16
+_COMPRESSED = (b"\x1f\x8b", b"PAR1")
+_RETRY_WINDOW_S = 1800
+_CHUNK_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +38,13 @@ class StoredFile:
 
 
 @dataclass(frozen=True, slots=True)
-class Submitted:
+class UploadedBatch:
     id: str
     file: str
     asked: Mapping[str, Json]
     created_at: float
     errors: list[Json] | None
-    """Why its file was refused. It then has nothing that follows."""
+    """Why the file was refused. A refused batch has none of the fields below."""
     progress: Progress | None = None
     cancelled_at: float | None = None
     finished_at: float | None = None
@@ -51,33 +52,34 @@ class Submitted:
     error_file: str | None = None
 
 
-class Memo:
-    """What takes a pass over a whole batch to find, and stays true for as long as the batch stays finished."""
+class FinishedBatchCache:
+    """Caches finished batches' progress and the sizes of their result files, which take a full pass to find."""
 
     def __init__(self) -> None:
         self.progress: dict[tuple[int, float], Progress] = {}
         self.sizes: dict[tuple[int, float], int] = {}
 
 
-class Uploads:
-    def __init__(self, deployment: Deployment, key: ApiKey, memo: Memo) -> None:
-        self._deployment, self._key, self._memo = deployment, key, memo
+class Uploads(Service):
+    def __init__(self, deployment: Deployment, key: ApiKey, batch_cache: FinishedBatchCache) -> None:
+        super().__init__(deployment)
+        self._key, self._cache = key, batch_cache
 
     def add(self, filename: str, purpose: str, content: IO[bytes]) -> StoredFile:
         if not (start := content.read(4)):
             raise InputError("The file is empty.")
-        if start.startswith(_PACKED):
-            raise InputError("Upload plain JSONL or CSV: the limit on size could not hold for a packed file.")
+        if start.startswith(_COMPRESSED):
+            raise InputError("Upload plain JSONL or CSV: the size limit cannot be enforced on a compressed file.")
         content.seek(0)
-        return self.file(_file_id(uploads.store(self._deployment.database, self._key.id, filename, purpose, content)))
+        return self.file(_file_id(uploads.store(self._database, self._key.id, filename, purpose, content)))
 
     def file(self, name: str) -> StoredFile:
         return self._described(self._row(name))
 
-    def files(self, purpose: str | None, after: str | None, count: int, *, rising: bool) -> list[StoredFile]:
-        with self._deployment.database.read() as connection:
+    def files(self, purpose: str | None, after: str | None, count: int, *, ascending: bool) -> list[StoredFile]:
+        with self._database.read() as connection:
             rows = uploads.page(
-                connection, self._key.id, purpose, _number(after) if after else None, count, rising=rising
+                connection, self._key.id, purpose, _number(after) if after else None, count, rising=ascending
             )
         return list(map(self._described, rows))
 
@@ -86,7 +88,7 @@ class Uploads:
 
     def delete(self, name: str) -> None:
         file = self._row(name).id
-        with self._deployment.database.write() as connection:
+        with self._database.write() as connection:
             uploads.delete(connection, file)
 
     @contextlib.contextmanager
@@ -97,61 +99,61 @@ class Uploads:
             copy.flush()
             yield Upload(copy.name, f"{_file_id(row.id)}/{row.filename}")
 
-    def submit(self, name: str, asked: Mapping[str, Json], options: BatchOptions, *, is_retry: bool) -> Submitted:
-        """Each call makes a batch of its own, as OpenAI's does, but a row that is already paid for is shared."""
+    def submit(self, name: str, asked: Mapping[str, Json], options: BatchOptions, *, is_retry: bool) -> UploadedBatch:
+        """Make a batch from an uploaded file. As at OpenAI, each call makes a new one, but paid rows are shared."""
         file = self._row(name).id
-        RunOptions.read(options, self._deployment.config.permissions)
-        with self._deployment.database.read() as connection:
+        RunOptions.read(options, self._config.permissions)
+        with self._database.read() as connection:
             earlier = uploads.submissions_of(connection, file)
-        alike = is_retry and earlier and earlier[-1].asked == asked and earlier[-1].age_s < _RETRIES_COME_WITHIN_S
-        if alike and not (first_try := self._submitted(earlier[-1])).cancelled_at:
-            return first_try
-        # A retry that overtakes its first try counts the same earlier batches, and so makes the same one.
+        repeats_last = is_retry and earlier and earlier[-1].asked == asked and earlier[-1].age_s < _RETRY_WINDOW_S
+        if repeats_last and not (original := self._submitted(earlier[-1])).cancelled_at:
+            return original
+        # A retry that overtakes the original request gets the same salt, and so the same batch.
         salt = digest(self._key.id, options.get("idempotency_key") or [file, len(earlier), asked])
         batch, errors = None, None
         try:
             with self.copy_of(name) as copy:
-                public = self._deployment.batches.store(copy, options, self._key, salt=salt)[0].batch
-            batch = number_of("batch", public)
+                public_id = self._deployment.batches.store(copy, options, self._key, salt=salt)[0].batch
+            batch = number_of("batch", public_id)
         except BadRowsError as refusal:
-            public, errors = f"batch_refused_{salt[:16]}", refusal.problems
-        with self._deployment.database.write() as connection:
-            uploads.record(connection, self._key.id, public, file, batch, asked, errors)
+            public_id, errors = f"batch_refused_{salt[:16]}", refusal.problems
+        with self._database.write() as connection:
+            uploads.record(connection, self._key.id, public_id, file, batch, asked, errors)
             if batch:
                 batches.release(connection, batch)
-        return self.batch(public)
+        return self.batch(public_id)
 
-    def batch(self, name: str) -> Submitted:
+    def batch(self, name: str) -> UploadedBatch:
         return self._submitted(self._submission(name))
 
-    def batches(self, after: str | None, count: int) -> list[Submitted]:
+    def batches(self, after: str | None, count: int) -> list[UploadedBatch]:
         before = self._submission(after).id if after else None
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             rows = uploads.submissions_page(connection, self._key.id, before, count)
         return list(map(self._submitted, rows))
 
-    def cancel(self, name: str) -> Submitted:
+    def cancel(self, name: str) -> UploadedBatch:
         if batch := self._submission(name).batch_id:
             self._deployment.control.cancel(batch_id(batch))
         return self.batch(name)
 
     def _row(self, name: str) -> Row:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             if row := uploads.find(connection, self._key.id, _number(name)):
                 return row
         raise NotFoundError(f"There is no file {quoted(name)}.")
 
     def _submission(self, name: str) -> Row:
-        with self._deployment.database.read() as connection:
+        with self._database.read() as connection:
             if row := uploads.submission(connection, self._key.id, name):
                 return row
         raise NotFoundError(f"There is no batch {quoted(name)}.")
 
     def _content(self, file: Row) -> Iterator[bytes]:
         if file.batch_id is None:
-            return uploads.content(self._deployment.database, file.id)
+            return uploads.content(self._database, file.id)
         rows = self._deployment.reports.rows(batch_id(file.batch_id))
-        return in_pieces(
+        return in_chunks(
             result_line(row, error_body=True)
             for row in rows
             if (row.result.state is State.SUCCEEDED) == (file.part == "output")
@@ -160,53 +162,51 @@ class Uploads:
     def _described(self, file: Row) -> StoredFile:
         size = file.bytes
         if size is None:
-            with self._deployment.database.read() as connection:
+            with self._database.read() as connection:
                 stamp = file.id, batch_reports.find(connection, file.batch_id).finished_at
-            size = self._memo.sizes.get(stamp) or sum(map(len, self._content(file)))
-            self._memo.sizes |= {stamp: size} if (file.batch_id, stamp[1]) in self._memo.progress else {}
+            size = self._cache.sizes.get(stamp) or sum(map(len, self._content(file)))
+            if (file.batch_id, stamp[1]) in self._cache.progress:
+                self._cache.sizes[stamp] = size
         return StoredFile(_file_id(file.id), file.filename, file.purpose, size, file.created_at)
 
-    def _submitted(self, row: Row) -> Submitted:
+    def _submitted(self, row: Row) -> UploadedBatch:
         known = row.name, _file_id(row.file_id), row.asked, row.created_at, row.errors
         if row.batch_id is None:
-            return Submitted(*known)
-        with self._deployment.database.read() as connection:
+            return UploadedBatch(*known)
+        with self._database.read() as connection:
             batch, parts = batch_reports.find(connection, row.batch_id), uploads.of_results(connection, row.batch_id)
-            progress = self._memo.progress.get((batch.id, batch.finished_at)) or batch_reports.progress(
+            progress = self._cache.progress.get((batch.id, batch.finished_at)) or batch_reports.progress(
                 connection, batch.id
             )
         cancelled_at = batch.ends_at if batch.ends_as == State.CANCELLED else None
         state = batch_reports.headline(batch).state
         if progress.done == progress.total and batch.finished_at:
-            self._memo.progress[batch.id, batch.finished_at] = progress
-        # Rows that a batch shares go on for the other one after it has stopped.
+            self._cache.progress[batch.id, batch.finished_at] = progress
+        # A stopped batch counts as ended, even while rows that it shares still run for another batch.
         if state in ("cancelled", "expired"):
             progress = replace(progress, state=state)
         elif progress.done < progress.total:
-            return Submitted(*known, progress, cancelled_at)
-        wanted = [
-            part
-            for part, rows in (("output", progress.succeeded), ("error", progress.total - progress.succeeded))
-            if rows
-        ]
+            return UploadedBatch(*known, progress, cancelled_at)
+        sizes = {"output": progress.succeeded, "error": progress.total - progress.succeeded}
+        wanted = [part for part, rows in sizes.items() if rows]
         if not parts.keys() >= set(wanted):
-            with self._deployment.database.write() as connection:
+            with self._database.write() as connection:
                 for part in wanted:
                     uploads.add_results(connection, row.owner, batch.id, part, f"{row.name}_{part}.jsonl")
                 parts = uploads.of_results(connection, batch.id)
         output, error = (_file_id(parts[part]) if part in wanted else None for part in ("output", "error"))
-        return Submitted(*known, progress, cancelled_at, batch.finished_at or batch.now, output, error)
+        return UploadedBatch(*known, progress, cancelled_at, batch.finished_at or batch.now, output, error)
 
 
-def in_pieces(lines: Iterator[bytes]) -> Iterator[bytes]:
-    """A server pays for each piece that it sends, so lines go many at a time."""
-    piece = bytearray()
+def in_chunks(lines: Iterator[bytes]) -> Iterator[bytes]:
+    """Join lines into chunks of about 64 kB, since the server has an overhead for each one that it sends."""
+    chunk = bytearray()
     for line in lines:
-        piece += line
-        if len(piece) >= _PIECE:
-            yield bytes(piece)
-            piece.clear()
-    yield bytes(piece)
+        chunk += line
+        if len(chunk) >= _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)
 
 
 def _file_id(number: int) -> str:

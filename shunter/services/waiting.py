@@ -18,13 +18,16 @@ def watch(
     database: Database,
     batch: int,
     on_progress: Callable[[Progress], None],
-    meanwhile: Callable[[], None] = lambda: None,
-    unattended_s: float = math.inf,
+    on_poll: Callable[[], None] = lambda: None,
+    max_paused_s: float = math.inf,
 ) -> None:
-    """Until the batch has ended or paused itself, or has been unattended for so long. It outlasts an outage."""
-    next_report, seen_going = 0.0, time.monotonic()
+    """Report progress until the batch ends or pauses itself, or has had no foreground run for `max_paused_s`.
+
+    The wait goes on through an outage of the database.
+    """
+    next_report, last_active = 0.0, time.monotonic()
     while True:
-        meanwhile()
+        on_poll()
         try:
             started = time.monotonic()
             with database.read() as connection:
@@ -32,29 +35,29 @@ def watch(
                 progress = batch_reports.progress(connection, batch) if stopped or started >= next_report else None
             if progress:
                 on_progress(progress)
-                seen_going = seen_going if progress.state == "paused" else started
-                if stopped or progress.done == progress.total or started > seen_going + unattended_s:
+                last_active = last_active if progress.state == "paused" else started
+                if stopped or progress.done == progress.total or started > last_active + max_paused_s:
                     return
                 # Counting a large batch takes a while, and must not take the database from the workers.
                 next_report = started + max(_REPORT_EVERY_S, 20 * (time.monotonic() - started))
         except UnavailableError:
-            seen_going = time.monotonic()
+            last_active = time.monotonic()
         time.sleep(_POLL_S)
 
 
-def next_look_s(waited_s: float) -> float:
-    """The pause before looking for a task's result again. It adds a few percent to the wait, and at most 0.1 s."""
+def poll_interval_s(waited_s: float) -> float:
+    """The pause before polling for a result again. It adds a few percent to the wait, and at most 0.1 s."""
     return min(0.1, 0.002 + waited_s / 15)
 
 
 def watch_task(database: Database, task: int, timeout_s: float | None) -> Result:
-    """Return the task's result once it has ended or the time is up. The wait outlasts an outage."""
+    """Return the task's result once it has ended or the time is up. The wait goes on through a database outage."""
     started = time.monotonic()
     deadline = math.inf if timeout_s is None else started + timeout_s
     while time.monotonic() < deadline:
         with contextlib.suppress(UnavailableError), database.read() as connection:
             if results.has_ended(connection, task):
                 return results.result(connection, task)
-        time.sleep(next_look_s(time.monotonic() - started))
+        time.sleep(poll_interval_s(time.monotonic() - started))
     with database.read() as connection:
         return results.result(connection, task)

@@ -1,1 +1,1 @@
-"""The HTTP front door: OpenAI's API, the native one, metrics and the dashboard."""
+"""The HTTP server: OpenAI's API, the native API, metrics and the dashboard."""

@@ -19,21 +19,21 @@ from shunter.services import Deployment
 from shunter.services.operations import Operations
 from shunter.tasks.errors import ConfigError, ShunterError
 from shunter.web import batch_api, completions, dashboard, native, operations, pages
-from shunter.web.context import Site
-from shunter.web.guard import RequestGuard, is_for_programs
-from shunter.web.replies import ErrorBody, RefusedError
+from shunter.web.context import AppState
+from shunter.web.guard import RequestGuard, is_api_request
+from shunter.web.replies import ApiError, ErrorBody
 
-_PATIENCE_S = 10
-"""How long a server that stops lets requests wait for their tasks."""
+_GRACE_S = 10
+"""How long a stopping server lets open requests wait for their tasks."""
 
 
 def make_app(deployment: Deployment, *, loopback: bool) -> FastAPI:
-    site = Site(deployment)
+    state = AppState(deployment)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        site.overview.close()
+        state.overview.close()
 
     # FastAPI's own pages for the API load their scripts from the internet.
     app = FastAPI(
@@ -45,16 +45,16 @@ def make_app(deployment: Deployment, *, loopback: bool) -> FastAPI:
         lifespan=lifespan,
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
     )
-    app.state.site = site
+    app.state.shunter = state
     for router in (completions.router, batch_api.router, native.router, operations.router, operations.probes):
         app.include_router(router)
     for router in (dashboard.router, dashboard.public):
         app.include_router(router, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
-    app.add_middleware(RequestGuard, site=site, loopback=loopback)
-    for kind in (RefusedError, ShunterError, RequestValidationError, HTTPException, Exception):
+    app.add_middleware(RequestGuard, state=state, loopback=loopback)
+    for kind in (ApiError, ShunterError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
-    # Or the first page would wait for these.
+    # Load these now, so that the first request does not wait for them.
     deployment.routing.profiles()
     pages.load()
     app.openapi()
@@ -62,6 +62,7 @@ def make_app(deployment: Deployment, *, loopback: bool) -> FastAPI:
 
 
 def listen(deployment: Deployment, host: str, port: int) -> socket.socket:
+    """Open the listening socket. An address other than localhost is refused until an API key exists."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not _is_loopback(address[0]) and not Operations(deployment).has_keys():
@@ -77,7 +78,7 @@ def listen(deployment: Deployment, host: str, port: int) -> socket.socket:
 
 
 def make_server(deployment: Deployment, listener: socket.socket) -> uvicorn.Server:
-    """Run it with `run([listener])`."""
+    """Build the uvicorn server. Start it with `run([listener])`."""
     app = make_app(deployment, loopback=_is_loopback(listener.getsockname()[0]))
     options = uvicorn.Config(
         app,
@@ -85,12 +86,12 @@ def make_server(deployment: Deployment, listener: socket.socket) -> uvicorn.Serv
         access_log=False,
         server_header=False,
         ws="none",
-        timeout_graceful_shutdown=2 * _PATIENCE_S,
+        timeout_graceful_shutdown=2 * _GRACE_S,
     )
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            asyncio.get_running_loop().call_later(_PATIENCE_S, app.state.site.watcher.interrupt)
+            asyncio.get_running_loop().call_later(_GRACE_S, app.state.shunter.watcher.interrupt)
             await super().shutdown(sockets)
 
     return Server(options)
@@ -101,34 +102,31 @@ def _is_loopback(address: object) -> bool:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    refusal = _refusal(error)
-    if refusal.status >= 500 and refusal is not error:
+    api_error = _as_api_error(error)
+    if api_error.status >= 500 and api_error is not error:
         log.error("a request failed", route=getattr(request.scope.get("route"), "path", None), cause=describe(error))
-    wants_page = not is_for_programs(request) and "text/html" in request.headers.get("accept", "")
-    reply = pages.render(request, "error.html", refusal.status, refusal=refusal) if wants_page else refusal.reply()
+    wants_page = not is_api_request(request) and "text/html" in request.headers.get("accept", "")
+    reply = (
+        pages.render(request, "error.html", api_error.status, api_error=api_error) if wants_page else api_error.reply()
+    )
     reply.headers.update(getattr(error, "headers", None) or {})
     return reply
 
 
-def _refusal(error: Exception) -> RefusedError:
+def _as_api_error(error: Exception) -> ApiError:
     match error:
-        case RefusedError():
+        case ApiError():
             return error
         case ShunterError():
-            return RefusedError.of(error)
+            return ApiError.of(error)
         case HTTPException():
-            return RefusedError(
-                error.status_code,
-                {404: "not_found", 413: "too_large"}.get(error.status_code, "invalid_request"),
-                error.detail,
-            )
+            code = {404: "not_found", 413: "too_large"}.get(error.status_code, "invalid_request")
+            return ApiError(error.status_code, code, error.detail)
         case RequestValidationError():
             first = error.errors()[0]
             if first["type"] == "json_invalid":
-                return RefusedError(400, "invalid_json", f"The body is not JSON, at character {first['loc'][-1]}.")
+                return ApiError(400, "invalid_json", f"The body is not JSON, at character {first['loc'][-1]}.")
             if len(first["loc"]) == 1:
-                return RefusedError(400, "invalid_json", "The body must be a JSON object, sent as application/json.")
-            return RefusedError(
-                400, "invalid_request", f"{str(first['loc'][1])!r}: {first['msg']}.", str(first["loc"][1])
-            )
-    return RefusedError(500, "internal_error", "The server failed; its log says where.")
+                return ApiError(400, "invalid_json", "The body must be a JSON object, sent as application/json.")
+            return ApiError(400, "invalid_request", f"{str(first['loc'][1])!r}: {first['msg']}.", str(first["loc"][1]))
+    return ApiError(500, "internal_error", "The server failed; its log says where.")

@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field
 
 from shunter.intake.options import BatchOptions
 from shunter.intake.remote import given
-from shunter.services.uploads import StoredFile, Submitted
+from shunter.services.uploads import StoredFile, UploadedBatch
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.options.run_options import seconds_in
 from shunter.tasks.text import Json
-from shunter.web.context import IdempotencyKey, TheUploads
+from shunter.web.context import IdempotencyKey, UploadsDep
 from shunter.web.replies import JsonReply, listing
 
 router = APIRouter(prefix="/v1", tags=["OpenAI's API"])
@@ -22,7 +22,7 @@ _STATUSES = {"loading": "validating", "finished": "completed", "cancelled": "can
 
 
 class BatchRequest(BaseModel):
-    """The last five are Shunter's own; the `openai` package sends them as `extra_body`."""
+    """`quality`, `budget`, `priority`, `webhook` and `scope` are Shunter's own. Send them as `extra_body`."""
 
     input_file_id: str = Field(examples=["file-1"])
     endpoint: Literal["/v1/chat/completions", "/chat/completions"]
@@ -32,45 +32,45 @@ class BatchRequest(BaseModel):
     budget: float | None = Field(None, description="In dollars.")
     priority: int | None = None
     webhook: str | None = None
-    scope: str | None = Field(None, description="A new one asks afresh for rows that already have a reply.")
+    scope: str | None = Field(None, description="Reuse only replies from this scope. A new name reuses none.")
 
 
 @router.post("/files")
-def create_file(file: UploadFile, purpose: Annotated[Literal["batch"], Form()], uploads: TheUploads) -> Response:
+def create_file(file: UploadFile, purpose: Annotated[Literal["batch"], Form()], uploads: UploadsDep) -> Response:
     return JsonReply(_file(uploads.add((file.filename or "upload")[-200:], purpose, file.file)))
 
 
 @router.get("/files")
 def list_files(
-    uploads: TheUploads,
+    uploads: UploadsDep,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
     purpose: Annotated[str | None, Query(pattern=r"^[a-z_-]*$")] = None,
 ) -> Response:
-    return listing(list(map(_file, uploads.files(purpose, after, limit + 1, rising=order == "asc"))), limit)
+    return listing(list(map(_file, uploads.files(purpose, after, limit + 1, ascending=order == "asc"))), limit)
 
 
 @router.get("/files/{file_id}")
-def retrieve_file(file_id: str, uploads: TheUploads) -> Response:
+def retrieve_file(file_id: str, uploads: UploadsDep) -> Response:
     return JsonReply(_file(uploads.file(file_id)))
 
 
 @router.get("/files/{file_id}/content")
-def download_file(file_id: str, uploads: TheUploads) -> Response:
+def download_file(file_id: str, uploads: UploadsDep) -> Response:
     return StreamingResponse(uploads.content(file_id), media_type="application/octet-stream")
 
 
 @router.delete("/files/{file_id}")
-def delete_file(file_id: str, uploads: TheUploads) -> Response:
-    """A batch that was made of it goes on."""
+def delete_file(file_id: str, uploads: UploadsDep) -> Response:
+    """Delete a file. A batch that was made from it keeps running."""
     uploads.delete(file_id)
     return JsonReply({"id": file_id, "object": "file", "deleted": True})
 
 
 @router.post("/batches")
 def create_batch(
-    body: BatchRequest, request: Request, uploads: TheUploads, idempotency_key: IdempotencyKey = None
+    body: BatchRequest, request: Request, uploads: UploadsDep, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """A file with bad rows gives a batch whose status is `failed`, and nothing is run."""
     if not seconds_in(body.completion_window):
@@ -80,26 +80,26 @@ def create_batch(
     options |= {"deadline": body.completion_window, "idempotency_key": idempotency_key}
     is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
     # OpenAI's API knows no pause, so bad replies must not cause one.
-    made = uploads.submit(
+    batch = uploads.submit(
         body.input_file_id, asked, cast(BatchOptions, options | {"keep_going": True}), is_retry=is_retry
     )
-    return JsonReply(_batch(made))
+    return JsonReply(_batch(batch))
 
 
 @router.get("/batches")
 def list_batches(
-    uploads: TheUploads, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+    uploads: UploadsDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Response:
     return listing(list(map(_batch, uploads.batches(after, limit + 1))), limit)
 
 
 @router.get("/batches/{batch_id}")
-def retrieve_batch(batch_id: str, uploads: TheUploads) -> Response:
+def retrieve_batch(batch_id: str, uploads: UploadsDep) -> Response:
     return JsonReply(_batch(uploads.batch(batch_id)))
 
 
 @router.post("/batches/{batch_id}/cancel")
-def cancel_batch(batch_id: str, uploads: TheUploads) -> Response:
+def cancel_batch(batch_id: str, uploads: UploadsDep) -> Response:
     return JsonReply(_batch(uploads.cancel(batch_id)))
 
 
@@ -108,21 +108,21 @@ def _file(file: StoredFile) -> Json:
     return about | {"filename": file.filename, "purpose": file.purpose, "status": "processed", "expires_at": None}
 
 
-def _batch(batch: Submitted) -> Json:
-    now, created = batch.progress, int(batch.created_at)
+def _batch(batch: UploadedBatch) -> Json:
+    progress, created = batch.progress, int(batch.created_at)
     expires = created + round(seconds_in(batch.asked["completion_window"]) or 0)
-    status = (
-        "failed" if now is None else _STATUSES.get(now.state, "cancelling" if batch.cancelled_at else "in_progress")
-    )
-    status = "cancelled" if status == "completed" and batch.cancelled_at else status
-    times = dict.fromkeys(
-        ("finalizing", "completed", "failed", "expired", "cancelling", "cancelled"), cast(float | None, None)
-    )
-    times |= {"in_progress": created if now else None, "cancelling": batch.cancelled_at}
-    times |= {status: batch.finished_at or created} if batch.finished_at or now is None else {}
-    counts = (
-        (now.total, now.succeeded, (now.total if batch.finished_at else now.done) - now.succeeded) if now else (0, 0, 0)
-    )
+    times: dict[str, float | None] = dict.fromkeys(("finalizing", "completed", "failed", "expired", "cancelled"))
+    times |= {"in_progress": created if progress else None, "cancelling": batch.cancelled_at}
+    if progress is None:
+        status, counts = "failed", (0, 0, 0)
+    else:
+        status = _STATUSES.get(progress.state, "cancelling" if batch.cancelled_at else "in_progress")
+        if status == "completed" and batch.cancelled_at:
+            status = "cancelled"
+        ended = progress.total if batch.finished_at else progress.done
+        counts = progress.total, progress.succeeded, ended - progress.succeeded
+    if batch.finished_at or progress is None:
+        times[status] = batch.finished_at or created
     return {
         "id": batch.id,
         "object": "batch",
@@ -138,7 +138,8 @@ def _batch(batch: Submitted) -> Json:
         "expires_at": expires,
         **{f"{name}_at": moment and max(created, int(moment)) for name, moment in times.items()},
         "request_counts": dict(zip(("total", "completed", "failed"), counts, strict=True)),
-        "shunter": now and {"cost_usd": now.cost_usd, "paused": next((why.code for why in now.why), None)},
+        "shunter": progress
+        and {"cost_usd": progress.cost_usd, "paused": next((why.code for why in progress.why), None)},
     }
 
 

@@ -16,14 +16,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from shunter.files.result_lines import completion
 from shunter.files.rows import openai_body
 from shunter.intake.remote import given
-from shunter.services.watcher import Chunk, News, StoppingError
+from shunter.services.watcher import Chunk, StoppingError, Updates
 from shunter.tasks.errors import UnknownModelError, quoted
 from shunter.tasks.model import AUTO
 from shunter.tasks.outcome import Ending, Reply
 from shunter.tasks.result import Result
 from shunter.tasks.text import Json
-from shunter.web.context import IdempotencyKey, Observation, Site, TheSite, TheTenant
-from shunter.web.replies import JsonReply, RefusedError, listing
+from shunter.web.context import AppState, AppStateDep, IdempotencyKey, TenantDep, TraceParent
+from shunter.web.replies import ApiError, JsonReply, listing
 
 router = APIRouter(prefix="/v1", tags=["OpenAI's API"])
 
@@ -50,29 +50,30 @@ class ChatRequest(BaseModel):
 async def create_chat_completion(
     body: ChatRequest,
     request: Request,
-    site: TheSite,
-    tenant: TheTenant,
-    trace: Observation,
+    state: AppStateDep,
+    tenant: TenantDep,
+    trace: TraceParent,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
-    """Route one task, and wait up to ten minutes for it. Closing the connection cancels it, unless it has a key."""
+    """Route one task, and wait up to ten minutes for it.
+
+    Closing the connection cancels it, unless it has an Idempotency-Key.
+    """
     fields = openai_body(given(body.model_copy(update={"stream": None, "stream_options": None})))
     fields |= {"deadline": _DEADLINE_S, "idempotency_key": idempotency_key}
     task = await run_in_threadpool(tenant.submit, None, fields, trace, stream=bool(body.stream))
-    events, headers = (
-        _events(site, task, streamed=bool(body.stream), keep=bool(idempotency_key)),
-        {"x-request-id": task},
-    )
+    events = _events(state, task, streamed=bool(body.stream), keep_task=bool(idempotency_key))
+    headers = {"x-request-id": task}
     # Until there is something to send, an error can still have its own status.
-    first = await _unless_disconnected(request, events, patient=not body.stream)
-    if body.stream and not (isinstance(first, Result) and _refusal(first)):
+    first = await _unless_disconnected(request, events, skip_keep_alives=not body.stream)
+    if body.stream and not (isinstance(first, Result) and _as_api_error(first)):
         usage = bool(body.stream_options and body.stream_options.include_usage)
         stream = _Stream(task, body.model, usage).lines(first, events)
         return StreamingResponse(stream, media_type="text/event-stream", headers=headers | {"x-accel-buffering": "no"})
     await events.aclose()
     assert isinstance(first, Result)
-    if refusal := _refusal(first):
-        reply = refusal.reply()
+    if api_error := _as_api_error(first):
+        reply = api_error.reply()
         reply.headers.update(headers)
         return reply
     assert first.reply
@@ -80,46 +81,51 @@ async def create_chat_completion(
 
 
 @router.get("/models")
-def list_models(site: TheSite) -> Response:
+def list_models(state: AppStateDep) -> Response:
     """`auto`, each configured model, and each group."""
-    models = _models(site)
+    models = _models(state)
     return listing(models, len(models))
 
 
 @router.get("/models/{name:path}")
-def retrieve_model(name: str, site: TheSite) -> Response:
-    for model in _models(site):
+def retrieve_model(name: str, state: AppStateDep) -> Response:
+    for model in _models(state):
         if model["id"] == name:
             return JsonReply(model)
     raise UnknownModelError(f"The model {quoted(name)} is not configured.")
 
 
-def _models(site: Site) -> list[Json]:
-    models = site.deployment.config.models
+def _models(state: AppState) -> list[Json]:
+    models = state.deployment.config.models
     owners = {AUTO: "shunter"} | {name: model.provider for name, model in models.items()}
     owners |= {group: "shunter" for model in models.values() for group in sorted(model.groups) if group not in owners}
     return [{"id": name, "object": "model", "created": 0, "owned_by": owner} for name, owner in owners.items()]
 
 
-async def _events(site: Site, task: str, *, streamed: bool, keep: bool) -> AsyncGenerator[Chunk | Result | None]:
-    """With a None after each silence. If it is closed before the answer is known, the task is cancelled."""
-    answered = keep
+async def _events(
+    state: AppState, task: str, *, streamed: bool, keep_task: bool
+) -> AsyncGenerator[Chunk | Result | None]:
+    """Yield the task's chunks and its result, and None after each silence, as a keep-alive.
+
+    Closing the generator before the answer is known cancels the task, unless `keep_task`.
+    """
+    answered = keep_task
     try:
-        with site.watcher.follow(task, streamed=streamed) as news:
+        with state.watcher.follow(task, streamed=streamed) as updates:
             while True:
-                event = await _next(news)
+                event = await _next(updates)
                 answered |= isinstance(event, Result) or bool(event and event.reply)
                 yield event
     finally:
         if not answered:
             with anyio.CancelScope(shield=True):
-                await run_in_threadpool(site.deployment.control.cancel, task)
+                await run_in_threadpool(state.deployment.control.cancel, task)
 
 
-async def _next(news: News) -> Chunk | Result | None:
+async def _next(updates: Updates) -> Chunk | Result | None:
     with anyio.move_on_after(_KEEP_ALIVE_S):
-        if isinstance(event := await news.get(), StoppingError):
-            raise RefusedError(503, "unavailable", "The server is stopping, and has cancelled the task. Send it again.")
+        if isinstance(event := await updates.get(), StoppingError):
+            raise ApiError(503, "unavailable", "The server is stopping, and has cancelled the task. Send it again.")
         if isinstance(event, Exception):
             raise event
         return event
@@ -127,31 +133,33 @@ async def _next(news: News) -> Chunk | Result | None:
 
 
 async def _unless_disconnected(
-    request: Request, events: AsyncGenerator[Chunk | Result | None], *, patient: bool
+    request: Request, events: AsyncGenerator[Chunk | Result | None], *, skip_keep_alives: bool
 ) -> Chunk | Result | None:
+    """Return the first event, or raise if the client disconnects first."""
+
     async def first() -> Chunk | Result | None:
-        while (event := await anext(events)) is None and patient:
+        while (event := await anext(events)) is None and skip_keep_alives:
             pass
         return event
 
-    waiting, leaving = asyncio.create_task(first()), asyncio.ensure_future(request.receive())
+    waiting, disconnect = asyncio.create_task(first()), asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait((waiting, leaving), return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait((waiting, disconnect), return_when=asyncio.FIRST_COMPLETED)
         if waiting.done():
             return waiting.result()
-        raise RefusedError(499, "disconnected", "The client has left.")
+        raise ApiError(499, "disconnected", "The client has left.")
     finally:
         waiting.cancel()
-        leaving.cancel()
+        disconnect.cancel()
 
 
-def _refusal(result: Result) -> RefusedError | None:
-    """OpenAI answers 200 for a reply that is empty, cut off or refused, and says so in it."""
+def _as_api_error(result: Result) -> ApiError | None:
+    """Return the error for a failed task. As at OpenAI, an empty, cut-off or refused reply is no error."""
     error = result.error
     if error is None or (result.reply and error.code in (Ending.EMPTY, Ending.CUT_OFF, Ending.REFUSED)):
         return None
     code = {"key_budget": "insufficient_quota", "too_long": "context_length_exceeded"}.get(error.code, error.code)
-    return RefusedError(error.http_status, code, error.message)
+    return ApiError(error.http_status, code, error.message)
 
 
 def _extra(result: Result) -> Json:
@@ -161,6 +169,8 @@ def _extra(result: Result) -> Json:
 
 
 class _Stream:
+    """Turns a task's events into OpenAI's server-sent chunks."""
+
     def __init__(self, task: str, model: str, with_usage: bool) -> None:
         self._task, self._model, self._with_usage = task, model, with_usage
         self._created, self._sent, self._call = int(time.time()), list[str](), 0
@@ -183,20 +193,24 @@ class _Stream:
                     yield self._chunk({"content": event.text})
                 try:
                     event = await anext(events)
-                except RefusedError as refusal:
-                    yield _line(refusal.body())
+                except ApiError as api_error:
+                    yield _line(api_error.body())
                     return
             yield self._ending(event)
 
     def _ending(self, event: Chunk | Result) -> str:
-        refusal, reply, sent = _refusal(event) if isinstance(event, Result) else None, event.reply, "".join(self._sent)
-        # What follows a reply's JSON is not stored.
+        api_error, reply, sent = (
+            _as_api_error(event) if isinstance(event, Result) else None,
+            event.reply,
+            "".join(self._sent),
+        )
+        # The stored reply can be shorter than what was streamed, since text after its JSON is dropped.
         fits = reply and ((reply.text or "").startswith(sent) or sent.startswith(reply.text or "\0"))
-        if refusal or not reply or not fits:
-            broken = RefusedError(
+        if api_error or not reply or not fits:
+            broken = ApiError(
                 502, "stream_broken", "The model failed in the middle of its reply. Send the request again."
             )
-            return _line((refusal or broken).body())
+            return _line((api_error or broken).body())
         return "".join(self._rest(reply, sent, _extra(event) if isinstance(event, Result) else {}))
 
     def _rest(self, reply: Reply, sent: str, extra: Json) -> list[str]:

@@ -1,4 +1,4 @@
-"""What routes are given: the installation, and the view of it that the request's key has."""
+"""The routes' dependencies: the app's shared state, and what the request's API key may see."""
 
 import re
 from typing import Annotated
@@ -10,24 +10,24 @@ from shunter.services import Deployment
 from shunter.services.dashboard import Overview
 from shunter.services.operations import Operations
 from shunter.services.tenancy import Tenant
-from shunter.services.uploads import Memo, Uploads
+from shunter.services.uploads import FinishedBatchCache, Uploads
 from shunter.services.watcher import Watcher
 from shunter.tasks.options.permissions import ApiKey
-from shunter.web.replies import RefusedError
+from shunter.web.replies import ApiError
 
-# It only tells the OpenAPI page. The gate has read the key before any route runs.
+# This is only for the OpenAPI description. `RequestGuard` has checked the key before any route runs.
 _BEARER = HTTPBearer(auto_error=False, description="A key from 'shunter keys create'. None is needed until one exists.")
 
 
-class Site:
+class AppState:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment, self.operations, self.overview = deployment, Operations(deployment), Overview(deployment)
-        self.watcher, self.memo = Watcher(deployment), Memo()
+        self.watcher, self.batch_cache = Watcher(deployment), FinishedBatchCache()
 
 
-async def _site(request: Request) -> Site:
-    site: Site = request.app.state.site
-    return site
+async def _state(request: Request) -> AppState:
+    state: AppState = request.app.state.shunter
+    return state
 
 
 async def _key(request: Request, _: Annotated[object, Depends(_BEARER)]) -> ApiKey:
@@ -37,18 +37,18 @@ async def _key(request: Request, _: Annotated[object, Depends(_BEARER)]) -> ApiK
 
 async def operator(key: Annotated[ApiKey, Depends(_key)]) -> None:
     if not key.operator:
-        raise RefusedError(403, "operator_only", "This needs an operator's key.")
+        raise ApiError(403, "operator_only", "This needs an operator's key.")
 
 
-TheSite = Annotated[Site, Depends(_site)]
+AppStateDep = Annotated[AppState, Depends(_state)]
 
 
-async def _tenant(site: TheSite, key: Annotated[ApiKey, Depends(_key)]) -> Tenant:
-    return Tenant(site.deployment, key)
+async def _tenant(state: AppStateDep, key: Annotated[ApiKey, Depends(_key)]) -> Tenant:
+    return Tenant(state.deployment, key)
 
 
-async def _uploads(site: TheSite, key: Annotated[ApiKey, Depends(_key)]) -> Uploads:
-    return Uploads(site.deployment, key, site.memo)
+async def _uploads(state: AppStateDep, key: Annotated[ApiKey, Depends(_key)]) -> Uploads:
+    return Uploads(state.deployment, key, state.batch_cache)
 
 
 async def _trace(request: Request) -> str | None:
@@ -56,7 +56,7 @@ async def _trace(request: Request) -> str | None:
     return given if re.fullmatch(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}", given) else None
 
 
-TheTenant = Annotated[Tenant, Depends(_tenant)]
-TheUploads = Annotated[Uploads, Depends(_uploads)]
-Observation = Annotated[str | None, Depends(_trace)]
+TenantDep = Annotated[Tenant, Depends(_tenant)]
+UploadsDep = Annotated[Uploads, Depends(_uploads)]
+TraceParent = Annotated[str | None, Depends(_trace)]
 IdempotencyKey = Annotated[str | None, Header(description="The same key again returns what the first request made.")]

@@ -12,12 +12,12 @@ from fastapi.responses import RedirectResponse, StreamingResponse
 from shunter.files.result_lines import result_line
 from shunter.routing.profiles import Mean
 from shunter.services.operations import Counts
-from shunter.services.uploads import in_pieces
+from shunter.services.uploads import in_chunks
 from shunter.tasks.errors import InputError
 from shunter.tasks.ids import batch_id, is_task, number_of, task_id
 from shunter.tasks.money import to_usd
 from shunter.tasks.outcome import Ending
-from shunter.web.context import TheSite, operator
+from shunter.web.context import AppStateDep, operator
 from shunter.web.guard import COOKIE
 from shunter.web.operations import MODES
 from shunter.web.pages import render
@@ -33,67 +33,65 @@ Field = Annotated[str, Form()]
 
 
 @router.get("/")
-def overview(request: Request, site: TheSite, before: str | None = None) -> Response:
-    batches = site.overview.batches(before, _BATCHES + 1)
-    counted = site.overview.receipts(batches[:_BATCHES])
+def overview(request: Request, state: AppStateDep, before: str | None = None) -> Response:
+    batches = state.overview.batches(before, _BATCHES + 1)
+    counted = state.overview.receipts(batches[:_BATCHES])
     return render(
         request,
         "overview.html",
         batches=batches[:_BATCHES],
         older=batches[_BATCHES - 1].batch if len(batches) > _BATCHES else None,
         first_page=before is None,
-        why=site.deployment.reports.blockers(),
-        config_refusal=site.deployment.config_refusal,
-        interactive=site.overview.interactive_tasks(_INTERACTIVE_TASKS),
-        spent=to_usd(round(sum(n for key, n in site.operations.counts().items() if key[0] == "spend"))),
+        why=state.deployment.reports.blockers(),
+        config_refusal=state.deployment.config_refusal,
+        interactive=state.overview.interactive_tasks(_INTERACTIVE_TASKS),
+        spent=to_usd(round(sum(n for key, n in state.operations.counts().items() if key[0] == "spend"))),
         counted=counted,
-        left_s=site.overview.seconds_left(batches[0], counted.get(batches[0].batch)) if batches else None,
+        left_s=state.overview.seconds_left(batches[0], counted.get(batches[0].batch)) if batches else None,
     )
 
 
 @router.get("/find")
 def find(name: str) -> Response:
-    return _go(
-        f"/tasks/{task_id(number_of('task', name))}"
-        if is_task(name)
-        else f"/batches/{batch_id(number_of('batch', name))}"
-    )
+    if is_task(name):
+        return _redirect(f"/tasks/{task_id(number_of('task', name))}")
+    return _redirect(f"/batches/{batch_id(number_of('batch', name))}")
 
 
 @router.get("/batches/{name}")
 def batch(
-    name: str, request: Request, site: TheSite, start: Annotated[int, Query(ge=0, lt=2**31 - 100)] = 0
+    name: str, request: Request, state: AppStateDep, start: Annotated[int, Query(ge=0, lt=2**31 - 100)] = 0
 ) -> Response:
-    found = site.overview.batch(name)
-    rows, why = site.overview.rows(found, start, _ROWS), site.deployment.reports.blockers(name)
-    counted = site.overview.receipts([found]).get(found.batch)
-    left_s = site.overview.seconds_left(found, counted)
+    found = state.overview.batch(name)
+    rows, why = state.overview.rows(found, start, _ROWS), state.deployment.reports.blockers(name)
+    counted = state.overview.receipts([found]).get(found.batch)
+    left_s = state.overview.seconds_left(found, counted)
     return render(
         request, "batch.html", batch=found, counted=counted, left_s=left_s, rows=rows, start=start, step=_ROWS, why=why
     )
 
 
 @router.post("/batches/{name}/{action}")
-def control_batch(name: str, action: Literal["retry", "cancel"], site: TheSite, budget: Field = "") -> Response:
-    name = site.overview.batch(name).batch
+def control_batch(name: str, action: Literal["retry", "cancel"], state: AppStateDep, budget: Field = "") -> Response:
+    name = state.overview.batch(name).batch
     if action == "cancel":
-        site.deployment.control.cancel(name)
+        state.deployment.control.cancel(name)
     else:
-        site.deployment.control.retry(name, {"budget": budget.strip() or None}, None)
-    site.overview.forget(name)
-    return _go(f"/batches/{name}")
+        state.deployment.control.retry(name, {"budget": budget.strip() or None}, None)
+    state.overview.forget(name)
+    return _redirect(f"/batches/{name}")
 
 
 @router.get("/batches/{name}/results.{suffix}")
-def download(name: str, suffix: Literal["csv", "jsonl"], site: TheSite) -> Response:
-    name = site.overview.batch(name).batch
-    lines = in_pieces(map(result_line, site.deployment.reports.rows(name)))
+def download(name: str, suffix: Literal["csv", "jsonl"], state: AppStateDep) -> Response:
+    name = state.overview.batch(name).batch
+    lines = in_chunks(map(result_line, state.deployment.reports.rows(name)))
 
     def table() -> Iterator[bytes]:
         with tempfile.TemporaryDirectory(prefix="shunter-") as folder:
-            site.deployment.reports.write(name, path := Path(folder, "results.csv"))
+            state.deployment.reports.write(name, path := Path(folder, "results.csv"))
             with path.open("rb") as file:
-                yield from in_pieces(file)
+                yield from in_chunks(file)
 
     headers = {"content-disposition": f'attachment; filename="{name}.{suffix}"'}
     return StreamingResponse(
@@ -102,13 +100,9 @@ def download(name: str, suffix: Literal["csv", "jsonl"], site: TheSite) -> Respo
 
 
 @router.get("/models")
-def models(request: Request, site: TheSite) -> Response:
-    config, snapshot, pools, counts = (
-        site.deployment.config,
-        site.deployment.routing.profiles(),
-        site.operations.pools(),
-        site.operations.counts(),
-    )
+def models(request: Request, state: AppStateDep) -> Response:
+    config, snapshot = state.deployment.config, state.deployment.routing.profiles()
+    pools, counts = state.operations.pools(), state.operations.counts()
     profiles = {name: snapshot.profile(name) for name in config.models}
     scored = {name: profile.quality for name, profile in profiles.items()}
     agreed = {name: profile.agreement for name, profile in profiles.items()}
@@ -122,7 +116,7 @@ def models(request: Request, site: TheSite) -> Response:
         "models.html",
         pools=pools,
         config=config,
-        config_refusal=site.deployment.config_refusal,
+        config_refusal=state.deployment.config_refusal,
         profiles=profiles,
         costs=costs,
         by_scores=by_scores,
@@ -135,39 +129,41 @@ def models(request: Request, site: TheSite) -> Response:
 
 @router.post("/models")
 def control_model(
-    site: TheSite,
+    state: AppStateDep,
     model: Field,
     action: Annotated[Literal["scale", "pause", "drain", "resume"], Form()],
     size: Field = "",
 ) -> Response:
     if action != "scale":
-        site.operations.set_mode(model, MODES[action])
+        state.operations.set_mode(model, MODES[action])
     elif re.fullmatch(r"\s*[0-9]{0,9}\s*", size):
-        site.operations.scale(model, int(size) if size.strip() else None)
+        state.operations.scale(model, int(size) if size.strip() else None)
     else:
         raise InputError("A pool's size is a whole number, or empty to go by the config.")
-    return _go("/models")
+    return _redirect("/models")
 
 
 @router.get("/tasks/{name}")
-def task(name: str, request: Request, site: TheSite) -> Response:
-    explanation = site.deployment.tasks.explanation(name)
-    asked, part_of = site.overview.request(name)
+def task(name: str, request: Request, state: AppStateDep) -> Response:
+    explanation = state.deployment.tasks.explanation(name)
+    asked, part_of = state.overview.request(name)
     return render(request, "task.html", explanation=explanation, asked=asked, part_of=part_of)
 
 
 @router.post("/tasks/{name}")
 def control_task(
-    name: str, site: TheSite, action: Annotated[Literal["success", "corrected", "failed", "cancel", "retry"], Form()]
+    name: str,
+    state: AppStateDep,
+    action: Annotated[Literal["success", "corrected", "failed", "cancel", "retry"], Form()],
 ) -> Response:
     name = task_id(number_of("task", name))
     if action == "cancel":
-        site.deployment.control.cancel(name)
+        state.deployment.control.cancel(name)
     elif action == "retry":
-        site.deployment.control.retry(name, {}, None)
+        state.deployment.control.retry(name, {}, None)
     else:
-        site.deployment.feedback.give(name, action, None)
-    return _go(f"/tasks/{name}")
+        state.deployment.feedback.give(name, action, None)
+    return _redirect(f"/tasks/{name}")
 
 
 @public.get("/login")
@@ -176,11 +172,11 @@ def login_form(request: Request, then: str = "/") -> Response:
 
 
 @public.post("/login")
-def login(request: Request, site: TheSite, key: Field = "", then: Field = "/") -> Response:
-    found = site.operations.identify(key.strip())
+def login(request: Request, state: AppStateDep, key: Field = "", then: Field = "/") -> Response:
+    found = state.operations.identify(key.strip())
     if not found or not found.operator:
         return render(request, "login.html", 403, then=then, wrong=True)
-    reply = _go(then if re.fullmatch(r"(/\w+)+", then, re.ASCII) else "/")
+    reply = _redirect(then if re.fullmatch(r"(/\w+)+", then, re.ASCII) else "/")
     if found.id is not None:
         reply.set_cookie(
             COOKIE, key.strip(), _SIGNED_IN_S, httponly=True, samesite="lax", secure=request.url.scheme == "https"
@@ -190,7 +186,7 @@ def login(request: Request, site: TheSite, key: Field = "", then: Field = "/") -
 
 @public.post("/logout")
 def logout() -> Response:
-    reply = _go("/login")
+    reply = _redirect("/login")
     reply.delete_cookie(COOKIE)
     return reply
 
@@ -204,7 +200,7 @@ def api_page(request: Request) -> Response:
     return render(request, "api.html", by_tag=by_tag, schemas=spec["components"]["schemas"])
 
 
-def _go(path: str) -> Response:
+def _redirect(path: str) -> Response:
     return RedirectResponse(path, 303)
 
 

@@ -1,4 +1,4 @@
-"""What every request passes before its body is read: where it comes from, its key and its size."""
+"""Middleware that checks each request's origin, API key and size before its body is read."""
 
 from urllib.parse import quote
 
@@ -10,13 +10,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from shunter.tasks.errors import ShunterError
 from shunter.tasks.model import is_loopback
 from shunter.tasks.options.permissions import KEYLESS
-from shunter.web.context import Site
-from shunter.web.replies import RefusedError
+from shunter.web.context import AppState
+from shunter.web.replies import ApiError
 
 COOKIE = "shunter_key"
 
 _PUBLIC = ("/healthz", "/readyz", "/login", "/logout", "/docs", "/openapi.json")
-_FOR_PROGRAMS = ("/v1/", "/api/", "/metrics")
+_API_PATHS = ("/v1/", "/api/", "/metrics")
 _LARGEST_FORM = 10_000
 _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"),
@@ -25,14 +25,14 @@ _HEADERS = [
 ]
 
 
-def is_for_programs(request: Request) -> bool:
+def is_api_request(request: Request) -> bool:
     path: str = request.scope["path"]
-    return path.startswith(_FOR_PROGRAMS)
+    return path.startswith(_API_PATHS)
 
 
 class RequestGuard:
-    def __init__(self, app: ASGIApp, site: Site, *, loopback: bool) -> None:
-        self._app, self._site, self._loopback = app, site, loopback
+    def __init__(self, app: ASGIApp, state: AppState, *, loopback: bool) -> None:
+        self._app, self._state, self._loopback = app, state, loopback
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -57,46 +57,46 @@ class RequestGuard:
 
         try:
             if int(request.headers.get("content-length", 0)) > limit:
-                raise RefusedError(413, "too_large", too_large)
+                raise ApiError(413, "too_large", too_large)
             answer: ASGIApp = await self._admit(request) or self._app
         except ShunterError as error:
-            answer = RefusedError.of(error).reply()
-        except RefusedError as refusal:
-            answer = refusal.reply()
+            answer = ApiError.of(error).reply()
+        except ApiError as api_error:
+            answer = api_error.reply()
         await answer(scope, counted_receive, guarded_send)
 
     def _limit(self, request: Request) -> int:
-        server = self._site.deployment.config.server
-        if not is_for_programs(request):
+        server = self._state.deployment.config.server
+        if not is_api_request(request):
             return _LARGEST_FORM
         return round(10**6 * (server.max_file_mb if request.scope["path"] == "/v1/files" else server.max_body_mb))
 
     async def _admit(self, request: Request) -> Response | None:
-        path, for_programs = request.scope["path"], is_for_programs(request)
-        if not for_programs and _is_cross_site(request):
-            raise _foreign()
+        """Check the origin and the API key. Return a redirect to the login page, or None to let the request in."""
+        path, is_api = request.scope["path"], is_api_request(request)
+        if not is_api and _is_cross_site(request):
+            raise _cross_site_error()
         if path in _PUBLIC or path.startswith("/static/"):
             return None
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-        secret = (
-            secret.strip() if scheme.lower() == "bearer" else "" if for_programs else request.cookies.get(COOKIE, "")
-        )
-        key = await run_in_threadpool(self._site.operations.identify, secret)
+        from_cookie = "" if is_api else request.cookies.get(COOKIE, "")
+        secret = secret.strip() if scheme.lower() == "bearer" else from_cookie
+        key = await run_in_threadpool(self._state.operations.identify, secret)
         if key is KEYLESS and self._loopback:
-            # A foreign name that resolves to this machine would make another site's page count as our own.
+            # Checking the Host header stops DNS rebinding: another site's name that resolves to this machine.
             if _is_cross_site(request) or not _names_this_machine(request.headers.get("host", "")):
-                raise _foreign()
+                raise _cross_site_error()
         elif key is None or key is KEYLESS:
-            if request.method == "GET" and not for_programs and "text/html" in request.headers.get("accept", ""):
+            if request.method == "GET" and not is_api and "text/html" in request.headers.get("accept", ""):
                 return RedirectResponse(f"/login?then={quote(path, errors='replace')}", 303)
-            words = "The key is wrong or revoked." if secret else "Give a key, as in 'Authorization: Bearer shk_…'."
-            raise RefusedError(401, "invalid_api_key", words)
+            message = "The key is wrong or revoked." if secret else "Give a key, as in 'Authorization: Bearer shk_…'."
+            raise ApiError(401, "invalid_api_key", message)
         request.state.key = key
         return None
 
 
-def _foreign() -> RefusedError:
-    return RefusedError(403, "cross_site", "The request comes from another site, or by a name other than localhost.")
+def _cross_site_error() -> ApiError:
+    return ApiError(403, "cross_site", "The request comes from another site, or by a name other than localhost.")
 
 
 def _names_this_machine(host: str) -> bool:
@@ -107,7 +107,7 @@ def _names_this_machine(host: str) -> bool:
 
 
 def _is_cross_site(request: Request) -> bool:
-    """Following a link to a page is the one thing that another site may make a browser do."""
+    """Whether another site made the browser send this request. Following a link to a page does not count."""
     headers = request.headers
     if site := headers.get("sec-fetch-site"):
         is_link = request.method == "GET" and headers.get("sec-fetch-dest") == "document"

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from shunter.services.operations import CONFIDENCE_BOUNDS, LATENCY_BOUNDS_S, Counts
 from shunter.tasks.money import to_usd
-from shunter.web.context import Site
+from shunter.web.context import AppState
 
 _COUNTERS = {
     "decisions": ("decisions", "Routing decisions.", ("model", "category")),
@@ -20,23 +20,20 @@ _COUNTERS = {
 }
 
 
-def exposition(site: Site) -> bytes:
-    return generate_latest(_Collector(site))
+def exposition(state: AppState) -> bytes:
+    return generate_latest(_Collector(state))
 
 
 class _Collector(Collector):
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, state: AppState) -> None:
+        self._state = state
 
     def collect(self) -> Iterable[Metric]:
-        return [*_counted(self._site.operations.counts()), *self._present()]
+        return [*_counters(self._state.operations.counts()), *self._gauges()]
 
-    def _present(self) -> Iterator[Metric]:
-        pools, unrouted, snapshot = (
-            self._site.operations.pools(),
-            self._site.operations.unrouted(),
-            self._site.deployment.routing.profiles(),
-        )
+    def _gauges(self) -> Iterator[Metric]:
+        pools, unrouted = self._state.operations.pools(), self._state.operations.unrouted()
+        snapshot = self._state.deployment.routing.profiles()
         live = sum(pool.running + pool.waiting for pool in pools)
 
         def backlog(own: int) -> float:
@@ -68,7 +65,7 @@ def _gauge(name: str, about: str, by_model: Mapping[str, float | None]) -> Metri
     return family
 
 
-def _counted(counts: Counts) -> Iterator[Metric]:
+def _counters(counts: Counts) -> Iterator[Metric]:
     for stored, (name, about, labels) in _COUNTERS.items():
         counter = CounterMetricFamily(f"shunter_{name}", about, labels=labels)
         for key in sorted(key for key in counts if key[0] == stored):
@@ -85,5 +82,5 @@ def _counted(counts: Counts) -> Iterator[Metric]:
 
 
 def _buckets(counts: Counts, key: tuple[str, ...], bounds: Sequence[float]) -> list[tuple[str, float]]:
-    rising = itertools.accumulate(counts.get((*key, str(place)), 0) for place in range(len(bounds) + 1))
-    return list(zip([*(str(float(bound)) for bound in bounds), "+Inf"], rising, strict=True))
+    cumulative = itertools.accumulate(counts.get((*key, str(place)), 0) for place in range(len(bounds) + 1))
+    return list(zip([*(str(float(bound)) for bound in bounds), "+Inf"], cumulative, strict=True))

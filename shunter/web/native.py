@@ -12,13 +12,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from shunter.files.result_lines import result_line
 from shunter.intake.options import BatchOptions
 from shunter.intake.remote import TaskRequest, given, request_model
-from shunter.services.uploads import in_pieces
+from shunter.services.uploads import in_chunks
 from shunter.tasks.errors import InputError
 from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.outcome import Failure
 from shunter.tasks.result import Receipt, Result
 from shunter.tasks.states import State
-from shunter.web.context import IdempotencyKey, Observation, TheSite, TheTenant, TheUploads
+from shunter.web.context import AppStateDep, IdempotencyKey, TenantDep, TraceParent, UploadsDep
 from shunter.web.replies import JsonReply, listing
 
 router = APIRouter(prefix="/api", tags=["Tasks, batches and conversations"])
@@ -39,7 +39,7 @@ _RetryRequest = request_model(
 
 
 class FeedbackRequest(BaseModel):
-    """One of the two."""
+    """Give either `outcome` or `rating`."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -63,59 +63,59 @@ class Task:
 @router.post("/tasks", response_model=Task, responses={202: {"model": Task, "description": "It has not finished."}})
 async def submit_task(
     body: TaskRequest,  # type: ignore[valid-type]
-    site: TheSite,
-    tenant: TheTenant,
-    trace: Observation,
+    state: AppStateDep,
+    tenant: TenantDep,
+    trace: TraceParent,
     wait: Wait = 0,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
     fields = given(body, idempotency_key=idempotency_key)
     task = await run_in_threadpool(tenant.submit, fields.pop("prompt", None), fields, trace)
-    result = (wait and await site.watcher.finished(task, wait)) or await run_in_threadpool(tenant.result, task)
+    result = (wait and await state.watcher.finished(task, wait)) or await run_in_threadpool(tenant.result, task)
     return _task(result, 200 if result.finished else 202)
 
 
 @router.get("/tasks/{task}", response_model=Task)
-async def get_task(task: str, site: TheSite, tenant: TheTenant, wait: Wait = 0) -> Response:
+async def get_task(task: str, state: AppStateDep, tenant: TenantDep, wait: Wait = 0) -> Response:
     result = await run_in_threadpool(tenant.result, task)
     if wait and not result.finished:
-        result = await site.watcher.finished(task, wait) or await run_in_threadpool(tenant.result, task)
+        result = await state.watcher.finished(task, wait) or await run_in_threadpool(tenant.result, task)
     return _task(result)
 
 
 @router.post("/tasks/{task}/cancel", response_model=Task)
-def cancel_task(task: str, tenant: TheTenant) -> Response:
-    """A call in flight is left to finish."""
+def cancel_task(task: str, tenant: TenantDep) -> Response:
+    """Cancel a task. A call in flight is left to finish."""
     tenant.cancel("task", task)
     return _task(tenant.result(task))
 
 
 @router.post("/tasks/{task}/retry", response_model=Task)
-def retry_task(task: str, tenant: TheTenant, body: _RetryRequest | None = None) -> Response:  # type: ignore[valid-type]
+def retry_task(task: str, tenant: TenantDep, body: _RetryRequest | None = None) -> Response:  # type: ignore[valid-type]
     tenant.retry("task", task, *_retrying(body))
     return _task(tenant.result(task))
 
 
 @router.post("/tasks/{task}/feedback", status_code=204)
-def give_feedback(task: str, body: FeedbackRequest, tenant: TheTenant) -> None:
-    """The router learns from it. The latest counts."""
+def give_feedback(task: str, body: FeedbackRequest, tenant: TenantDep) -> None:
+    """Say how good the answer was. The router learns from it, and later feedback replaces it."""
     tenant.feedback(task, body.outcome, body.rating)
 
 
 @router.get("/tasks/{task}/explain")
-def explain_task(task: str, tenant: TheTenant) -> Response:
-    """What `shunter explain --json` prints."""
+def explain_task(task: str, tenant: TenantDep) -> Response:
+    """Return what `shunter explain --json` prints."""
     return JsonReply(tenant.explanation(task).to_json())
 
 
 @router.post("/batches", response_model=Receipt, status_code=202)
 def submit_batch(
     body: _BatchRequest,  # type: ignore[valid-type]
-    tenant: TheTenant,
-    uploads: TheUploads,
+    tenant: TenantDep,
+    uploads: UploadsDep,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
-    """The same rows again give the same batch."""
+    """Submit a batch. The same rows again give the same batch."""
     options = given(body, idempotency_key=idempotency_key)
     rows, file = options.pop("rows", None), options.pop("input_file_id", None)
     if (rows is None) == (file is None):
@@ -126,50 +126,46 @@ def submit_batch(
 
 
 @router.get("/batches")
-def list_own_batches(tenant: TheTenant, after: str | None = None, limit: Limit = 20) -> Response:
-    """Newest first."""
-    return listing(
-        [
-            {"id": b.batch, "state": b.state, "total": b.total, "created_at": b.created_at}
-            for b in tenant.batches(after, limit + 1)
-        ],
-        limit,
-    )
+def list_own_batches(tenant: TenantDep, after: str | None = None, limit: Limit = 20) -> Response:
+    """List the batches, newest first."""
+    found = tenant.batches(after, limit + 1)
+    items = [{"id": b.batch, "state": b.state, "total": b.total, "created_at": b.created_at} for b in found]
+    return listing(items, limit)
 
 
 @router.get("/batches/{batch}", response_model=Receipt)
-def get_receipt(batch: str, tenant: TheTenant) -> Response:
+def get_receipt(batch: str, tenant: TenantDep) -> Response:
     return JsonReply(dataclasses.asdict(tenant.receipt(batch)))
 
 
 @router.get("/batches/{batch}/results", response_class=StreamingResponse)
-def get_results(batch: str, tenant: TheTenant) -> Response:
-    """JSONL, a line for each row, in input order."""
-    return StreamingResponse(in_pieces(map(result_line, tenant.rows(batch))), media_type="application/jsonl")
+def get_results(batch: str, tenant: TenantDep) -> Response:
+    """Return JSONL with a line for each row, in input order."""
+    return StreamingResponse(in_chunks(map(result_line, tenant.rows(batch))), media_type="application/jsonl")
 
 
 @router.post("/batches/{batch}/cancel", response_model=Receipt)
-def cancel_own_batch(batch: str, tenant: TheTenant) -> Response:
+def cancel_own_batch(batch: str, tenant: TenantDep) -> Response:
     tenant.cancel("batch", batch)
     return get_receipt(batch, tenant)
 
 
 @router.post("/batches/{batch}/retry", response_model=Receipt)
-def retry_batch(batch: str, tenant: TheTenant, body: _RetryRequest | None = None) -> Response:  # type: ignore[valid-type]
+def retry_batch(batch: str, tenant: TenantDep, body: _RetryRequest | None = None) -> Response:  # type: ignore[valid-type]
     """Run again what failed, was cut off, expired or was cancelled. It also resumes a paused batch."""
     tenant.retry("batch", batch, *_retrying(body))
     return get_receipt(batch, tenant)
 
 
 @router.get("/conversations")
-def list_conversations(tenant: TheTenant, after: str | None = None, limit: Limit = 100) -> Response:
-    """A task with a `conversation` is its next turn."""
+def list_conversations(tenant: TenantDep, after: str | None = None, limit: Limit = 100) -> Response:
+    """List the conversations' names."""
     return listing([{"id": name} for name in tenant.conversations(after, limit + 1)], limit)
 
 
 @router.get("/conversations/{name:path}")
-def get_conversation(name: str, tenant: TheTenant) -> Response:
-    """Its messages, in OpenAI's format."""
+def get_conversation(name: str, tenant: TenantDep) -> Response:
+    """Return a conversation's messages, in OpenAI's format."""
     return JsonReply({"id": name, "messages": tenant.history(name)})
 
 

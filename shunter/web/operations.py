@@ -1,4 +1,4 @@
-"""The routes for operators, and for whatever watches the server."""
+"""The routes for operators, metrics and health probes."""
 
 import dataclasses
 from typing import Literal
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from shunter.services.operations import PoolStatus
 from shunter.tasks.model import MOST_CONCURRENCY
-from shunter.web.context import TheSite, operator
+from shunter.web.context import AppStateDep, operator
 from shunter.web.metrics import exposition
 from shunter.web.replies import JsonReply
 
@@ -24,25 +24,25 @@ class ScaleRequest(BaseModel):
 
 
 @router.get("/api/pools", response_model=list[PoolStatus])
-def list_pools(site: TheSite) -> Response:
-    return JsonReply(list(map(dataclasses.asdict, site.operations.pools())))
+def list_pools(state: AppStateDep) -> Response:
+    return JsonReply(list(map(dataclasses.asdict, state.operations.pools())))
 
 
 @router.post("/api/pools/{model:path}/scale", response_model=PoolStatus)
-def scale_pool(model: str, body: ScaleRequest, site: TheSite) -> Response:
-    return JsonReply(dataclasses.asdict(site.operations.scale(model, body.size)))
+def scale_pool(model: str, body: ScaleRequest, state: AppStateDep) -> Response:
+    return JsonReply(dataclasses.asdict(state.operations.scale(model, body.size)))
 
 
 @router.post("/api/pools/{model:path}/{action}", response_model=PoolStatus)
-def hold_pool(model: str, action: Literal["pause", "drain", "resume"], site: TheSite) -> Response:
-    """As the commands of these names do."""
-    return JsonReply(dataclasses.asdict(site.operations.set_mode(model, MODES[action])))
+def hold_pool(model: str, action: Literal["pause", "drain", "resume"], state: AppStateDep) -> Response:
+    """Pause, drain or resume a model, as the commands of those names do."""
+    return JsonReply(dataclasses.asdict(state.operations.set_mode(model, MODES[action])))
 
 
 @router.get("/metrics", response_class=Response)
-def read_metrics(site: TheSite) -> Response:
+def read_metrics(state: AppStateDep) -> Response:
     """For Prometheus. Any one server has the figures of all processes."""
-    return Response(exposition(site), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(exposition(state), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @probes.get("/healthz")
@@ -52,12 +52,7 @@ async def check_health() -> Response:
 
 
 @probes.get("/readyz")
-def check_readiness(site: TheSite) -> Response:
-    """200 while the database answers, which is all that taking tasks needs, and else 503."""
-    return JsonReply(
-        {
-            "status": "ok",
-            "workers": site.deployment.has_workers(),
-            "config_is_current": not site.deployment.config_refusal,
-        }
-    )
+def check_readiness(state: AppStateDep) -> Response:
+    """200 while the database answers, which is enough to accept tasks. Otherwise 503."""
+    workers, refused = state.deployment.has_workers(), state.deployment.config_refusal
+    return JsonReply({"status": "ok", "workers": workers, "config_is_current": not refused})

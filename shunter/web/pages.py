@@ -16,7 +16,8 @@ _LONGEST_TEXT = 20_000
 
 def _clipped(text: str) -> str:
     rest = len(text) - _LONGEST_TEXT
-    return printable(text[:_LONGEST_TEXT].replace("\r\n", "\n")) + f"\n… and {rest:,} more characters" * (rest > 0)
+    shown = printable(text[:_LONGEST_TEXT].replace("\r\n", "\n"))
+    return f"{shown}\n… and {rest:,} more characters" if rest > 0 else shown
 
 
 def _moment(seconds: float) -> str:

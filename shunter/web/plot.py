@@ -1,4 +1,4 @@
-"""Where the marks of the cost-quality plot go."""
+"""The layout of the dashboard's plot of cost against quality."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ class Mark(NamedTuple):
     x: float
     y: float
     label_y: float
-    says: str
+    description: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +27,14 @@ class Plot:
 
 
 def plot(points: Mapping[str, tuple[float, float]]) -> Plot | None:
-    """By model: the dollars for 1,000 calls, on a scale of powers of ten, and the quality."""
+    """Place each model by its cost of 1,000 calls, on a log scale, and its quality."""
     if not points:
         return None
     paid = [cost for cost, _ in points.values() if cost > 0] or [1]
     free = any(cost <= 0 for cost, _ in points.values())
-    low, high = math.floor(math.log10(min(paid))) - free, math.floor(math.log10(max(paid))) + 1
+    low, high = math.floor(math.log10(min(paid))), math.floor(math.log10(max(paid))) + 1
+    if free:
+        low -= 1  # Free models get a tick of their own.
     tenths = min(8, math.floor(10 * min(quality for _, quality in points.values()) - 0.2))
     floor = max(0, tenths // 2 * 2) / 10
 

@@ -13,7 +13,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "insufficie
 
 
 class JsonReply(Response):
-    """In ASCII, since users' text may hold lone surrogates."""
+    """A JSON response in ASCII, since users' text may hold lone surrogates that UTF-8 cannot encode."""
 
     media_type = "application/json"
 
@@ -32,14 +32,14 @@ class ErrorBody(BaseModel):
     error: ErrorDetail
 
 
-class RefusedError(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.message, self.param = status, code, message, param
 
     @classmethod
-    def of(cls, error: ShunterError) -> "RefusedError":
-        """The words of the last two name paths and addresses of the server's, so they go to its log."""
+    def of(cls, error: ShunterError) -> "ApiError":
+        """Map an error to its HTTP status. Database and config errors name server paths, so their text is withheld."""
         if isinstance(error, UnknownModelError):
             return cls(404, "model_not_found", str(error), "model")
         if isinstance(error, NotFoundError):
@@ -63,7 +63,7 @@ class RefusedError(Exception):
 
 
 def listing(items: list[Json], limit: int) -> Response:
-    """`items` were fetched with one to spare, which shows whether there are more."""
+    """Return one page of a list. Fetch `limit + 1` items, so that the extra one shows whether there are more."""
     page = items[:limit]
     ends = {"first_id": page[0]["id"], "last_id": page[-1]["id"]} if page else dict.fromkeys(("first_id", "last_id"))
     return JsonReply({"object": "list", "data": page, "has_more": len(items) > limit, **ends})

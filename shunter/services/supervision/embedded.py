@@ -1,4 +1,4 @@
-"""Every queue on one Celery worker in this process. One process at a time runs the workers of a home."""
+"""Embedded mode: one Celery worker in this process serves every queue."""
 
 import contextlib
 import json
@@ -20,12 +20,12 @@ from shunter.workers.runtime.worker import WorkerThread
 
 
 class EmbeddedWorkers:
-    """If another process has the home's workers, this one relies on them, and takes over when they go."""
+    """Runs the workers of a home. If another process already runs them, this one takes over when that one ends."""
 
     def __init__(self, settings: Settings, config: Config, database: Database, needed: Collection[str]) -> None:
         self._settings, self._config, self._database, self._needed = settings, config, database, needed
         self._lock = filelock.FileLock(make_home(settings.home) / "workers.lock", thread_local=False)
-        self._config_note = settings.home / "workers.config"
+        self._config_file = settings.home / "workers.config"
         self._worker: WorkerThread | None = None
         self._models: list[str] = []
         self._first_models = set(config.models)
@@ -39,7 +39,7 @@ class EmbeddedWorkers:
         except filelock.Timeout:
             self._check_sharing()
             return
-        self._write_note()
+        self._record_config()
         worker = WorkerThread(self._settings, self._config, self._database)
         for name, model in self._config.models.items():
             if name in self._needed or model.provider != "local":
@@ -69,7 +69,7 @@ class EmbeddedWorkers:
             raise UnavailableError("The workers have stopped, since this process's Celery worker is shutting down.")
         if (config := context.config.current) is not self._config:
             self._config = config
-            self._write_note()
+            self._record_config()
             for name in config.models.keys() - self._models - self._first_models:
                 try:
                     self._worker.add_model(name)
@@ -77,23 +77,23 @@ class EmbeddedWorkers:
                 except ConfigError as error:
                     log.warning("a new model cannot be used", cause=str(error))
 
-    def stop(self, patience_s: float) -> bool:
+    def stop(self, grace_s: float) -> bool:
         try:
             self._listening.close()
-            return self._worker.stop(patience_s) if self._worker and self._started else True
+            return self._worker.stop(grace_s) if self._worker and self._started else True
         finally:
             if self._lock.is_locked:
-                self._config_note.unlink(missing_ok=True)
+                self._config_file.unlink(missing_ok=True)
                 self._lock.release()
 
-    def _write_note(self) -> None:
+    def _record_config(self) -> None:
         keys = {name: model.key_mark for name, model in self._config.models.items()}
-        self._config_note.write_text(json.dumps({"config": self._config.fingerprint, "keys": keys}))
+        self._config_file.write_text(json.dumps({"config": self._config.fingerprint, "keys": keys}))
 
     def _check_sharing(self) -> None:
-        """The other process will do our tasks, which is right only if it would treat them as we would."""
+        """Refuse to leave our tasks to the other process's workers if their config or API keys differ from ours."""
         try:
-            theirs = json.loads(self._config_note.read_text())
+            theirs = json.loads(self._config_file.read_text())
         except (FileNotFoundError, ValueError):
             return  # It is starting or stopping.
         ours = {name: self._config.models[name].key_mark for name in self._needed}
@@ -106,7 +106,7 @@ class EmbeddedWorkers:
             )
 
     def _recover(self) -> None:
-        """The lock proves that the earlier workers are dead, so there is no need to wait for their leases."""
+        """Requeue what earlier workers left running. Holding the lock proves them dead, so no lease is waited for."""
         with self._database.write() as connection:
             lost = dispatch.take_back(connection, everything=True)
             learning.drop_lease(connection, None)

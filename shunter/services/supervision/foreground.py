@@ -1,4 +1,4 @@
-"""A foreground run: start the workers, keep the batch alive, and stop them when it is done."""
+"""A foreground run: start the workers, keep the batch active, and stop them when it is done."""
 
 import contextlib
 from collections.abc import Callable, Collection
@@ -24,7 +24,7 @@ from shunter.workers.model.breaker import down
 from shunter.workers.runtime.ticker import Ticker
 
 _SHORTEST_WAIT_S = 60
-_WAIT_A_ROW_S = 1
+_WAIT_PER_ROW_S = 1
 
 
 def run_in_foreground(
@@ -35,7 +35,7 @@ def run_in_foreground(
     needed: Collection[str],
     on_progress: Callable[[Progress], None],
 ) -> None:
-    """However this ends, the batch stops with it, and nothing more is spent until it is run again."""
+    """Run a batch until it ends or pauses. If this process stops, nothing more is spent until it is run again."""
 
     stuck_before = False
 
@@ -44,7 +44,7 @@ def run_in_foreground(
         with database.write() as connection:
             batches.renew_foreground(connection, batch, seconds)
             cause = _reason_to_stop(connection, config, batch, began) if seconds else None
-            # Twice in a row, since rows for other models may have been about to enter.
+            # Pause only the second time, since rows for other models may be about to enter the queues.
             if cause and stuck_before:
                 batches.pause(connection, batch, cause)
         stuck_before = cause is not None
@@ -60,7 +60,7 @@ def run_in_foreground(
             batches.take_over(connection, batch, settings.lease_s)
             began = now(connection)
             if not pools.staffed(connection):
-                pools.reset_breakers(connection)  # Whoever runs the command again may have mended the cause.
+                pools.reset_breakers(connection)  # Whoever runs the command again may have fixed the cause.
         try:
             lease.start()
             watch(database, batch, on_progress, workers.keep_running)
@@ -73,18 +73,20 @@ def run_in_foreground(
 
 
 def _reason_to_stop(connection: sa.Connection, config: Config, batch: int, began: float) -> Blocker | None:
-    """A command must not wait for ever for what only a person can mend."""
+    """Return the blocker for which the run should pause: one that only a person can fix, or a long outage."""
     time, row, queues = now(connection), batch_reports.find(connection, batch), batch_reports.queues(connection, batch)
     if not row.active:
         return None
     if not queues:
         return next(uncollectable(connection, batch), None)
-    gone = down(pools.by_model(connection))
-    stuck = {model: breaker for model, breaker in gone.items() if model_queue(model) in {q.queue for q in queues}}
+    down_models = down(pools.by_model(connection))
+    stuck = {
+        model: breaker for model, breaker in down_models.items() if model_queue(model) in {q.queue for q in queues}
+    }
     if len(stuck) < len(queues):
         return None
-    # By then, every task that can move has had its time to.
-    wait_s = max(_SHORTEST_WAIT_S, row.made * _WAIT_A_ROW_S) + (config.outage_wait_s or 0)
+    # This leaves every task that can fail over to another model enough time to do so.
+    wait_s = max(_SHORTEST_WAIT_S, row.made * _WAIT_PER_ROW_S) + (config.outage_wait_s or 0)
     for model, breaker in stuck.items():
         since = breaker.down_since or 0
         if (breaker.misconfigured and since >= began) or (row.ends_at is None and time > max(since, began) + wait_s):

@@ -1,4 +1,4 @@
-"""Every role as a process of its own, on a shared broker. They end with their parent, however it ends."""
+"""Distributed mode on one machine: a worker process for each role. They end with their parent, however it ends."""
 
 import contextlib
 import math
@@ -33,7 +33,7 @@ class WorkerProcesses:
         self._restarted: set[tuple[str, ...]] = set()
 
     def prepare(self) -> None:
-        """Find here, once and in one sentence, what each process would find by itself."""
+        """Check the broker and the API keys here, so that a problem is reported once and not by every process."""
         with contextlib.suppress(UnavailableError):  # The workers wait for a broker that is away.
             check_broker(self._settings)
         for model in self._config.models.values():
@@ -54,19 +54,19 @@ class WorkerProcesses:
                     raise ConfigError(f"'shunter worker {' '.join(role)}' could not start; its reason is above.")
                 log.warning("a worker ended, and is started again", role=" ".join(role), status=process.returncode)
                 self._restarted.add(role)
-                _dismiss(process)
+                _ask_to_stop(process)
             self._running[role] = self._spawn(role), time.monotonic()
 
-    def stop(self, patience_s: float) -> bool:
-        """The learner goes last, so that it learns from the calls that the others finish."""
-        deadline = time.monotonic() + patience_s + 5
+    def stop(self, grace_s: float) -> bool:
+        """Stop the workers. The learner goes last, so that it learns from the calls that the others finish."""
+        deadline = time.monotonic() + grace_s + 5
         try:
             for last in (False, True):
                 group = [process for role, (process, _) in self._running.items() if (role == ("learner",)) == last]
                 for process in group:
-                    _dismiss(process)
+                    _ask_to_stop(process)
                 for process in group:
-                    process.wait(None if patience_s == math.inf else max(1, deadline - time.monotonic()))
+                    process.wait(None if grace_s == math.inf else max(1, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             return False
         finally:
@@ -82,7 +82,7 @@ class WorkerProcesses:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment)
 
 
-def _dismiss(process: subprocess.Popen[bytes]) -> None:
+def _ask_to_stop(process: subprocess.Popen[bytes]) -> None:
     """A supervised worker stops when its standard input closes, which also happens if we are killed."""
     if process.stdin:
         process.stdin.close()

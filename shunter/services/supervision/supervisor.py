@@ -14,22 +14,22 @@ from shunter.storage.database import Database
 from shunter.storage.records import batches
 from shunter.tasks.errors import UnavailableError
 
-PATIENCE_S = 30
-"""How long a stop by a signal or an error waits for calls in flight."""
+GRACE_S = 30
+"""How long to wait for calls in flight after a signal or an error."""
 
 
 class Workers(Protocol):
     def prepare(self) -> None: ...
 
     def keep_running(self) -> None:
-        """Start whatever does not run. Call it often."""
+        """Start any worker that is not running. Call this often."""
 
-    def stop(self, patience_s: float) -> bool: ...
+    def stop(self, grace_s: float) -> bool: ...
 
 
 @contextlib.contextmanager
 def all_workers(settings: Settings, config: Config, database: Database, needed: Collection[str]) -> Iterator[Workers]:
-    """`needed` names the models without which there is no point in starting."""
+    """Give the workers of either mode, and stop them at the end. `needed` names the models that must be usable."""
     workers: Workers = (
         WorkerProcesses(settings, config, needed)
         if settings.broker_url
@@ -41,8 +41,8 @@ def all_workers(settings: Settings, config: Config, database: Database, needed: 
         yield workers
         interrupted = False
     finally:
-        # A call that is given up is paid for twice. That is done only when asked, and not to another `run`.
-        if not workers.stop(PATIENCE_S if interrupted and not _another_run_waits(database) else math.inf):
+        # An abandoned call is paid for twice, so abandon one only after an interruption, and never another run's.
+        if not workers.stop(GRACE_S if interrupted and not _another_run_waits(database) else math.inf):
             log.warning("stopped with calls in flight; they will be made again")
 
 

@@ -7,7 +7,7 @@ function update(shown, fresh) {
   if (shown.isEqualNode(fresh)) return;
   if (shown.nodeName !== fresh.nodeName) return shown.replaceWith(fresh);
   if (shown.nodeType !== Node.ELEMENT_NODE) return void (shown.nodeValue = fresh.nodeValue);
-  // A key that is on its way to one button must not press another that has taken its place.
+  // Replace a control whose meaning changed, so that it loses focus and a key press cannot trigger the wrong action.
   if (shown.matches("form, button") && ["action", "value"].some((name) => shown.getAttribute(name) !== fresh.getAttribute(name))) {
     return shown.replaceWith(fresh);
   }
