@@ -1,1 +1,1 @@
-"""What a task is, and how batches of them are read and written."""
+"""The values that describe a task: its request, options, plan, prompt, outcome and result."""

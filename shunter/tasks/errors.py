@@ -25,12 +25,12 @@ class UnknownModelError(InputError):
 
 
 class BadRowsError(InputError):
-    """A batch's file is refused."""
+    """A batch's input file has rows that cannot be used."""
 
     def __init__(self, message: str, problems: Iterable[tuple[str, str]] = ()) -> None:
+        """`problems` are the first few bad rows, each as its place and its cause."""
         super().__init__(message)
         self.problems = list(problems) or [("", message)]
-        """The first few, each as its place and its cause."""
 
 
 class NotFoundError(ShunterError):
@@ -54,13 +54,13 @@ class UnavailableError(ShunterError):
 
 
 def quoted(value: object, limit: int = 60) -> str:
-    """A user's value, short and with control characters escaped, for use in a message."""
+    """Quote a user's value for a message: shortened, and with control characters escaped."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}…"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A bracketed hint at the nearest known word, or at all of them."""
+    """Return a hint in brackets that names the nearest known word, or lists all of them."""
     words = list(known)
     near = difflib.get_close_matches(word.casefold(), words, n=1)
     return f"(did you mean {near[0]!r}?)" if near else f"(known: {', '.join(words)})"

@@ -1,4 +1,4 @@
-"""The public spelling of row numbers in the database: `task_12`, `batch_3`."""
+"""Public ids such as `task_12` and `batch_3`, which stand for row numbers in the database."""
 
 import re
 from typing import Literal
@@ -22,5 +22,5 @@ def number_of(kind: Literal["task", "batch"], public_id: str) -> int:
 
 
 def is_task(name: str) -> bool:
-    """For commands that take a task or a batch. A bare number is a batch."""
+    """Whether a name is a task's id rather than a batch's. A bare number means a batch."""
     return str(name).strip().lower().startswith("task")

@@ -1,9 +1,9 @@
-"""Chat messages, and their spelling in OpenAI's format, which is also how they are stored."""
+"""Chat messages, and their conversion to and from OpenAI's format, in which they are also stored."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.text import Json, fold
@@ -11,13 +11,7 @@ from shunter.tasks.tools import Origin, ToolCall, parse_call
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
+_ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {"developer": "system"}
 _DATA_URL = re.compile(r"data:(image/[\w.+-]+);base64,([A-Za-z0-9+/]+={0,2})")
 
 
@@ -27,7 +21,7 @@ class Image:
     detail: str | None = None
 
     def inline(self) -> tuple[str, str] | None:
-        """The media type and base64 data, if the URL holds the image itself."""
+        """Return the media type and base64 data if this is a data URL."""
         found = _DATA_URL.fullmatch(self.url)
         return (found[1], found[2]) if found else None
 
@@ -42,9 +36,9 @@ class Message:
     name: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     origin: Origin | None = None
-    """Of the tool calls, if they were made through Shunter."""
+    """The model that made the tool calls, if they were made through Shunter."""
     answers: str | None = None
-    """The id of the call whose result this is."""
+    """For a tool result, the id of the call that it answers."""
     failed: bool = False
 
     @property
@@ -71,9 +65,9 @@ class Message:
         return message
 
     def to_stored(self) -> Json:
-        """With the fields that no user may set."""
-        own = {"origin": self.origin and asdict(self.origin), "failed": self.failed}
-        return self.to_json() | {name: value for name, value in own.items() if value}
+        """Return `to_json` plus the internal fields, which users may not set."""
+        internal = {"origin": self.origin and asdict(self.origin), "failed": self.failed}
+        return self.to_json() | {name: value for name, value in internal.items() if value}
 
     @classmethod
     def from_stored(cls, data: Json) -> "Message":
@@ -126,7 +120,10 @@ def parse_message(value: Json) -> Message:
 
 
 def alternating(messages: Iterable[Message]) -> tuple[str, list[Message]]:
-    """The system text, and the other messages with blanks dropped and runs of one role merged, but for results."""
+    """Return the system text, and the other messages in alternating turns.
+
+    Blank messages are dropped. Consecutive messages of one role are merged, except for tool results.
+    """
     system: list[str] = []
     turns: list[Message] = []
     for message in messages:

@@ -37,41 +37,41 @@ class Model:
     extra_body: Mapping[str, Json] = field(default_factory=dict)
     concurrency: int = 1
     states_concurrency: bool = False
-    """Whether the config gives `concurrency` or a range, as opposed to leaving it at the default."""
+    """Whether the config sets `concurrency` or a range, rather than leaving the default."""
     concurrency_range: tuple[int, int] | None = None
-    """Where it is set, the pool is sized within it, over all of its workers."""
+    """If set, the autoscaler keeps the model's total concurrency, over all workers, in this range."""
     timeout_s: float = 600
     rpm: int | None = None
     tpm: int | None = None
     batch_api: bool = False
     batch_tokens: int | None = None
-    """The most input tokens that the account may have queued there."""
+    """The most input tokens that may be queued at the provider's batch API."""
     logprobs: bool = False
     """Whether to ask for log-probabilities, so that a cascade can accept a reply that the model is sure of."""
 
     @property
     def connection(self) -> tuple[object, ...]:
-        """The settings that a provider is made from."""
+        """The settings from which the model's provider is built."""
         return self.provider, self.upstream, self.base_url, self.api_key_env, self.headers, self.extra_body
 
     @property
     def identity(self) -> str:
-        """Equal for models that can read each other's signed thinking."""
+        """A digest that is equal for models that can read each other's signed thinking."""
         return digest(self.provider, self.base_url, self.upstream)[:16]
 
     @property
     def limit_key(self) -> str:
-        """Equal for models that the provider counts as one, such as one model at two reasoning efforts."""
+        """A digest that is equal for models that share rate limits, such as one model at two reasoning efforts."""
         return digest(self.provider, self.base_url, self.upstream, self.key_mark)
 
     @property
     def key_mark(self) -> str:
-        """Enough of a digest to tell two API keys apart, and too little to check a guess with."""
+        """A digest of the API key: long enough to tell two keys apart, and too short to confirm a guessed key."""
         key = os.environ.get(self.api_key_env or "", "").strip()
         return key and digest(key)[:4]
 
     def to_json(self) -> Json:
-        """What it takes to reach the model and to price its calls. The headers may hold a secret, and are left out."""
+        """Return what is needed to reach the model and price its calls, without headers, which may hold a secret."""
         address = {name: getattr(self, name) for name in ("name", "provider", "upstream", "base_url", "api_key_env")}
         return address | {"prices": self.prices.to_json()}
 
@@ -81,7 +81,7 @@ class Model:
 
 
 def most_expensive(models: Iterable[Model]) -> Model:
-    """Of equals, the last."""
+    """Return the model with the highest prices. The last one wins a tie."""
     return max(reversed(list(models)), key=lambda model: model.prices.input + model.prices.output)
 
 
@@ -98,7 +98,7 @@ def find_model(models: Mapping[str, Model], name: str) -> Model:
 
 
 def find_route(models: Mapping[str, Model], name: str) -> str:
-    """The name of a model or of a group of them. A model's own name wins."""
+    """Resolve a name to that of a model or a group. A model wins over a group of the same name."""
     if fold(name) not in map(fold, models) and any(fold(name) in model.groups for model in models.values()):
         return fold(name)
     return find_model(models, name).name

@@ -1,4 +1,4 @@
-"""Usage and prices. Money is a whole number of nanodollars everywhere but at the edges."""
+"""Token usage and prices. Money is a whole number of nanodollars, except in input and output."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ Nanos: TypeAlias = int
 
 _NANOS_PER_USD = 10**9
 BATCH_SHARE = Decimal("0.5")
-"""Of the usual price, what each provider's batch API charges."""
+"""The share of the usual price that every provider's batch API charges."""
 
 
 def to_usd(amount: Nanos) -> float:
@@ -23,11 +23,12 @@ def from_usd(dollars: float) -> Nanos:
 
 
 def discounted(amount: Nanos) -> Nanos:
+    """Convert a cost at the usual prices to the cost at a batch API."""
     return math.ceil(amount * BATCH_SHARE)
 
 
 def format_usd(dollars: float) -> str:
-    """Cents for ordinary sums, and three significant digits for the fractions that one call costs."""
+    """Format dollars to the cent or, under one dollar, to three significant digits."""
     if dollars == 0 or abs(dollars) >= 1:
         return f"${dollars:,.2f}"
     return f"${Decimal(f'{dollars:#.3g}'):f}"
@@ -55,7 +56,7 @@ class Prices:
     cache_write: Decimal
     cache_write_hour: Decimal
     tiers: tuple[tuple[int, "Prices"], ...] = ()
-    """In rising order: the prices of a whole call whose input has more tokens than the number."""
+    """Pairs of a token count and the prices for a call with more input than that, in rising order."""
 
     def to_json(self) -> Json:
         rates = {name: str(rate) for name, rate in fields_of(self).items() if name != "tiers"}
@@ -67,29 +68,26 @@ class Prices:
         return cls(**rates, tiers=tuple((start, cls.from_json(prices)) for start, prices in data["tiers"]))
 
     def times(self, share: Decimal) -> "Prices":
-        rates = (self.input, self.output, self.cache_read, self.cache_write, self.cache_write_hour)
-        fresh, output, read, write, hour = (rate * share for rate in rates)
-        return Prices(
-            fresh, output, read, write, hour, tuple((start, prices.times(share)) for start, prices in self.tiers)
-        )
+        rates = {name: rate * share for name, rate in fields_of(self).items() if name != "tiers"}
+        return Prices(**rates, tiers=tuple((start, prices.times(share)) for start, prices in self.tiers))
 
     def for_input(self, tokens: int) -> "Prices":
         return next((prices for start, prices in reversed(self.tiers) if tokens > start), self)
 
     def cost(self, usage: Usage) -> Nanos:
         prices = self.for_input(usage.input)
-        fresh = max(0, usage.input - usage.cache_read - usage.cache_write - usage.cache_write_hour)
-        millionths = (
-            fresh * prices.input
+        uncached = max(0, usage.input - usage.cache_read - usage.cache_write - usage.cache_write_hour)
+        microdollars = (
+            uncached * prices.input
             + usage.cache_read * prices.cache_read
             + usage.cache_write * prices.cache_write
             + usage.cache_write_hour * prices.cache_write_hour
             + usage.output * prices.output
         )
-        return round(millionths * 1000)
+        return round(microdollars * 1000)
 
     def affordable_output(self, input_tokens: int, budget: Nanos) -> int | None:
-        """How many output tokens the budget buys after the input. None when there is no limit."""
+        """Return how many output tokens the budget buys after the input, or None if output is free."""
         left = budget - self.cost(Usage(input=input_tokens))
         price = self.for_input(input_tokens).output
         if left < 0:

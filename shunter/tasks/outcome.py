@@ -1,4 +1,4 @@
-"""How a call ended."""
+"""How a call ended, and the checks that decide whether its reply is an answer."""
 
 import json
 from collections.abc import Callable
@@ -18,21 +18,21 @@ class Ending(StrEnum):
     """The status of a row in the ledger."""
 
     OPEN = "open"
-    """Sent, or about to be."""
+    """The request has been sent, or is about to be."""
     UNKNOWN = "unknown"
-    """No usable word came back, so the provider may have billed it."""
+    """No usable response came back, so the provider may have billed the call."""
     ERROR = "error"
-    """Turned down by the provider, or never delivered. It costs nothing."""
+    """The provider rejected the request, or never got it. It costs nothing."""
     ANSWERED = "answered"
     CUT_OFF = "cut_off"
     EMPTY = "empty"
     REFUSED = "refused"
     INVALID = "invalid"
-    """Not one of the labels, not the JSON that was asked for, or failing the task's own check."""
+    """The reply is not one of the labels, is not the requested JSON, or fails the task's own check."""
 
 
 BAD_REPLIES = (Ending.CUT_OFF, Ending.EMPTY, Ending.REFUSED, Ending.INVALID)
-"""A task that failed with one of these was paid for. Any other failure is worth another try later."""
+"""A task that failed with one of these was paid for. Any other failure is worth retrying later."""
 
 
 _HTTP_STATUSES: dict[str, int] = {
@@ -59,7 +59,7 @@ class Reply:
 
     @property
     def said(self) -> str | None:
-        """The tool calls as JSON or else the text, for where a reply must be one piece of text."""
+        """The reply as one piece of text: its tool calls as JSON if it has any, otherwise its text."""
         calls = [{"name": call.name, "arguments": call.parsed() or call.arguments} for call in self.tool_calls]
         return json.dumps(calls, ensure_ascii=False) if calls else self.text
 
@@ -88,14 +88,16 @@ CANCELLED = Failure("cancelled", "It was cancelled.")
 EXPIRED = Failure("expired", "Its deadline passed before it had an answer.")
 EARLIER_TURN_FAILED = Failure("earlier_turn_failed", "An earlier turn of the conversation got no reply.")
 SLOW_PATTERN = Failure(Ending.INVALID, "A pattern took too long on the reply. Avoid nested repeats, such as (a+)+.")
-"""The fault is the task's, so no other model is asked."""
+"""The task's own pattern is at fault, so no other model is asked."""
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """The result of checking a reply."""
+
     ending: Ending
     reply: Reply
-    """With the text cut down to the label or the JSON, where one was asked for."""
+    """Its text is cut down to the label or the JSON, if the task asked for one."""
     failure: Failure | None = None
 
 
@@ -116,7 +118,7 @@ class Outcome:
     agreed: float | None = None
     """Whether the reply was as good as the reference's, where both were asked and nothing scores them."""
     tenant: int | None = None
-    """The API key for whose tasks alone the score counts."""
+    """If set, the score counts only for this API key's tasks."""
 
 
 def check_reply(request: Request, reply: Reply, check: Callable[[str], object] | None = None) -> Verdict:
@@ -126,44 +128,42 @@ def check_reply(request: Request, reply: Reply, check: Callable[[str], object] |
     try:
         verdict = _check_form(request, reply)
         text = verdict.reply.text or ""
-        mismatch = not verdict.failure and request.regex and not patterns.search(request.regex, text)
+        if not verdict.failure and request.regex and not patterns.search(request.regex, text):
+            return _failed(reply, Ending.INVALID, "The reply does not match the regular expression.")
     except patterns.SlowPatternError:
         return Verdict(Ending.INVALID, reply, SLOW_PATTERN)
-    if mismatch:
-        return Verdict(
-            Ending.INVALID, reply, Failure(Ending.INVALID, "The reply does not match the regular expression.")
-        )
     if not verdict.failure and check and not check(text):
-        return Verdict(Ending.INVALID, reply, Failure(Ending.INVALID, f"The reply fails the check {request.check!r}."))
+        return _failed(reply, Ending.INVALID, f"The reply fails the check {request.check!r}.")
     return verdict
 
 
+def _failed(reply: Reply, ending: Ending, message: str) -> Verdict:
+    return Verdict(ending, reply, Failure(ending.value, message))
+
+
 def _check_tool_calls(request: Request, reply: Reply) -> Verdict:
-    """In a worker's loop a call to an unknown tool passes, and the model is told of its mistake."""
-    known = {tool.name for tool in request.tools}
-    unknown = next((call.name for call in reply.tool_calls if call.name not in known), None)
     if reply.finish == "length":
-        failure = Failure(Ending.CUT_OFF, "The reply reached its token limit inside a tool call.")
-    elif request.tool_choice == "none":
-        when = (
-            f"after its cap of {request.max_steps} steps (max_steps)" if request.steps else "though it was told not to"
-        )
-        failure = Failure(Ending.INVALID, f"The model called a tool {when}.")
-    elif unknown is not None and not request.granted:
-        failure = Failure(Ending.INVALID, f"The model called {quoted(unknown)}, which is none of the task's tools.")
-    else:
-        return Verdict(Ending.ANSWERED, replace(reply, finish="tool_calls"))
-    return Verdict(Ending(failure.code), reply, failure)
+        return _failed(reply, Ending.CUT_OFF, "The reply reached its token limit inside a tool call.")
+    if request.tool_choice == "none":
+        when = "though it was told not to"
+        if request.steps:
+            when = f"after its cap of {request.max_steps} steps (max_steps)"
+        return _failed(reply, Ending.INVALID, f"The model called a tool {when}.")
+    known = {tool.name for tool in request.tools}
+    unknown = [call.name for call in reply.tool_calls if call.name not in known]
+    # When the worker runs the tools, it tells the model about an unknown one, and the loop goes on.
+    if unknown and not request.granted:
+        message = f"The model called {quoted(unknown[0])}, which is none of the task's tools."
+        return _failed(reply, Ending.INVALID, message)
+    return Verdict(Ending.ANSWERED, replace(reply, finish="tool_calls"))
 
 
 def _check_form(request: Request, reply: Reply) -> Verdict:
-    def failed(ending: Ending, message: str) -> Verdict:
-        return Verdict(ending, reply, Failure(ending.value, message))
 
     text = reply.text or ""
     cut_off = reply.finish == "length"
     if reply.refusal or reply.finish == "content_filter":
-        return failed(Ending.REFUSED, f"The model refused: {reply.refusal or 'its content filter stopped it'}")
+        return _failed(reply, Ending.REFUSED, f"The model refused: {reply.refusal or 'its content filter stopped it'}")
 
     problem = None
     if not text.strip():
@@ -183,7 +183,7 @@ def _check_form(request: Request, reply: Reply) -> Verdict:
         problem = Ending.INVALID, f"The reply is none of the labels {', '.join(request.labels)}."
 
     if problem and cut_off:
-        return failed(Ending.CUT_OFF, "The reply reached its token limit before it gave an answer.")
+        return _failed(reply, Ending.CUT_OFF, "The reply reached its token limit before it gave an answer.")
     if problem:
-        return failed(*problem)
+        return _failed(reply, *problem)
     return Verdict(Ending.CUT_OFF if cut_off else Ending.ANSWERED, reply)

@@ -4,15 +4,15 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from shunter.tasks.messages import Message, parse_messages
+from shunter.tasks.messages import Image, Message, parse_messages
 from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION
 from shunter.tasks.money import Nanos
 from shunter.tasks.prompts.tokens import cautious_message_tokens, message_tokens, most_tokens, text_tokens
-from shunter.tasks.text import Json, fields_of
+from shunter.tasks.text import Json, fields_of, lists_as_tuples
 from shunter.tasks.tools import FILE_TOOLS, Origin, Tool, parse_tool
 
-_AROUND_A_SCHEMA = 300
-_AROUND_TOOLS = 700
+_SCHEMA_OVERHEAD_TOKENS = 300
+_TOOLS_OVERHEAD_TOKENS = 700
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class JsonFormat:
     strict: bool | None = None
 
     def instruction(self) -> str:
-        """The same demand in words, for a model that takes no schema."""
+        """Ask for the format in words, for a model that does not accept a schema."""
         if self.schema is None:
             return "Reply with one JSON object and nothing else."
         return f"Reply with JSON and nothing else. It must fit this JSON schema: {json.dumps(self.schema)}"
@@ -56,13 +56,13 @@ class Request:
     labels: tuple[str, ...] = ()
     regex: str | None = None
     check: str | None = None
-    """The name of one of the operator's functions."""
+    """The name of a check function in the config."""
     constraints: Constraints = UNCONSTRAINED
     conversation: str | None = None
     tools: tuple[Tool, ...] = ()
-    """As stored, the caller's. Hydration adds the definitions of those that are granted."""
+    """The tools that the caller defines and runs. Hydration adds the definitions of the `granted` ones."""
     granted: tuple[str, ...] = ()
-    """The tools that run in the worker."""
+    """The names of the tools that run in the worker."""
     tool_choice: Json = None
     parallel_tool_calls: bool | None = None
     max_steps: int | None = None
@@ -73,19 +73,23 @@ class Request:
     stream: bool = False
     """Whether someone reads the reply as it is written."""
     steps: tuple[Message, ...] = ()
-    """The worker's tool loop so far. Hydration adds them, and they are shortened to fit a window."""
+    """The worker's tool loop so far. Hydration adds it, and it is shortened to fit the context window."""
 
     @property
     def turn(self) -> tuple[Message, ...]:
-        """`messages`, with the documents before the user's first words."""
+        """`messages`, preceded by a message that holds the documents."""
         if not self.documents:
             return self.messages
         shown = (f"<document name={json.dumps(name)}>\n{text}\n</document>" for name, text in self.documents.items())
         return Message("user", ("\n\n".join(shown),)), *self.messages
 
     @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(part for message in self.messages for part in message.parts if isinstance(part, Image))
+
+    @property
     def loop(self) -> Origin | None:
-        """The model whose tool calls this request answers."""
+        """The model whose tool calls this request answers, if a tool loop is under way."""
         for message in reversed(self.messages + self.steps):
             if message.role != "tool":
                 return message.origin
@@ -98,23 +102,28 @@ class Request:
 
     @property
     def cautious_tokens(self) -> int:
+        """Like `tokens`, but higher for text with many digits or symbols."""
         return cautious_message_tokens(self.preamble + self.turn) + text_tokens(self._schemas())
 
     def most_tokens(self, history: Sequence[Message] = ()) -> int:
-        """The most input tokens that can be billed. Providers add words of their own to schemas and tools."""
+        """Return the most input tokens that can be billed. Providers add their own text to schemas and tools."""
         messages = (*self.preamble, *history, *self.turn, *self.steps)
         uses_tools = self.tools or any(message.tool_calls for message in messages)
-        around = _AROUND_A_SCHEMA * bool(self.format) + _AROUND_TOOLS * bool(uses_tools)
-        return most_tokens(messages) + len(self._schemas()) + around
+        overhead = (_SCHEMA_OVERHEAD_TOKENS if self.format else 0) + (_TOOLS_OVERHEAD_TOKENS if uses_tools else 0)
+        return most_tokens(messages) + len(self._schemas()) + overhead
 
     @property
     def can_wait(self) -> bool:
-        """Whether it suits a batch API. Turns, loops and children follow one another, and would each take hours."""
+        """Whether the task may go to a provider's batch API.
+
+        Conversations, tool loops and subtasks may not, as each of their successive calls would take hours. Nor may a
+        task with a limit on its cost or latency.
+        """
         limited = self.constraints.max_latency_s or self.constraints.max_cost is not None
         return not (self.conversation or self.granted or self.strategy or limited)
 
     def without_files(self) -> "Request":
-        """What is left to ask of a model when children read the material."""
+        """Return the request without its documents, workspace and file tools, for when subtasks read those."""
         tools = tuple(tool for tool in self.tools if tool.name not in FILE_TOOLS)
         granted = tuple(name for name in self.granted if name not in FILE_TOOLS)
         return replace(self, tools=tools, granted=granted, documents={}, workspace=None)
@@ -136,28 +145,17 @@ class Request:
         return frozenset(needs)
 
     def to_json(self) -> Json:
-        """Unset fields are left out, so that adding a field never changes a stored request's digest."""
-        fields = {
+        """Return the stored form. Unset fields are left out, so that a new field never changes a request's digest."""
+        fields = fields_of(self) | {
             "messages": [message.to_json() for message in self.messages],
             "preamble": [message.to_json() for message in self.preamble],
-            "model": self.model,
-            "max_tokens": self.max_tokens,
             "sampling": dict(self.sampling),
-            "format": self.format and _fields(self.format),
-            "labels": self.labels,
-            "regex": self.regex,
-            "check": self.check,
-            "constraints": self.constraints is not UNCONSTRAINED and _fields(self.constraints),
-            "conversation": self.conversation,
+            "format": self.format and _set_fields(self.format),
+            "constraints": _set_fields(self.constraints),
             "tools": [tool.to_json() for tool in self.tools],
-            "granted": self.granted,
-            "tool_choice": self.tool_choice,
-            "max_steps": self.max_steps,
-            "workspace": self.workspace,
             "documents": dict(self.documents),
-            "strategy": self.strategy,
-            "stream": self.stream,
         }
+        del fields["steps"], fields["parallel_tool_calls"]
         given = {name: value for name, value in fields.items() if value}
         if self.parallel_tool_calls is not None:
             given["parallel_tool_calls"] = self.parallel_tool_calls
@@ -165,31 +163,16 @@ class Request:
 
     @classmethod
     def from_json(cls, data: Json) -> "Request":
-        stored = data.get("constraints", {})
-        constraints: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
-        return cls(
-            messages=parse_messages(data["messages"]),
-            preamble=parse_messages(data.get("preamble", [])),
-            model=data.get("model"),
-            max_tokens=data.get("max_tokens"),
-            sampling=data.get("sampling", {}),
-            format=JsonFormat(**data["format"]) if "format" in data else None,
-            labels=tuple(data.get("labels", ())),
-            regex=data.get("regex"),
-            check=data.get("check"),
-            constraints=Constraints(**constraints) if constraints else UNCONSTRAINED,
-            conversation=data.get("conversation"),
-            tools=tuple(map(parse_tool, data.get("tools", ()))),
-            granted=tuple(data.get("granted", ())),
-            tool_choice=data.get("tool_choice"),
-            parallel_tool_calls=data.get("parallel_tool_calls"),
-            max_steps=data.get("max_steps"),
-            workspace=data.get("workspace"),
-            documents=data.get("documents", {}),
-            strategy=data.get("strategy"),
-            stream=data.get("stream", False),
-        )
+        constraints = lists_as_tuples(data.get("constraints", {}))
+        parsed: Json = {
+            "messages": parse_messages(data["messages"]),
+            "preamble": parse_messages(data.get("preamble", [])),
+            "format": JsonFormat(**data["format"]) if "format" in data else None,
+            "constraints": Constraints(**constraints) if constraints else UNCONSTRAINED,
+            "tools": tuple(map(parse_tool, data.get("tools", ()))),
+        }
+        return cls(**lists_as_tuples(data) | parsed)
 
 
-def _fields(value: Constraints | JsonFormat) -> dict[str, Json]:
+def _set_fields(value: Constraints | JsonFormat) -> dict[str, Json]:
     return {name: each for name, each in fields_of(value).items() if each not in (None, ())}

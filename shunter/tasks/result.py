@@ -1,4 +1,4 @@
-"""What comes back: a task's result and story, and a batch's receipt."""
+"""What users get back: a task's result and explanation, and a batch's progress and receipt."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -17,10 +17,10 @@ class Result:
     state: State
     model: str | None
     cost_usd: float
-    """Of every call made for the task."""
+    """The cost of all calls made for the task."""
     reason: str | None
     reply: Reply | None
-    """The last reply, also when it was no answer."""
+    """The last reply, even if it failed its check."""
     error: Failure | None
     finished_at: float | None
 
@@ -32,9 +32,8 @@ class Result:
     @property
     def tool_calls(self) -> list[Json]:
         """The calls that the caller is to run, as in OpenAI's API."""
-        return (
-            [call.to_json() for call in self.reply.tool_calls] if self.reply and self.state is State.SUCCEEDED else []
-        )
+        calls = self.reply.tool_calls if self.reply and self.state is State.SUCCEEDED else ()
+        return [call.to_json() for call in calls]
 
     @property
     def finished(self) -> bool:
@@ -45,13 +44,13 @@ class Result:
 class RowResult:
     id: str
     fields: Mapping[str, Json]
-    """The input row, as its author spelled it."""
+    """The input row, with its original column names and values."""
     result: Result
 
 
 @dataclass(frozen=True, slots=True)
 class LedgerEntry:
-    """A row of the ledger."""
+    """One call to a model, as the ledger records it."""
 
     model: str
     purpose: str
@@ -66,7 +65,7 @@ class LedgerEntry:
 
 @dataclass(frozen=True, slots=True)
 class ToolUse:
-    """A call that ran in the worker, or is yet to."""
+    """A tool call that the worker has run or will run."""
 
     step: int
     tool: str
@@ -91,12 +90,14 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class Tree:
+    """A task and its subtasks, compared with doing the work in one call."""
+
     root: Node
     largest_call_tokens: int
     one_call_tokens: int
-    """Of one call that was given all the material."""
+    """The tokens of a single call that is given all the material."""
     tokens_saved: int
-    """Against that call. It is negative where the children used more."""
+    """The saving over that single call. It is negative if the subtasks used more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +123,7 @@ class Explanation:
 
 @dataclass(frozen=True, slots=True)
 class Submission:
-    """What submitting a file did."""
+    """The outcome of submitting a file."""
 
     batch: str
     rows: int
@@ -134,7 +135,7 @@ class Submission:
 
 @dataclass(frozen=True, slots=True)
 class Blocker:
-    """Why work stands still or goes slowly, and what would help."""
+    """A reason why work is stalled or slow, and what would help."""
 
     code: str
     message: str
@@ -168,7 +169,7 @@ class Progress:
     running: int
     waiting: int
     at_providers: int
-    """Of those that wait."""
+    """How many of the waiting rows are at a provider's batch API."""
     cost_usd: float
     why: tuple[Blocker, ...] = ()
 
@@ -187,9 +188,9 @@ class Quality:
     basis: str = "unmeasured"
     target: float | None = None
     rows: int = 0
-    """Those that the router had a choice for."""
+    """The rows for which the router had a choice of model."""
     compared: int = 0
-    """Those on which a cheap reply was compared with the reference's."""
+    """The rows on which a cheap reply was compared with the reference's."""
     against: tuple[str, ...] = ()
     """The reference and, for rows that may not go there, the best model that they may use."""
 
@@ -198,7 +199,9 @@ class Quality:
         if self.estimate is None:
             return "unmeasured"
         target = self.target or 0
-        return "held" if self.estimate >= target else "missed" if (self.high or 0) < target else "doubtful"
+        if self.estimate >= target:
+            return "held"
+        return "missed" if (self.high or 0) < target else "doubtful"
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +210,7 @@ class FailureGroup:
     rows: int
     example: str
     task: str
-    """One of them."""
+    """The id of one task that failed this way."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,9 +231,9 @@ class Receipt:
     budget_usd: float | None
     reference_cost_usd: float
     routing_saving_usd: float
-    """What the same calls would have saved at full price. It is negative where they cost more than the reference."""
+    """The saving over the reference, with all calls at full price. It is negative if routing cost more."""
     discount_usd: float
-    """What the batch APIs took off."""
+    """The discount that the providers' batch APIs gave."""
     at_providers: int
     quality: Quality
     scored: int
@@ -241,7 +244,7 @@ class Receipt:
     """`cost_usd` by the purpose of the calls."""
     failures: tuple[FailureGroup, ...]
     outages: Mapping[str, int]
-    """By model, the rows that had to do without it because it was down."""
+    """For each model, how many rows were routed without it because it was down."""
     why: tuple[Blocker, ...]
 
     @property
@@ -251,13 +254,13 @@ class Receipt:
 
 @dataclass(frozen=True, slots=True)
 class CostEstimate:
-    """What `--dry-run` says."""
+    """The result of `--dry-run`."""
 
     rows: int
     to_run: int
     no_model_fits: int
     learned: bool
-    """Whether `cost_usd` rests on earlier work of the same kind. If not, it assumes no saving."""
+    """Whether `cost_usd` is based on earlier tasks of the same workload. If not, it assumes no saving."""
     cost_usd: float
     cheapest_cost_usd: float
     reference_cost_usd: float
@@ -266,15 +269,17 @@ class CostEstimate:
 
 @dataclass(frozen=True, slots=True)
 class Level:
+    """The projected cost and time of a batch at one quality target."""
+
     quality: float | None
     cost_usd: float
-    """Of the whole batch, with the pilot."""
+    """The cost of the whole batch, including the pilot."""
     seconds: float | None
 
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    """What `--sample` says."""
+    """The result of a pilot (`--sample`)."""
 
     batch: str
     sampled: int
@@ -282,7 +287,7 @@ class Projection:
     basis: str
     levels: tuple[Level, ...]
     resolution: float | None
-    """The pilot cannot tell qualities apart that are closer than this."""
+    """The smallest difference in quality that the pilot can detect."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -295,7 +300,7 @@ class Pruned:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """A line of `doctor`."""
+    """The result of one check by `shunter doctor`."""
 
     subject: str
     ok: bool

@@ -20,7 +20,7 @@ class Phase(StrEnum):
     """Where a pending task stands in its batch's order of admission."""
 
     UNDER_WAY = "under_way"
-    """It has begun, as have a child and a parent that waits for its children. These are admitted first."""
+    """The task has begun, is a subtask, or is a parent that waits for its subtasks. These are admitted first."""
     FRESH = "fresh"
     SET_ASIDE = "set_aside"
     """A budget could not pay for it, so it is admitted after all other rows."""
@@ -41,7 +41,7 @@ MAX_PRIORITY = 100
 
 
 def tier(priority: int, *, interactive: bool) -> int:
-    """A queue's tasks start by tier, lowest first. Interactive tasks have tiers under `-MAX_PRIORITY`."""
+    """Return a task's rank in its queue; the lowest starts first. Interactive tasks rank below `-MAX_PRIORITY`."""
     return -priority - 10 * MAX_PRIORITY if interactive else -priority
 
 
@@ -50,17 +50,17 @@ def model_queue(name: str) -> str:
 
 
 def models_of(queues: Iterable[str]) -> list[str]:
-    """The models whose queues are among the given ones."""
+    """Return the names of the models whose queues are among the given ones."""
     return [queue.removeprefix("model.") for queue in queues if queue.startswith("model.")]
 
 
 class TaskRef(NamedTuple):
-    """All that a message says of a task. Any change of state raises the epoch, and so voids it."""
+    """A task's id and epoch, as a message carries them. Every change of state raises the epoch, and so voids it."""
 
     task: int
     epoch: int
 
     @property
     def next(self) -> "TaskRef":
-        """The reference after one change of state."""
+        """The `TaskRef` after one more change of state."""
         return TaskRef(self.task, self.epoch + 1)

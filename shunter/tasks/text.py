@@ -1,4 +1,4 @@
-"""Users' text, made safe for the places it goes to."""
+"""Small helpers to clean, format and hash text."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import re
 from typing import Any, TypeAlias
 
 Json: TypeAlias = Any
-"""A value as `json.loads` returns it. It appears only where a format belongs to someone else."""
+"""A value as `json.loads` returns it."""
 
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -24,26 +24,31 @@ def printable(text: str) -> str:
 
 
 def fold(name: str) -> str:
-    """The form in which names of keys, columns and models are compared."""
+    """Normalise the name of a key, column or model for comparison, ignoring case and spacing."""
     return " ".join(name.replace("\ufeff", "").split()).casefold()
 
 
 def as_text(value: Json) -> str:
-    """A JSON value as it would stand in a spreadsheet's cell."""
+    """Return a JSON value as it would appear in a spreadsheet's cell."""
     if value is None:
         return ""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def digest(*values: Json) -> str:
-    """A fingerprint of JSON values. Digests are stored, so its recipe must never change."""
+    """Hash JSON values. Digests are stored, so the algorithm must never change."""
     canonical = _CANONICAL.encode(values)
     return hashlib.sha256(canonical.encode()).hexdigest()[:32]
 
 
 def fields_of(value: Any) -> dict[str, Json]:
-    """Of a dataclass with slots. `asdict` copies each one deeply, and takes ten times as long."""
+    """Return the fields of a dataclass with slots. `asdict` copies them deeply, and takes ten times as long."""
     return {name: getattr(value, name) for name in value.__slots__}
+
+
+def lists_as_tuples(fields: dict[str, Json]) -> dict[str, Json]:
+    """Restore the tuples among a dataclass's fields, which JSON stores as lists."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 def counted(number: int, noun: str) -> str:
@@ -58,5 +63,6 @@ def duration(seconds: float) -> str:
 
 
 def brief(text: str, chars: int = 60) -> str:
+    """Shorten a text to one line of at most `chars` characters."""
     line = " ".join(text[: 10 * chars].split())
     return line if len(line) <= chars else f"{line[: chars - 1]}…"

@@ -1,4 +1,4 @@
-"""Tools and the calls to them, spelled as in OpenAI's API."""
+"""Tools and tool calls, in the format of OpenAI's API."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from shunter.tasks.text import Json
 FILE_TOOLS = ("list_files", "search_files", "read_file")
 TOOL_NAME = r"[A-Za-z0-9_-]{1,64}"
 
-_MOST_TOOLS = 128
+_MAX_TOOLS = 128
 _NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 
 
@@ -38,10 +38,10 @@ class ToolCall:
     id: str
     name: str
     arguments: str
-    """As the model wrote them, which is not always JSON."""
+    """The text that the model wrote, which is not always valid JSON."""
 
     def parsed(self) -> dict[str, Json] | None:
-        """None unless the arguments are a JSON object. Some models write nothing for no arguments."""
+        """Return the arguments, or None if they are not a JSON object. Empty text counts as no arguments."""
         try:
             value = json.loads(self.arguments.strip() or "{}", parse_constant=int)  # int refuses NaN.
             check_nesting(value)
@@ -88,13 +88,13 @@ def parse_tool(value: Json) -> Tool:
 
 
 def split_tools(listed: Collection[Json], registered: Collection[str]) -> tuple[tuple[Tool, ...], tuple[str, ...]]:
-    """The tools that the caller defines, and the names of the operator's."""
+    """Split a task's tools into those that the caller defines and the names of registered ones."""
     defined = tuple(parse_tool(item) for item in listed if not isinstance(item, str))
     granted = tuple(dict.fromkeys(item for item in listed if isinstance(item, str)))
     for name in granted:
         if name not in registered:
             hint = suggestion(name, registered) if registered else "(none is registered, or granted to this key)"
             raise InputError(f"there is no tool called {quoted(name)} {hint}")
-    if len(listed) > _MOST_TOOLS:
-        raise InputError(f"there are {len(listed)} tools, and providers take at most {_MOST_TOOLS}")
+    if len(listed) > _MAX_TOOLS:
+        raise InputError(f"there are {len(listed)} tools, and providers take at most {_MAX_TOOLS}")
     return defined, granted

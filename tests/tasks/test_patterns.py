@@ -75,6 +75,6 @@ def test_a_schema_that_refers_to_itself_without_end_is_refused(schema):
         schemas.check_schema(schema)
 
 
-def test_a_schema_for_a_tree_is_taken():
+def test_a_schema_for_a_tree_is_accepted():
     tree = {"type": "object", "properties": {"children": {"items": {"$ref": "#"}}}}
     assert schemas.violation(tree, {"children": [{"children": [1]}]}).startswith("$.children[0].children[0]")

@@ -8,11 +8,11 @@ from shunter.tasks.plans.plan import AttemptSummary, Exit, Plan
 from shunter.tasks.plans.quality import QualityEstimate, estimate_quality
 
 
-def way(escalation, loss=0.0):
+def exit_with(escalation, loss=0.0):
     return Exit(escalation, loss, 0.01, 0.2, loss, 0)
 
 
-def walk(plan, **answers):
+def follow(plan, **answers):
     summaries, asked = {}, []
     while (step := plan.next(summaries)).action == "ask":
         asked.append(step.model)
@@ -20,30 +20,34 @@ def walk(plan, **answers):
     return " ".join(asked), step.model, summaries
 
 
-CASCADE = Plan("top", ("a", "b"), "agreement", {"agree": way(0.1), "differ": way(1)}, draw=0.5, shadows=("s",))
+CASCADE = Plan(
+    "ref", ("a", "b"), "agreement", {"agree": exit_with(0.1), "differ": exit_with(1)}, draw=0.5, shadows=("s",)
+)
 
 
 @pytest.mark.parametrize(
     ("answers", "asked", "served"),
     [
         ({"a": "x", "b": "x"}, "a b", "b"),
-        ({"a": "x", "b": "y", "s": "x", "top": "z"}, "a b s top", "top"),
-        ({"a": None, "s": None, "top": "z"}, "a s top", "top"),
-        ({"a": "x", "b": "y", "s": "x", "top": None}, "a b s top", "top"),
+        ({"a": "x", "b": "y", "s": "x", "ref": "z"}, "a b s ref", "ref"),
+        ({"a": None, "s": None, "ref": "z"}, "a s ref", "ref"),
+        ({"a": "x", "b": "y", "s": "x", "ref": None}, "a b s ref", "ref"),
     ],
 )
-def test_a_cascade_stops_at_agreement_and_otherwise_goes_up(answers, asked, served):
-    assert walk(CASCADE, **answers)[:2] == (asked, served)
+def test_a_cascade_stops_at_agreement_and_otherwise_escalates(answers, asked, served):
+    assert follow(CASCADE, **answers)[:2] == (asked, served)
 
 
 @pytest.mark.parametrize(("confidence", "step"), [(0.999, "serve"), (0.5, "ask"), (None, "ask")])
 def test_a_sure_reply_is_accepted(confidence, step):
-    plan = Plan("top", ("a",), "confidence", {"sure": way(0), "likely": way(1), "unsure": way(1)}, draw=0.5)
+    plan = Plan(
+        "ref", ("a",), "confidence", {"sure": exit_with(0), "likely": exit_with(1), "unsure": exit_with(1)}, draw=0.5
+    )
     assert plan.next({"a": AttemptSummary("a", "x", 1, confidence=confidence)}).action == step
 
 
 def test_an_audit_that_cannot_be_made_leaves_the_cheap_answer():
-    assert walk(replace(CASCADE, draw=0), a="x", b="x", s="x", top=None)[:2] == ("a b s top", "b")
+    assert follow(replace(CASCADE, draw=0), a="x", b="x", s="x", ref=None)[:2] == ("a b s ref", "b")
 
 
 def test_under_agreement_a_faulted_cheap_reply_counts_as_a_loss():
@@ -58,18 +62,16 @@ def test_a_replys_score_never_changes_the_path():
     assert steps == {("serve", "b")}
 
 
-def test_the_tally_finds_the_true_loss_however_wrong_the_prediction():
-    rng, quality_estimate, lost = random.Random(0), QualityEstimate(), 0
+def test_the_quality_estimate_finds_the_true_loss_however_wrong_the_prediction():
+    rng, estimate, lost = random.Random(0), QualityEstimate(), 0
     for _ in range(20_000):
         plan = Plan(
-            "top", ("a",), "check", {"passed": way(0.2, -0.5)}, rng.random(), basis="agreement", measurable=True
+            "ref", ("a",), "check", {"passed": exit_with(0.2, -0.5)}, rng.random(), basis="agreement", measurable=True
         )
-        _, served, summaries = walk(plan, a="wrong" if rng.random() < 0.3 else "x", top="x")
-        quality_estimate, lost = (
-            quality_estimate.plus(estimate_quality(plan, summaries)),
-            lost + (summaries[served].answer == "wrong"),
-        )
-    _, low, high = quality_estimate.quality()
+        _, served, summaries = follow(plan, a="wrong" if rng.random() < 0.3 else "x", ref="x")
+        estimate = estimate.plus(estimate_quality(plan, summaries))
+        lost += summaries[served].answer == "wrong"
+    _, low, high = estimate.quality()
     assert low < 1 - lost / 20_000 < high < low + 0.06
 
 

@@ -28,10 +28,10 @@ def test_no_output_limit_is_made_up_when_nobody_set_one():
 
 @given(st.floats(0.001, 1), st.integers(0, 500_000), st.integers(1, 30))
 def test_the_worst_case_of_a_call_stays_within_what_is_left_of_the_maximum_cost(dollars, spent, price):
-    dear = model(price=price)
-    prompt = fit(request(max_cost_usd=dollars), [], dear, spent)
+    priced = model(price=price)
+    prompt = fit(request(max_cost_usd=dollars), [], priced, spent)
     assert prompt.max_tokens > 0
-    assert spent + prompt.worst_cost(dear) <= from_usd(dollars)
+    assert spent + prompt.worst_cost(priced) <= from_usd(dollars)
 
 
 def test_a_request_is_the_same_after_storage():

@@ -23,6 +23,6 @@ def test_a_deadline_may_be_a_moment_or_the_next_such_time_of_day():
 
 
 @pytest.mark.parametrize("deadline", ["", "10", "h", "-1h", "10 months", "25:00", "0s", True, float("nan"), [1]])
-def test_anything_else_is_no_deadline(deadline):
+def test_an_invalid_deadline_is_refused(deadline):
     with pytest.raises(InputError, match="deadline"):
         RunOptions.read({"deadline": deadline})

@@ -18,7 +18,7 @@ _WRAPPING = " \"'`*“”‘’"
 
 
 def json_text(reply: str) -> str | None:
-    """The JSON in a reply, which models often wrap in a code fence or a sentence."""
+    """Return the JSON text in a reply, or None. Models often wrap it in a code fence or a sentence."""
     fenced = _FENCE.search(reply)
     for candidate in (reply, fenced[1] if fenced else "", reply[reply.find("{") : reply.rfind("}") + 1]):
         try:
@@ -35,7 +35,7 @@ def json_value(reply: str) -> Json:
 
 
 def normalised(answer: str) -> str:
-    """The answer without differences of case, spacing, quoting, a last full stop or number format."""
+    """Remove differences of case, spacing, quoting, a final full stop and number format from an answer."""
     fenced = _FENCE.fullmatch(answer.strip())
     text = " ".join(unicodedata.normalize("NFKC", fenced[1] if fenced else answer).casefold().split())
     text = text.lstrip(_WRAPPING).rstrip(_WRAPPING + ".!。") or text
@@ -46,7 +46,7 @@ def normalised(answer: str) -> str:
 
 
 def answer_of(reply: str, answer_field: str | None) -> tuple[str, bool]:
-    """A digest that is equal for replies that give the same answer, and whether the answer is free text."""
+    """Return a digest that is equal for replies with the same answer, and whether the answer is free text."""
     value = json_value(reply) if "{" in reply or reply.lstrip()[:1] in "[`" else None
     if answer_field and isinstance(value, dict) and answer_field in value:
         value = value[answer_field]
@@ -66,9 +66,9 @@ def answer_of(reply: str, answer_field: str | None) -> tuple[str, bool]:
 
 
 def label_of(reply: str, labels: Sequence[str]) -> str | None:
-    """The label that the reply is, alone or on its first line, perhaps after a lead-in such as "Label:".
+    """Return the label that the reply gives, alone or on its first line, perhaps after a lead-in such as "Label:".
 
-    A label somewhere in a sentence does not count, since "not positive" holds "positive".
+    A label inside a sentence does not count, since "not positive" contains "positive".
     """
     by_form = {normalised(label): label for label in labels}
     first_line = reply.strip().partition("\n")[0]
@@ -79,7 +79,7 @@ def label_of(reply: str, labels: Sequence[str]) -> str | None:
 
 
 def score(reply: str, expected: Json, answer_field: str | None) -> float:
-    """1 if the reply, or its `answer_field` when it is JSON, is the expected answer; else 0."""
+    """Return 1 if the reply (or its `answer_field`, when it is JSON) is the expected answer, and 0 if not."""
     value = json_value(reply)
     wanted = json_value(expected) if isinstance(expected, str) and expected[:1] in "{[" else expected
     if wanted is None:
@@ -100,7 +100,7 @@ def _same(got: Json, wanted: Json) -> bool:
 
 
 def feedback_score(outcome: str | None, rating: int | None) -> float:
-    """A person's judgement as a score from 0 to 1."""
+    """Convert a feedback outcome or rating to a score from 0 to 1."""
     if outcome in _OUTCOMES and rating is None:
         return _OUTCOMES[outcome]
     if outcome is None and type(rating) is int and 1 <= rating <= 5:

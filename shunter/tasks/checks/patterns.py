@@ -12,7 +12,8 @@ class SlowPatternError(Exception):
 def search(pattern: str, text: str) -> bool:
     """Whether the pattern matches somewhere in the text. Raises `SlowPatternError` if it backtracks for too long."""
     try:
-        # Other threads go on meanwhile. The limit is on the process's CPU time, so many runaways end together.
+        # `concurrent` releases the GIL. The limit counts the whole process's CPU time, so several slow matches time out
+        # together.
         return regex.search(pattern, text, timeout=_TIME_LIMIT_S, concurrent=True) is not None
     except TimeoutError:
         raise SlowPatternError from None

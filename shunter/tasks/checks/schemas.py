@@ -1,4 +1,4 @@
-"""JSON schemas for replies."""
+"""Checking JSON schemas, and validating replies against them."""
 
 import copy
 import functools
@@ -11,39 +11,30 @@ from shunter.tasks.checks import patterns
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.text import Json
 
-_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
-_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_SINGLES = (
-    "items",
-    "additionalProperties",
-    "not",
-    "if",
-    "then",
-    "else",
-    "contains",
-    "propertyNames",
-    "additionalItems",
-    "unevaluatedItems",
-    "unevaluatedProperties",
+_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
+_LIST_KEYWORDS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SCHEMA_KEYWORDS = (
+    *("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames"),
+    *("additionalItems", "unevaluatedItems", "unevaluatedProperties"),
 )
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
 def subschemas(schema: Json) -> Iterator[dict[str, Json]]:
-    """The schema and each one inside it. A caller may edit a schema before its children are visited."""
+    """Yield the schema and every schema inside it. A caller may edit one before its children are visited."""
     if not isinstance(schema, dict):
         return
     yield schema
-    children = [schema.get(key) for key in _SINGLES]
-    children += [child for key in _MAPS if isinstance(schema.get(key), dict) for child in schema[key].values()]
-    children += [child for key in _LISTS if isinstance(schema.get(key), list) for child in schema[key]]
+    children = [schema.get(key) for key in _SCHEMA_KEYWORDS]
+    children += [child for key in _MAP_KEYWORDS if isinstance(schema.get(key), dict) for child in schema[key].values()]
+    children += [child for key in _LIST_KEYWORDS if isinstance(schema.get(key), list) for child in schema[key]]
     for child in children:
         yield from subschemas(child)
 
 
 def describes_object(schema: dict[str, Json]) -> bool:
-    kind = schema.get("type")
-    return "properties" in schema or "object" in (kind if isinstance(kind, list) else [kind])
+    types = schema.get("type")
+    return "properties" in schema or "object" in (types if isinstance(types, list) else [types])
 
 
 def check_schema(schema: Json) -> None:
@@ -51,8 +42,9 @@ def check_schema(schema: Json) -> None:
 
 
 def violation(schema: Json, value: Json) -> str | None:
-    """The first way in which the value does not fit the schema, if any. Raises `SlowPatternError`."""
-    validator = _validator(text := json.dumps(schema))
+    """Describe the first way in which the value does not fit the schema, if any. Raises `SlowPatternError`."""
+    text = json.dumps(schema)
+    validator = _validator(text)
     if '"patternProperties"' in text:
         validator = validator.evolve(schema=_with_literal_names(validator.schema, value), _resolver=None)
     error = next(validator.iter_errors(value), None)
@@ -77,29 +69,33 @@ def _with_literal_names(schema: Json, value: Json) -> Json:
 def _names_in(value: Json) -> Iterator[str]:
     if isinstance(value, dict):
         yield from value
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _names_in(inner)
+        value = list(value.values())
+    if isinstance(value, list):
+        for inner in value:
+            yield from _names_in(inner)
 
 
 @functools.lru_cache(maxsize=64)
 def _validator(schema_text: str) -> Json:
-    # Imported late: it takes a tenth of a second, and most jobs have no schema.
+    # Imported late: it takes a tenth of a second, and most batches have no schema.
     import jsonschema
     import referencing
 
     schema = json.loads(schema_text)
-    kind = jsonschema.Draft202012Validator
+    validator_class = jsonschema.Draft202012Validator
     try:
         if isinstance(schema.get("$schema"), str):
-            kind = jsonschema.validators.validator_for(schema, default=kind)  # type: ignore[assignment]
-        kind.check_schema(schema)
+            validator_class = jsonschema.validators.validator_for(schema, default=validator_class)  # type: ignore[assignment]
+        validator_class.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise InputError(f"the JSON schema is invalid at {error.json_path}: {error.message[:200]}") from None
     parts, targets = _reachable(schema)
     for part in parts:
         part.pop("$schema", None)  # With it, jsonschema would go back to its own validator for that part.
     try:
-        graphlib.TopologicalSorter({name: list(_applied(target)) for name, target in targets.items()}).prepare()
+        graphlib.TopologicalSorter(
+            {name: list(_direct_references(target)) for name, target in targets.items()}
+        ).prepare()
     except graphlib.CycleError as error:
         raise InputError(f"the JSON schema's reference {quoted(error.args[1][0])} leads only back to itself") from None
 
@@ -107,7 +103,7 @@ def _validator(schema_text: str) -> Json:
         if isinstance(value, str) and not patterns.search(wanted, value):
             yield jsonschema.ValidationError(f"{value!r} does not match {wanted!r}")
 
-    return jsonschema.validators.extend(kind, {"pattern": pattern})(schema, registry=referencing.Registry())  # type: ignore[no-untyped-call]
+    return jsonschema.validators.extend(validator_class, {"pattern": pattern})(schema, registry=referencing.Registry())  # type: ignore[no-untyped-call]
 
 
 def _reachable(schema: Json) -> tuple[list[dict[str, Json]], dict[str, Json]]:
@@ -131,14 +127,16 @@ def _reachable(schema: Json) -> tuple[list[dict[str, Json]], dict[str, Json]]:
     return list(parts.values()), targets
 
 
-def _applied(schema: Json) -> Iterator[str]:
-    """The references that a schema applies to the value itself, and not to a part of it."""
-    if isinstance(schema, dict):
-        yield from (schema[key] for key in _REFERENCES if isinstance(schema.get(key), str))
-        inner = [schema.get(key) for key in ("not", "if", "then", "else")]
-        inner += [
-            child for key in ("allOf", "anyOf", "oneOf") if isinstance(schema.get(key), list) for child in schema[key]
-        ]
-        inner += list(schema["dependentSchemas"].values()) if isinstance(schema.get("dependentSchemas"), dict) else []
-        for child in inner:
-            yield from _applied(child)
+def _direct_references(schema: Json) -> Iterator[str]:
+    """Yield the references that a schema applies to the value itself, rather than to a part of it."""
+    if not isinstance(schema, dict):
+        return
+    yield from (schema[key] for key in _REFERENCES if isinstance(schema.get(key), str))
+    children = [schema.get(key) for key in ("not", "if", "then", "else")]
+    for key in ("allOf", "anyOf", "oneOf"):
+        if isinstance(schema.get(key), list):
+            children += schema[key]
+    if isinstance(schema.get("dependentSchemas"), dict):
+        children += schema["dependentSchemas"].values()
+    for child in children:
+        yield from _direct_references(child)

@@ -1,4 +1,4 @@
-"""What every row of a job shares, and the making of one request from a row's fields."""
+"""Building a request from a row's fields and the settings that all rows of a batch share."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _COMMAND = re.compile(r"\s*/(rlm|orchestrate|hybrid)(?:\s+|$)", re.IGNORECASE)
 
 @dataclass(frozen=True, slots=True)
 class RequestBuilder:
-    """A setting here applies to every row, whatever the row itself says."""
+    """Builds requests. A setting here applies to every row, and overrides the row's own."""
 
     models: Mapping[str, Model]
     model: str | None = None
@@ -36,10 +36,10 @@ class RequestBuilder:
     agent_options: Mapping[str, Json] = field(default_factory=dict)
     """Values from `parameters.AGENT`."""
     commands: bool = True
-    """Whether a prompt may start with /rlm. Not if its start is a cell's text."""
+    """Whether a leading command such as /rlm is obeyed. It is not when the prompt starts with a cell's text."""
 
     def request(self, fields: Mapping[str, Json]) -> Request:
-        """`fields` holds `prompt` or `messages`, and any of the names in `parameters.py`."""
+        """Build a request. `fields` holds `prompt` or `messages`, and any of the names in `parameters.py`."""
         values = {
             name: parameters.read(name, value)
             for name, value in fields.items()
@@ -68,7 +68,7 @@ class RequestBuilder:
         return self._with_agent_options(request, {**values, **self.agent_options})
 
     def _with_agent_options(self, request: Request, values: Mapping[str, Json]) -> Request:
-        """Tools, material and strategy."""
+        """Add the tools, workspace, documents and strategy to a request."""
         forced, messages = _command(request.messages) if self.commands else (None, request.messages)
         if not forced and values.keys().isdisjoint(parameters.AGENT):
             return request
@@ -76,10 +76,11 @@ class RequestBuilder:
         workspace = self.permissions.workspace(values["workspace"]) if "workspace" in values else None
         documents, choice = values.get("documents", {}), values.get("tool_choice")
         strategy = forced or values.get("strategy") or ("auto" if workspace or documents else "direct")
-        granted += FILE_TOOLS if workspace else ()
+        if workspace:
+            granted += FILE_TOOLS
         names = [*(tool.name for tool in tools), *granted]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise InputError(f"two of the tools are called {twice!r}")
+        if duplicate := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(f"two of the tools are called {duplicate!r}")
         if isinstance(choice, dict) and choice["function"]["name"] not in names:
             raise InputError(f"'tool_choice' names {quoted(choice['function']['name'])}, which is none of the tools")
         if choice == "required" and not names:
@@ -116,7 +117,7 @@ class RequestBuilder:
 
 
 def _command(messages: tuple[Message, ...]) -> tuple[str | None, tuple[Message, ...]]:
-    """The strategy that a leading /rlm or the like forces, and the messages without it."""
+    """Return the strategy that a leading command such as /rlm forces, and the messages without the command."""
     last = messages[-1]
     text = last.parts[0] if last.role == "user" and last.parts else None
     if not isinstance(text, str) or not (found := _COMMAND.match(text)):
@@ -132,16 +133,17 @@ def _messages(fields: Mapping[str, Json], *, continues: bool) -> tuple[Message, 
     if prompt is not None and listed is not None:
         raise InputError("there is both a 'prompt' and 'messages'; give one of them")
     if listed is None:
-        if (asking := say("user", "" if prompt is None else parameters.read("prompt", prompt))).blank:
+        text = parameters.read_optional("prompt", prompt) or ""
+        if not text.strip():
             raise InputError("the prompt is empty")
-        return (asking,)
+        return (say("user", text),)
     try:
         messages = parse_messages(json.loads(listed) if isinstance(listed, str) else listed)
     except (ValueError, RecursionError):
         raise InputError("'messages' must be a list in JSON; plain text goes in 'prompt'") from None
-    spoken = [message for message in messages if message.role != "system"]
-    if continues and spoken and spoken[0].role == "tool":
-        return messages  # The calls are in the conversation, where they are checked once it is this turn's time.
+    non_system = [message for message in messages if message.role != "system"]
+    if continues and non_system and non_system[0].role == "tool":
+        return messages  # The tool calls are in the history, and are checked when this turn starts.
     check_results(messages)
     if all(message.blank for message in messages if message.role == "user"):
         raise InputError("'messages' holds nothing from the user")

@@ -21,14 +21,15 @@ from shunter.tasks.text import Json
 Reader: TypeAlias = Callable[[Json], Json]
 
 
-class _WantedError(Exception):
-    """Says what a value should have been."""
+class _BadValueError(Exception):
+    """Its message says what the value should have been."""
 
 
 def read(name: str, value: Json) -> Json:
+    """Check and convert the value of the named parameter. Raises `InputError`."""
     try:
         return READERS[name](value)
-    except _WantedError as wanted:
+    except _BadValueError as wanted:
         raise InputError(f"{name!r} must be {wanted}, not {quoted(value)}") from None
 
 
@@ -46,20 +47,20 @@ def _number(low: float, high: float) -> Reader:
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not low <= number <= high:
-            raise _WantedError(f"a number from {low:g} to {high:,.0f}")
+            raise _BadValueError(f"a number from {low:g} to {high:,.0f}")
         return number
 
     return reader
 
 
-def _whole(low: int, high: int) -> Reader:
+def _integer(low: int, high: int) -> Reader:
     def reader(value: Json) -> int:
         if isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]{1,19}(\.0{1,2})?\s*", value):
             value = int(value.partition(".")[0])
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or not low <= value <= high:
-            raise _WantedError(f"a whole number from {low:,} to {high:,}")
+            raise _BadValueError(f"a whole number from {low:,} to {high:,}")
         return value
 
     return reader
@@ -67,7 +68,7 @@ def _whole(low: int, high: int) -> Reader:
 
 def _text(value: Json) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise _WantedError("text")
+        raise _BadValueError("text")
     return str(value)
 
 
@@ -75,28 +76,28 @@ def _name(value: Json) -> str:
     # Data frames turn a column of whole numbers with gaps into floats.
     name = _text(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
     if not 0 < len(name) <= MAX_NAME_CHARS:
-        raise _WantedError(f"text of 1 to {MAX_NAME_CHARS} characters")
+        raise _BadValueError(f"text of 1 to {MAX_NAME_CHARS} characters")
     return name
 
 
 def _names(value: Json) -> tuple[str, ...]:
     items = re.split("[,;]", value) if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
-        raise _WantedError("a list of names")
+        raise _BadValueError("a list of names")
     return tuple(dict.fromkeys(item.strip() for item in items if item.strip()))
 
 
 def _stop(value: Json) -> list[str]:
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list) or not all(isinstance(item, str) and item for item in items):
-        raise _WantedError("text or a list of texts")
+        raise _BadValueError("text or a list of texts")
     return items
 
 
 def _flag(value: Json) -> bool:
     spelled = str(value).strip().lower()
     if spelled not in ("true", "false"):
-        raise _WantedError("true or false")
+        raise _BadValueError("true or false")
     return spelled == "true"
 
 
@@ -106,7 +107,7 @@ def _object(value: Json) -> Json:
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
-        raise _WantedError("a JSON object")
+        raise _BadValueError("a JSON object")
     return value
 
 
@@ -120,73 +121,73 @@ def _response_format(value: Json) -> JsonFormat | None:
             check_schema(schema)
             strict = None if rest.get("strict") is None else _flag(rest["strict"])
             return JsonFormat(schema, _name(rest.get("name") or "reply"), strict)
-    raise _WantedError("of type text, json_object, or json_schema with a schema")
+    raise _BadValueError("of type text, json_object, or json_schema with a schema")
 
 
-def _nested(value: Json) -> Json:
-    """A list or an object that a spreadsheet's cell holds as JSON."""
+def _from_cell(value: Json) -> Json:
+    """Parse a list or an object that a spreadsheet's cell holds as JSON. Other values are returned unchanged."""
     if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{"):
         return value
     try:
         check_nesting(parsed := json.loads(value))
     except (ValueError, RecursionError):
-        raise _WantedError("valid JSON") from None
+        raise _BadValueError("valid JSON") from None
     return parsed
 
 
 def _tools(value: Json) -> tuple[Json, ...]:
-    value = _nested(value)
+    value = _from_cell(value)
     if not isinstance(value, str | list | tuple):
-        raise _WantedError("a list of tools")
+        raise _BadValueError("a list of tools")
     return _names(value) if isinstance(value, str) else tuple(value)
 
 
 def _tool_choice(value: Json) -> Json:
-    match _nested(value):
+    match _from_cell(value):
         case str(word) if (word := word.strip().lower()) in ("auto", "none", "required"):
             return None if word == "auto" else word
         case {"function": {"name": str(name)}}:
             return {"type": "function", "function": {"name": name}}
-    raise _WantedError("auto, none, required, or a function with its name")
+    raise _BadValueError("auto, none, required, or a function with its name")
 
 
 def _strategy(value: Json) -> str:
     if (word := str(value).strip().lower()) not in STRATEGIES:
-        raise _WantedError(f"one of {', '.join(STRATEGIES)}")
+        raise _BadValueError(f"one of {', '.join(STRATEGIES)}")
     return word
 
 
 def _path(value: Json) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
-        raise _WantedError("a workspace's name or path")
+        raise _BadValueError("a workspace's name or path")
     return str(value).strip()
 
 
 def _documents(value: Json) -> dict[str, str]:
-    value = _nested(value)
+    value = _from_cell(value)
     if isinstance(value, list | tuple):
         value = {f"document-{number}": text for number, text in enumerate(value, 1)}
     if not isinstance(value, dict) or not all(isinstance(text, str) for text in value.values()):
-        raise _WantedError("an object of names and texts, or a list of texts")
+        raise _BadValueError("an object of names and texts, or a list of texts")
     named = {" ".join(_name(name).split()): text for name, text in value.items()}
     if len(named) < len(value):
-        raise _WantedError("named differently from each other")
+        raise _BadValueError("named differently from each other")
     return named
 
 
 SAMPLING: dict[str, Reader] = {
     "temperature": _number(0, 2),
     "top_p": _number(0, 1),
-    "top_k": _whole(0, 10**6),
+    "top_k": _integer(0, 10**6),
     "presence_penalty": _number(-2, 2),
     "frequency_penalty": _number(-2, 2),
-    "seed": _whole(-(2**63), 2**63 - 1),
+    "seed": _integer(-(2**63), 2**63 - 1),
     "stop": _stop,
     "reasoning_effort": _name,
     "verbosity": _name,
     "logit_bias": _object,
     "logprobs": _flag,
-    "top_logprobs": _whole(0, 20),
+    "top_logprobs": _integer(0, 20),
 }
 
 BOOKKEEPING: dict[str, Reader] = {
@@ -196,7 +197,7 @@ BOOKKEEPING: dict[str, Reader] = {
     "prompt_cache_key": _text,
     "safety_identifier": _text,
 }
-"""Passed on from the body of an OpenAI batch line. In a short row these names are the user's own."""
+"""These are passed on from the body of an OpenAI batch line. In other rows they are ordinary columns."""
 
 CONSTRAINTS: dict[str, Reader] = {
     "max_cost_usd": _number(0, 10**6),
@@ -210,7 +211,7 @@ AGENT: dict[str, Reader] = {
     "tools": _tools,
     "tool_choice": _tool_choice,
     "parallel_tool_calls": _flag,
-    "max_steps": _whole(1, 1000),
+    "max_steps": _integer(1, 1000),
     "strategy": _strategy,
     "workspace": _path,
     "documents": _documents,
@@ -219,8 +220,8 @@ REQUEST: dict[str, Reader] = {
     "model": _name,
     "system": _text,
     "conversation": _name,
-    "max_tokens": _whole(1, 10**7),
-    "max_completion_tokens": _whole(1, 10**7),
+    "max_tokens": _integer(1, 10**7),
+    "max_completion_tokens": _integer(1, 10**7),
     "response_format": _response_format,
     **SAMPLING,
     **CONSTRAINTS,
@@ -236,6 +237,6 @@ READERS: dict[str, Reader] = {
     "labels": _names,
     "quality": _number(0, 1),
     "budget": _number(0, 10**9),
-    "priority": _whole(-MAX_PRIORITY, MAX_PRIORITY),
+    "priority": _integer(-MAX_PRIORITY, MAX_PRIORITY),
     "idempotency_key": _name,
 }

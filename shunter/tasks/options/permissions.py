@@ -11,7 +11,7 @@ from shunter.tasks.money import Nanos
 
 HOST = r"(?:[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?|\[[0-9a-f:]{2,45}\])"
 
-# So narrow that no two parsers can disagree about the host.
+# The pattern is strict, so that no two URL parsers can disagree about the host.
 _URL = re.compile(rf"(https?)://({HOST})(?::([0-9]{{1,5}}))?(?:[/?][!$-\[\]-~]{{0,2000}})?", re.IGNORECASE | re.ASCII)
 
 
@@ -23,15 +23,15 @@ class ApiKey:
     budget: Nanos | None = None
     tools: tuple[str, ...] = ()
     workspaces: tuple[str, ...] = ()
-    """Those of the config that it may use, as with `tools`. An operator may use all."""
+    """The config's workspaces that the key may use. An operator's key may use all tools and workspaces."""
 
 
 KEYLESS = ApiKey(None, "", operator=True)
-"""Anyone on this machine, while no key exists."""
+"""The identity of a caller on this machine while no API key exists."""
 
 
 def conversation_of(owner: int | None, name: str) -> str:
-    """The stored name. Each key has its own conversations."""
+    """Return the name under which a conversation is stored. Each API key has its own conversations."""
     return name if owner is None else f"key {owner}: {name}"
 
 
@@ -42,9 +42,10 @@ class Permissions:
     webhook_hosts: Collection[str] = ()
     owner: int | None = None
     remote: bool = False
-    """Whether the request came over HTTP, and so may name no path."""
+    """Whether the request came over HTTP. If so, it must give a workspace by name and not by path."""
 
     def to(self, key: ApiKey | None) -> "Permissions":
+        """Narrow the permissions to what an API key may use."""
         if key is None:
             return self
         tools = [name for name in self.tools if key.operator or name in key.tools]
@@ -52,16 +53,17 @@ class Permissions:
         return replace(self, tools=tools, workspaces=folders, owner=key.id, remote=True)
 
     def workspace(self, given: str) -> str:
-        """A name, or a path inside an allowed folder, as `name` or `name/subfolder`: the same on every machine."""
+        """Resolve a workspace's name or path to `name` or `name/subfolder`, which is the same on every machine."""
         if self.remote and given not in self.workspaces:
             raise InputError(f"the workspace {quoted(given)} is not the name of one that this key may use")
         name, _, inner = given.partition("/")
         try:
             named = name in self.workspaces
             path = Path(os.path.realpath(self.workspaces[name] / inner if named else Path(given).expanduser()))
-            for allowed, folder in {name: self.workspaces[name]}.items() if named else self.workspaces.items():
-                if path.is_relative_to(root := os.path.realpath(folder)):
-                    # A producer need not have the folder. The workers do.
+            for allowed in [name] if named else self.workspaces:
+                root = os.path.realpath(self.workspaces[allowed])
+                if path.is_relative_to(root):
+                    # The folder may exist only on the workers' machines.
                     if Path(root).exists() and not path.is_dir():
                         raise InputError(f"the workspace {quoted(given)} is not a folder")
                     return Path(allowed, path.relative_to(root)).as_posix()
@@ -75,7 +77,7 @@ NO_PERMISSIONS = Permissions()
 
 
 def checked_webhook(url: object, hosts: Collection[str]) -> str:
-    """`hosts` are in lower case. One with a port allows only that port."""
+    """Return the URL if its host is allowed. `hosts` are in lower case, and one with a port allows only that port."""
     found = _URL.fullmatch(url) if isinstance(url, str) else None
     if not found or not 0 < int(found[3] or 1) < 65536:
         raise InputError(f"'webhook' must be a plain http(s) address with no login, not {quoted(url)}.")

@@ -1,4 +1,4 @@
-"""How a batch or an interactive task is to be run, as opposed to what it asks. It is no part of a row's identity."""
+"""Options for how a batch or an interactive task runs, such as its budget. They are not part of a row's identity."""
 
 import contextlib
 import math
@@ -29,16 +29,16 @@ class RunArguments(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class RunOptions:
-    """None leaves a batch's earlier setting as it is."""
+    """Checked run options. A value of None leaves a batch's earlier setting unchanged."""
 
     budget: Nanos | None = None
     deadline_s: float | None = None
-    """From now."""
+    """Seconds from now."""
     priority: int | None = None
     keep_going: bool = False
-    """Whether to go on though the early replies are mostly bad."""
+    """Whether to continue when most of the early replies are bad."""
     idempotency_key: str | None = None
-    """A digest of the user's."""
+    """A digest of the key that the user gave."""
     webhook: str | None = None
     owner: int | None = None
     trace: str | None = None
@@ -48,6 +48,7 @@ class RunOptions:
     @classmethod
     def read(cls, options: Mapping[str, Json], permissions: Permissions = NO_PERMISSIONS) -> "RunOptions":
         budget, deadline, priority, key = map(options.get, ("budget", "deadline", "priority", "idempotency_key"))
+        webhook = options.get("webhook")
         if isinstance(budget, str):
             budget = budget.strip().removeprefix("$")
         return cls(
@@ -56,15 +57,13 @@ class RunOptions:
             priority=parameters.read_optional("priority", priority),
             keep_going=bool(options.get("keep_going")),
             idempotency_key=None if key is None else digest(parameters.read("idempotency_key", key), permissions.owner),
-            webhook=None
-            if options.get("webhook") is None
-            else checked_webhook(options["webhook"], permissions.webhook_hosts),
+            webhook=None if webhook is None else checked_webhook(webhook, permissions.webhook_hosts),
             owner=permissions.owner,
         )
 
 
 def seconds_in(span: object) -> float | None:
-    """The length of a span such as "1h30m", a `timedelta` or a number of seconds. None if it is none of those."""
+    """Return the seconds in a span such as "1h30m", a `timedelta` or a number. Return None for anything else."""
     seconds = math.nan
     if isinstance(span, timedelta):
         seconds = span.total_seconds()
@@ -91,7 +90,7 @@ def _seconds_until(deadline: object) -> float:
 
 
 def _moment(value: object) -> datetime | None:
-    """A time with no zone is local, and a time of day is the next one to come."""
+    """Parse a date and time, or a time of day, which means its next occurrence. With no zone, it is local time."""
     if not isinstance(value, str):
         return value if isinstance(value, datetime) else None
     try:

@@ -1,4 +1,4 @@
-"""How a task is worked on: in one go, or through child tasks."""
+"""How a task is worked on: directly, or through subtasks."""
 
 from dataclasses import asdict, dataclass
 from typing import Literal, TypeAlias
@@ -23,9 +23,9 @@ class Approach:
     scope: Scope
     why: str
     chosen: bool
-    """Whether the router had the choice, so that feedback says something about it."""
+    """Whether the router chose the strategy. Only then does feedback on the task judge that choice."""
     route: str | None = None
-    """The model or group that the task is held to, and its children with it."""
+    """The model or group to which the task and its subtasks are restricted."""
 
     @property
     def fans_out(self) -> bool:
@@ -41,15 +41,15 @@ class Approach:
 
 @dataclass(frozen=True, slots=True)
 class Subtask:
-    """What a child task is to its parent."""
+    """A subtask's role in its parent's work."""
 
     role: str
     round: int
     hard: bool
     covers: tuple[tuple[str, int], ...] = ()
-    """The passages that it was given, each as a file and a checksum."""
+    """The passages that it was given, each as a file name and a checksum."""
     caveat: str | None = None
-    """For a writer, what its findings lack."""
+    """For a writer, a note on what the findings that it was given leave out."""
 
     def to_json(self) -> Json:
         return asdict(self)
@@ -61,7 +61,7 @@ class Subtask:
 
 @dataclass(frozen=True, slots=True)
 class Child:
-    """One that has ended."""
+    """A subtask that has ended, with its result."""
 
     task: str
     subtask: Subtask

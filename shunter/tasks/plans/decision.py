@@ -1,4 +1,4 @@
-"""The router's choice for a task, with its grounds."""
+"""The router's decision for a task, with the reasons for it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,11 +6,13 @@ from typing import NamedTuple
 from shunter.tasks.plans.approach import Approach
 from shunter.tasks.plans.plan import Plan
 from shunter.tasks.states import ORCHESTRATE, model_queue
-from shunter.tasks.text import Json, fields_of
+from shunter.tasks.text import Json, fields_of, lists_as_tuples
 
 
 @dataclass(frozen=True, slots=True)
 class Features:
+    """What the router can tell about a task from its text."""
+
     category: str
     category_confidence: float
     tokens: int
@@ -33,7 +35,7 @@ class BatchInfo(NamedTuple):
 
     batch: int
     name: str
-    """Equal for batches of the same kind of work."""
+    """A name that is equal for batches of the same workload."""
     tasks: int
     labelled: int
     pilot: bool = False
@@ -44,7 +46,7 @@ class Candidate:
     """A plan that fits the task, with its score and the parts of that score."""
 
     model: str
-    """The one that answers unless the task goes up."""
+    """The model that answers unless the task escalates."""
     plan: str
     score: float
     quality: float | None
@@ -65,13 +67,13 @@ class Decision:
     ruled_out: tuple[tuple[str, str], ...]
     features: Features
     workload: str
-    """The key of the kind of work that will learn from the task."""
+    """The key of the workload that will learn from the task."""
     terms: bytes = b""
-    """The hashed words of the prompt. They and the next two are stored with the task, not with the decision."""
+    """The prompt's hashed words. Like `options` and `avoided`, they are stored with the task, not the decision."""
     options: tuple[str, ...] = ()
     """Every model that the task's constraints allow."""
     avoided: tuple[str, ...] = ()
-    """Those that were left out because they are down."""
+    """The models that were left out because they are down."""
     approach: Approach | None = None
     """None for a task that may not fan out."""
 
@@ -105,7 +107,6 @@ class Decision:
 
     @classmethod
     def from_json(cls, data: Json) -> "Decision":
-        features: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in data["features"].items()}
         return cls(
             plan=Plan.from_json(data["plan"]),
             chosen=Candidate(**data["chosen"]),
@@ -114,7 +115,7 @@ class Decision:
             reference=data["reference"],
             alternatives=tuple(Candidate(**other) for other in data["alternatives"]),
             ruled_out=tuple(data["ruled_out"].items()),
-            features=Features(**features),
+            features=Features(**lists_as_tuples(data["features"])),
             workload=data["work"],
             approach=data["approach"] and Approach(**data["approach"]),
         )

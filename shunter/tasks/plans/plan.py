@@ -1,21 +1,22 @@
-"""A plan: the models that a task may visit, and when it stops. The router draws it, and workers follow it.
+"""A plan: the models that a task may ask, and when it stops. The router makes it, and workers follow it.
 
-A plan asks its rungs first. What they reply picks an exit, and each exit has a chance of going on to the
-top model. Where cheap replies are doubtful that chance is 1, which is a cascade. Elsewhere it is small,
-which is the audit. Either way the task then gets the top model's answer, and the cheap ones are measured.
+A plan first asks its stages, which are cheap models. Their replies select an exit, such as "agree" or "differ", and
+each exit has a chance of escalating to the reference. Where cheap replies are doubtful that chance is 1, which makes a
+cascade. Elsewhere it is small, which makes an audit. Either way, a task that escalates gets the reference's answer, and
+the cheap replies are measured against it.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from shunter.tasks.text import Json, fields_of
+from shunter.tasks.text import Json, fields_of, lists_as_tuples
 
 Gate: TypeAlias = Literal["check", "agreement", "confidence"]
 Basis: TypeAlias = Literal["labels", "agreement", "unmeasured"]
 
 FAILED = "failed"
-"""The exit for a rung that failed its check. It always goes up."""
+"""The exit for a stage whose reply failed its check. It always escalates."""
 EXITS: dict[Gate, tuple[str, ...]] = {
     "check": ("passed",),
     "agreement": ("agree", "differ"),
@@ -41,7 +42,7 @@ class AttemptSummary:
 
     model: str
     answer: str | None
-    """Equal for replies that give the same answer. None if the reply failed its check, or never came."""
+    """A digest that is equal for equal answers. None if the reply failed its check, or never came."""
     output_tokens: int | None = None
     """None if no reply came, which says nothing about the model's quality."""
     cost: int = 0
@@ -49,9 +50,9 @@ class AttemptSummary:
     score: float | None = None
     """From an expected answer or from feedback."""
     free_text: bool = False
-    """Free text, which two good replies would not have word for word."""
+    """Whether the answer is free text, which two good replies would word differently."""
     judged: float | None = None
-    """The judge's finding: 1 if it is as good as the top model's reply, else 0. -1 if the judge failed."""
+    """The judge's verdict: 1 if the reply is as good as the reference's, 0 if not, and -1 if the judge failed."""
 
     def to_json(self) -> Json:
         return _as_stored(fields_of(self))
@@ -65,7 +66,10 @@ Summaries: TypeAlias = Mapping[str, AttemptSummary]
 
 
 class Exit(NamedTuple):
-    """What the router expected of an exit when it drew the plan. A loss is the top's score less ours."""
+    """What the router predicted for one exit of a plan.
+
+    `escalation` is the chance of asking the reference. `loss` is the reference's score minus the cheap reply's.
+    """
 
     escalation: float
     loss: float
@@ -86,35 +90,31 @@ class Step(NamedTuple):
 class Plan:
     reference: str
     stages: tuple[str, ...] = ()
-    """The last one's reply is served if the task does not go up."""
+    """The cheap models, in the order they are asked. The last one's reply is served unless the task escalates."""
     gate: Gate = "check"
     exits: Mapping[str, Exit] = field(default_factory=dict)
     draw: float = 0
-    """The task goes up if this is under its exit's chance."""
+    """A random number from 0 to 1. The task escalates if it is below the `escalation` of its exit."""
     mean_escalation: float = 1
     shadows: tuple[str, ...] = ()
-    """Also asked if the task goes up, only to be measured."""
+    """Models that are also asked if the task escalates, only to measure them."""
     judge: str | None = None
     basis: Basis = "unmeasured"
     target: float | None = None
     measurable: bool = False
-    """Whether going up reveals the loss. Under labels, that takes an expected answer."""
+    """Whether escalating reveals the loss. When the basis is labels, that needs an expected answer."""
     reference_tokens: float | None = None
-    """How much the top is expected to write, for the estimate of what it would have cost."""
+    """The reference's expected output tokens, to estimate what it would have cost."""
     answer_first: bool = False
-    """Whether someone waits for the first word, so that calls which only measure come after the answer."""
+    """Whether the reply is streamed, so that calls which only measure must come after the answer."""
 
     @property
     def certain(self) -> str | None:
-        """The model whose reply will be served if it is sound, where the draw settles that beforehand."""
+        """The model whose reply will be served if it passes its check, or None if that depends on the exit."""
         escalated = {self.draw < taken.escalation for taken in self.exits.values()}
-        return (
-            self.reference
-            if not self.stages or escalated == {True}
-            else self.stages[-1]
-            if escalated == {False}
-            else None
-        )
+        if not self.stages or escalated == {True}:
+            return self.reference
+        return self.stages[-1] if escalated == {False} else None
 
     @property
     def first(self) -> str:
@@ -126,16 +126,21 @@ class Plan:
             return self.stages[0] if self.stages else self.reference
         return f"{' + '.join(self.stages)} if {'they agree' if self.gate == 'agreement' else 'sure'}"
 
+    def exit_taken(self, summaries: Summaries) -> Exit | None:
+        """Return the exit that the stages' replies select, or None if one of them is missing or failed."""
+        return self.exits.get(exit_of(self.stages, self.gate, summaries) or FAILED)
+
     def escalates(self, summaries: Summaries) -> bool:
-        taken = exit_of(self.stages, self.gate, summaries) or FAILED
-        return taken not in self.exits or self.draw < self.exits[taken].escalation
+        taken = self.exit_taken(summaries)
+        return taken is None or self.draw < taken.escalation
 
     def audits(self, summaries: Summaries) -> bool:
-        """Whether the cheap reply was good enough to keep, so that going up is only a check."""
-        taken = self.exits.get(exit_of(self.stages, self.gate, summaries) or FAILED)
+        """Whether the cheap reply was good enough to keep, so that escalating is only an audit."""
+        taken = self.exit_taken(summaries)
         return taken is not None and taken.escalation < 1
 
     def next(self, summaries: Summaries) -> Step:
+        """Return what to do next, given the attempts so far."""
         if self.answer_first and self.reference not in summaries and self.certain == self.reference:
             return Step("ask", self.reference)
         for model in self.stages:
@@ -150,15 +155,16 @@ class Plan:
                 return Step("ask", model)
         reference = summaries[self.reference]
         if reference.answer is None:
-            # An audit that could not be made takes nothing from the cheap reply. A doubtful one stays refused.
+            # The reference failed. After an audit the cheap reply is still served, but a doubtful one is not.
             return Step("serve", self.stages[-1] if self.audits(summaries) else self.reference)
-        for other in summaries.values() if self.judge and reference.free_text and reference.score is None else ():
-            if other.answer not in (None, reference.answer) and other.judged is None:
-                return Step("judge", other.model)
+        if self.judge and reference.free_text and reference.score is None:
+            for other in summaries.values():
+                if other.answer not in (None, reference.answer) and other.judged is None:
+                    return Step("judge", other.model)
         return Step("serve", self.reference)
 
     def purpose(self, model: str, summaries: Summaries) -> str:
-        """Why the model is asked, for the ledger."""
+        """Return why the model is asked, as the ledger records it."""
         if model in self.shadows:
             return "exploration"
         if self.reference in summaries and summaries[self.reference].answer is not None:
@@ -171,9 +177,8 @@ class Plan:
 
     @classmethod
     def from_json(cls, data: Json) -> "Plan":
-        fields = _from_stored(data)
+        fields = lists_as_tuples(_from_stored(data))
         fields["exits"] = {name: Exit(**_from_stored(taken)) for name, taken in fields["exits"].items()}
-        fields["stages"], fields["shadows"] = tuple(fields["stages"]), tuple(fields["shadows"])
         return cls(**fields)
 
 
@@ -186,7 +191,7 @@ def _from_stored(data: Mapping[str, Json]) -> dict[str, Json]:
 
 
 def exit_of(stages: tuple[str, ...], gate: Gate, summaries: Summaries) -> str | None:
-    """None if the rungs did not all reply, so that nothing can be said."""
+    """Return the name of the exit that the stages' replies select, or None if they did not all reply."""
     for model in stages:
         if model not in summaries or summaries[model].output_tokens is None:
             return None
@@ -199,5 +204,7 @@ def exit_of(stages: tuple[str, ...], gate: Gate, summaries: Summaries) -> str | 
         return "agree" if summaries[stages[0]].answer == last.answer else "differ"
     if gate == "confidence":
         confidence = last.confidence or 0
-        return "sure" if confidence >= _SURE else "likely" if confidence >= _LIKELY else "unsure"
+        if confidence >= _SURE:
+            return "sure"
+        return "likely" if confidence >= _LIKELY else "unsure"
     return "passed"

@@ -1,34 +1,34 @@
 """The quality that tasks lost against the reference, estimated without trusting the router's predictions.
 
-A task that stayed cheap counts at its predicted loss. One that went up lost nothing, and shows how wrong
-the prediction was; that error is weighted by the odds against its going up, so that it stands for the
-like tasks that did not. The sum is unbiased however poor the predictions are, and tighter the better.
+A task that kept its cheap reply counts at its predicted loss. A task that escalated lost nothing, but shows how wrong
+the prediction was. That error is weighted by the odds against escalating, so that it stands for the similar tasks that
+did not escalate. The sum is unbiased however poor the predictions are, and better ones narrow its interval.
 """
 
 import math
 from typing import NamedTuple
 
-from shunter.tasks.plans.plan import Plan, Summaries, exit_of
+from shunter.tasks.plans.plan import Plan, Summaries
 
 _Z95 = 1.96
 
 
 class QualityEstimate(NamedTuple):
-    """For one task, or summed over many."""
+    """The terms of the estimate, for one task or summed over many."""
 
     tasks: float = 0
     loss: float = 0
     variance: float = 0
-    """Of `loss`, as the router predicted it."""
+    """The variance of `loss`, as the router predicted it."""
     seen_variance: float = 0
-    """The same, from the errors that the audit found."""
+    """The variance of `loss`, from the errors that audits found."""
     shared_error: float = 0
-    """Of tasks that no audit could check. Their predictions err together, so this adds up unsquared."""
+    """The standard error of tasks that no audit could check. Their errors are correlated, so they add unsquared."""
     compared: float = 0
     reference_score: float = 0
     reference_weight: float = 0
     faulted: float = 0
-    """The loss that feedback has shown for certain. The audits already stand for it in `loss`."""
+    """The loss that feedback has confirmed. It is a floor under `loss`, whose audits already allow for it."""
 
     def plus(self, other: "QualityEstimate", times: float = 1) -> "QualityEstimate":
         return QualityEstimate(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
@@ -44,24 +44,26 @@ class QualityEstimate(NamedTuple):
 
     @property
     def lost(self) -> float:
+        """The estimated loss, or the confirmed loss if that is higher."""
         return max(self.loss, self.faulted) if self.faulted else self.loss
 
     @property
     def is_evidence(self) -> bool:
-        """Not if cheap replies were served with none compared, or if the reference itself is never right."""
+        """False if cheap replies were served but none was compared, or if the reference is never right."""
         unchecked = not self.compared and (self.variance > 0 or self.shared_error > 0)
         return not unchecked and (not self.reference_weight or self.reference_score > 0)
 
     def quality(self) -> tuple[float, float, float]:
-        """The estimate relative to the reference, and the ends of its 95% interval."""
+        """Return the quality relative to the reference, and the ends of its 95% interval."""
         scale = self.tasks * self.reference_mean
         margin = _Z95 * math.sqrt(self.total_variance + self.shared_error**2) / scale
-        estimate, most = 1 - self.lost / scale, 1 - self.faulted / scale if self.faulted else math.inf
-        return max(0, estimate), max(0, estimate - margin), max(0, min(most, estimate + margin))
+        estimate = 1 - self.lost / scale
+        ceiling = 1 - self.faulted / scale if self.faulted else math.inf
+        return max(0, estimate), max(0, estimate - margin), max(0, min(ceiling, estimate + margin))
 
 
 def loss_of(plan: Plan, summaries: Summaries, model: str) -> float | None:
-    """How much worse the model's reply was than the top's, if that is known."""
+    """Return how much worse the model's reply was than the reference's, or None if that is unknown."""
     own, reference = summaries.get(model), summaries.get(plan.reference)
     if not own or not reference or own.output_tokens is None or reference.output_tokens is None:
         return None
@@ -73,45 +75,45 @@ def loss_of(plan: Plan, summaries: Summaries, model: str) -> float | None:
         return None
     if own.answer is not None and reference.free_text:
         return None if own.judged is None or own.judged < 0 else 1 - own.judged
-    # A different answer counts as wrong. It loses nothing where feedback says that the top's was wrong too.
+    # A different answer counts as wrong. It loses nothing where feedback says that the reference's was wrong too.
     return 1 if reference.score is None else reference.score
 
 
 def unanswered(plan: Plan, summaries: Summaries) -> bool:
-    """Whether the task failed. It may run again, and counts when it does."""
+    """Whether the task ended with no answer. It is left out of the estimate until a retry gives it one."""
     return plan.reference in summaries and summaries[plan.reference].answer is None and not plan.audits(summaries)
 
 
 def estimate_quality(plan: Plan, summaries: Summaries) -> QualityEstimate:
+    """Return one task's contribution to the quality estimate."""
     if plan.basis == "unmeasured" or unanswered(plan, summaries):
         return QualityEstimate()
-    taken = plan.exits.get(exit_of(plan.stages, plan.gate, summaries) or "")
+    taken = plan.exit_taken(summaries)
     escalation = taken.escalation if taken else 1
     reference = summaries.get(plan.reference)
     reference_score, reference_weight = 0.0, 0.0
     if plan.basis == "labels" and reference and reference.score is not None:
         reference_score, reference_weight = reference.score / max(escalation, 0.01), 1 / max(escalation, 0.01)
-    known = QualityEstimate(tasks=1, reference_score=reference_score, reference_weight=reference_weight)
-    if reference and reference.answer is None and taken:  # The audit failed, and the cheap reply was served.
-        return known._replace(loss=taken.loss, shared_error=taken.error, variance=taken.variance)
+    estimate = QualityEstimate(tasks=1, reference_score=reference_score, reference_weight=reference_weight)
     if not taken:
         compared = any(loss_of(plan, summaries, model) is not None for model in summaries if model != plan.reference)
-        return known._replace(compared=float(compared))
+        return estimate._replace(compared=float(compared))
+    predicted = estimate._replace(loss=taken.loss, variance=taken.variance, shared_error=taken.error)
+    if reference and reference.answer is None:  # The audit failed, and the cheap reply was served.
+        return predicted
     if not plan.measurable:
-        return (
-            known if reference else known._replace(loss=taken.loss, variance=taken.variance, shared_error=taken.error)
-        )
+        return estimate if reference else predicted
 
     score = summaries[plan.stages[-1]].score
     expected = taken.base + taken.slope * score if plan.basis == "labels" and score is not None else taken.loss
     odds = (1 - escalation) / escalation
-    known = known._replace(variance=odds * taken.variance)
+    estimate = estimate._replace(variance=odds * taken.variance)
     if not reference:
-        # Under agreement a score is feedback, and a reply that someone has faulted is a loss for certain.
+        # Under agreement, a score can only come from feedback, so a low one is a confirmed loss.
         faulted = 1 - score if plan.basis == "agreement" and score is not None else 0
-        return known._replace(loss=expected, faulted=faulted)
+        return estimate._replace(loss=expected, faulted=faulted)
     loss = loss_of(plan, summaries, plan.stages[-1])
     if loss is None:
-        return known._replace(shared_error=odds * taken.error)
-    surprise = loss - expected
-    return known._replace(loss=odds * surprise, seen_variance=odds / escalation * surprise**2, compared=1)
+        return estimate._replace(shared_error=odds * taken.error)
+    residual = loss - expected
+    return estimate._replace(loss=odds * residual, seen_variance=odds / escalation * residual**2, compared=1)

@@ -3,16 +3,16 @@
 import math
 from typing import NamedTuple
 
-_SAMPLE = 200
-_FIRST_WAVE = 64
-# A sample's plans may have many calls, one after another, and each takes a provider's batch of its own.
-_TIME_FOR_A_SAMPLE_S = 6 * 3600
-_TOO_SMALL_TO_MATTER = 0.02
+_SAMPLE_ROWS = 200
+_FIRST_WAVE_ROWS = 64
+# The learning sample's plans may have several successive calls, and each needs its own provider batch.
+_SAMPLE_TIME_S = 6 * 3600
+_NEGLIGIBLE_SHARE = 0.02
 _LONGEST_CANCEL_S = 600
 
 
 class Schedule(NamedTuple):
-    """Times are on the database's clock."""
+    """A batch's progress towards its deadline. Times are on the database's clock."""
 
     now: float
     started: float
@@ -22,6 +22,7 @@ class Schedule(NamedTuple):
     routed: bool
     passed_early_check: bool
     made: int
+    """The number of the batch's tasks. `learned` is how many of them the learner has seen."""
     learned: int
 
     @property
@@ -30,33 +31,32 @@ class Schedule(NamedTuple):
 
     @property
     def waits(self) -> bool:
-        """Whether there is still time for what is at a provider."""
+        """Whether there is still time to wait for a provider batch."""
         return not self.gone_live and self.now < self.deadline
 
     @property
     def uses_batch_api(self) -> bool:
-        """The learning sample runs live where time is short, or where its discount would be too small to wait for."""
+        """Whether to use the batch API. The learning sample runs live if time is short or its discount is tiny."""
         if not self.waits:
             return False
-        worth_the_wait = self.span_s >= _TIME_FOR_A_SAMPLE_S and self.made * _TOO_SMALL_TO_MATTER < _SAMPLE
+        worth_the_wait = self.span_s >= _SAMPLE_TIME_S and self.made * _NEGLIGIBLE_SHARE < _SAMPLE_ROWS
         return not self._sampling or (worth_the_wait and self._elapsed < 1 / 4)
 
     @property
     def wave(self) -> float:
-        """The most rows under way. It grows with the evidence, and with time, so that all have begun half way.
+        """The most rows that may be under way at once.
 
-        So a quick provider gets many small waves, each planned on the last, and a slow one gets a few large ones.
+        It grows with the rows learned from, and with time, so that all rows have begun half way to the deadline. A
+        quick provider thus gets many small waves, each planned with the results of the last, and a slow one gets a few
+        large ones.
         """
         if not self.routed:
-            first_look = (
-                not self.passed_early_check
-                and self.made > 5 * _SAMPLE
-                and self.learned < _SAMPLE
-                and self._elapsed < 1 / 8
-            )
-            return _SAMPLE - self.learned if first_look else math.inf
-        due = 0 if self._sampling else _FIRST_WAVE * (self.made / _FIRST_WAVE) ** min(1, 2 * self._elapsed)
-        return max(_FIRST_WAVE + self.learned // 8, due - self.learned)
+            # A large batch first sends only a sample, for the early failure check.
+            needs_check = not self.passed_early_check and self.made > 5 * _SAMPLE_ROWS
+            is_early = self.learned < _SAMPLE_ROWS and self._elapsed < 1 / 8
+            return _SAMPLE_ROWS - self.learned if needs_check and is_early else math.inf
+        due = 0 if self._sampling else _FIRST_WAVE_ROWS * (self.made / _FIRST_WAVE_ROWS) ** min(1, 2 * self._elapsed)
+        return max(_FIRST_WAVE_ROWS + self.learned // 8, due - self.learned)
 
     @property
     def cancel_s(self) -> float:
@@ -64,9 +64,10 @@ class Schedule(NamedTuple):
         return min(_LONGEST_CANCEL_S, self.span_s / 6)
 
     def must_go_live(self, seconds_a_call: float) -> bool:
-        """With room for three calls a row, or down to half that if the provider would get under half of the time.
+        """Whether the remaining rows must now run live to meet the deadline.
 
-        Where live calls cannot finish in time anyway, the provider is the better hope.
+        This reserves time for three calls a row, or as few as 1.5 if the provider would otherwise get under half of the
+        time. If live calls cannot finish in time anyway, the rows stay at the provider until near the deadline.
         """
         least_s, left_s = max(0, self.made - self.learned) * seconds_a_call, self.deadline - self.now
         live_s = min(3 * least_s, max(1.5 * least_s, self.span_s / 2)) if least_s < left_s else 0
@@ -78,4 +79,4 @@ class Schedule(NamedTuple):
 
     @property
     def _sampling(self) -> bool:
-        return self.routed and self.learned < min(_SAMPLE, self.made // 10)
+        return self.routed and self.learned < min(_SAMPLE_ROWS, self.made // 10)

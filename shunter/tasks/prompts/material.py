@@ -1,4 +1,4 @@
-"""The texts that a task's children may read."""
+"""The texts that a task's subtasks may read."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,9 +12,11 @@ SHORT_PROMPT_TOKENS = 150
 
 
 class Survey(NamedTuple):
+    """The readable texts of a task, by name."""
+
     texts: Mapping[str, str]
     left_out: int
-    """Files that were too large, or too many."""
+    """How many files were skipped because they were too large or too many."""
 
 
 def prompt_of(request: Request) -> str:
@@ -22,10 +24,11 @@ def prompt_of(request: Request) -> str:
 
 
 def documents_of(request: Request) -> dict[str, str]:
+    """Return the request's documents by name, including the prompt if it is long."""
     prompt = prompt_of(request)
     return ({PROMPT: prompt} if cautious_tokens(prompt) > SHORT_PROMPT_TOKENS else {}) | dict(request.documents)
 
 
 def lines_of(text: str) -> list[str]:
-    """As an editor numbers them: a form feed or U+2028 ends no line."""
+    """Split a text into lines as an editor does. Unlike in `splitlines`, a form feed or U+2028 does not end a line."""
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n") if text else []

@@ -1,4 +1,4 @@
-"""A request fitted to one model: history that its window holds, and an output that the task can afford."""
+"""A request fitted to one model: as much history as its window holds, and an output limit that the task can afford."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,20 +15,18 @@ from shunter.tasks.text import Json
 from shunter.tasks.tools import Tool
 
 DEFAULT_MAX_TOKENS = 4096
-"""Stands in for the output limit where neither the request nor the config has one."""
+"""The output limit that is assumed when neither the request nor the config has one."""
 USUAL_OUTPUT_TOKENS = 256
 """The room that a request without `max_tokens` is taken to need."""
-
-
 SHORTEST_CACHED_TOKENS = 1024
-"""Providers cache no shorter prefix."""
+"""Providers do not cache a prefix that is shorter than this."""
 
 
 class Marks(NamedTuple):
     """The prefixes that later calls will repeat, for a provider that caches only what is marked."""
 
     shared: int | None = None
-    """The tools, the system prompt and so many other messages."""
+    """Mark the tools, the system prompt and this many further messages."""
     whole: bool = False
 
 
@@ -51,7 +49,7 @@ class Prompt:
     parallel_tool_calls: bool | None = None
     marks: Marks = UNMARKED
     cut: bool = False
-    """Whether history or steps had to give way to the window."""
+    """Whether the history or the tool loop was shortened to fit the context window."""
 
     def worst_cost(self, model: Model) -> Nanos:
         output = self.max_tokens or DEFAULT_MAX_TOKENS
@@ -60,7 +58,7 @@ class Prompt:
         return model.prices.cost(Usage(self.most_input_tokens, output, cache_write=written))
 
     def with_worst_case(self, model: Model) -> "Prompt":
-        """As it is sent under a budget."""
+        """Return the prompt with an output limit, so that a budget can reserve its worst cost."""
         if self.max_tokens is None and model.prices.output:
             return self.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
         return self
@@ -72,7 +70,7 @@ class Prompt:
 
 
 def output_room(request: Request, model: Model) -> int:
-    """The output tokens that must fit in the model's window beside the input."""
+    """Return the output tokens that must fit in the model's context window beside the input."""
     wanted = request.max_tokens or min(USUAL_OUTPUT_TOKENS, (model.context_window or 10**9) // 4)
     return min(wanted, model.max_output_tokens or wanted)
 
@@ -82,17 +80,21 @@ def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos
 
     `hidden_input` is the tokens that the provider is known to add.
     """
-    kept, notes, own = history, [], request.tokens
+    kept, notes = history, []
     if model.context_window and (history or request.steps):
         room = without_margin(model.context_window - output_room(request, model)) - request.cautious_tokens
         steps = steps_that_fit(request.steps, room)
         kept = history_that_fits(history, room - cautious_message_tokens(steps))
-        notes += ["shortened the oldest tool results"] if steps != request.steps else []
-        notes += [f"left out the {len(history) - len(kept)} oldest messages"] if len(kept) < len(history) else []
-        notes += ["shortened the last turn"] if not set(map(id, kept)) <= set(map(id, history)) else []
+        if steps != request.steps:
+            notes.append("shortened the oldest tool results")
+        if len(kept) < len(history):
+            notes.append(f"left out the {len(history) - len(kept)} oldest messages")
+        if not set(map(id, kept)) <= set(map(id, history)):
+            notes.append("shortened the last turn")
         request = replace(request, steps=steps)
     cut = bool(notes)
-    tokens, most_tokens = own + message_tokens((*kept, *request.steps)), request.most_tokens(kept) + hidden_input
+    tokens = request.tokens + message_tokens((*kept, *request.steps))
+    most_tokens = request.most_tokens(kept) + hidden_input
     limit = request.max_tokens or model.max_output_tokens
     ceilings = [model.max_output_tokens]
     if model.context_window and (limit or model.context_window - tokens < DEFAULT_MAX_TOKENS):
@@ -101,7 +103,7 @@ def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos
     if request.constraints.max_cost is not None:
         affordable = model.prices.affordable_output(most_tokens, request.constraints.max_cost - spent)
         ceilings += [None if affordable is None else max(1, affordable), limit or DEFAULT_MAX_TOKENS]
-    limit = min((tokens for tokens in (limit, *ceilings) if tokens is not None), default=None)
+    limit = min((ceiling for ceiling in (limit, *ceilings) if ceiling is not None), default=None)
     if request.max_tokens and limit != request.max_tokens:
         notes.append(f"lowered max_tokens from {request.max_tokens} to {limit}")
 

@@ -1,5 +1,6 @@
 """Token counts before a call. They are estimates: what is billed comes from the provider's reply."""
 
+import string
 from collections.abc import Iterable, Sequence
 
 from shunter.tasks.messages import Message
@@ -9,18 +10,18 @@ _PER_MESSAGE = 4
 _PER_IMAGE = 1200
 _PER_TOOL_CALL = 20
 # Some tokenizers give each digit a token, and a digit or a capital also breaks the word around it.
-_TOKENS_A_CHARACTER = {b"0": 1.35, b"A": 0.9, b".": 0.85, b"a": 0.27, b" ": 0.08}
-_KINDS = bytes(
-    ord("0" if c.isdigit() else "A" if c.isupper() else "a" if c.islower() else " " if c == " " else ".")
-    for c in map(chr, range(256))
-)
-_MOST_A_CALL = 32
-_MOST_AN_IMAGE = 5000
-_AROUND_A_TOOL_CALL = 150
+_TOKENS_BY_CLASS = {b"0": 1.35, b"A": 0.9, b".": 0.85, b"a": 0.27, b" ": 0.08}
+# Each class of characters has a symbol, and "." stands for all that are not listed here.
+_CLASS_OF = {" ": " "} | dict.fromkeys(string.digits, "0")
+_CLASS_OF |= dict.fromkeys(string.ascii_uppercase, "A") | dict.fromkeys(string.ascii_lowercase, "a")
+_CHARACTER_CLASSES = bytes(ord(_CLASS_OF.get(chr(byte), ".")) for byte in range(256))
+_MAX_PER_CALL = 32
+_MAX_PER_IMAGE = 5000
+_MAX_PER_TOOL_CALL = 150
 
 
 def text_tokens(text: str) -> int:
-    """A token for four ASCII characters, and one for a character of three bytes, such as Chinese."""
+    """Estimate one token for four ASCII characters, and one for three other bytes, such as a Chinese character."""
     if text.isascii():
         return (len(text) + 3) // 4
     plain = len(text.encode("ascii", "ignore"))
@@ -33,10 +34,10 @@ def message_tokens(messages: Iterable[Message]) -> int:
 
 
 def cautious_tokens(text: str) -> int:
-    """The estimate for what we put into a window ourselves. With its margin it also covers figures and hashes."""
-    kinds = text.encode("ascii", "ignore").translate(_KINDS)
-    dense = sum(kinds.count(kind) * tokens for kind, tokens in _TOKENS_A_CHARACTER.items())
-    return text_tokens(text) + max(0, without_margin(round(dense)) - len(kinds) // 4)
+    """Estimate tokens for filling a context window. With `with_margin`, it also covers figures and hashes."""
+    classes = text.encode("ascii", "ignore").translate(_CHARACTER_CLASSES)
+    dense = sum(classes.count(symbol) * tokens for symbol, tokens in _TOKENS_BY_CLASS.items())
+    return text_tokens(text) + max(0, without_margin(round(dense)) - len(classes) // 4)
 
 
 def cautious_message_tokens(messages: Iterable[Message]) -> int:
@@ -47,18 +48,18 @@ def cautious_message_tokens(messages: Iterable[Message]) -> int:
 
 
 def most_tokens(messages: Sequence[Message]) -> int:
-    """For promises about money. No tokenizer makes more than one token of a byte."""
-    return _MOST_A_CALL + sum(
+    """Return an upper bound on the tokens, for cost limits. No tokenizer makes more than one token of a byte."""
+    return _MAX_PER_CALL + sum(
         2 * _PER_MESSAGE
         + len(_all_text(message).encode(errors="surrogatepass"))
-        + _MOST_AN_IMAGE * message.images
-        + _AROUND_A_TOOL_CALL * len(message.tool_calls)
+        + _MAX_PER_IMAGE * message.images
+        + _MAX_PER_TOOL_CALL * len(message.tool_calls)
         for message in messages
     )
 
 
 def _all_text(message: Message) -> str:
-    """Signed thinking is billed as input while its loop goes on."""
+    """Return all of a message that is billed as input, including its tool calls and signed thinking."""
     if not message.tool_calls:
         return message.text
     sealed = as_text(message.origin and message.origin.sealed)
@@ -66,7 +67,7 @@ def _all_text(message: Message) -> str:
 
 
 def head(text: str, tokens: int) -> str:
-    """The start of the text that fits in so many tokens."""
+    """Return as much of the start of the text as fits in `tokens`."""
     text = text[: 4 * max(0, tokens)]
     while text and (size := cautious_tokens(text)) > tokens:
         text = text[: len(text) * tokens // size]
@@ -74,7 +75,7 @@ def head(text: str, tokens: int) -> str:
 
 
 def abridged(text: str, tokens: int) -> str:
-    """The text, or its start and end with a note between them."""
+    """Shorten a text to `tokens`, keeping its start and its end with a note between them."""
     if cautious_tokens(text) <= tokens:
         return text
     start, end = head(text, (tokens - 12) * 2 // 3), head(text[::-1], (tokens - 12) // 3)[::-1]
@@ -82,10 +83,10 @@ def abridged(text: str, tokens: int) -> str:
 
 
 def with_margin(tokens: int) -> int:
-    """For fitting a window: code and numbers take more tokens than the estimate says."""
+    """Add a safety margin to an estimate, since code and numbers take more tokens than it says."""
     return tokens + tokens // 2
 
 
 def without_margin(room: int) -> int:
-    """The estimated tokens that are safe in so much of a window."""
+    """Return how many estimated tokens safely fit in `room` real ones."""
     return room * 2 // 3

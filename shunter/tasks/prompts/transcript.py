@@ -1,4 +1,4 @@
-"""Messages made fit to send: whatever their past, every provider takes them."""
+"""Repairing a list of messages so that every provider accepts it, whichever models wrote it."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _PORTABLE_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 def groups(messages: Iterable[Message]) -> list[list[Message]]:
-    """Each message, with the results of its tool calls. A group is kept or dropped whole."""
+    """Group each message with the results of its tool calls. A group is kept or dropped whole."""
     found: list[list[Message]] = []
     for message in messages:
         if message.role == "tool" and found:
@@ -28,58 +28,62 @@ def groups(messages: Iterable[Message]) -> list[list[Message]]:
 
 
 def check_results(messages: Sequence[Message]) -> None:
-    """Each tool result must answer a call just before it, and the last calls must all have their results."""
+    """Check that each tool result answers a call just before it, and that the last calls all have results."""
     grouped = groups(messages)
-    for place, (first, *results) in enumerate(grouped, 1):
+    for number, (first, *results) in enumerate(grouped, 1):
         waiting = [call.id for call in first.tool_calls]
         for result in [first] if first.role == "tool" else results:
             if result.answers not in waiting:
                 raise InputError(f"the tool result for {quoted(result.answers)} answers no open call just before it")
             waiting.remove(result.answers)
-        if waiting and place == len(grouped):
+        if waiting and number == len(grouped):
             raise InputError(f"the tool call {quoted(waiting[0])} has no result")
 
 
 def replayable(messages: Iterable[Message], model: Model) -> list[Message]:
-    """No blank turn, none twice in a row, and each tool call with a valid id and its result."""
+    """Drop blank turns, merge consecutive turns of one role, and give each tool call a valid id and a result."""
     kept: list[Message] = []
-    taken: set[str] = set()
+    used_ids: set[str] = set()
     for first, *results in groups(messages):
         if first.blank or first.role == "tool":
             continue
-        group = list(_exchange(first, results, model, taken)) if first.tool_calls else [first]
-        for message in group if TOOLS in model.capabilities else map(_in_words, group):
+        group = list(_calls_and_results(first, results, model, used_ids)) if first.tool_calls else [first]
+        for message in group if TOOLS in model.capabilities else map(_as_plain_text, group):
             _append(kept, message)
     return kept
 
 
-def _exchange(asking: Message, results: Sequence[Message], model: Model, taken: set[str]) -> Iterator[Message]:
-    own = asking.origin is not None and asking.origin.identity == model.identity
-    calls = [_valid(call, taken, own=own) for call in asking.tool_calls]
-    yield replace(asking, tool_calls=tuple(calls), origin=asking.origin if own else None)
+def _calls_and_results(
+    message: Message, results: Sequence[Message], model: Model, used_ids: set[str]
+) -> Iterator[Message]:
+    same_model = message.origin is not None and message.origin.identity == model.identity
+    calls = [_valid_call(call, used_ids, same_model=same_model) for call in message.tool_calls]
+    yield replace(message, tool_calls=tuple(calls), origin=message.origin if same_model else None)
     left = list(results)
-    for stored, call in zip(asking.tool_calls, calls, strict=True):
+    for stored, call in zip(message.tool_calls, calls, strict=True):
         if result := next((result for result in left if result.answers == stored.id), None):
             left.remove(result)
         else:
             result = tool_result(call, "The call was not carried out.", failed=True)
-        yield replace(
-            result, answers=call.id, name=call.name, parts=(result.text if result.text.strip() else "(empty)",)
-        )
+        text = result.text if result.text.strip() else "(empty)"
+        yield replace(result, answers=call.id, name=call.name, parts=(text,))
 
 
-def _valid(call: ToolCall, taken: set[str], *, own: bool) -> ToolCall:
-    """The mapping depends only on what came before, so a prefix stays the same from turn to turn, and cached."""
-    name = call.id
-    while name in taken or not (_PORTABLE_ID.fullmatch(name) or (own and len(name) <= _LONGEST_ID)):
-        name = digest(name)[:9]
-    taken.add(name)
+def _valid_call(call: ToolCall, used_ids: set[str], *, same_model: bool) -> ToolCall:
+    """Return the call with an id, a name and arguments that every provider accepts.
+
+    The new id depends only on earlier calls, so the prefix stays the same from turn to turn and stays cached.
+    """
+    call_id = call.id
+    while call_id in used_ids or not (_PORTABLE_ID.fullmatch(call_id) or (same_model and len(call_id) <= _LONGEST_ID)):
+        call_id = digest(call_id)[:9]
+    used_ids.add(call_id)
     arguments = (call.arguments.strip() or "{}") if call.parsed() is not None else json.dumps({"text": call.arguments})
-    return ToolCall(name, re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64], arguments)
+    return ToolCall(call_id, re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64], arguments)
 
 
-def _in_words(message: Message) -> Message:
-    """For a model that knows no tools."""
+def _as_plain_text(message: Message) -> Message:
+    """Rewrite a tool call or result as plain text, for a model without tools."""
     if message.role == "tool":
         return say("user", f"The tool {message.name} returned: {message.text}")
     if not message.tool_calls:
@@ -99,6 +103,6 @@ def _append(kept: list[Message], message: Message) -> None:
 
 
 def _joined(parts: tuple[Part, ...]) -> tuple[Part, ...]:
-    """As one text where there is no image, since many servers take no list of parts."""
+    """Join the parts into one text unless there is an image, since many servers do not accept a list of parts."""
     texts = [part for part in parts if isinstance(part, str)]
     return ("\n\n".join(text for text in texts if text.strip()),) if len(texts) == len(parts) else parts
