@@ -1,1 +1,1 @@
-"""The choice of a model, as pure functions of a request, a snapshot and a random generator."""
+"""Choosing a task's models, as pure functions of its request, what has been learned, and a random generator."""

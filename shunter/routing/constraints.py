@@ -18,7 +18,7 @@ class NoModelFitsError(ShunterError):
 
 
 def objection(situation: Situation, reference: str, estimate: ModelEstimate) -> str | None:
-    """The first constraint that rules the model out, worded to follow its name."""
+    """Describe the first constraint that rules the model out, if any. The text is worded to follow its name."""
     request, model = situation.request, estimate.model
     limits = request.constraints
     if model.name in limits.exclude_models:
@@ -51,8 +51,10 @@ def objection(situation: Situation, reference: str, estimate: ModelEstimate) -> 
 
 
 def may_leave(model: str, options: Collection[str], reference: str, down: Collection[str], *, waited: bool) -> bool:
-    """Another cheap model takes over at once. Moving to the top costs money, and moving from it costs quality,
-    so for those the task must first have `waited` for the model's return.
+    """Whether a task may move from a model that is down to another one.
+
+    Another cheap model takes over at once. Moving to the reference costs money, and moving from it costs quality, so
+    for those the task must first have `waited` for the model to return.
     """
     others = set(options).difference(down, [model])
     return bool(others) and (waited or (model != reference and others != {reference}))

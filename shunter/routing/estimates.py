@@ -1,10 +1,11 @@
-"""What a model's profile says of a task. Constraints and the simple policies go by this."""
+"""What a model's profile predicts for a task, and the fixed weighted score that the `weights` policy makes of it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shunter.routing.profiles import Snapshot
-from shunter.routing.situation import CachedPrefix
+from shunter.routing.situation import CachedPrefix, Weights
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
 from shunter.tasks.plans.decision import Features
@@ -40,20 +41,15 @@ def estimate(
 ) -> ModelEstimate:
     profile = snapshot.profile(model.name)
     scores = profile.scores(features.category, tenant)
-    seen = snapshot.output_tokens(model.name, features.category)
-    usual = seen or (_LABEL_TOKENS if request.labels else USUAL_OUTPUT_TOKENS)
+    measured = snapshot.output_tokens(model.name, features.category)
+    usual = measured or (_LABEL_TOKENS if request.labels else USUAL_OUTPUT_TOKENS)
     output = math.ceil(min(usual, request.max_tokens or usual, model.max_output_tokens or usual))
     tokens = min(features.tokens, model.context_window or features.tokens)
-    # A history that is cut to the window starts differently each time.
+    # A history that is cut to fit the window starts differently each time, so it is never cached.
     fits = not model.context_window or with_margin(tokens) + output <= model.context_window
-    cached = (
-        cached_prefix.tokens
-        if cached_prefix
-        and cached_prefix.model == model.name
-        and cached_prefix.tokens >= SHORTEST_CACHED_TOKENS
-        and fits
-        else 0
-    )
+    cached = 0
+    if fits and cached_prefix and cached_prefix.model == model.name and cached_prefix.tokens >= SHORTEST_CACHED_TOKENS:
+        cached = cached_prefix.tokens
     return ModelEstimate(
         model=model,
         quality=scores.value if scores.count >= _ENOUGH_SCORES else None,
@@ -65,3 +61,20 @@ def estimate(
         p95_latency_s=profile.p95_latency_s if len(profile.latencies) >= _ENOUGH_LATENCIES else None,
         success_rate=(sum(profile.successes) + 1) / (len(profile.successes) + 1),
     )
+
+
+def weighted_scores(options: Sequence[ModelEstimate], reference: str, weights: Weights) -> list[float]:
+    """Score each option. Cost and latency are relative to the worst option, so that even tiny costs matter."""
+    most_expensive = max(option.cost for option in options) or 1
+    slowest = max(option.median_latency_s or 0 for option in options) or 1
+    scores = []
+    for option in options:
+        unmeasured = 1 if option.model.name == reference else 0.5
+        parts = (
+            unmeasured if option.quality is None else option.quality,
+            1 - option.cost / most_expensive,
+            1 - (option.median_latency_s or 0) / slowest,
+            option.success_rate,
+        )
+        scores.append(sum(weight * part for weight, part in zip(weights, parts, strict=True)) / sum(weights))
+    return scores

@@ -19,26 +19,27 @@ _LETTER = re.compile(r"[^\W\d_]")
 
 
 def routing_text(request: Request, history: Sequence[Message] = ()) -> str:
-    """What the user said, back to the last message that stands alone.
+    """Return the text that the router reads: the user's messages, back to the last one that is not a follow-up.
 
-    A long text keeps its start and its end, where instructions are. The model still gets all of it.
+    A long text keeps its start and its end, where instructions usually are. The model still gets all of it.
     """
     return shortened("\n".join(_thread(request, history)))
 
 
 def _thread(request: Request, history: Sequence[Message]) -> list[str]:
-    said = [message.text for message in (*history, *request.messages) if message.role == "user"] or [""]
-    start = len(said) - 1
-    while start and follows_up(said[start]):
+    texts = [message.text for message in (*history, *request.messages) if message.role == "user"] or [""]
+    start = len(texts) - 1
+    while start and follows_up(texts[start]):
         start -= 1
-    return said[start:]
+    return texts[start:]
 
 
 def follows_up(text: str) -> bool:
+    """Whether a message continues the previous one, as "go on" does, rather than standing alone."""
     words = signals.Words(shortened(text))
     if words.length <= _SHORT_WORDS and (words.count(signals.FOLLOW_UP_WORDS) or signals.FOLLOWS_ON.match(text)):
         return True
-    # In a language that the word lists lack, only its shortness tells.
+    # In a language that the word lists do not cover, shortness is the only sign.
     return len(text) <= 40 and not any(
         words.count(cues) for name, cues in signals.CATEGORY_WORDS.items() if name != "conversation"
     )
@@ -50,6 +51,7 @@ def shortened(text: str) -> str:
 
 
 def extract(request: Request, history: Sequence[Message] = (), failures: int = 0) -> Features:
+    """Work out a task's features, including its category, from its text."""
     thread = _thread(request, history)
     text = shortened("\n".join(thread))
     system = "\n".join(message.text[:500] for message in request.preamble if message.role == "system")
@@ -61,30 +63,35 @@ def extract(request: Request, history: Sequence[Message] = (), failures: int = 0
     maths = signals.has_maths(text) or words.count(signals.MATHS_WORDS) >= 2
 
     evidence = {category: float(words.count(cues)) for category, cues in signals.CATEGORY_WORDS.items()}
-    evidence["coding"] += 2.5 * code + 1.5 * bool(languages)
-    evidence["reasoning"] += (0.5 if code else 2) * maths + ("?" in text and len(signals.NUMBER.findall(text)) >= 3)
-    evidence["analysis"] += 0.4 if words.length > _SHORT_WORDS else 0
-    evidence["simple"] += (0.7 if words.length <= _SHORT_WORDS else 0) + bool(request.labels)
+    short = words.length <= _SHORT_WORDS
+    asks_about_numbers = "?" in text and len(signals.NUMBER.findall(text)) >= 3
+    maths_weight = 0.5 if code else 2
+    evidence["coding"] += (2.5 if code else 0) + (1.5 if languages else 0)
+    evidence["reasoning"] += (maths_weight if maths else 0) + (1 if asks_about_numbers else 0)
+    evidence["analysis"] += 0 if short else 0.4
+    evidence["simple"] += (0.7 if short else 0) + (1 if request.labels else 0)
     if len(thread) > 1:
-        # A "thanks, go on" is as hard as what it follows.
+        # A follow-up such as "thanks, go on" is not small talk: only the thread's first message counts.
         evidence["conversation"] = signals.Words(shortened(thread[0])).count(signals.CATEGORY_WORDS["conversation"])
-    evidence["conversation"] += 0.8 * (turns > len(thread) and words.length <= _SHORT_WORDS)
+    evidence["conversation"] += 0.8 if short and turns > len(thread) else 0
     runner_up, best = sorted(CATEGORIES, key=evidence.__getitem__)[-2:]
 
     steps = words.count(signals.DEPTH_WORDS) + max(0, text.count("?") - 1) + signals.list_items(text) / 3
-    vague = words.count(signals.VAGUE_WORDS) + (words.length < 4) + bool(turns == 1 and signals.DANGLING.match(text))
+    vague = words.count(signals.VAGUE_WORDS) + sum(
+        [words.length < 4, bool(turns == 1 and signals.DANGLING.match(text))]
+    )
     return Features(
         category=best,
         category_confidence=round(1 - 0.6 * 0.5 ** (evidence[best] - evidence[runner_up]), 3),
         tokens=tokens,
         code=code,
         maths=maths,
-        images=sum(message.images for message in request.messages),
+        images=len(request.images),
         languages=languages,
         scripts=_scripts(text),
         turns=turns,
         failures=failures,
-        depth=round(min(1, 0.2 * steps + 0.2 * (code or maths) + min(0.3, tokens / 10_000)), 3),
+        depth=round(min(1, 0.2 * steps + (0.2 if code or maths else 0) + min(0.3, tokens / 10_000)), 3),
         ambiguity=round(min(1, vague / 3), 3),
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 from shunter.tasks.outcome import Outcome
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, lists_as_tuples
 
 _RECENT = 200
 _FORMAT = 1
@@ -22,6 +22,7 @@ class Mean:
         return self.total / self.count if self.count else None
 
     def plus(self, value: float | None, replacing: float | None = None) -> "Mean":
+        """Return the mean with `value` added and `replacing` removed. Either may be None."""
         count = self.count + (value is not None) - (replacing is not None)
         return Mean(count, self.total + (value or 0) - (replacing or 0))
 
@@ -30,12 +31,12 @@ class Mean:
 class Profile:
     calls: int = 0
     successes: tuple[bool, ...] = ()
-    """Of the most recent calls, as is `latencies`."""
+    """Whether each of the most recent calls succeeded. `latencies` also holds only the most recent."""
     latencies: tuple[float, ...] = ()
     median_latency_s: float | None = None
     p95_latency_s: float | None = None
     quality: Mapping[str, Mean] = field(default_factory=dict)
-    """By category, as is `output_tokens`. Only scores count: a call that returned is not yet a good answer."""
+    """The mean score by category. The next two fields are also by category."""
     output_tokens: Mapping[str, Mean] = field(default_factory=dict)
     agreement: Mapping[str, Mean] = field(default_factory=dict)
     tenants_quality: Mapping[str, Mean] = field(default_factory=dict)
@@ -55,9 +56,8 @@ class Profile:
         for outcome in outcomes:
             category = outcome.category
             if (outcome.score, outcome.previous_score) != (None, None):
-                means, key = (
-                    (tenants_quality, f"{outcome.tenant} {category}") if outcome.tenant else (quality, category)
-                )
+                means = tenants_quality if outcome.tenant else quality
+                key = f"{outcome.tenant} {category}" if outcome.tenant else category
                 means[key] = means.get(key, Mean()).plus(outcome.score, outcome.previous_score)
             if outcome.output_tokens is not None:
                 output_tokens[category] = output_tokens.get(category, Mean()).plus(outcome.output_tokens)
@@ -80,6 +80,8 @@ class Profile:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """One version of all models' profiles, as the learner publishes it."""
+
     version: int = 0
     profiles: Mapping[str, Profile] = field(default_factory=dict)
 
@@ -87,7 +89,7 @@ class Snapshot:
         return self.profiles.get(model) or Profile()
 
     def output_tokens(self, model: str, category: str) -> float | None:
-        """A model that has not replied yet is taken to write as much as the others, or it could look the dearest."""
+        """Return the model's mean output tokens in a category or, until it has replied, the other models' mean."""
         if own := self.profile(model).output_tokens.get(category):
             return own.value
         others = [mean for profile in self.profiles.values() if (mean := profile.output_tokens.get(category))]
@@ -105,19 +107,17 @@ class Snapshot:
 
     @classmethod
     def from_bytes(cls, version: int, data: bytes) -> "Snapshot":
-        """Raises `ValueError` if the data is damaged or of another format."""
+        """Load a stored snapshot. Raises `ValueError` if the data is damaged or of another format."""
         try:
-            head = json.loads(data)
-            if head["format"] != _FORMAT:
-                raise ValueError(f"snapshot {version} has the unknown format {head['format']}")
-            return cls(version, {model: _profile(fields) for model, fields in head["profiles"].items()})
+            stored = json.loads(data)
+            if stored["format"] != _FORMAT:
+                raise ValueError(f"snapshot {version} has the unknown format {stored['format']}")
+            return cls(version, {model: _profile(fields) for model, fields in stored["profiles"].items()})
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"snapshot {version} is damaged") from error
 
 
 def _profile(fields: Json) -> Profile:
-    for name in ("successes", "latencies"):
-        fields[name] = tuple(fields[name])
     for name in ("quality", "output_tokens", "agreement", "tenants_quality"):
         fields[name] = {category: Mean(**mean) for category, mean in fields.get(name, {}).items()}
-    return Profile(**fields)
+    return Profile(**lists_as_tuples(fields))

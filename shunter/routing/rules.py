@@ -1,4 +1,4 @@
-"""The operator's own rules, which come before anything that is learned."""
+"""The operator's routing rules, which apply before anything that is learned."""
 
 import re
 import unicodedata
@@ -25,6 +25,8 @@ class Keywords(NamedTuple):
 
 
 class Band(NamedTuple):
+    """A rule that sends a task to `route` when some measure of it reaches `limit`."""
+
     route: str
     limit: int = 0
 
@@ -46,13 +48,13 @@ class Rules:
     scripts: tuple[tuple[str, str], ...] = ()
 
     def match(self, preamble: Sequence[Message], messages: Sequence[Message], features: Features) -> Match | None:
-        """The first rule that fits. Keywords may guard secrets, so they are sought in all that would be sent."""
+        """Return the first rule that matches. Keywords may guard secrets, so they are sought in all that is sent."""
         text = "\n".join(message.text for message in messages if message.role == "user")
         if self.long_input and len(text) >= self.long_input.limit:
             return Match(self.long_input.route, f"it has {self.long_input.limit:,} characters or more")
-        plain = normalised("\n".join(_sent(preamble, messages))) if self.keywords else ""
+        normal_text = normalised("\n".join(_all_texts(preamble, messages))) if self.keywords else ""
         for rule in self.keywords:
-            if found := _found(rule, plain):
+            if found := _find_keyword(rule, normal_text):
                 return Match(rule.route, f"it has the keyword {quoted(found)}")
         if self.short_input and len(text) <= self.short_input.limit and not features.images:
             return Match(self.short_input.route, f"it has at most {self.short_input.limit:,} characters")
@@ -62,7 +64,7 @@ class Rules:
             return Match(self.many_messages.route, f"it has {len(messages)} messages")
         if self.many_questions and len(re.findall("[?？؟]+", text)) >= self.many_questions.limit:
             return Match(self.many_questions.route, "it asks several questions")
-        if self.complexity and (found := _found(self.complexity, normalised(text))):
+        if self.complexity and (found := _find_keyword(self.complexity, normalised(text))):
             return Match(self.complexity.route, f"it says {quoted(found)}")
         for script, route in self.scripts:
             if features.scripts[:1] == (script,):
@@ -70,15 +72,15 @@ class Rules:
         return None
 
 
-def _sent(preamble: Sequence[Message], messages: Sequence[Message]) -> Iterator[str]:
+def _all_texts(preamble: Sequence[Message], messages: Sequence[Message]) -> Iterator[str]:
     for message in (*preamble, *messages):
         yield from (message.text, *(call.arguments for call in message.tool_calls))
 
 
-def _found(rule: Keywords, plain: str) -> str | None:
+def _find_keyword(rule: Keywords, normal_text: str) -> str | None:
     for keyword in rule.keywords:
-        if normalised(keyword) in plain and (
-            not rule.whole_words or f" {' '.join(split(keyword))} " in f" {' '.join(split.__wrapped__(plain))} "
+        if normalised(keyword) in normal_text and (
+            not rule.whole_words or f" {' '.join(split(keyword))} " in f" {' '.join(split.__wrapped__(normal_text))} "
         ):
             return keyword
     return None

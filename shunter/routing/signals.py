@@ -1,4 +1,4 @@
-"""The words and patterns that hint at what kind of work a text asks for."""
+"""The words and patterns that hint at a text's category and difficulty."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ def split(text: str) -> tuple[str, ...]:
 
 
 class Words:
-    """The words of some texts and the pairs of them, so that "ping" is not found in "grouping"."""
+    """The words and word pairs of some texts. Cues match whole words, so "ping" is not found in "grouping"."""
 
     def __init__(self, *texts: str) -> None:
         words = [word for text in texts for word in split(text)]
@@ -104,7 +104,7 @@ NUMBER = re.compile(r"\d+")
 _LIST_ITEM = re.compile(r"\n *(?:\d+[.)]|[-*•]) ")
 DANGLING = re.compile(r"\W*(?:\w+ ){0,3}(?:it|this|that)\b[\w ]{0,12}\W*$", re.IGNORECASE)
 
-# Every match of the patterns above has one of these, and looking for them takes a tenth of the time.
+# Every match of `_CODE` or `_MATHS` contains one of these, and looking for them takes a tenth of the time.
 _CODE_MARKS = ("```", "(", ")", " =", "class ", "import ", "#include", "SELECT")
 _MATHS_MARKS = (*"\\∑∫√≤≥≠²³+*×÷^=", " - ")
 

@@ -33,23 +33,24 @@ class Policy:
     quality: float | None = None
     rules: Rules = field(default_factory=Rules)
     weights: Weights | None = None
-    """Set when fixed weights stand in for the learned router."""
+    """If set, fixed weights replace the learned router."""
     audit: bool = True
     judge: str | None = None
     sensitivity: float = 0.5
 
     def reference_among(self, names: Collection[str]) -> str:
-        """The best of some models. By price and not by estimated cost, so that a batch's tasks agree on it."""
+        """Return the reference, or else the highest-priced of `names`. Prices are the same for all of a batch."""
         return self.reference if self.reference in names else most_expensive(self.models[name] for name in names).name
 
     def overnight(self) -> "Policy":
-        """At the prices of the batch APIs."""
+        """Return the policy with batch API prices for the models that have a batch API."""
         models = {
             n: replace(m, prices=m.prices.times(BATCH_SHARE)) if m.batch_api else m for n, m in self.models.items()
         }
         return replace(self, models=models)
 
     def basis(self, tasks: int, labelled: int) -> Basis:
+        """Return what quality is measured by, for a batch with this many tasks and labelled tasks."""
         if labelled >= min(_ENOUGH_LABELS, tasks / 2):
             return "labels"
         return "agreement" if self.audit else "unmeasured"
@@ -75,6 +76,8 @@ class CachedPrefix(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Situation:
+    """A request, and everything else that the router knows about its task."""
+
     request: Request
     batch_info: BatchInfo | None = None
     """None for a task outside any batch."""
@@ -92,9 +95,9 @@ class Situation:
     cached_prefix: CachedPrefix | None = None
     subtask: Subtask | None = None
     approach: Approach | None = None
-    """Once chosen, it stays."""
+    """The approach that an earlier decision chose, which is then kept."""
     sensitivity_shift: float = 0
     """What feedback adds to the sensitivity."""
     drained: frozenset[str] = frozenset()
     tenant: int | None = None
-    """Its API key, unless that is an operator's. What one such key's scores teach is kept from all others."""
+    """The task's API key, unless it is an operator's. What is learned from one key's scores is used only for it."""

@@ -1,8 +1,8 @@
-"""Choosing how to work on a task: directly, through a team of children, or by exploring first."""
+"""Choosing a task's strategy: answer it directly, split it into subtasks, or explore its material first."""
 
 import re
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 from shunter.routing import strategy_phrases as words
 from shunter.routing.features import follows_up, routing_text
@@ -10,157 +10,163 @@ from shunter.tasks.messages import Message
 from shunter.tasks.plans.approach import Approach, Complexity, Scope, Strategy, TaskType
 from shunter.tasks.request import Request
 
-_BUILDING = ("implement", "fix", "refactor")
-_LOOKING = ("review", "audit", "research")
+_CHANGING_TYPES = ("implement", "fix", "refactor")
+_READING_TYPES = ("review", "audit", "research")
 _FENCED = re.compile(r"```.*?(?:```|$)", re.DOTALL)
-_MOST_FOCUSED, _MOST_MODERATE = 3, 15
+_MAX_FOCUSED_FILES, _MAX_MODERATE_FILES = 3, 15
 _LONG_BRIEF_WORDS = 120
 _FEEDBACK_WEIGHT, _FEEDBACK_PRIOR = 0.4, 5
 
 
-class Reading(NamedTuple):
+class Assessment(NamedTuple):
     complexity: Complexity
     type: TaskType
     scope: Scope
 
 
 class Record(NamedTuple):
-    """Of the latest tasks with feedback: how many there were, and the sum of their scores."""
+    """The latest tasks with feedback: how many there were, and the sum of their scores."""
 
     tasks: int = 0
     score: float = 0
 
     @property
-    def disappointment(self) -> float:
+    def shortfall(self) -> float:
+        """How far the mean score is below 1, shrunk towards 0 while there are few tasks."""
         return (self.tasks - self.score) / (self.tasks + _FEEDBACK_PRIOR)
 
 
 def sensitivity_shift(explored: Record, others: Record) -> float:
-    """What feedback adds to the sensitivity: bad answers without exploring raise it, and bad ones with it lower it."""
-    return _FEEDBACK_WEIGHT * (others.disappointment - explored.disappointment)
+    """Return what feedback adds to the sensitivity. Bad answers raise it, unless they came from exploring."""
+    return _FEEDBACK_WEIGHT * (others.shortfall - explored.shortfall)
 
 
 def choose(
     request: Request, history: tuple[Message, ...], sensitivity: float, *, fits: bool, without_tools: bool
 ) -> Approach:
-    """`fits` says that some model's window holds the prompt and documents, and `without_tools` that none has tools.
+    """Choose the approach for a task that may fan out.
 
-    Only the newest message counts: what came before it has had its answer, and must not fan out again.
+    `fits` is whether some model's window holds the prompt and documents, and `without_tools` whether no model has
+    tools. Only the newest message is read, since earlier ones have been answered and must not fan out again.
     """
-    said = [message for message in request.messages if message.role == "user"]
-    raw = routing_text(replace(request, messages=tuple(said[-1:])))
+    user_messages = [message for message in request.messages if message.role == "user"]
+    raw = routing_text(replace(request, messages=tuple(user_messages[-1:])))
     text = " ".join(_FENCED.sub(" this code ", raw).lower().replace("’", "'").split())
-    read = _read(text, has_material=bool(request.workspace or request.documents), has_workspace=bool(request.workspace))
+    assessed = _assess(
+        text, has_material=bool(request.workspace or request.documents), has_workspace=bool(request.workspace)
+    )
     technical = _is_about_software(text) or words.TECHNICAL.search(text)
-    if (history or len(said) > 1) and follows_up(raw) and read.type != "fix" and not technical:
-        read = Reading("simple", "other", "focused")
-    need, grounds = _need_to_explore(read)
-    building = read.type in _BUILDING
-    if forced := request.strategy != "auto":
+    if (history or len(user_messages) > 1) and follows_up(raw) and assessed.type != "fix" and not technical:
+        assessed = Assessment("simple", "other", "focused")
+    need, why_explore = _need_to_explore(assessed)
+    changes_code = assessed.type in _CHANGING_TYPES
+    forced = request.strategy != "auto"
+    if forced:
         strategy, why = cast(Strategy, request.strategy), "the task asked for it"
     elif not fits:
-        strategy, why = "hybrid" if building and read.scope != "broad" else "rlm", "its material fits no model's window"
+        strategy = "hybrid" if changes_code and assessed.scope != "broad" else "rlm"
+        why = "its material fits no model's window"
     elif need > 1 - sensitivity:
-        strategy, why = (
-            "hybrid" if building and read.complexity != "massive" and read.scope != "broad" else "rlm",
-            grounds,
-        )
-    elif building and read.complexity != "simple":
-        strategy, why = "orchestrate", f"it is {read.complexity} work that changes something"
-    elif without_tools and request.workspace and read.type != "other":
+        contained = assessed.complexity != "massive" and assessed.scope != "broad"
+        strategy = "hybrid" if changes_code and contained else "rlm"
+        why = why_explore
+    elif changes_code and assessed.complexity != "simple":
+        strategy, why = "orchestrate", f"it is {assessed.complexity} work that changes something"
+    elif without_tools and request.workspace and assessed.type != "other":
         strategy, why = "rlm", "no model can use the file tools"
     else:
         strategy, why = "direct", "one model can do it alone"
-    high, draft = words.HIGH_QUALITY.search(text), words.DRAFT_QUALITY.search(text)
-    demanding = high or (request.constraints.min_quality or 0) >= 0.9
-    return Approach(
-        strategy=strategy,
-        complexity=read.complexity,
-        type=read.type,
-        quality="high" if demanding else "draft" if draft else "normal",
-        scope=read.scope,
-        why=why,
-        chosen=fits and not forced and not without_tools,
-    )
+    chosen = fits and not forced and not without_tools
+    return Approach(strategy, assessed.complexity, assessed.type, _quality(request, text), assessed.scope, why, chosen)
 
 
-def _need_to_explore(read: Reading) -> tuple[float, str]:
-    """From 0 to 1. The default threshold is one half."""
-    if read.scope == "broad" and read.type in _LOOKING:
-        return 0.9, f"it is {read.type} over a broad scope"
-    if read.complexity == "massive":
+def _quality(request: Request, text: str) -> Literal["draft", "normal", "high"]:
+    if words.HIGH_QUALITY.search(text) or (request.constraints.min_quality or 0) >= 0.9:
+        return "high"
+    return "draft" if words.DRAFT_QUALITY.search(text) else "normal"
+
+
+def _need_to_explore(assessed: Assessment) -> tuple[float, str]:
+    """Rate from 0 to 1 how much the task needs exploring, and say why. The default threshold is 0.5."""
+    if assessed.scope == "broad" and assessed.type in _READING_TYPES:
+        return 0.9, f"it is {assessed.type} over a broad scope"
+    if assessed.complexity == "massive":
         return 0.85, "its complexity is massive"
-    if read.scope == "broad" and read.complexity != "simple":
-        return 0.8, f"it is {read.complexity} work over a broad scope"
-    if read.scope == "unknown":
-        return 0.7 if read.type == "research" else 0.6, "its scope is unknown until it has been explored"
+    if assessed.scope == "broad" and assessed.complexity != "simple":
+        return 0.8, f"it is {assessed.complexity} work over a broad scope"
+    if assessed.scope == "unknown":
+        return 0.7 if assessed.type == "research" else 0.6, "its scope is unknown until it has been explored"
     hints = (
-        read.scope == "broad",
-        read.scope != "focused",
-        read.complexity == "complex",
-        read.type in ("plan", *_LOOKING),
+        assessed.scope == "broad",
+        assessed.scope != "focused",
+        assessed.complexity == "complex",
+        assessed.type in ("plan", *_READING_TYPES),
     )
-    return 0.05 + 0.13 * min(3, sum(hints)) * (read.type != "other"), "the sensitivity is high enough for it"
+    count = 0 if assessed.type == "other" else min(3, sum(hints))
+    return 0.05 + 0.13 * count, "the sensitivity is high enough for it"
 
 
 def _is_about_software(text: str) -> bool:
     return any(pattern.search(text) for pattern in (words.SOFTWARE, words.FILE_NAME, words.IDENTIFIER))
 
 
-def _read(text: str, *, has_material: bool, has_workspace: bool) -> Reading:
-    software, (first, kind) = has_workspace or _is_about_software(text), _types(text)
-    everyday = words.PROSE.search(text) and not has_workspace
-    if (
-        kind in _BUILDING and (everyday or not (software or words.TECHNICAL.search(text)))
-    ) or not words.SUBSTANCE.search(text):
-        return Reading("simple", "other", "focused")
-    is_ours = words.TECHNICAL.search(text) and (kind != "research" or words.DEFINITE.search(text))
-    software = software or bool(is_ours)
-    scope = _scope(text, first, kind, has_workspace=has_workspace) if software or has_material else "moderate"
+def _assess(text: str, *, has_material: bool, has_workspace: bool) -> Assessment:
+    first, task_type = _types(text)
+    software = has_workspace or _is_about_software(text)
+    everyday = (words.PROSE.search(text) and not has_workspace) or not (software or words.TECHNICAL.search(text))
+    if (task_type in _CHANGING_TYPES and everyday) or not words.SUBSTANCE.search(text):
+        return Assessment("simple", "other", "focused")
+    about_own_code = words.TECHNICAL.search(text) and (task_type != "research" or words.DEFINITE.search(text))
+    software = software or bool(about_own_code)
+    scope = _scope(text, first, task_type, has_workspace=has_workspace) if software or has_material else "moderate"
     if scope == "unknown" and not (software and (has_workspace or not has_material)):
         scope = "focused"  # The documents are all that there is, and they fit.
-    return Reading(_complexity(text, kind, scope), kind, scope)
+    return Assessment(_complexity(text, task_type, scope), task_type, scope)
 
 
 def _types(text: str) -> tuple[TaskType, TaskType]:
-    """The first thing that is asked for, and the aim: in "find out why, and fix it", that is the fix."""
-    found = [(match.start(), kind) for kind, phrases in words.TYPES.items() if (match := phrases.search(text))]
+    """Return the type of the first request and of the final aim. In "find out why, and fix it", the aim is the fix."""
+    found = [
+        (match.start(), task_type) for task_type, phrases in words.TYPES.items() if (match := phrases.search(text))
+    ]
     first: TaskType = min(found, key=lambda pair: pair[0])[1] if found else "other"
-    if first in _LOOKING:
-        for joint, clause in re.findall(words.THEN, text):
+    if first in _READING_TYPES:
+        for connective, clause in re.findall(words.THEN, text):
             # "How we create, update and delete sessions" asks for no change.
-            is_request = joint not in ("and", ",") or words.OWN_OBJECT.search(clause)
-            for kind in cast("tuple[TaskType, ...]", _BUILDING):
-                if words.TYPES[kind].match(clause) and (kind == "fix" or is_request):
-                    return first, kind
+            is_request = connective not in ("and", ",") or words.OWN_OBJECT.search(clause)
+            for task_type in cast("tuple[TaskType, ...]", _CHANGING_TYPES):
+                if words.TYPES[task_type].match(clause) and (task_type == "fix" or is_request):
+                    return first, task_type
     return first, first
 
 
-def _scope(text: str, first: TaskType, kind: TaskType, *, has_workspace: bool) -> Scope:
+def _scope(text: str, first: TaskType, task_type: TaskType, *, has_workspace: bool) -> Scope:
     files = max([len(set(words.FILE_NAME.findall(text))), *map(int, words.FILE_COUNT.findall(text))])
-    if files > _MOST_MODERATE:
+    if files > _MAX_MODERATE_FILES:
         return "broad"
     narrow, broad = bool(files or words.FOCUSED.search(text)), words.BROAD.search(text)
     if broad and (not narrow or re.search(r"entire|whole|across|throughout|everywhere", broad[0])):
         return "broad"
     if narrow:
-        return "focused" if files <= _MOST_FOCUSED else "moderate"
-    whole = kind in ("audit", "review", "refactor") and words.THE_WHOLE.search(text)
+        return "focused" if files <= _MAX_FOCUSED_FILES else "moderate"
+    names_project = task_type in ("audit", "review", "refactor") and words.THE_WHOLE.search(text)
     # "Review the repo", but not "rename the flag in the repo".
-    if whole and (kind != "refactor" or not text[: whole.start()].endswith((" in ", " of ", " to ", " from "))):
+    if names_project and (
+        task_type != "refactor" or not text[: names_project.start()].endswith((" in ", " of ", " to ", " from "))
+    ):
         return "broad"
-    if first == "research" or words.UNKNOWN.search(text) or (kind == "audit" and has_workspace):
+    if first == "research" or words.UNKNOWN.search(text) or (task_type == "audit" and has_workspace):
         return "unknown"
     return "moderate"
 
 
-def _complexity(text: str, kind: TaskType, scope: Scope) -> Complexity:
-    designs = kind == "plan" and words.LARGE_SYSTEM.search(text)
-    founds = kind in _BUILDING and words.FOUNDING.search(text)
-    if scope != "focused" and (designs or founds):
+def _complexity(text: str, task_type: TaskType, scope: Scope) -> Complexity:
+    designs_system = task_type == "plan" and words.LARGE_SYSTEM.search(text)
+    builds_from_scratch = task_type in _CHANGING_TYPES and words.FOUNDING.search(text)
+    if scope != "focused" and (designs_system or builds_from_scratch):
         return "massive"
-    if words.SIMPLE.search(text) and (scope != "broad" or kind != "implement"):
+    if words.SIMPLE.search(text) and (scope != "broad" or task_type != "implement"):
         return "simple"
     if words.COMPLEX.search(text) or text.count(" ") > _LONG_BRIEF_WORDS:
         return "complex"
-    return "simple" if kind in ("other", "research") and scope not in ("broad", "unknown") else "moderate"
+    return "simple" if task_type in ("other", "research") and scope not in ("broad", "unknown") else "moderate"

@@ -6,7 +6,7 @@ from shunter.tasks.plans.approach import TaskType
 
 
 def _any(*phrases: str) -> re.Pattern[str]:
-    """In a phrase, `~` stands for up to three words."""
+    """Compile a pattern that matches any of the phrases as whole words. `~` stands for up to three words."""
     return re.compile(rf"\b(?:{'|'.join(phrases)})(?!\w)".replace("~", r"(?:[\w'./-]+ ){0,3}?"))
 
 

@@ -16,7 +16,7 @@ from tests.support.values import MODELS, model, request, with_image
 HARD = "Prove that the sum of two odd integers is even."
 LEARNED = Policy(MODELS, "large", judge="large")
 UNMEASURED = replace(LEARNED, audit=False)
-BIG = BatchInfo(1, "kind", 10_000, 0)
+BIG = BatchInfo(1, "workload", 10_000, 0)
 
 
 def outcomes(name, scores, latency_s=1.0):
@@ -34,7 +34,7 @@ def test_with_no_signal_easy_tasks_go_cheap_and_hard_ones_to_the_reference():
     assert "unmeasured" in easy.reason
 
 
-def test_a_lone_easy_task_starts_cheap_and_is_audited_with_its_stored_chance():
+def test_an_easy_interactive_task_starts_cheap_and_is_audited_with_its_stored_chance():
     plans = [decision(request(), policy=LEARNED, seed=seed).plan for seed in range(400)]
     assert {plan.stages for plan in plans} == {("small",)}
     audited = sum(plan.draw < plan.exits["passed"].escalation for plan in plans) / 400
@@ -47,12 +47,12 @@ def test_a_new_batch_starts_on_the_reference_with_cheap_shadows_unless_it_is_tin
     assert decision(request(), policy=LEARNED, batch_info=BIG._replace(tasks=5)).plan.shadows == ()
 
 
-def test_a_task_held_to_a_group_meets_no_other_model_as_top_shadow_or_judge():
+def test_a_task_restricted_to_a_group_gets_no_other_model_as_reference_shadow_or_judge():
     local = {name: model(name, price, groups=frozenset({"local"})) for name, price in (("tiny", 0.1), ("own", 2))}
     policy = replace(LEARNED, models=MODELS | local, rules=Rules(keywords=(Keywords("local", ("salary",)),)))
-    made = decision(request("x " * 9000 + "SALARY" + " x" * 9000), policy=policy, batch_info=BIG)
-    assert (made.plan.reference, made.plan.shadows, made.plan.judge) == ("own", ("tiny",), "own")
-    assert made.reason.startswith("A rule sends it to local, as it has the keyword 'salary'.")
+    decided = decision(request("x " * 9000 + "SALARY" + " x" * 9000), policy=policy, batch_info=BIG)
+    assert (decided.plan.reference, decided.plan.shadows, decided.plan.judge) == ("own", ("tiny",), "own")
+    assert decided.reason.startswith("A rule sends it to local, as it has the keyword 'salary'.")
     assert decision(request("Salary?"), policy=policy, failed_models=("own",)).model == "tiny"
     with pytest.raises(NoModelFitsError):
         decision(request("Salary?"), policy=policy, failed_models=("own", "tiny"))
@@ -88,9 +88,9 @@ def test_the_classifying_model_overrules_the_word_lists_and_its_failure_means_th
 )
 def test_each_constraint_rules_a_model_out(fields, small, why):
     policy = replace(LEARNED, models=MODELS | {"small": replace(MODELS["small"], **small)})
-    made = decision(request(**fields), outcomes("small", [None] * 9, latency_s=5), policy, batch_info=BIG)
-    assert (made.model, made.alternatives, made.plan.shadows) == ("large", (), ())
-    assert why in dict(made.ruled_out)["small"]
+    decided = decision(request(**fields), outcomes("small", [None] * 9, latency_s=5), policy, batch_info=BIG)
+    assert (decided.model, decided.alternatives, decided.plan.shadows) == ("large", (), ())
+    assert why in dict(decided.ruled_out)["small"]
 
 
 def test_a_maximum_cost_can_rule_out_the_reference_and_counts_what_was_spent():
@@ -111,12 +111,14 @@ def test_a_named_model_is_obeyed_but_still_constrained():
 
 
 def test_a_decision_has_three_alternatives_at_most_and_survives_storage():
-    made = decision(request(), policy=replace(LEARNED, models=MODELS | {f"m{n}": model(f"m{n}", n) for n in (4, 3, 2)}))
-    assert len(made.alternatives) == 3
-    assert Decision.from_json(made.to_json()) == replace(made, terms=b"", options=())
+    decided = decision(
+        request(), policy=replace(LEARNED, models=MODELS | {f"m{n}": model(f"m{n}", n) for n in (4, 3, 2)})
+    )
+    assert len(decided.alternatives) == 3
+    assert Decision.from_json(decided.to_json()) == replace(decided, terms=b"", options=())
 
 
-def test_each_kind_of_work_has_its_own_evidence():
+def test_each_workload_has_its_own_evidence():
     keys = {
         decision(request(), policy=LEARNED, batch_info=BIG._replace(batch=b, name=n)).workload
         for b, n in enumerate("aab")
@@ -136,5 +138,5 @@ def test_a_profile_has_real_percentiles_and_keeps_failures_out_of_quality():
 def test_a_cheap_model_that_has_not_replied_yet_is_not_taken_to_write_more_than_the_others():
     snapshot = Snapshot().learn([Outcome(1, "large", "simple", True, 1, 5)])
     policy = Policy(MODELS, "large", audit=False)
-    (made,) = decide(policy, [shortlist(policy, Situation(request()), snapshot)], {}.get, random.Random(0))
-    assert made.model == "small"
+    (decided,) = decide(policy, [shortlist(policy, Situation(request()), snapshot)], {}.get, random.Random(0))
+    assert decided.model == "small"

@@ -19,7 +19,7 @@ from tests.support.values import request, with_image
         ("Hi, how are you today?", "conversation"),
     ],
 )
-def test_categories(prompt, category):
+def test_a_prompt_gets_its_category(prompt, category):
     assert extract(request(prompt)).category == category
 
 
@@ -29,12 +29,12 @@ def test_a_cue_is_a_whole_word_also_where_words_have_no_spaces():
     assert extract(request("A pythonesque encoder of history")).category == "simple"
 
 
-def test_the_other_features():
+def test_images_turns_failures_maths_and_scripts_are_noted():
     history = (say("user", "Hello"), say("assistant", "Hi"))
-    seen = extract(request(messages=with_image("Реши уравнение на картинке: 2 + 2 = 4")), history, failures=1)
-    assert (seen.images, seen.turns, seen.failures, seen.maths, seen.code) == (1, 2, 1, True, False)
-    assert seen.scripts == ("cyrillic", "latin")
-    assert seen.tokens > 1000
+    features = extract(request(messages=with_image("Реши уравнение на картинке: 2 + 2 = 4")), history, failures=1)
+    assert (features.images, features.turns, features.failures, features.maths, features.code) == (1, 2, 1, True, False)
+    assert features.scripts == ("cyrillic", "latin")
+    assert features.tokens > 1000
 
 
 def test_depth_and_ambiguity_rise_with_their_signs():

@@ -58,13 +58,13 @@ def approach(prompt, policy=None, **fields):
 
 
 @pytest.mark.parametrize("strategy", WORDINGS)
-def test_wordings(strategy):
+def test_the_wording_of_a_prompt_selects_its_strategy(strategy):
     assert {prompt: approach(prompt).strategy for prompt in WORDINGS[strategy]} == dict.fromkeys(
         WORDINGS[strategy], strategy
     )
 
 
-def test_the_reading_is_given():
+def test_the_approach_has_the_complexity_type_quality_and_scope():
     read = approach("Audit entire codebase for SQL injection vulnerabilities")
     assert (read.complexity, read.type, read.quality, read.scope) == ("complex", "audit", "high", "broad")
     assert [approach(f"Refactor these {n} files").scope for n in (3, 4, 15, 16)] == [

@@ -1,8 +1,8 @@
-"""What has been learned of one kind of work: for any prompt, what each cheap plan would lose and cost.
+"""What has been learned about one workload: for any prompt, what each cheap plan would lose and cost.
 
-Predictions come in two layers. The words and the neighbours give a few numbers about a prompt. Small
-regressions turn those into predictions; since they see each prompt's numbers as they were before the
-prompt was learned from, they find out how far those deserve to be trusted.
+Predictions have two layers. The word model and the nearest neighbours turn a prompt into a few features, and small
+regressions turn those features into predictions. The regressions see each prompt's features as they were before that
+prompt was learned from, so they find out how far the features can be trusted.
 """
 
 import itertools
@@ -20,11 +20,12 @@ from shunter.tasks.plans.plan import EXITS, FAILED, Gate, Plan, Summaries, exit_
 from shunter.tasks.plans.quality import loss_of
 
 FEATURES = 7
-"""1; the prompt's length; from its words, the model's loss, score and length; the top's score; neighbours."""
-KINDS = tuple(name for names in EXITS.values() for name in names)
+"""In order: 1, the prompt's length, the word model's loss, score and length, its reference score, neighbours' loss."""
+EXIT_NAMES = tuple(name for names in EXITS.values() for name in names)
 _LOSS, _SCORE, _LENGTH = range(3)
 _COLUMNS = 3
-# For audits, and for the models' own scores, which come so much oftener that chance gets more tries.
+# The CUSUM thresholds for audited losses and for a model's own scores. Scores come far more often, so they need a
+# higher one to avoid false alarms.
 _DRIFT_ALARMS = (12, 30)
 
 
@@ -51,7 +52,7 @@ class Observation:
     plan: Plan
     summaries: Summaries
     before: Summaries | None = None
-    """Set when this revises what was learned earlier, as feedback does."""
+    """The earlier summaries, if this revises a task that was already learned from, as feedback does."""
 
 
 class Evidence:
@@ -60,14 +61,15 @@ class Evidence:
         self.models: list[str] = []
         self.arms: list[Arm] = []
         self.heads: dict[tuple[Arm, str], int] = {}
-        """The number of the regressions for each exit of each arm."""
+        """For each exit of each arm, its index in `losses`, `shares` and `scores`."""
         self.words = WordModel()
         self.index = TaskIndex()
         self.losses = Regressions(FEATURES + 1, 3)
-        """Loss, its square, and the top's cost. The extra feature is the served reply's own score."""
+        """Predicts the loss, its square and the reference's cost. The extra feature is the served reply's score."""
         self.shares = Regressions(FEATURES, 1)
+        """Predicts the chance that an arm ends at each of its exits."""
         self.scores = Regressions(FEATURES, 1)
-        """The served reply's own score, less 1. Labels give it for every task, audited or not."""
+        """Predicts the served reply's score minus 1. Labels give that score for every task, audited or not."""
         self.lengths = Regressions(FEATURES, 1)
         self.log_tokens = np.zeros(2)
         self.drift = np.zeros((0, 2, 4))
@@ -94,17 +96,17 @@ class Evidence:
             self.scores.widen(len(EXITS[arm.gate]))
 
     def describe(self, sketches: Sequence[Sketch]) -> tuple[Floats, Signatures]:
-        """The features of each task for each model, and each task's place in the index."""
+        """Return the features of each task for each model, and each task's signature for the index."""
         vectors = [self.words.vector(sketch.terms) for sketch in sketches]
         pairs = list(zip((sketch.terms for sketch in sketches), vectors, strict=True))
-        said = np.array([self.words.predict(*pair) for pair in pairs]).reshape(len(sketches), -1, _COLUMNS)
+        predicted = np.array([self.words.predict(*pair) for pair in pairs]).reshape(len(sketches), -1, _COLUMNS)
         signatures = np.array([signature(*pair) for pair in pairs])
         length = np.log([sketch.tokens + 1 for sketch in sketches])
         features = np.ones((len(sketches), len(self.models), FEATURES))
         count, total = self.log_tokens
         features[:, :, 1] = np.clip(length - total / count, -2, 2)[:, None] / 10 if count else 0
-        features[:, :, 2:5] = said
-        features[:, :, 5] = said[:, :1, _SCORE]
+        features[:, :, 2:5] = predicted
+        features[:, :, 5] = predicted[:, :1, _SCORE]
         features[:, :, 6] = self.index.nearby_losses(signatures)
         return features, signatures
 
@@ -120,15 +122,14 @@ class Evidence:
         for n, observation in enumerate(observations):
             known = self._losses(observation.plan, observation.summaries)
             losses[n] = [known.get(model, np.nan) for model in self.models]
+            plan, reference_cost = observation.plan, expected_reference_costs[n]
             if observation.before is None:
                 self._learn_words(observation, features[n], losses[n], rows)
-                self._share_rows(observation, features[n], rows)
+                self._add_exit_rows(observation, features[n], rows)
             else:
-                self._loss_rows(
-                    observation.plan, observation.before, features[n], expected_reference_costs[n], -1, rows
-                )
+                self._add_loss_rows(plan, observation.before, features[n], reference_cost, -1, rows)
                 self.index.revise(observation.task, losses[n])
-            self._loss_rows(observation.plan, observation.summaries, features[n], expected_reference_costs[n], 1, rows)
+            self._add_loss_rows(plan, observation.summaries, features[n], reference_cost, 1, rows)
         self.losses.add(rows.losses)
         self.shares.add(rows.shares)
         self.scores.add(rows.scores)
@@ -138,9 +139,11 @@ class Evidence:
 
     def _losses(self, plan: Plan, summaries: Summaries) -> dict[str, float]:
         if self.reference not in summaries:
-            # Feedback on a cheap answer that no audit saw: the top is taken to have been right.
-            scored = (own for own in summaries.values() if own.score is not None and plan.basis == "agreement")
-            return {own.model: 1 - (own.score or 0) for own in scored}
+            # This is feedback on a cheap answer that was not audited. Assume that the reference would have been right.
+            scored = (
+                summary for summary in summaries.values() if summary.score is not None and plan.basis == "agreement"
+            )
+            return {summary.model: 1 - (summary.score or 0) for summary in scored}
         found = ((model, loss_of(plan, summaries, model)) for model in summaries if model != self.reference)
         return {model: loss for model, loss in found if loss is not None}
 
@@ -148,44 +151,41 @@ class Evidence:
         self.log_tokens += (1, math.log(observation.sketch.tokens + 1))
         targets = np.full((len(self.models), _COLUMNS), np.nan)
         targets[:, _LOSS] = losses
-        cheap = [own.answer for own in observation.summaries.values() if own.model in observation.plan.stages]
-        for own in observation.summaries.values():
-            if own.output_tokens is not None and own.model in self.models:
-                number = self.models.index(own.model)
-                targets[number, _LENGTH] = math.log(own.output_tokens + 10) / 3
-                rows.lengths.append((number, features[number], (own.output_tokens,), 1))
+        cheap = [
+            summary.answer for summary in observation.summaries.values() if summary.model in observation.plan.stages
+        ]
+        for summary in observation.summaries.values():
+            if summary.output_tokens is not None and summary.model in self.models:
+                number = self.models.index(summary.model)
+                targets[number, _LENGTH] = math.log(summary.output_tokens + 10) / 3
+                rows.lengths.append((number, features[number], (summary.output_tokens,), 1))
                 if observation.plan.basis == "labels":
-                    targets[number, _SCORE] = np.nan if own.score is None else own.score
-                elif len(cheap) == 2 and own.model in observation.plan.stages:
-                    # With no labels, agreement among the cheap models is the plentiful sign of an easy task.
+                    targets[number, _SCORE] = np.nan if summary.score is None else summary.score
+                elif len(cheap) == 2 and summary.model in observation.plan.stages:
+                    # Without labels, agreement between the cheap models is the most common sign of an easy task.
                     targets[number, _SCORE] = cheap[0] == cheap[1]
         self.words.learn(observation.sketch.terms, targets.ravel())
 
-    def _share_rows(self, observation: Observation, features: Floats, rows: "_Rows") -> None:
+    def _add_exit_rows(self, observation: Observation, features: Floats, rows: "_Rows") -> None:
+        plan, summaries = observation.plan, observation.summaries
         for arm in self.arms:
-            if all(model in observation.summaries for model in arm.stages) and (
-                taken := exit_of(*arm, observation.summaries)
-            ):
-                weight = (
-                    1
-                    if set(arm.stages) <= set(observation.plan.stages)
-                    else _fairness(observation.plan, observation.summaries)
-                )
+            if all(model in summaries for model in arm.stages) and (taken := exit_of(*arm, summaries)):
+                weight = 1 if set(arm.stages) <= set(plan.stages) else _selection_weight(plan, summaries)
                 x = features[self.models.index(arm.stages[-1])]
                 rows.shares.extend((self.heads[arm, name], x, (name == taken,), weight) for name in EXITS[arm.gate])
-                score = observation.summaries[arm.stages[-1]].score
-                if observation.plan.basis == "labels" and score is not None and taken != FAILED:
+                score = summaries[arm.stages[-1]].score
+                if plan.basis == "labels" and score is not None and taken != FAILED:
                     rows.scores.append((self.heads[arm, taken], x, (score - 1,), weight))
 
-    def _loss_rows(
+    def _add_loss_rows(
         self, plan: Plan, summaries: Summaries, features: Floats, reference_cost: float, sign: int, rows: "_Rows"
     ) -> None:
         if not (losses := self._losses(plan, summaries)):
             return
-        fairness = _fairness(plan, summaries) if self.reference in summaries else 1
-        relative_cost = (
-            min(4, (summaries[self.reference].cost + 1) / (reference_cost + 1)) if self.reference in summaries else 1
-        )
+        selection_weight, relative_cost = 1.0, 1.0
+        if self.reference in summaries:
+            selection_weight = _selection_weight(plan, summaries)
+            relative_cost = min(4, (summaries[self.reference].cost + 1) / (reference_cost + 1))
         for arm in self.arms:
             served = arm.stages[-1]
             if served in losses and (head := self.heads.get((arm, exit_of(*arm, summaries) or ""))) is not None:
@@ -193,26 +193,27 @@ class Evidence:
                 score = summaries[served].score if plan.basis == "labels" else None
                 x = np.append(features[self.models.index(served)], 0 if score is None else score - 1)
                 loss = losses[served]
-                rows.losses.append((head, x, (loss, loss**2, relative_cost), sign * (1 if own_exit else fairness)))
+                rows.losses.append(
+                    (head, x, (loss, loss**2, relative_cost), sign * (1 if own_exit else selection_weight))
+                )
 
     def drifted(self, observation: Observation) -> Iterator[str]:
-        """The served model, if its losses or its own scores have lately been too bad to be chance (CUSUM)."""
-        losses = self._losses(observation.plan, observation.summaries)
-        taken = observation.plan.exits.get(
-            exit_of(observation.plan.stages, observation.plan.gate, observation.summaries) or ""
-        )
-        for model in observation.plan.stages[-1:] if observation.before is None else ():
-            own, number = observation.summaries.get(model), self.models.index(model)
-            signs = (
-                losses[model] - taken.loss if taken and model in losses else None,
-                # Against what was expected of this task, so that a change in the mix of tasks is no alarm.
-                taken.base + taken.slope * own.score - taken.loss
-                if taken and own and own.score is not None and observation.plan.basis == "labels"
-                else None,
-            )
-            for state, value, alarm in zip(self.drift[number], signs, _DRIFT_ALARMS, strict=True):
-                if value is not None and _rise(state, value) > alarm:
-                    yield model
+        """Update the CUSUM tests, and yield the served model if its recent results are too bad to be chance."""
+        plan, summaries = observation.plan, observation.summaries
+        taken = plan.exit_taken(summaries)
+        if observation.before is not None or taken is None:
+            return
+        model = plan.stages[-1]
+        loss, score = self._losses(plan, summaries).get(model), summaries[model].score
+        # Both are relative to what was expected of this task, so that a change in the mix of tasks raises no alarm.
+        audited_excess = None if loss is None else loss - taken.loss
+        scored_excess = None
+        if score is not None and plan.basis == "labels":
+            scored_excess = taken.base + taken.slope * score - taken.loss
+        states = self.drift[self.models.index(model)]
+        for state, excess, alarm in zip(states, (audited_excess, scored_excess), _DRIFT_ALARMS, strict=True):
+            if excess is not None and _update_cusum(state, excess) > alarm:
+                yield model
 
     def forget(self, model: str) -> None:
         number = self.models.index(model)
@@ -224,7 +225,8 @@ class Evidence:
         self.index.forget(number)
         self.drift[number] = 0
 
-    def pair_up(self, models: Sequence[str]) -> None:
+    def add_pairs(self, models: Sequence[str]) -> None:
+        """Add an agreement arm for each ordered pair of the models."""
         for pair in itertools.permutations(models, 2):
             self.add_arm(Arm(pair, "agreement"))
 
@@ -236,22 +238,21 @@ class _Rows(NamedTuple):
     lengths: list[tuple[int, Floats, tuple[float, ...], float]]
 
 
-def _fairness(plan: Plan, summaries: Summaries) -> float:
-    """Tasks that went up are mostly those whose cheap replies looked bad. This weight undoes that."""
-    taken = plan.exits.get(exit_of(plan.stages, plan.gate, summaries) or "")
+def _selection_weight(plan: Plan, summaries: Summaries) -> float:
+    """Return the weight that corrects a bias: tasks that escalate are mostly those whose cheap replies looked bad."""
+    taken = plan.exit_taken(summaries)
     return plan.mean_escalation / (taken.escalation if taken else 1)
 
 
-def _rise(state: Floats, value: float) -> float:
-    """`state` is a count, a mean, a variance, and the evidence so far for a rise of one deviation."""
+def _update_cusum(state: Floats, value: float) -> float:
+    """Add a value to a CUSUM test, and return the evidence that the mean has risen by one standard deviation.
+
+    `state` holds the count, the mean, the variance and that evidence.
+    """
     count, mean, variance, evidence = state.tolist()
     if count >= 20:
         evidence = max(0, evidence + min(2.5, (value - mean) / math.sqrt(variance + 0.02)) - 0.5)
     rate = 1 / min(count + 1, 500)
-    state[:] = (
-        count + 1,
-        mean + rate * (value - mean),
-        variance + rate * ((value - mean) ** 2 * (count > 0) - variance),
-        evidence,
-    )
+    squared_error = (value - mean) ** 2 if count > 0 else 0
+    state[:] = count + 1, mean + rate * (value - mean), variance + rate * (squared_error - variance), evidence
     return float(evidence)

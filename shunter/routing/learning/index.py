@@ -1,7 +1,7 @@
 """The FAISS index of past tasks, with what each model lost on them.
 
-A task is remembered as a 256-bit SimHash of its words, where texts that share rare words differ in few
-bits. At 32 bytes a task, the index is small enough to travel through SQL in each snapshot.
+A task is stored as a 256-bit SimHash of its words, in which texts that share rare words differ in few
+bits. At 32 bytes a task, the index is small enough to be stored in SQL with each snapshot.
 """
 
 import hashlib
@@ -27,6 +27,7 @@ _PLANES = np.frombuffer(hashlib.shake_128(b"shunter").digest(BUCKETS * BITS // 8
 
 
 def signature(terms: Terms, vector: Floats) -> Signatures:
+    """Return the SimHash of a prompt's weighted words."""
     votes = vector.astype(np.float32) @ np.unpackbits(_PLANES[terms], axis=1).astype(np.float32)
     return np.packbits(votes * 2 > vector.sum())
 
@@ -66,15 +67,15 @@ class TaskIndex:
         self._searcher = None
 
     def nearby_losses(self, signatures: Signatures) -> Floats:
-        """For each task and model, how much more than usual the model lost on the task's neighbours."""
+        """Return, for each task and model, how much more than usual the model lost on the task's neighbours."""
         searcher, excess, known = self._searcher or self._build()
         if not searcher.ntotal:
             return np.zeros((len(signatures), self.losses.shape[1]))
         # For searches this small, FAISS's threads cost more than they save. The setting is for this thread.
         faiss.omp_set_num_threads(1)
-        distances, places = searcher.search(signatures, min(_NEIGHBOURS, searcher.ntotal))
+        distances, neighbours = searcher.search(signatures, min(_NEIGHBOURS, searcher.ntotal))
         closeness = np.maximum(0, 1 - distances / _NEAR)[:, None, :]
-        nearby: Floats = (closeness @ excess[places] / (closeness @ known[places] + 1))[:, 0]
+        nearby: Floats = (closeness @ excess[neighbours] / (closeness @ known[neighbours] + 1))[:, 0]
         return nearby
 
     def _build(self) -> tuple[faiss.IndexBinaryFlat, Floats, Floats]:

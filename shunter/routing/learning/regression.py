@@ -7,9 +7,7 @@ import numpy as np
 from shunter.routing.learning.words import Floats
 
 _HALF_LIFE = 3000
-"""In observations of the same regression."""
-
-
+"""An observation's weight halves after this many more observations of the same regression."""
 _PRIOR_COUNT = 5
 _STIFFNESSES = 8.0 ** np.arange(4)
 
@@ -19,13 +17,13 @@ class Fit:
     coefficients: Floats
     """By regression, feature and target."""
     spread: Floats
-    """By regression: a matrix that gives a prediction's variance, in units of the noise's."""
+    """By regression: the coefficients' covariance matrix, in units of `noise`."""
     noise: Floats
     """By regression: the variance of the first target that the features leave unexplained."""
 
 
 class Regressions:
-    """The first feature of each is the constant 1."""
+    """The sufficient statistics of several regressions. The first feature of each is the constant 1."""
 
     def __init__(self, features: int, targets: int) -> None:
         self.xx = np.zeros((0, features, features))
@@ -35,15 +33,15 @@ class Regressions:
 
     @property
     def counts(self) -> Floats:
-        """How many equally weighted observations each is worth."""
+        """The effective number of observations in each regression."""
         return self.xx[:, 0, 0] ** 2 / np.maximum(self.squared_weights, 1e-9)
 
     def widen(self, more: int) -> None:
-        for name, held in list(vars(self).items()):
-            setattr(self, name, np.concatenate([held, np.zeros((more, *held.shape[1:]))]))
+        for name, array in list(vars(self).items()):
+            setattr(self, name, np.concatenate([array, np.zeros((more, *array.shape[1:]))]))
 
     def add(self, rows: list[tuple[int, Floats, tuple[float, ...], float]]) -> None:
-        """Each row is the regression's number, the features, the targets and a weight. A negative one retracts."""
+        """Add rows of a regression's index, features, targets and weight. A negative weight retracts an earlier row."""
         if not rows:
             return
         which, x, y, weights = (np.array(column) for column in zip(*rows, strict=True))
@@ -64,10 +62,10 @@ class Regressions:
         self.squared_weights *= kept
 
     def fit(self, stiffness: Floats, prior: Floats, prior_noise: Floats | float = 0.25) -> Fit:
-        """Each coefficient is pulled towards `prior` as if by `stiffness` observations.
+        """Fit every regression, with each coefficient pulled towards `prior` as if by `stiffness` observations.
 
-        Where that is NaN, nobody knows whether the feature helps. Those get each of a range of stiffnesses,
-        and the fits are averaged by how well they explain the data, so useless features add little noise.
+        A stiffness of NaN marks a feature that may not help. Such features are fitted with a range of stiffnesses, and
+        the fits are averaged by how well they explain the data, so that useless features add little noise.
         """
         scale = self.xx[:, 0, 0] / np.maximum(self.squared_weights, 1e-9)
         xx, xy = self.xx * scale[:, None, None], self.xy * scale[:, None, None]
@@ -77,12 +75,12 @@ class Regressions:
         spreads = np.linalg.inv(precision)
         pull = xy + stiff * prior
         fits = spreads @ pull
-        misfit = self.yy * scale + ((stiff * prior**2) - fits * pull)[..., 0].sum(axis=2)
-        noises = (np.maximum(misfit, 0) + _PRIOR_COUNT * prior_noise + 1e-9) / (count + _PRIOR_COUNT)
+        residual = self.yy * scale + ((stiff * prior**2) - fits * pull)[..., 0].sum(axis=2)
+        noises = (np.maximum(residual, 0) + _PRIOR_COUNT * prior_noise + 1e-9) / (count + _PRIOR_COUNT)
         evidence = (
             np.log(stiff).sum(axis=(2, 3)) - np.linalg.slogdet(precision)[1] - (count + _PRIOR_COUNT) * np.log(noises)
         )
-        belief = np.exp((evidence - evidence.max(axis=0)) / 2)
-        belief /= belief.sum(axis=0)
-        weights = belief[:, :, None, None]
-        return Fit((weights * fits).sum(axis=0), (weights * spreads).sum(axis=0), (belief * noises).sum(axis=0))
+        posterior = np.exp((evidence - evidence.max(axis=0)) / 2)
+        posterior /= posterior.sum(axis=0)
+        weights = posterior[:, :, None, None]
+        return Fit((weights * fits).sum(axis=0), (weights * spreads).sum(axis=0), (posterior * noises).sum(axis=0))

@@ -1,4 +1,4 @@
-"""A kind of work as bytes: JSON and plain arrays, so that nothing in the database can run as code."""
+"""Storing a workload as bytes. It uses only JSON and plain arrays, so that nothing in the database can run as code."""
 
 import io
 import json
@@ -16,46 +16,50 @@ from shunter.routing.learning.workload import Workload
 from shunter.tasks.plans.quality import QualityEstimate
 
 _FORMAT = 1
-_STORED_NAMES = {"reference_bills": "top_bills"}
+# Arrays are stored under their attribute's name, except for these.
+_STORED_NAMES = {
+    "reference_bills": "top_bills",
+    "variances": "doubts",
+    "log_penalties": "log_prices",
+    "by_exit": "kinds",
+}
 
 
 def pack(workload: Workload) -> bytes:
     evidence = workload.evidence
-    head = {
+    header = {
         "format": _FORMAT,
         "basis": workload.basis,
         "models": evidence.models,
         "arms": evidence.arms,
         "accounts": [
-            [batch, a.quality_estimate, a.unmeasurable, a.saved, a.banked] for batch, a in workload.trackers.items()
+            [batch, t.quality_estimate, t.unmeasurable, t.saved, t.banked] for batch, t in workload.trackers.items()
         ],
         "paces": [[batch, pace.penalties, pace.shadows] for batch, pace in workload.paces.items()],
     }
     arrays: dict[str, Any] = {name: getattr(part, field) for name, (part, field) in _arrays(workload).items()}
     buffer = io.BytesIO()
-    np.savez(buffer, head=np.frombuffer(json.dumps(head).encode(), np.uint8), **arrays)
+    np.savez(buffer, head=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
     return zlib.compress(buffer.getbuffer(), 1)
 
 
 def unpack(data: bytes) -> Workload:
-    """Raises `ValueError` if the data is damaged or of another format."""
+    """Load a stored workload. Raises `ValueError` if the data is damaged or of another format."""
     try:
         stored = np.load(io.BytesIO(zlib.decompress(data)), allow_pickle=False)
-        head = json.loads(stored["head"].tobytes())
-        if head["format"] != _FORMAT:
-            raise ValueError(f"the format {head['format']} is unknown")
-        workload = Workload(head["models"][0], head["basis"])
-        workload.evidence.models = head["models"]
-        for stages, gate in head["arms"]:
+        header = json.loads(stored["head"].tobytes())
+        if header["format"] != _FORMAT:
+            raise ValueError(f"the format {header['format']} is unknown")
+        workload = Workload(header["models"][0], header["basis"])
+        workload.evidence.models = header["models"]
+        for stages, gate in header["arms"]:
             workload.evidence.add_arm(Arm(tuple(stages), gate))
-        for batch, quality_estimate, *rest in head["accounts"]:
+        for batch, quality_estimate, *totals in header["accounts"]:
             tracker = workload.trackers[batch] = LossTracker()
-            tracker.quality_estimate, (tracker.unmeasurable, tracker.saved, tracker.banked) = (
-                QualityEstimate(*quality_estimate),
-                rest,
-            )
+            tracker.quality_estimate = QualityEstimate(*quality_estimate)
+            tracker.unmeasurable, tracker.saved, tracker.banked = totals
         workload.paces = {
-            batch: Pace(penalties and Penalties(*penalties), shadows) for batch, penalties, shadows in head["paces"]
+            batch: Pace(penalties and Penalties(*penalties), shadows) for batch, penalties, shadows in header["paces"]
         }
         for name, (part, field) in _arrays(workload).items():
             setattr(part, field, stored[name])
@@ -65,6 +69,7 @@ def unpack(data: bytes) -> Workload:
 
 
 def _arrays(workload: Workload) -> dict[str, tuple[object, str]]:
+    """Map the stored name of each of the workload's arrays to the object and attribute that hold it."""
     evidence = workload.evidence
     parts: dict[str, object] = {"work": workload, "evidence": evidence}
     parts |= {name: getattr(evidence, name) for name in ("words", "index", "losses", "shares", "scores", "lengths")}

@@ -1,7 +1,4 @@
-"""One kind of work: its evidence, and the account and pace of each of its batches.
-
-Nothing that is learned here is used for another kind of work.
-"""
+"""One workload: its evidence, and each batch's loss tracker and pace. Nothing is shared with other workloads."""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,7 +15,7 @@ from shunter.tasks.money import Usage
 from shunter.tasks.plans.plan import Basis, exit_of
 from shunter.tasks.plans.quality import estimate_quality, loss_of, unanswered
 
-_SAMPLE = 200
+_RECENT_TASKS = 200
 _PAIRED_MODELS = 4
 _TRACKERS_KEPT = 100
 
@@ -34,6 +31,7 @@ class Workload:
         """The features of the latest tasks, which stand for those to come."""
         self.recent_tokens = np.zeros(0)
         self.reference_bills = np.zeros(2)
+        """What the reference has billed, and what the same calls would cost by their estimated input tokens."""
         self._models: Mapping[str, Model] = {}
         self._forecaster: Forecaster | None = None
 
@@ -46,9 +44,8 @@ class Workload:
         for model in by_price:
             self.evidence.admit(model.name, gives_confidence=model.logprobs)
         if self.basis != "unmeasured":
-            self.evidence.pair_up(
-                [model.name for model in by_price if model.name != self.evidence.reference][:_PAIRED_MODELS]
-            )
+            cheap = [model.name for model in by_price if model.name != self.evidence.reference]
+            self.evidence.add_pairs(cheap[:_PAIRED_MODELS])
         blank = np.zeros((len(self.recent), len(self.evidence.models) - self.recent.shape[1], FEATURES))
         blank[:, :, :2] = self.recent[:, :1, :2]
         self.recent = np.concatenate([self.recent, blank], axis=1)
@@ -69,50 +66,48 @@ class Workload:
         tokens = np.array([observation.sketch.tokens for observation in observations], float)
         reference_costs = self.forecaster.forecast(features, tokens).model_costs[:, 0]
         tracker = self.trackers[batch] = self.tracker(batch)
-        for observation, described, reference_cost in zip(
-            observations, features, reference_costs.tolist(), strict=True
-        ):
-            self._enter(tracker, observation, described, reference_cost)
+        for n, observation in enumerate(observations):
+            self._track(tracker, observation, features[n], reference_costs.item(n))
         self.evidence.learn(observations, reference_costs, features, signatures)
         for model in {model for observation in observations for model in self.evidence.drifted(observation)}:
-            for each in self.trackers.values():
-                each.start_afresh(self.forecaster)
+            for affected in self.trackers.values():
+                affected.restart(self.forecaster)
             self.evidence.forget(model)
         self._forecaster = None
-        self.recent = np.concatenate([self.recent, features])[-_SAMPLE:]
-        self.recent_tokens = np.concatenate([self.recent_tokens, tokens])[-_SAMPLE:]
+        self.recent = np.concatenate([self.recent, features])[-_RECENT_TASKS:]
+        self.recent_tokens = np.concatenate([self.recent_tokens, tokens])[-_RECENT_TASKS:]
         for oldest in sorted(self.trackers.keys() - {0, batch})[:-_TRACKERS_KEPT]:
             del self.trackers[oldest]
             self.paces.pop(oldest, None)
 
     @property
     def reference_cost(self) -> float:
-        """Of a usual task, as the planner reckons it."""
+        """The forecast cost of a typical task on the reference."""
         return float(self._sample().model_costs[:, 0].mean())
 
     @property
     def billing(self) -> float:
-        """What the top has billed, relative to that reckoning, which goes by estimated tokens."""
+        """The ratio of what the reference has billed to what estimated tokens predict."""
         return float((self.reference_bills[0] + 1) / (self.reference_bills[1] + 1))
 
     def outlook(self, batch: int, goal: Goal) -> Outlook:
         return pacing.set_penalties(self.forecaster, self._sample(), self.tracker(batch), goal)
 
     def repace(self, batch: int, goal: Goal) -> None:
+        """Set a batch's penalties and shadows from the current evidence."""
         sample, tracker = self._sample(), self.tracker(batch)
         penalties = pacing.set_penalties(self.forecaster, sample, tracker, goal).penalties
         pacing.note_penalty(tracker, goal, penalties, float(sample.model_costs[:, 0].mean()))
-        self.paces[batch] = Pace(
-            penalties,
-            pacing.set_shadows(
-                self.evidence, self.forecaster, sample, penalties, tracker, goal, labelled=self.basis == "labels"
-            ),
+        labelled = self.basis == "labels"
+        shadows = pacing.set_shadows(
+            self.evidence, self.forecaster, sample, penalties, tracker, goal, labelled=labelled
         )
+        self.paces[batch] = Pace(penalties, shadows)
 
     def _sample(self) -> Forecast:
         return self.forecaster.forecast(self.recent, self.recent_tokens)
 
-    def _enter(self, tracker: LossTracker, observation: Observation, features: Floats, reference_cost: float) -> None:
+    def _track(self, tracker: LossTracker, observation: Observation, features: Floats, reference_cost: float) -> None:
         plan, summaries = observation.plan, observation.summaries
         reference = summaries.get(plan.reference)
         if unanswered(plan, summaries):
@@ -121,16 +116,12 @@ class Workload:
         if observation.before is None:
             if reference and reference.output_tokens is not None:
                 usage = Usage(observation.sketch.tokens, reference.output_tokens)
-                self.reference_bills += (
-                    reference.cost,
-                    self._models[plan.reference].prices.cost(usage)
-                    if plan.reference in self._models
-                    else reference.cost,
-                )
-            tracker.unmeasurable += not plan.measurable
-            tracker.saved += (reference.cost if reference else reference_cost) - sum(
-                own.cost for own in summaries.values()
-            )
+                model = self._models.get(plan.reference)
+                self.reference_bills += (reference.cost, model.prices.cost(usage) if model else reference.cost)
+            if not plan.measurable:
+                tracker.unmeasurable += 1
+            spent = sum(summary.cost for summary in summaries.values())
+            tracker.saved += (reference.cost if reference else reference_cost) - spent
         else:
             tracker.quality_estimate = tracker.quality_estimate.plus(estimate_quality(plan, observation.before), -1)
         name = exit_of(plan.stages, plan.gate, summaries) or ""
@@ -146,5 +137,5 @@ class Workload:
         score = summaries[served].score if self.basis == "labels" else 1
         if score is None:
             score = (taken.loss - taken.base) / taken.slope if taken.slope else 1
-        described = np.append(features[self.evidence.models.index(served)], score - 1)
-        tracker.note(head, name, taken, described, stayed=not reference or reference.answer is None, loss=loss)
+        task_features = np.append(features[self.evidence.models.index(served)], score - 1)
+        tracker.note(head, name, taken, task_features, stayed=not reference or reference.answer is None, loss=loss)

@@ -1,19 +1,18 @@
-"""Other ways to route a recorded table, to set the router's result beside. All of them know every outcome."""
+"""Other ways to route a recorded table, to compare the router with. They all know every outcome in advance."""
 
 import itertools
 from typing import NamedTuple
 
 import numpy as np
 
-from shunter.routing.estimates import ModelEstimate
+from shunter.routing.estimates import ModelEstimate, weighted_scores
 from shunter.routing.replay.run import Table
 from shunter.routing.situation import Weights
-from shunter.routing.weights import weighted_scores
 from shunter.tasks.plans.plan import Basis
 
 
 class Point(NamedTuple):
-    """Relative to the reference."""
+    """A cost and a quality, both relative to the reference."""
 
     cost: float
     quality: float
@@ -55,14 +54,16 @@ class Baselines:
         return self.models[self._names[int(np.argmax(weighted_scores(options, self._table.reference, Weights())))]]
 
     def _oracle(self, quality: float) -> Point:
-        """Each row takes its cheapest model, and upgrades to its best are bought until the target holds."""
+        """Give each row its cheapest model, then upgrade the rows with the best gain for the cost until `quality`
+        holds.
+        """
         rows = np.arange(len(self._costs))
         cheap = self._costs.argmin(axis=1)
         best = np.where(self._merits == self._merits.max(axis=1, keepdims=True), self._costs, np.inf).argmin(axis=1)
-        gain, price = (values[rows, best] - values[rows, cheap] for values in (self._merits, self._costs))
-        order = np.argsort(price / np.maximum(gain, 1e-15))
+        gain, extra_cost = (values[rows, best] - values[rows, cheap] for values in (self._merits, self._costs))
+        order = np.argsort(extra_cost / np.maximum(gain, 1e-15))
         order = order[gain[order] > 0]
         merits = self._merits[rows, cheap].sum() + np.append(0, gain[order].cumsum())
-        costs = self._costs[rows, cheap].sum() + np.append(0, price[order].cumsum())
-        bought = min(int(np.searchsorted(merits, quality)), len(order))
-        return Point(float(costs[bought]), float(merits[bought]))
+        costs = self._costs[rows, cheap].sum() + np.append(0, extra_cost[order].cumsum())
+        upgrades = min(int(np.searchsorted(merits, quality)), len(order))
+        return Point(float(costs[upgrades]), float(merits[upgrades]))

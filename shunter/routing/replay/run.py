@@ -14,7 +14,7 @@ from shunter.tasks.model import Model
 from shunter.tasks.plans.plan import AttemptSummary, Basis
 
 DELAY = 32
-"""Tasks are planned this many at a time, and nothing is learned from them until all have ended."""
+"""This many tasks are planned together, and nothing is learned from them until all have ended."""
 
 
 class Recorded(NamedTuple):
@@ -34,6 +34,7 @@ class Table:
     results: Sequence[Mapping[str, Recorded]]
 
     def merit(self, row: int, model: str, basis: Basis) -> float:
+        """Return a reply's score under labels. Under agreement, return 1 if it equals the reference's and 0 if not."""
         results = self.results[row]
         return results[model].score if basis == "labels" else results[model].answer == results[self.reference].answer
 
@@ -48,7 +49,7 @@ class Run:
     reference_merits: list[float] = field(default_factory=list)
     plans: collections.Counter[str] = field(default_factory=collections.Counter)
     interval: tuple[float, float, float] = (0, 0, 0)
-    """The receipt's estimate of quality, and its ends."""
+    """The receipt's estimate of quality, and the ends of its 95% interval."""
 
     def cost(self, rows: slice = slice(None)) -> float:
         return sum(self.costs[rows]) / (sum(self.reference_costs[rows]) or 1)
@@ -60,7 +61,7 @@ class Run:
 def replay(
     table: Table, basis: Basis, quality: float, seed: int, *, labelled: int | None = None, shuffle: bool = True
 ) -> Run:
-    """From a cold start. With `labelled`, only so many rows have a label, and they go first, as in a batch."""
+    """Route a table from a cold start. If `labelled` is given, only that many rows have a label, and they run first."""
     rng, order = random.Random(seed), list(range(len(table.results)))
     if shuffle:
         rng.shuffle(order)
@@ -70,27 +71,24 @@ def replay(
     workload.use(table.models)
     for start in range(0, len(order), DELAY):
         rows = order[start : start + DELAY]
-        planner = Planner(
-            workload, 1, goal, [PlanRequest(table.sketches[row], start + n < measurable) for n, row in enumerate(rows)]
-        )
+        requests = [PlanRequest(table.sketches[row], start + n < measurable) for n, row in enumerate(rows)]
+        planner = Planner(workload, 1, goal, requests)
         observations = []
         for n, row in enumerate(rows):
             plan, results = planner.plan(n, rng), table.results[row]
             summaries: dict[str, AttemptSummary] = {}
             while (step := plan.next(summaries)).action == "ask":
                 answer, output_tokens, cost, score = results[step.model]
-                known = basis == "labels" and plan.measurable
-                summaries[step.model] = AttemptSummary(
-                    step.model, answer, output_tokens, cost, score=score if known else None
-                )
-            run.costs.append(sum(own.cost for own in summaries.values()))
+                known_score = score if basis == "labels" and plan.measurable else None
+                summaries[step.model] = AttemptSummary(step.model, answer, output_tokens, cost, score=known_score)
+            run.costs.append(sum(summary.cost for summary in summaries.values()))
             run.merits.append(table.merit(row, step.model, basis))
             run.reference_costs.append(results[table.reference].cost)
             run.reference_merits.append(table.merit(row, table.reference, basis))
             run.plans[plan.name] += 1
             observations.append(Observation(row, table.sketches[row], plan, summaries))
         workload.learn(1, observations)
-        # The learner sets the pace after every message. Here that would take most of the time.
+        # The real learner sets the pace after every message. Doing so here would take most of the time.
         if start >= next_pace or 1 not in workload.paces:
             workload.repace(1, goal)
             next_pace = start + min(start, len(order) - start, 3200) // 25

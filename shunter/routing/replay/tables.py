@@ -20,7 +20,7 @@ _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, InvalidOperation,
 
 
 def read_table(table: File, prices: File, reference: str | None) -> tuple[Table, bool]:
-    """The reference defaults to the model with the highest score. The flag tells whether there are answers."""
+    """Return the table, and whether it records answers. The reference defaults to the highest-scoring model."""
     models = _models(prices)
     sketches, results, answered = [], [], False
     with open_source(table) as source:
@@ -37,7 +37,7 @@ def read_table(table: File, prices: File, reference: str | None) -> tuple[Table,
             except _MALFORMED as error:
                 raise InputError(
                     f"{source.name}, {record.place}: a row needs 'prompt', and under 'outcomes' the 'score' and "
-                    f"'output_tokens' of each model in {prices} (the trouble is {error})."
+                    f"'output_tokens' of each model in {prices} (the problem is {error})."
                 ) from None
             answered = answered or any("answer" in row["outcomes"][name] for name in models)
     if not results:
@@ -55,10 +55,10 @@ def _models(prices: File) -> dict[str, Model]:
     try:
         models = {}
         for name, listed in json.loads(read_text(prices)).items():
-            fresh, output = (Decimal(str(listed[key])) for key in ("input_per_mtok", "output_per_mtok"))
-            if not (fresh.is_finite() and output.is_finite() and min(fresh, output) >= 0):
+            rate, output_rate = (Decimal(str(listed[key])) for key in ("input_per_mtok", "output_per_mtok"))
+            if not (rate.is_finite() and output_rate.is_finite() and min(rate, output_rate) >= 0):
                 raise ValueError
-            models[name] = Model(name, "openai", name, Prices(fresh, output, fresh, fresh, fresh))
+            models[name] = Model(name, "openai", name, Prices(rate, output_rate, rate, rate, rate))
         if not models:
             raise ValueError
     except _MALFORMED:
