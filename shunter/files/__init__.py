@@ -1,1 +1,1 @@
-"""Batch files, as people really save them."""
+"""Reading a batch's input file (CSV, JSON or Parquet) and writing its results."""

@@ -1,4 +1,4 @@
-"""Rows from CSV, with any of the usual separators and with titles or empty rows around the header."""
+"""Reading rows from CSV, with any of the usual separators and with titles or empty rows around the header."""
 
 import csv
 import io
@@ -28,12 +28,13 @@ class Header:
     padded: bool
     """Whether a space follows each separator."""
     needed: int
-    """A row with fewer cells lacks one that its prompt is made from."""
+    """The fewest cells that a row must have, so that it includes every column of its prompt."""
     titled: bool
+    """Whether there are title lines above the header."""
 
 
 def find_header(source: Source, wanted: Collection[str]) -> Header:
-    """The first row near the top that names most of the wanted columns."""
+    """Find the header: the first row near the top that names the most of the `wanted` columns."""
     with source.text() as stream:
         sample = stream.read(1 << 18).removeprefix("\ufeff")
     declared = re.match(r'"?sep=([^\s"]|\t)"?\n', sample, re.IGNORECASE)
@@ -43,12 +44,11 @@ def find_header(source: Source, wanted: Collection[str]) -> Header:
         reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
         filled = ((row, reader.line_num) for row in reader if any(map(str.strip, row)))
         rows = list(itertools.islice(filled, _HEADER_WITHIN))
-        for place, (cells, line) in enumerate(rows):
+        for index, (cells, line) in enumerate(rows):
             names = {fold(cell) for cell in cells} - {""}
-            regular = place + 1 < len(rows) and all(len(row) == len(cells) for row, _ in rows[place + 1 :])
-            candidates.append(
-                _Candidate(len(names.intersection(wanted)), names, cells, separator, line, place, regular)
-            )
+            regular = index + 1 < len(rows) and all(len(row) == len(cells) for row, _ in rows[index + 1 :])
+            matches = len(names.intersection(wanted))
+            candidates.append(_Candidate(matches, names, cells, separator, line, index, regular))
     if not candidates:
         raise InputError(f"{source.name} has no rows.")
     chosen = _choose(source, candidates)
@@ -58,18 +58,21 @@ def find_header(source: Source, wanted: Collection[str]) -> Header:
     padded = separator != "\t" and f"{separator} " in sample.split("\n")[line - 1]
     columns = _column_names(source, line, cells, wanted)
     needed = max((number for number, name in enumerate(columns, 1) if fold(name) in wanted), default=0)
-    return Header(columns, separator, line, padded, needed, titled=chosen.place > bool(declared))
+    titled = chosen.row_index > (1 if declared else 0)
+    return Header(columns, separator, line, padded, needed, titled)
 
 
 class _Candidate(NamedTuple):
+    """A row that could be the header, as read with one separator."""
+
     matches: int
     names: set[str]
     cells: list[str]
     separator: str
     line: int
-    place: int
+    row_index: int
     regular: bool
-    """Whether rows follow, and all have as many cells."""
+    """Whether more rows follow, and all have the same number of cells as this one."""
 
 
 def _choose(source: Source, candidates: list[_Candidate]) -> _Candidate:
@@ -78,9 +81,9 @@ def _choose(source: Source, candidates: list[_Candidate]) -> _Candidate:
         return max(candidates, key=lambda c: (len(c.names) > 1, -c.line, len(c.cells)))
     fitting = [candidate for candidate in candidates if candidate.matches == most]
     first = min(fitting, key=lambda c: (c.line, -len(c.cells)))
-    # A title can have a column's name in it too. The header is then the very next row.
+    # A title can contain a column's name too. The real header is then the next row.
     for below in fitting:
-        if below.place == first.place + 1 and len(below.names) > 1 and below.regular:
+        if below.row_index == first.row_index + 1 and len(below.names) > 1 and below.regular:
             if len(first.names) == 1:
                 return below
             if below.names != first.names:
@@ -111,7 +114,7 @@ def records(source: Source, header: Header) -> Iterator[Record]:
             if not any(cell.strip(" \t\xa0\x1a\n") for cell in cells):
                 continue
             if fold(cells[0]) == folded[0] and width > 1 and [fold(cell) for cell in cells[:width]] == folded:
-                continue  # The header again, where files were joined.
+                continue  # Skip a repeated header, as where files were concatenated.
             rows += 1
             problem = lines.quote_problem(header.separator)
             if any(map(undecodable, cells)):
@@ -140,7 +143,7 @@ class _Lines:
         return self._number + 1
 
     def quote_problem(self, separator: str) -> str | None:
-        """An open quote swallows the rows after it, which a lenient reader would not mention."""
+        """Describe a quoting error in the current row, if any. The lenient reader would silently swallow later rows."""
         if not any('"' in line for line in self._row):
             return None
         try:

@@ -1,4 +1,4 @@
-"""The spreadsheet in which a person settles the rows where models disagreed."""
+"""The spreadsheet in which a person gives the right answers for rows on which models disagreed."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,6 +28,7 @@ class Label(NamedTuple):
 def write_disagreements(
     out: File, models: Sequence[str], rows: Iterable[tuple[int, str, Request, Json, Attempts]]
 ) -> int:
+    """Write a CSV with each task's prompt and replies and a column to fill in. Return the number of rows."""
     written = 0
 
     def cells() -> Iterator[list[Json]]:
@@ -42,16 +43,15 @@ def write_disagreements(
 
 
 def read_labels(file: File) -> list[Label]:
-    """Rows with a `task` and one of `expected`, `outcome` and `rating`. Those left blank are passed over."""
+    """Read the rows that have a `task` and one of `expected`, `outcome` and `rating`. Blank rows are skipped."""
     labels = []
     with open_source(file) as source:
         if source.kind == "parquet":
             raise InputError(f"Give the feedback in {source.name} as CSV or JSONL.")
-        records = (
-            json_rows.records(source)
-            if source.kind == "json"
-            else csv_rows.records(source, csv_rows.find_header(source, ("task",)))
-        )
+        if source.kind == "json":
+            records = json_rows.records(source)
+        else:
+            records = csv_rows.records(source, csv_rows.find_header(source, ("task",)))
         for record in records:
             place = f"{source.name}, {record.place}"
             try:
@@ -63,7 +63,7 @@ def read_labels(file: File) -> list[Label]:
                 expected, outcome, rating = (None if is_empty(fields.get(name)) else fields[name] for name in _COLUMNS)
                 if (expected, outcome, rating) != (None, None, None):
                     score = None if expected is not None else _score(outcome, rating)
-                    labels.append(Label(place, number_of("task", as_text(fields["task"])), _unguarded(expected), score))
+                    labels.append(Label(place, number_of("task", as_text(fields["task"])), _unescaped(expected), score))
             except ShunterError as error:
                 raise InputError(f"{place}: {error}") from None
     if not labels:
@@ -77,6 +77,6 @@ def _score(outcome: Json, rating: Json) -> float:
     return feedback_score(outcome and fold(as_text(outcome)), rating)
 
 
-def _unguarded(expected: Json) -> Json:
-    """A reply that was copied from the export still has the apostrophe that kept it from being a formula."""
+def _unescaped(expected: Json) -> Json:
+    """Remove the apostrophe that the export puts before a reply that looks like a formula."""
     return re.sub(r"^'(?=\s*[=+\-@])", "", expected) if isinstance(expected, str) else expected

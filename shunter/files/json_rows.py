@@ -1,4 +1,4 @@
-"""Rows from JSON: one object a line, an array of objects, or objects spread over several lines."""
+"""Reading rows from JSON: one object a line, an array of objects, or objects spread over several lines."""
 
 import itertools
 import json
@@ -18,42 +18,44 @@ _GAP = re.compile(f"[{_BLANK},]*")
 _CHUNK = 1 << 16
 
 
-def _object(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+def _object_without_duplicates(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         seen: set[str] = set()
         for key, _ in pairs:
             if key in seen:
-                raise InputError(f"the key {quoted(key)} stands twice in one object")
+                raise InputError(f"the key {quoted(key)} appears twice in one object")
             seen.add(key)
     return fields
 
 
-def _finite(digits: str) -> float | str:
-    """A number too large for a float stays as its digits, since JSON has no infinity to write back."""
+def _parse_float(digits: str) -> float | str:
+    """Parse a float. One that overflows stays as text, since JSON has no infinity to write back."""
     return number if math.isfinite(number := float(digits)) else digits
 
 
 # Data frames write NaN for an empty cell, and hand-made files have raw tabs inside strings.
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None, parse_float=_finite, strict=False)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object_without_duplicates, parse_constant=lambda _: None, parse_float=_parse_float, strict=False
+)
 
 
 def records(source: Source) -> Iterator[Record]:
     with source.text() as stream:
         start = stream.read(4096).lstrip(_BLANK)
-    spread = re.match(r"\[\s*[{\]]|\{[ \t]*\n", start)
+    multiline = re.match(r"\[\s*[{\]]|\{[ \t]*\n", start)
     with source.text() as stream:
-        yield from _values(source, stream) if spread else _lines(source, stream)
+        yield from _multiline_records(source, stream) if multiline else _line_records(source, stream)
 
 
 def title_lines(source: Source) -> int:
-    """How many lines above the first row are a title: plain words, with nothing of JSON in them."""
+    """Count the lines of plain text above the first row, which are taken as a title."""
     with source.text() as stream:
         title = re.match(r'(?:[^{}\[\]"\n]*\n){1,10}(?=\{")', stream.read(4096))
     return title[0].count("\n") if title and title[0].strip(_BLANK) else 0
 
 
-def _lines(source: Source, stream: IO[str]) -> Iterator[Record]:
+def _line_records(source: Source, stream: IO[str]) -> Iterator[Record]:
     skipped = title_lines(source)
     for _ in range(skipped):
         stream.readline()
@@ -73,38 +75,38 @@ def _lines(source: Source, stream: IO[str]) -> Iterator[Record]:
                 yield Record(place, default_id, {}, _cause(error))
 
 
-def _values(source: Source, stream: IO[str]) -> Iterator[Record]:
-    """A syntax error ends the reading here, since nothing says where the next row starts."""
-    buffer, at, line, rows = "", 0, 1, 0
+def _multiline_records(source: Source, stream: IO[str]) -> Iterator[Record]:
+    """Read an array or pretty-printed objects. A syntax error is fatal, since the next row cannot be found."""
+    buffer, offset, line, rows = "", 0, 1, 0
     in_array = ended = False
     while True:
-        gap = _GAP.match(buffer, at)
+        gap = _GAP.match(buffer, offset)
         assert gap
-        line, at = line + gap[0].count("\n"), gap.end()
-        if at < len(buffer) and buffer[at] == ("]" if in_array else "["):
-            in_array, at = not in_array, at + 1
+        line, offset = line + gap[0].count("\n"), gap.end()
+        if offset < len(buffer) and buffer[offset] == ("]" if in_array else "["):
+            in_array, offset = not in_array, offset + 1
             continue
-        if ended and at == len(buffer):
+        if ended and offset == len(buffer):
             if in_array:
                 raise InputError(f"{source.name}, line {line}: the array has no closing ']'; is it cut off?")
             return
         try:
-            value, end = _DECODER.raw_decode(buffer, at)
+            value, end = _DECODER.raw_decode(buffer, offset)
         except (ValueError, RecursionError, InputError) as error:
-            too_long = len(buffer) - at > MAX_ROW_CHARS
+            too_long = len(buffer) - offset > MAX_ROW_CHARS
             unfinished = isinstance(error, json.JSONDecodeError) and (
                 error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
             )
             if unfinished and not ended and not too_long:
-                more = stream.read(max(_CHUNK, len(buffer) - at))
-                buffer, at, ended = buffer[at:] + more, 0, not more
+                more = stream.read(max(_CHUNK, len(buffer) - offset))
+                buffer, offset, ended = buffer[offset:] + more, 0, not more
                 continue
-            line += buffer.count("\n", at, getattr(error, "pos", at))
+            line += buffer.count("\n", offset, getattr(error, "pos", offset))
             cause = TOO_LONG if too_long else _cause(error)
             raise InputError(f"{source.name}, line {line}: {cause}.") from None
         rows += 1
-        yield _record(source, f"line {line} (row {rows})", f"row-{rows}", buffer[at:end], value)
-        line, at = line + buffer.count("\n", at, end), end
+        yield _record(source, f"line {line} (row {rows})", f"row-{rows}", buffer[offset:end], value)
+        line, offset = line + buffer.count("\n", offset, end), end
 
 
 def _record(source: Source, place: str, default_id: str, text: str, value: Json) -> Record:

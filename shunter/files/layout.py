@@ -1,11 +1,11 @@
-"""The columns that a batch's results have as a table, gathered while its input is read."""
+"""The columns of a batch's result table, collected while its input is read."""
 
 from dataclasses import dataclass
 
 from shunter.files.rows import Row
 from shunter.tasks.text import Json
 
-_KINDS = {bool: "boolean", int: "integer", float: "number"}
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +13,7 @@ class Layout:
     inputs: dict[str, str]
     """The input's columns, each with the JSON type of its values."""
     reply_fields: dict[str, str]
-    """The top-level fields of the rows' schemas, likewise."""
+    """The top-level fields of the rows' schemas, each with its JSON type."""
 
 
 class LayoutBuilder:
@@ -23,21 +23,22 @@ class LayoutBuilder:
 
     def add(self, row: Row) -> None:
         for name, value in row.fields.items():
-            self._inputs[name] = _wider(self._inputs.get(name), kind_of(value))
+            self._inputs[name] = _wider(self._inputs.get(name), json_type(value))
         schema = row.request.format and row.request.format.schema
         for name, field in (schema or {}).get("properties", {}).items():
-            kind = field.get("type") if isinstance(field, dict) else None
-            kind = kind if kind in _KINDS.values() else "string"
-            self._reply_fields[name] = _wider(self._reply_fields.get(name), kind) or "string"
+            type_name = field.get("type") if isinstance(field, dict) else None
+            type_name = type_name if type_name in _JSON_TYPES.values() else "string"
+            self._reply_fields[name] = _wider(self._reply_fields.get(name), type_name) or "string"
 
     def build(self) -> Layout:
-        return Layout({name: kind or "string" for name, kind in self._inputs.items()}, self._reply_fields)
+        return Layout({name: type_name or "string" for name, type_name in self._inputs.items()}, self._reply_fields)
 
 
-def kind_of(value: Json) -> str | None:
+def json_type(value: Json) -> str | None:
+    """Return the type of column that can hold a value, or None for null."""
     if value is None:
         return None
-    return "string" if type(value) is int and abs(value) >= 2**63 else _KINDS.get(type(value), "string")
+    return "string" if type(value) is int and abs(value) >= 2**63 else _JSON_TYPES.get(type(value), "string")
 
 
 def _wider(one: str | None, other: str | None) -> str | None:

@@ -20,7 +20,7 @@ def failure_of(result: Result) -> Failure | None:
 
 
 def result_line(row: RowResult, *, error_body: bool = False) -> bytes:
-    """With `error_body`, a row that failed also has a response, as in OpenAI's error files."""
+    """Return a row's line of JSONL. With `error_body`, a failed row also has a response, as in OpenAI's error files."""
     result = row.result
     failure = failure_of(result)
     extra: dict[str, Json] = {
@@ -29,8 +29,8 @@ def result_line(row: RowResult, *, error_body: bool = False) -> bytes:
         "cost_usd": result.cost_usd,
         "reason": result.reason,
     }
-    if own := {name: value for name, value in row.fields.items() if fold(name) not in (*IDS, *PROMPTS)}:
-        extra["input"] = own
+    if user_fields := {name: value for name, value in row.fields.items() if fold(name) not in (*IDS, *PROMPTS)}:
+        extra["input"] = user_fields
     if failure and result.reply and result.reply.said:
         extra["rejected_reply"] = result.reply.said
     line = {
@@ -53,6 +53,7 @@ def _response(result: Result, reply: Reply) -> Json:
 
 
 def completion(task: str, reply: Reply, created: float) -> Json:
+    """Return a reply as an OpenAI chat completion."""
     usage = reply.usage
     calls = {"tool_calls": [call.to_json() for call in reply.tool_calls]} if reply.tool_calls else {}
     choice = {

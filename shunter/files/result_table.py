@@ -1,33 +1,38 @@
 """Results as a table: the user's own columns, and the answers beside them."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from typing import IO
 
-from shunter.files.layout import Layout, kind_of
+from shunter.files.layout import Layout, json_type
 from shunter.files.result_lines import failure_of
 from shunter.tasks.checks import answers
 from shunter.tasks.result import RowResult
 from shunter.tasks.text import Json, as_text, fold, well_formed
 
-_OURS = (("response", "string"), ("model", "string"), ("cost_usd", "number"), ("error", "string"))
+_RESULT_COLUMNS = (("response", "string"), ("model", "string"), ("cost_usd", "number"), ("error", "string"))
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff\u200b]*[=+\-@＝＋－＠]")
 _PLAIN_NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 def columns(layout: Layout) -> list[tuple[str, str]]:
-    """Names with their JSON types. Scripts rely on our four names, so on a clash the other gives way."""
-    taken = {name for name, _ in _OURS}
+    """Return the column names and JSON types. Scripts rely on `_RESULT_COLUMNS`, so a clashing name gets a prefix."""
+    taken = {name for name, _ in _RESULT_COLUMNS}
 
-    def free(name: str, prefix: str) -> str:
+    def unique(name: str, prefix: str) -> str:
         while fold(name) in taken:
             name = f"{prefix}_{name}"
         taken.add(fold(name))
         return name
 
-    inputs = [(free(name, "input"), kind) for name, kind in layout.inputs.items()]
-    return [*inputs, *_OURS, *((free(name, "response"), kind) for name, kind in layout.reply_fields.items())]
+    inputs = [(unique(name, "input"), type_name) for name, type_name in layout.inputs.items()]
+    return [
+        *inputs,
+        *_RESULT_COLUMNS,
+        *((unique(name, "response"), type_name) for name, type_name in layout.reply_fields.items()),
+    ]
 
 
 def cells(layout: Layout, row: RowResult) -> list[Json]:
@@ -44,34 +49,36 @@ def cells(layout: Layout, row: RowResult) -> list[Json]:
         result.model,
         result.cost_usd,
         error,
-        *(_typed(reply_fields.get(name), kind) for name, kind in layout.reply_fields.items()),
+        *(_typed(reply_fields.get(name), type_name) for name, type_name in layout.reply_fields.items()),
     ]
 
 
 def write_csv(stream: IO[str], names: Sequence[str], rows: Iterable[Sequence[Json]]) -> bool:
-    """Returns whether all that was written is ASCII."""
+    """Write a table as CSV, and return whether all of it was ASCII."""
     # Quoting every cell keeps it whole in spreadsheets that split at semicolons or tabs as well.
     minimal, full = csv.writer(stream), csv.writer(stream, quoting=csv.QUOTE_ALL)
-    plain = True
-    for group in ([names], rows):
-        for row in group:
-            texts = [_inert(value) for value in row]
-            plain = plain and all(map(str.isascii, texts))
-            (full if any(";" in text or "\t" in text for text in texts) else minimal).writerow(texts)
-    return plain
+    all_ascii = True
+    for row in itertools.chain([names], rows):
+        texts = [_safe_cell(value) for value in row]
+        all_ascii = all_ascii and all(map(str.isascii, texts))
+        writer = full if any(";" in text or "\t" in text for text in texts) else minimal
+        writer.writerow(texts)
+    return all_ascii
 
 
-def _inert(value: Json) -> str:
-    """A cell that no spreadsheet takes for a formula."""
+def _safe_cell(value: Json) -> str:
+    """Return a value as text that no spreadsheet takes for a formula."""
     if isinstance(value, float) and 0 < value < 1e-4 and value == round(value, 9):
         return f"{value:.9f}".rstrip("0")
     text = well_formed(as_text(value))
     return f"'{text}" if _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text) else text
 
 
-def _typed(value: Json, kind: str) -> Json:
-    """The value if its column can hold it. It stands in `response` either way."""
-    if kind == "integer" and isinstance(value, float) and value.is_integer():
+def _typed(value: Json, type_name: str) -> Json:
+    """Return the value if its column's type can hold it, and otherwise None. The `response` column has it anyway."""
+    if type_name == "integer" and isinstance(value, float) and value.is_integer():
         value = int(value)
-    fits = kind == "string" or kind_of(value) == kind or (kind, kind_of(value)) == ("number", "integer")
+    fits = (
+        type_name == "string" or json_type(value) == type_name or (type_name, json_type(value)) == ("number", "integer")
+    )
     return value if fits else None

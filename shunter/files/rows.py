@@ -1,4 +1,4 @@
-"""What the fields of a row mean: which make the request, and which are the user's own."""
+"""Turning a file's records into requests: which fields are parameters, and which are the user's own data."""
 
 import difflib
 import itertools
@@ -18,22 +18,13 @@ IDS = ("custom_id", "id")
 _IDS = {name.replace("_", gap): name for name in IDS for gap in "_- "}
 PROMPTS = ("prompt", "messages")
 
-# In a spreadsheet that is given a template, these are far more likely a car's model or the weather.
-_EVERYDAY_WORDS = {
-    "model",
-    "system",
-    "conversation",
-    "temperature",
-    "seed",
-    "stop",
-    "capabilities",
-    "verbosity",
-}
+# In a spreadsheet with a template, these are more likely data (a car's model, the weather) than parameters.
+_AMBIGUOUS_COLUMNS = {"model", "system", "conversation", "temperature", "seed", "stop", "capabilities", "verbosity"}
 _RISKY_TO_MISSPELL = (*parameters.CONSTRAINTS, "max_tokens", "temperature", "response_format")
 _UNSUPPORTED = ("functions", "function_call", "audio")
-_IN_A_BODY = ("messages", *parameters.REQUEST, *parameters.BOOKKEEPING)
-_HARMLESS = (("n", 1), ("stream", False), ("modalities", ["text"]))
-# They ask OpenAI for speed or a price, and change no reply.
+_BODY_KEYS = ("messages", *parameters.REQUEST, *parameters.BOOKKEEPING)
+_SUPPORTED_DEFAULTS = (("n", 1), ("stream", False), ("modalities", ["text"]))
+# These ask OpenAI for speed or a price. They change no reply, so they are ignored.
 _HINTS = ("service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options")
 
 
@@ -42,9 +33,9 @@ class Row(NamedTuple):
     request: Request
     expected: Json
     fields: dict[str, Json]
-    """What comes back beside the answer."""
+    """The input fields that are copied to the result."""
     subject: str | None = None
-    """The cells that a template took."""
+    """The text of the cells that were filled into the template."""
 
 
 class Rows:
@@ -56,7 +47,7 @@ class Rows:
         wanted = PROMPTS if template is None else mentioned(template)
         self._header = csv_rows.find_header(source, wanted) if source.kind == "table" else None
         if template is not None:
-            self.template = Template.over(template, self._columns(), source.name)
+            self.template = Template.for_columns(template, self._columns(), source.name)
         elif self._header and not any(fold(column) in PROMPTS for column in self._header.columns):
             raise InputError(
                 f"{source.name} has no 'prompt' column. Its columns are {quoted(list(self._header.columns), 300)}: "
@@ -69,16 +60,17 @@ class Rows:
         return parquet.records(self.source) if self.source.kind == "parquet" else json_rows.records(self.source)
 
     def warnings(self, columns: Iterable[str]) -> Iterator[str]:
-        """What was read in a way that the user may not have meant."""
+        """Yield a warning for each thing that was read in a way that the user may not have meant."""
         name = self.source.name
         if self._header and self._header.titled:
             yield f"{name}: line {self._header.last_line} is taken as the header, and the lines above it as a title."
         if self.source.kind == "json" and (lines := json_rows.title_lines(self.source)):
             yield f"{name}: the text above line {lines + 1} is taken as a title."
-        for stray in self.template.strays() if self.template else ():
-            yield f"{{{stray}}} in the template names no column, so it stays as text."
+        if self.template:
+            for unknown in self.template.unknown_names():
+                yield f"{{{unknown}}} in the template names no column, so it stays as text."
         for column in itertools.islice(columns, 200):
-            key = _joined(fold(column))
+            key = _parameter_name(fold(column))
             if key in parameters.REQUEST or (self.template and fold(column) in self.template.used):
                 continue
             if key in ("schema", "labels"):
@@ -95,25 +87,27 @@ class Rows:
         row_id = parameters.read(name, ids[name]) if name else record.default_id
         expected = None if is_empty(fields.get("expected")) else fields["expected"]
         if not self.template and isinstance(fields.get("body"), dict) and fields.keys().isdisjoint(PROMPTS):
-            own = {key: value for key, value in record.fields.items() if fold(key) not in ("body", "method", "url")}
-            return Row(row_id, builder.request(_openai_line(fields)), expected, own)
-        request = builder.request(self._short_row(fields))
+            user_fields = {
+                key: value for key, value in record.fields.items() if fold(key) not in ("body", "method", "url")
+            }
+            return Row(row_id, builder.request(_openai_line(fields)), expected, user_fields)
+        request = builder.request(self._request_fields(fields))
         subject = "\n".join(as_text(fields[name]) for name in sorted(self.template.used)) if self.template else None
         return Row(row_id, request, expected, record.fields, subject)
 
-    def _short_row(self, fields: Mapping[str, Json]) -> dict[str, Json]:
-        own: set[str] = set()
+    def _request_fields(self, fields: Mapping[str, Json]) -> dict[str, Json]:
+        data_columns: set[str] = set()
         if self.template:
-            own = set(self.template.used) | (set() if self.source.kind == "json" else _EVERYDAY_WORDS)
-            own |= {"tools", "strategy", "workspace", "documents"}  # A template's job gets these from its options.
+            data_columns = set(self.template.used) | (set() if self.source.kind == "json" else _AMBIGUOUS_COLUMNS)
+            data_columns |= {"tools", "strategy", "workspace", "documents"}  # Only the options may set these.
             request: dict[str, Json] = {"prompt": self.template.fill(fields)}
         elif fields.keys().isdisjoint(PROMPTS):
             raise InputError(f"it has no 'prompt' or 'messages', only {quoted(list(fields))} (see --template)")
         else:
             request = {name: fields[name] for name in PROMPTS if not is_empty(fields.get(name))}
         for key, value in fields.items():
-            name = _joined(key)
-            if name in parameters.REQUEST and key not in own and not is_empty(value):
+            name = _parameter_name(key)
+            if name in parameters.REQUEST and key not in data_columns and not is_empty(value):
                 request[name] = value
         return request
 
@@ -132,11 +126,12 @@ class Rows:
 
 
 def folded(fields: Mapping[str, Json]) -> dict[str, Json]:
+    """Return the fields under their normalised names. Two spellings of one parameter are an error."""
     result: dict[str, Json] = {}
     for key, value in fields.items():
         name = fold(key)
         if name in result and (name in parameters.READERS or name in ("messages", "expected")):
-            raise InputError(f"the key {quoted(name)} stands twice, in different spellings")
+            raise InputError(f"the key {quoted(name)} appears twice, in different spellings")
         result.setdefault(name, value)
     return result
 
@@ -145,8 +140,8 @@ def is_empty(value: Json) -> bool:
     return value is None or value == "" or (isinstance(value, str) and not value.strip(" \xa0"))
 
 
-def _joined(key: str) -> str:
-    """A heading such as "Max tokens" names the parameter max_tokens."""
+def _parameter_name(key: str) -> str:
+    """Turn a heading such as "max tokens" into the name max_tokens."""
     return key.replace(" ", "_").replace("-", "_")
 
 
@@ -157,19 +152,19 @@ def _openai_line(fields: Mapping[str, Json]) -> dict[str, Json]:
 
 
 def openai_body(given: Mapping[str, Json]) -> dict[str, Json]:
-    """The fields of a request for a chat completion."""
+    """Check the body of a chat completion request, and return the fields that Shunter uses."""
     body = {}
     for name, value in folded(given).items():
-        if value is None or name in _HINTS or (name, value) in _HARMLESS:
+        if value is None or name in _HINTS or (name, value) in _SUPPORTED_DEFAULTS:
             continue
-        if name in _UNSUPPORTED or name in dict(_HARMLESS):
+        if name in _UNSUPPORTED or name in dict(_SUPPORTED_DEFAULTS):
             raise InputError(f"{name!r} is not supported" + (f" as {quoted(value)}" if name == "n" else ""))
-        if name not in _IN_A_BODY:
-            raise InputError(f"the body has the unknown key {quoted(name)} {suggestion(name, _IN_A_BODY)}")
+        if name not in _BODY_KEYS:
+            raise InputError(f"the body has the unknown key {quoted(name)} {suggestion(name, _BODY_KEYS)}")
         body[name] = value
     if "messages" not in body:
         raise InputError("the body has no 'messages'")
     match body["messages"]:
         case [{"role": "system" | "developer"} as only]:
-            body["messages"] = [only | {"role": "user"}]  # Other providers need a turn of the user.
+            body["messages"] = [only | {"role": "user"}]  # Other providers need a user message.
     return body

@@ -1,4 +1,4 @@
-"""An input file, whatever its wrapping: gzipped, piped, or in another encoding."""
+"""Opening an input file, which may be gzipped, piped, or in any encoding."""
 
 import contextlib
 import errno
@@ -35,7 +35,7 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 @dataclass(frozen=True, slots=True)
 class Upload(os.PathLike[str]):
-    """A scratch copy of a file that has another name for its user."""
+    """A temporary copy of an uploaded file, with the name by which its user knows it."""
 
     path: str
     name: str
@@ -55,7 +55,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """It can be read any number of times."""
+    """An input file whose format and encoding are known. It can be read any number of times."""
 
     name: str
     path: Path
@@ -64,15 +64,16 @@ class Source:
 
     @contextlib.contextmanager
     def text(self) -> Iterator[IO[str]]:
-        """The text, in which every kind of line ending reads as a line feed."""
-        with _bytes(self.path, self.name) as stream:
+        """Open the file as text, with every kind of line ending read as a line feed."""
+        with _open_bytes(self.path, self.name) as stream:
             try:
                 yield io.TextIOWrapper(stream, self.encoding, errors="surrogateescape")
             except UnicodeError as error:
                 raise InputError(f"{self.name} is not valid {self.encoding} text: {error}.") from None
 
     def bad_bytes(self) -> str:
-        return f"it has bytes that are not {self.encoding.removesuffix('-sig')} (save the file as UTF-8, or give --encoding)"
+        encoding = self.encoding.removesuffix("-sig")
+        return f"it has bytes that are not {encoding} (save the file as UTF-8, or give --encoding)"
 
 
 @contextlib.contextmanager
@@ -108,14 +109,18 @@ def open_source(
 
 
 def origin_of(rows: FileOrRows) -> str:
-    """Tells the versions of one file from other files."""
+    """Return a name that is the same for all versions of one file: its full path, or an upload's name."""
     if isinstance(rows, Upload):
         return rows.name
     return str(Path(rows).resolve()) if isinstance(rows, str | os.PathLike) and rows != STDIN else STDIN
 
 
+def format_suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
 def json_line(row: Json) -> str:
-    """A caller's own value as JSON. What JSON lacks, such as a date, becomes text."""
+    """Return a caller's row as JSON. A value that JSON has no type for, such as a date, becomes text."""
     try:
         return json.dumps(dict(row) if isinstance(row, Mapping) else row, default=str)
     except (TypeError, ValueError, RecursionError) as error:
@@ -123,7 +128,7 @@ def json_line(row: Json) -> str:
 
 
 def read_text(file: File) -> str:
-    """All of a small text file, such as a config or a schema."""
+    """Read all of a small text file, such as a config or a schema."""
     with open_source(file) as source, source.text() as stream:
         text = stream.read(MAX_ROW_CHARS + 1)
     if len(text) > MAX_ROW_CHARS:
@@ -134,7 +139,7 @@ def read_text(file: File) -> str:
 
 
 def _identify(name: str, path: Path, encoding: str | None, warn: Callable[[str], None]) -> Source:
-    with _bytes(path, name) as stream:
+    with _open_bytes(path, name) as stream:
         magic = stream.read(4)
         if magic == b"PAR1":
             return Source(name, path, "parquet", "utf-8")
@@ -148,7 +153,7 @@ def _identify(name: str, path: Path, encoding: str | None, warn: Callable[[str],
         raise InputError(f"There is no text encoding called {quoted(encoding)}.") from None
 
     table = Source(name, path, "table", encoding)
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    suffix = format_suffix(name)
     with table.text() as text:
         start = "".join(text.read(4096).replace("\ufeff", "").split())
     if start.startswith(('{"', '[{"')) or suffix in (".jsonl", ".ndjson", ".json"):
@@ -181,7 +186,7 @@ def _find_encoding(stream: IO[bytes], name: str, warn: Callable[[str], None]) ->
 
 
 @contextlib.contextmanager
-def _bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
+def _open_bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
     try:
         with path.open("rb") as raw:
             yield cast("IO[bytes]", gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw

@@ -1,4 +1,4 @@
-"""A prompt with `{column}` in it. Braces that name no column are text, and so is all that a cell holds."""
+"""A prompt template with `{column}` placeholders. Braces that name no column, or are inside a cell, stay as text."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -13,7 +13,7 @@ _LOOKS_LIKE_A_NAME = re.compile(r"[^\W\d][\w -]*")
 
 
 def mentioned(template: str) -> set[str]:
-    """All that stands in braces, column or not."""
+    """Return every name in braces, whether or not it is a column."""
     return {fold(name) for name in _BRACES.findall(template)}
 
 
@@ -23,15 +23,15 @@ class Template:
     used: frozenset[str]
 
     @classmethod
-    def over(cls, text: str, columns: Collection[str], file: str) -> "Template":
+    def for_columns(cls, text: str, columns: Collection[str], file: str) -> "Template":
         used = mentioned(text) & {fold(column) for column in columns}
         if not used:
             listed = ", ".join(f"{{{column}}}" for column in list(columns)[:40])
             raise InputError(f"The template names no column of {file}. Its columns are: {listed}.")
         return cls(text, frozenset(used))
 
-    def strays(self) -> list[str]:
-        """Braces that look like a column's name but are not one: perhaps a typing error."""
+    def unknown_names(self) -> list[str]:
+        """Return the placeholders that look like a column's name but are not one, and so may be typing errors."""
         return sorted(name for name in mentioned(self.text) - self.used if _LOOKS_LIKE_A_NAME.fullmatch(name))
 
     def fill(self, fields: Mapping[str, Json]) -> str:

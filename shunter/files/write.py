@@ -1,4 +1,4 @@
-"""Writing a results file: whole or not at all, and never over an input."""
+"""Writing a results file atomically, and never over an input."""
 
 import codecs
 import contextlib
@@ -16,7 +16,7 @@ from typing import IO, cast
 from shunter.files import parquet, result_table
 from shunter.files.layout import Layout
 from shunter.files.result_lines import result_line
-from shunter.files.source import File
+from shunter.files.source import File, format_suffix
 from shunter.tasks.errors import InputError
 from shunter.tasks.result import RowResult
 from shunter.tasks.text import Json
@@ -34,10 +34,10 @@ def check_output(out: File, inputs: Iterable[File | None]) -> None:
             status = os.fstat(sys.stdin.fileno()) if source == "-" else source and Path(source).stat()
             if status and path.is_file() and os.path.samestat(status, path.stat()):
                 raise InputError(f"{out} is an input of this batch; write the results to another file.")
-    if _suffix(path) in (".xlsx", ".xls", ".ods", ".tsv"):
+    if format_suffix(path.name) in (".xlsx", ".xls", ".ods", ".tsv"):
         raise InputError(f"Cannot write {out} in that format; use .csv, which spreadsheets open.")
-    if _suffix(path) == ".parquet":
-        parquet.arrow()
+    if format_suffix(path.name) == ".parquet":
+        parquet.import_pyarrow()
     if path.is_dir():
         raise InputError(f"Cannot write {out}: it is a folder.")
     if not _is_device(path):
@@ -47,8 +47,8 @@ def check_output(out: File, inputs: Iterable[File | None]) -> None:
 
 
 def write_results(out: File, layout: Layout, rows: Iterable[RowResult]) -> None:
-    """The format follows the name: `.csv`, `.parquet`, or else JSONL. A further `.gz` compresses."""
-    suffix = _suffix(Path(out))
+    """Write results in the format that the name gives: `.csv`, `.parquet`, or else JSONL. A final `.gz` compresses."""
+    suffix = format_suffix(Path(out).name)
     columns = result_table.columns(layout)
     table = (result_table.cells(layout, row) for row in rows)
     with _writing(out), _destination(out) as stream:
@@ -67,10 +67,11 @@ def write_table(out: File, names: Sequence[str], rows: Iterable[Sequence[Json]])
 
 def _write_csv(stream: IO[bytes], names: Sequence[str], rows: Iterable[Sequence[Json]]) -> None:
     with tempfile.TemporaryFile() as body, io.TextIOWrapper(body, "utf-8", newline="") as text:
-        plain = result_table.write_csv(text, names, rows)
+        all_ascii = result_table.write_csv(text, names, rows)
         text.seek(0)
-        # Excel needs the mark to read UTF-8. Scripts are spared it where it changes nothing.
-        stream.write(b"" if plain else codecs.BOM_UTF8)
+        # Excel needs a byte order mark to read UTF-8. It is left out of ASCII files, since it can trip up scripts.
+        if not all_ascii:
+            stream.write(codecs.BOM_UTF8)
         shutil.copyfileobj(body, stream)
 
 
@@ -108,10 +109,6 @@ def _writing(out: File) -> Iterator[None]:
         raise
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from None
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _is_device(path: Path) -> bool:

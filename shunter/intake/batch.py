@@ -1,6 +1,6 @@
-"""Checks a whole file before anything is spent, and holds its rows on disk until they are stored.
+"""Checking a whole file before anything is spent.
 
-The rows wait in a scratch database, so that a file of any size takes little memory.
+The checked rows wait in a scratch database until they are stored, so that a file of any size takes little memory.
 """
 
 import contextlib
@@ -32,13 +32,13 @@ class CheckedRow(NamedTuple):
     position: int
     id: str
     key: str
-    """Equal for two rows when the reply to one serves the other."""
+    """A digest that is equal for two rows when one reply can serve both."""
     request: Json
     expected: Json
     fields: Json
     subject: str | None
     repeat: bool
-    """Whether an earlier row of the file has the same key, and so pays for both."""
+    """Whether an earlier row of the file has the same key, so that its reply is reused."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,28 +47,29 @@ class CheckedFile:
     inputs: tuple[str, ...]
     """Every file that was read."""
     fingerprint: str
-    """Equal for two files that make the same batch."""
+    """A digest that is equal for files that make the same batch."""
     workload_name: str
-    """Equal for two files that are the same kind of work."""
+    """A digest that is equal for files of the same workload."""
     routed: bool
     """Whether the router has a choice for some row."""
     open_ended: bool
-    """Whether some row may take many calls, in a tool loop or through children."""
+    """Whether some row may take many calls, in a tool loop or through subtasks."""
     total: int
     skipped: int
     layout: Layout
     models: frozenset[str]
-    """The models that the rows can reach."""
+    """The models that the rows can route."""
     warnings: tuple[str, ...]
     scratch: sqlite3.Connection
 
     def rows(self, start: int, count: int) -> list[CheckedRow]:
-        """Fewer, if they are large."""
+        """Return `count` rows from position `start`, or fewer if they are large."""
         texts, size = [], 0
         query = "SELECT data FROM rows WHERE position >= ? ORDER BY position LIMIT ?"
         for (data,) in self.scratch.execute(query, (start, count)):
             texts.append(data)
-            if (size := size + len(data)) > _CHARS_AT_ONCE:
+            size += len(data)
+            if size > _CHARS_AT_ONCE:
                 break
         listed = json.loads(f"[{','.join(texts)}]")
         return [CheckedRow(position, *row) for position, row in enumerate(listed, start)]
@@ -78,57 +79,54 @@ class CheckedFile:
 def check_file(
     file: FileOrRows, models: Mapping[str, Model], options: BatchOptions, permissions: Permissions = NO_PERMISSIONS
 ) -> Iterator[CheckedFile]:
+    """Read and check every row of a file. Raises `BadRowsError`, unless `skip_invalid` lets the good rows run."""
     builder = make_builder(models, options, permissions)
     encoding, skip_invalid = options.get("encoding"), options.get("skip_invalid")
     # An empty name gives a database on disk that the system removes even after a crash.
     with needing_room(), contextlib.closing(sqlite3.connect("")) as scratch:
         origin = origin_of(file)
         checker = _Checker(scratch, builder, origin, options)
-        found: list[tuple[str, str]] = []
-        doubts: list[str] = []
-        bad = 0
+        bad_rows: list[tuple[str, str]] = []
+        warnings: list[str] = []
+        bad_count = 0
         try:
-            with open_source(file, encoding, doubts.append) as source:
+            with open_source(file, encoding, warnings.append) as source:
                 rows = Rows(source, options.get("template"))
                 for record in rows.records():
                     try:
                         checker.add(rows.read(record, builder), record.place)
                     except InputError as error:
-                        bad += 1
-                        if bad <= _PROBLEMS_SHOWN:
-                            found.append((record.place, str(error)))
+                        bad_count += 1
+                        if bad_count <= _PROBLEMS_SHOWN:
+                            bad_rows.append((record.place, str(error)))
                         if record.problem == TOO_LONG and not skip_invalid:
                             break
                 layout = checker.layout.build()
-                doubts += rows.warnings(layout.inputs)
+                warnings += rows.warnings(layout.inputs)
         except InputError as error:
             raise BadRowsError(str(error)) from None
-        problems = [f"{source.name}, {place}: {cause}" for place, cause in found]
-        if bad > len(problems):
-            problems.append(f"{source.name}: {counted(bad - len(problems), 'more bad row')}")
-        if bad and not (skip_invalid and checker.total):
+        problems = [f"{source.name}, {place}: {cause}" for place, cause in bad_rows]
+        if bad_count > len(problems):
+            problems.append(f"{source.name}: {counted(bad_count - len(problems), 'more bad row')}")
+        if bad_count and not (skip_invalid and checker.total):
             advice = " Fix the file, or give --skip-invalid to run the other rows." if checker.total else ""
-            raise BadRowsError("\n".join([*problems, f"Nothing was run.{advice}"]), found)
+            raise BadRowsError("\n".join([*problems, f"Nothing was run.{advice}"]), bad_rows)
         if not checker.total:
             raise BadRowsError(f"{source.name} has no rows.")
 
-        warnings = [f"Skipped {problem}" for problem in problems] + doubts
+        inputs = (file, options.get("schema"), options.get("examples"))
         yield CheckedFile(
             source=origin,
-            inputs=tuple(
-                origin_of(f)
-                for f in (file, options.get("schema"), options.get("examples"))
-                if isinstance(f, str | os.PathLike)
-            ),
+            inputs=tuple(origin_of(path) for path in inputs if isinstance(path, str | os.PathLike)),
             fingerprint=checker.fingerprint.hexdigest()[:32],
-            workload_name=_workload_name(builder, options.get("template"), origin, checker.least_key),
+            workload_name=_workload_name(builder, options.get("template"), origin, checker.smallest_key),
             routed=checker.routed,
             open_ended=checker.open_ended,
             total=checker.total,
-            skipped=bad,
+            skipped=bad_count,
             layout=layout,
             models=frozenset(checker.models),
-            warnings=tuple(warnings),
+            warnings=(*(f"Skipped {problem}" for problem in problems), *warnings),
             scratch=scratch,
         )
 
@@ -140,15 +138,15 @@ class _Checker:
         self._scratch, self._builder, self._origin = scratch, builder, origin
         self._scope: Json = options.get("scope")
         if builder.permissions.owner is not None:
-            self._scope = [self._scope, builder.permissions.owner]  # One key never gets the replies of another.
+            self._scope = [self._scope, builder.permissions.owner]  # An API key never gets another's replies.
         self._keep_duplicates = options.get("keep_duplicates")
         self.routed = self.open_ended = False
         self.total = 0
-        self.least_key = "~"
+        self.smallest_key = "~"
         self.fingerprint = hashlib.sha256()
         self.layout = LayoutBuilder()
         self.models: set[str] = set()
-        self._reaches: set[tuple[str | None, tuple[str, ...]]] = set()
+        self._seen_routes: set[tuple[str | None, tuple[str, ...]]] = set()
         scratch.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;"
             "CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT UNIQUE, chain TEXT UNIQUE, place, data);"
@@ -158,7 +156,7 @@ class _Checker:
     def add(self, row: Row, place: str) -> None:
         request = row.request.to_json()
         chain, key = self._key(row, request)
-        # Most rows have a new id and start a chain, which one statement then shows.
+        # Most rows have a new id and start a new chain, so that this one insert is all they need.
         if not self._insert(row, place, request, chain, key, repeat=False):
             if first := self._scratch.execute("SELECT place FROM rows WHERE id = ?", (json.dumps(row.id),)).fetchone():
                 raise InputError(f"the id {quoted(row.id)} is already used on {first[0]}")
@@ -167,11 +165,11 @@ class _Checker:
             key = key if repeat else self._next_key(chain, key)
             self._insert(row, place, request, None, key, repeat=repeat)
         self.total += 1
-        self.least_key = min(self.least_key, key)
+        self.smallest_key = min(self.smallest_key, key)
         self.layout.add(row)
         self.open_ended |= bool(row.request.granted or row.request.strategy)
-        if (reach := (row.request.model, row.request.constraints.exclude_models)) not in self._reaches:
-            self._reaches.add(reach)
+        if (route := (row.request.model, row.request.constraints.exclude_models)) not in self._seen_routes:
+            self._seen_routes.add(route)
             self._note_models(row.request.model or "", row.request.constraints.exclude_models)
 
     def _note_models(self, route: str, excluded: Iterable[str]) -> None:
@@ -188,18 +186,18 @@ class _Checker:
         return bool(new)
 
     def _key(self, row: Row, request: Json) -> tuple[str, str]:
-        """A row's chain, and its key if it is the chain's first.
+        """Return the name of a row's chain, and the row's key if it is the first of that chain.
 
-        A key comes from the request and not from the place, so rows may move or be renamed. Rows that belong
-        together are chained, each key taking in the one before. A second sample of a request thus gets its own
-        reply, and a changed turn changes all later turns of its conversation.
+        A key depends on the request and not on the position, so rows may be moved or renamed. Rows that belong together
+        form a chain, in which each key includes the one before. A second sample of a request thus gets its own reply,
+        and a changed turn changes the keys of all later turns of its conversation.
         """
         model = self._builder.models.get(row.request.model or "")
         key = digest(request, self._scope, model and [model.provider, model.upstream, dict(model.extra_body)])
         if row.request.conversation:
             # "Go on" in another file is a new turn, not a repeat.
             return digest(row.request.conversation), digest(key, self._origin)
-        # What tools do and find is not the same another time.
+        # Tools can give other results another time, so such a reply is reused only within the same file.
         key = digest(key, self._origin) if row.request.granted else key
         return key, key
 
@@ -213,16 +211,13 @@ class _Checker:
         return key
 
 
-def _workload_name(builder: RequestBuilder, template: str | None, origin: str, least_key: str) -> str:
-    """Without a template, nothing says that two files' prompts are alike, so each file is its own kind.
+def _workload_name(builder: RequestBuilder, template: str | None, origin: str, smallest_key: str) -> str:
+    """Return the digest that names a file's workload.
 
-    Two versions of a file have the same least key with a chance equal to the share of rows that they have in common.
+    Without a template, nothing shows that two files' prompts are alike, so each file is its own workload. Its smallest
+    row key tells an edit from a replacement: two versions have the same one with a chance equal to the share of rows
+    that they have in common.
     """
     examples = [message.to_json() for message in builder.examples]
-    return digest(
-        template or [origin, least_key],
-        builder.system,
-        builder.format and builder.format.schema,
-        builder.labels,
-        examples,
-    )
+    schema = builder.format and builder.format.schema
+    return digest(template or [origin, smallest_key], builder.system, schema, builder.labels, examples)

@@ -1,4 +1,4 @@
-"""A job's options as a user gives them, turned into a `RequestBuilder`."""
+"""The options of a batch or an interactive task, and how they become a `RequestBuilder` or a request."""
 
 import json
 import os
@@ -27,39 +27,39 @@ _RUN_OPTIONS = ("priority", "deadline", "idempotency_key", "webhook")
 _ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
 
 
-class BatchOptions(RunArguments, total=False):
-    """The options of `run` and `submit`. None is the same as absent."""
-
+class _SharedOptions(TypedDict, total=False):
     model: str | None
-    quality: float | None
-    template: str | None
     system: str | None
     schema: File | Mapping[str, Json] | None
     labels: str | Sequence[str] | None
     regex: str | None
     check: str | None
-    examples: File | None
     max_tokens: int | None
     tools: str | Sequence[Json] | None
     max_steps: int | None
     strategy: str | None
     workspace: File | None
+    idempotency_key: str | None
+
+
+class BatchOptions(RunArguments, _SharedOptions, total=False):
+    """The options of `run` and `submit`. None is the same as absent."""
+
+    quality: float | None
+    template: str | None
+    examples: File | None
     keep_duplicates: bool
     skip_invalid: bool
     encoding: str | None
     scope: str | None
-    idempotency_key: str | None
 
 
-class TaskOptions(TypedDict, total=False):
-    """The fields of a lone task. None is the same as absent."""
+class TaskOptions(_SharedOptions, total=False):
+    """The fields of an interactive task. None is the same as absent."""
 
     messages: Sequence[Mapping[str, Json]] | None
-    system: str | None
-    model: str | None
     conversation: str | None
     expected: Json
-    max_tokens: int | None
     max_completion_tokens: int | None
     response_format: Mapping[str, Json] | None
     temperature: float | None
@@ -79,26 +79,18 @@ class TaskOptions(TypedDict, total=False):
     min_quality: float | None
     capabilities: str | Sequence[str] | None
     exclude_models: str | Sequence[str] | None
-    tools: str | Sequence[Json] | None
     tool_choice: str | Mapping[str, Json] | None
     parallel_tool_calls: bool | None
-    max_steps: int | None
-    strategy: str | None
-    workspace: File | None
     documents: Mapping[str, str] | Sequence[str] | None
-    schema: File | Mapping[str, Json] | None
-    labels: str | Sequence[str] | None
-    regex: str | None
-    check: str | None
     priority: int | None
     deadline: str | float | timedelta | datetime | None
-    idempotency_key: str | None
     webhook: str | None
 
 
 def make_builder(
     models: Mapping[str, Model], options: BatchOptions, permissions: Permissions = NO_PERMISSIONS
 ) -> RequestBuilder:
+    """Check a batch's options, and return the builder that applies them to each row."""
     refuse_unknown(options, BatchOptions.__annotations__)
     model, schema, labels = options.get("model"), options.get("schema"), options.get("labels")
     examples, max_tokens = options.get("examples"), options.get("max_tokens")
@@ -129,11 +121,11 @@ def make_builder(
         system=options.get("system"),
         format=None if schema is None else _format(schema),
         labels=() if labels is None else _labels(labels),
-        examples=() if examples is None else _examples(examples, options.get("template"), models),
+        examples=() if examples is None else _examples(examples, template, models),
         max_tokens=parameters.read_optional("max_tokens", max_tokens),
     )
     if agent_options:
-        builder.request({"prompt": "?"})  # A wrong option is reported once, and not for each row.
+        builder.request({"prompt": "?"})  # Report a bad option here, once, rather than for each row.
     return builder
 
 
@@ -143,18 +135,20 @@ def single_task(
     fields: Mapping[str, Json],
     permissions: Permissions = NO_PERMISSIONS,
 ) -> tuple[Request, Json]:
-    """The request of a task outside any batch, and its expected answer."""
+    """Return the request of an interactive task, and its expected answer."""
     refuse_unknown(
         fields, ("messages", "expected", *_CHECKS, *_RUN_OPTIONS, *parameters.REQUEST, *parameters.BOOKKEEPING)
     )
-    own = {name: value for name, value in fields.items() if name not in _RUN_OPTIONS} | {"prompt": prompt}
-    builder = make_builder(models, cast("BatchOptions", {name: own.pop(name, None) for name in _CHECKS}), permissions)
-    own |= {"workspace": parameters.read_optional("workspace", own.get("workspace"))}
-    check_nesting(own)
-    if len(json_line(own)) > MAX_ROW_CHARS:
+    values = {name: value for name, value in fields.items() if name not in _RUN_OPTIONS} | {"prompt": prompt}
+    builder = make_builder(
+        models, cast("BatchOptions", {name: values.pop(name, None) for name in _CHECKS}), permissions
+    )
+    values |= {"workspace": parameters.read_optional("workspace", values.get("workspace"))}
+    check_nesting(values)
+    if len(json_line(values)) > MAX_ROW_CHARS:
         raise InputError(TOO_LONG)
-    expected = own.pop("expected", None)
-    return builder.request(own), expected
+    expected = values.pop("expected", None)
+    return builder.request(values), expected
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
@@ -192,16 +186,16 @@ def _format(schema: File | Mapping[str, Json]) -> JsonFormat:
 
 
 def _examples(file: File, template: str | None, models: Mapping[str, Model]) -> tuple[Message, ...]:
-    """Each row becomes a turn of the user and the reply that the model should imitate."""
+    """Read a file of examples. Each row becomes a user message and the reply that the model should imitate."""
     messages: list[Message] = []
     with open_source(file) as source:
         try:
             rows = Rows(source, template)
-        except InputError as unfit:
+        except InputError as template_error:
             try:
-                rows = Rows(source, None)  # Examples may hold finished prompts, whatever the job's rows do.
+                rows = Rows(source, None)  # Examples may have complete prompts, even if the batch has a template.
             except InputError:
-                raise unfit from None
+                raise template_error from None
         for record in rows.records():
             try:
                 turns = rows.read(record, RequestBuilder(models, model=AUTO, commands=False)).request.messages

@@ -12,14 +12,14 @@ from shunter.tasks.errors import InputError
 from shunter.tasks.limits import check_nesting
 from shunter.tasks.text import Json
 
-# In place of types that name a file or that JSON lacks.
+# These replace the option types that name a file or that JSON cannot hold.
 _REMOTE_TYPES = {"schema": dict[str, Any] | None, "workspace": str | None, "deadline": str | float | None}
-# A slow pattern would take a worker's time from every key.
+# A slow pattern would take worker time from every API key, and `examples` names a file.
 _LOCAL_ONLY = ("regex", "examples")
 
 
-def request_model(name: str, options: type, doc: str, **own: Any) -> type[BaseModel]:
-    """Make a request's model from the options that the Python client takes."""
+def request_model(name: str, options: type, doc: str, **extra_fields: Any) -> type[BaseModel]:
+    """Make the pydantic model of a request from the options that the Python client takes."""
     hints = {
         key: _REMOTE_TYPES.get(key, hint)
         for key, hint in typing.get_type_hints(options).items()
@@ -27,7 +27,7 @@ def request_model(name: str, options: type, doc: str, **own: Any) -> type[BaseMo
     }
     fields: dict[str, Any] = {f"{key}_": (hint, Field(None, alias=key)) for key, hint in hints.items()}
     return create_model(
-        name, __config__=ConfigDict(extra="forbid", protected_namespaces=()), __doc__=doc, **own, **fields
+        name, __config__=ConfigDict(extra="forbid", protected_namespaces=()), __doc__=doc, **extra_fields, **fields
     )
 
 
@@ -37,8 +37,9 @@ TaskRequest = request_model(
 
 
 def given(body: BaseModel, **defaults: Json) -> dict[str, Json]:
-    """The fields that a request set, as plain JSON."""
-    fields = {type(body).model_fields[n].alias or n if n in type(body).model_fields else n: value for n, value in body}
+    """Return the fields that a request set, over the defaults, as plain JSON."""
+    aliases = {name: field.alias for name, field in type(body).model_fields.items()}
+    fields = {aliases.get(name) or name: value for name, value in body}
     fields = {name: value for name, value in (*defaults.items(), *fields.items()) if value is not None}
     check_nesting(fields)
     try:

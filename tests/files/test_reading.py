@@ -110,7 +110,7 @@ def test_a_title_is_skipped_with_a_warning(read, name, text):
     assert "line 3" in read.file.warnings[0]
 
 
-def test_a_field_that_is_nearly_a_limit_gets_a_warning(read):
+def test_a_field_that_looks_like_a_misspelt_constraint_gets_a_warning(read):
     (row,) = read('{"prompt": "a", "max_cost": 1, "team": 1e999}')
     assert (row.fields["team"], len(read.file.warnings)) == ("1e999", 1)
     assert "did you mean 'max_cost_usd'" in read.file.warnings[0]
@@ -160,8 +160,8 @@ def openai_line(**body):
         ('{"id": "a", "prompt": "again"}', "'a' is already used on line 1"),
         ('{"prompt": " "}', "prompt is empty"),
         ('{"text": "x"}', "no 'prompt' or 'messages'"),
-        ('{"prompt": "x", "prompt": "y"}', "stands twice"),
-        ('{"prompt": "x", "Prompt": "y"}', "stands twice"),
+        ('{"prompt": "x", "prompt": "y"}', "appears twice"),
+        ('{"prompt": "x", "Prompt": "y"}', "appears twice"),
         ('{"prompt": ["x"]}', "'prompt' must be text"),
         ('{"prompt": "x", "id": {}}', "'id' must be text"),
         ('{"prompt": "x", "temperature": 3}', "'temperature' must be a number from 0 to 2"),
@@ -342,7 +342,7 @@ def test_identical_rows_that_are_samples_have_their_own_keys(read, row, options)
     assert len({each.key for each in read(f"{row}\n" * 3, **options)}) == 3
 
 
-def test_the_recipe_of_keys_is_fixed_since_a_change_would_make_users_pay_again(read):
+def test_the_digest_of_a_row_is_fixed_since_a_change_would_make_users_pay_again(read):
     assert read('{"prompt": "a", "temperature": 0, "model": "small"}')[0].key == "e867647e1e1a5c97cab4e596bcac66fb"
 
 

@@ -55,7 +55,7 @@ def test_rows_without_a_whole_answer_say_why(tmp_path):
 
 
 @pytest.mark.parametrize(("text", "marked"), [("plain", False), ("Größe \ud83d", True)])
-def test_csv_has_the_mark_that_excel_needs_only_beyond_ascii(tmp_path, text, marked):
+def test_csv_has_the_byte_order_mark_that_excel_needs_only_beyond_ascii(tmp_path, text, marked):
     (line,) = table(tmp_path / "o.csv", [row(text)])
     assert (tmp_path / "o.csv").read_bytes().startswith(b"\xef\xbb\xbf") == marked
     assert line["response"] == text.replace("\ud83d", "\ufffd")
