@@ -1,10 +1,10 @@
-"""What a strategy is given, and what it may decide."""
+"""A strategy's input (`Brief`) and its output (`Move`): more subtasks, an answer or a failure."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from shunter.tasks.messages import Image, Message, say
+from shunter.tasks.messages import Message, say
 from shunter.tasks.outcome import Failure
 from shunter.tasks.plans.approach import Approach, Child, Subtask
 from shunter.tasks.prompts.material import SHORT_PROMPT_TOKENS, Survey, prompt_of
@@ -12,18 +12,20 @@ from shunter.tasks.prompts.tokens import abridged, cautious_message_tokens, caut
 from shunter.tasks.request import Request
 from shunter.tasks.tools import FILE_TOOLS
 
-_LONGEST_NOTES = 4096
-# A child's instruction, the definitions of the file tools, and the labels between its parts.
+_MAX_OUTPUT_TOKENS = 4096
+# Room for a subtask's instruction, the definitions of the file tools, and the tags around its parts.
 _OVERHEAD_TOKENS = 480
 
 
 class Assignment(NamedTuple):
+    """A subtask to create."""
+
     subtask: Subtask
     request: Request
 
 
 class Finish(NamedTuple):
-    """A child's reply is the task's."""
+    """End the task, with this subtask's reply as its answer."""
 
     child: Child
     caveat: str | None = None
@@ -33,13 +35,13 @@ Move: TypeAlias = Sequence[Assignment] | Finish | Failure
 
 
 class Room(NamedTuple):
-    """How a child's window is shared out, in estimated tokens."""
+    """How a subtask's context window is divided between its input text and its output, in estimated tokens."""
 
     window: int
 
     @property
     def output(self) -> int:
-        return min(_LONGEST_NOTES, self.window // 4)
+        return min(_MAX_OUTPUT_TOKENS, self.window // 4)
 
     @property
     def text(self) -> int:
@@ -48,6 +50,8 @@ class Room(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Brief:
+    """All that a strategy knows about a task, with methods that build its subtasks."""
+
     request: Request
     history: tuple[Message, ...]
     approach: Approach
@@ -57,48 +61,53 @@ class Brief:
     may_nest: bool
     repair_rounds: int
     small: Room
-    """Of the models that easy errands go to."""
+    """The room in the models that take easy subtasks."""
     large: Room
-    """Of the best model."""
+    """The room in the best model."""
     can_use_tools: bool
     round: int
-    """The number of the next one."""
+    """The number of the next round."""
     affordable_bytes: float
-    """Of input, for the child that answers, under the task's limit on cost."""
+    """How much input the task's cost limit can pay for, in the subtask that answers."""
 
     @property
     def latest(self) -> list[Child]:
+        """The subtasks of the last round."""
         return [child for child in self.children if child.subtask.round == self.round - 1]
 
     def of(self, *roles: str) -> list[Child]:
         return [child for child in self.children if child.subtask.role in roles]
 
     def task(self, room: Room) -> str:
-        """The task in words, with what was said before it, in a third of the room at most."""
+        """Return the task's prompt and recent history as text, in at most a third of the room."""
         limit = max(SHORT_PROMPT_TOKENS, room.text // 3)
         prompt = abridged(prompt_of(self.request), limit)
-        said = "\n".join(f"{message.role}: {abridged(message.text, 400)}" for message in self.history[-6:])
+        history = "\n".join(f"{message.role}: {abridged(message.text, 400)}" for message in self.history[-6:])
         spare = limit - cautious_tokens(prompt)
-        return tagged(conversation=abridged(said, spare) if spare > 50 else "", task=prompt)
+        return tagged(conversation=abridged(history, spare) if spare > 50 else "", task=prompt)
 
     def holds_prompt(self, room: Room) -> bool:
+        """Whether `task` gives the prompt in full."""
         return cautious_tokens(prompt_of(self.request)) <= max(SHORT_PROMPT_TOKENS, room.text // 3)
 
     def left_beside_task(self, room: Room) -> int:
         return room.text - cautious_tokens(self.task(room))
 
-    def left_for_answering(self, *, whatever_it_costs: bool = False) -> int:
-        """The child that answers also has the user's system prompt, schema, tools and output limit."""
-        own = replace(self.request.without_files(), messages=()).tokens + 1200 * len(self._images())
-        longer = max(0, min(self.request.max_tokens or 0, self.large.window // 2) - self.large.output)
-        fits = self.left_beside_task(self.large) - own - without_margin(longer)
-        paid_for = self.affordable_bytes / 4 - own - cautious_tokens(self.task(self.large)) - _OVERHEAD_TOKENS
-        return max(100, int(fits if whatever_it_costs else min(fits, paid_for)))
+    def left_for_answering(self, *, ignore_cost: bool = False) -> int:
+        """Return the tokens that are left for findings in the subtask that answers.
+
+        That subtask also has the user's system prompt, schema, tools and output limit.
+        """
+        fixed = replace(self.request.without_files(), messages=()).tokens + 1200 * len(self.request.images)
+        extra_output = max(0, min(self.request.max_tokens or 0, self.large.window // 2) - self.large.output)
+        fits = self.left_beside_task(self.large) - fixed - without_margin(extra_output)
+        affordable = self.affordable_bytes / 4 - fixed - cautious_tokens(self.task(self.large)) - _OVERHEAD_TOKENS
+        return max(100, int(fits if ignore_cost else min(fits, affordable)))
 
     def helper(
         self, subtask: Subtask, instruction: str, text: str, *, share: float, tools: Sequence[str] = ()
     ) -> Assignment:
-        """A child whose reply is for other children. It may start until the tree has spent `share` of its money."""
+        """Build a subtask whose reply is for other subtasks. It may start until `share` of the cost limit is spent."""
         limits = self.request.constraints
         request = Request(
             messages=(say("user", text),),
@@ -112,12 +121,12 @@ class Brief:
         return Assignment(subtask, request)
 
     def answering(self, subtask: Subtask, instruction: str, text: str, tools: Sequence[str]) -> Assignment:
-        """A child whose reply may be the task's, and so is held to the task's format and checks."""
+        """Build a subtask whose reply may become the task's answer, and so must meet the task's format and checks."""
         system = [message.text for message in self.request.preamble if message.role == "system"]
         examples = [message for message in self.request.preamble if message.role != "system"]
         request = replace(
             self.request,
-            messages=(Message("user", (text, *self._images())),),
+            messages=(Message("user", (text, *self.request.images)),),
             preamble=(say("system", "\n\n".join([instruction, *system])), *examples),
             model=self.approach.route,
             conversation=None,
@@ -137,20 +146,17 @@ class Brief:
         return FILE_TOOLS if self.can_use_tools and (readable or not self.holds_prompt(self.small)) else ()
 
     @property
-    def own_tools(self) -> tuple[str, ...]:
-        """The operator's, as granted to the task."""
+    def registered_tools(self) -> tuple[str, ...]:
+        """The operator's tools that the task was granted."""
         return self.request.without_files().granted
-
-    def _images(self) -> list[Image]:
-        return [part for message in self.request.messages for part in message.parts if isinstance(part, Image)]
 
 
 def tagged(**parts: str) -> str:
     return "\n\n".join(f"<{name}>\n{text}\n</{name}>" for name, text in parts.items() if text)
 
 
-def shared_out(tokens: int, **parts: str) -> str:
-    """The parts in so many tokens. Short ones stay whole, and long ones share the rest."""
+def tagged_within(tokens: int, **parts: str) -> str:
+    """Return `tagged(**parts)`, shortened to `tokens`. Short parts stay whole, and long ones share the rest."""
     fitted = dict(parts)
     for done, name in enumerate(sorted(parts, key=lambda name: len(parts[name]))):
         fitted[name] = abridged(parts[name], max(40, tokens // (len(parts) - done)))

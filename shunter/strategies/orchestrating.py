@@ -6,14 +6,14 @@ In `hybrid`, the researcher is an `rlm` task of its own.
 import re
 from dataclasses import replace
 
-from shunter.strategies.moves import Assignment, Brief, Finish, Move, failure_of, shared_out
+from shunter.strategies.moves import Assignment, Brief, Finish, Move, failure_of, tagged_within
 from shunter.tasks.plans.approach import Child, Subtask
 from shunter.tasks.prompts.tokens import abridged
 from shunter.tasks.text import counted
 
 CHILDREN_A_BUILD = 3
 
-_RESEARCHING = 0.4
+_RESEARCH_SHARE = 0.4
 _RESEARCHER = (
     "You are the researcher of a team. Do not do the task. Report what its builder must know: the code that matters, "
     "cited as path:line, the conventions to follow, and the pitfalls. Be brief."
@@ -52,16 +52,16 @@ def next_move(brief: Brief) -> Move:
         return Finish(builds[-1])
     if len(builds) <= brief.repair_rounds and brief.children_left >= CHILDREN_A_BUILD:
         return [_build(brief, builds[-1])]
-    return Finish(
-        builds[-1], f"This result failed validation after {counted(len(builds) - 1, 'repair')}.{_objections(brief)}"
-    )
+    repairs = counted(len(builds) - 1, "repair")
+    return Finish(builds[-1], f"This result failed validation after {repairs}.{_objections(brief)}")
 
 
 def _passed(text: str) -> bool | None:
+    """Return the validator's verdict, or None if its reply has none."""
     if verdict := re.search(r"(?:\A|\bverdict)\W*(pass|fail)(?:ed)?(?=\s*(?:[^\w\s-]|\s-|\n|\Z))", text, re.IGNORECASE):
         return verdict[1].lower() == "pass"
-    shouted = set(re.findall(r"\b(PASS|FAIL)(?:ED)?\b", text))
-    return "FAIL" not in shouted if shouted else None
+    capitalised = set(re.findall(r"\b(PASS|FAIL)(?:ED)?\b", text))
+    return "FAIL" not in capitalised if capitalised else None
 
 
 def _objections(brief: Brief) -> str:
@@ -69,37 +69,34 @@ def _objections(brief: Brief) -> str:
 
 
 def _research(brief: Brief) -> Assignment:
-    """It explores where that was chosen, and where it could not see the material in any other way."""
+    """Build the researcher's subtask. It uses `rlm` under `hybrid`, or if it could not otherwise see the material."""
     request, careful = brief.request, brief.approach.quality == "high"
     unseen = (request.workspace or request.documents) and not brief.can_use_tools
     explores = brief.may_nest and (brief.approach.strategy == "hybrid" or unseen or not brief.holds_prompt(brief.large))
-    text, tools = brief.task(brief.large if careful else brief.small), brief.file_tools + brief.own_tools
-    subtask, asked = brief.helper(
-        Subtask("researcher", brief.round, careful), _RESEARCHER, text, share=_RESEARCHING, tools=tools
-    )
+    text, tools = brief.task(brief.large if careful else brief.small), brief.file_tools + brief.registered_tools
+    subtask = Subtask("researcher", brief.round, careful)
+    research = brief.helper(subtask, _RESEARCHER, text, share=_RESEARCH_SHARE, tools=tools).request
     if explores:
-        asked = replace(asked, strategy="rlm", workspace=request.workspace, documents=request.documents)
-        asked = (
-            asked if brief.history and brief.holds_prompt(brief.small) else replace(asked, messages=request.messages)
-        )
-    return Assignment(subtask, asked)
+        research = replace(research, strategy="rlm", workspace=request.workspace, documents=request.documents)
+        if not (brief.history and brief.holds_prompt(brief.small)):
+            research = replace(research, messages=request.messages)
+    return Assignment(subtask, research)
 
 
 def _build(brief: Brief, earlier: Child | None = None) -> Assignment:
     parts = {"research": brief.of("researcher")[0].text}
     if earlier:
         parts |= {"earlier_result": earlier.text, "objections": brief.of("validator")[-1].text}
-    text = f"{shared_out(brief.left_for_answering(), **parts)}\n\n{brief.task(brief.large)}"
+    text = f"{tagged_within(brief.left_for_answering(), **parts)}\n\n{brief.task(brief.large)}"
     easy = not earlier and (brief.approach.complexity == "simple" or brief.approach.quality == "draft")
-    return brief.answering(
-        Subtask("builder", brief.round, not easy), _BUILDER, text, brief.file_tools + brief.own_tools
-    )
+    subtask = Subtask("builder", brief.round, hard=not easy)
+    return brief.answering(subtask, _BUILDER, text, brief.file_tools + brief.registered_tools)
 
 
 def _check(brief: Brief, build: Child, *, tested: bool) -> Assignment:
     parts = {"result": build.text} | ({"test_report": brief.children[-1].text} if tested else {})
-    text = f"{shared_out(brief.left_beside_task(brief.large), **parts)}\n\n{brief.task(brief.large)}"
+    text = f"{tagged_within(brief.left_beside_task(brief.large), **parts)}\n\n{brief.task(brief.large)}"
     if tested:
         return brief.helper(Subtask("validator", brief.round, hard=True), _VALIDATOR, text, share=1)
     subtask = Subtask("tester", brief.round, brief.approach.quality == "high")
-    return brief.helper(subtask, _TESTER, text, share=1, tools=brief.file_tools + brief.own_tools)
+    return brief.helper(subtask, _TESTER, text, share=1, tools=brief.file_tools + brief.registered_tools)

@@ -1,4 +1,4 @@
-"""The material cut into numbered passages, ranked for a question and packed into portions."""
+"""Cutting the material into passages, ranking them for a question, and packing them into portions for readers."""
 
 import collections
 import math
@@ -10,52 +10,15 @@ from typing import NamedTuple
 from shunter.tasks.prompts.material import lines_of
 from shunter.tasks.prompts.tokens import cautious_tokens, head
 
-# Small enough for any window, and the same in every round.
+# A passage is small enough for any window, so the material is cut the same way in every round.
 _PASSAGE_TOKENS = 150
 _OVERLAP_CHARS = 80
-_STEM = 6
-_COMMON = frozenset(
-    [
-        "the",
-        "and",
-        "for",
-        "are",
-        "how",
-        "does",
-        "did",
-        "what",
-        "where",
-        "when",
-        "which",
-        "who",
-        "why",
-        "this",
-        "that",
-        "with",
-        "from",
-        "into",
-        "have",
-        "has",
-        "you",
-        "your",
-        "our",
-        "can",
-        "work",
-        "works",
-        "all",
-        "any",
-        "about",
-        "find",
-        "tell",
-        "show",
-        "explain",
-        "code",
-        "codebase",
-        "file",
-        "files",
-        "please",
-    ]
+_STEM_CHARS = 6
+_STOP_WORD_TEXT = (
+    "the and for are how does did what where when which who why this that with from into have has you your our can "
+    "work works all any about find tell show explain code codebase file files please"
 )
+_STOP_WORDS = frozenset(_STOP_WORD_TEXT.split())
 
 
 class Passage(NamedTuple):
@@ -65,71 +28,75 @@ class Passage(NamedTuple):
     tokens: int
 
     @property
-    def mark(self) -> tuple[str, int]:
-        """By its content, so that what changes between two rounds is read again."""
+    def fingerprint(self) -> tuple[str, int]:
+        """The path and a checksum of the text, so that a passage that changes between rounds is read again."""
         return self.path, zlib.crc32(self.text.encode(errors="replace"))
 
 
 def cut(texts: Mapping[str, str]) -> list[Passage]:
     passages = []
     for path, text in texts.items():
-        for number, lines in enumerate(packed(_numbered(text), _PASSAGE_TOKENS)):
-            joined = "\n".join(lines)
+        for number, joined in enumerate(packed(_numbered(text), _PASSAGE_TOKENS)):
             passages.append(Passage(path, number, joined, cautious_tokens(joined) + 1))
     return passages
 
 
-def packed(lines: Iterable[str], tokens: int) -> Iterator[list[str]]:
+def packed(lines: Iterable[str], tokens: int) -> Iterator[str]:
+    """Join consecutive lines into texts of at most `tokens` each."""
     group, used = list[str](), 0
     for line in lines:
         size = cautious_tokens(line) + 1
         if group and used + size > tokens:
-            yield group
+            yield "\n".join(group)
             group, used = [], 0
         group.append(line)
         used += size
     if group:
-        yield group
+        yield "\n".join(group)
 
 
 def pieces(line: str, tokens: int) -> Iterator[str]:
-    """A long line in parts that overlap, so that no short fact is cut in two."""
+    """Split a long line into parts that overlap, so that no short fact is cut in two."""
     start = 0
     while True:
-        yield (piece := head(line[start : start + 4 * tokens], tokens))
+        piece = head(line[start : start + 4 * tokens], tokens)
+        yield piece
         if start + len(piece) >= len(line):
             return
         start += max(1, len(piece) - min(_OVERLAP_CHARS, len(piece) // 4))
 
 
 def ranked(passages: Sequence[Passage], question: str) -> list[Passage]:
-    """By the rare words that they share with the question. A passage lifts its neighbours, and its file a little."""
-    stems = dict.fromkeys(word[:_STEM] for word in re.findall(r"[^\W_]{3,}", question.lower()) if word not in _COMMON)
-    lowered, own = [f"{passage.path} {passage.text}".lower() for passage in passages], [0.0] * len(passages)
+    """Sort passages by the rare words they share with the question. A match also lifts its neighbours and file."""
+    stems = dict.fromkeys(
+        word[:_STEM_CHARS] for word in re.findall(r"[^\W_]{3,}", question.lower()) if word not in _STOP_WORDS
+    )
+    lowered, scores = [f"{passage.path} {passage.text}".lower() for passage in passages], [0.0] * len(passages)
     for stem in list(stems)[-60:]:
-        having = [place for place, text in enumerate(lowered) if stem in text]
-        for place in having:
-            own[place] += math.log(len(passages) / len(having)) ** 2
+        having = [index for index, text in enumerate(lowered) if stem in text]
+        for index in having:
+            scores[index] += math.log(len(passages) / len(having)) ** 2
     best: dict[str, float] = collections.defaultdict(float)
-    for passage, score in zip(passages, own, strict=True):
+    for passage, score in zip(passages, scores, strict=True):
         best[passage.path] = max(best[passage.path], score)
 
-    def score_of(place: int) -> float:
-        path = passages[place].path
-        near = [own[n] for n in range(max(0, place - 2), min(len(own), place + 3)) if passages[n].path == path]
-        return own[place] + max(near) / 2 + best[path] / 5
+    def score_of(index: int) -> float:
+        path = passages[index].path
+        near = [scores[n] for n in range(max(0, index - 2), min(len(scores), index + 3)) if passages[n].path == path]
+        return scores[index] + max(near) / 2 + best[path] / 5
 
-    return [passages[place] for place in sorted(range(len(passages)), key=score_of, reverse=True)]
+    return [passages[index] for index in sorted(range(len(passages)), key=score_of, reverse=True)]
 
 
 def portions(passages: Iterable[Passage], tokens: int) -> Iterator[list[Passage]]:
+    """Group consecutive passages into portions of at most `tokens`, one for each reader."""
     portion, paths, used = list[Passage](), set[str](), 0
     for passage in passages:
         heading = cautious_tokens(passage.path) + 3
         if portion and used + passage.tokens + heading > tokens:
             yield portion
             portion, paths, used = [], set(), 0
-        used += passage.tokens + heading * (passage.path not in paths)
+        used += passage.tokens + (0 if passage.path in paths else heading)
         portion.append(passage)
         paths.add(passage.path)
     if portion:
@@ -137,19 +104,21 @@ def portions(passages: Iterable[Passage], tokens: int) -> Iterator[list[Passage]
 
 
 def shown(portion: Sequence[Passage]) -> str:
+    """Return a portion as its reader sees it: in order, with a heading for each file."""
     lines, path = [], None
     for passage in sorted(portion):
         if passage.path != path:
-            lines.append(f"File: {(path := passage.path)}")
+            path = passage.path
+            lines.append(f"File: {path}")
         lines.append(passage.text)
     return "\n".join(lines)
 
 
 def outline(paths: Iterable[str], tokens: int) -> str:
-    """The paths, or as many levels of folders as there is room for."""
+    """List the paths within `tokens`, collapsing the deepest folders until the list fits."""
     split = [path.split("/") for path in paths]
     for depth in range(min(8, max(map(len, split), default=1)), 0, -1):
-        counts = collections.Counter("/".join(parts[:depth]) + "/" * (len(parts) > depth) for parts in split)
+        counts = collections.Counter("/".join(parts[:depth]) + ("/" if len(parts) > depth else "") for parts in split)
         text = "\n".join(f"{name} ({count} files)" if name.endswith("/") else name for name, count in counts.items())
         if cautious_tokens(text) <= tokens:
             break

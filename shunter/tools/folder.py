@@ -1,4 +1,4 @@
-"""A workspace's text files. Nothing outside it or ignored can be named, by any path or link."""
+"""Reading a workspace's text files. No path or link can reach a file that is ignored or outside the workspace."""
 
 import codecs
 import io
@@ -15,7 +15,7 @@ from shunter.files import encodings
 from shunter.tasks.errors import quoted
 from shunter.tools.functions import RefusalError
 
-LARGEST_FILE = 8_000_000
+MAX_FILE_BYTES = 8_000_000
 
 _ALWAYS_IGNORED = b".git .hg .svn .shunter node_modules __pycache__ .venv .env .env.* .netrc .ssh .aws *.pem *.key"
 _ALWAYS_IGNORED += b" id_rsa id_ecdsa id_ed25519"
@@ -44,11 +44,11 @@ class Folder:
             raise RefusalError("The workspace is missing on this machine, is ignored, or leaves its allowed folder.")
 
     def paths(self) -> Iterator[str]:
-        """Links are not listed: what they point to is listed itself, or is out of bounds."""
+        """Yield the files' relative paths. Links are skipped: a target is either listed itself or out of bounds."""
         for folder, folders, files in os.walk(self._root):
-            here = Path(folder)
-            folders[:] = sorted(name for name in folders if not self._ignored(here / name, is_folder=True))
-            for path in (here / name for name in sorted(files)):
+            parent = Path(folder)
+            folders[:] = sorted(name for name in folders if not self._ignored(parent / name, is_folder=True))
+            for path in (parent / name for name in sorted(files)):
                 if not self._ignored(path, is_folder=False) and path.is_file() and not path.is_symlink():
                     yield path.relative_to(self._root).as_posix()
 
@@ -62,14 +62,15 @@ class Folder:
             data = _read(path)
         except (OSError, ValueError):
             raise missing from None
-        if len(data) > LARGEST_FILE:
-            raise TooLargeError(f"{quoted(name, 200)} is larger than the limit of {LARGEST_FILE:,} bytes.")
+        if len(data) > MAX_FILE_BYTES:
+            raise TooLargeError(f"{quoted(name, 200)} is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
         encoding = encodings.detect(data)
         if encoding is None or data.startswith(b"%PDF-") or "\0" in (text := data.decode(encoding, "replace")):
             raise RefusalError(f"{quoted(name, 200)} is not text.")
         return text
 
     def _hidden(self, path: Path) -> bool:
+        """Whether the path, or any folder above it in the allowed folder, is ignored."""
         below = [each for each in (path, *path.parents) if each.is_relative_to(self._allowed) and each != self._allowed]
         return any(self._ignored(each, is_folder=each.is_dir()) for each in reversed(below))
 
@@ -85,12 +86,12 @@ class Folder:
         return False
 
     def _rules_in(self, folder: Path) -> list[tuple[Path, list[_Rule]]]:
-        """Nearest first, up to the top of the repository."""
+        """Return the ignore rules that apply in a folder, nearest first, up to the root of the repository."""
         if folder not in self._rules:
-            own = [(folder, r) for name in (".gitignore", ".git/info/exclude") if (r := _rules_at(folder / name))]
+            rules = [(folder, r) for name in (".gitignore", ".git/info/exclude") if (r := _rules_at(folder / name))]
             inside = folder != self._allowed and folder.is_relative_to(self._allowed)
-            further = inside or (not _is_repository(folder) and any(map(_is_repository, folder.parents)))
-            self._rules[folder] = own + (self._rules_in(folder.parent) if further else [])
+            inherits = inside or (not _is_repository(folder) and any(map(_is_repository, folder.parents)))
+            self._rules[folder] = rules + (self._rules_in(folder.parent) if inherits else [])
         return self._rules[folder]
 
 
@@ -99,13 +100,13 @@ def _is_repository(folder: Path) -> bool:
 
 
 def _read(path: Path) -> bytes:
-    """It follows no link that has appeared since the check, and does not wait for a pipe."""
+    """Read a regular file, without following a link that appeared since the check or blocking on a pipe."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise OSError
         with open(descriptor, "rb", closefd=False) as file:
-            return file.read(LARGEST_FILE + 1)
+            return file.read(MAX_FILE_BYTES + 1)
     finally:
         os.close(descriptor)
 
@@ -118,7 +119,7 @@ def _rules_at(path: Path) -> list[_Rule]:
 
 
 def _compile(lines: Iterable[bytes]) -> list[_Rule]:
-    """dulwich reads git's syntax. `regex` does the matching, because `re` can take minutes on `*a*a*a*a*a*a*a*a*b`."""
+    """Compile ignore patterns for `regex`, because `re` can take minutes on one like `*a*a*a*a*a*a*a*a*b`."""
     rules = []
     for line in IgnoreFilter(lines).patterns:
         glob = line.pattern.removeprefix(b"!").rstrip(b"/")

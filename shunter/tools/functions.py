@@ -1,4 +1,4 @@
-"""A typed Python function as a tool. Whatever goes wrong in it comes back as text."""
+"""A typed Python function as a tool. Any error in it goes back to the model as text."""
 
 import asyncio
 import functools
@@ -20,11 +20,11 @@ from shunter.tasks.tools import Tool, ToolCall
 
 DEFAULT_TIMEOUT_S = 60
 
-_LONGEST_RESULT_TOKENS = 25_000
+_MAX_RESULT_TOKENS = 25_000
 
 
 class RefusalError(Exception):
-    """Its message is all that the model is told."""
+    """A tool call cannot be carried out. The model sees only the message."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,13 +36,13 @@ class Function:
 
     @classmethod
     def of(cls, name: str, function: Callable[..., Any], timeout_s: float = DEFAULT_TIMEOUT_S) -> "Function":
-        """Raises `TypeError`, `NameError` or an error of pydantic's if the signature has no JSON schema."""
+        """Wrap a function. Raises `TypeError`, `NameError` or a pydantic error if its signature has no JSON schema."""
         parameters = tuple(inspect.signature(function).parameters)
         arguments, schema = _arguments(getattr(function, "__func__", function), parameters)
         return cls(Tool(name, inspect.getdoc(function) or "", schema), timeout_s, function, arguments)
 
     def run(self, call: ToolCall) -> Message:
-        """A thread cannot be killed, so one that passes the time limit is left behind."""
+        """Run a call and return its result. A thread cannot be killed, so one that times out is left running."""
         if (given := call.parsed()) is None:
             return tool_result(call, "The arguments are not a JSON object.", failed=True)
         done: Future[Message] = Future()
@@ -59,7 +59,7 @@ class Function:
             return tool_result(call, str(refusal), failed=True)
         except BaseException as error:
             return tool_result(call, abridged(f"{type(error).__name__}: {error}", 500), failed=True)
-        return tool_result(call, abridged(text, _LONGEST_RESULT_TOKENS))
+        return tool_result(call, abridged(text, _MAX_RESULT_TOKENS))
 
     def _text(self, given: dict[str, Any]) -> str:
         try:
@@ -87,7 +87,7 @@ def _arguments(function: Callable[..., Any], names: tuple[str, ...]) -> tuple[ty
             raise TypeError(f"its parameter {name!r} cannot be given by name")
         if name not in hints:
             raise TypeError(f"its parameter {name!r} has no type")
-        # Under an alias, since a model's own field may not be called `schema` or `_id`.
+        # The name is an alias, since a pydantic field may not be called `schema` or `_id`.
         hint = typing.Annotated[hints[name], pydantic.Field(alias=name)]  # type: ignore[valid-type]
         fields[f"argument_{len(fields)}"] = (hint, ... if parameter.default is parameter.empty else parameter.default)
     model = pydantic.create_model("Arguments", __config__=pydantic.ConfigDict(extra="forbid"), **fields)

@@ -13,11 +13,13 @@ from shunter.tasks.tools import FILE_TOOLS, Tool
 from shunter.tools.folder import Folder, TooLargeError
 from shunter.tools.functions import Function, RefusalError
 
-_MOST_CHARS, _MOST_FILES = 100_000_000, 100_000
-_LISTED, _MATCHES, _LINES, _LINE_CHARS = 200, 50, 200, 2000
+_MAX_CHARS, _MAX_FILES = 100_000_000, 100_000
+_MAX_LISTED, _MAX_MATCHES, _MAX_LINES, _MAX_LINE_CHARS = 200, 50, 200, 2000
 
 
 class Material:
+    """A task's readable texts. The docstrings of the three file tools are sent to models as their descriptions."""
+
     def __init__(self, request: Request, permissions: Permissions) -> None:
         self._documents, self._folder = documents_of(request), None
         if request.workspace:
@@ -30,40 +32,45 @@ class Material:
         return {name: Function.of(name, getattr(self, name)) for name in FILE_TOOLS}
 
     def survey(self) -> Survey:
+        """Read all texts, up to the limits on their size and number."""
         texts, left_out, chars = dict[str, str](), 0, 0
         for path in self._paths():
             try:
-                if chars > _MOST_CHARS or len(texts) >= _MOST_FILES:
+                if chars > _MAX_CHARS or len(texts) >= _MAX_FILES:
                     raise TooLargeError
                 texts[path] = self._text(path)
                 chars += len(texts[path])
-            except RefusalError as refusal:
-                left_out += isinstance(refusal, TooLargeError)
+            except TooLargeError:
+                left_out += 1
+            except RefusalError:
+                continue
         return Survey(texts, left_out)
 
     def list_files(self, folder: str = "") -> str:
         """List the files under a folder."""
         prefix = _prefix(folder)
         paths = [path for path in self._paths() if path.startswith(prefix)]
-        if len(paths) > _LISTED:
+        if len(paths) > _MAX_LISTED:
             tops = collections.Counter("".join(path.removeprefix(prefix).partition("/")[:2]) for path in paths)
             paths = [f"{prefix}{top} ({n} files)" if top[-1] == "/" else prefix + top for top, n in tops.items()]
-        more = [f"({len(paths) - _LISTED} more)"] if len(paths) > _LISTED else []
-        return "\n".join(paths[:_LISTED] + more) or "There are no files there."
+        more = [f"({len(paths) - _MAX_LISTED} more)"] if len(paths) > _MAX_LISTED else []
+        return "\n".join(paths[:_MAX_LISTED] + more) or "There are no files there."
 
     def search_files(self, text: str, folder: str = "") -> str:
         """Find lines that hold a plain text, in any letter case."""
         if not text.strip():
             raise RefusalError("Give a text to find.")
-        found = list(itertools.islice(self._matches(text.lower(), _prefix(folder)), _MATCHES + 1))
-        return "\n".join(found[:_MATCHES] + ["(There are more.)"] * (len(found) > _MATCHES)) or "No line holds that."
+        found = list(itertools.islice(self._matches(text.lower(), _prefix(folder)), _MAX_MATCHES + 1))
+        if len(found) > _MAX_MATCHES:
+            found[-1] = "(There are more.)"
+        return "\n".join(found) or "No line holds that."
 
     def read_file(self, path: str, line: int = 1) -> str:
         """Read numbered lines of a file, from a line on."""
         lines, start = lines_of(self._text(path)), max(1, line)
         shown = [
-            f"{number}| {text[:_LINE_CHARS]}{'…' * (len(text) > _LINE_CHARS)}"
-            for number, text in enumerate(lines[start - 1 : start - 1 + _LINES], start)
+            f"{number}| {text[:_MAX_LINE_CHARS]}{'…' if len(text) > _MAX_LINE_CHARS else ''}"
+            for number, text in enumerate(lines[start - 1 : start - 1 + _MAX_LINES], start)
         ]
         return "\n".join([f"{path} has {len(lines)} lines.", *shown])
 
@@ -91,6 +98,7 @@ class Material:
 
 @functools.cache
 def definitions() -> dict[str, Tool]:
+    """Return the definitions of the file tools, by name."""
     return {name: function.tool for name, function in Material(Request(()), NO_PERMISSIONS).functions().items()}
 
 

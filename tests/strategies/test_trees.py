@@ -177,22 +177,21 @@ def test_a_hybrid_explores_and_then_builds_within_the_cap_on_depth(workspace, cl
     workspace(max_depth=depth)
     with client.workers():
         result = ask(client, "Find out why the timeout is wrong, and fix it", model="small")
-    assert result.text == f"Built once. {workspace.fact * (depth == 2)}".strip()
+    assert result.text == f"Built once. {workspace.fact if depth == 2 else ''}".strip()
     assert {seen.model for seen in fake_provider.seen} == {"small-1"}
 
 
-def test_what_went_unread_is_said(workspace, client, fake_provider):
+def test_the_answer_says_what_went_unread(workspace, client, fake_provider):
+    def refuse_one_reader(seen):
+        if role(seen) == "writer":
+            return Say('{"a": 1}')
+        return Say("", "refused") if "part_00" in seen.prompt else team(seen)
+
     workspace(max_children=10)
     with client.workers():
         capped = ask(client, AUDIT)
         assert (len(fake_provider.seen) <= 10, "was read, as max_children was reached" in capped.text) == (True, True)
-        fake_provider.respond = lambda seen: (
-            Say('{"a": 1}')
-            if role(seen) == "writer"
-            else Say("", "refused")
-            if "part_00" in seen.prompt
-            else team(seen)
-        )
+        fake_provider.respond = refuse_one_reader
         checked = ask(client, AUDIT, schema={"type": "object"})
     assert (checked.text, "1 reader failed (refused)" in checked.reason) == ('{"a": 1}', True)
 
@@ -268,7 +267,7 @@ def test_a_failed_child_fails_its_parent_by_name_and_retry_runs_only_that_child(
     assert roles(fake_provider).count("researcher") == 1
 
 
-def test_a_lone_task_does_not_wait_behind_anothers_children(workspace, client, fake_provider):
+def test_an_interactive_task_does_not_wait_behind_anothers_children(workspace, client, fake_provider):
     latch = Latch(fake_provider, after=0, respond=team)
     fake_provider.respond = lambda seen: latch(seen) if part(seen, "passages") else team(seen)
     with client.workers():
@@ -283,7 +282,7 @@ def test_feedback_moves_the_threshold_both_ways(workspace, project, client):
     def strategy(prompt):
         return client._deployment.routing.route(prompt, {"strategy": "auto"}, None).strategy
 
-    def disappoint(prompt, times):
+    def give_bad_feedback(prompt, times):
         tasks = [client.submit(prompt, strategy="auto") for _ in range(times)]
         # All end first, or feedback on one could change how the next is routed.
         for result in [client.result(task, timeout=60) for task in tasks]:
@@ -292,9 +291,9 @@ def test_feedback_moves_the_threshold_both_ways(workspace, project, client):
     review = "Review the caching layer for race conditions"
     with client.workers():
         assert strategy(review) == "direct"
-        disappoint(review, 2)
+        give_bad_feedback(review, 2)
         assert strategy(review) == "rlm"
-        disappoint(review, 2)
+        give_bad_feedback(review, 2)
         assert strategy(review) == "direct"
     assert project.shunter("route", AUDIT, "--strategy", "auto", "--json").json["strategy"] == "rlm"
 
@@ -311,7 +310,7 @@ def test_a_follow_up_does_not_fan_out_again(workspace, client, fake_provider):
 
 
 @pytest.mark.parametrize(
-    ("said", "passed"),
+    ("reply", "passed"),
     [
         ("Passwords are stored in plain text. Verdict: FAIL", False),
         ("Pass the token instead. FAIL", False),
@@ -321,8 +320,8 @@ def test_a_follow_up_does_not_fan_out_again(workspace, client, fake_provider):
         ("Failures are handled well.", None),
     ],
 )
-def test_a_validators_words(said, passed):
-    assert orchestrating._passed(said) is passed
+def test_a_validators_verdict_is_read_from_its_reply(reply, passed):
+    assert orchestrating._passed(reply) is passed
 
 
 def test_figures_hashes_and_many_tool_calls_stay_within_the_window(workspace, project, client, fake_provider):
@@ -355,7 +354,7 @@ def test_findings_are_cut_to_the_money_that_is_left(workspace, project, client, 
     )
     with client.workers():
         result = ask(
-            client, "/rlm Sum it up.", documents=["Some words deployment. " * 3000], workspace=None, max_cost_usd=0.85
+            client, "/rlm Sum it up.", documents=["Some words here. " * 3000], workspace=None, max_cost_usd=0.85
         )
     assert (result.text[:5], "max_cost_usd" in result.text, result.cost_usd <= 0.85) == ("Done.", True, True)
 

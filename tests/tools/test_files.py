@@ -84,7 +84,7 @@ def test_lines_are_numbered_as_in_an_editor(permissions):
     assert material(permissions).search_files("(a+)+$") == "No line holds that."
 
 
-def test_files_are_read_as_they_were_saved_and_binary_ones_are_passed_over(permissions, tmp_path):
+def test_files_are_read_as_they_were_saved_and_binary_ones_are_skipped(permissions, tmp_path):
     for name, data in {
         "a": "café".encode("utf-16"),
         "b": "café".encode("cp1252"),
