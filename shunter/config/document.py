@@ -37,7 +37,7 @@ Word = Annotated[str, pydantic.AfterValidator(fold)]
 
 
 class Section(pydantic.BaseModel):
-    """Its keys may be in any letter case. A key with no value counts as absent."""
+    """A section of a YAML file. Its keys may be in any letter case, and a key with no value counts as absent."""
 
     model_config = pydantic.ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, str_strip_whitespace=True
@@ -81,7 +81,7 @@ class Document:
         try:
             return section.model_validate({} if self._data is None else self._data)
         except pydantic.ValidationError as invalid:
-            # A misspelt key is the cause of the missing one, so it is the one to report.
+            # A misspelt key also causes a missing one, so report unknown keys first.
             error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
             raise self.error(error["loc"], _cause(section, error)) from None
 
@@ -91,7 +91,7 @@ class Document:
         return ConfigError(f"{self.name}, line {line}: {cause}.")
 
     def _index(self, node: yaml.Node | None, place: Place) -> None:
-        """Note each key's line. YAML would let the last of two equal keys win in silence."""
+        """Record each key's line, and refuse duplicate keys, of which YAML would silently keep the last."""
         if len(place) > MAX_NESTING:
             raise RecursionError
         if len(self._lines) > _MAX_VALUES:
@@ -110,7 +110,7 @@ class Document:
 
 
 def _cause(section: type[Section], error: Mapping[str, Any]) -> str:
-    """The value itself is left out, since it might be a key that was put in the wrong place."""
+    """Describe a validation error. The value is left out, since it might be an API key in the wrong place."""
     *parents, last = error["loc"] or ("the file",)
     within = f" under {'.'.join(map(str, parents))}" if parents else ""
     if error["type"] == "extra_forbidden":
@@ -126,6 +126,6 @@ def _cause(section: type[Section], error: Mapping[str, Any]) -> str:
 def _keys_at(section: type[Section], place: list[Any]) -> list[str]:
     for step in place:
         if field := section.model_fields.get(step):
-            kinds = (field.annotation, *get_args(field.annotation))
-            section = next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), section)
+            types = (field.annotation, *get_args(field.annotation))
+            section = next((k for k in types if isinstance(k, type) and issubclass(k, Section)), section)
     return list(section.model_fields)

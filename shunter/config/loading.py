@@ -41,7 +41,7 @@ class Config:
     history: int = 20
     classifier: Model | None = None
     checks: Mapping[str, str] = field(default_factory=dict)
-    """By name, `module:function`."""
+    """Each check's `module:function`, by name."""
     files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
     daily_budget: Nanos | None = None
@@ -67,18 +67,20 @@ class Config:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two configs under which a task gets the same treatment."""
+        """A digest that is equal for configs under which a task gets the same treatment."""
         policy = self.policy
         models = [
             (m.name, m.provider, m.upstream, m.base_url, dict(m.extra_body), sorted(m.groups))
             for m in self.models.values()
         ]
         routing = (policy.reference, policy.quality, repr(policy.rules), policy.weights, policy.audit, policy.judge)
-        work = repr((self.tools, self.max_steps, self.workspaces, self.strategies))
-        return digest(models, routing, work, self.answer_field, self.history, dict(self.checks), self.daily_budget)
+        agent_settings = repr((self.tools, self.max_steps, self.workspaces, self.strategies))
+        return digest(
+            models, routing, agent_settings, self.answer_field, self.history, dict(self.checks), self.daily_budget
+        )
 
     def check(self, name: str) -> Callable[[str], object]:
-        """The operator's function of that name. Its module may lie beside the config file."""
+        """Load the operator's check function of that name. Its module may be in the config file's folder."""
         if name not in self.checks:
             raise InputError(f"The config has no check called {quoted(name)} under 'checks'.")
         return self._load(f"the check {name!r}", self.checks[name])
@@ -94,7 +96,7 @@ class Config:
             raise ConfigError(f"{self.tools[name].function} cannot be the tool {name!r}: {cause}.") from None
 
     def definition(self, name: str) -> Tool:
-        """What a model is told of a tool that runs in the worker."""
+        """Return the definition that a model is given for a tool that runs in the worker."""
         return definitions()[name] if name in FILE_TOOLS else self.tool(name).tool
 
     def _load(self, what: str, address: str) -> Callable[..., Any]:
@@ -136,11 +138,11 @@ def _from_file(path: Path) -> Config:
         except InputError as error:
             raise document.error(("routing", key), str(error)) from None
 
-    # Until it is told otherwise, Shunter takes the dearest model for the best.
+    # By default, the most expensive model is assumed to be the best.
     reference = named("reference", routing.reference or most_expensive(models.values()).name).name
-    judge = (
-        named("judge", routing.judge).name if isinstance(routing.judge, str) else reference if routing.judge else None
-    )
+    judge = reference if routing.judge else None
+    if isinstance(routing.judge, str):
+        judge = named("judge", routing.judge).name
     weights = Weights(**routing.weights.model_dump())
     if not sum(weights):
         raise document.error(("routing", "weights"), "at least one weight must be above 0")

@@ -12,6 +12,7 @@ from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION, Model, is_loopback
 from shunter.tasks.money import Prices
 
 _DEFAULT_CONCURRENCY = 16
+_CACHE_PRICES = ("cache_read", "cache_write", "cache_write_hour")
 
 
 class UnpricedError(Exception):
@@ -19,6 +20,7 @@ class UnpricedError(Exception):
 
 
 def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
+    """Build a model from its section, with defaults filled in. Raises `UnpricedError`, and may add to `warnings`."""
     local = section.provider == "local"
     base_url, key_env = ("", None) if local else _address(section)
     listing = Listing(None, None) if local else look_up(section.provider, section.model, base_url)
@@ -30,9 +32,10 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
                 "(0 if it is free)"
             )
         warnings.append(f"The model {name!r} has no price and runs on this machine, so it counts as free.")
-    usual = {JSON_OUTPUT} if local else {JSON_OUTPUT, VISION, TOOLS}
-    sizes = (section.min_concurrency or 1, section.max_concurrency) if section.max_concurrency else None
+    default_capabilities = {JSON_OUTPUT} if local else {JSON_OUTPUT, VISION, TOOLS}
+    bounds = (section.min_concurrency or 1, section.max_concurrency) if section.max_concurrency else None
     concurrency = section.concurrency or section.min_concurrency or (1 if local else _DEFAULT_CONCURRENCY)
+    is_official = not local and base_url == WIRES[section.provider].default_url
     return Model(
         name=name,
         provider=section.provider,
@@ -42,55 +45,50 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
         api_key_env=key_env,
         context_window=section.context_window or listing.context_window,
         max_output_tokens=section.max_output_tokens,
-        capabilities=frozenset(usual if section.capabilities is None else section.capabilities),
+        capabilities=frozenset(default_capabilities if section.capabilities is None else section.capabilities),
         groups=frozenset(section.groups or ["local" if local or is_loopback(base_url) else "cloud"]),
         logprobs=section.logprobs,
         headers=section.headers,
         extra_body=section.extra_body,
-        concurrency=min(max(concurrency, sizes[0]), sizes[1]) if sizes else concurrency,
-        states_concurrency=bool(section.concurrency or sizes),
-        concurrency_range=sizes,
+        concurrency=min(max(concurrency, bounds[0]), bounds[1]) if bounds else concurrency,
+        states_concurrency=bool(section.concurrency or bounds),
+        concurrency_range=bounds,
         timeout_s=section.timeout_s,
         rpm=section.rpm,
         tpm=section.tpm,
-        batch_api=not local
-        and (base_url == WIRES[section.provider].home if section.batch_api is None else section.batch_api),
+        batch_api=not local and (is_official if section.batch_api is None else section.batch_api),
         batch_tokens=section.batch_tokens,
     )
 
 
 def _address(section: ModelSection) -> tuple[str, str | None]:
-    """The base URL, and the variable that must hold the key."""
+    """Return the base URL, and the environment variable that holds the API key."""
     wire = WIRES[section.provider]
     try:
-        base_url = section.base_url or checked_url(os.environ.get(wire.base_url_env) or wire.home)
+        base_url = section.base_url or checked_url(os.environ.get(wire.base_url_env) or wire.default_url)
     except ValueError as error:
         raise ConfigError(f"{wire.base_url_env} is wrong: {error}.") from None
     present = next((name for name in wire.key_envs if os.environ.get(name, "").strip()), None)
     if section.api_key_env:
         return base_url, section.api_key_env
-    if base_url.removesuffix("/v1").removesuffix("/v1beta") == wire.home.removesuffix("/v1"):
-        return wire.home, present or wire.key_envs[0]
+    if base_url.removesuffix("/v1").removesuffix("/v1beta") == wire.default_url.removesuffix("/v1"):
+        return wire.default_url, present or wire.key_envs[0]
     # A provider's key does not go to another company's server unless the config says so.
     return base_url, present if not section.base_url or is_loopback(base_url) else None
 
 
 def _prices(section: ModelSection, listed: Prices | None) -> Prices:
-    """The config's prices over the catalogue's. Cache prices keep their ratio to the input price."""
+    """Override the catalogue's prices with the config's. Cache prices keep their ratio to the input price."""
     if listed is None or not listed.input:
         read, write, hour = ("0.1", "1.25", "2") if section.provider == "anthropic" else ("1", "1", "1")
-        ratios = Decimal(read), Decimal(write), Decimal(hour)
+        ratios = [Decimal(read), Decimal(write), Decimal(hour)]
     else:
-        ratios = (
-            listed.cache_read / listed.input,
-            listed.cache_write / listed.input,
-            listed.cache_write_hour / listed.input,
-        )
+        ratios = [getattr(listed, name) / listed.input for name in _CACHE_PRICES]
     changes: dict[str, Decimal] = {}
     if section.input_per_mtok is not None:
-        fresh = Decimal(str(section.input_per_mtok))
-        changes = dict(zip(("cache_read", "cache_write", "cache_write_hour"), (fresh * r for r in ratios), strict=True))
-        changes["input"] = fresh
+        input_price = Decimal(str(section.input_per_mtok))
+        changes = {name: input_price * ratio for name, ratio in zip(_CACHE_PRICES, ratios, strict=True)}
+        changes["input"] = input_price
     for name in ("output", "cache_read", "cache_write"):
         if (price := getattr(section, f"{name}_per_mtok")) is not None:
             changes[name] = Decimal(str(price))

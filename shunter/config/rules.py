@@ -1,4 +1,4 @@
-"""The rules file."""
+"""Loading the file that `routing.rules` names."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from shunter.config.document import Count, Document, Place, Section, Word
+from shunter.config.document import Count, Document, Section, Word
 from shunter.routing.rules import COMPLEXITY_PHRASES, Band, Keywords, Rules
 from shunter.tasks.errors import InputError
 from shunter.tasks.model import Model, find_route
@@ -42,23 +42,21 @@ def load_rules(path: Path, models: Mapping[str, Model]) -> Rules:
     file = document.parse(RulesFile)
 
     def route(name: str, *place: str | int) -> str:
-        where: Place = place
         try:
             return find_route(models, name)
         except InputError as error:
-            raise document.error(where, f"{error}, and no group has that name") from None
+            raise document.error(place, f"{error}, and no group has that name") from None
 
     def band(name: str, unit: str | None = None) -> Band | None:
-        given, limit = getattr(file, f"{name}_route"), getattr(file, f"{name}_{unit}") if unit else 0
-        if limit is None if given else f"{name}_{unit}" in file.model_fields_set:
-            raise document.error(
-                (f"{name}_{'route' if given else unit}",), f"{name}_{unit} and {name}_route go together"
-            )
-        return Band(route(given, f"{name}_route"), limit) if given else None
+        route_key, limit_key = f"{name}_route", f"{name}_{unit}"
+        target, limit = getattr(file, route_key), getattr(file, limit_key) if unit else 0
+        if (target and limit is None) or (not target and limit_key in file.model_fields_set):
+            raise document.error((route_key if target else limit_key,), f"{limit_key} and {route_key} go together")
+        return Band(route(target, route_key), limit) if target else None
 
     if file.complexity_phrases and not file.complexity_route:
         raise document.error(("complexity_phrases",), "complexity_phrases needs a complexity_route")
-    complexity = band("complexity")
+    complexity, phrases = band("complexity"), tuple(file.complexity_phrases or COMPLEXITY_PHRASES)
     return Rules(
         long_input=band("long_input", "chars"),
         keywords=tuple(
@@ -69,7 +67,6 @@ def load_rules(path: Path, models: Mapping[str, Model]) -> Rules:
         has_media=band("has_media"),
         many_messages=band("many_messages", "count"),
         many_questions=band("many_questions", "count"),
-        complexity=complexity
-        and Keywords(complexity.route, tuple(file.complexity_phrases or COMPLEXITY_PHRASES), True),
+        complexity=Keywords(complexity.route, phrases, whole_words=True) if complexity else None,
         scripts=tuple((script, route(name, "script_routes", script)) for script, name in file.script_routes.items()),
     )

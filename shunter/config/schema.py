@@ -86,7 +86,7 @@ class ModelSection(Section):
     batch_tokens: Count | None = None
 
     @model_validator(mode="after")
-    def _has_a_range(self) -> Self:
+    def _check_concurrency_range(self) -> Self:
         if self.min_concurrency and self.min_concurrency > (self.max_concurrency or 0):
             raise ValueError("min_concurrency needs a max_concurrency that is no smaller")
         return self
@@ -115,11 +115,11 @@ class RoutingSection(Section):
     outage_wait_s: Annotated[Number, Field(ge=0, le=10**9)] | None = None
 
 
-Callable = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
+FunctionPath = Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]
 
 
 class ToolSection(Section):
-    function: Callable
+    function: FunctionPath
     timeout_s: Annotated[Number, Field(gt=0, le=86_400)] = DEFAULT_TIMEOUT_S
 
 
@@ -158,10 +158,11 @@ class WebhooksSection(Section):
     def secret(self) -> bytes:
         text = os.environ.get(self.secret_env, "").strip()
         try:
-            if secret := base64.b64decode(text[6:], validate=True) if text.startswith("whsec_") else text.encode():
-                return secret
+            secret = base64.b64decode(text[6:], validate=True) if text.startswith("whsec_") else text.encode()
         except ValueError:
-            pass
+            secret = b""
+        if secret:
+            return secret
         raise ConfigError(
             f"Webhooks need their secret in {self.secret_env}: whsec_ and then base64, or any other text."
         )
@@ -175,7 +176,7 @@ class ServerSection(Section):
 class ConfigFile(Section):
     models: Annotated[dict[Annotated[str, AfterValidator(_model_name)], ModelSection], Field(min_length=1)]
     routing: RoutingSection = RoutingSection()
-    checks: dict[str, Callable] = {}
+    checks: dict[str, FunctionPath] = {}
     tools: dict[Annotated[str, AfterValidator(_tool_name)], Tool] = {}
     max_steps: Annotated[Count, Field(le=1000)] = 20
     workspaces: dict[Annotated[str, AfterValidator(_workspace_name)], Annotated[str, Field(min_length=1)]] = {}

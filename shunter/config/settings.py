@@ -1,4 +1,4 @@
-"""Where things are. Reading this needs no config file, so `status` and `results` work without one."""
+"""Where the database, the broker and the config are. This needs no config file, so `status` works without one."""
 
 import os
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Settings:
         database_url: str | None = None,
         broker_url: str | None = None,
     ) -> "Settings":
-        """What is not given comes from the environment."""
+        """Build the settings, taking whatever is not given from the environment."""
         default = next((name for name in (DEFAULT_CONFIG, "shunter.yml") if Path(name).exists()), None)
         config = config or _variable("SHUNTER_CONFIG") or default
         broker_url = broker_url or _variable("SHUNTER_BROKER_URL")
@@ -48,7 +48,7 @@ class Settings:
         )
 
     def environment(self) -> dict[str, str]:
-        """The variables that give another process the same settings."""
+        """Return the environment variables that give another process the same settings."""
         return {
             "SHUNTER_HOME": str(self.home),
             "SHUNTER_CONFIG": str(self.config_path or ""),

@@ -1,4 +1,4 @@
-"""One file a provider: translate the prompt, make the call, count the usage, sort the errors."""
+"""Calling models. Each provider's file encodes the prompt, decodes the reply and its usage, and classifies errors."""
 
 from shunter.providers import anthropic, gemini, openai
 from shunter.providers.base import Provider, Wire

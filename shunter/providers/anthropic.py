@@ -16,7 +16,7 @@ from shunter.tasks.prompts.prompt import DEFAULT_MAX_TOKENS, Prompt
 from shunter.tasks.text import Json
 from shunter.tasks.tools import Tool
 
-_NAMES = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "stop": "stop_sequences"}
+_PARAMETER_NAMES = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "stop": "stop_sequences"}
 _FINISH: dict[str, Literal["length", "content_filter"]] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -43,9 +43,9 @@ def headers(key: str | None) -> dict[str, str]:
 def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     system, turns = alternating(prompt.messages)
     blocks = list(map(_blocks, turns))
-    for count_of_turns in (prompt.marks.shared, prompt.marks.whole and len(turns)):
-        if count_of_turns:
-            blocks[min(count_of_turns, len(turns)) - 1][-1] |= _CACHED
+    for marked_turns in (prompt.marks.shared, prompt.marks.whole and len(turns)):
+        if marked_turns:
+            blocks[min(marked_turns, len(turns)) - 1][-1] |= _CACHED
     messages: list[Json] = [
         {"role": role, "content": [block for _, some in run for block in some]}
         for role, run in itertools.groupby(zip(turns, blocks, strict=True), lambda pair: _ROLES[pair[0].role])
@@ -60,9 +60,9 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
         "max_tokens": prompt.max_tokens or DEFAULT_MAX_TOKENS,
         "messages": messages,
     }
-    body |= {_NAMES[name]: value for name, value in prompt.sampling.items()}
+    body |= {_PARAMETER_NAMES[name]: value for name, value in prompt.sampling.items()}
     if prompt.format and prompt.format.schema is not None:
-        body["output_config"] = {"format": {"type": "json_schema", "schema": _narrowed(prompt.format.schema)}}
+        body["output_config"] = {"format": {"type": "json_schema", "schema": _supported_schema(prompt.format.schema)}}
     elif prompt.format:
         system = f"{system}\n\n{prompt.format.instruction()}".strip()
     body |= _tools(prompt, turns) | ({"system": system} if system else {})
@@ -76,7 +76,7 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
 def decode(body: Json) -> Reply:
     usage = body.get("usage")
     read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
-    for_an_hour = min(written, count(usage, "cache_creation", "ephemeral_1h_input_tokens"))
+    written_hour = min(written, count(usage, "cache_creation", "ephemeral_1h_input_tokens"))
     blocks = body["content"] or ()
     calls = tuple(tool_call(b.get("id"), b["name"], b.get("input")) for b in blocks if b["type"] == "tool_use")
     thought = any(block["type"] in ("thinking", "redacted_thinking") for block in blocks)
@@ -87,8 +87,8 @@ def decode(body: Json) -> Reply:
             input=count(usage, "input_tokens") + read + written,
             output=count(usage, "output_tokens"),
             cache_read=read,
-            cache_write=written - for_an_hour,
-            cache_write_hour=for_an_hour,
+            cache_write=written - written_hour,
+            cache_write_hour=written_hour,
             reasoning=count(usage, "output_tokens_details", "thinking_tokens"),
         ),
         upstream=str(body.get("model") or ""),
@@ -99,28 +99,30 @@ def decode(body: Json) -> Reply:
 
 def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
     details = error.get("details")
-    codes = (
-        error.get("type"),
-        error.get("code"),
-        details.get("error_code") if isinstance(details, dict) else None,
-    )
-    # An empty balance and the user's own spend limit come as plain 400s: only their words set them apart.
-    worded = status == 400 and any(words in message for words in ("credit balance", "API usage limits"))
-    if worded or "enforced_spend_limit_reached" in codes or "billing_error" in codes:
+    codes = (error.get("type"), error.get("code"), details.get("error_code") if isinstance(details, dict) else None)
+    # An empty balance and the user's own spend limit come as plain 400s, which only the message identifies.
+    says_no_credit = status == 400 and any(words in message for words in ("credit balance", "API usage limits"))
+    if says_no_credit or "enforced_spend_limit_reached" in codes or "billing_error" in codes:
         return Fault(Remedy.ACCOUNT, "out_of_quota", message)
     return fault_from_status(status, message)
 
 
 def _tools(prompt: Prompt, turns: Sequence[Message]) -> dict[str, Json]:
-    """A history with tool calls is refused unless tools are defined, so then they are, and are forbidden."""
+    """Return the body's tool fields.
+
+    Anthropic refuses a history with tool calls unless tools are defined. If the prompt has none, those that the history
+    used are defined, and the model is forbidden to call them.
+    """
     used = dict.fromkeys(call.name for turn in turns for call in turn.tool_calls)
     if not (tools := prompt.tools or tuple(map(Tool, used))):
         return {}
-    wish = prompt.tool_choice if prompt.tools else "none"
+    requested = prompt.tool_choice if prompt.tools else "none"
     choice: Json = (
-        {"type": "tool", "name": wish["function"]["name"]} if isinstance(wish, dict) else {"type": _CHOICES[wish]}
+        {"type": "tool", "name": requested["function"]["name"]}
+        if isinstance(requested, dict)
+        else {"type": _CHOICES[requested]}
     )
-    if prompt.parallel_tool_calls is False and wish != "none":
+    if prompt.parallel_tool_calls is False and requested != "none":
         choice["disable_parallel_tool_use"] = True
     defined = [
         {"name": tool.name, "input_schema": tool.schema}
@@ -149,8 +151,8 @@ def _block(part: Part) -> Json:
     return {"type": "image", "source": {"type": "url", "url": part.url}}
 
 
-def _narrowed(schema: Json) -> Json:
-    """Anthropic takes only closed objects and no bounds. The reply is still checked against the original."""
+def _supported_schema(schema: Json) -> Json:
+    """Close objects and drop bounds, as Anthropic requires. The reply is still checked against the original."""
     schema = copy.deepcopy(schema)
     schema.pop("$schema", None)
     for part in subschemas(schema):
@@ -161,7 +163,7 @@ def _narrowed(schema: Json) -> Json:
     return schema
 
 
-class _Gatherer:
+class _StreamAssembler:
     def __init__(self) -> None:
         self._message: Json = {}
         self._blocks: dict[int, Json] = {}
@@ -194,16 +196,16 @@ class _Gatherer:
 
 
 WIRE = Wire(
-    home="https://api.anthropic.com",
+    default_url="https://api.anthropic.com",
     key_envs=("ANTHROPIC_API_KEY",),
     base_url_env="ANTHROPIC_BASE_URL",
-    parameters=frozenset(_NAMES),
+    parameters=frozenset(_PARAMETER_NAMES),
     url=url,
     headers=headers,
     encode=encode,
     decode=decode,
     fault=fault,
     streamed=lambda url: (url, {"stream": True}),
-    gatherer=_Gatherer,
+    assembler=_StreamAssembler,
     max_temperature=1,
 )

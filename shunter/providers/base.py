@@ -1,4 +1,4 @@
-"""What a provider offers to the workers."""
+"""The interface between the workers and the providers."""
 
 import json
 import secrets
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from shunter.providers.events import Emit, Gatherer
-from shunter.providers.limits import NO_WORD, Allowance
+from shunter.providers.events import Emit, StreamAssembler
+from shunter.providers.limits import NOTHING_ANNOUNCED, Allowance
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Reply
 from shunter.tasks.prompts.prompt import Prompt
@@ -17,6 +17,8 @@ from shunter.tasks.tools import ToolCall
 
 
 class Remedy(Enum):
+    """What to do about a failed call."""
+
     WAIT = auto()
     """Rate limited: the same call will work later."""
     RETRY = auto()
@@ -26,7 +28,7 @@ class Remedy(Enum):
     MOVE = auto()
     """This model will not take this request; another may."""
     ACCOUNT = auto()
-    """The key, the balance or the model's name is wrong, which only the operator can mend."""
+    """The key, the balance or the model's name is wrong, which only the operator can fix."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class Fault:
 class CallResult:
     end: Reply | Fault
     adjustments: tuple[str, ...]
-    allowance: Allowance = NO_WORD
+    allowance: Allowance = NOTHING_ANNOUNCED
 
 
 class Provider(Protocol):
@@ -52,33 +54,33 @@ class Provider(Protocol):
         """Get ready to call, or raise `ConfigError`."""
 
     def call(self, prompt: Prompt, emit: Emit | None = None) -> CallResult:
-        """Send exactly one request, streamed if there is an `emit`. A retry in here would hide from the ledger."""
+        """Send exactly one request, streamed if `emit` is given. Never retry here: the ledger would not see it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Wire:
     """A provider's HTTP format."""
 
-    home: str
+    default_url: str
     key_envs: tuple[str, ...]
     base_url_env: str
     parameters: frozenset[str]
     url: Callable[[Model], str]
     headers: Callable[[str | None], Mapping[str, str]]
     encode: Callable[[Model, Prompt, frozenset[str]], Json]
-    """The last argument is what the model is known to refuse."""
+    """Builds the body. The last argument holds the parameters that the model is known to refuse."""
     decode: Callable[[Json], Reply]
     """May raise `LookupError`, `TypeError`, `ValueError` or `AttributeError` on a body of another shape."""
     fault: Callable[[int, Mapping[str, Json], str], Fault]
-    """From the status, the body's `error` object and its message."""
+    """Classifies an error, given the status, the body's `error` object and its message."""
     streamed: Callable[[str], tuple[str, Mapping[str, Json]]]
-    """From the usual URL, the one for streaming and what the body needs besides."""
-    gatherer: Callable[[], Gatherer]
+    """Maps the usual URL to the URL for streaming and the extra fields that the body then needs."""
+    assembler: Callable[[], StreamAssembler]
     max_temperature: float = 2
 
 
 def fault_from_status(status: int, message: str, parameter: str | None = None) -> Fault:
-    """What a status means when the body says nothing more specific."""
+    """Classify an error by its HTTP status, for when the body says nothing more specific."""
     if status == 429:
         return Fault(Remedy.WAIT, "rate_limited", message)
     if status in (408, 409) or status >= 500:
@@ -93,7 +95,7 @@ def fault_from_status(status: int, message: str, parameter: str | None = None) -
 
 
 def count(usage: Json, *path: str) -> int:
-    """A token count from a provider's usage object, where a missing or null one is zero."""
+    """Read a token count from a provider's usage object. A missing or null count is zero."""
     for key in path:
         usage = (usage or {}).get(key)
     tokens = int(usage or 0)
@@ -103,7 +105,7 @@ def count(usage: Json, *path: str) -> int:
 
 
 def tool_call(given_id: Json, name: Json, arguments: Json) -> ToolCall:
-    """A call out of a reply. Some servers give it no id, and some give its arguments as an object."""
+    """Build a tool call from a reply. Some servers give it no id, and some give its arguments as an object."""
     if not isinstance(name, str):
         raise TypeError("a tool call has no name")
     text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)

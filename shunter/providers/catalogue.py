@@ -17,7 +17,7 @@ class Listing:
 
 
 def look_up(provider: ProviderName, upstream: str, base_url: str) -> Listing:
-    """A known host, such as OpenRouter, has its own prices. Any other is taken to be a gateway."""
+    """Look a model up. A known host, such as OpenRouter, has its own prices; any other gets the provider's."""
     # Imported late: it takes 0.4 s, and most commands need no price.
     from genai_prices.data_snapshot import get_snapshot
 
@@ -40,8 +40,8 @@ def _prices(listed: Any) -> Prices | None:
     rates = (listed.input_mtok, listed.output_mtok, read, write, listed.cache_write_1h_mtok or write)
 
     def at(tokens: int, tiers: tuple[tuple[int, Prices], ...] = ()) -> Prices:
-        fresh, output, cache_read, cache_write, for_an_hour = (_rate(rate, tokens) for rate in rates)
-        return Prices(fresh, output, cache_read, cache_write, for_an_hour, tiers)
+        input_rate, output, cache_read, cache_write, cache_write_hour = (_rate(rate, tokens) for rate in rates)
+        return Prices(input_rate, output, cache_read, cache_write, cache_write_hour, tiers)
 
     starts = sorted({tier.start for rate in rates for tier in getattr(rate, "tiers", ())})
     return at(0, tuple((start, at(start + 1)) for start in starts))

@@ -7,26 +7,26 @@ from typing import Protocol, TypeAlias
 from shunter.tasks.text import Json
 
 Emit: TypeAlias = Callable[[str], None]
-"""Takes each piece of a reply's text as it comes."""
+"""A callback that gets each piece of a reply's text as it arrives."""
 
 
-class Gatherer(Protocol):
-    """Puts a stream's events together again, as the body that the call would have had without streaming."""
+class StreamAssembler(Protocol):
+    """Joins a stream's events into the body that the call would have had without streaming."""
 
     def take(self, event: Json) -> str:
-        """Returns the text that the event adds."""
+        """Take one event, and return the text that it adds."""
 
     def body(self) -> Json:
-        """None if the stream broke off."""
+        """Return the whole body, or None if the stream broke off."""
 
 
 class EventReader:
-    def __init__(self, gatherer: Gatherer, emit: Emit) -> None:
-        self._gatherer, self._emit = gatherer, emit
+    def __init__(self, assembler: StreamAssembler, emit: Emit) -> None:
+        self._assembler, self._emit = assembler, emit
         self._rest, self._data = b"", list[bytes]()
         self._garbled = False
         self.error: Json = None
-        """What the provider sent in place of the rest, with status 200."""
+        """The error that the provider sent in mid-stream, after status 200."""
 
     def feed(self, data: bytes) -> None:
         *lines, self._rest = (self._rest + data).split(b"\n")
@@ -39,7 +39,7 @@ class EventReader:
 
     def body(self) -> Json:
         self.feed(b"\n\n")
-        return None if self._garbled or self.error else self._gatherer.body()
+        return None if self._garbled or self.error else self._assembler.body()
 
     def _take(self, data: bytes) -> None:
         if data in (b"[DONE]", b"") or self._garbled:
@@ -48,7 +48,7 @@ class EventReader:
             event = json.loads(data.decode(errors="replace"), strict=False, parse_constant=lambda _: None)
             if event.get("error"):
                 self.error = event["error"]
-            elif text := "" + self._gatherer.take(event):
+            elif text := "" + self._assembler.take(event):  # Adding "" raises `TypeError` if it is not text.
                 self._emit(text)
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
             self._garbled = True

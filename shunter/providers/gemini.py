@@ -15,7 +15,7 @@ from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.prompts.transcript import groups
 from shunter.tasks.text import Json
 
-_NAMES = {
+_PARAMETER_NAMES = {
     "temperature": "temperature",
     "top_p": "topP",
     "top_k": "topK",
@@ -25,8 +25,8 @@ _NAMES = {
     "frequency_penalty": "frequencyPenalty",
 }
 _MODES = {"none": "NONE", "required": "ANY"}
-# Gemini refuses a call of the present turn that has no signature. This one says that another model made it.
-_FOREIGN = "skip_thought_signature_validator"
+# Gemini refuses an unsigned tool call in the current turn. This signature says that another model made the call.
+_FOREIGN_SIGNATURE = "skip_thought_signature_validator"
 _FILTERED = ("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
 
 
@@ -41,7 +41,7 @@ def headers(key: str | None) -> dict[str, str]:
 
 def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     system, turns = alternating(prompt.messages)
-    config = {_NAMES[name]: value for name, value in prompt.sampling.items()}
+    config = {_PARAMETER_NAMES[name]: value for name, value in prompt.sampling.items()}
     if prompt.max_tokens:
         config["maxOutputTokens"] = prompt.max_tokens
     if prompt.format and prompt.tools:
@@ -89,7 +89,7 @@ def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
     if status != 429:
         return fault_from_status(status, message)
     quotas = [quota for detail in details for quota in _objects(detail.get("violations"))]
-    # A quota of zero has no value in its fields, since the format leaves zeros out.
+    # A quota of zero may show only in the message, since the format leaves out fields that are zero.
     if re.search(r"\blimit: 0\b", message) or any(
         "PerDay" in str(quota.get("quotaId")) or str(quota.get("quotaValue")) == "0" for quota in quotas
     ):
@@ -110,23 +110,23 @@ def _tools(prompt: Prompt) -> dict[str, Json]:
         for tool in prompt.tools
     ]
     body: dict[str, Json] = {"tools": [{"functionDeclarations": declared}]}
-    if isinstance(wish := prompt.tool_choice, dict):
-        calling = {"mode": "ANY", "allowedFunctionNames": [wish["function"]["name"]]}
+    if isinstance(choice := prompt.tool_choice, dict):
+        calling = {"mode": "ANY", "allowedFunctionNames": [choice["function"]["name"]]}
         body["toolConfig"] = {"functionCallingConfig": calling}
-    elif wish:
-        body["toolConfig"] = {"functionCallingConfig": {"mode": _MODES[wish]}}
+    elif choice:
+        body["toolConfig"] = {"functionCallingConfig": {"mode": _MODES[choice]}}
     return body
 
 
 def _contents(turns: Sequence[Message]) -> Iterator[Json]:
     grouped = groups(turns)
-    present = max((place for place, group in enumerate(grouped) if group[0].role == "user"), default=-1)
+    current_turn = max((index for index, group in enumerate(grouped) if group[0].role == "user"), default=-1)
     if turns[0].tool_calls:
         yield {"role": "user", "parts": [_part("(The conversation starts.)")]}
-    for place, (turn, *results) in enumerate(grouped):
+    for index, (turn, *results) in enumerate(grouped):
         calls: list[Json] = [{"functionCall": {"name": call.name, "args": call.parsed()}} for call in turn.tool_calls]
-        if calls and place > present and not turn.origin:
-            calls[0]["thoughtSignature"] = _FOREIGN
+        if calls and index > current_turn and not turn.origin:
+            calls[0]["thoughtSignature"] = _FOREIGN_SIGNATURE
         parts = (turn.origin and turn.origin.sealed) or [*map(_part, turn.parts), *calls]
         yield {"role": "user" if turn.role == "user" else "model", "parts": parts}
         if results:
@@ -148,7 +148,7 @@ def _part(part: Part) -> Json:
     return {"fileData": {"mimeType": media_type, "fileUri": part.url}}
 
 
-class _Gatherer:
+class _StreamAssembler:
     def __init__(self) -> None:
         self._body: Json = {}
         self._parts: list[Json] = []
@@ -169,15 +169,15 @@ class _Gatherer:
 
 
 WIRE = Wire(
-    home="https://generativelanguage.googleapis.com",
+    default_url="https://generativelanguage.googleapis.com",
     key_envs=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
     base_url_env="GOOGLE_GEMINI_BASE_URL",
-    parameters=frozenset(_NAMES),
+    parameters=frozenset(_PARAMETER_NAMES),
     url=url,
     headers=headers,
     encode=encode,
     decode=decode,
     fault=fault,
     streamed=lambda url: (f"{url.removesuffix(':generateContent')}:streamGenerateContent?alt=sse", {}),
-    gatherer=_Gatherer,
+    assembler=_StreamAssembler,
 )

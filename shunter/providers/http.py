@@ -33,7 +33,7 @@ class Response:
     streamed: bool = False
 
     def wait_s(self) -> float | None:
-        """How long the server asks us to stay away."""
+        """Return the seconds that the server asks us to wait before retrying, if it says."""
         for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
             try:
                 seconds = float(self.headers.get(name, "")) / per_second
@@ -46,7 +46,7 @@ class Response:
 
 
 class _DeadlineReader(io.RawIOBase):
-    """A socket's timeout starts anew with each byte. Here it covers a whole reply, headers included."""
+    """Applies a socket's timeout to a whole response, headers included. Normally it restarts with each byte."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket, self._raw = sock, sock.makefile("rb", buffering=0)
@@ -85,7 +85,7 @@ class _HttpsPool(urllib3.HTTPSConnectionPool):
 
 class Connections:
     def __init__(self, base_url: str) -> None:
-        size = MOST_CONCURRENCY + 1  # Only those that have been used at once stay open.
+        size = MOST_CONCURRENCY + 1  # Connections are opened only when they are needed.
         self._pool = urllib3.PoolManager(maxsize=size)
         if proxy := _proxy_for(base_url):
             parts = urlsplit(proxy)
@@ -97,7 +97,7 @@ class Connections:
         self._route = functools.lru_cache(8)(self._find_route)
 
     def _send_directly(self, method: str, url: str, **options: Any) -> urllib3.BaseHTTPResponse:
-        """As the manager would, but for parsing the same address anew, which is a fifth of a call's work."""
+        """Like `PoolManager.urlopen`, but with the parsed URL cached, since parsing is a fifth of a call's work."""
         pool, path = self._route(url)
         return pool.urlopen(method, path, assert_same_host=False, **options)
 
@@ -118,9 +118,9 @@ class Connections:
         body: bytes | None,
         timeout_s: float,
         feed: Callable[[bytes], None] | None = None,
-        most_bytes: int = _MAX_BODY,
+        max_bytes: int = _MAX_BODY,
     ) -> Response | Fault:
-        """`feed` gets the body as it comes, if that is a stream of events."""
+        """Send one request. If the response is an event stream, `feed` gets its body as it arrives."""
         try:
             # Redirects are not followed, since they would carry the key to another address.
             response = self._send(
@@ -134,12 +134,11 @@ class Connections:
                 preload_content=False,
             )
             streams = response.status == 200 and "event-stream" in response.headers.get("content-type", "")
-            return Response(
-                response.status, response.headers, _read(response, feed if streams else None, most_bytes), streams
-            )
+            content = _read(response, feed if streams else None, max_bytes)
+            return Response(response.status, response.headers, content, streams)
         except _NEVER_SENT as error:
             if "Too many open files" in str(error):
-                # It is no fault of the model's. As after a rate limit, fewer calls are then made at once.
+                # This is not the model's fault. Treating it as a rate limit lowers the number of calls at once.
                 return Fault(Remedy.WAIT, "too_many_files", "This process has too many open files; see ulimit -n.")
             return Fault(Remedy.RETRY, "unreachable", f"Cannot connect to {_address(url)}.")
         except (exceptions.TimeoutError, TimeoutError):
@@ -152,7 +151,7 @@ class Connections:
 
 
 def check_reachable(model: Model) -> None:
-    """Open a connection and close it again, which costs nothing."""
+    """Check that a connection to the model's server can be opened. No request is sent, so it costs nothing."""
     url = _proxy_for(model.base_url) or model.base_url
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -166,14 +165,14 @@ def check_reachable(model: Model) -> None:
         ) from None
 
 
-def _read(response: urllib3.BaseHTTPResponse, feed: Callable[[bytes], None] | None, most_bytes: int) -> bytes:
+def _read(response: urllib3.BaseHTTPResponse, feed: Callable[[bytes], None] | None, max_bytes: int) -> bytes:
     body = bytearray()
     try:
         while chunk := response.read1(1 << 16):
             body += chunk
             if feed:
                 feed(chunk)
-            if len(body) > most_bytes:
+            if len(body) > max_bytes:
                 raise exceptions.ProtocolError("the reply has no end")
         return bytes(body)
     except BaseException:
@@ -192,6 +191,6 @@ def _proxy_for(url: str) -> str | None:
 
 
 def _address(url: str) -> str:
-    """The scheme and host alone, since other parts of a URL can hold a secret."""
+    """Return only a URL's scheme and host, since its other parts can hold a secret."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"

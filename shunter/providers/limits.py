@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 _METERS = ("requests", "tokens", "input-tokens", "output-tokens")
 
-_SPELLINGS = ("x-ratelimit-{field}-{meter}", "anthropic-ratelimit-{meter}-{field}")
+_HEADER_FORMATS = ("x-ratelimit-{field}-{meter}", "anthropic-ratelimit-{meter}-{field}")
 _HEADERS = [
-    (meter, *(spelling.format(field=field, meter=meter) for field in ("limit", "remaining", "reset")))
-    for spelling in _SPELLINGS
+    (meter, *(header.format(field=field, meter=meter) for field in ("limit", "remaining", "reset")))
+    for header in _HEADER_FORMATS
     for meter in _METERS
 ]
 _UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
@@ -19,27 +19,27 @@ _UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 class Allowance(NamedTuple):
     limits: Mapping[str, int]
-    """By meter, for a minute."""
+    """The limit per minute of each meter, such as requests or tokens."""
     wait_s: float
-    """Until a meter that is used up has room again."""
+    """The seconds until every meter that is used up has room again."""
 
 
-NO_WORD = Allowance({}, 0)
+NOTHING_ANNOUNCED = Allowance({}, 0)
 
 
 def allowance(headers: Mapping[str, str]) -> Allowance:
     limits, wait_s = {}, 0.0
     for meter, limit, remaining, reset in _HEADERS:
-        if re.fullmatch(r"[1-9][0-9]{0,14}", said := headers.get(limit, "")):
-            limits[meter] = int(said)
+        if re.fullmatch(r"[1-9][0-9]{0,14}", value := headers.get(limit, "")):
+            limits[meter] = int(value)
             if headers.get(remaining) == "0":
-                # A reset is when the meter is full again. It has some room within a minute.
+                # The reset time is when the meter is completely refilled. It has some room within a minute.
                 wait_s = max(wait_s, min(60, _seconds(headers.get(reset, ""))))
     return Allowance(limits, wait_s)
 
 
 def _seconds(reset: str) -> float:
-    """OpenAI writes a span such as 6m0s, and Anthropic a moment."""
+    """Return the seconds until a reset. OpenAI gives a span such as 6m0s, and Anthropic a timestamp."""
     try:
         return datetime.fromisoformat(reset).timestamp() - time.time()
     except ValueError:

@@ -92,7 +92,7 @@ class LocalProvider:
                 max_new_tokens=limit,
                 max_time=prompt.timeout_s,
                 stop_strings=stops,
-                # A stop string is written before it is seen, and must not get out.
+                # A stop string is generated before it is detected, so streaming would leak it.
                 streamer=_streamer(self._tokenizer, emit) if emit and not stops else None,
                 tokenizer=self._tokenizer,
             )[0, length:].tolist()
@@ -107,17 +107,17 @@ class LocalProvider:
 
 
 def _streamer(tokenizer: Any, emit: Emit) -> Any:
-    """White space is held back until a word follows, since the reply is stripped of it."""
+    """Return a streamer that holds white space back until a word follows, since the final reply is stripped."""
     import transformers
 
-    held: str | None = None
+    pending_space: str | None = None
 
     def take(text: str, stream_end: bool = False) -> None:
-        nonlocal held
-        text = text.lstrip() if held is None else held + text
+        nonlocal pending_space
+        text = text.lstrip() if pending_space is None else pending_space + text
         if words := text.rstrip():
             emit(words)
-        held = text[len(words) :] if words or held is not None else None
+        pending_space = text[len(words) :] if words or pending_space is not None else None
 
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     streamer.on_finalized_text = take

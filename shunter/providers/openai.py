@@ -15,7 +15,7 @@ from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.request import JsonFormat
 from shunter.tasks.text import Json
 
-HOME = "https://api.openai.com/v1"
+_DEFAULT_URL = "https://api.openai.com/v1"
 
 # Where compatible servers put the thinking that they want back during a tool loop.
 _THINKING = ("reasoning_content", "reasoning_details")
@@ -32,21 +32,17 @@ def headers(key: str | None) -> dict[str, str]:
 
 
 def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
-    body = {
-        "model": model.upstream,
-        "messages": list(map(_message, prompt.messages)),
-        **prompt.sampling,
-    }
+    body = {"model": model.upstream, "messages": list(map(_message, prompt.messages)), **prompt.sampling}
     if prompt.max_tokens:
         # OpenAI's reasoning models know only the newer name, and many other servers only the older.
-        newer = "max_tokens" in refused or (model.base_url == HOME and "max_completion_tokens" not in refused)
+        newer = "max_tokens" in refused or (model.base_url == _DEFAULT_URL and "max_completion_tokens" not in refused)
         body["max_completion_tokens" if newer else "max_tokens"] = prompt.max_tokens
     if prompt.format:
         body["response_format"] = _response_format(prompt.format)
     if prompt.tools:
-        wishes = {"tool_choice": prompt.tool_choice, "parallel_tool_calls": prompt.parallel_tool_calls}
+        options = {"tool_choice": prompt.tool_choice, "parallel_tool_calls": prompt.parallel_tool_calls}
         body["tools"] = [tool.to_json() for tool in prompt.tools]
-        body |= {name: value for name, value in wishes.items() if value is not None}
+        body |= {name: value for name, value in options.items() if value is not None}
     return body
 
 
@@ -83,10 +79,10 @@ def decode(body: Json) -> Reply:
 def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
     if "insufficient_quota" in (error.get("type"), error.get("code")):
         return Fault(Remedy.ACCOUNT, "out_of_quota", message)
-    # OpenRouter's moderation turns one prompt down with the status of a bad key.
+    # OpenRouter's moderation rejects a single prompt with 403, which otherwise means a bad key.
     if status == 403 and isinstance(error.get("metadata"), dict) and "reasons" in error["metadata"]:
         return Fault(Remedy.MOVE, "rejected", message)
-    # A request that is larger than a whole minute's allowance comes as a rate limit that no wait cures.
+    # A request larger than a whole minute's token limit comes as a rate limit error, but waiting cannot help.
     if error.get("code") == "context_length_exceeded" or "Request too large" in message:
         return Fault(Remedy.MOVE, "too_long", message)
     return fault_from_status(status, message, str(error["param"]) if error.get("param") else None)
@@ -96,7 +92,8 @@ def _message(message: Message) -> Json:
     encoded = message.to_json()
     if sealed := message.origin and message.origin.sealed:
         for call, signature in zip(encoded["tool_calls"], sealed["calls"], strict=True):
-            call |= {"extra_content": signature} if signature else {}
+            if signature:
+                call["extra_content"] = signature
         return encoded | sealed["message"]
     return encoded
 
@@ -110,7 +107,7 @@ def _response_format(wanted: JsonFormat) -> Json:
 
 
 def _allows_strict(schema: Json) -> bool:
-    """Strict mode guarantees the shape, but refuses a schema with optional or open fields."""
+    """Whether OpenAI's strict mode accepts the schema. It refuses optional fields and open objects."""
     return describes_object(schema) and all(
         part.get("additionalProperties") is False and set(part.get("required", ())) == set(part.get("properties", ()))
         for part in subschemas(schema)
@@ -118,7 +115,7 @@ def _allows_strict(schema: Json) -> bool:
     )
 
 
-class _Gatherer:
+class _StreamAssembler:
     def __init__(self) -> None:
         self._body: Json = {}
         self._texts: dict[str, list[Json]] = {name: [] for name in ("content", "refusal", "reasoning_content")}
@@ -157,7 +154,7 @@ class _Gatherer:
 
 
 WIRE = Wire(
-    home=HOME,
+    default_url=_DEFAULT_URL,
     key_envs=("OPENAI_API_KEY",),
     base_url_env="OPENAI_BASE_URL",
     parameters=frozenset({*SAMPLING, *BOOKKEEPING}),
@@ -167,5 +164,5 @@ WIRE = Wire(
     decode=decode,
     fault=fault,
     streamed=lambda url: (url, {"stream": True, "stream_options": {"include_usage": True}}),
-    gatherer=_Gatherer,
+    assembler=_StreamAssembler,
 )

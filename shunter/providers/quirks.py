@@ -1,6 +1,6 @@
 """Parameters that a model refuses.
 
-No list of them stays true, so they are learned from the model's own errors, which cost nothing.
+Any fixed list would go out of date, so they are learned from the model's own errors, which cost nothing.
 """
 
 import re
@@ -15,32 +15,32 @@ _REFUSES = re.compile(
     r"unsupported|not support|n't support|deprecated|not (enabled|allowed|permitted|available)"
     r"|unavailable|unrecogni[sz]ed|unknown|extra_forbidden|cannot both|may only be"
 )
-_OF_THE_BODY = ("max_tokens", "max_completion_tokens", "stream", "stream_options")
+_BODY_PARAMETERS = ("max_tokens", "max_completion_tokens", "stream", "stream_options")
 _FORMAT = "response_format"
 _FORMAT_WORDS = re.compile(r"response_?format|json_?(schema|object)|output[_ ](config|format)|json mode|mime")
 _TOP_P_BESIDE_TEMPERATURE = "top_p beside temperature"
 
 
 def refused_by(fault: Fault, prompt: Prompt, sent: Collection[str]) -> frozenset[str]:
-    """What the error says the model does not take, out of what was sent."""
-    words = f"{fault.parameter or ''} {fault.message}".lower()
-    if prompt.format and _FORMAT_WORDS.search(words):
-        # Often it is this one schema that is refused, so other schemas still go natively.
+    """Return the parameters, out of those that were sent, that an error says the model does not accept."""
+    error_text = f"{fault.parameter or ''} {fault.message}".lower()
+    if prompt.format and _FORMAT_WORDS.search(error_text):
+        # Often only this schema is refused, so other schemas are still sent in the provider's own field.
         return frozenset({_format_quirk(prompt)})
-    if not _REFUSES.search(words):
+    if not _REFUSES.search(error_text):
         return frozenset()
-    if "cannot both" in words and {"temperature", "top_p"} <= prompt.sampling.keys():
+    if "cannot both" in error_text and {"temperature", "top_p"} <= prompt.sampling.keys():
         return frozenset({_TOP_P_BESIDE_TEMPERATURE})
-    names = [*prompt.sampling, *(name for name in _OF_THE_BODY if name in sent)]
-    named = [fault.parameter] if fault.parameter in names else [name for name in names if _is_named(name, words)]
+    names = [*prompt.sampling, *(name for name in _BODY_PARAMETERS if name in sent)]
+    named = [fault.parameter] if fault.parameter in names else [name for name in names if _is_named(name, error_text)]
     # "Unsupported value" is about this row's value, and other rows keep theirs.
-    by_value = "value" in words
+    by_value = "value" in error_text
     return frozenset(_with_value(name, prompt) if by_value and name in prompt.sampling else str(name) for name in named)
 
 
-def _is_named(name: str, words: str) -> bool:
+def _is_named(name: str, error_text: str) -> bool:
     pattern = rf"\b{name.replace('_', '_?')}(_?sequences)?\b"
-    return bool(re.search(pattern, words)) or (name.endswith("_penalty") and "penalty is" in words)
+    return bool(re.search(pattern, error_text)) or (name.endswith("_penalty") and "penalty is" in error_text)
 
 
 def _with_value(name: str, prompt: Prompt) -> str:
@@ -48,7 +48,7 @@ def _with_value(name: str, prompt: Prompt) -> str:
 
 
 def adapt(prompt: Prompt, known: Collection[str], refused: Collection[str] = (), max_temperature: float = 2) -> Prompt:
-    """The prompt without what the provider does not know or the model refuses, with each change noted."""
+    """Remove what the provider does not know or the model refuses, and note each change in `adjustments`."""
     notes = list(prompt.adjustments)
     sampling = {
         name: value

@@ -19,7 +19,7 @@ from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.prompts.tokens import text_tokens
 from shunter.tasks.text import Json, well_formed
 
-_LARGEST_RESULTS = 2_000_000_000
+_MAX_RESULTS_BYTES = 2_000_000_000
 
 
 class RemoteProvider:
@@ -31,7 +31,7 @@ class RemoteProvider:
         self._headers = {name.lower(): value for name, value in (*headers.items(), *model.headers.items())}
         self._connections = Connections(model.base_url)
         self._refused: frozenset[str] = frozenset()
-        self._learning = threading.Lock()
+        self._refused_lock = threading.Lock()
 
     def prepare(self) -> None:
         name, variable = self.model.name, self.model.api_key_env
@@ -41,56 +41,61 @@ class RemoteProvider:
             raise ConfigError(f"{variable} holds characters that no API key has; copy the key again.")
 
     def call(self, prompt: Prompt, emit: Emit | None = None) -> CallResult:
-        refused, url, more, events = self._refused, self._url, dict[str, Json](), None
+        refused, url, stream_fields, events = self._refused, self._url, dict[str, Json](), None
         if emit and "stream" not in refused:
-            (url, wanted), events = self._wire.streamed(url), EventReader(self._wire.gatherer(), emit)
-            more = {name: value for name, value in wanted.items() if name not in refused}
-        prompt, body = self._encoded(prompt, refused, more)
-        payload = well_formed(json.dumps(body, ensure_ascii=False)).encode()
-        response = self._connections.request(
-            "POST", url, self._headers, payload, prompt.timeout_s, events.feed if events else None
-        )
+            url, wanted = self._wire.streamed(url)
+            events = EventReader(self._wire.assembler(), emit)
+            stream_fields = {name: value for name, value in wanted.items() if name not in refused}
+        prompt, body = self._build_body(prompt, refused, stream_fields)
+        feed = events.feed if events else None
+        response = self._connections.request("POST", url, self._headers, encoded(body), prompt.timeout_s, feed)
         if isinstance(response, Fault):
             return CallResult(response, prompt.adjustments)
-        return self._attempt(response, events if response.streamed else None, prompt, body, refused)
+        return self._call_result(response, events if response.streamed else None, prompt, body, refused)
 
     def body_for(self, prompt: Prompt) -> Json:
-        return self._encoded(prompt, self._refused, {})[1]
+        return self._build_body(prompt, self._refused, {})[1]
 
     def outcome(self, prompt: Prompt, response: Response) -> CallResult:
-        """Of a call that a batch API made. An error may be about a parameter that has been learned since."""
+        """Interpret the response to a call that a batch API made.
+
+        An error may be about a parameter that was learned to be refused after the call was submitted, so for errors
+        nothing counts as already known.
+        """
         refused = self._refused if response.status == 200 else frozenset()
-        return self._attempt(response, None, *self._encoded(prompt, refused, {}), refused)
+        return self._call_result(response, None, *self._build_body(prompt, refused, {}), refused)
 
     def send(
         self, method: str, url: str, body: bytes | None, headers: Mapping[str, str], timeout_s: float
     ) -> Response | Fault:
-        """Any other request to the provider."""
+        """Send a request that is not a model call, such as one to the batch API."""
         response = self._connections.request(
-            method, url, {**self._headers, **headers}, body, timeout_s, most_bytes=_LARGEST_RESULTS
+            method, url, {**self._headers, **headers}, body, timeout_s, max_bytes=_MAX_RESULTS_BYTES
         )
         return response if isinstance(response, Fault) or 200 <= response.status < 300 else self._fault(response)
 
-    def _encoded(self, prompt: Prompt, refused: frozenset[str], more: Mapping[str, Json]) -> tuple[Prompt, Json]:
+    def _build_body(
+        self, prompt: Prompt, refused: frozenset[str], stream_fields: Mapping[str, Json]
+    ) -> tuple[Prompt, Json]:
         prompt = quirks.adapt(prompt, self._wire.parameters, refused, self._wire.max_temperature)
-        body = _merged(self._wire.encode(self.model, prompt, refused) | dict(more), self.model.extra_body)
+        body = _merged(self._wire.encode(self.model, prompt, refused) | dict(stream_fields), self.model.extra_body)
         if prompt.max_tokens and "max_completion_tokens" in body:
             prompt = replace(prompt, adjustments=(*prompt.adjustments, "renamed max_tokens to max_completion_tokens"))
         return prompt, body
 
-    def _attempt(
+    def _call_result(
         self, response: Response, events: EventReader | None, prompt: Prompt, body: Json, refused: frozenset[str]
     ) -> CallResult:
         if response.status == 200:
-            return CallResult(*self._replied(response, events, prompt, prompt.adjustments), allowance(response.headers))
+            return CallResult(*self._decode(response, events, prompt, prompt.adjustments), allowance(response.headers))
         fault = self._fault(response)
         if fault.code == "rejected" and (new := quirks.refused_by(fault, prompt, body) - refused):
-            with self._learning:
+            with self._refused_lock:
                 self._refused |= new
             fault = replace(fault, remedy=Remedy.ADJUST, code="parameter_refused")
         return CallResult(fault, prompt.adjustments, allowance(response.headers))
 
-    def _replied(
+    def _decode(
         self, response: Response, events: EventReader | None, prompt: Prompt, notes: tuple[str, ...]
     ) -> tuple[Reply | Fault, tuple[str, ...]]:
         try:
@@ -112,19 +117,24 @@ class RemoteProvider:
             body = body[0]
         error = body.get("error", body) if isinstance(body, dict) else None
         fields = error if isinstance(error, dict) else {"message": error}
-        words = self._excerpt(str(fields.get("message") or response.body.decode(errors="replace")))
-        fault = self._wire.fault(response.status, fields, f"HTTP {response.status}: {words}".removesuffix(": "))
+        message = self._excerpt(str(fields.get("message") or response.body.decode(errors="replace")))
+        fault = self._wire.fault(response.status, fields, f"HTTP {response.status}: {message}".removesuffix(": "))
         return fault if fault.wait_s is not None else replace(fault, wait_s=response.wait_s())
 
     def _excerpt(self, text: str) -> str:
-        """Servers echo keys in their errors, and errors are stored and shown."""
+        """Shorten an error's text and hide secrets in it. Servers echo keys, and errors are stored and shown."""
         for secret in (self._key, *self.model.headers.values()):
             if secret and len(secret) >= 8:
                 text = text.replace(secret, "[hidden]")
         return " ".join(text[:600].split())
 
 
+def encoded(value: Json) -> bytes:
+    return well_formed(json.dumps(value, ensure_ascii=False)).encode()
+
+
 def parsed(body: bytes) -> Json:
+    """Parse a body as JSON, leniently. Return None if that fails."""
     try:
         return json.loads(body.decode("utf-8-sig", "replace"), strict=False, parse_constant=lambda _: None)
     except (ValueError, RecursionError):
@@ -132,7 +142,7 @@ def parsed(body: bytes) -> Json:
 
 
 def _merged(body: Json, extra: Mapping[str, Json]) -> Json:
-    """The body with `extra_body` laid over it, object by object. A null removes a key."""
+    """Merge `extra_body` into a body, recursively. A null removes a key."""
     merged = dict(body)
     for name, value in extra.items():
         if value is None:

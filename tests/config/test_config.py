@@ -116,12 +116,12 @@ def test_openais_key_is_not_sent_to_another_company(load, monkeypatch):
     assert one_model(load, "provider: openai, model: gpt-4o, base_url: 'https://llm.example/v1'").api_key_env is None
 
 
-def test_the_dearest_model_is_the_reference_unless_one_is_named(load):
+def test_the_most_expensive_model_is_the_reference_unless_one_is_named(load):
     text = "models: {a: {provider: openai, model: gpt-4o}, b: {provider: openai, model: gpt-4o-mini}}\n"
     assert (load(text).reference, load(text + "routing: {reference: B}").reference) == ("a", "b")
 
 
-def test_two_variables_are_enough(monkeypatch):
+def test_two_environment_variables_are_enough_for_a_config(monkeypatch):
     with pytest.raises(ConfigError, match="No models are configured"):
         load_config(None)
     monkeypatch.setenv("FAST_MODEL", "local/org/name")

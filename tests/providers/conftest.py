@@ -11,7 +11,7 @@ from tests.support.values import request
 
 @pytest.fixture
 def connect(project):
-    """A function that calls one model on the stand-in, given a request's fields."""
+    """A function that calls one model on the fake provider, given a request's fields."""
 
     def connect(provider, **settings):
         model = complete("small", ModelSection(**project.model("small", provider, **settings)), [])

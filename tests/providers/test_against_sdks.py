@@ -1,4 +1,4 @@
-"""The providers' own SDKs are the judges: of what we send, and of what the stand-in answers."""
+"""Our requests and the fake provider's replies, checked against the official SDKs."""
 
 import base64
 import json
@@ -23,7 +23,7 @@ def assert_same_request(fake_provider, header):
     assert (ours.path, ours.body, ours.headers[header]) == (theirs.path, theirs.body, theirs.headers[header])
 
 
-def test_openai(connect, fake_provider):
+def test_a_call_matches_openais_sdk(connect, fake_provider):
     connect("openai")(**ASKED, temperature=0.5, seed=3)
     client = openai.OpenAI(api_key=KEY, base_url=fake_provider.base_url("openai"), _strict_response_validation=True)
     reply = client.chat.completions.create(
@@ -39,7 +39,7 @@ def test_openai(connect, fake_provider):
     assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("re: What is this?", 10)
 
 
-def test_anthropic(connect, fake_provider):
+def test_a_call_matches_anthropics_sdk(connect, fake_provider):
     connect("anthropic")(**ASKED)
     client = anthropic.Anthropic(api_key=KEY, base_url=fake_provider.url, _strict_response_validation=True)
     source = anthropic.types.Base64ImageSourceParam(type="base64", media_type="image/png", data=DATA)
@@ -60,7 +60,7 @@ def test_anthropic(connect, fake_provider):
     assert (reply.content[0].text, reply.usage.output_tokens) == ("re: What is this?", 10)
 
 
-def test_gemini(connect, fake_provider):
+def test_a_call_matches_geminis_sdk(connect, fake_provider):
     connect("gemini")(**ASKED, temperature=0.5, top_p=0.9, top_k=5, seed=3, presence_penalty=1, frequency_penalty=1)
     client = genai.Client(api_key=KEY, http_options={"base_url": fake_provider.url, "api_version": "v1beta"})
     reply = client.models.generate_content(

@@ -1,4 +1,4 @@
-"""The providers' SDKs judge our requests to the batch APIs, and the stand-in's replies."""
+"""Our requests to the batch APIs and the fake provider's replies, checked against the official SDKs."""
 
 import json
 import time
@@ -16,17 +16,14 @@ from tests.support.values import request
 
 
 @pytest.fixture
-def ours(connect, fake_provider):
-    """Makes three batches of one row with our own code. Returns the first, and its desk."""
+def create_batches(connect, fake_provider):
+    """A function that makes three provider batches of one row with our own client, and returns that client."""
 
     def make(name):
         provider = provider_for(model := connect(name).model)
         batch_client = batch_client_for(provider)
         lines = [batch_client.line("row-1", provider.body_for(fit(request("Hi", max_tokens=9), [], model, 0)))]
-        jobs = [
-            batch_client.create(tag, lines * size, batch_client.upload(tag, lines * size))
-            for tag, size in (("tag", 1), ("b", 1), ("c", 1))
-        ]
+        jobs = [batch_client.create(tag, lines, batch_client.upload(tag, lines)) for tag in ("tag", "b", "c")]
         assert batch_client.find("tag", time.time(), 1)[-1] == jobs[0]
         assert batch_client.find("other", time.time(), 2) == []
         return batch_client
@@ -39,8 +36,8 @@ def assert_same_rows(fake_provider):
     assert (first.rows, first.tag, first.model) == (last.rows, last.tag, last.model)
 
 
-def test_openai(ours, fake_provider):
-    batch_client = ours("openai")
+def test_a_provider_batch_matches_openais_sdk(create_batches, fake_provider):
+    batch_client = create_batches("openai")
     client = openai.OpenAI(api_key=KEY, base_url=fake_provider.base_url("openai"), _strict_response_validation=True)
     body = {"model": "small-1", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
     line = json.dumps({"custom_id": "row-1", "method": "POST", "url": "/v1/chat/completions", "body": body})
@@ -60,8 +57,8 @@ def test_openai(ours, fake_provider):
     assert (len(batch_client.uploads("tag", time.time())), client.files.delete(file.id).deleted) == (2, True)
 
 
-def test_anthropic(ours, fake_provider):
-    ours("anthropic")
+def test_a_provider_batch_matches_anthropics_sdk(create_batches, fake_provider):
+    create_batches("anthropic")
     batches = anthropic.Anthropic(
         api_key=KEY, base_url=fake_provider.url, _strict_response_validation=True
     ).messages.batches
@@ -77,8 +74,8 @@ def test_anthropic(ours, fake_provider):
     assert [batches.cancel(each.id).processing_status for each in batches.list()] == ["ended", *["canceling"] * 3]
 
 
-def test_gemini(ours, fake_provider):
-    ours("gemini")
+def test_a_provider_batch_matches_geminis_sdk(create_batches, fake_provider):
+    create_batches("gemini")
     client = genai.Client(api_key=KEY, http_options={"base_url": fake_provider.url, "api_version": "v1beta"})
     row = {"contents": "Hi", "metadata": {"key": "row-1"}, "config": {"max_output_tokens": 9}}
     job = client.batches.create(model="small-1", src=[row], config={"display_name": "tag"})

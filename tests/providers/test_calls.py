@@ -36,8 +36,8 @@ def test_awkward_requests_are_put_in_a_form_that_the_provider_takes(connect, pro
         "type": "object",
         "properties": {"n": {"type": "integer", "minimum": 1}, "o": {"type": "object", "properties": {"a": {}}}},
     }
-    attempt = connect(provider)(messages=[{"role": r, "content": c} for r, c in turns], schema=schema, temperature=2)
-    assert attempt.end.text.startswith("re: So")
+    result = connect(provider)(messages=[{"role": r, "content": c} for r, c in turns], schema=schema, temperature=2)
+    assert result.end.text.startswith("re: So")
 
 
 @every_provider
@@ -76,9 +76,9 @@ def test_openais_cached_and_reasoning_tokens_are_inside_its_totals(connect, fake
 
 def test_usage_that_a_server_leaves_out_is_estimated_and_noted(connect, fake_provider):
     fake_provider.respond = lambda seen: Raw(200, {"choices": [{"message": {"content": "x" * 400}}]})
-    attempt = connect("openai")()
-    assert attempt.end.usage.output == 100
-    assert "estimated" in attempt.adjustments[0]
+    result = connect("openai")()
+    assert result.end.usage.output == 100
+    assert "estimated" in result.adjustments[0]
 
 
 def test_a_reasoning_models_refusals_are_learned_and_recorded(connect, fake_provider):
@@ -90,9 +90,9 @@ def test_a_reasoning_models_refusals_are_learned_and_recorded(connect, fake_prov
 
     fake_provider.respond = reasoning_model
     call = connect("openai")
-    attempts = [call(max_tokens=50, temperature=0, seed=1) for _ in range(3)]
-    assert [attempt.end.remedy for attempt in attempts[:2]] == [Remedy.ADJUST] * 2
-    assert attempts[2].adjustments == ("dropped temperature", "renamed max_tokens to max_completion_tokens")
+    results = [call(max_tokens=50, temperature=0, seed=1) for _ in range(3)]
+    assert [result.end.remedy for result in results[:2]] == [Remedy.ADJUST] * 2
+    assert results[2].adjustments == ("dropped temperature", "renamed max_tokens to max_completion_tokens")
     assert (fake_provider.seen[2].body["max_completion_tokens"], fake_provider.seen[2].body["seed"]) == (50, 1)
 
 
@@ -141,8 +141,8 @@ def test_a_bad_value_is_not_taken_for_a_refused_parameter(connect, fake_provider
 
 
 def test_what_a_provider_does_not_know_is_dropped_and_recorded(connect):
-    attempt = connect("anthropic")(seed=1, temperature=1.5)
-    assert attempt.adjustments == ("dropped seed", "lowered temperature from 1.5 to 1")
+    result = connect("anthropic")(seed=1, temperature=1.5)
+    assert result.adjustments == ("dropped seed", "lowered temperature from 1.5 to 1")
 
 
 def test_headers_and_extra_body_are_laid_over_ours(connect, fake_provider):
@@ -183,7 +183,7 @@ def gemini_quota(name):
         ("gemini", 429, f"{QUOTA} limit: 0", {}, Remedy.ACCOUNT),
     ],
 )
-def test_errors_are_sorted_and_cost_nothing(connect, fake_provider, provider, status, words, fields, remedy):
+def test_errors_are_classified_and_cost_nothing(connect, fake_provider, provider, status, words, fields, remedy):
     fake_provider.respond = lambda seen: Raw(status, ALL[provider].error(status, words, **fields))
     fault = connect(provider)().end
     assert (fault.remedy, fault.maybe_billed, len(fake_provider.seen)) == (remedy, False, 1)
@@ -198,7 +198,7 @@ def test_errors_are_sorted_and_cost_nothing(connect, fake_provider, provider, st
         ({"retry-after": "nan"}, {}, None),
     ],
 )
-def test_the_wait_is_read_wherever_it_stands(connect, fake_provider, headers, fields, seconds):
+def test_the_wait_is_read_from_the_headers_or_the_body(connect, fake_provider, headers, fields, seconds):
     fake_provider.respond = lambda seen: Raw(429, ALL["gemini"].error(429, "", **fields), headers)
     assert connect("gemini")().end.wait_s == seconds
 

@@ -1,4 +1,4 @@
-"""Whatever a history holds, each provider's strict stand-in takes it."""
+"""Every history is sent in a form that the strict fake provider accepts."""
 
 import base64
 import json
@@ -37,8 +37,8 @@ def test_a_long_id_with_a_bar_is_mapped_in_call_and_result_alike(connect, fake_p
 
 @PROVIDERS
 def test_blank_replies_are_not_replayed_and_the_users_turns_are_merged(connect, fake_provider, provider):
-    said = [("user", "One"), ("assistant", None), ("user", "Two"), ("assistant", " \n"), ("user", "Three")]
-    connect(provider)(messages=[{"role": role, "content": text} for role, text in said])
+    turns = [("user", "One"), ("assistant", None), ("user", "Two"), ("assistant", " \n"), ("user", "Three")]
+    connect(provider)(messages=[{"role": role, "content": text} for role, text in turns])
     assert fake_provider.seen[0].turns == [("user", "One\n\nTwo\n\nThree")]
 
 
@@ -115,7 +115,10 @@ def histories(draw):
 def test_any_history_cut_anywhere_is_accepted(provider, history, window, with_tools):
     target = model(provider=provider, context_window=window)
     prompt = fit(
-        request("Go on.", tools=[WEATHER] * with_tools, response_format={"type": "json_object"}), history, target, 0
+        request("Go on.", tools=[WEATHER] if with_tools else [], response_format={"type": "json_object"}),
+        history,
+        target,
+        0,
     )
     body = json.loads(json.dumps(WIRES[provider].encode(target, prompt, frozenset()), allow_nan=False))
     _, turns = dialects.ALL[provider].read(body, {"anthropic-version": "2023-06-01"}, target.upstream)
@@ -124,7 +127,7 @@ def test_any_history_cut_anywhere_is_accepted(provider, history, window, with_to
 
 
 @PROVIDERS
-def test_the_stand_in_refuses_a_result_without_its_call(provider):
+def test_the_fake_provider_refuses_a_result_without_its_call(provider):
     prompt = fit(
         request(tools=[WEATHER]), [say("user", "Oslo?"), *exchange("a"), say("assistant", "Sunny.")], model(), 0
     )

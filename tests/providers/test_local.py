@@ -27,9 +27,9 @@ def test_it_answers_and_counts_its_tokens(call):
 
 
 def test_it_says_when_it_was_cut_off(call):
-    attempt = call("Tell a long story. \x00\ud83d", max_tokens=3, presence_penalty=1)
-    assert (attempt.end.finish, attempt.end.usage.output) == ("length", 3)
-    assert attempt.adjustments == ("dropped presence_penalty",)
+    result = call("Tell a long story. \x00\ud83d", max_tokens=3, presence_penalty=1)
+    assert (result.end.finish, result.end.usage.output) == ("length", 3)
+    assert result.adjustments == ("dropped presence_penalty",)
 
 
 def test_it_streams_the_reply_that_it_returns(call):

@@ -45,7 +45,7 @@ def test_a_server_that_refuses_stream_options_is_asked_without_them(connect, fak
     assert call("Hi", emit=print).adjustments == ("estimated the usage, which the server left out",)
 
 
-def test_the_sdks_read_the_stand_ins_streams_and_ask_for_them_as_we_do(connect, fake_provider):
+def test_the_sdks_read_the_fake_providers_streams_and_ask_for_them_as_we_do(connect, fake_provider):
     fake_provider.respond, asked = (
         lambda seen: REPLY,
         {"model": "small-1", "messages": [{"role": "user", "content": "Hi"}]},

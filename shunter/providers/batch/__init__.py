@@ -1,4 +1,4 @@
-"""The providers' batch APIs, one file each. A desk takes many calls at once, and answers within a day at half price."""
+"""A client for each provider's batch API, which takes many calls at once and answers within a day at half price."""
 
 from shunter.providers.batch import anthropic, gemini, openai
 from shunter.providers.batch.base import BatchClient

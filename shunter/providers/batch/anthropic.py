@@ -1,4 +1,4 @@
-"""Anthropic's Message Batches. A batch carries no tag of ours."""
+"""Anthropic's Message Batches API, which cannot store our tag on a batch."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -11,11 +11,10 @@ from shunter.providers.batch.base import (
     RemoteBatch,
     Results,
     as_response,
-    encoded,
     objects,
     segment,
 )
-from shunter.providers.remote import parsed
+from shunter.providers.remote import encoded, parsed
 from shunter.tasks.text import Json
 
 
@@ -30,7 +29,7 @@ class AnthropicBatchClient(BatchClient):
         return str(parsed(self._send("POST", self._url(), b'{"requests":[%s]}' % b",".join(lines)))["id"])
 
     def find(self, tag: str, since: float, rows: int) -> list[str]:
-        """Those of the right size, from about the right time."""
+        """Return the batches that have the right size and were created at about the right time, nearest first."""
         found, after = list[tuple[float, str]](), None
         while True:
             page = parsed(self._send("GET", self._url(), limit=100, after_id=after))
@@ -46,18 +45,16 @@ class AnthropicBatchClient(BatchClient):
         return RemoteBatch(remote, parsed(self._send("GET", self._url(remote)))["processing_status"] == "ended")
 
     def results(self, remote: RemoteBatch) -> Results:
-        # Not the `results_url` that it names, which would take the key wherever that points.
+        # Do not use the batch's `results_url`, which would send the API key to wherever it points.
         for line in objects(self._send("GET", f"{self._url(remote.id)}/results")):
+            key = str(line.get("custom_id"))
             match line.get("result"):
                 case {"type": "succeeded", "message": message}:
-                    yield str(line.get("custom_id")), as_response(200, message)
+                    yield key, as_response(200, message)
                 case {"type": "errored", "error": error}:
-                    yield (
-                        str(line.get("custom_id")),
-                        as_response(400 if "invalid_request" in str(error) else 500, error),
-                    )
+                    yield key, as_response(400 if "invalid_request" in str(error) else 500, error)
                 case _:
-                    yield str(line.get("custom_id")), None
+                    yield key, None
 
     def cancel(self, remote: str) -> None:
         self._send("POST", f"{self._url(remote)}/cancel", b"")

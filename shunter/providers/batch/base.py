@@ -1,4 +1,4 @@
-"""What a batch API offers to the workers. Each method makes its requests once, and raises `BatchApiError`."""
+"""The interface of a batch API client. Its methods never retry, and raise `BatchApiError`."""
 
 import abc
 import contextlib
@@ -10,14 +10,14 @@ from urllib.parse import quote, urlencode, urlsplit
 from shunter.providers.base import Fault, Remedy
 from shunter.providers.http import Response
 from shunter.providers.remote import RemoteProvider, parsed
-from shunter.tasks.text import Json, well_formed
+from shunter.tasks.text import Json
 
 TIMEOUT_S = 300
 CLOCK_SKEW_S = 300
-"""How far the provider's clock is taken to be from ours, at most."""
+"""The most by which the provider's clock is assumed to differ from ours."""
 
 Results: TypeAlias = Iterator[tuple[str, Response | None]]
-"""By key, what a live call would have got. None for a request that was never run."""
+"""Each request's key, and the response that a live call would have got, or None if it never ran."""
 
 
 class BatchApiError(Exception):
@@ -27,7 +27,7 @@ class BatchApiError(Exception):
 
     @property
     def had_no_effect(self) -> bool:
-        """A server that fails, or does not answer, may still have done what it was asked."""
+        """Whether the request surely did nothing. A server that fails or times out may still have acted on it."""
         return self.fault.remedy is not Remedy.RETRY or self.fault.code == "unreachable"
 
 
@@ -47,7 +47,7 @@ class RemoteBatch(NamedTuple):
 class BatchClient(abc.ABC):
     most_bytes: ClassVar[int]
     keeps_tags: ClassVar[bool] = True
-    """Whether a batch can be found again by our tag. If not, only its results show whose it is."""
+    """Whether a provider batch can be found again by our tag. If not, only its results show that it is ours."""
 
     def __init__(self, provider: RemoteProvider) -> None:
         self._provider, self._model = provider, provider.model
@@ -56,7 +56,7 @@ class BatchClient(abc.ABC):
     def line(self, key: str, body: Json) -> bytes: ...
 
     def upload(self, tag: str, lines: Sequence[bytes]) -> str | None:
-        """The file's id, where the provider wants a file."""
+        """Upload the lines and return the file's id, or None if the provider takes them inline."""
         return None
 
     @abc.abstractmethod
@@ -64,7 +64,7 @@ class BatchClient(abc.ABC):
 
     @abc.abstractmethod
     def find(self, tag: str, since: float, rows: int) -> list[str]:
-        """The batches that a `create` at that time may have made."""
+        """Return the ids of the provider batches that a `create` at the time `since` may have made."""
 
     @abc.abstractmethod
     def look(self, remote: str) -> RemoteBatch: ...
@@ -76,7 +76,7 @@ class BatchClient(abc.ABC):
     def cancel(self, remote: str) -> None: ...
 
     def uploads(self, tag: str, since: float) -> list[str]:
-        """The files that were uploaded under the tag."""
+        """Return the ids of the files that were uploaded under the tag."""
         return []
 
     def delete(self, file: str) -> None:
@@ -100,24 +100,21 @@ class BatchClient(abc.ABC):
 
 @contextlib.contextmanager
 def expecting_its_format() -> Iterator[None]:
+    """Turn the errors that a response of an unexpected shape causes into a `BatchApiError`."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise BatchApiError(
-            Fault(Remedy.RETRY, "garbled", f"The batch API's reply has another shape ({error!r:.80}).")
-        ) from None
-
-
-def encoded(value: Json) -> bytes:
-    return well_formed(json.dumps(value, ensure_ascii=False)).encode()
+        message = f"The batch API's reply has an unexpected shape ({error!r:.80})."
+        raise BatchApiError(Fault(Remedy.RETRY, "garbled", message)) from None
 
 
 def segment(name: str) -> str:
+    """Escape a name for use as one segment of a URL's path."""
     return quote(name, safe="")
 
 
 def objects(jsonl: bytes) -> Iterable[Json]:
-    """A line that cannot be read counts as a missing row."""
+    """Parse the objects in JSONL. A line that cannot be read is skipped, and so counts as a missing row."""
     return (value for value in map(parsed, jsonl.split(b"\n")) if isinstance(value, dict))
 
 

@@ -1,10 +1,10 @@
-"""Gemini's Batch API, with the requests inline, so that there is no file to clear away."""
+"""Gemini's Batch API. The requests are sent inline, so there is no file to delete afterwards."""
 
 from collections.abc import Sequence
 
 from shunter.providers import gemini
-from shunter.providers.batch.base import BatchClient, RemoteBatch, Results, as_response, encoded, objects, segment
-from shunter.providers.remote import parsed
+from shunter.providers.batch.base import BatchClient, RemoteBatch, Results, as_response, objects, segment
+from shunter.providers.remote import encoded, parsed
 from shunter.tasks.text import Json
 
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
@@ -26,7 +26,7 @@ class GeminiBatchClient(BatchClient):
         return str(parsed(self._send("POST", url, body))["name"])
 
     def find(self, tag: str, since: float, rows: int) -> list[str]:
-        """Its list has no stated order, so all of it is read."""
+        """Read the whole list of batches, since its order is not documented."""
         found, token = list[str](), None
         while True:
             page = parsed(self._send("GET", self._url(), pageSize=100, pageToken=token))
@@ -50,9 +50,8 @@ class GeminiBatchClient(BatchClient):
     def results(self, remote: RemoteBatch) -> Results:
         rows = (remote.inline.get("inlinedResponses") or {}).get("inlinedResponses", ())
         if file := remote.inline.get("responsesFile"):
-            rows = objects(
-                self._send("GET", f"{self._base()}/files/{segment(file.removeprefix('files/'))}:download", alt="media")
-            )
+            url = f"{self._base()}/files/{segment(file.removeprefix('files/'))}:download"
+            rows = objects(self._send("GET", url, alt="media"))
         for row in rows:
             key, error = str(row.get("key") or (row.get("metadata") or {}).get("key")), row.get("error")
             if error and error.get("code") != _CANCELLED:

@@ -1,4 +1,4 @@
-"""OpenAI's Batch API: a file goes up, and one or two come back."""
+"""OpenAI's Batch API. Requests are uploaded as a file, and results come back in an output file and an error file."""
 
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
@@ -13,11 +13,10 @@ from shunter.providers.batch.base import (
     RemoteBatch,
     Results,
     as_response,
-    encoded,
     objects,
     segment,
 )
-from shunter.providers.remote import parsed
+from shunter.providers.remote import encoded, parsed
 from shunter.tasks.text import Json
 
 _ENDPOINT = "/v1/chat/completions"
@@ -32,19 +31,16 @@ class OpenAIBatchClient(BatchClient):
 
     def upload(self, tag: str, lines: Sequence[bytes]) -> str:
         file = (f"{tag}.jsonl", b"\n".join(lines) + b"\n", "application/jsonl")
-        body, kind = urllib3.encode_multipart_formdata([("purpose", "batch"), ("file", file)])
-        return str(parsed(self._send("POST", self._url("files"), body, {"content-type": kind}))["id"])
+        body, content_type = urllib3.encode_multipart_formdata([("purpose", "batch"), ("file", file)])
+        return str(parsed(self._send("POST", self._url("files"), body, {"content-type": content_type}))["id"])
 
     def create(self, tag: str, lines: Sequence[bytes], file: str | None) -> str:
         body = {"input_file_id": file, "endpoint": _ENDPOINT, "completion_window": "24h", "metadata": {"shunter": tag}}
         return str(parsed(self._send("POST", self._url("batches"), encoded(body)))["id"])
 
     def find(self, tag: str, since: float, rows: int) -> list[str]:
-        return [
-            remote["id"]
-            for remote in self._listed("batches", since)
-            if (remote.get("metadata") or {}).get("shunter") == tag
-        ]
+        batches = self._listed("batches", since)
+        return [remote["id"] for remote in batches if (remote.get("metadata") or {}).get("shunter") == tag]
 
     def look(self, remote: str) -> RemoteBatch:
         found = parsed(self._send("GET", self._url(f"batches/{segment(remote)}")))
@@ -60,20 +56,19 @@ class OpenAIBatchClient(BatchClient):
     def results(self, remote: RemoteBatch) -> Results:
         for file in remote.files:
             for line in objects(self._send("GET", self._url(f"files/{segment(file)}/content"))):
-                reply = line.get("response") or {}
-                ran = isinstance(reply.get("status_code"), int)
-                yield (
-                    str(line.get("custom_id")),
-                    as_response(reply["status_code"], reply.get("body"), reply.get("request_id")) if ran else None,
-                )
+                key, reply = str(line.get("custom_id")), line.get("response") or {}
+                status = reply.get("status_code")
+                if isinstance(status, int):
+                    yield key, as_response(status, reply.get("body"), reply.get("request_id"))
+                else:
+                    yield key, None
 
     def cancel(self, remote: str) -> None:
         self._send("POST", self._url(f"batches/{segment(remote)}/cancel"), b"")
 
     def uploads(self, tag: str, since: float) -> list[str]:
-        return [
-            file["id"] for file in self._listed("files", since, purpose="batch") if file["filename"] == f"{tag}.jsonl"
-        ]
+        files = self._listed("files", since, purpose="batch")
+        return [file["id"] for file in files if file["filename"] == f"{tag}.jsonl"]
 
     def delete(self, file: str) -> None:
         try:
@@ -83,7 +78,7 @@ class OpenAIBatchClient(BatchClient):
                 raise
 
     def _listed(self, what: str, since: float, **query: str) -> Iterator[Json]:
-        """Newest first."""
+        """Yield batches or files, newest first, until a page goes back past the time `since`."""
         after = None
         while True:
             page = parsed(self._send("GET", self._url(what), None, None, limit=100, after=after, **query))
