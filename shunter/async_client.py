@@ -18,7 +18,7 @@ _PAGE = 500
 
 
 class AsyncClient:
-    """`Client`, with methods to await. Use it in one event loop. Waiting for results takes no thread."""
+    """`Client` with awaitable methods. Use it in one event loop. Waiting for results takes no thread."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class AsyncClient:
         return await asyncio.to_thread(self._client.submit_batch, rows, **options)
 
     async def run(self, rows: FileOrRows, out: File | None = None, **options: Unpack[BatchOptions]) -> Receipt:
-        """Cancelling the wait pauses the batch, as Ctrl-C does."""
+        """Run a batch, as `Client.run` does. Cancelling the wait pauses the batch, as Ctrl-C does."""
         cancelled = False
 
         def check(_progress: object) -> None:

@@ -6,7 +6,7 @@ import os
 from shunter.config.settings import Settings
 from shunter.workers.app import make_worker_app
 
-# Celery's own options, `--broker` and `--result-backend`, arrive in its variables.
+# Celery passes its own options, `--broker` and `--result-backend`, in these environment variables.
 _settings = Settings.resolve(broker_url=os.environ.get("SHUNTER_BROKER_URL") or os.environ.get("CELERY_BROKER_URL"))
 _backend = _settings.result_backend or os.environ.get("CELERY_RESULT_BACKEND")
 

@@ -17,8 +17,8 @@ from shunter.tasks.text import Json
 class Client:
     """Submits tasks and reads results. It is safe to share between threads.
 
-    What is not given comes from `SHUNTER_HOME`, `SHUNTER_CONFIG`, `SHUNTER_DATABASE_URL` and
-    `SHUNTER_BROKER_URL`. Tasks reach the workers through SQL, so they need not be running yet.
+    Arguments that are not given come from `SHUNTER_HOME`, `SHUNTER_CONFIG`, `SHUNTER_DATABASE_URL` and
+    `SHUNTER_BROKER_URL`. Tasks reach the workers through SQL, so the workers need not be running yet.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class Client:
         self._deployment = Deployment(Settings.resolve(home, config, database_url, broker_url))
 
     def submit(self, prompt: str | None = None, **fields: Unpack[TaskOptions]) -> str:
-        """Enqueue one task and return its id. The keywords are those of a short row, the checks and the orders."""
+        """Enqueue one task and return its id. The keywords are a short row's fields, the checks and the run options."""
         return self._deployment.tasks.submit(prompt, fields)
 
     def submit_batch(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> str:
@@ -44,16 +44,17 @@ class Client:
         return self._deployment.batches.run(rows, out, options)
 
     def result(self, task: str, *, wait: bool = True, timeout: float | None = None) -> Result:
-        """A task's result. Raises `TimeoutError` if it has not finished within `timeout` seconds."""
+        """Return a task's result. Raises `TimeoutError` if it has not finished within `timeout` seconds."""
         return self._deployment.tasks.result(task, wait=wait, timeout=timeout)
 
     def results(self, batch: str, *, wait: bool = True) -> Iterator[RowResult]:
-        """The rows of a batch, in input order."""
+        """Return the results of a batch's rows, in input order."""
         if wait:
             self._deployment.reports.wait(batch)
         return self._deployment.reports.rows(batch)
 
     def report(self, batch: str) -> Receipt:
+        """Return a batch's receipt: its counts, its cost and its estimated quality."""
         return self._deployment.reports.receipt(batch)
 
     def cancel(self, name: str) -> None:
@@ -69,11 +70,11 @@ class Client:
         self._deployment.feedback.give(task, outcome, rating)
 
     def explain(self, task: str) -> Json:
-        """What `shunter explain --json` prints."""
+        """Return what `shunter explain --json` prints."""
         return json.loads(json.dumps(self._deployment.tasks.explanation(task).to_json()))
 
     def history(self, conversation: str) -> list[Json]:
-        """All stored messages of a conversation, in OpenAI's format."""
+        """Return all stored messages of a conversation, in OpenAI's format."""
         return [message.to_json() for message in self._deployment.tasks.history(conversation)]
 
     def workers(self) -> AbstractContextManager[None]:

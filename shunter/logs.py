@@ -21,11 +21,7 @@ _STAMP: list[structlog.typing.Processor] = [
 
 log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
     logging.getLogger("shunter"),
-    processors=[
-        structlog.stdlib.filter_by_level,
-        *_STAMP,
-        structlog.stdlib.ProcessorFormatter.wrap_for_formatter,
-    ],
+    processors=[structlog.stdlib.filter_by_level, *_STAMP, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
     wrapper_class=structlog.stdlib.BoundLogger,
     context_class=dict,
     cache_logger_on_first_use=True,
@@ -33,22 +29,23 @@ log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
 
 
 def describe(error: BaseException) -> str:
-    """An unexpected error by its type and place, since its message might hold a user's text."""
+    """Describe an error for the log. An unexpected one is given by type and place, as its message may quote a user."""
     if isinstance(error, ShunterError):
         return str(error)
     log.debug("traceback", exc_info=error)
-    frames = traceback.extract_tb(error.__traceback__)[-3:]
-    return f"{type(error).__name__} at {' < '.join(f'{Path(f.filename).name}:{f.lineno}' for f in reversed(frames))}"
+    frames = reversed(traceback.extract_tb(error.__traceback__)[-3:])
+    places = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+    return f"{type(error).__name__} at {places}"
 
 
 def _without_traceback(_logger: object, _method: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
-    """Libraries log them for troubles that pass, such as a lost connection."""
+    """Drop an event's traceback. Libraries log them for temporary troubles, such as a lost connection."""
     event.pop("exc_info", None)
     return event
 
 
 def configure(level: str) -> None:
-    """Log to stderr: aligned for a terminal, and otherwise a line of JSON an event."""
+    """Log to stderr: aligned text for a terminal, and otherwise one line of JSON for each event."""
     render: structlog.typing.Processor = structlog.processors.JSONRenderer()
     if sys.stderr.isatty():
         render = structlog.dev.ConsoleRenderer(colors=False)
@@ -74,9 +71,7 @@ def render_as_text() -> None:
 
     def render(record: logging.LogRecord) -> bool:
         if isinstance(event := record.msg, dict):
-            details = (
-                f"{name}={value}" for name, value in event.items() if name not in ("event", "level", "timestamp")
-            )
+            details = (f"{key}={value}" for key, value in event.items() if key not in ("event", "level", "timestamp"))
             record.msg = " ".join((event["event"], *details))
         return True
 

@@ -1,4 +1,4 @@
-"""Settings for a process that is Shunter's own, as opposed to a user's program that imports it."""
+"""Tuning for a process that Shunter owns, as opposed to a user's program that imports it."""
 
 import contextlib
 import ctypes
@@ -7,13 +7,13 @@ import os
 import platform
 import resource
 
-# macOS refuses a higher soft limit, though it reports no hard one.
+# The limits to try, in order. macOS refuses a soft limit above the second, though it reports no hard limit.
 _OPEN_FILES = (65_536, 10_240)
 _M_ARENA_MAX = -8
 
 
 def prepare() -> None:
-    # At the default, much of the start-up goes on collecting garbage that imports do not make.
+    # At the default threshold, much of the start-up goes on garbage collections that find nothing.
     gc.set_threshold(50_000)
     # The router's matrices are tiny, and idle BLAS threads would spin on the workers' cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -22,13 +22,13 @@ def prepare() -> None:
 
 
 def _limit_malloc_arenas() -> None:
-    """Have all threads share two heaps. By default glibc makes eight a core, and each keeps what it has freed."""
+    """Have all threads share two heaps. By default glibc makes eight per core, and each keeps what it has freed."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
 def _raise_open_file_limit() -> None:
-    """Each call in flight takes a socket, and the usual soft limit is 256 or 1,024."""
+    """Allow more open files. Each call in flight takes a socket, and the usual soft limit is 256 or 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in _OPEN_FILES:
         with contextlib.suppress(ValueError, OSError):

@@ -13,7 +13,7 @@ _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT
 
 
 def configure() -> None:
-    """For the command line. A program that embeds Shunter sets up OpenTelemetry itself."""
+    """Set up OTLP export for the command line. A program that embeds Shunter sets up OpenTelemetry itself."""
     if not any(map(os.environ.get, _ENDPOINTS)) or os.environ.get("OTEL_SDK_DISABLED") == "true" or _provider():
         return
     with contextlib.suppress(ImportError):
@@ -23,9 +23,8 @@ def configure() -> None:
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-        provider = TracerProvider(
-            resource=Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "shunter")})
-        )
+        service = os.environ.get("OTEL_SERVICE_NAME", "shunter")
+        provider = TracerProvider(resource=Resource.create({"service.name": service}))
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         trace.set_tracer_provider(provider)
 
@@ -36,7 +35,7 @@ def flush() -> None:
 
 
 def record(name: str, parent: str | None, seconds: float, error: str | None = None, **attributes: Any) -> str | None:
-    """Add a span that has just ended. With no parent it joins the caller's trace, if any. Returns its `traceparent`."""
+    """Record a span that has just ended, and return its `traceparent`. With no parent, it joins the caller's trace."""
     if not (provider := _provider()):
         return parent
     from opentelemetry import trace
@@ -57,7 +56,7 @@ def record(name: str, parent: str | None, seconds: float, error: str | None = No
 
 
 def _provider() -> Any:
-    """None unless the SDK has been set up, so that tracing costs nothing where it is not wanted."""
+    """Return the tracer provider, or None if the SDK has not been set up. Tracing then costs nothing."""
     if "opentelemetry.sdk.trace" not in sys.modules:
         return None
     provider = sys.modules["opentelemetry.trace"].get_tracer_provider()

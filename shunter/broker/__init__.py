@@ -1,1 +1,1 @@
-"""Reaching the broker: Celery's settings, the transports, and the sending of messages."""
+"""The connection to the broker: Celery's settings, our kombu transports, and the sending of messages."""

@@ -18,7 +18,7 @@ _AMQP = ("amqp", "amqps", "pyamqp")
 
 class _Connection(kombu.Connection):  # type: ignore[misc]
     def get_transport_cls(self) -> Any:
-        """Use our Redis transport under kombu's name for it. Flower and the logs go by the URL's scheme."""
+        """Use our Redis transport without changing the URL's scheme, which Flower and the logs rely on."""
         if self.transport_cls in ("redis", "rediss"):
             return symbol_by_name("shunter.broker.redis:Transport")
         return super().get_transport_cls()
@@ -30,12 +30,12 @@ class _Loader(BaseLoader):  # type: ignore[misc]
 
 
 def make_app(settings: Settings) -> celery.Celery:
-    """Make an app that takes nothing from, and leaves nothing in, a Celery app of the user's."""
+    """Make a Celery app that is isolated from any Celery app of the user's own."""
     app = celery.Celery("shunter", loader=_Loader, set_as_current=False, fixups=[])
     scheme = _scheme(settings.broker_url)
     url, query = _split_query(settings.broker_url or f"memory://localhost/{id(app)}")
-    backend = settings.result_backend or (url if scheme in _REDIS else "rpc://" if scheme in _AMQP else "disabled")
-    app.backend_cls = backend  # CELERY_RESULT_BACKEND would win over a setting.
+    # Set on the app, because CELERY_RESULT_BACKEND would override a setting.
+    app.backend_cls = backend = settings.result_backend or _default_backend(url)
     app.conf.update(
         broker_url=url,
         broker_read_url=url,
@@ -46,7 +46,7 @@ def make_app(settings: Settings) -> celery.Celery:
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
         redis_backend_use_ssl=_verified_tls(backend, {}),
-        # Or a short outage of the backend would turn a producer's result into a failure.
+        # Otherwise a short outage of the backend would turn a producer's result into a failure.
         result_backend_always_retry=True,
         accept_content=["json"],
         task_routes={"shunter.submit": {"queue": CLASSIFY}},
@@ -64,8 +64,14 @@ def _scheme(url: str | None) -> str:
     return (url or "").partition("://")[0].lower()
 
 
+def _default_backend(broker_url: str) -> str:
+    if _scheme(broker_url) in _REDIS:
+        return broker_url
+    return "rpc://" if _scheme(broker_url) in _AMQP else "disabled"
+
+
 def _split_query(url: str) -> tuple[str, dict[str, str]]:
-    """Take off a query that kombu would not pass on: RabbitMQ's certificate files, or Sentinel's `master_name`."""
+    """Split off a query that kombu would not pass on: RabbitMQ's certificate files, or Sentinel's `master_name`."""
     if _scheme(url) not in ("amqps", "sentinel"):
         return url, {}
     address, _, query = url.partition("?")
@@ -85,7 +91,7 @@ def _transport_options(scheme: str, lease_s: float) -> dict[str, Any]:
         "unacked_restore_interval": 1,
         "unacked_restore_throttle": 1,
         "unacked_mutex_expire": 5,
-        # With kombu's usual keys, that would also bring back the running tasks of a user's app in the same Redis.
+        # With kombu's default keys, the short timeout would also redeliver the running tasks of a user's app.
         "unacked_key": "shunter.unacked",
         "unacked_index_key": "shunter.unacked_index",
         "unacked_mutex_key": "shunter.unacked_mutex",

@@ -1,4 +1,7 @@
-"""The embedded broker: kombu's memory transport, woken by an event and not polled. Each app has queues of its own."""
+"""The embedded broker: kombu's memory transport, changed to wake on an event instead of polling.
+
+Each app has queues of its own.
+"""
 
 import contextlib
 import threading
@@ -24,7 +27,7 @@ class Channel(memory.Channel):  # type: ignore[misc]
         self._broker, self.queues = connection.broker, connection.broker.queues
 
     def _queue_for(self, queue: str) -> Queue[Any]:
-        # With `setdefault`, two threads cannot each make the queue.
+        # `setdefault` keeps two threads from each creating the queue.
         return self._broker.queues.get(queue) or self._broker.queues.setdefault(queue, Queue())
 
     def _new_queue(self, queue: str, **_: Any) -> None:

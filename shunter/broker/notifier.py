@@ -1,6 +1,6 @@
-"""Telling the router of a new interactive task, which would otherwise wait for the dispatcher's next round.
+"""Telling the router about a new interactive task, so that it need not wait for the dispatcher's next round.
 
-The message goes to `classify`. The embedded broker is in another process's memory, and is reached by a named pipe.
+The message goes to `classify`. The embedded broker is in another process's memory, so it is reached by a named pipe.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ class Notifier:
         self._settings = settings
 
     def notify(self, ref: TaskRef) -> None:
-        """Send the message, or drop it if nobody can be reached."""
+        """Send the router a message for the task. If no broker can be reached, drop the message."""
         if self._settings.broker_url:
             self._publisher.classify([ref])
             return
@@ -50,10 +50,11 @@ class Notifier:
 
 @contextlib.contextmanager
 def listening(home: Path, send: Callable[[Sequence[TaskRef]], None]) -> Iterator[None]:
-    """Pass what other processes write to the home's pipe on to `send`. Raises `OSError` if it cannot be made."""
-    (path := home / _PIPE).unlink(missing_ok=True)
+    """Listen on the home folder's pipe, and pass each task reference to `send`. Raises `OSError` if that fails."""
+    path = home / _PIPE
+    path.unlink(missing_ok=True)
     os.mkfifo(path, 0o600)
-    # Opened for writing too, or it would end whenever a client closes it.
+    # Opened for writing too, or reading would hit end-of-file whenever a client closes the pipe.
     pipe = os.open(path, os.O_RDWR)
 
     def listen() -> None:

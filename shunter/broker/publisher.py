@@ -20,14 +20,14 @@ from shunter.tasks.states import CLASSIFY, LEARN, TaskRef, model_queue
 
 TASKS_A_MESSAGE = 100
 _RETRY_AFTER_S = 1
-# The words with which Redis, RabbitMQ and OpenSSL turn down a password or a certificate.
+# The words that Redis, RabbitMQ and OpenSSL use when they reject a password or a certificate.
 _REFUSED = re.compile(
     "CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|ACCESS_REFUSED|NOT_ALLOWED|password|Authentication"
 )
 
 
 class Publisher:
-    """One connection to the broker, shared by a process's threads. While the broker is away, messages are dropped."""
+    """One connection to the broker, shared by a process's threads. While the broker is down, messages are dropped."""
 
     def __init__(self, app: celery.Celery) -> None:
         self._app, self._lock = app, threading.Lock()
@@ -43,7 +43,7 @@ class Publisher:
         return bool(self._app.conf.broker_write_url.startswith("memory://"))
 
     def check(self) -> None:
-        """Connect. Raises `ConfigError` if the broker's URL is wrong, and `UnavailableError` if the broker is away."""
+        """Connect. Raises `ConfigError` if the broker's URL is wrong, and `UnavailableError` if the broker is down."""
         with self._connected():
             pass
 
@@ -52,11 +52,12 @@ class Publisher:
             self.send("shunter.classify", CLASSIFY, refs[start : start + TASKS_A_MESSAGE])
 
     def tokens(self, model: str, count: int) -> None:
+        """Send `count` tokens, which are `shunter.call` messages, to a model's queue."""
         if count:
             self.send("shunter.call", model_queue(model), model, copies=count)
 
     def learn(self) -> None:
-        """Call the learner back, unless a message already waits for it."""
+        """Send the learner a message, unless one is already waiting for it."""
         if self.queue_length(LEARN) == 0:
             self.send("shunter.learn", LEARN)
 
@@ -64,7 +65,7 @@ class Publisher:
         """Send a task by name. The `options` are those of Celery's `send_task`."""
         if time.monotonic() < self._retry_at:
             return
-        with self._dropping(), self._connected() as producer, producer.batch():
+        with self._drop_if_unavailable(), self._connected() as producer, producer.batch():
             if options:
                 self._app.send_task(
                     name, arguments, queue=queue, producer=producer, retry=False, add_to_parent=False, **options
@@ -75,13 +76,13 @@ class Publisher:
             producer.maybe_declare(self._app.amqp.queues[queue])
             encoded = dict(zip(("content_type", "content_encoding", "body"), dumps(body, "json"), strict=True))
             for celery_id in (uuid() for _ in range(copies)):
-                own = headers | {"id": celery_id, "root_id": celery_id}
-                producer.publish(**encoded, headers=own, routing_key=queue, delivery_mode="transient")
+                own_headers = headers | {"id": celery_id, "root_id": celery_id}
+                producer.publish(**encoded, headers=own_headers, routing_key=queue, delivery_mode="transient")
 
     def queue_length(self, queue: str) -> int | None:
-        """The number of messages that wait in the queue, or None while the broker is away."""
+        """Return the number of messages that wait in the queue, or None while the broker is down."""
         if time.monotonic() >= self._retry_at:
-            with self._dropping(), self._connected() as producer:
+            with self._drop_if_unavailable(), self._connected() as producer:
                 return int(self._app.amqp.queues[queue](producer.channel).queue_declare().message_count)
         return None
 
@@ -90,7 +91,7 @@ class Publisher:
             self._disconnect()
 
     @contextlib.contextmanager
-    def _dropping(self) -> Iterator[None]:
+    def _drop_if_unavailable(self) -> Iterator[None]:
         try:
             yield
         except (ConfigError, UnavailableError) as error:
@@ -114,16 +115,18 @@ class Publisher:
                 *connection.channel_errors,
             ) as error:
                 self._disconnect()
-                kind = ConfigError if _REFUSED.search(str(error)) else UnavailableError
+                error_type = ConfigError if _REFUSED.search(str(error)) else UnavailableError
                 name = {"redis": "Redis", "amqp": "RabbitMQ"}.get(connection.transport.driver_type, "the broker")
-                place = re.sub(".*@", "", connection.host)
-                raise kind(f"Cannot use {name} at {place} (SHUNTER_BROKER_URL): {str(error).rstrip('.')}.") from None
+                host = re.sub(".*@", "", connection.host)
+                cause = str(error).rstrip(".")
+                raise error_type(f"Cannot use {name} at {host} (SHUNTER_BROKER_URL): {cause}.") from None
 
     def _new_connection(self) -> kombu.Connection:
         try:
             connection = self._app.connection_for_write()
             if connection.transport_options.pop("confirm_publish", None):
-                # RabbitMQ stops answering when it is short of memory, and paid replies wait behind this connection.
+                # RabbitMQ stops answering when it is short of memory. Without a timeout, paid replies would wait behind
+                # it.
                 connection.transport_options["read_timeout"] = 5
             connection.get_transport_cls()(connection)
         except ImportError as error:
@@ -142,6 +145,6 @@ class Publisher:
 
 
 def check_broker(settings: Settings) -> None:
-    """Raises `ConfigError` if the broker's URL is wrong, and `UnavailableError` if the broker is away."""
+    """Raise `ConfigError` if the broker's URL is wrong, and `UnavailableError` if the broker is down."""
     with contextlib.closing(Publisher(make_app(settings))) as publisher:
         publisher.check()

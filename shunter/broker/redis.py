@@ -19,7 +19,7 @@ _SWEEP_EVERY_S = 1
 
 
 class _ClassifyChannel(redis.Channel):  # type: ignore[misc]
-    """Consumes `classify` alone, since Redis can only wait to move a message from a single list."""
+    """Consumes only `classify`, because Redis's blocking move can wait on just one list."""
 
     _sweep_at = 0.0
 
@@ -53,7 +53,7 @@ class _ClassifyChannel(redis.Channel):  # type: ignore[misc]
 
         This may repeat a message that a live worker has just taken, which does no harm.
         """
-        # kombu asks only one of a connection's channels to do this, and that may be the other.
+        # kombu asks only one of a connection's channels to restore messages, and it may ask the other one.
         self.qos.restore_visible(num=None, interval=1)
         with self.conn_or_acquire() as client:
             for source in (_TAKEN, *(self._q_for_pri(CLASSIFY, step) for step in self.priority_steps if step)):

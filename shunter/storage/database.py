@@ -15,32 +15,33 @@ from sqlalchemy.pool import ConnectionPoolEntry
 from shunter.storage import migrations
 from shunter.tasks.errors import ConfigError, UnavailableError
 
-_EAGER_S, _BUSY_S = 2, 30
-_PASSING = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
-# A server that vanishes without a word is given up on in about 20 s, and not in the system's two hours.
+_QUICK_RETRIES_S, _BUSY_TIMEOUT_S = 2, 30
+_TRANSIENT_ERRORS = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
+# Give up on a server that has stopped responding after about 20 s, and not after the system's default of two hours.
 _NETWORK = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "20000"}
-# Without the timeout, a worker that freezes inside a transaction would keep its locks from all the others.
+# Without the timeout, a worker that freezes inside a transaction would hold its locks for ever.
 _BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '10s'"
 _PING_AFTER_IDLE_S = 1
-_INHERITED: list[sa.Pool] = []
+_INHERITED_POOLS: list[sa.Pool] = []
 
 
 class Database:
-    """Every failure that may pass, from a lost connection to a full disk, is an `UnavailableError`."""
+    """A SQLite or PostgreSQL database. A failure that may pass, such as a lost connection, is an `UnavailableError`."""
 
     def __init__(self, url: sa.URL) -> None:
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.name = str(url.database) if self.is_sqlite else url.set(query={}).render_as_string()
         self._engine = _sqlite_engine(url, pool_size=8) if self.is_sqlite else _postgresql_engine(url)
-        # A SQLite connection drops its cache whenever another has written, so one does all the writing.
-        self._writing = _sqlite_engine(url, pool_size=1, cache_mb=16) if self.is_sqlite else self._engine
-        # SQLite's own wait for its one writer is a loop of sleeps, so threads queue here instead.
-        self._writer = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
+        # A SQLite connection drops its cache whenever another has written, so one connection does all the writing.
+        self._write_engine = _sqlite_engine(url, pool_size=1, cache_mb=16) if self.is_sqlite else self._engine
+        # SQLite allows one writer, and others poll for their turn. Threads queue on this lock instead.
+        self._write_lock = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
 
     @classmethod
     def open(cls, url: str | None, home: Path) -> "Database":
         """Connect, and bring the schema up to date."""
-        database = cls(_parsed(url) if url else sa.URL.create("sqlite", database=str(make_home(home) / "shunter.db")))
+        address = _parse_url(url) if url else sa.URL.create("sqlite", database=str(make_home(home) / "shunter.db"))
+        database = cls(address)
         try:
             with database.read() as connection:
                 current = migrations.is_current(connection)
@@ -57,13 +58,14 @@ class Database:
 
     @contextlib.contextmanager
     def read(self) -> Iterator[sa.Connection]:
-        """In no transaction: each statement sees what has been committed by its start."""
-        with self._translating(), self._engine.connect() as connection:
+        """Yield a connection with no transaction: each statement sees what was committed before it started."""
+        with self._translate_errors(), self._engine.connect() as connection:
             yield connection
 
     @contextlib.contextmanager
     def write(self) -> Iterator[sa.Connection]:
-        with self._translating(), self._writer, self._writing.begin() as connection:
+        """Yield a connection in a transaction, which is committed when the block ends."""
+        with self._translate_errors(), self._write_lock, self._write_engine.begin() as connection:
             if self.is_sqlite:
                 _begin_immediate(connection)
             else:
@@ -71,7 +73,7 @@ class Database:
             yield connection
 
     def write_patiently(self, change: Callable[[sa.Connection], object]) -> None:
-        """Commit a change that must not be lost, however long the database is away."""
+        """Commit a change that must not be lost, retrying for as long as the database is unavailable."""
         while True:
             try:
                 with self.write() as connection:
@@ -81,26 +83,26 @@ class Database:
                 time.sleep(1)
 
     def compact(self) -> None:
-        """Give a SQLite file's free pages, with the deleted text on them, back to the disk."""
+        """Shrink a SQLite file. This also removes deleted text that remains on its free pages."""
         if self.is_sqlite:
-            with self._writer, self.read() as connection:
+            with self._write_lock, self.read() as connection:
                 connection.exec_driver_sql("VACUUM")
                 connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def abandon(self) -> None:
-        """In a forked child. Closing the connections would close them for the parent too."""
-        _INHERITED.extend((self._engine.pool, self._writing.pool))
+        """In a forked child, keep the inherited connections from closing, which would break the parent's too."""
+        _INHERITED_POOLS.extend((self._engine.pool, self._write_engine.pool))
 
     def close(self) -> None:
         self._engine.dispose()
-        self._writing.dispose()
+        self._write_engine.dispose()
 
     @contextlib.contextmanager
-    def _translating(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-            if not (isinstance(error, _PASSING) or getattr(error, "connection_invalidated", False)):
+            if not (isinstance(error, _TRANSIENT_ERRORS) or getattr(error, "connection_invalidated", False)):
                 raise
             raise UnavailableError(f"Cannot use the database {self.name}: {_first_line(error)}") from None
 
@@ -111,7 +113,7 @@ def insert_if_absent(connection: sa.Connection, table: sa.Table, **values: Any) 
 
 
 def make_home(home: Path) -> Path:
-    """The folder holds prompts and replies, so it is private and keeps itself out of git."""
+    """Create Shunter's home folder. It holds prompts and replies, so it is private and ignored by git."""
     try:
         if not home.is_dir():
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -121,7 +123,7 @@ def make_home(home: Path) -> Path:
     return home
 
 
-def _parsed(text: str) -> sa.URL:
+def _parse_url(text: str) -> sa.URL:
     try:
         url = sa.make_url(text)
     except (sa.exc.ArgumentError, ValueError):
@@ -135,7 +137,7 @@ def _parsed(text: str) -> sa.URL:
 
 def _postgresql_engine(url: sa.URL) -> sa.Engine:
     # A few connections serve hundreds of threads, since none is held during a call.
-    # A read that ended in a rollback would cost two more round trips.
+    # Autocommit, because a read that ended in a rollback would cost two more round trips.
     engine = sa.create_engine(
         url.set(query={**_NETWORK, **url.query}),
         pool_size=4,
@@ -149,7 +151,7 @@ def _postgresql_engine(url: sa.URL) -> sa.Engine:
 
     @sa.event.listens_for(engine, "checkout")
     def replace_if_dead(connection: Any, record: ConnectionPoolEntry, _proxy: object) -> None:
-        """The server may have restarted since. A ping for every transaction would cost too much."""
+        """Ping a connection that has been idle, in case the server restarted. Pinging every time costs too much."""
         now = time.monotonic()
         last_used, record.info["used"] = record.info.get("used", now), now
         if now > last_used + _PING_AFTER_IDLE_S:
@@ -162,26 +164,21 @@ def _postgresql_engine(url: sa.URL) -> sa.Engine:
 
 
 def _sqlite_engine(url: sa.URL, pool_size: int, cache_mb: int = 2) -> sa.Engine:
-    engine = sa.create_engine(
-        url,
-        connect_args={"timeout": _BUSY_S, "isolation_level": None},
-        pool_size=pool_size,
-        pool_use_lifo=True,
-        hide_parameters=True,
-    )
+    options = {"timeout": _BUSY_TIMEOUT_S, "isolation_level": None}
+    engine = sa.create_engine(url, connect_args=options, pool_size=pool_size, pool_use_lifo=True, hide_parameters=True)
     sa.event.listen(engine, "connect", lambda connection, _record: _prepare_sqlite(connection, cache_mb))
     return engine
 
 
 def _begin_immediate(connection: sa.Connection) -> None:
-    """A transaction that starts as a reader fails at once if it must wait to become a writer.
+    """Begin a SQLite transaction as a writer. One that began as a reader would fail at once if it had to wait to write.
 
-    SQLite's own wait tries ten times a second, and can miss the gaps between a busy process's writes for
-    seconds. So it comes only after a spell of quicker tries.
+    SQLite's own wait retries only ten times a second, so it can miss the gaps between a busy process's writes for
+    seconds. This retries more quickly at first, and only then falls back on SQLite's wait.
     """
     driver = connection.connection.driver_connection
     assert driver
-    deadline = time.monotonic() + _EAGER_S
+    deadline = time.monotonic() + _QUICK_RETRIES_S
     driver.execute("PRAGMA busy_timeout = 0")
     try:
         while time.monotonic() < deadline:
@@ -193,12 +190,12 @@ def _begin_immediate(connection: sa.Connection) -> None:
                     break
                 time.sleep(0.001)
     finally:
-        driver.execute(f"PRAGMA busy_timeout = {_BUSY_S * 1000}")
+        driver.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_S * 1000}")
     connection.exec_driver_sql("BEGIN IMMEDIATE")
 
 
 def _prepare_sqlite(connection: sqlite3.Connection, cache_mb: int) -> None:
-    deadline = time.monotonic() + _BUSY_S
+    deadline = time.monotonic() + _BUSY_TIMEOUT_S
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL")
@@ -216,5 +213,6 @@ def _prepare_sqlite(connection: sqlite3.Connection, cache_mb: int) -> None:
 
 
 def _first_line(error: Exception) -> str:
-    """Later lines of a database's error can quote a row."""
-    return f"{str(getattr(error, 'orig', None) or error).partition(chr(10))[0].rstrip('.')}."
+    """Return the first line of a database error. Later lines can quote a row."""
+    line = str(getattr(error, "orig", None) or error).partition("\n")[0]
+    return f"{line.rstrip('.')}."

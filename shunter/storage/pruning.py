@@ -1,4 +1,4 @@
-"""Removing old batches and tasks, with all that is stored of them. It goes by short transactions."""
+"""Removing old batches and tasks, with everything stored about them, in short transactions."""
 
 import contextlib
 from collections.abc import Sequence
@@ -12,53 +12,44 @@ from shunter.storage.queue import provider_batches
 from shunter.storage.records import chunks, uploads
 from shunter.storage.reports import counters
 from shunter.storage.sql import now
-from shunter.storage.tables import (
-    batch_rows,
-    batches,
-    celery_requests,
-    classifications,
-    idempotency,
-    is_child,
-    is_finished,
-    tasks,
-)
+from shunter.storage.tables import batch_rows, batches, celery_requests, idempotency, is_child, is_finished, tasks
 from shunter.tasks.result import Pruned
 
 _CHUNK = 500
 # A pilot is marked as finished while most of its rows are still to run.
 _has_ended = batches.c.finished_at.is_not(None) & batches.c.sample.is_(None)
-_OF_A_TASK = [table for table in tables.metadata.sorted_tables if "task_id" in table.c and table is not batch_rows]
+_TABLES_BY_TASK = [table for table in tables.metadata.sorted_tables if "task_id" in table.c and table is not batch_rows]
 
 
 def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
-    """Whatever ended that long ago. A task stays for as long as a newer batch has a row for it."""
+    """Remove what ended at least `age_s` ago. A task is kept for as long as a newer batch has a row for it."""
     with database.read() as connection:
         cutoff = now(connection) - age_s
         old = sa.select(batches.c.id).where(_ended_by(cutoff))
         kept = sa.exists().where(batch_rows.c.task_id == tasks.c.id, batch_rows.c.batch_id.not_in(old))
         interactive = tasks.c.batch_id.is_(None) & is_finished & (tasks.c.finished_at <= cutoff)
         child = tasks.alias("child")
-        busy = sa.exists().where(child.c.root_id == tasks.c.id, child.c.finished_at.is_(None))
+        has_unfinished_child = sa.exists().where(child.c.root_id == tasks.c.id, child.c.finished_at.is_(None))
         undelivered = sa.exists().where(celery_requests.c.task_id == tasks.c.id, celery_requests.c.due_at.is_not(None))
-        interactive &= ~busy & ~undelivered
-        doomed = sa.select(tasks.c.id).where(interactive | (tasks.c.batch_id.in_(old) & ~kept), ~is_child)
+        interactive &= ~has_unfinished_child & ~undelivered
+        removable = sa.select(tasks.c.id).where(interactive | (tasks.c.batch_id.in_(old) & ~kept), ~is_child)
         unfinished = sa.select(batches.c.id).where(~_has_ended, batches.c.created_at <= cutoff)
-        found = Pruned(*(_count(connection, query) for query in (old, doomed, unfinished)))
-        numbers = connection.scalars(old).all()
+        found = Pruned(*(_count(connection, query) for query in (old, removable, unfinished)))
+        old_batches = connection.scalars(old).all()
     if dry_run:
         return found
 
     with database.write() as connection:
         counters.fold(connection, min(age_s, counters.SETTLED_AFTER_S))
         chunks.discard(connection, age_s)
-    for batch in numbers:
+    for batch in old_batches:
         while _remove_last_rows(database, batch, cutoff):
             pass
     after = 0
     while True:
-        # The error means that a new batch has just taken up one of these tasks. The page is then chosen again.
+        # An IntegrityError means that a new batch has just reused one of these tasks. The page is then chosen again.
         with contextlib.suppress(sa.exc.IntegrityError), database.write() as connection:
-            page = doomed.where(tasks.c.id > after).order_by(tasks.c.id).limit(_CHUNK).with_for_update(of=tasks)
+            page = removable.where(tasks.c.id > after).order_by(tasks.c.id).limit(_CHUNK).with_for_update(of=tasks)
             if not (ids := connection.scalars(page).all()):
                 break
             _remove_tasks(connection, ids)
@@ -70,11 +61,12 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
         uploads.prune(connection, cutoff)
         # The classifying model's reasons can quote a prompt, and they are only a cache.
         if found.tasks:
-            connection.execute(classifications.delete())
+            connection.execute(tables.classifications.delete())
     return found
 
 
 def existing(connection: sa.Connection, ids: Sequence[int]) -> set[int]:
+    """Return those of the task ids that still exist."""
     pages = (ids[start : start + 5000] for start in range(0, len(ids), 5000))
     return {task for page in pages for task in connection.scalars(sa.select(tasks.c.id).where(tasks.c.id.in_(page)))}
 
@@ -88,21 +80,22 @@ def _count(connection: sa.Connection, query: sa.Select[int]) -> int:
 
 
 def _remove_last_rows(database: Database, batch: int, cutoff: float) -> bool:
-    """Loading in reverse, so that a batch which is left half removed is simply one that is half loaded."""
+    """Remove an old batch's last rows, so that a half-removed batch looks half loaded. Return whether it had any."""
     with database.write() as connection:
         still_old = (batches.c.id == batch) & _ended_by(cutoff)
         if not (loaded := connection.scalar(sa.select(batches.c.loaded).where(still_old).with_for_update())):
             return False
-        left = max(0, loaded - 10 * _CHUNK)
-        connection.execute(batch_rows.delete().where(batch_rows.c.batch_id == batch, batch_rows.c.position >= left))
-        connection.execute(batches.update().where(still_old).values(loaded=left))
+        remaining = max(0, loaded - 10 * _CHUNK)
+        last_rows = (batch_rows.c.batch_id == batch) & (batch_rows.c.position >= remaining)
+        connection.execute(batch_rows.delete().where(last_rows))
+        connection.execute(batches.update().where(still_old).values(loaded=remaining))
     return True
 
 
 def _remove_tasks(connection: sa.Connection, ids: Sequence[int]) -> None:
-    budgets.keep_spend(connection, ids)
+    budgets.record_pruned_spend(connection, ids)
     children = sa.select(tasks.c.id).where(tasks.c.root_id.in_(ids))
-    for table in _OF_A_TASK:
+    for table in _TABLES_BY_TASK:
         connection.execute(table.delete().where(table.c.task_id.in_(children)))
         connection.execute(table.delete().where(table.c.task_id.in_(ids)))
     connection.execute(tasks.delete().where(tasks.c.root_id.in_(ids)))
@@ -112,12 +105,10 @@ def _remove_tasks(connection: sa.Connection, ids: Sequence[int]) -> None:
 
 
 def _remove_batch(connection: sa.Connection, batch: int) -> None:
-    heir = (
-        sa.select(sa.func.max(batch_rows.c.batch_id))
-        .where(batch_rows.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id))
-        .scalar_subquery()
-    )
-    connection.execute(tasks.update().where(tasks.c.batch_id == batch).values(batch_id=heir))
+    """Remove a batch that has no rows left. Each task that it shares passes to the newest batch that uses it."""
+    root = sa.func.coalesce(tasks.c.root_id, tasks.c.id)
+    next_batch = sa.select(sa.func.max(batch_rows.c.batch_id)).where(batch_rows.c.task_id == root).scalar_subquery()
+    connection.execute(tasks.update().where(tasks.c.batch_id == batch).values(batch_id=next_batch))
     connection.execute(idempotency.delete().where(idempotency.c.kind == "batch", idempotency.c.target == batch))
     budgets.drop(connection, batch)
     uploads.forget_batch(connection, batch)

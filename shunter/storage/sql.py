@@ -22,7 +22,9 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 def as_stored(value: Json) -> str | None:
-    # Texts and lists are also compared as stored, so their spelling must not depend on a library's version.
+    """Encode a value as the text that a `JsonText` column stores."""
+    # Strings and lists are also compared in their stored form, so their encoding must not depend on a library's
+    # version.
     if type(value) is dict:
         try:
             return pydantic_core.to_json(value, ensure_ascii=True).decode()
@@ -54,14 +56,11 @@ class Now(FunctionElement[float]):
     inherit_cache = True
 
 
-@compiles(Now, "postgresql")
-def _postgresql_now(element: Now, compiler: Any, **options: Any) -> str:
+@compiles(Now)
+def _now(element: Now, compiler: Any, **options: Any) -> str:
+    if compiler.dialect.name == "sqlite":
+        return "((julianday('now') - 2440587.5) * 86400.0)"
     return "date_part('epoch', statement_timestamp())"
-
-
-@compiles(Now, "sqlite")
-def _sqlite_now(element: Now, compiler: Any, **options: Any) -> str:
-    return "((julianday('now') - 2440587.5) * 86400.0)"
 
 
 class _List(sa.TypeDecorator[Sequence[int | str]]):
@@ -82,9 +81,9 @@ def _among(element: _Among, compiler: Any, **options: Any) -> str:
     column, values = (compiler.process(clause, **options) for clause in element.clauses)
     if compiler.dialect.name == "sqlite":
         return f"{column} IN (SELECT value FROM json_each({values}))"
-    kind = f"{next(iter(element.clauses)).type.compile(compiler.dialect)}[]"
+    array_type = f"{next(iter(element.clauses)).type.compile(compiler.dialect)}[]"
     # As a subquery, the list is parsed once and not for every row.
-    return f"{column} = ANY(CAST((SELECT CAST({values} AS {kind})) AS {kind}))"
+    return f"{column} = ANY(CAST((SELECT CAST({values} AS {array_type})) AS {array_type}))"
 
 
 class _ChosenBy(FunctionElement[bool]):
@@ -109,21 +108,22 @@ def _array(element: _Array, compiler: Any, **options: Any) -> str:
 
 
 class Packed:
-    """Many columns, read as one. Python's SQLite lets other threads run between any two, which is slow under load.
+    """Many columns, selected as one JSON array.
 
-    Numbers keep 15 digits, and truth values may come as 0 and 1.
+    Python's SQLite driver releases the GIL for each column that it reads, which is slow under load. Numbers keep 15
+    digits, and booleans may come back as 0 and 1.
     """
 
     def __init__(self, *columns: sa.ColumnElement[Any]) -> None:
         self.column = _Array(*columns)
         self._row: Any = collections.namedtuple("_row", [column.key for column in columns])  # type: ignore[misc]
-        self._nested = [place for place, column in enumerate(columns) if isinstance(column.type, JsonText)]
+        self._nested = [index for index, column in enumerate(columns) if isinstance(column.type, JsonText)]
 
     def read(self, text: str) -> Any:
-        """As a row."""
+        """Decode a selected value into a named tuple."""
         values = json.loads(text)
-        for place in self._nested:
-            values[place] = values[place] and json.loads(values[place])
+        for index in self._nested:
+            values[index] = values[index] and json.loads(values[index])
         return self._row._make(values)
 
 
@@ -132,22 +132,23 @@ def now(connection: sa.Connection) -> float:
 
 
 def one_of(column: sa.ColumnElement[str], *values: str) -> sa.ColumnElement[bool]:
-    """A test against our own constants, written out: a partial index is not used for bound values."""
+    """Build `IN` with our own constants as literals, because a partial index is not used for bound values."""
     return column.in_([sa.literal_column(f"'{value}'") for value in values])
 
 
 def among(column: sa.ColumnElement[Any], name: str) -> sa.ColumnElement[bool]:
-    """Whether the column has one of the ids or digests that are bound, as a list, to the name.
+    """Build `IN` for a list of ids or digests that is bound to `name`.
 
-    Unlike `IN` with a mark for each value, the statement stays the same, and so is compiled only once.
+    Unlike `IN` with a placeholder for each value, the statement stays the same, so it is compiled only once.
     """
     return _Among(column, sa.bindparam(name, type_=_List())).as_comparison(1, 2)
 
 
 def chosen_by(column: sa.ColumnElement[int], query: Select) -> sa.ColumnElement[bool]:
-    """`IN`, for a query with a limit and locks, which PostgreSQL might otherwise run again for every row."""
+    """Build `IN` for a subquery with a limit and locks, which PostgreSQL might otherwise run again for every row."""
     return _ChosenBy(column, query.scalar_subquery()).as_comparison(1, 2)
 
 
 def total(amounts: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
+    """Build an integer sum that is 0 over no rows."""
     return sa.cast(sa.func.coalesce(sa.func.sum(amounts), 0), sa.BigInteger)

@@ -30,7 +30,7 @@ def _task() -> Column[int]:
 
 
 def _owner() -> Column[int]:
-    """The key that submitted it. There is none for the command line and the Python client."""
+    """Return a column for the API key that submitted the row. It is null for the command line and the Python client."""
     return Column("owner", Id, ForeignKey("keys.id"))
 
 
@@ -57,7 +57,7 @@ batches = Table(
     Column("fingerprint", sa.Text, nullable=False, unique=True),
     _owner(),
     Column("webhook", sa.Text),
-    # What its webhook last told: finished or paused.
+    # The state that its webhook last reported: finished or paused.
     Column("told", sa.Text, key="notified"),
     Column("source", JsonText, nullable=False),
     Column("inputs", JsonText, nullable=False),
@@ -69,13 +69,13 @@ batches = Table(
     Column("kind", sa.Text, nullable=False, key="workload_name"),
     Column("routed", sa.Boolean, nullable=False),
     Column("models", JsonText, nullable=False),
-    # Of the tasks that were made for this batch: all, those with labels, and those that the learner has seen.
+    # Counts of the tasks that were created for this batch: all, those with labels, and those that the learner has seen.
     Column("made", sa.Integer, nullable=False),
     Column("labelled", sa.Integer, nullable=False),
     Column("learned", sa.Integer, nullable=False),
     # For a pilot, how many tasks may run.
     Column("sample", sa.Integer),
-    # A submitted batch runs wherever there are workers. One that `run` made goes on only while attended.
+    # A submitted batch runs wherever there are workers. Any other runs only while its foreground run renews a lease.
     Column("submitted", sa.Boolean, nullable=False),
     Column("attended_until", sa.Double, nullable=False, key="foreground_until"),
     Column("priority", sa.Integer, nullable=False),
@@ -106,7 +106,7 @@ tasks = Table(
     Column("told", sa.Boolean, key="notified"),
     Column("routed_at", sa.Double),
     Column("parcel_id", sa.BigInteger, key="provider_batch_id"),
-    # The batch through whose window the task goes. Rows of other batches may point at it too.
+    # The batch whose window admits the task. Rows of other batches may point at the task too.
     Column("batch_id", Id, ForeignKey("batches.id")),
     # A batch's pending tasks are admitted by phase, and within one by rank, which shuffles them.
     Column("phase", sa.Text, nullable=False, server_default=Phase.FRESH.value),
@@ -135,10 +135,11 @@ tasks = Table(
     Column("since", sa.Double, nullable=False),
     Column("ends_at", sa.Double),
     Column("ends_as", sa.Text),
-    # How many workers in a row died with the task in hand.
+    # How many workers in a row died while running the task.
     Column("crashes", sa.Integer, nullable=False),
     Column("attempts", sa.Integer, nullable=False, key="retries"),
     Column("failed_models", JsonText),
+    # The models that the task may use, if there is more than one.
     Column("options", JsonText),
     # A model that the task might have used, had it not been down.
     Column("avoided", sa.Text),
@@ -194,7 +195,7 @@ is_active = (
 )
 
 tenant = sa.select(keys.c.id).where(keys.c.id == tasks.c.owner, ~keys.c.operator).scalar_subquery().label("tenant")
-"""A task's API key, unless that is an operator's. Such a key's scores count only for its own tasks."""
+"""A task's API key, unless that is an operator's. A tenant's scores count only for its own tasks."""
 
 Index("tasks_by_key", tasks.c.key)
 Index("tasks_pending", tasks.c.batch_id, tasks.c.phase, tasks.c.rank, **_where(is_pending))
@@ -214,7 +215,7 @@ Index("tasks_by_root", tasks.c.root_id, **_where(is_child))
 Index("tasks_judged_choices", tasks.c.id, **_where(is_judged_choice))
 Index("tasks_pending_turns", tasks.c.conversation, tasks.c.id, **_where(is_pending & is_turn))
 
-# Apart from `tasks`, so that a change of state does not write a long prompt again.
+# Kept apart from `tasks`, so that a change of state does not rewrite a long prompt.
 requests = Table(
     "requests",
     metadata,
@@ -254,7 +255,7 @@ calls = Table(
     "calls",
     metadata,
     Column("id", Id, primary_key=True),
-    # The task that pays. If a descendant of it made the call, that is the child.
+    # The task that pays. If one of its descendants made the call, that is `child_id`.
     _task(),
     Column("child_id", sa.BigInteger),
     Column("model", sa.Text, nullable=False),
@@ -400,7 +401,7 @@ workers = Table(
     metadata,
     Column("process", sa.Text, primary_key=True),
     Column("queue", sa.Text, primary_key=True),
-    # Its calls at once while the pool is not scaled, and the most that it makes when it is.
+    # Its concurrent calls while the pool is not scaled, and its upper limit when it is.
     Column("slots", sa.Integer, nullable=False),
     Column("most_slots", sa.Integer, nullable=False, server_default="0"),
     Column("broker_is_away", sa.Boolean, nullable=False, server_default=sa.false()),
@@ -552,7 +553,7 @@ provider_batches = Table(
     "parcels",
     metadata,
     Column("id", Id, primary_key=True),
-    # By this the provider's copy, and each of its rows, is known for ours.
+    # Identifies the provider's copy of the batch, and each of its rows, as ours.
     Column("tag", sa.Text, nullable=False, unique=True),
     Column("model", sa.Text, nullable=False),
     Column("stage", sa.Text, nullable=False, key="status"),
@@ -563,13 +564,13 @@ provider_batches = Table(
     Column("file", JsonText),
     Column("job", JsonText, key="remote_id"),
     Column("results", JsonText),
-    # False while `job` only looks like ours. `false_matches` are those that did, and were not.
+    # False while `remote_id` only looks like ours. `false_matches` are earlier ids that turned out not to be.
     Column("sure", sa.Boolean, nullable=False),
     Column("strangers", JsonText, key="false_matches"),
     Column("sent_at", sa.Double),
     # When a search first failed to find it at the provider.
     Column("missed_at", sa.Double),
-    # Set once it is recalled: when its tasks go on without it.
+    # Set once its tasks can no longer wait for it: the time at which they go on without it.
     Column("recall_by", sa.Double),
     Column("cancelled", sa.Boolean, nullable=False),
     Column("created_at", sa.Double, nullable=False),

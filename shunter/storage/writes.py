@@ -2,7 +2,7 @@
 
 import collections
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -12,8 +12,8 @@ from shunter.storage.billing import budgets
 from shunter.storage.tables import tasks
 from shunter.tasks.states import TaskRef
 
-# PostgreSQL ends a transaction that is silent for long, which it takes for a frozen worker's.
-_LONGEST_SILENCE_S = 1
+# PostgreSQL ends a transaction that is idle for long, in case its worker froze. A query this often prevents that.
+_KEEP_ALIVE_S = 1
 
 _change_task = (
     tasks.update()
@@ -39,7 +39,7 @@ class Writes:
         self._changes: dict[TaskRef, dict[str, Any]] = {}
         self._updates = collections.defaultdict[sa.Update, list[bulk.Values]](list)
         self._inserts = collections.defaultdict[sa.Table, list[bulk.Values]](list)
-        self._spoke_at = time.monotonic()
+        self._last_statement_at = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -51,9 +51,9 @@ class Writes:
     def change_task(self, ref: TaskRef, **columns: Any) -> None:
         """Set some of a task's columns. Several changes become one update, which raises the epoch by one."""
         self._changes.setdefault(ref, {"task": ref.task, "held": ref.epoch}).update(columns)
-        if time.monotonic() > self._spoke_at + _LONGEST_SILENCE_S:
+        if time.monotonic() > self._last_statement_at + _KEEP_ALIVE_S:
             sql.now(self.connection)
-            self._spoke_at = time.monotonic()
+            self._last_statement_at = time.monotonic()
 
     def update(self, statement: sa.Update, row: bulk.Values) -> None:
         """Run the statement for one more row. All of its rows must have the same keys, in the same order."""
@@ -67,14 +67,13 @@ class Writes:
         by_columns = collections.defaultdict[tuple[str, ...], list[bulk.Values]](list)
         for change in self._changes.values():
             by_columns[tuple(change)].append(change)
-        parts: list[tuple[sa.Update | sa.Table, Sequence[bulk.Values]]] = [
-            *self._updates.items(),
-            *self._inserts.items(),
-        ]
+        parts: list[bulk.Part] = [*self._updates.items(), *self._inserts.items()]
         parts += [(_change_task, rows) for rows in by_columns.values()]
         charges = budgets.in_lock_order(self.charges)
         # Within one statement, rows are locked in no set order. So only the first budget is charged there.
-        bulk.write(self.connection, [*parts, (budgets.CHARGE, charges[:1])] if charges else parts)
+        if charges:
+            parts.append((budgets.CHARGE, charges[:1]))
+        bulk.write(self.connection, parts)
         for charge in charges[1:]:
             self.connection.execute(budgets.CHARGE, charge)
         self._changes.clear()

@@ -1,1 +1,5 @@
-"""The Celery workers, the dispatcher that feeds them, and the means to run them."""
+"""Everything that runs inside a Celery worker. `app.py` defines the Celery tasks.
+
+`dispatcher.py` admits tasks, `router.py` plans them, `model/` makes live calls, `provider_batches/` uses the batch
+APIs, and `learner.py` learns from the results. `runtime/` runs the worker itself.
+"""

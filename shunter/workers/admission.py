@@ -18,7 +18,7 @@ from shunter.workers import early_check
 
 _SMALLEST_WINDOW = 4
 _FIRST_ROUTED_WINDOW = 32
-_MOST_BOUND = 10_000
+_MOST_PINNED = 10_000
 
 
 def window_size(config: Config, pools: Mapping[str, Pool]) -> int:
@@ -41,7 +41,7 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
     dispatch.admit_interactive(connection)
     active = dispatch.lock_active_batches(connection)
     live_counts = dispatch.live_counts(connection) if active else {}
-    bound = dispatch.bound_counts(connection, down) if down else {}
+    pinned = dispatch.pinned_counts(connection, down) if down else {}
     for batch in active:
         if not batch.passed_early_check and early_check.pause_if_failing(connection, batch.id):
             continue
@@ -51,8 +51,8 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
             # A routed batch starts slowly, or its first hundreds of tasks would all be planned with nothing learned.
             room = min(room, _FIRST_ROUTED_WINDOW + batch.learned // 4 - live)
         if not set(batch.models) <= set(down):
-            # Tasks that are stuck on a model which is down make way for the rows of other models.
-            room += min(_MOST_BOUND, bound.get(batch.id, 0))
+            # Tasks that can only wait for a model which is down do not count, so other models' rows go on.
+            room += min(_MOST_PINNED, pinned.get(batch.id, 0))
         if batch.sample:
             room = min(room, _left_of_pilot(connection, batch, busy=live > 0))
         schedule = schedules.of(batch)
@@ -82,9 +82,9 @@ def _left_of_pilot(connection: sa.Connection, batch: Row, *, busy: bool) -> int:
 
 
 def _left_of_wave(connection: sa.Connection, batch: int, wave: float, room: int) -> int:
-    """Return the room that is left in an overnight batch's wave, where a row counts until it has been learned from.
+    """Return the room that is left in an overnight batch's wave.
 
-    Rows that have already begun go on whatever the size of the wave.
+    A row counts against the wave until the learner has seen it. Rows that have already begun go on whatever its size.
     """
     if wave >= math.inf or room <= 0:
         return room

@@ -25,22 +25,24 @@ class _Step(celery.Task):  # type: ignore[misc]
     ignore_result = True
     throws = (ShunterError,)
     starts_work = True
-    """Whether a worker that is stopping leaves the task to others."""
+    """Whether the task starts new work. A worker that is stopping leaves such tasks to others."""
 
     def __call__(self, *arguments: Any) -> Any:
-        with self.app.runtime.working() as taking:
+        with self.app.runtime.working() as accepting_work:
             try:
-                return self.run(*arguments) if taking or not self.starts_work else None
+                return self.run(*arguments) if accepting_work or not self.starts_work else None
             except Ignore:
                 raise
             except Exception as error:
                 cause = describe(error)
-        # Raised out here, since Celery would show the first error's message, which may quote a prompt.
+        # Raised outside the `except`, or Celery would show the original error's message, which may quote a prompt.
         log.error("step failed; it will be tried again", step=self.name, cause=cause)
         raise ShunterError(cause)
 
 
 class _Delivery(_Step):
+    """The `shunter.result` task, whose return value Celery stores as a producer's result."""
+
     ignore_result = False
     starts_work = False
 
@@ -53,7 +55,7 @@ class _Delivery(_Step):
 
 class _DeliveryRequest(Request):  # type: ignore[misc]
     def revoked(self) -> bool:
-        """A producer that has revoked its task wants no result, so none is sent again."""
+        """Mark a revoked task's result as delivered, so that it is not sent again."""
         if revoked := bool(super().revoked()):
             with contextlib.suppress(UnavailableError), self.app.runtime.context.database.write() as connection:
                 celery_requests.mark_delivered(connection, self.id)
@@ -80,7 +82,7 @@ def make_worker_app(settings: Settings) -> celery.Celery:
         # With the app's own backend, each of the pool's threads would make a client that it never uses.
         return app.task(name=name, base=_Step, shared=False, _backend=DisabledBackend(app), **options)
 
-    # Until it is stored, its message is the only copy. So it is acknowledged late.
+    # Acknowledged late, because the message is the only copy of the task until it is stored.
     @app.task(name="shunter.submit", shared=False, acks_late=True, Request=_HiddenRequest, throws=(ShunterError,))
     def submit(*earlier: Json, **fields: Json) -> None:
         try:
@@ -111,7 +113,7 @@ def make_worker_app(settings: Settings) -> celery.Celery:
 
     @step("shunter.learn")
     def learn() -> None:
-        app.runtime.learner.learn_after_rest(app.runtime.stopping)
+        app.runtime.learner.learn_after_cooldown(app.runtime.stopping)
 
     @step("shunter.orchestrate")
     def orchestrate(ref: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""Sizing each pool that has a range, from its backlog and its limits."""
+"""The autoscaler, which sizes each pool that has a concurrency range from its backlog and its rate limits."""
 
 import math
 import time
@@ -14,45 +14,45 @@ from shunter.tasks.states import model_queue
 from shunter.workers.model.throttle import Throttle
 from shunter.workers.snapshots import LatestSnapshot
 
-_HOLDS_S = 15
+_SIZE_EXPIRES_S = 15
 _SHRINK_AFTER_S = 10
 _SLACK = 1.5
 
 
 def next_size(model: Model, size: int, load: Load, useful: float) -> int:
-    """It doubles at most, so that a limit that nobody knows of is met gently."""
+    """Return a pool's next size. It at most doubles, so that an unknown rate limit is approached gently."""
     assert model.concurrency_range
     least, most = model.concurrency_range
     return max(least, math.ceil(min(most, load.running + load.waiting, 2 * size, useful)))
 
 
 def useful_slots(throttle: Throttle, now: float, latency_s: float | None, tokens: float) -> float:
-    """More calls at once than this would only wait for the rate limit."""
+    """Return the most concurrent calls that the rate limit can keep busy."""
     limits = throttle.limits
-    a_minute = min(limits.get("requests", math.inf), limits.get("tokens", math.inf) / max(1, tokens))
-    return min(throttle.slots(now) or math.inf, _SLACK * a_minute / 60 * latency_s if latency_s else math.inf)
+    per_minute = min(limits.get("requests", math.inf), limits.get("tokens", math.inf) / max(1, tokens))
+    return min(throttle.slots(now) or math.inf, _SLACK * per_minute / 60 * latency_s if latency_s else math.inf)
 
 
 class Autoscaler:
     def __init__(self) -> None:
-        self._latest = LatestSnapshot()
+        self._snapshots = LatestSnapshot()
         self._needed_at: dict[str, float] = {}
 
     def resize(self, connection: sa.Connection, config: Config, shared: Mapping[str, pools.Pool]) -> None:
         """Set the size of each pool that has a range. The dispatcher calls this once a second."""
         if not (models := [m for m in config.models.values() if m.concurrency_range and m.name in shared]):
             return
-        loads, snapshot = controls.loads(connection), self._latest.refresh(connection)
+        loads, snapshot = controls.loads(connection), self._snapshots.refresh(connection)
         for model in models:
             pool, profile = shared[model.name], snapshot.profile(model.name)
             output = min((mean.value or 0 for mean in profile.output_tokens.values()), default=0)
             useful = useful_slots(Throttle(**pool.throttle), pool.now, profile.p95_latency_s, output)
             size = pool.control.wanted or model.concurrency
             wanted = next_size(model, size, loads.get(model_queue(model.name), Load()), useful)
-            controls.want(connection, model.name, self._steadied(model, size, wanted), _HOLDS_S)
+            controls.set_wanted(connection, model.name, self._damped(model, size, wanted), _SIZE_EXPIRES_S)
 
-    def _steadied(self, model: Model, size: int, wanted: int) -> int:
-        """A lull between two waves of a batch does not shrink the pool."""
+    def _damped(self, model: Model, size: int, wanted: int) -> int:
+        """Delay and limit shrinking, so that a lull between two waves of a batch does not shrink the pool."""
         assert model.concurrency_range
         if wanted >= size or model.name not in self._needed_at:
             self._needed_at[model.name] = time.monotonic()

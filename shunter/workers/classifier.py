@@ -16,7 +16,7 @@ from shunter.storage.database import Database
 from shunter.storage.queue import controls, pools
 from shunter.storage.queue.controls import Control
 from shunter.storage.queue.queues import Task
-from shunter.storage.records import classifications
+from shunter.storage.records import learning
 from shunter.storage.writes import Writes
 from shunter.tasks.checks.answers import json_value
 from shunter.tasks.messages import Message, say
@@ -31,7 +31,7 @@ from shunter.workers.model.throttle import Throttle, amounts
 
 _UNSURE = 0.85
 _DEADLINE_S = 0.5
-_FAILURES_BEFORE_A_REST, _REST_S = 10, 60
+_FAILURES_BEFORE_COOLDOWN, _COOLDOWN_S = 10, 60
 _SCHEMA = {
     "type": "object",
     "properties": {
@@ -53,9 +53,10 @@ def wants_classifying(task: Shortlist, classifier: Model) -> bool:
 
 
 def question(messages: Sequence[Message]) -> Request:
-    said = [shortened(message.text) for message in messages if message.role == "user"][-2:]
+    """Build the request that asks the classifying model about the user's last two messages."""
+    user_texts = [shortened(message.text) for message in messages if message.role == "user"][-2:]
     return Request(
-        messages=(say("user", "\n\n".join(said) or "(an image)"),),
+        messages=(say("user", "\n\n".join(user_texts) or "(an image)"),),
         preamble=(say("system", _INSTRUCTION),),
         max_tokens=100,
         sampling={"temperature": 0},
@@ -69,20 +70,23 @@ class Classifier:
         self._database, self.model = database, model
         self._provider = provider_for(model)
         self._provider.prepare()
-        self._failures, self._rests_until = 0, 0.0
+        self._failures, self._cooldown_until = 0, 0.0
         self.slots = threading.Semaphore(model.concurrency)
 
     def classify(self, config: Config, task: Task) -> Classified | None:
-        """Ask about a claimed task. Returns None if a budget or the rate limit has no room for the call."""
+        """Ask the model to classify a claimed task.
+
+        Return None if the task cannot be hydrated, the model is paused, or a budget or the rate limit has no room.
+        """
         with self._database.read() as connection:
             if isinstance(hydrated := hydrate(connection, config, task), Failure):
                 return None
             request = question((*hydrated.history, *hydrated.request.messages))
             key = digest(self.model.upstream, request.to_json(), task.owner)
-            if known := classifications.cached(connection, key):
-                return Classified(*known)
+            if cached := learning.cached_classification(connection, key):
+                return Classified(*cached)
 
-        if time.monotonic() < self._rests_until:
+        if time.monotonic() < self._cooldown_until:
             return Classified(None)
         prompt = fit(request, (), self.model, 0)
         worst = prompt.worst_cost(self.model)
@@ -97,7 +101,7 @@ class Classifier:
                 return None
             throttle.spend(now, amounts(1, prompt.input_tokens, prompt.max_tokens or 0))
             pools.save_throttle(connection, self.model.limit_key, asdict(throttle))
-            (call,) = ledger.new_rows(connection, 1)
+            (call,) = ledger.new_call_ids(connection, 1)
             with Writes(connection, now) as writes:
                 ledger.open_call(writes, call, task.ref.task, self.model, worst, "classifier", paying)
         end, settlement, _ = call_provider(self._provider, self.model, request, prompt)
@@ -107,10 +111,10 @@ class Classifier:
             if isinstance(end, Verdict) and not end.failure:
                 answer = json_value(end.reply.text or "")
                 classified = Classified(answer["category"], answer["hard"], answer["reason"][:200])
-                classifications.keep(connection, key, classified)
+                learning.save_classification(connection, key, classified)
         self._failures = 0 if classified.category else self._failures + 1
-        if self._failures >= _FAILURES_BEFORE_A_REST and time.monotonic() >= self._rests_until:
-            self._rests_until = time.monotonic() + _REST_S
+        if self._failures >= _FAILURES_BEFORE_COOLDOWN and time.monotonic() >= self._cooldown_until:
+            self._cooldown_until = time.monotonic() + _COOLDOWN_S
             log.warning(
                 "the classifying model keeps failing, so unsure tasks go to the reference", model=self.model.name
             )

@@ -1,4 +1,4 @@
-"""What all of a worker's steps share."""
+"""The objects that all of a worker's steps share."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

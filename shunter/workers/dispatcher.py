@@ -30,6 +30,7 @@ from shunter.workers.webhooks import WebhookSender
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S, _IDLE_PAUSE_S = 0.02, 0.1, 0.25
 _SIDE_WORK_EVERY_S, _REPAIR_EVERY_S, _TIDY_EVERY_S = 0.3, 1.0, 15.0
+# If repairs are this late, the database was down or this process was frozen.
 _ABSENCE_S = 3.0
 
 
@@ -40,7 +41,7 @@ class Dispatcher:
         self._pause_s, self._side_work_at, self._repair_at, self._trust_leases_at = _SHORTEST_PAUSE_S, 0.0, 0.0, 0.0
         self._tidy_at = time.monotonic() + _TIDY_EVERY_S  # By then the models' workers have started.
         with self._database.write() as connection:
-            dispatch.reclassify_strays(connection, context.config.first.models)
+            dispatch.reroute_from_removed_models(connection, context.config.first.models)
             dispatch.resend_all(connection)
 
     def tick(self) -> float:
@@ -57,39 +58,36 @@ class Dispatcher:
         return pause_s
 
     def _admit(self, config: Config) -> float:
-        """Let tasks into the queues, and send those that need routing or a move."""
+        """Admit tasks to the queues, and send those that wait for the router or the orchestrator. Return a pause."""
         batch_apis = [name for name, model in config.models.items() if model.batch_api]
         try:
             with self._database.write() as connection:
-                shared = pools.by_model(connection)
-                held = [name for name, pool in shared.items() if pool.control.mode or pool.control.slots == 0]
+                pool_by_model = pools.by_model(connection)
+                stopped = [name for name, pool in pool_by_model.items() if pool.control.mode or pool.control.slots == 0]
                 dispatch.wake(connection)
-                admission.admit(
-                    connection, window := admission.window_size(config, shared), [*down(shared), *held], batch_apis
-                )
+                window = admission.window_size(config, pool_by_model)
+                admission.admit(connection, window, [*down(pool_by_model), *stopped], batch_apis)
                 unsent = [] if self._publisher.broker_is_away else dispatch.unsent(connection, self._context.lease_s)
         except sa.exc.IntegrityError:
             return _SHORTEST_PAUSE_S  # Another dispatcher started a turn of the same conversation.
         self._publisher.classify([ref for queue, ref in unsent if queue == CLASSIFY])
         for ref in (ref for queue, ref in unsent if queue == ORCHESTRATE):
             self._publisher.send("shunter.orchestrate", CLASSIFY, ref)
-        # Routing costs far less a task in full messages, so a round waits for about a quarter of the window.
+        # Routing is far cheaper per task in full messages, so the pause adapts to fill a quarter of the window.
         pause_s = self._pause_s * min(1.5, window / 4 / len(unsent) if unsent else math.inf)
         self._pause_s = min(_LONGEST_PAUSE_S, max(_SHORTEST_PAUSE_S, pause_s))
         return self._pause_s
 
     def _send_tokens(self) -> float:
-        """Send the tokens that nobody else has. Returns the time until a rate limit will have room."""
+        """Send the tokens that are missing. Return the time until a rate limit will have room."""
         waits = (Throttle(**pool.throttle).wait_s(pool.now) for pool in tokens.top_up(self._context))
         return max(_SHORTEST_PAUSE_S, min(filter(None, waits), default=math.inf))
 
     def _send_side_work(self, config: Config) -> None:
-        """Send the steps of provider batches, and the webhooks, that are due."""
+        """Send messages for the provider batches and the webhooks that are due."""
         with self._database.read() as connection:
-            polls = {
-                model: queue_for_polls(connection, config, model)
-                for model in provider_batches.models_with_work(connection)
-            }
+            models = provider_batches.models_with_work(connection)
+            polls = {model: queue_for_polls(connection, config, model) for model in models}
         for model, queue in polls.items():
             if queue:
                 self._publisher.send("shunter.provider_batch", queue, model)
@@ -100,27 +98,28 @@ class Dispatcher:
         """Take back expired leases, end what is cancelled or late, and make up for lost messages."""
         began = time.monotonic()
         with self._database.write() as connection:
-            # After an outage or a freeze of our own, every lease looks lapsed. Their holders get time to speak.
+            # After an outage or a freeze of this process, every lease looks expired. Give workers time to renew.
             if time.monotonic() > self._repair_at + _ABSENCE_S:
                 self._trust_leases_at = time.monotonic() + self._context.lease_s / 5 + _ABSENCE_S
-            lapsed = dispatch.take_back(connection) if began >= self._trust_leases_at else ()
-        for task in lapsed:
+            expired = dispatch.take_back(connection) if began >= self._trust_leases_at else ()
+        for task in expired:
             log.warning("its worker went silent, so the task is queued again", task=task_id(task))
         with self._database.write() as connection:
-            shared = pools.by_model(connection)
+            pool_by_model = pools.by_model(connection)
             # A model that has left the config keeps its tasks only while a worker still makes its calls.
-            if departed := shared.keys() - config.models.keys():
-                served = (name for name in departed if tokens.size_of(shared[name]) and not shared[name].control.mode)
-                dispatch.reclassify_strays(connection, {*config.models, *served}, parked=False)
-            fail_over(connection, config, shared)
+            if departed := pool_by_model.keys() - config.models.keys():
+                staffed = (name for name in departed if tokens.size_of(pool_by_model[name]))
+                served = (name for name in staffed if not pool_by_model[name].control.mode)
+                dispatch.reroute_from_removed_models(connection, {*config.models, *served}, parked=False)
+            fail_over(connection, config, pool_by_model)
             dispatch.park(connection)
-            more = stopping.sweep(connection)
-            self._autoscaler.resize(connection, config, shared)
+            more_to_end = stopping.sweep(connection)
+            self._autoscaler.resize(connection, config, pool_by_model)
             unlearned = learning.anything_new(connection)
-        self._repair_at = time.monotonic() + (0 if more else _REPAIR_EVERY_S)
+        self._repair_at = time.monotonic() + (0 if more_to_end else _REPAIR_EVERY_S)
         if self._publisher.broker_is_away:
             self._publisher.queue_length(CLASSIFY)  # This finds out when the broker is back.
-        self._recount_tokens(shared)
+        self._recount_tokens(pool_by_model)
         send_results(self._context)
         if unlearned:
             self._publisher.learn()
@@ -132,9 +131,9 @@ class Dispatcher:
                 counters.fold(connection)
                 chunks.discard(connection)
 
-    def _recount_tokens(self, shared: Mapping[str, Pool]) -> None:
-        """Tokens are lost when a worker dies or the broker is flushed. Those that are in the queue are certain."""
-        for name, pool in shared.items():
+    def _recount_tokens(self, pool_by_model: Mapping[str, Pool]) -> None:
+        """Lower each pool's token count to its queue's length. Tokens are lost in a crash or a flush of the broker."""
+        for name, pool in pool_by_model.items():
             length = self._publisher.queue_length(model_queue(name)) if pool.tokens else None
             if length is not None and length < pool.tokens:
                 with self._database.write() as connection:

@@ -20,7 +20,7 @@ _ADVICE = {
 
 
 def pause_if_failing(connection: sa.Connection, batch: int) -> bool:
-    """Pause the batch if more than half of its first replies are bad. Returns whether it did."""
+    """Pause the batch if more than half of its first replies are bad. Return whether it was paused."""
     replied = batch_reports.first_replies(connection, batch, _MOST_REPLIES)
     bad = [task for task in replied if task.ending in BAD_REPLIES]
     if len(replied) < _FEWEST_REPLIES or 2 * len(bad) <= len(replied):
@@ -32,17 +32,17 @@ def pause_if_failing(connection: sa.Connection, batch: int) -> bool:
 
     ((ending, count),) = collections.Counter(task.ending for task in bad).most_common(1)
     example = next(task for task in bad if task.ending == ending)
-    said = f" ({example.error.rstrip('.')})" if example.error and ending != Ending.CUT_OFF else ""
+    detail = f" ({example.error.rstrip('.')})" if example.error and ending != Ending.CUT_OFF else ""
     message = (
         f"{count} of the first {len(replied)} replies {_ADVICE[ending]}. "
-        f"'shunter explain {task_id(example.id)}' shows one{said}. To run the batch as it is, give --keep-going."
+        f"'shunter explain {task_id(example.id)}' shows one{detail}. To run the batch as it is, give --keep-going."
     )
     batches.pause(connection, batch, Blocker("bad_replies", message))
     return True
 
 
 def repeat(connection: sa.Connection, batch: int) -> None:
-    """Check a batch again that is about to resume, so that it is paused at once if nothing has been put right."""
+    """Repeat the check on a batch that is about to resume, so that it pauses at once if nothing has been fixed."""
     row = batch_reports.find(connection, batch)
     if not (row.passed_early_check or row.finished_at or row.ended):
         pause_if_failing(connection, batch)

@@ -1,4 +1,4 @@
-"""A stored request, completed from SQL and the config: its history, its tool loop so far and its tools."""
+"""Hydration: completing a stored request with its history, its tool loop so far and its tools' definitions."""
 
 from dataclasses import dataclass, field, replace
 
@@ -31,9 +31,11 @@ class Hydrated:
     keeps_prefix: bool = False
     """Whether the conversation's next turn will start with the same messages."""
     waiting: dict[StepPosition, ToolCall] = field(default_factory=dict)
+    """The tool calls that have no result yet."""
 
 
 def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated | Failure:
+    """Hydrate a task's request for its next call, or return why that is impossible."""
     try:
         hydrated = hydrate_request(connection, config, task.request, task.owner)
     except ConfigError as error:
@@ -44,19 +46,21 @@ def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated |
     if not request.granted:
         return hydrated
     loop = steps.loop(connection, task.ref.task) if task.steps else steps.Loop((), {})
-    request = replace(
-        request, steps=loop.messages, max_steps=min(request.max_steps or config.max_steps, config.max_steps)
-    )
+    max_steps = min(request.max_steps or config.max_steps, config.max_steps)
+    request = replace(request, steps=loop.messages, max_steps=max_steps)
     if task.steps + 1 >= (request.max_steps or 0):
-        notified = (replace(last, parts=(last.text + _LAST_STEP,)) for last in loop.messages[-1:])
-        request = replace(request, tool_choice="none", steps=(*loop.messages[:-1], *notified))
+        with_notice = (replace(last, parts=(last.text + _LAST_STEP,)) for last in loop.messages[-1:])
+        request = replace(request, tool_choice="none", steps=(*loop.messages[:-1], *with_notice))
     elif task.steps:
-        request = replace(request, tool_choice=None)  # A tool that is required every time would never let it end.
+        request = replace(request, tool_choice=None)  # If a tool were required every time, the loop would never end.
     return replace(hydrated, request=request, waiting=loop.waiting)
 
 
 def hydrate_request(connection: sa.Connection, config: Config, request: Request, owner: int | None = None) -> Hydrated:
-    """Raises `ConfigError` for a tool that cannot be loaded, and `InputError` for results that answer no call."""
+    """Add a request's history and tool definitions.
+
+    Raises `ConfigError` for a tool that cannot be loaded, and `InputError` for tool results that answer no call.
+    """
     messages = conversations.with_origins(connection, owner, request.messages)
     if request.granted or messages is not request.messages:
         request = replace(request, messages=messages, tools=(*request.tools, *map(config.definition, request.granted)))
@@ -68,14 +72,17 @@ def hydrate_request(connection: sa.Connection, config: Config, request: Request,
     cached_prefix = _cached_prefix(past, request)
     if open_turn:
         # The question and the calls that these results answer are never cut.
-        start = max((place for place, message in enumerate(history) if message.role == "user"), default=0)
+        start = max((index for index, message in enumerate(history) if message.role == "user"), default=0)
         history, request = history[:start], replace(request, messages=(*history[start:], *messages))
         check_results(request.messages)
     return Hydrated(request, history, cached_prefix, keeps_prefix)
 
 
 def _cached_prefix(past: History, request: Request) -> CachedPrefix | None:
-    """Once the oldest messages drop out, each turn starts differently, and no cache holds it."""
+    """Return the prefix that the last model probably still has in its prompt cache.
+
+    There is none once the oldest messages drop out of the history, because each turn then starts differently.
+    """
     if past.model is None or past.age_s > _CACHED_FOR_S or not past.whole:
         return None
     return CachedPrefix(past.model, message_tokens((*request.preamble, *past.messages[:-1])))

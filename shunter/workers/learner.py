@@ -1,4 +1,4 @@
-"""The worker on `learn`: folds outcomes into the profiles and the index, and publishes the snapshot."""
+"""The learner, which folds new outcomes into the model profiles and the workloads, and publishes them."""
 
 import collections
 import threading
@@ -26,9 +26,9 @@ from shunter.tasks.ids import task_id
 from shunter.workers.snapshots import LatestSnapshot, LatestWorkloads
 
 _OUTCOMES_AT_ONCE = 2000
-# A step's features are those from before the step, so a long one would learn less.
+# Observations are learned in small steps, because each step computes its features from what was known before it.
 _OBSERVATIONS_A_STEP = 64
-_INTERACTIVE_REST_S = 1
+_INTERACTIVE_COOLDOWN_S = 1
 
 
 class Learner:
@@ -38,70 +38,68 @@ class Learner:
         self._name = uuid.uuid4().hex
         self._latest = LatestSnapshot()
         self._lock = threading.Lock()
-        self._rest_until, self._resting = 0.0, threading.Lock()
+        self._cooldown_until, self._waiting = 0.0, threading.Lock()
 
-    def learn_after_rest(self, stopping: threading.Event) -> None:
-        """Learn all that is new in SQL. Of the callbacks that come during a rest, one waits for its end."""
-        if not self._resting.acquire(blocking=False):
+    def learn_after_cooldown(self, stopping: threading.Event) -> None:
+        """Wait for the cooldown, then learn all that is new. Return at once if another thread is already waiting."""
+        if not self._waiting.acquire(blocking=False):
             return
         try:
             with self._lock:
-                rest_s = self._rest_until - time.monotonic()
-            stopping.wait(max(0, rest_s))
+                cooldown_s = self._cooldown_until - time.monotonic()
+            stopping.wait(max(0, cooldown_s))
         finally:
-            self._resting.release()
+            self._waiting.release()
         if not stopping.is_set():
             self.learn()
 
     def learn(self) -> None:
         with self._lock:
             try:
-                while self._learn_some() >= _OUTCOMES_AT_ONCE:
+                while self._learn_page() >= _OUTCOMES_AT_ONCE:
                     pass
             except BaseException:
-                self._workloads.clear()  # They hold what was not published.
+                self._workloads.clear()  # They hold changes that were not published.
                 raise
 
     def finish(self) -> None:
+        """Learn what is left, and release the learner's lease."""
         self.learn()
         with self._database.write() as connection:
             learning.drop_lease(connection, self._name)
 
-    def _learn_some(self) -> int:
+    def _learn_page(self) -> int:
+        """Learn from one page of results, and publish. Return the page's size, or 0 if nothing was published."""
         with self._database.read() as connection:
             # The snapshot is read first: if another learner publishes after it, the version shows that.
             before = self._latest.refresh(connection)
             outcomes, observations = learning.unconsumed(connection, _OUTCOMES_AT_ONCE)
             if not outcomes and not observations:
                 return 0
-            known = {
-                key: self._workloads.get(connection, key)
-                for key in {observation.workload for observation in observations.values()}
-            }
+            keys = {observation.workload for observation in observations.values()}
+            known = {key: self._workloads.get(connection, key) for key in keys}
             sizes = learning.batch_sizes(connection, {observation.batch for observation in observations.values()})
         version = self._latest.newest_version + 1
         snapshot = replace(before.learn(list(outcomes.values())), version=version)
-        learned = collections.Counter(
-            observation.batch for observation in observations.values() if observation.before is None
-        )
+        learned = collections.Counter(each.batch for each in observations.values() if each.before is None)
         workloads = self._learn_workloads(known, list(observations.values()), sizes, learned)
         packed = {key: (pack(workload), len(workload.evidence.index)) for key, workload in workloads.items()}
         with self._database.write() as connection:
-            ours = learning.hold_lease(connection, self._name, self._lease_s)
-            if not ours or max(learning.versions(connection), default=0) != version - 1:
+            has_lease = learning.hold_lease(connection, self._name, self._lease_s)
+            if not has_lease or max(learning.versions(connection), default=0) != version - 1:
                 self._workloads.clear()
-                self._rest_until = time.monotonic() + (0 if ours else self._lease_s / 5)
+                self._cooldown_until = time.monotonic() + (0 if has_lease else self._lease_s / 5)
                 return 0
             learning.publish(connection, version, snapshot.to_bytes(), list(outcomes))
             learning.publish_workloads(connection, version, packed, list(observations), learned)
         self._latest.snapshot, self._latest.newest_version = snapshot, version
         for key, workload in workloads.items():
             self._workloads.put(key, version, workload)
-        rest_s = _rest_s(sum(entries for _, entries in packed.values()))
-        # No window waits for what interactive tasks teach, and their callers should seldom find the process busy.
-        self._rest_until = time.monotonic() + (
-            rest_s if sizes or not observations else max(rest_s, _INTERACTIVE_REST_S)
-        )
+        cooldown_s = _cooldown_s(sum(entries for _, entries in packed.values()))
+        if observations and not sizes:
+            # Only interactive tasks ended. No batch waits to learn from them, and their callers want an idle process.
+            cooldown_s = max(cooldown_s, _INTERACTIVE_COOLDOWN_S)
+        self._cooldown_until = time.monotonic() + cooldown_s
         for observation in observations.values():
             if observation.span:
                 tracing.record("learn", observation.span, 0, task=task_id(observation.task), snapshot=version)
@@ -123,22 +121,30 @@ class Learner:
         for (key, batch), group in groups.items():
             workload = workloads.pop(key, None) or Workload(group[0].plan.reference, group[0].plan.basis)
             try:
-                _teach(workload, policy, batch, group, sizes.get(batch), learned[batch])
+                _update_workload(workload, policy, batch, group, sizes.get(batch), learned[batch])
                 workloads[key] = workload
             except Exception as error:
-                # Left to escape, one bad trace would stop all learning for good.
+                # If this error escaped, one bad observation would stop all learning for good.
                 self._workloads.clear()
                 log.error("some results cannot be learned from", task=task_id(group[0].task), cause=describe(error))
         return workloads
 
 
-def _rest_s(entries: int) -> float:
-    """A kind of work is published whole, and the more it holds, the less a few tasks add. When full, it is 6 s."""
+def _cooldown_s(entries: int) -> float:
+    """Return the pause between two publications, which grows with the index to about 6 s when it is full.
+
+    A workload is published whole, and the more it holds, the less a few new tasks add.
+    """
     return 0.1 + min(1, max(0, entries - 3000) / 2000) + entries / 20_000
 
 
-def _teach(
-    workload: Workload, policy: Policy, batch: int, observations: Sequence[StoredObservation], row: Row | None, new: int
+def _update_workload(
+    workload: Workload,
+    policy: Policy,
+    batch: int,
+    observations: Sequence[StoredObservation],
+    row: Row | None,
+    newly_learned: int,
 ) -> None:
     schedule = schedules.of(row) if row else None
     workload.use((policy.overnight() if schedule and schedule.uses_batch_api else policy).models)
@@ -148,8 +154,8 @@ def _teach(
         return
     size, quality = None, None
     if row is not None:
-        # Rules, names and constraints take some of a batch's tasks out of this work's hands.
-        share = min(1, workload.tracker(batch).quality_estimate.tasks / max(1, row.learned + new))
+        # Rules, named models and constraints put some of a batch's tasks in other workloads.
+        share = min(1, workload.tracker(batch).quality_estimate.tasks / max(1, row.learned + newly_learned))
         size, quality = (row.made * share, row.labelled * share), row.quality
     workload.repace(batch, goal_of(policy, workload, quality, batch, size))
 

@@ -1,7 +1,11 @@
-"""Taking a task that fans out one move further. A move never waits for a child."""
+"""The orchestrator, which takes the next move of a task that fans out: spawn subtasks, or finish.
+
+It never waits for a child. The dispatcher queues the parent again when its children have ended.
+"""
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from shunter import tracing
@@ -36,12 +40,10 @@ class Orchestrator:
         self._context, self._database = context, context.database
 
     def move(self, ref: TaskRef) -> None:
-        self._context.leases.run(
-            ORCHESTRATE, [ref], lambda claimed: self._move(self._context.config.current, claimed[0])
-        )
+        self._context.leases.run(ORCHESTRATE, [ref], self._move)
 
-    def _move(self, config: Config, task: Task) -> None:
-        tokens = 0
+    def _move(self, claimed: Sequence[Task]) -> None:
+        config, task, tokens = self._context.config.current, claimed[0], 0
         try:
             brief = self._brief(config, task)
             move, tokens = (brief, 0) if isinstance(brief, Failure) else (next_move(brief), _material_tokens(brief))
@@ -62,41 +64,40 @@ class Orchestrator:
             else:
                 spawned = trees.spawn(writes, task, move, tokens)
         tracing.record("conduct", task.trace, 0, task=name, children=len(spawned))
-        log.info("conducted", task=name, children=len(spawned), failed=isinstance(move, Failure))
+        log.info("orchestrated", task=name, children=len(spawned), failed=isinstance(move, Failure))
         self._context.publisher.classify(spawned)
 
     def _brief(self, config: Config, task: Task) -> Brief | Failure:
+        """Collect what the strategy needs to know in order to choose the next move."""
         assert task.approach
         assert task.plan
         with self._database.read() as connection:
             hydrated = hydrate(connection, config, task)
-            children, made = trees.children(connection, task.ref.task), trees.size(connection, task.paying_task)
+            children, descendants = trees.children(connection, task.ref.task), trees.size(connection, task.paying_task)
         if isinstance(hydrated, Failure):
             return hydrated
-        if not (
-            models := [config.models[name] for name in task.options or (task.plan.reference,) if name in config.models]
-        ):
+        models = [config.models[name] for name in task.options or (task.plan.reference,) if name in config.models]
+        if not models:
             return Failure("no_model_fits", f"{task.plan.reference} has left the config.")
-        able = [model for model in models if TOOLS in model.capabilities]
-        models, limits = able or models, config.strategies
+        tool_users = [model for model in models if TOOLS in model.capabilities]
+        models, limits = tool_users or models, config.strategies
         best = config.models[config.policy.reference_among([model.name for model in models])]
         usable = [model for model in models if _context_window(model) >= _SMALLEST_WINDOW] or [best]
         cheapest = min(usable, key=lambda model: model.prices.input + model.prices.output)
-        for_the_parent = (
-            min(limits.max_children // 3, CHILDREN_A_BUILD * (1 + limits.repair_rounds)) if task.root else 0
-        )
+        one_build = CHILDREN_A_BUILD * (1 + limits.repair_rounds)
+        kept_for_parent = min(limits.max_children // 3, one_build) if task.root else 0
         return Brief(
             request=hydrated.request,
             history=hydrated.history,
             approach=task.approach,
             survey=functools.cache(lambda: Material(task.request, config.permissions).survey()),
             children=children,
-            children_left=limits.max_children - made - for_the_parent,
+            children_left=limits.max_children - descendants - kept_for_parent,
             may_nest=not task.root and limits.max_depth > 1,
             repair_rounds=limits.repair_rounds,
             small=Room(min(_context_window(cheapest), _context_window(best))),
             large=Room(_context_window(best)),
-            can_use_tools=bool(able),
+            can_use_tools=bool(tool_users),
             round=children[-1].subtask.round + 1 if children else 1,
             affordable_bytes=_affordable_bytes(task, best),
         )
@@ -110,14 +111,15 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
     assert result.model
     request, reply = task.request, result.reply
     if move.caveat:
-        lifecycle.remark(writes, task.ref, move.caveat)
+        lifecycle.append_reason(writes, task.ref, move.caveat)
         if not (request.format or request.labels or request.regex or request.check):
             reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
     verdict = Verdict(Ending.CUT_OFF if move.child.cut_off else Ending.ANSWERED, reply)
-    made = make_attempt(result.model, verdict, task.spent, config.answer_field, is_reference=True, keep_logprobs=True)
-    accept(
-        writes, config, task, task.plan, {result.model: made.scored(task.expected, config.answer_field)}, result.model
+    attempt = make_attempt(
+        result.model, verdict, task.spent, config.answer_field, is_reference=True, keep_logprobs=True
     )
+    attempts = {result.model: attempt.scored(task.expected, config.answer_field)}
+    accept(writes, config, task, task.plan, attempts, result.model)
 
 
 def _context_window(model: Model) -> int:
@@ -125,14 +127,14 @@ def _context_window(model: Model) -> int:
 
 
 def _affordable_bytes(task: Task, model: Model) -> float:
-    """A limit on cost reckons a token for each byte. A third of what is left is kept for the reply."""
-    if (most := task.request.constraints.max_cost) is None or not model.prices.input:
+    """Return the input bytes that the cost limit can pay for at a token each, keeping a third for the reply."""
+    if (max_cost := task.request.constraints.max_cost) is None or not model.prices.input:
         return math.inf
-    return (most - task.spent) * 2 / 3 / float(model.prices.input * 1000)
+    return (max_cost - task.spent) * 2 / 3 / float(model.prices.input * 1000)
 
 
 def _material_tokens(brief: Brief) -> int:
-    """It is stored with the first children."""
+    """Estimate the tokens of all that the children may read. Only the first move stores this, so later ones skip it."""
     if brief.children:
         return 0
     texts = (text for path, text in brief.survey().texts.items() if path != PROMPT or PROMPT in brief.request.documents)

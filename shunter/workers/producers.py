@@ -23,7 +23,7 @@ from shunter.tasks.states import CLASSIFY, TaskRef
 from shunter.tasks.text import Json
 from shunter.workers.context import Context
 
-# Of a message's options, these say what Celery is to do with the result.
+# The options of a message that tell Celery what to do with its result.
 _PASSED_ON = ("root_id", "parent_id", "group_id", "group_index", "chord", "chain", "link", "link_error", "reply_to")
 
 
@@ -49,9 +49,9 @@ class Producers:
         self.delivering: set[str] = set()
 
     def store(self, message: Any, earlier: Sequence[Json], fields: Mapping[str, Json]) -> None:
-        """Store the task of a `shunter.submit` message, once however often that is delivered.
+        """Store the task of a `shunter.submit` message, only once however often the message is delivered.
 
-        `message` is Celery's request, and `earlier` has the result of the step before it in a chain.
+        `message` is Celery's request. In a chain, `earlier` holds the result of the previous step.
         """
         database, config = self._context.database, self._context.config.current
         with database.read() as connection:
@@ -80,7 +80,7 @@ class Producers:
         self._context.publisher.classify([TaskRef(task, 0)])
 
     def claim_result(self, celery_id: str, epoch: int) -> _Answer | None:
-        """Take the delivery of a request's result, under a lease. Returns None if the message is stale or repeated."""
+        """Take a lease on delivering a request's result, and return it. Return None for a stale or repeated message."""
         with contextlib.suppress(ShunterError):
             with self._context.database.write() as connection:
                 task = celery_requests.claim(connection, celery_id, epoch, self._context.lease_s)
@@ -91,7 +91,7 @@ class Producers:
         return None
 
     def renew(self) -> None:
-        """Extend the leases of deliveries that wait for the result backend. Or their callbacks would be sent again."""
+        """Renew the leases of deliveries that wait for the result backend, so that no callback is sent twice."""
         if waiting := list(self.delivering):
             with self._context.database.write() as connection:
                 celery_requests.postpone(connection, waiting, self._context.lease_s)
@@ -114,7 +114,7 @@ def send_results(context: Context, tasks: Collection[int] | None = None) -> None
 
 
 def _with_prompt(earlier: Sequence[Json], fields: Mapping[str, Json]) -> Mapping[str, Json]:
-    """In a chain, the text that the step before returned is the prompt."""
+    """Return the fields, with the text that a chain's previous step returned as the prompt."""
     match earlier:
         case []:
             return fields

@@ -25,7 +25,7 @@ from shunter.tasks.plans.decision import Decision
 from shunter.tasks.states import CLASSIFY, ORCHESTRATE, TaskRef, model_queue, models_of
 from shunter.workers.classifier import Classifier, wants_classifying
 from shunter.workers.context import Context
-from shunter.workers.hydration import Hydrated, hydrate
+from shunter.workers.hydration import hydrate
 from shunter.workers.model import tokens
 from shunter.workers.model.breaker import down
 from shunter.workers.runtime.batcher import Batcher
@@ -39,14 +39,14 @@ class Router:
         self._context, self._database, self._config = context, context.database, context.config
         self._wake_dispatcher, self._messages = wake_dispatcher, Batcher(self._route_messages)
         self._latest, self._workloads = LatestSnapshot(), LatestWorkloads()
-        self._rng, self._routing = random.Random(), threading.Lock()
+        self._rng, self._lock = random.Random(), threading.Lock()
         self._interactive_workloads, self._refreshed_at = collections.deque[str](maxlen=_INTERACTIVE_WORKLOADS), 0
         first = context.config.first
-        self._staffed = set(first.models)
+        self._models_with_workers = set(first.models)
         self._classifier = Classifier(self._database, first.classifier) if first.classifier else None
 
     def route(self, refs: Sequence[TaskRef]) -> None:
-        """Route the tasks of one message, together with those of the messages that have come beside it."""
+        """Route the tasks of one message, together with those of other messages that arrive at the same time."""
         if not self._messages.submit(refs) and refs:
             self._wake_dispatcher()  # They may be turns of a conversation, which have to be admitted first.
 
@@ -62,10 +62,10 @@ class Router:
             return self._context.leases.run(CLASSIFY, [ref], step)
 
     def refresh(self) -> None:
-        """Load what has been learned of interactive workloads. That takes longer than all the rest of a decision."""
+        """Reload recent interactive tasks' workloads in the background, since that is the slow part of routing."""
         if not self._interactive_workloads:
             return
-        with self._routing:
+        with self._lock:
             with self._database.read() as connection:
                 self._latest.refresh(connection)
                 if (version := self._latest.newest_version) == self._refreshed_at:
@@ -73,17 +73,17 @@ class Router:
                 workloads = [self._workloads.get(connection, key) for key in self._interactive_workloads]
             for workload in filter(None, workloads):
                 workload.use(self._policy().models)
-                workload.forecaster  # noqa: B018
+                workload.forecaster  # noqa: B018 (reading the property builds and caches it)
             self._refreshed_at = version
 
     def _route_messages(self, messages: Sequence[Sequence[TaskRef]]) -> list[bool]:
-        """Returns for each message whether any of its tasks was routed. Short ones go first: someone waits for them."""
+        """Route the messages, shortest first since those may be interactive. Return whether each had a task routed."""
         refs, routed = [ref for message in sorted(messages, key=len) for ref in message], set[int]()
 
         def step(claimed: Sequence[queues.Task]) -> None:
             for can_wait in (False, True):
-                if alike := [task for task in claimed if task.can_wait == can_wait]:
-                    self._route(alike, {})
+                if group := [task for task in claimed if task.can_wait == can_wait]:
+                    self._route(group, {})
             routed.update(task.ref.task for task in claimed)
 
         for start in range(0, len(refs), TASKS_A_MESSAGE):
@@ -93,13 +93,13 @@ class Router:
     def _route(self, tasks: Sequence[queues.Task], classified: Mapping[TaskRef, Classified | None]) -> None:
         """Decide for claimed tasks, store the decisions, and send the messages that follow from them."""
         started, publisher = time.monotonic(), self._context.publisher
-        with self._routing:
-            verdicts = self._verdicts(tasks, classified)
+        with self._lock:
+            decisions = self._decisions(tasks, classified)
         seconds, models = time.monotonic() - started, self._config.current.models
         batch_api_queues = {model_queue(name) for name, model in models.items() if model.batch_api}
         with self._database.write() as connection, lifecycle.lock(connection, [task.ref for task in tasks]) as writes:
             for task in (task for task in tasks if task.ref in writes.locked):
-                match verdicts.get(task.ref):
+                match decisions.get(task.ref):
                     case None:
                         lifecycle.release(writes, task.ref, self._context.lease_s)
                     case Failure() as failure:
@@ -110,61 +110,79 @@ class Router:
                         if task.can_wait and decision.queue in batch_api_queues:
                             lifecycle.hold(writes, task.ref)
             writes.flush()
-            # Someone waits for an interactive task, so its token is issued without a further transaction.
+            # Someone is waiting for an interactive task, so its token is issued in this same transaction.
             urgent = sorted(models_of(writes.queues)) if any(task.interactive for task in tasks) else []
             issued = {model: tokens.issue(connection, model) for model in urgent}
         for model, count in issued.items():
             publisher.tokens(model, count)
         if not urgent:
             tokens.top_up(self._context)
-        for ref in set(writes.locked) - verdicts.keys():
+        for ref in set(writes.locked) - decisions.keys():
             publisher.send("shunter.call", CLASSIFY, self._classifier and self._classifier.model.name, ref.next)
         if ORCHESTRATE in writes.queues:
             self._wake_dispatcher()
 
-    def _verdicts(
+    def _decisions(
         self, tasks: Sequence[queues.Task], classified: Mapping[TaskRef, Classified | None]
     ) -> dict[TaskRef, Decision | Failure]:
         """Return each task's decision, or why it can have none. Those that need the classifying model are left out."""
         config, policy, classifier = self._config.current, self._policy(), self._current_classifier()
         policy = policy.overnight() if tasks[0].can_wait else policy
         with self._database.read() as connection:
-            snapshot, shared = self._latest.refresh(connection), pools.by_model(connection)
+            snapshot, pool_by_model = self._latest.refresh(connection), pools.by_model(connection)
             hydrated = [hydrate(connection, config, task) for task in tasks]
             tenants = {task.tenant for task in tasks if task.request.strategy == "auto"}
             shifts = {tenant: sensitivity_shift_for(connection, tenant) for tenant in tenants}
-        drained = frozenset(model for model, pool in shared.items() if pool.control.mode == "draining")
-        verdicts: dict[TaskRef, Decision | Failure] = {}
-        lists: dict[TaskRef, Shortlist] = {}
-        for task, whole in zip(tasks, hydrated, strict=True):
-            if isinstance(whole, Failure):
-                verdicts[task.ref] = whole
+        drained = frozenset(model for model, pool in pool_by_model.items() if pool.control.mode == "draining")
+        decisions: dict[TaskRef, Decision | Failure] = {}
+        shortlists: dict[TaskRef, Shortlist] = {}
+        for task, hydration in zip(tasks, hydrated, strict=True):
+            if isinstance(hydration, Failure):
+                decisions[task.ref] = hydration
                 continue
             try:
-                outages, sensitivity_shift = _outages(config, shared, task), shifts.get(task.tenant, 0)
-                situation = _situation(task, whole, outages, sensitivity_shift, drained, classified.get(task.ref))
-                listed = _shortlist((policy, config.policy), task.ref, situation, snapshot)
+                situation = Situation(
+                    request=hydration.request,
+                    batch_info=task.batch_info,
+                    subject=task.subject,
+                    history=hydration.history,
+                    failed_models=task.failed_models,
+                    spent=task.spent,
+                    will_be_scored=task.expected is not None,
+                    quality=task.quality,
+                    outages=_outages(config, pool_by_model, task),
+                    cached_prefix=hydration.cached_prefix,
+                    subtask=task.subtask,
+                    approach=task.approach,
+                    sensitivity_shift=shifts.get(task.tenant, 0),
+                    drained=drained,
+                    tenant=task.tenant,
+                    classified=classified.get(task.ref),
+                )
+                shortlisted = _shortlist((policy, config.policy), task.ref, situation, snapshot)
             except NoModelFitsError as error:
-                failure = verdicts[task.ref] = task.last_failure or Failure("no_model_fits", str(error))
+                failure = decisions[task.ref] = task.last_failure or Failure("no_model_fits", str(error))
                 log.info("failed", task=task_id(task.ref.task), code=failure.code)
                 continue
-            if not isinstance(listed, Shortlist):
-                verdicts[task.ref] = listed
-            elif task.ref in classified or not classifier or not wants_classifying(listed, classifier.model):
-                lists[task.ref] = listed
-        for ref, decision in zip(lists, self._decide(policy, lists), strict=True):
-            verdicts[ref] = decision
+            if not isinstance(shortlisted, Shortlist):
+                decisions[task.ref] = shortlisted
+            elif task.ref in classified or not classifier or not wants_classifying(shortlisted, classifier.model):
+                shortlists[task.ref] = shortlisted
+        for ref, decision in zip(shortlists, self._decide(policy, shortlists), strict=True):
+            decisions[ref] = decision
             log.info("routed", task=task_id(ref.task), plan=decision.plan.name, category=decision.features.category)
-        return verdicts
+        return decisions
 
     def _policy(self) -> Policy:
-        """A model that was added since the start is left out until it has had a worker."""
+        """Return the routing policy, without the models that were added since the start and have had no worker yet."""
         policy = self._config.current.policy
-        if new := policy.models.keys() - self._staffed - {policy.reference}:
+        if new := policy.models.keys() - self._models_with_workers - {policy.reference}:
             with self._database.read() as connection:
                 staffed = pools.staffed(connection)
-            self._staffed |= {name for name in new if model_queue(name) in staffed}
-            return replace(policy, models={n: m for n, m in policy.models.items() if n not in new - self._staffed})
+            self._models_with_workers |= {name for name in new if model_queue(name) in staffed}
+            unserved = new - self._models_with_workers
+            models = {name: model for name, model in policy.models.items() if name not in unserved}
+            return replace(policy, models=models)
         return policy
 
     def _current_classifier(self) -> Classifier | None:
@@ -177,71 +195,49 @@ class Router:
                 return None  # `doctor` says why.
         return self._classifier
 
-    def _decide(self, policy: Policy, lists: dict[TaskRef, Shortlist]) -> list[Decision]:
-        interactive = all(task.situation.batch_info is None for task in lists.values())
+    def _decide(self, policy: Policy, shortlists: dict[TaskRef, Shortlist]) -> list[Decision]:
+        interactive = all(task.situation.batch_info is None for task in shortlists.values())
 
         def workload(key: str) -> Workload | None:
-            if interactive and key in self._interactive_workloads and (held := self._workloads.held(key)):
-                return held
+            if interactive and key in self._interactive_workloads and (cached := self._workloads.cached(key)):
+                return cached
             if interactive and key not in self._interactive_workloads:
                 self._interactive_workloads.append(key)
             with self._database.read() as connection:
                 return self._workloads.get(connection, key)
 
         try:
-            return decide(policy, list(lists.values()), workload, self._rng)
+            return decide(policy, list(shortlists.values()), workload, self._rng)
         except Exception as error:
-            return [_fallback(policy, ref, task, error) for ref, task in lists.items()]
+            return [_fallback(policy, ref, task, error) for ref, task in shortlists.items()]
 
 
-def _trace(task: queues.Task, verdict: Decision | Failure, seconds: float) -> str | None:
+def _trace(task: queues.Task, decision: Decision | Failure, seconds: float) -> str | None:
     name = task_id(task.ref.task)
-    if isinstance(verdict, Failure):
-        return tracing.record("route", task.trace, seconds, str(verdict.code), task=name)
-    return tracing.record("route", task.trace, seconds, task=name, model=verdict.model, strategy=verdict.strategy)
+    if isinstance(decision, Failure):
+        return tracing.record("route", task.trace, seconds, str(decision.code), task=name)
+    return tracing.record("route", task.trace, seconds, task=name, model=decision.model, strategy=decision.strategy)
 
 
-def _outages(config: Config, shared: Mapping[str, pools.Pool], task: queues.Task) -> dict[str, bool]:
-    """A model whose probe is due counts as up, or with no task on its queue it would never be tried again."""
+def _outages(config: Config, pool_by_model: Mapping[str, pools.Pool], task: queues.Task) -> dict[str, bool]:
+    """Return, for each model that is down, whether the task has waited long enough to do without it.
+
+    A model whose probe is due counts as up. Otherwise its queue could stay empty, and it would never be probed.
+    """
     return {
-        model: breaker.waited_out(shared[model].now, task.batch_size, task.deadline, config.outage_wait_s)
-        for model, breaker in down(shared).items()
-        if shared[model].now < breaker.probe_at
+        model: breaker.waited_out(pool_by_model[model].now, task.batch_size, task.deadline, config.outage_wait_s)
+        for model, breaker in down(pool_by_model).items()
+        if pool_by_model[model].now < breaker.probe_at
     }
-
-
-def _situation(
-    task: queues.Task,
-    hydrated: Hydrated,
-    outages: Mapping[str, bool],
-    sensitivity_shift: float,
-    drained: frozenset[str],
-    classified: Classified | None,
-) -> Situation:
-    return Situation(
-        request=hydrated.request,
-        batch_info=task.batch_info,
-        subject=task.subject,
-        history=hydrated.history,
-        failed_models=task.failed_models,
-        spent=task.spent,
-        will_be_scored=task.expected is not None,
-        quality=task.quality,
-        outages=outages,
-        cached_prefix=hydrated.cached_prefix,
-        subtask=task.subtask,
-        approach=task.approach,
-        sensitivity_shift=sensitivity_shift,
-        drained=drained,
-        tenant=task.tenant,
-        classified=classified,
-    )
 
 
 def _shortlist(
     policies: Sequence[Policy], ref: TaskRef, situation: Situation, snapshot: Snapshot
 ) -> Shortlist | Decision:
-    """A task that only a new model can take goes by the second policy, and waits for that model's worker."""
+    """Shortlist by the first policy under which some model fits.
+
+    The second policy has the new models too, so a task that only a new model can take waits for that model's worker.
+    """
     policy, *others = policies
     try:
         return shortlist(policy, situation, snapshot)
@@ -255,10 +251,5 @@ def _shortlist(
 
 def _fallback(policy: Policy, ref: TaskRef, task: Shortlist, error: Exception) -> Decision:
     log.error("routing failed", task=task_id(ref.task), cause=describe(error))
-    return fixed(
-        policy,
-        task,
-        task.reference,
-        f"Routing failed, so the task goes to the best model that fits, {task.reference}.",
-        0,
-    )
+    reason = f"Routing failed, so the task goes to the best model that fits, {task.reference}."
+    return fixed(policy, task, task.reference, reason, 0)

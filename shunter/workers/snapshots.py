@@ -1,4 +1,4 @@
-"""A process's copy of the newest snapshot that it could read."""
+"""A process's cached copies of what the learner has published: the snapshot and the workloads."""
 
 import sqlalchemy as sa
 
@@ -17,9 +17,10 @@ class LatestSnapshot:
     def __init__(self) -> None:
         self.snapshot = Snapshot()
         self.newest_version = 0
-        """Higher than the snapshot's own when a newer one was unreadable."""
+        """The newest version seen. It is higher than the snapshot's own if a newer snapshot was unreadable."""
 
     def refresh(self, connection: sa.Connection) -> Snapshot:
+        """Load and return the newest snapshot that can be read."""
         newer = [version for version in learning.versions(connection) if version > self.newest_version]
         for version in newer:
             try:
@@ -33,42 +34,40 @@ class LatestSnapshot:
 
 
 class LatestWorkloads:
-    """A process's own copies of the kinds of work that it has met lately."""
+    """A process's own copies of the workloads that it has used most recently."""
 
     def __init__(self) -> None:
-        self._held: dict[str, tuple[int, Workload | None]] = {}
+        self._cache: dict[str, tuple[int, Workload | None]] = {}
 
     def get(self, connection: sa.Connection, key: str) -> Workload | None:
-        version, workload = self._held.pop(key, (0, None))
+        """Return a workload, reloading it if a newer version has been published."""
+        version, workload = self._cache.pop(key, (0, None))
         if newer := learning.workload_after(connection, key, version):
             version = newer[0]
             try:
                 workload = unpack(newer[1])
             except ValueError:
-                log.error(
-                    "what was learned of a kind of work cannot be read, so the copy before it is kept", workload=key
-                )
+                log.error("what was learned of a workload cannot be read, so the copy before it is kept", workload=key)
         elif workload is None and "/" in key:
-            workload = LatestWorkloads().get(
-                connection, key.partition("/")[0]
-            )  # An API key starts from what is shared.
+            # A tenant's workload starts as a copy of the shared one.
+            workload = LatestWorkloads().get(connection, key.partition("/")[0])
         self.put(key, version, workload)
         return workload
 
-    def held(self, key: str) -> Workload | None:
-        """Without a look for a newer one."""
-        return self._held.get(key, (0, None))[1]
+    def cached(self, key: str) -> Workload | None:
+        """Return the cached workload, without checking for a newer version."""
+        return self._cache.get(key, (0, None))[1]
 
     def put(self, key: str, version: int, workload: Workload | None) -> None:
-        self._held[key] = version, workload
-        for oldest in list(self._held)[:-_WORKLOADS_CACHED]:
-            del self._held[oldest]
+        self._cache[key] = version, workload
+        for oldest in list(self._cache)[:-_WORKLOADS_CACHED]:
+            del self._cache[oldest]
 
     def clear(self) -> None:
-        self._held.clear()
+        self._cache.clear()
 
 
 def sensitivity_shift_for(connection: sa.Connection, tenant: int | None = None) -> float:
-    """What feedback on the router's choices of strategy adds to the sensitivity."""
-    verdicts = trees.verdicts(connection, tenant)
+    """Return how much feedback on the router's choices of strategy adds to the sensitivity."""
+    verdicts = trees.strategy_scores(connection, tenant)
     return sensitivity_shift(Record(*verdicts[True]), Record(*verdicts[False]))

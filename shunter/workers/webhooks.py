@@ -1,4 +1,4 @@
-"""Sending webhooks, signed as Standard Webhooks has it. Each is sent at least once."""
+"""Sending webhooks, signed as the Standard Webhooks specification says. Each is sent at least once."""
 
 import base64
 import hmac
@@ -16,7 +16,7 @@ from shunter.tasks.errors import ShunterError
 from shunter.tasks.options.permissions import checked_webhook
 from shunter.workers.context import Context
 
-_AT_ONCE = 100
+_MOST_CONCURRENT = 100
 _TIMEOUT_S = 10
 # The waits double from a second up to an hour, so these attempts span about a day.
 _ATTEMPTS, _LONGEST_WAIT_S = 36, 3600
@@ -28,49 +28,49 @@ class WebhookSender:
         self._sending: set[int] = set()
 
     def take_due(self) -> list[int]:
-        """Return the deliveries that are to be sent now. Each is due again if it has not been sent in good time."""
+        """Return the deliveries to send now. Each becomes due again if it has not been sent in good time."""
         if not self._config.current.webhooks.hosts:
             return []
         with self._database.read() as connection:
             if not deliveries.anything_to_do(connection):
                 return []
         with self._database.write() as connection:
-            deliveries.notice(connection)
-            return list(deliveries.take(connection, max(0, _AT_ONCE - len(self._sending)), 3 * _TIMEOUT_S))
+            deliveries.add_new_events(connection)
+            return list(deliveries.take(connection, max(0, _MOST_CONCURRENT - len(self._sending)), 3 * _TIMEOUT_S))
 
-    def send(self, number: int) -> None:
+    def send(self, delivery_id: int) -> None:
         with self._database.read() as connection:
-            if (delivery := deliveries.find(connection, number)) is None:
+            if (delivery := deliveries.find(connection, delivery_id)) is None:
                 return
-        self._sending.add(number)
+        self._sending.add(delivery_id)
         try:
             problem, about = _send(self._config.current, delivery), delivery.event["data"]["id"]
         finally:
-            self._sending.discard(number)
+            self._sending.discard(delivery_id)
         with self._database.write() as connection:
             if problem and delivery.attempts < _ATTEMPTS:
-                deliveries.postpone(connection, number, min(_LONGEST_WAIT_S, 2 ** (delivery.attempts - 1)))
+                deliveries.postpone(connection, delivery_id, min(_LONGEST_WAIT_S, 2 ** (delivery.attempts - 1)))
                 log.warning("a webhook failed, and will be sent again", about=about, cause=problem)
             else:
-                deliveries.remove(connection, number)
+                deliveries.remove(connection, delivery_id)
                 if problem:
                     log.error("a webhook is given up", about=about, cause=problem)
 
     def finish(self) -> None:
-        """Try once for what has just ended, since `run` stops its workers with its batch."""
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
+        """Try once to send what is due, before a foreground run stops its workers."""
+        with ThreadPoolExecutor(_MOST_CONCURRENT) as threads:
             threads.map(self.send, self.take_due())
 
 
 def _send(config: Config, delivery: Row) -> str | None:
-    """What went wrong, if anything."""
+    """Send one webhook. Return what went wrong, or None if it was accepted."""
     try:
         url, secret = checked_webhook(delivery.url, config.webhooks.hosts), config.webhooks.secret()
     except ShunterError as error:
         return str(error)
-    name, moment, body = delivery.event["id"], str(int(time.time())), json.dumps(delivery.event)
-    signature = base64.b64encode(hmac.digest(secret, f"{name}.{moment}.{body}".encode(), "sha256")).decode()
-    headers = {"webhook-id": name, "webhook-timestamp": moment, "webhook-signature": f"v1,{signature}"}
+    event_id, timestamp, body = delivery.event["id"], str(int(time.time())), json.dumps(delivery.event)
+    signature = base64.b64encode(hmac.digest(secret, f"{event_id}.{timestamp}.{body}".encode(), "sha256")).decode()
+    headers = {"webhook-id": event_id, "webhook-timestamp": timestamp, "webhook-signature": f"v1,{signature}"}
     headers |= {"content-type": "application/json", "user-agent": "shunter"}
     with Connections(url) as connections:
         response = connections.request("POST", url, headers, body.encode(), _TIMEOUT_S)

@@ -16,13 +16,13 @@ def rabbitmq():
 @pytest.fixture
 def app(redis):
     """A producer's or an operator's own Celery app."""
-    with celery.Celery(broker=redis.url, backend=redis.url, set_as_current=False) as made:
-        yield made
+    with celery.Celery(broker=redis.url, backend=redis.url, set_as_current=False) as celery_app:
+        yield celery_app
 
 
 @pytest.fixture
 def served(project, redis, monkeypatch):
-    """One Celery worker in this process, on Redis, that takes all the queues. Gives its client."""
+    """Run one Celery worker in this process, on Redis, for all the queues. Yield a client for it."""
     monkeypatch.chdir(project.folder)
     with Client(broker_url=redis.url) as client:
         deployment = client._deployment

@@ -28,7 +28,7 @@ def client_of(project):
 
 
 def start_flower(project):
-    """Returns a function that gets one of its API's paths."""
+    """Start Flower, and return a function that fetches a path of its API."""
     port = servers.free_port()
     options = ("--address=127.0.0.1", f"--port={port}")
     project.python("-m", "celery", "-A", "shunter", "flower", *options, FLOWER_UNAUTHENTICATED_API="true")
@@ -151,10 +151,10 @@ def test_postgresql_behind_pgbouncer_in_transaction_mode_is_left_as_it_was(distr
             [f"re: {row['prompt']}" for row in rows(120)],
             False,
         )
-        left = """SELECT name FROM pg_settings WHERE source = 'session' UNION SELECT name FROM pg_prepared_statements
+        query = """SELECT name FROM pg_settings WHERE source = 'session' UNION SELECT name FROM pg_prepared_statements
             UNION SELECT pg_listening_channels() UNION SELECT locktype FROM pg_locks WHERE locktype = 'advisory'"""
         with psycopg.connect(url) as one, psycopg.connect(url) as other:
-            assert [client.execute(left).fetchall() for client in (one, other)] == [[], []]
+            assert [client.execute(query).fetchall() for client in (one, other)] == [[], []]
 
 
 def test_workers_wait_for_a_broker_that_is_away_and_status_says_so(distributed, redis, fake_provider):

@@ -39,7 +39,7 @@ def test_each_wait_is_honoured_by_every_worker_and_uses_no_attempt(distributed, 
     assert (second.at - first.at >= 1, third.at - second.at >= 2, len(fake_provider.seen)) == (True, True, 10)
 
 
-def test_a_wait_outlasts_a_restart_and_status_tells_of_it(project, fake_provider):
+def test_a_wait_outlasts_a_restart_and_status_reports_it(project, fake_provider):
     fake_provider.respond = lambda seen: too_many(600)
     project.shunter("submit", project.write("a.jsonl", rows(1, model="small")))
     up = project.start("up")
@@ -115,10 +115,10 @@ def test_a_low_limit_on_open_files_slows_work_and_loses_no_reply(project, fake_p
     limited = f"import resource as r; r.setrlimit(r.RLIMIT_NOFILE, ({soft}, {hard})); import shunter.__main__"
     project.executable = [sys.executable, "-P", "-c", limited]
     project.configure({"small": project.model("small", concurrency=150)})
-    latch, (here, server) = Latch(fake_provider, after=0, respond=lambda seen: Say('{"a": 1}')), served(project)
+    latch, (api, server) = Latch(fake_provider, after=0, respond=lambda seen: Say('{"a": 1}')), served(project)
     with ThreadPoolExecutor(150) as pool:
         bodies = ({"prompt": f"Thing {n}", "schema": {"type": "object"}} for n in range(150))
-        replies = [pool.submit(here.post, "/api/tasks?wait=80", body) for body in bodies]
+        replies = [pool.submit(api.post, "/api/tasks?wait=80", body) for body in bodies]
         until(lambda: len(latch.held) == 150 or "limiting the rate" in server.err)
         assert (len(latch.held) == 150) == (hard > soft)
         latch.open()

@@ -10,12 +10,15 @@ from tests.support.project import answer, rows
 from tests.support.servers import until
 
 
-def bill(fake_provider, fresh=10, output=30):
-    return sum(seen.billed[0] * fresh + seen.billed[1] * output for seen in fake_provider.seen if seen.billed) / 1e6
+def bill(fake_provider, input_price=10, output_price=30):
+    return (
+        sum(seen.billed[0] * input_price + seen.billed[1] * output_price for seen in fake_provider.seen if seen.billed)
+        / 1e6
+    )
 
 
 def writes(tokens):
-    """A model that wants to write so much, and obeys its limit."""
+    """Return a responder for a model that wants to write this many tokens, but obeys its limit."""
 
     def respond(seen):
         time.sleep(0.02)
@@ -147,7 +150,7 @@ def test_a_batch_with_bad_early_replies_pauses_and_says_what_to_change(project, 
     project.run(rows(150, model="small"), *options, status=3)
     assert len(fake_provider.seen) == paid < 60
     fake_provider.respond = lambda seen: Say("yes")
-    project.run(rows(150, model="small"), *options, "--keep-going", status=bool(options))
+    project.run(rows(150, model="small"), *options, "--keep-going", status=1 if options else 0)
     assert len(fake_provider.seen) == 150
 
 

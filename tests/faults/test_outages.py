@@ -20,22 +20,22 @@ def down(*models, error=lambda: Raw(503, {}), otherwise=echo):
     return lambda seen: error() if seen.model.removesuffix("-1") in models else otherwise(seen)
 
 
-def asked(fake_provider, model):
+def calls_to(fake_provider, model):
     return sum(seen.model == f"{model}-1" for seen in fake_provider.seen)
 
 
-def why(project):
+def status_messages(project):
     return " ".join(each["message"] for each in project.shunter("status", "--json").json["why"])
 
 
-def test_a_batch_that_moves_to_the_dearest_model_says_so_and_the_dead_one_is_left_alone(either, fake_provider):
+def test_a_batch_that_moves_to_the_most_expensive_model_says_so_and_spares_the_one_that_is_down(either, fake_provider):
     fake_provider.respond = down("small")
     run = either.run(rows(60))
     assert (run.json["models"], run.json["outages"]) == ({"large": 60}, {"small": 60})
     assert "the model is down" in run.err
     assert "small was down, so 60 rows did without it" in run.err
     assert "small is down" in either.lines()[0]["shunter"]["reason"]
-    assert asked(fake_provider, "small") < 30
+    assert calls_to(fake_provider, "small") < 30
 
 
 @pytest.mark.parametrize("routing", [{"audit": False}, {}], ids=["unmeasured", "learned"])
@@ -44,8 +44,8 @@ def test_a_batch_first_waits_for_its_only_cheap_model_and_goes_on_at_its_return(
     fake_provider.respond = down("small")
     run = project.start("run", project.write("in.jsonl", rows(300)), "-o", "out.jsonl", "--json")
     until(lambda: "the model is down" in run.err)
-    assert "small has been down since" in why(project)
-    assert asked(fake_provider, "large") < 60
+    assert "small has been down since" in status_messages(project)
+    assert calls_to(fake_provider, "large") < 60
     fake_provider.respond = echo
     receipt = run.finish().json
     assert (receipt["outages"], receipt["models"]["small"] > 100, "the model is back" in run.err) == ({}, True, True)
@@ -74,7 +74,7 @@ def test_when_the_reference_is_down_paid_replies_are_served_and_not_asked_for_ag
     project.configure(routing={"outage_wait_s": 0})
     fake_provider.respond = down("large")
     receipt = project.run(rows(60)).json
-    assert (receipt["models"], list(receipt["outages"]), asked(fake_provider, "small")) == (
+    assert (receipt["models"], list(receipt["outages"]), calls_to(fake_provider, "small")) == (
         {"small": 60},
         ["large"],
         60,
@@ -86,7 +86,7 @@ def test_an_empty_account_pauses_with_no_storm_and_goes_on_when_it_is_filled(any
     fake_provider.respond = down("small", error=out_of_money)
     run = project.start("run", project.write("in.jsonl", rows(50, model="small")), "-o", "out.jsonl")
     until(lambda: "the account is paused" in run.err)
-    assert "Add credit" in why(project)
+    assert "Add credit" in status_messages(project)
     assert len(fake_provider.seen) < 15
     fake_provider.respond = echo
     run.finish()
@@ -97,10 +97,10 @@ def test_a_run_does_not_wait_for_ever(client, fake_provider, monkeypatch):
     monkeypatch.setattr(foreground, "_WAIT_A_ROW_S", 0)
     fake_provider.respond = down("small")
     receipt = client.run(rows(9, model="small"))
-    assert (receipt.state, receipt.failed, receipt.why[0].code) == ("paused", 0, "model_down")
+    assert (receipt.state, receipt.failed, receipt.status_messages[0].code) == ("paused", 0, "model_down")
 
 
-def test_a_wrong_key_pauses_the_run_and_moves_nothing_to_a_dearer_model(any_database, fake_provider):
+def test_a_wrong_key_pauses_the_run_and_moves_nothing_to_a_more_expensive_model(any_database, fake_provider):
     project = any_database
     project.configure({"small": project.model("small", api_key_env="OTHER"), "large": project.model("large")})
     assert "Check its key" in project.run(rows(30), OTHER="wrong-key", status=3).err
@@ -155,20 +155,20 @@ def test_a_worker_that_starts_during_an_outage_leaves_the_breaker_alone(client, 
     fake_provider.respond = down("small")
     with client.workers():
         client.submit_batch(rows(9, model="small"))
-        before, here = until(outage), client._deployment
-        WorkerThread(here.settings, here.config, here.database).runtime.model("small")
+        before, deployment = until(outage), client._deployment
+        WorkerThread(deployment.settings, deployment.config, deployment.database).runtime.model("small")
         assert outage() == before
 
 
 def test_a_router_that_starts_beside_unrouted_tasks_counts_no_crash(client, fake_provider):
-    batch, here = client.submit_batch(rows(4)), client._deployment
-    with here.database.write() as connection:
+    batch, deployment = client.submit_batch(rows(4)), client._deployment
+    with deployment.database.write() as connection:
         admission.admit(connection, 10)
         assert len(dispatch.unsent(connection, 1000)) == 4
     for _ in range(5):
-        WorkerThread(here.settings, here.config, here.database).runtime.prepare(["classify"])
-    with here.database.read() as connection:
-        assert [task.crashes for task in queues.next_up(connection, "classify", 9)] == [0] * 4
+        WorkerThread(deployment.settings, deployment.config, deployment.database).runtime.prepare(["classify"])
+    with deployment.database.read() as connection:
+        assert [task.crashes for task in queues.lock_next(connection, "classify", 9)] == [0] * 4
     with client.workers():
         assert all(row.result.text for row in client.results(batch))
 

@@ -21,7 +21,7 @@ from tests.support.servers import until
 pytestmark = pytest.mark.slow
 
 FORMATS = ("openai", "anthropic", "gemini")
-FULL = 0.00012
+FULL_PRICE = 0.00012
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def overnight(project, monkeypatch):
 
 @pytest.fixture
 def slow_provider(overnight, clock, fake_provider):
-    """Lets a deadline of an hour come near while the provider does its `work`, and returns the deadline."""
+    """Bring a one-hour deadline near while the provider does its `work`, and return that deadline."""
     # Rows go live with 16 minutes left, and the provider then has 10 minutes to stop.
     skips = {"running": 43.5 * 60, "cancelling": 10 * 60}
 
@@ -59,7 +59,7 @@ def slow_provider(overnight, clock, fake_provider):
     return set_up
 
 
-def how(fake_provider):
+def call_counts(fake_provider):
     return collections.Counter("batched" if seen.batched else "live" for seen in fake_provider.seen)
 
 
@@ -78,13 +78,13 @@ def test_rows_go_at_half_price_in_each_format_and_others_run_live(any_database, 
         {"prompt": "Odd\u2028\x85", "model": "anthropic"},
     ]
     receipt = client.run(mixed, deadline="10h")
-    assert (all_answered(client, receipt), how(fake_provider), len(fake_provider.batch_apis.jobs)) == (
+    assert (all_answered(client, receipt), call_counts(fake_provider), len(fake_provider.batch_apis.jobs)) == (
         True,
         {"batched": 16, "live": 6},
         3,
     )
     assert (receipt.cost_usd, receipt.discount_usd, receipt.routing_saving_usd) == pytest.approx(
-        (14 * FULL, 8 * FULL, 0)
+        (14 * FULL_PRICE, 8 * FULL_PRICE, 0)
     )
     assert fake_provider.batch_apis.files == {}
     client.run(rows(2, model="openai", seed=1))
@@ -113,19 +113,19 @@ def test_failed_missing_and_expired_rows_are_each_answered_once(overnight, fake_
 
     fake_provider.respond, batch_apis.work = respond, work
     receipt = overnight(provider).run(rows(10), deadline="72h")
-    assert (receipt.succeeded, receipt.failures[0].code, how(fake_provider)) == (
+    assert (receipt.succeeded, receipt.failures[0].code, call_counts(fake_provider)) == (
         9,
         "rejected",
         {"batched": 11, "live": 1},
     )
-    assert receipt.cost_usd - receipt.unconfirmed_cost_usd == pytest.approx(4.5 * FULL)
+    assert receipt.cost_usd - receipt.unconfirmed_cost_usd == pytest.approx(4.5 * FULL_PRICE)
     assert receipt.unconfirmed_cost_usd > 0
 
 
 def test_a_refused_parameter_is_learned_and_the_rows_still_get_the_discount(overnight, fake_provider):
     refusal = Raw(400, {"error": {"message": "Unsupported parameter: 'max_tokens'.", "param": "max_tokens"}})
     fake_provider.respond = lambda seen: refusal if "max_tokens" in seen.body else echo(seen)
-    assert overnight().run(rows(5), deadline="10h", max_tokens=9).cost_usd == pytest.approx(2.5 * FULL)
+    assert overnight().run(rows(5), deadline="10h", max_tokens=9).cost_usd == pytest.approx(2.5 * FULL_PRICE)
 
 
 @pytest.mark.parametrize("trouble", ["validation", "no such route"])
@@ -134,7 +134,11 @@ def test_a_batch_that_the_provider_will_not_take_runs_live(overnight, fake_provi
     batch_apis.work = lambda job: batch_apis.end(job, "failed", ("model_not_found", "This model has no batch API."))
     batch_apis.before = lambda step: (404, {}) if step == "create" and trouble != "validation" else None
     receipt = overnight().run(rows(5), deadline="10h")
-    assert (receipt.cost_usd, how(fake_provider), batch_apis.files) == (pytest.approx(5 * FULL), {"live": 5}, {})
+    assert (receipt.cost_usd, call_counts(fake_provider), batch_apis.files) == (
+        pytest.approx(5 * FULL_PRICE),
+        {"live": 5},
+        {},
+    )
 
 
 @pytest.mark.parametrize("known", [True, False])
@@ -146,7 +150,7 @@ def test_queued_tokens_keep_to_the_accounts_limit(overnight, fake_provider, know
         else batch_apis.finish(job)
     )
     receipt = overnight(batch_tokens=50 if known else None).run(rows(10), deadline="10h")
-    assert (receipt.succeeded, how(fake_provider)) == (10, {"batched": 10})
+    assert (receipt.succeeded, call_counts(fake_provider)) == (10, {"batched": 10})
     assert [len(job.rows) for job in batch_apis.jobs.values()] == ([6, 4] if known else [10, 5, 5])
 
 
@@ -165,7 +169,7 @@ def test_a_provider_that_never_finishes_lets_the_batch_end_on_time(
     client = overnight(provider, concurrency=2, rpm=600)
     receipt = client.run(rows(12), deadline=deadline)
     assert (receipt.state, all_answered(client, receipt)) == ("finished", True)
-    assert (how(fake_provider), receipt.unconfirmed_cost_usd > 0) == (
+    assert (call_counts(fake_provider), receipt.unconfirmed_cost_usd > 0) == (
         {"batched": 3, "live": 9 if cancels else 12},
         not cancels,
     )
@@ -174,7 +178,7 @@ def test_a_provider_that_never_finishes_lets_the_batch_end_on_time(
         clock.run_at(30)
         with client.workers():
             until(lambda: not batch_apis.files)
-        assert client.report(receipt.batch).cost_usd == pytest.approx(13.5 * FULL)
+        assert client.report(receipt.batch).cost_usd == pytest.approx(13.5 * FULL_PRICE)
 
 
 def test_cancel_keeps_what_the_provider_finished_and_status_shows_what_waits(project, overnight, fake_provider):
@@ -190,10 +194,10 @@ def test_cancel_keeps_what_the_provider_finished_and_status_shows_what_waits(pro
         assert sorted(row.result.state for row in client.results(batch)) == ["cancelled"] * 3 + ["succeeded"] * 2
         client.retry(batch)
         assert all_answered(client, client.report(batch))
-    assert how(fake_provider) == {"batched": 2, "live": 3}
+    assert call_counts(fake_provider) == {"batched": 2, "live": 3}
 
 
-def test_after_ctrl_c_a_corrected_file_or_cancel_stops_the_providers_batch(project, overnight, fake_provider):
+def test_after_ctrl_c_a_corrected_file_or_cancel_stops_the_provider_batch(project, overnight, fake_provider):
     batch_apis, client = fake_provider.batch_apis, overnight()
     batch_apis.work = lambda job: None
     for seed in (0, 1):
@@ -222,7 +226,7 @@ def test_a_recalled_batch_is_waited_for_once_the_deadline_has_moved(overnight, f
     batch_apis.work, batch_apis.before = batch_apis.finish, lambda step: failures.pop() if failures else None
     with client.workers():
         assert all_answered(client, client.report(batch))
-    assert how(fake_provider) == {"batched": 5}
+    assert call_counts(fake_provider) == {"batched": 5}
 
 
 def test_a_provider_that_keeps_a_batch_leaves_budget_for_the_live_run(slow_provider, overnight, fake_provider):
@@ -240,14 +244,14 @@ def test_a_full_queue_at_the_provider_is_waited_out(overnight, fake_provider):
         if len(batch_apis.jobs) < 3
         else batch_apis.finish(job)
     )
-    assert (overnight().run(rows(2), deadline="10h").succeeded, how(fake_provider)) == (2, {"batched": 2})
+    assert (overnight().run(rows(2), deadline="10h").succeeded, call_counts(fake_provider)) == (2, {"batched": 2})
 
 
-def test_a_budget_holds_over_parcels(overnight, fake_provider):
+def test_a_budget_holds_over_provider_batches(overnight, fake_provider):
     fake_provider.respond = lambda seen: Say("Yes.", "stop", (10, 5))
     client = overnight(input_per_mtok=1, output_per_mtok=2)
     receipt = client.run(rows(60), deadline="10h", budget=0.0004, max_tokens=10)
-    spent = sum(20e-6 / (1 + seen.batched) for seen in fake_provider.seen)
+    spent = sum(10e-6 if seen.batched else 20e-6 for seen in fake_provider.seen)
     assert (receipt.state, receipt.cost_usd, 0.0003 < spent <= 0.0004) == ("paused", pytest.approx(spent), True)
     assert len(fake_provider.batch_apis.jobs) > 1
 
@@ -259,7 +263,11 @@ def test_a_cascade_goes_in_waves_and_the_sample_first(project, overnight, fake_p
     )
     fake_provider.respond = lambda seen: Say("yes")
     receipt = client.run(rows(200), deadline="10h", labels="yes,no")
-    assert (receipt.succeeded, how(fake_provider).keys(), receipt.quality.estimate > 0.9) == (200, {"batched"}, True)
+    assert (receipt.succeeded, call_counts(fake_provider).keys(), receipt.quality.estimate > 0.9) == (
+        200,
+        {"batched"},
+        True,
+    )
     assert len(next(iter(fake_provider.batch_apis.jobs.values())).rows) <= 64
     assert (receipt.discount_usd, receipt.routing_saving_usd > 0) == (pytest.approx(receipt.cost_usd), True)
 
@@ -271,12 +279,12 @@ def test_the_smoke_test_passes_only_if_the_batch_apis_were_used(project, fake_pr
     for name, url in zip(FORMATS, urls, strict=True):
         project.environment[f"{name.upper()}_API_KEY"] = key
         project.environment[f"{url}_BASE_URL"] = project.model(name, name)["base_url"]
-    assert (project.shunter(*names).out.count("passed"), how(fake_provider)) == (2, {"live": 6, "batched": 6})
+    assert (project.shunter(*names).out.count("passed"), call_counts(fake_provider)) == (2, {"live": 6, "batched": 6})
     fake_provider.batch_apis.before = lambda step: (404, {}) if step == "create" else None
     assert "batch: FAILED" in project.shunter("openai:gpt-5", status=1).out
 
 
-def test_the_schedule():
+def test_the_schedule_sets_batch_api_use_wave_size_and_when_to_go_live():
     def at(hours, of=10, made=5000, learned=0):
         return Schedule(hours * 3600, 0, of * 3600, False, True, True, made, learned)
 
@@ -298,8 +306,8 @@ def test_the_schedule():
         assert [at(hours + more).must_go_live(seconds_a_call) for more in (0, 0.11)] == [False, True]
 
 
-@pytest.mark.parametrize(("provider", "made"), [*((name, True) for name in FORMATS), ("anthropic", False)])
-def test_a_create_with_no_answer_is_looked_for_before_it_is_repeated(overnight, fake_provider, provider, made):
+@pytest.mark.parametrize(("provider", "created"), [*((name, True) for name in FORMATS), ("anthropic", False)])
+def test_a_create_with_no_answer_is_looked_for_before_it_is_repeated(overnight, fake_provider, provider, created):
     batch_apis, failures = fake_provider.batch_apis, [()]
 
     def fail(step):
@@ -315,12 +323,12 @@ def test_a_create_with_no_answer_is_looked_for_before_it_is_repeated(overnight, 
     batch_apis.work = lambda job: (
         batch_apis.end(job, "expired") if job.id.startswith("other") else batch_apis.finish(job)
     )
-    setattr(batch_apis, "after" if made else "before", fail)
+    setattr(batch_apis, "after" if created else "before", fail)
     receipt = overnight(provider).run(rows(3), deadline="10h")
-    assert (len(batch_apis.jobs), how(fake_provider), receipt.cost_usd) == (
+    assert (len(batch_apis.jobs), call_counts(fake_provider), receipt.cost_usd) == (
         4,
         {"batched": 3},
-        pytest.approx(1.5 * FULL),
+        pytest.approx(1.5 * FULL_PRICE),
     )
 
 
@@ -361,10 +369,10 @@ def test_a_kill_at_each_step_makes_no_second_batch(any_database, overnight, fake
     with client.workers():
         assert all_answered(client, client.report(batch))
         until(lambda: not batch_apis.files)
-    assert (len(batch_apis.jobs), how(fake_provider), client.report(batch).cost_usd) == (
+    assert (len(batch_apis.jobs), call_counts(fake_provider), client.report(batch).cost_usd) == (
         1,
         {"batched": 5},
-        pytest.approx(2.5 * FULL),
+        pytest.approx(2.5 * FULL_PRICE),
     )
 
 
@@ -380,17 +388,17 @@ def waiting(overnight, fake_provider):
 
 
 @pytest.mark.parametrize("successor", [{"model": "small-1"}, {"input_per_mtok": 50}, {"provider": "gemini"}])
-def test_a_providers_batch_is_collected_after_its_model_is_renamed_or_removed(
+def test_a_provider_batch_is_collected_after_its_model_is_renamed_or_removed(
     project, waiting, fake_provider, successor
 ):
     project.configure({"other": project.model("other", **successor)})
     with Client() as client:
         receipt = client.run(rows(6), deadline="10h")
-        assert (all_answered(client, receipt), how(fake_provider)) == (True, {"batched": 6})
-    assert (receipt.batch, receipt.cost_usd) == (waiting, pytest.approx(3 * FULL))
+        assert (all_answered(client, receipt), call_counts(fake_provider)) == (True, {"batched": 6})
+    assert (receipt.batch, receipt.cost_usd) == (waiting, pytest.approx(3 * FULL_PRICE))
 
 
-def test_a_providers_batch_that_cannot_be_collected_pauses_the_run_and_says_what_to_do(project, waiting, monkeypatch):
+def test_a_provider_batch_that_cannot_be_collected_pauses_the_run_and_says_what_to_do(project, waiting, monkeypatch):
     monkeypatch.setenv("OTHER_KEY", project.environment["FAKE_PROVIDER_KEY"])
     monkeypatch.delenv("FAKE_PROVIDER_KEY")
     project.configure({"other": project.model("other", "gemini", api_key_env="OTHER_KEY")})

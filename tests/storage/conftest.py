@@ -54,10 +54,10 @@ class Store:
     def change(self, step, ref, *arguments, **options):
         """Make a worker's change to a task, as a worker would. Returns False if the reference is stale."""
         with self.database.write() as connection, lifecycle.lock(connection, [ref]) as writes:
-            if ours := bool(writes.locked):
-                wants_task = step in (lifecycle.claim, lifecycle.route, lifecycle.fail, lifecycle.take_step)
+            if is_current := bool(writes.locked):
+                wants_task = step in (lifecycle.claim, lifecycle.route, lifecycle.fail, lifecycle.enqueue_for_tools)
                 step(writes, queues.by_id(connection, [ref.task])[0] if wants_task else ref, *arguments, **options)
-        return ours
+        return is_current
 
     def routed(self, window=10):
         return [ref.next for ref in self.admitted(window) if self.change(lifecycle.route, ref, DECISION)]
@@ -70,7 +70,7 @@ class Store:
 
     def open_call(self, task, reserved):
         with self.database.write() as connection, Writes(connection) as writes:
-            (row,) = ledger.new_rows(connection, 1)
+            (row,) = ledger.new_call_ids(connection, 1)
             ledger.open_call(writes, row, task, MODELS["small"], reserved, "answer")
         return row
 

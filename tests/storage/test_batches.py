@@ -9,7 +9,7 @@ from shunter.workers import admission
 from tests.support.project import rows
 
 
-def test_a_batch_enters_through_its_window_and_a_lone_task_passes_it(store):
+def test_a_batch_enters_through_its_window_and_an_interactive_task_passes_it(store):
     store.do(batches.release, store.batch(rows(100)))
     first = store.running(window=5)
     assert (len(first), store.admitted(window=5)) == (5, [])
@@ -22,8 +22,8 @@ def test_a_batch_enters_through_its_window_and_a_lone_task_passes_it(store):
 
 def test_the_same_file_from_many_processes_at_once_is_one_batch(store):
     with ThreadPoolExecutor(4) as pool:
-        made = set(pool.map(store.batch, [rows(2200)] * 4))
-    assert (len(made), len(store.states())) == (1, 2200)
+        batch_ids = set(pool.map(store.batch, [rows(2200)] * 4))
+    assert (len(batch_ids), len(store.states())) == (1, 2200)
 
 
 def test_a_submit_that_died_half_way_runs_nothing_and_the_next_completes_it(store, monkeypatch):
@@ -44,7 +44,7 @@ def test_a_submit_that_died_half_way_runs_nothing_and_the_next_completes_it(stor
     assert [row.id for row in results.rows(store.database, 1)] == [row["id"] for row in rows(1100)]
 
 
-def test_a_batch_that_nobody_attends_gives_its_places_back(store):
+def test_a_batch_whose_foreground_run_has_ended_leaves_the_queues(store):
     batch = store.batch(rows(3))
     assert store.admitted() == []
     store.do(batches.take_over, batch, 1000)

@@ -30,9 +30,9 @@ def test_of_many_workers_with_one_message_one_gets_the_task(store, database_url,
 def test_a_stale_message_or_one_for_another_queue_claims_nothing(store):
     store.add()
     (ref,) = store.routed()
-    assert store.do(queues.named, "model.small", [ref._replace(epoch=ref.epoch - 1)]) == []
-    assert store.do(queues.next_up, "model.large", 1) == []
-    assert store.do(queues.named, "classify", [ref]) == []
+    assert store.do(queues.lock_by_ref, "model.small", [ref._replace(epoch=ref.epoch - 1)]) == []
+    assert store.do(queues.lock_next, "model.large", 1) == []
+    assert store.do(queues.lock_by_ref, "classify", [ref]) == []
     assert store.states() == ["queued"]
 
 
@@ -48,7 +48,7 @@ def test_a_worker_that_lost_its_lease_changes_nothing_but_still_settles_its_call
     assert not store.change(lifecycle.fail, ref, Failure("x", "y"))
     assert not store.change(lifecycle.postpone, ref, 1, 1)
     store.do(lifecycle.renew, [ref], 1000)
-    assert [waiting.ref.task for waiting in store.do(queues.next_up, "model.small", 9)] == [task]
+    assert [waiting.ref.task for waiting in store.do(queues.lock_next, "model.small", 9)] == [task]
 
     for cost in (700, 900):
         store.settle([call], cost)
@@ -63,7 +63,7 @@ def test_a_heartbeat_keeps_the_lease(store):
     assert store.succeed(ref)
 
 
-def test_a_delay_lives_in_the_row(store):
+def test_a_postponed_task_is_queued_again_only_when_it_is_due(store):
     store.add(), store.add()
     for ref, seconds in zip(store.running(), (-1, 1000), strict=True):
         store.change(lifecycle.postpone, ref, seconds, 1)
@@ -97,5 +97,5 @@ def test_the_database_itself_refuses_a_second_live_turn(store):
 def test_a_task_for_a_model_that_left_the_config_is_routed_again(store):
     store.add()
     store.routed()
-    store.do(dispatch.reclassify_strays, ["large"])
+    store.do(dispatch.reroute_from_removed_models, ["large"])
     assert [queue for queue, _ in store.do(dispatch.unsent, 1000)] == ["classify"]

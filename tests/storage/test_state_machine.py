@@ -48,7 +48,7 @@ any_of = st.integers(0, 99)
 class Machine(RuleBasedStateMachine):
     def __init__(self, store):
         super().__init__()
-        self.store, self.before, self.held, self.reopened = store, {}, [], False
+        self.store, self.before, self.in_flight, self.reopened = store, {}, [], False
         for table in reversed(tables.metadata.sorted_tables):
             self.run(table.delete())
 
@@ -82,39 +82,41 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def route(self):
-        for task in self.store.do(queues.next_up, "classify", 50):
+        for task in self.store.do(queues.lock_next, "classify", 50):
             assert self.store.change(lifecycle.route, task.ref, self.store.decision)
             assert not self.store.change(lifecycle.route, task.ref, self.store.decision)
 
     @rule(count=st.integers(1, 3), budget=st.just(BUDGET))
     def claim(self, count, budget):
         with self.store.database.write() as connection:
-            some = queues.next_up(connection, "model.small", count)
+            queued = queues.lock_next(connection, "model.small", count)
             paying, rows = (
-                list(budgets.lock(connection, 0, {}, budget).values()),
-                ledger.new_rows(connection, len(some)),
+                list(budgets.lock_batches_and_day(connection, 0, {}, budget).values()),
+                ledger.new_call_ids(connection, len(queued)),
             )
             with Writes(connection) as writes:
-                for task, row in zip(some, rows, strict=True):
+                for task, row in zip(queued, rows, strict=True):
                     if all(budget.left >= WORST for budget in paying):
                         ref = lifecycle.claim(writes, task, 1000).ref
                         ledger.open_call(writes, row, ref.task, MODELS["small"], WORST, "answer", paying)
-                        self.held.append((ref, row))
-            assert not lifecycle.lock(connection, [ref._replace(epoch=ref.epoch - 1) for ref, _ in self.held]).locked
+                        self.in_flight.append((ref, row))
+            assert not lifecycle.lock(
+                connection, [ref._replace(epoch=ref.epoch - 1) for ref, _ in self.in_flight]
+            ).locked
 
-    @precondition(lambda self: self.held)
+    @precondition(lambda self: self.in_flight)
     @rule(n=any_of, end=st.sampled_from(sorted(ENDS)), cost=st.integers(0, 60))
     def finish(self, n, end, cost):
-        ref, call = self.held.pop(n % len(self.held))
-        ours = ref in map(TaskRef._make, self.run(sa.select(tasks.c.id, tasks.c.epoch).where(is_running)))
-        assert ENDS[end](self.store, ref) == ours
+        ref, call = self.in_flight.pop(n % len(self.in_flight))
+        is_current = ref in map(TaskRef._make, self.run(sa.select(tasks.c.id, tasks.c.epoch).where(is_running)))
+        assert ENDS[end](self.store, ref) == is_current
         assert not ENDS[end](self.store, ref)
         self.store.settle([call], cost)
 
-    @precondition(lambda self: self.held)
+    @precondition(lambda self: self.in_flight)
     @rule(n=any_of, dies=st.booleans())
     def lose_lease(self, n, dies):
-        ref, _ = self.held.pop(n % len(self.held)) if dies else self.held[n % len(self.held)]
+        ref, _ = self.in_flight.pop(n % len(self.in_flight)) if dies else self.in_flight[n % len(self.in_flight)]
         self.store.do(lifecycle.renew, [ref], -1)
         self.store.do(dispatch.take_back)
 
@@ -133,13 +135,13 @@ class Machine(RuleBasedStateMachine):
             self.store.do(reopening.retry, batch, RunOptions(), None)
             self.reopened = True
 
-    @precondition(lambda self: not self.held)
+    @precondition(lambda self: not self.in_flight)
     @rule()
     def prune(self):
         pruning.prune(self.store.database, 0, dry_run=False)
 
     @invariant()
-    def each_task_makes_only_lawful_moves_and_each_raises_its_epoch(self):
+    def each_task_makes_only_allowed_moves_and_each_raises_its_epoch(self):
         now = {row.id: row for row in self.run(sa.select(*tasks.c["id", "state", "epoch", "conversation"]))}
         for task, was in self.before.items():
             if task not in now:
@@ -152,7 +154,7 @@ class Machine(RuleBasedStateMachine):
         self.before, self.reopened = now, False
 
     @invariant()
-    def the_purse_covers_the_ledger_and_keeps_to_the_budget(self):
+    def the_committed_amount_covers_the_ledger_and_stays_within_the_budget(self):
         ledger_rows = self.run(sa.select(*calls.c["task_id", "ending", "reserved", "cost"]))
         committed = sum(amount for (amount,) in self.run(sa.select(tables.budgets.c.committed)))
         assert sum(row.reserved if row.ending == "open" else row.cost for row in ledger_rows) <= committed <= BUDGET
@@ -162,7 +164,7 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         """Whatever has happened, healthy workers finish everything."""
         for _ in range(60):
-            while self.held:
+            while self.in_flight:
                 self.finish(0, "succeed", 0)
             self.sweep(), self.dispatch(), self.route(), self.claim(9, None)
             open_batches = self.run(sa.select(tables.batches.c.id).where(tables.batches.c.finished_at.is_(None)))

@@ -23,7 +23,7 @@ CHANGES = (
     lambda writes, task: lifecycle.forward(writes, task.ref, "é'", {"a": no_reply("a", Failure("x", AWKWARD))}),
     lambda writes, task: lifecycle.postpone(writes, task.ref, 1000, 2),
     lambda writes, task: lifecycle.reroute(writes, task.ref, "small", ("small",), Failure("x", AWKWARD), None),
-    lambda writes, task: lifecycle.take_step(writes, task, "small", pinned=True),
+    lambda writes, task: lifecycle.enqueue_for_tools(writes, task, "small", pinned=True),
     lambda writes, task: lifecycle.fail(writes, task, Failure("x", AWKWARD)),
 )
 UNTIMED = [c for c in tasks.c if c.name not in ("id", "since") and not c.name.endswith("_at")]
@@ -36,12 +36,12 @@ def running(store, count):
 
 
 def test_changes_made_together_store_what_they_would_alone(store):
-    some = running(store, 3 * len(CHANGES))
-    for change, task in zip(CHANGES, some, strict=False):
+    claimed = running(store, 3 * len(CHANGES))
+    for change, task in zip(CHANGES, claimed, strict=False):
         with store.database.write() as connection, Writes(connection) as writes:
             change(writes, task)
     with store.database.write() as connection, Writes(connection) as writes:
-        for n, task in enumerate(some[len(CHANGES) :]):
+        for n, task in enumerate(claimed[len(CHANGES) :]):
             CHANGES[n // 2](writes, task)
 
     with store.database.read() as connection:
@@ -51,27 +51,30 @@ def test_changes_made_together_store_what_they_would_alone(store):
 
 
 def test_a_stale_reference_changes_nothing_and_two_changes_raise_the_epoch_once(store):
-    lost, held = (task.ref for task in running(store, 2))
-    store.change(lifecycle.postpone, lost, 1000, 1)
+    stale, current = (task.ref for task in running(store, 2))
+    store.change(lifecycle.postpone, stale, 1000, 1)
     with store.database.write() as connection, Writes(connection) as writes:
-        assert lifecycle.lock(connection, [lost, held]).locked == {held}
-        lifecycle.succeed(writes, lost, "small", ANSWER, 0)
-        lifecycle.forward(writes, held, "small", {})
-        lifecycle.hold(writes, held)
+        assert lifecycle.lock(connection, [stale, current]).locked == {current}
+        lifecycle.succeed(writes, stale, "small", ANSWER, 0)
+        lifecycle.forward(writes, current, "small", {})
+        lifecycle.hold(writes, current)
     assert store.states() == ["scheduled", "pending"]
-    assert store.do(lifecycle.lock, [held.next]).locked == {held.next}
+    assert store.do(lifecycle.lock, [current.next]).locked == {current.next}
 
 
 def test_a_budget_counts_each_call_of_a_group(store):
     ids = [task.ref.task for task in running(store, 3)]
     with store.database.write() as connection, Writes(connection) as writes:
-        (budget,), rows = budgets.lock(connection, 0, {}, 1000).values(), list(ledger.new_rows(connection, 3))
+        (budget,), rows = (
+            budgets.lock_batches_and_day(connection, 0, {}, 1000).values(),
+            list(ledger.new_call_ids(connection, 3)),
+        )
         for row, task in zip(rows, ids, strict=True):
             ledger.open_call(writes, row, task, MODELS["small"], 100, "answer", [budget])
         writes.flush()
         assert budgets.in_flight(connection, budget) == 300
     store.settle(rows[:2], 7)
-    assert store.do(budgets.lock, 0, {}, 1000)[None].committed == 114
+    assert store.do(budgets.lock_batches_and_day, 0, {}, 1000)[None].committed == 114
     assert [store.do(results.result, task).cost_usd for task in ids] == [7e-9, 7e-9, 0]
 
 

@@ -61,7 +61,8 @@ def test_a_signed_tool_loop_stays_on_its_model(project, client, fake_provider, k
         name = {"conversation": "c"} if kept_by == "shunter" else {}
         asked = ask(client, "Hello", model="large", tools=[WEATHER], **name)
         before = [{"role": "user", "content": "Hello"}, {"role": "assistant", "tool_calls": asked.tool_calls}]
-        answered = ask(client, messages=before * (not name) + results_for(asked), tools=[WEATHER], **name)
+        messages = results_for(asked) if kept_by == "shunter" else [*before, *results_for(asked)]
+        answered = ask(client, messages=messages, tools=[WEATHER], **name)
         assert (answered.model, ask(client, "Hello", **name).model) == ("large", "small")
     assert "signed thinking" in answered.reason
     assert len(fake_provider.seen[1].body["contents"][1]["parts"][0]["thoughtSignature"]) == 44

@@ -41,11 +41,11 @@ def test_a_corrected_limit_does_not_keep_the_old_ones_wait():
 
 def test_waits_of_2_15_and_30_seconds_are_each_honoured_and_a_shorter_one_cuts_none_short():
     throttle, now = Throttle(), 1000
-    for asked in (2, 15, 30):
-        throttle.refused(now, now, asked, in_flight=1)
+    for retry_after_s in (2, 15, 30):
+        throttle.refused(now, now, retry_after_s, in_flight=1)
         throttle.refused(now, now, 1, in_flight=1)
-        assert throttle.wait_s(now) == asked
-        now += asked
+        assert throttle.wait_s(now) == retry_after_s
+        now += retry_after_s
 
 
 def test_refusals_of_one_round_cut_the_width_once_and_it_grows_back():

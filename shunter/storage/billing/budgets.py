@@ -1,7 +1,7 @@
-"""A budget counts what has been spent, and the worst case of each call that is in flight.
+"""Budgets of batches, days, API keys and task trees.
 
-A call takes its worst case from its budgets in the transaction that opens it, under their locks. Settling
-gives back what it did not cost.
+A budget's committed amount is what has been spent, plus the worst-case cost of each call in flight. `ledger.open_call`
+reserves that cost while the budget is locked, and `ledger.settle` gives back the unused part.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -18,11 +18,13 @@ from shunter.tasks.outcome import Ending
 from shunter.tasks.result import Blocker
 
 _DAY_S = 86_400
+# No real ceiling is negative, so storing this one makes the next lock recount the budget from the ledger.
 _UNCOUNTED = -1
-_named = budgets.c.key == sa.bindparam("name")
-_lock = sa.select(budgets.c.ceiling, budgets.c.committed).where(_named).with_for_update()
-CHARGE = budgets.update().where(_named).values(committed=budgets.c.committed + sa.bindparam("amount"))
+_has_key = budgets.c.key == sa.bindparam("name")
+_lock = sa.select(budgets.c.ceiling, budgets.c.committed).where(_has_key).with_for_update()
+CHARGE = budgets.update().where(_has_key).values(committed=budgets.c.committed + sa.bindparam("amount"))
 _committed = total(sa.case((calls.c.ending == Ending.OPEN, calls.c.reserved), else_=calls.c.cost))
+_spend = sa.select(_committed)
 
 
 @dataclass(slots=True)
@@ -32,7 +34,7 @@ class Budget:
     ceiling: Nanos
     committed: Nanos
     owner: int | None = None
-    """Set for a key's. The day's has neither this nor a batch."""
+    """The API key that the budget belongs to. The daily budget has neither an owner nor a batch."""
 
     @property
     def left(self) -> Nanos:
@@ -40,7 +42,7 @@ class Budget:
 
 
 @dataclass(frozen=True, slots=True)
-class Locked:
+class LockedBudgets:
     """The budgets of some tasks, locked for one transaction."""
 
     of_batches: Mapping[int | None, Budget]
@@ -48,141 +50,135 @@ class Locked:
     of_trees: Mapping[int, Budget]
 
     def paying_for(self, task: Task) -> list[Budget]:
-        """Those that must have room for the task's call."""
+        """Return the budgets that must have room for the task's call."""
         shared = [budget for batch, budget in self.of_batches.items() if batch in (task.batch, None)]
         return shared + [budget for owner, budget in self.of_keys.items() if owner == task.owner]
 
 
-def lock_for(connection: sa.Connection, some: Sequence[Task], now: float, daily: Nanos | None) -> Locked:
+def lock_for(connection: sa.Connection, for_tasks: Sequence[Task], now: float, daily: Nanos | None) -> LockedBudgets:
     """Lock all the budgets that the tasks' calls count against, in the one order that every transaction uses."""
-    of_batches = {task.batch: task.budget for task in some if task.batch and task.budget is not None}
-    of_keys = {task.owner: task.owner_budget for task in some if task.owner and task.owner_budget is not None}
-    roots = {task.root for task in some if task.root and task.request.constraints.max_cost is not None}
-    return Locked(
-        lock(connection, now, of_batches, daily), _lock_keys(connection, of_keys), _lock_trees(connection, roots)
-    )
+    of_batches = {task.batch: task.budget for task in for_tasks if task.batch and task.budget is not None}
+    of_keys = {task.owner: task.owner_budget for task in for_tasks if task.owner and task.owner_budget is not None}
+    roots = {task.root for task in for_tasks if task.root and task.request.constraints.max_cost is not None}
+    of_batches_and_day = lock_batches_and_day(connection, now, of_batches, daily)
+    return LockedBudgets(of_batches_and_day, _lock_keys(connection, of_keys), _lock_trees(connection, roots))
 
 
-def lock(
+def lock_batches_and_day(
     connection: sa.Connection, now: float, ceilings: Mapping[int, Nanos], daily: Nanos | None
 ) -> dict[int | None, Budget]:
     """Lock the batches' budgets and the day's. Returns them by batch, with the day's under None."""
-    found: dict[int | None, Budget] = {}
+    locked: dict[int | None, Budget] = {}
     for batch, ceiling in sorted(ceilings.items()):
-        own = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
-        found[batch] = _locked(connection, _of_batch(batch), batch, ceiling, _ledger(calls.c.task_id.in_(own)))
+        batch_tasks = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
+        spent = _spend.where(calls.c.task_id.in_(batch_tasks))
+        locked[batch] = _lock_budget(connection, _batch_budget(batch), batch, ceiling, spent)
     if daily is not None:
-        found[None] = _locked(connection, _day(now), None, daily, _ledger(calls.c.started_at >= now // _DAY_S * _DAY_S))
-    return found
+        spent = _spend.where(calls.c.started_at >= now // _DAY_S * _DAY_S)
+        locked[None] = _lock_budget(connection, _day_budget(now), None, daily, spent)
+    return locked
 
 
 def _lock_keys(connection: sa.Connection, ceilings: Mapping[int, Nanos]) -> dict[int, Budget]:
     return {
-        owner: replace(_locked(connection, _of_key(owner), None, ceiling, _by_owner(owner)), owner=owner)
+        owner: replace(_lock_budget(connection, _key_budget(owner), None, ceiling, _key_spend(owner)), owner=owner)
         for owner, ceiling in sorted(ceilings.items())
     }
 
 
 def spent_by_key(connection: sa.Connection, owner: int) -> Nanos:
-    """With the worst case of its calls in flight."""
-    return connection.execute(_by_owner(owner)).scalar_one()
+    """Return what an API key has spent, including the worst-case cost of its calls in flight."""
+    return connection.execute(_key_spend(owner)).scalar_one()
 
 
-def keep_spend(connection: sa.Connection, ids: Collection[int]) -> None:
-    """For tasks that are about to be removed."""
-    owned = (
-        sa.select(tasks.c.owner, _committed)
-        .select_from(tasks.join(calls))
-        .where(tasks.c.id.in_(ids), tasks.c.owner.is_not(None))
-    )
+def record_pruned_spend(connection: sa.Connection, ids: Collection[int]) -> None:
+    """Add the cost of tasks that are about to be pruned to their API keys' totals, so that it still counts."""
+    by_owner = sa.select(tasks.c.owner, _committed).select_from(tasks.join(calls))
+    owned = by_owner.where(tasks.c.id.in_(ids), tasks.c.owner.is_not(None))
     for owner, amount in connection.execute(owned.group_by(tasks.c.owner).order_by(tasks.c.owner)).all():
         connection.execute(keys.update().where(keys.c.id == owner).values(pruned=keys.c.pruned + amount))
 
 
 def recount_key(connection: sa.Connection, owner: int) -> None:
-    connection.execute(budgets.update().where(budgets.c.key == _of_key(owner)).values(ceiling=_UNCOUNTED))
+    """Make the next lock of an API key's budget recount it from the ledger."""
+    connection.execute(budgets.update().where(budgets.c.key == _key_budget(owner)).values(ceiling=_UNCOUNTED))
 
 
 def _lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, Budget]:
-    """These only count: each child has a limit of its own on what its tree has committed."""
-    return {
-        root: _locked(connection, _of_tree(root), None, 0, _ledger(calls.c.task_id == root)) for root in sorted(roots)
-    }
+    """Lock task trees' running totals. They have no ceiling, since each child checks its own limit against them."""
+    spends = {root: _spend.where(calls.c.task_id == root) for root in sorted(roots)}
+    return {root: _lock_budget(connection, _tree_budget(root), None, 0, spent) for root, spent in spends.items()}
 
 
 def in_lock_order(amounts: Mapping[str, Nanos]) -> list[dict[str, object]]:
-    """The rows for `CHARGE`, from amounts by key. Sorting by kind and number gives the order of the locks."""
+    """Turn amounts by budget key into parameter rows for `CHARGE`, sorted in the order in which budgets are locked."""
     in_order = sorted(amounts, key=lambda name: (name.split()[0], int(name.split()[1])))
     return [{"name": name, "amount": amounts[name]} for name in in_order if amounts[name]]
 
 
 def in_flight(connection: sa.Connection, budget: Budget) -> Nanos:
-    """What the budget's open calls have reserved. Most of it will come back."""
-    reserved = (
-        sa.select(total(calls.c.reserved))
-        .select_from(tasks.join(calls, is_own_call))
-        .where(calls.c.ending == Ending.OPEN)
-    )
-    reserved = reserved.where(tasks.c.owner == budget.owner) if budget.owner else reserved
-    reserved = reserved.where(tasks.c.batch_id == budget.batch) if budget.batch else reserved
-    return sum(
-        connection.execute(reserved.where(how)).scalar_one()
-        for how in (is_running, tasks.c.provider_batch_id.is_not(None))
-    )
+    """Return what the budget's open calls have reserved. Most of it is given back when they settle."""
+    own_calls = tasks.join(calls, is_own_call)
+    reserved = sa.select(total(calls.c.reserved)).select_from(own_calls).where(calls.c.ending == Ending.OPEN)
+    if budget.owner:
+        reserved = reserved.where(tasks.c.owner == budget.owner)
+    if budget.batch:
+        reserved = reserved.where(tasks.c.batch_id == budget.batch)
+    live_and_batched = (is_running, tasks.c.provider_batch_id.is_not(None))
+    return sum(connection.execute(reserved.where(condition)).scalar_one() for condition in live_and_batched)
 
 
 def note_refusal(connection: sa.Connection, budget: Budget, cause: Blocker) -> None:
-    connection.execute(
-        budgets.update().where(budgets.c.key == budget.key).values(refused_at=Now(), refusal=asdict(cause))
-    )
+    """Record that the budget has just refused a call, so that `status` can say why tasks wait."""
+    update = budgets.update().where(budgets.c.key == budget.key)
+    connection.execute(update.values(refused_at=Now(), refusal=asdict(cause)))
 
 
 def refusal_of_the_day(connection: sa.Connection, now: float, since: float) -> Blocker | None:
-    found = connection.scalar(
-        sa.select(budgets.c.refusal).where(budgets.c.key == _day(now), budgets.c.refused_at >= since)
-    )
+    """Return why today's budget refused a call, if it has done so since the given time."""
+    refusal = sa.select(budgets.c.refusal).where(budgets.c.key == _day_budget(now), budgets.c.refused_at >= since)
+    found = connection.scalar(refusal)
     return None if found is None else Blocker(**found)
 
 
 def recount_day(connection: sa.Connection, now: float) -> None:
-    """For a worker with no daily budget, whose calls the budget will miss."""
-    connection.execute(budgets.update().where(budgets.c.key == _day(now)).values(ceiling=_UNCOUNTED))
+    """Make the next lock of today's budget recount it, since a worker with no daily budget does not charge it."""
+    connection.execute(budgets.update().where(budgets.c.key == _day_budget(now)).values(ceiling=_UNCOUNTED))
 
 
 def drop(connection: sa.Connection, batch: int) -> None:
-    connection.execute(budgets.delete().where(budgets.c.key == _of_batch(batch)))
+    connection.execute(budgets.delete().where(budgets.c.key == _batch_budget(batch)))
 
 
 def drop_trees(connection: sa.Connection, roots: Collection[int]) -> None:
-    connection.execute(budgets.delete().where(budgets.c.key.in_(list(map(_of_tree, roots)))))
+    connection.execute(budgets.delete().where(budgets.c.key.in_(list(map(_tree_budget, roots)))))
 
 
-def _ledger(covered: sa.ColumnElement[bool]) -> sa.Select[int]:
-    return sa.select(_committed).where(covered)
+def _key_spend(owner: int) -> sa.Select[int]:
+    spent = _spend.where(calls.c.task_id.in_(sa.select(tasks.c.id).where(tasks.c.owner == owner)))
+    return sa.select(keys.c.pruned + spent.scalar_subquery()).where(keys.c.id == owner)
 
 
-def _by_owner(owner: int) -> sa.Select[int]:
-    own = _ledger(calls.c.task_id.in_(sa.select(tasks.c.id).where(tasks.c.owner == owner)))
-    return sa.select(keys.c.pruned + own.scalar_subquery()).where(keys.c.id == owner)
-
-
-def _of_key(owner: int) -> str:
+def _key_budget(owner: int) -> str:
     return f"key {owner}"
 
 
-def _of_tree(root: int) -> str:
+def _tree_budget(root: int) -> str:
     return f"task {root}"
 
 
-def _of_batch(batch: int) -> str:
+def _batch_budget(batch: int) -> str:
     return f"batch {batch}"
 
 
-def _day(now: float) -> str:
+def _day_budget(now: float) -> str:
     return f"day {now // _DAY_S:.0f}"
 
 
-def _locked(connection: sa.Connection, key: str, batch: int | None, ceiling: Nanos, spent: sa.Select[int]) -> Budget:
+def _lock_budget(
+    connection: sa.Connection, key: str, batch: int | None, ceiling: Nanos, spent: sa.Select[int]
+) -> Budget:
+    """Lock a budget's row, creating it if needed. If its ceiling has changed, recount it with the query `spent`."""
     if (row := connection.execute(_lock, {"name": key}).first()) is None:
         insert_if_absent(connection, budgets, key=key, ceiling=_UNCOUNTED, committed=0)
         row = connection.execute(_lock, {"name": key}).one()

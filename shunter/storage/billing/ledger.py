@@ -1,4 +1,4 @@
-"""One row for every request to a provider, committed before the request is sent."""
+"""The ledger: one row for every request to a provider, committed before the request is sent."""
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +28,8 @@ _settle = calls.update().where(calls.c.id == sa.bindparam("call")).values(settle
 
 @dataclass(frozen=True, slots=True)
 class Settlement:
+    """How a call ended and what it cost."""
+
     ending: Ending
     cost: Nanos
     latency_s: float | None
@@ -38,14 +40,14 @@ class Settlement:
     discount: Nanos | None = None
 
 
-def new_rows(connection: sa.Connection, count: int) -> Iterator[int]:
-    """Ids for the calls that this transaction may open."""
+def new_call_ids(connection: sa.Connection, count: int) -> Iterator[int]:
+    """Return ids for the calls that this transaction may open."""
     return iter(bulk.new_ids(connection, calls, count))
 
 
 def open_call(
     writes: Writes,
-    row: int,
+    call_id: int,
     task: int,
     model: Model,
     reserved: Nanos,
@@ -61,9 +63,9 @@ def open_call(
         budget.committed += reserved
         writes.charges[budget.key] += reserved
     values = {
-        "id": row,
+        "id": call_id,
         "task_id": root or task,
-        "child_id": root and task,
+        "child_id": task if root else None,
         "provider_batch_id": provider_batch,
         "model": model.name,
         "upstream": model.upstream,
@@ -78,9 +80,10 @@ def open_call(
 
 
 def settle(writes: Writes, settlements: Mapping[int, Settlement]) -> collections.Counter[str]:
-    """Record what calls cost, by their row. Returns the corrections that the caller must charge to the budgets.
+    """Record what calls cost, given by call id. Return the corrections that the caller must charge to the budgets.
 
-    It needs no lease: a worker that lost its task still knows what the call cost. The first settlement stays.
+    This needs no lease, because a worker that lost its task still knows what the call cost. If a call is settled twice,
+    the first settlement is kept.
     """
     corrections = collections.Counter[str]()
     for row in writes.connection.execute(_lock, {"ids": list(settlements)}):
@@ -91,11 +94,10 @@ def settle(writes: Writes, settlements: Mapping[int, Settlement]) -> collections
 
 
 def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:
-    """Count the open calls of tasks whose worker is gone at their reserved cost."""
+    """Close the open calls of tasks whose worker has died, and count each at its reserved cost."""
+    is_open = calls.c.ending == Ending.OPEN
     own = sa.select(calls.c.id).select_from(tasks.join(calls, is_own_call)).where(tasks.c.id.in_(task_ids))
-    lost = calls.c.id.in_(connection.scalars(own.where(calls.c.ending == Ending.OPEN)).all()) & (
-        calls.c.ending == Ending.OPEN
-    )
+    lost = calls.c.id.in_(connection.scalars(own.where(is_open)).all()) & is_open
     unknown = calls.update().where(lost).values(ending=Ending.UNKNOWN, cost=calls.c.reserved)
     written_off = collections.defaultdict[tuple[str, ...], float](float)
     for model, cost in connection.execute(unknown.returning(calls.c.model, calls.c.cost)).all():
@@ -103,12 +105,11 @@ def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:
     counters.add(connection, written_off)
 
 
-def answered(connection: sa.Connection, task: int) -> list[Usage]:
-    """Of the settled calls, by the task and its children, whose replies were used."""
+def answered_usage(connection: sa.Connection, task: int) -> list[Usage]:
+    """Return the usage of each call, by the task or its children, whose reply was used as an answer."""
     used = calls.c.ending.in_((Ending.ANSWERED, Ending.CUT_OFF)) & (calls.c.purpose == "answer")
-    return [
-        Usage(**usage) for usage in connection.scalars(sa.select(calls.c.usage).where(calls.c.task_id == task, used))
-    ]
+    usages = connection.scalars(sa.select(calls.c.usage).where(calls.c.task_id == task, used))
+    return [Usage(**usage) for usage in usages]
 
 
 def _columns(settlement: Settlement) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Alembic migrations, which run by themselves when a database is opened."""
+"""Alembic migrations, which run automatically when a database is opened."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from shunter.tasks.errors import ConfigError
 
 HEAD = "0002"
-"""The newest revision. Knowing it spares each command the import of Alembic."""
+"""The newest revision. Comparing with it saves each command from importing Alembic."""
 
 _LOCK = int.from_bytes(b"shunter")
 
@@ -19,7 +19,7 @@ def is_current(connection: sa.Connection) -> bool:
 
 
 def upgrade(connection: sa.Connection, name: str, revision: str = "head") -> None:
-    """Migrate within the caller's transaction. Of processes that start together, one does the work."""
+    """Migrate within the caller's transaction. If several processes start together, one does the work."""
     from alembic import command, config, util
 
     if connection.dialect.name == "postgresql":

@@ -1,4 +1,4 @@
-"""The requests of Celery producers: which task each became, and the outbox of their results."""
+"""The requests of Celery producers: the task that each one created, and the outbox of their results."""
 
 from collections.abc import Collection, Sequence
 
@@ -8,22 +8,21 @@ from shunter.storage.sql import Now, Row, among
 from shunter.storage.tables import celery_requests as requests
 from shunter.storage.tables import is_finished, tasks
 
-_AT_ONCE = 1000
+_LIMIT = 1000
 
 _due = (
     sa.select(*requests.c["id", "options", "epoch"])
     .select_from(requests.join(tasks))
     .where(requests.c.due_at <= Now(), is_finished)
-    .limit(_AT_ONCE)
+    .limit(_LIMIT)
 )
 _due_for_tasks = _due.where(among(requests.c.task_id, "ids"))
-_named = requests.update().where(requests.c.id == sa.bindparam("name"))
-_postpone = _named.where(requests.c.due_at.is_not(None)).values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double))
-_claim = (
-    _postpone.where(requests.c.epoch == sa.bindparam("held"))
-    .values(epoch=requests.c.epoch + 1)
-    .returning(requests.c.task_id)
+_update = requests.update().where(requests.c.id == sa.bindparam("name"))
+_postpone = _update.where(requests.c.due_at.is_not(None)).values(
+    due_at=Now() + sa.bindparam("seconds", type_=sa.Double)
 )
+_is_current = requests.c.epoch == sa.bindparam("held")
+_claim = _postpone.where(_is_current).values(epoch=requests.c.epoch + 1).returning(requests.c.task_id)
 
 
 def exists(connection: sa.Connection, celery_id: str) -> bool:
@@ -31,10 +30,9 @@ def exists(connection: sa.Connection, celery_id: str) -> bool:
 
 
 def add(connection: sa.Connection, celery_id: str, task: int, options: str) -> None:
-    """Raises `IntegrityError` if another worker has stored the same message."""
-    connection.execute(
-        requests.insert(), {"id": celery_id, "task_id": task, "options": options, "epoch": 0, "due_at": 0}
-    )
+    """Store a request. Raises `IntegrityError` if another worker has stored the same message."""
+    row = {"id": celery_id, "task_id": task, "options": options, "epoch": 0, "due_at": 0}
+    connection.execute(requests.insert(), row)
 
 
 def due(connection: sa.Connection, task_ids: Collection[int] | None = None) -> Sequence[Row]:
@@ -50,11 +48,11 @@ def postpone(connection: sa.Connection, celery_ids: Collection[str], resend_s: f
 
 
 def claim(connection: sa.Connection, celery_id: str, epoch: int, lease_s: float) -> int | None:
-    """Take the right to deliver a result, and return its task. None if the message is stale or repeated."""
+    """Take a lease on delivering a result, and return its task. Return None if the message is stale or repeated."""
     task: int | None = connection.scalar(_claim, {"name": celery_id, "held": epoch, "seconds": lease_s})
     return task
 
 
 def mark_delivered(connection: sa.Connection, celery_id: str) -> None:
-    """The row stays, so that a message which is delivered again still makes no second task."""
-    connection.execute(_named, {"name": celery_id, "due_at": None, "options": ""})
+    """Take a result out of the outbox. The row is kept, so that a redelivered message makes no second task."""
+    connection.execute(_update, {"name": celery_id, "due_at": None, "options": ""})

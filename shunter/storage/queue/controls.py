@@ -1,4 +1,4 @@
-"""What an operator, or the autoscaler, has set for a model's pool. It outlasts the workers."""
+"""What an operator or the autoscaler has set for a model's pool. These settings survive a restart of the workers."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -20,25 +20,28 @@ COLUMNS = (
 
 
 class Control(NamedTuple):
-    """Sizes are calls at once, over all of the model's workers."""
+    """The settings of one pool. Sizes count concurrent calls over all of the model's workers."""
 
     size: int | None = None
+    """The size that an operator has set. It overrides `wanted`."""
     wanted: int | None = None
-    """The autoscaler's, for as long as it keeps saying so."""
+    """The size that the autoscaler has set. It expires unless the autoscaler renews it."""
     mode: Mode | None = None
     mode_since: float | None = None
 
     @property
     def slots(self) -> int | None:
-        """None where each worker goes by its own `concurrency`."""
-        return 0 if self.mode == "paused" else self.wanted if self.size is None else self.size
+        """The pool's size in effect, or None if each worker uses its own `concurrency`."""
+        if self.mode == "paused":
+            return 0
+        return self.wanted if self.size is None else self.size
 
 
 class Load(NamedTuple):
     running: int = 0
     waiting: int = 0
     oldest_s: float = 0
-    """How long the first of those that wait has done so."""
+    """How long the oldest waiting task has waited."""
 
 
 def by_model(connection: sa.Connection) -> dict[str, Control]:
@@ -53,22 +56,22 @@ def set_mode(connection: sa.Connection, model: str, mode: Mode | None) -> None:
     _set(connection, model, mode=mode, mode_since=Now())
 
 
-def want(connection: sa.Connection, model: str, size: int, seconds: float) -> None:
+def set_wanted(connection: sa.Connection, model: str, size: int, seconds: float) -> None:
     _set(connection, model, wanted=size, wanted_until=Now() + seconds)
 
 
 def note_refusal(connection: sa.Connection, model: str, cause: str | None) -> None:
+    """Record why a worker cannot use the model's settings, or None if it can."""
     _set(connection, model, refusal=cause)
 
 
 def refusals(connection: sa.Connection) -> dict[str, str]:
-    return dict(
-        connection.execute(sa.select(controls.c.model, controls.c.refusal).where(controls.c.refusal.is_not(None))).all()
-    )
+    refused = sa.select(controls.c.model, controls.c.refusal).where(controls.c.refusal.is_not(None))
+    return dict(connection.execute(refused).all())
 
 
 def loads(connection: sa.Connection) -> dict[str, Load]:
-    """By queue."""
+    """Return the load of each queue that has live tasks."""
     columns = sa.func.count().filter(is_running), sa.func.count().filter(~is_running)
     oldest = Now() - sa.func.min(tasks.c.since).filter(~is_running)
     rows = connection.execute(sa.select(tasks.c.queue, *columns, oldest).where(is_live).group_by(tasks.c.queue))
@@ -76,24 +79,26 @@ def loads(connection: sa.Connection) -> dict[str, Load]:
 
 
 def pending(connection: sa.Connection) -> int:
-    """The tasks that will enter the queues when there is room."""
-    count, active = (
-        sa.select(sa.func.count()).where(is_pending, tasks.c.phase != Phase.HELD),
-        sa.select(batches.c.id).where(is_active),
-    )
-    kinds = (tasks.c.batch_id.is_(None), tasks.c.batch_id.in_(active))
-    return sum(connection.execute(count.where(kind)).scalar_one() for kind in kinds)
+    """Count the tasks that will enter the queues when there is room."""
+    count = sa.select(sa.func.count()).where(is_pending, tasks.c.phase != Phase.HELD)
+    groups = (tasks.c.batch_id.is_(None), tasks.c.batch_id.in_(sa.select(batches.c.id).where(is_active)))
+    return sum(connection.execute(count.where(group)).scalar_one() for group in groups)
 
 
 def left_to_drain(connection: sa.Connection, model: str) -> int:
+    """Count the tasks that a draining model has yet to finish, including those held for its batch API."""
     since = sa.select(controls.c.mode_since).where(controls.c.model == model).scalar_subquery()
-    owed = is_running | owed_while_draining(since)
-    own = sa.select(sa.func.count()).where(tasks.c.queue == model_queue(model))
-    return sum(connection.execute(own.where(which)).scalar_one() for which in (is_live & owed, is_held))
+    to_drain = is_running | runs_while_draining(since)
+    count = sa.select(sa.func.count()).where(tasks.c.queue == model_queue(model))
+    return sum(connection.execute(count.where(which)).scalar_one() for which in (is_live & to_drain, is_held))
 
 
-def owed_while_draining(since: float | sa.ColumnElement[float]) -> sa.ColumnElement[bool]:
-    """Tasks that were planned before, or by a router that had not yet heard. Later ones can go nowhere else."""
+def runs_while_draining(since: float | sa.ColumnElement[float]) -> sa.ColumnElement[bool]:
+    """Match the tasks that a draining model still runs.
+
+    They were routed before the drain began, or by a router that did not yet know of it. Any other task was routed there
+    because no other model can take it, and it waits.
+    """
     return (tasks.c.routed_at <= since) | tasks.c.options.is_not(None)
 
 

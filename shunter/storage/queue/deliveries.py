@@ -1,4 +1,4 @@
-"""Webhooks: noticing what has ended or paused, and the outbox of what is to be told."""
+"""The outbox of webhook events, which is filled from the tasks and batches that have ended or paused."""
 
 import secrets
 from collections.abc import Sequence
@@ -10,15 +10,15 @@ from shunter.storage.tables import awaits_webhook, batches, deliveries, tasks
 from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.text import Json
 
-_AT_ONCE = 200
+_LIMIT = 200
 
-_news = sa.case(
+_state_to_report = sa.case(
     (batches.c.finished_at.is_not(None) & batches.c.sample.is_(None), "finished"),
     (batches.c.pause.is_not(None), "paused"),
 )
-_ended_tasks = sa.select(*tasks.c["id", "state", "webhook", "finished_at"]).where(awaits_webhook).limit(_AT_ONCE)
-_changed_batches = sa.select(batches, _news.label("news"), Now().label("now")).where(
-    batches.c.webhook.is_not(None), batches.c.notified.is_distinct_from(_news)
+_ended_tasks = sa.select(*tasks.c["id", "state", "webhook", "finished_at"]).where(awaits_webhook).limit(_LIMIT)
+_changed_batches = sa.select(batches, _state_to_report.label("news"), Now().label("now")).where(
+    batches.c.webhook.is_not(None), batches.c.notified.is_distinct_from(_state_to_report)
 )
 _due = sa.select(deliveries.c.id).where(deliveries.c.due_at <= Now()).order_by(deliveries.c.due_at)
 
@@ -27,25 +27,24 @@ def anything_to_do(connection: sa.Connection) -> bool:
     return any(connection.execute(query.limit(1)).first() for query in (_ended_tasks, _changed_batches, _due))
 
 
-def notice(connection: sa.Connection) -> None:
-    """Each event enters the outbox in the transaction that marks it as told."""
+def add_new_events(connection: sa.Connection) -> None:
+    """Add an event for each task or batch that has ended or paused, and mark it as notified in the same transaction."""
     for task in connection.execute(_ended_tasks.with_for_update(key_share=True, skip_locked=True)).all():
         connection.execute(tasks.update().where(tasks.c.id == task.id).values(notified=True))
-        _post(connection, task.webhook, f"task.{task.state}", task.finished_at, {"id": task_id(task.id)})
+        _add_event(connection, task.webhook, f"task.{task.state}", task.finished_at, {"id": task_id(task.id)})
     for batch in connection.execute(_changed_batches.with_for_update(key_share=True, skip_locked=True)).all():
         connection.execute(batches.update().where(batches.c.id == batch.id).values(notified=batch.news))
         data = {"id": batch_id(batch.id)}
         if batch.news == "paused":
-            _post(connection, batch.webhook, "batch.paused", batch.now, data | {"code": batch.pause["code"]})
+            _add_event(connection, batch.webhook, "batch.paused", batch.now, data | {"code": batch.pause["code"]})
         elif batch.news:
             stopped = batch.ends_at is not None and batch.ends_at <= batch.finished_at
-            _post(
-                connection, batch.webhook, f"batch.{batch.ends_as if stopped else 'completed'}", batch.finished_at, data
-            )
+            event_type = f"batch.{batch.ends_as if stopped else 'completed'}"
+            _add_event(connection, batch.webhook, event_type, batch.finished_at, data)
 
 
 def take(connection: sa.Connection, count: int, seconds: float) -> Sequence[int]:
-    """Count an attempt for those that are due, and return them. They are due again after so long."""
+    """Return up to `count` due deliveries, and count an attempt for each. They are due again after `seconds`."""
     ids = connection.scalars(_due.limit(count).with_for_update(skip_locked=True)).all()
     taken = deliveries.update().where(deliveries.c.id.in_(ids))
     connection.execute(taken.values(due_at=Now() + seconds, attempts=deliveries.c.attempts + 1))
@@ -64,12 +63,7 @@ def remove(connection: sa.Connection, delivery: int) -> None:
     connection.execute(deliveries.delete().where(deliveries.c.id == delivery))
 
 
-def _post(connection: sa.Connection, url: str, kind: str, moment: float, data: Json) -> None:
-    event = {
-        "object": "event",
-        "id": f"evt_{secrets.token_hex(16)}",
-        "type": kind,
-        "created_at": int(moment),
-        "data": data,
-    }
+def _add_event(connection: sa.Connection, url: str, event_type: str, created_at: float, data: Json) -> None:
+    event_id = f"evt_{secrets.token_hex(16)}"
+    event = {"object": "event", "id": event_id, "type": event_type, "created_at": int(created_at), "data": data}
     connection.execute(deliveries.insert().values(url=url, event=event, attempts=0, due_at=Now()))

@@ -1,6 +1,6 @@
-"""The dispatcher's changes of state. Any number of dispatchers may make them at once.
+"""The state changes that the dispatcher makes. Any number of dispatchers may make them at once.
 
-Rows that another transaction holds are skipped, never waited for, so none of this can deadlock.
+Rows that another transaction has locked are skipped, never waited for, so none of this can deadlock.
 """
 
 from collections.abc import Collection, Sequence
@@ -41,7 +41,7 @@ from shunter.tasks.states import (
     tier,
 )
 
-_AT_ONCE = 1000
+_LIMIT = 1000
 
 _active_batches = sa.select(batches.c.id).where(is_active)
 _is_orphan = tasks.c.batch_id.is_not(None) & tasks.c.batch_id.not_in(_active_batches)
@@ -58,7 +58,7 @@ _is_next_turn = ~sa.exists().where(_same_conversation, one_of(_other.c.state, *L
 )
 
 
-_is_waiting = tasks.c.material.is_not(None) & sa.exists().where(
+_awaits_children = tasks.c.material.is_not(None) & sa.exists().where(
     _other.c.parent_id == tasks.c.id, one_of(_other.c.state, *UNFINISHED)
 )
 
@@ -71,20 +71,19 @@ def _update(which: Select) -> sa.Update:
     return tasks.update().where(chosen_by(tasks.c.id, which.correlate(None)))
 
 
-_MOVED = {"epoch": tasks.c.epoch + 1}
-_QUEUED = _MOVED | {"state": State.QUEUED, "due_at": Now(), "since": Now()}
-_move = tasks.update().where(among(tasks.c.id, "ids")).values(_MOVED)
+_NEXT_EPOCH = {"epoch": tasks.c.epoch + 1}
+_QUEUED = _NEXT_EPOCH | {"state": State.QUEUED, "due_at": Now(), "since": Now()}
+_move = tasks.update().where(among(tasks.c.id, "ids")).values(_NEXT_EPOCH)
 _enqueue = _move.values(_QUEUED)
-_admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_is_waiting).limit(sa.bindparam("room"))
-_admit_alone = _update(_admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)).values(_QUEUED)
+_admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_awaits_children).limit(sa.bindparam("room"))
+_admit_interactive = _update(_admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)).values(
+    _QUEUED
+)
 _interactive_waits = sa.exists().where(is_pending, tasks.c.batch_id.is_(None))
 _any_interactive = sa.select(_interactive_waits)
-_admit_of_batch = _update(
-    _admissible.where(tasks.c.batch_id == sa.bindparam("batch"), tasks.c.phase == sa.bindparam("wanted")).order_by(
-        tasks.c.rank
-    )
-).values(_QUEUED)
-_windows = _active_batches.add_columns(
+_in_phase = (tasks.c.batch_id == sa.bindparam("batch")) & (tasks.c.phase == sa.bindparam("wanted"))
+_admit_of_batch = _update(_admissible.where(_in_phase).order_by(tasks.c.rank)).values(_QUEUED)
+_lock_active_batches = _active_batches.add_columns(
     *batches.c["routed", "learned", "sample", "priority", "passed_early_check", "models"],
     *(
         sa.exists().where(is_pending, tasks.c.batch_id == batches.c.id, one_of(tasks.c.phase, phase)).label(phase)
@@ -93,13 +92,15 @@ _windows = _active_batches.add_columns(
     *schedules.COLUMNS,
 ).with_for_update(key_share=True, skip_locked=True)
 _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
-_bound_counts = _live_counts.where(tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
-_wake = _update(_select(is_scheduled, _is_due).limit(_AT_ONCE)).values(_QUEUED)
+_pinned_counts = _live_counts.where(
+    tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True))
+)
+_wake = _update(_select(is_scheduled, _is_due).limit(_LIMIT)).values(_QUEUED)
 _may_admit = _interactive_waits | _active_batches.exists()
-_anything = sa.select(sa.exists().where(is_live) | _may_admit)
+_anything_to_do = sa.select(sa.exists().where(is_live) | _may_admit)
 _awaits_message = is_queued & tasks.c.queue.in_([CLASSIFY, ORCHESTRATE])
-_stamp = (
-    _update(_select(_awaits_message, _is_due).limit(_AT_ONCE))
+_mark_sent = (
+    _update(_select(_awaits_message, _is_due).limit(_LIMIT))
     .values(due_at=Now() + sa.bindparam("seconds", type_=sa.Double))
     .returning(*tasks.c["queue", "id", "epoch"])
 )
@@ -108,12 +109,12 @@ _stamp = (
 def admit_interactive(connection: sa.Connection) -> None:
     """pending → queued, for the tasks outside any batch."""
     if connection.scalar(_any_interactive):
-        connection.execute(_admit_alone, {"room": _AT_ONCE})
+        connection.execute(_admit_interactive, {"room": _LIMIT})
 
 
 def lock_active_batches(connection: sa.Connection) -> Sequence[Row]:
     """Lock and return the active batches. Each has a flag, named for the phase, for each phase with pending tasks."""
-    return connection.execute(_windows).all()
+    return connection.execute(_lock_active_batches).all()
 
 
 def live_counts(connection: sa.Connection) -> dict[int, int]:
@@ -121,15 +122,16 @@ def live_counts(connection: sa.Connection) -> dict[int, int]:
     return dict(connection.execute(_live_counts).all())
 
 
-def bound_counts(connection: sa.Connection, models: Collection[str]) -> dict[int, int]:
+def pinned_counts(connection: sa.Connection, models: Collection[str]) -> dict[int, int]:
     """Count each batch's live tasks that wait for one of the models and may use no other."""
-    return dict(connection.execute(_bound_counts, {"queues": list(map(model_queue, models))}).all())
+    return dict(connection.execute(_pinned_counts, {"queues": list(map(model_queue, models))}).all())
 
 
-def admit_rows(connection: sa.Connection, batch: int, priority: int, phase: Phase, count: int = _AT_ONCE) -> int:
+def admit_rows(connection: sa.Connection, batch: int, priority: int, phase: Phase, count: int = _LIMIT) -> int:
     """pending → queued, for up to `count` of the batch's tasks in one phase. Returns how many there were."""
-    given = {"batch": batch, "wanted": phase, "room": min(count, _AT_ONCE), "tier": tier(priority, interactive=False)}
-    return connection.execute(_admit_of_batch, given).rowcount
+    room = min(count, _LIMIT)
+    parameters = {"batch": batch, "wanted": phase, "room": room, "tier": tier(priority, interactive=False)}
+    return connection.execute(_admit_of_batch, parameters).rowcount
 
 
 def count_pending(connection: sa.Connection, batch: int, phase: Phase) -> int:
@@ -157,6 +159,7 @@ def finish_pilot(connection: sa.Connection, batch: int) -> None:
 
 
 def finish_if_done(connection: sa.Connection, batch: int) -> bool:
+    """Mark a batch as finished if all of its rows have ended, and return whether they have."""
     waiting = sa.select(batch_rows.c.task_id).join(tasks).where(batch_rows.c.batch_id == batch, is_unfinished)
     if done := connection.scalar(waiting.limit(1)) is None:
         unmarked = batches.update().where(batches.c.id == batch, batches.c.finished_at.is_(None))
@@ -170,67 +173,63 @@ def wake(connection: sa.Connection) -> None:
 
 
 def take_back(connection: sa.Connection, *, everything: bool = False, only_stopped: bool = False) -> Sequence[int]:
-    """running → queued, when the lease has passed, or at once when every worker is known to be gone."""
-    lapsed = _select(is_running) if everything else _select(is_running, _is_due)
-    stopped = (tasks.c.ends_at <= Now()) | tasks.c.batch_id.in_(
-        sa.select(batches.c.id).where(batches.c.ends_at <= Now())
-    )
-    ids = connection.scalars(lapsed.where(stopped) if only_stopped else lapsed).all()
+    """running → queued, for tasks whose lease has expired. Return their ids.
+
+    `everything` ignores the leases, for when every worker is known to be gone. `only_stopped` takes only the tasks that
+    are cancelled or past their deadline.
+    """
+    expired = _select(is_running) if everything else _select(is_running, _is_due)
+    stopped_batches = sa.select(batches.c.id).where(batches.c.ends_at <= Now())
+    stopped = (tasks.c.ends_at <= Now()) | tasks.c.batch_id.in_(stopped_batches)
+    ids = connection.scalars(expired.where(stopped) if only_stopped else expired).all()
     # They keep their place at the head of the queue.
-    _change(connection, _move.values(state=State.QUEUED, due_at=Now(), crashes=tasks.c.crashes + 1), ids)
+    _update_in_chunks(connection, _move.values(state=State.QUEUED, due_at=Now(), crashes=tasks.c.crashes + 1), ids)
     if ids:
         ledger.write_off(connection, ids)
     return ids
 
 
 def park(connection: sa.Connection) -> None:
-    """queued or scheduled → pending, when nobody wants the batch to go on for now. The plan keeps its place."""
+    """queued or scheduled → pending, for the tasks of batches that are not active. They keep their progress."""
     ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, _is_orphan)).all()
-    _change(connection, _move.values(state=State.PENDING, due_at=None), ids)
+    _update_in_chunks(connection, _move.values(state=State.PENDING, due_at=None), ids)
 
 
 def adopt(connection: sa.Connection, batch: int) -> None:
-    """Give the batch the waiting tasks that it shares with batches that are not going on."""
+    """Move to this batch the pending tasks that it shares with batches that are not active."""
     shared = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
     orphans = _select(is_pending, _is_orphan, sa.func.coalesce(tasks.c.root_id, tasks.c.id).in_(shared)).correlate(None)
-    moved = connection.scalars(
-        tasks.update().where(tasks.c.id.in_(orphans)).values(batch_id=batch).returning(tasks.c.id)
-    ).all()
-    if moved:
-        own = (
-            sa.select(sa.func.count())
-            .select_from(tasks.join(requests))
-            .where(tasks.c.batch_id == batch, tasks.c.id.in_(shared))
-        )
+    adoption = tasks.update().where(tasks.c.id.in_(orphans)).values(batch_id=batch)
+    if connection.scalars(adoption.returning(tasks.c.id)).all():
+        count = sa.select(sa.func.count()).select_from(tasks.join(requests))
+        own = count.where(tasks.c.batch_id == batch, tasks.c.id.in_(shared))
         made, labelled = (connection.scalar(query) for query in (own, own.where(requests.c.expected.is_not(None))))
         connection.execute(batches.update().where(batches.c.id == batch).values(made=made, labelled=labelled))
 
 
-def reclassify_strays(connection: sa.Connection, models: Collection[str], *, parked: bool = True) -> None:
-    """Route again the tasks that wait for a model which the config no longer has."""
+def reroute_from_removed_models(connection: sa.Connection, models: Collection[str], *, parked: bool = True) -> None:
+    """Reroute the tasks that wait for a model which is not in `models`. `parked` includes pending tasks."""
     known = [CLASSIFY, ORCHESTRATE, *map(model_queue, models)]
     ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, tasks.c.queue.not_in(known))).all()
-    _change(connection, _enqueue.values(queue=CLASSIFY, retries=0), ids)
-    ids = (
-        connection.scalars(_select(is_pending, tasks.c.queue.not_in(known), tasks.c.provider_batch_id.is_(None))).all()
-        if parked
-        else ()
-    )
-    phase = sa.case((is_held, Phase.UNDER_WAY), else_=tasks.c.phase)
-    _change(connection, _move.values(queue=CLASSIFY, retries=0, phase=phase), ids)
+    _update_in_chunks(connection, _enqueue.values(queue=CLASSIFY, retries=0), ids)
+    if parked:
+        pending = _select(is_pending, tasks.c.queue.not_in(known), tasks.c.provider_batch_id.is_(None))
+        phase = sa.case((is_held, Phase.UNDER_WAY), else_=tasks.c.phase)
+        ids = connection.scalars(pending).all()
+        _update_in_chunks(connection, _move.values(queue=CLASSIFY, retries=0, phase=phase), ids)
 
 
 def unsent(connection: sa.Connection, resend_s: float) -> list[tuple[str, TaskRef]]:
-    """Return the tasks on `classify` and `conduct` that need a message, each with its queue.
+    """Return the tasks that need a message to the router or the orchestrator, each with its queue.
 
     Each is due again after `resend_s`, in case that message is lost. A model's queue gets tokens instead.
     """
-    stamped = connection.execute(_stamp, {"seconds": resend_s}).all()
-    return [(queue, TaskRef(task, epoch)) for queue, task, epoch in stamped]
+    marked = connection.execute(_mark_sent, {"seconds": resend_s}).all()
+    return [(queue, TaskRef(task, epoch)) for queue, task, epoch in marked]
 
 
 def resend_all(connection: sa.Connection) -> None:
-    """Make every task on `classify` and `conduct` due for a message now, since theirs may all be lost."""
+    """Make every task that waits for the router or the orchestrator due for a message, in case all were lost."""
     connection.execute(_update(_select(_awaits_message)).values(due_at=Now()))
 
 
@@ -241,9 +240,9 @@ def anything_pending(connection: sa.Connection) -> bool:
 
 def anything_to_do(connection: sa.Connection) -> bool:
     """Whether any task is live or could be admitted."""
-    return bool(connection.scalar(_anything))
+    return bool(connection.scalar(_anything_to_do))
 
 
-def _change(connection: sa.Connection, statement: sa.Update, ids: Sequence[int]) -> None:
-    for start in range(0, len(ids), _AT_ONCE):
-        connection.execute(statement, {"ids": ids[start : start + _AT_ONCE]})
+def _update_in_chunks(connection: sa.Connection, statement: sa.Update, ids: Sequence[int]) -> None:
+    for start in range(0, len(ids), _LIMIT):
+        connection.execute(statement, {"ids": ids[start : start + _LIMIT]})

@@ -1,7 +1,7 @@
 """Every change of a task's state that a worker makes, in the order in which they happen.
 
-Each change raises the epoch. A worker first locks its tasks, with `lock` or through `queues.py`, and so finds out
-whether its references are stale. The dispatcher's changes are in `dispatch.py`.
+Each change raises the epoch. A worker first locks its tasks, with `lock` or through `queues.py`, which shows whether
+its references are stale. The dispatcher's changes are in `dispatch.py`.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,7 +25,7 @@ from shunter.tasks.plans.plan import Plan
 from shunter.tasks.states import CLASSIFY, Phase, State, TaskRef, model_queue, tier
 from shunter.tasks.text import Json
 
-FRESH = dict.fromkeys(("epoch", "refusals", "retries", "crashes", "steps"), 0) | {
+INITIAL_COLUMNS = dict.fromkeys(("epoch", "refusals", "retries", "crashes", "steps"), 0) | {
     "queue": CLASSIFY,
     "since": Now(),
     "created_at": Now(),
@@ -53,42 +53,40 @@ def create(
 
     Of the `run_options`, a batch's tasks take only the owner, since the batch holds the rest.
     """
-    if not new:
-        return []
     run_options = run_options or RunOptions()
     ids = bulk.new_ids(connection, tasks, len(new))
-    own: dict[str, Any] = {"batch_id": batch, "owner": run_options.owner, "tier": 0}
+    columns: dict[str, Any] = {"batch_id": batch, "owner": run_options.owner, "tier": 0}
     if batch is None:
-        own = {"owner": run_options.owner, "tier": tier(run_options.priority or 0, interactive=True)}
-        own |= {"webhook": run_options.webhook, "trace": run_options.trace}
-    if batch is None and run_options.deadline_s:
-        own |= {"ends_at": now(connection) + run_options.deadline_s, "ends_as": State.EXPIRED}
+        columns = {"owner": run_options.owner, "tier": tier(run_options.priority or 0, interactive=True)}
+        columns |= {"webhook": run_options.webhook, "trace": run_options.trace}
+        if run_options.deadline_s:
+            columns |= {"ends_at": now(connection) + run_options.deadline_s, "ends_as": State.EXPIRED}
     start: dict[str, Any] = {"state": State.PENDING.value}
     if run_options.not_before:
         start = {"state": State.SCHEDULED.value, "due_at": run_options.not_before}
-    # Files are often sorted. A rank from the key makes the early tasks a fair sample of the whole batch.
-    # Those with labels go first, since the others depend on what they teach.
+    # Files are often sorted, so the rank comes from the task's hash: the first tasks are then a fair sample of the
+    # batch. Tasks with an expected answer rank first, because the router learns from them how to route the rest.
     rows = [
         {
-            "id": number,
+            "id": task_id,
             "key": task.key,
             "rank": int((task.key or "0")[:7], 16) + (16**7 if task.expected is None else 0),
             "conversation": task.request.get("conversation"),
-            **own,
+            **columns,
         }
-        for number, task in zip(ids, new, strict=True)
+        for task_id, task in zip(ids, new, strict=True)
     ]
-    bulk.insert(connection, tasks, rows, **start, **FRESH)
-    asked = [
-        {"task_id": number, "request": task.request, "expected": task.expected, "subject": task.subject}
-        for number, task in zip(ids, new, strict=True)
+    bulk.insert(connection, tasks, rows, **start, **INITIAL_COLUMNS)
+    request_rows = [
+        {"task_id": task_id, "request": task.request, "expected": task.expected, "subject": task.subject}
+        for task_id, task in zip(ids, new, strict=True)
     ]
-    bulk.insert(connection, requests, asked)
+    bulk.insert(connection, requests, request_rows)
     return list(ids)
 
 
 def lock(connection: sa.Connection, refs: Collection[TaskRef]) -> Writes:
-    """Lock the tasks in order to change them. The result's `locked` has those of the references that are not stale."""
+    """Lock tasks in order to change them. The result's `locked` holds the references that are not stale."""
     rows = connection.execute(_lock, {"ids": [ref.task for ref in refs]}).all()
     return Writes(connection, rows[0].now if rows else None, {TaskRef(row.id, row.epoch) for row in rows} & set(refs))
 
@@ -103,8 +101,8 @@ def renew(connection: sa.Connection, refs: Collection[TaskRef], lease_s: float) 
     """Extend the leases of running tasks. This changes no state, and so keeps the epoch."""
     unlocked = _lock.with_for_update(key_share=True, skip_locked=True)
     current = {TaskRef(row.id, row.epoch) for row in connection.execute(unlocked, {"ids": [ref.task for ref in refs]})}
-    held = [ref.task for ref in current.intersection(refs)]
-    connection.execute(tasks.update().where(among(tasks.c.id, "ids")).values(due_at=Now() + lease_s), {"ids": held})
+    ids = [ref.task for ref in current.intersection(refs)]
+    connection.execute(tasks.update().where(among(tasks.c.id, "ids")).values(due_at=Now() + lease_s), {"ids": ids})
 
 
 def route(writes: Writes, task: Task, decision: Decision, trace: str | None = None) -> None:
@@ -131,8 +129,8 @@ def route(writes: Writes, task: Task, decision: Decision, trace: str | None = No
     if decision.avoided:
         writes.change_task(task.ref, avoided=decision.avoided[0])
     record = {"task_id": task.ref.task, "decision": decision.to_json(), "created_at": writes.now}
-    about = {"model": decision.model, "category": decision.features.category, "confidence": decision.confidence}
-    writes.insert(decisions, record | about)
+    summary = {"model": decision.model, "category": decision.features.category, "confidence": decision.confidence}
+    writes.insert(decisions, record | summary)
 
 
 def enqueue(writes: Writes, ref: TaskRef, queue: str) -> None:
@@ -143,7 +141,7 @@ def enqueue(writes: Writes, ref: TaskRef, queue: str) -> None:
 
 
 def release(writes: Writes, ref: TaskRef, resend_s: float) -> None:
-    """running → queued where it was, with the step not taken. The caller sends the next message for it."""
+    """running → queued on the same queue, without having taken the step. The caller sends its next message."""
     writes.change_task(ref, state=State.QUEUED, due_at=writes.now + resend_s)
 
 
@@ -158,7 +156,7 @@ def succeed(writes: Writes, ref: TaskRef, model: str, attempts: Attempts, refere
         score=attempts[model].summary.score,
         attempt_log=attempt_codec.to_json(attempts),
         reference_cost=reference_cost,
-        **_what_happened(None, attempts[model].verdict),
+        **_outcome_columns(None, attempts[model].verdict),
     )
 
 
@@ -178,8 +176,8 @@ def unhold(writes: Writes, ref: TaskRef) -> None:
     writes.change_task(ref, provider_batch_id=None, phase=Phase.UNDER_WAY)
 
 
-def take_step(writes: Writes, task: Task, model: str, *, pinned: bool) -> None:
-    """running → queued, for the tools that the model called. A pinned task does not leave the model in an outage."""
+def enqueue_for_tools(writes: Writes, task: Task, model: str, *, pinned: bool) -> None:
+    """running → queued, to run the tools that the model called. A pinned task stays on the model in an outage."""
     enqueue(writes, task.ref, model_queue(model))
     writes.change_task(task.ref, steps=task.steps + 1, attempt_log=None, model=model, plan=Plan(model).to_json())
     if pinned:
@@ -187,14 +185,14 @@ def take_step(writes: Writes, task: Task, model: str, *, pinned: bool) -> None:
 
 
 def await_children(writes: Writes, ref: TaskRef) -> None:
-    """running on `conduct` → pending."""
+    """running in the orchestrator → pending, until its children have ended."""
     writes.change_task(ref, state=State.PENDING, due_at=None, phase=Phase.UNDER_WAY, crashes=0)
 
 
-def remark(writes: Writes, ref: TaskRef, words: str) -> None:
-    """Add to the task's reason. A change of state must follow."""
+def append_reason(writes: Writes, ref: TaskRef, sentence: str) -> None:
+    """Append a sentence to the task's reason. A change of state must follow."""
     reason = writes.connection.scalar(sa.select(tasks.c.reason).where(tasks.c.id == ref.task))
-    writes.change_task(ref, reason=f"{reason} {words}")
+    writes.change_task(ref, reason=f"{reason} {sentence}")
 
 
 def postpone(writes: Writes, ref: TaskRef, seconds: float, retries: int, refusals: int = 0) -> None:
@@ -208,11 +206,11 @@ def reroute(
 ) -> None:
     """running → queued on `classify`, for another model."""
     enqueue(writes, ref, CLASSIFY)
-    writes.change_task(ref, failed_models=failed_models, model=model, **_what_happened(failure, verdict))
+    writes.change_task(ref, failed_models=failed_models, model=model, **_outcome_columns(failure, verdict))
 
 
 def set_aside(writes: Writes, task: Task) -> None:
-    """queued → pending, behind the rest of its batch. Unless it has paid for a reply, it is planned afresh then."""
+    """queued → pending, behind the rest of its batch. It will be routed again, unless it has made attempts already."""
     writes.change_task(task.ref, state=State.PENDING, due_at=None, phase=Phase.SET_ASIDE)
     if not task.attempts:
         writes.change_task(task.ref, queue=CLASSIFY)
@@ -224,33 +222,36 @@ def others_under_way(connection: sa.Connection, batch: int) -> bool:
     return connection.scalar(others.limit(1)) is not None
 
 
-def divert(writes: Writes, ref: TaskRef, down: str) -> None:
-    """queued for a model that is down → queued on `classify`. It is for a task that has paid for no reply yet."""
+def divert(writes: Writes, ref: TaskRef, down_model: str) -> None:
+    """queued for a model that is down → queued on `classify`. Use it only for a task with no paid reply yet."""
     enqueue(writes, ref, CLASSIFY)
-    writes.change_task(ref, avoided=down)
+    writes.change_task(ref, avoided=down_model)
 
 
-def replan(writes: Writes, ref: TaskRef, down: str, plan: Plan, reason: str) -> None:
-    """Note how a task with paid replies does without a model that is down. A change of state must follow."""
-    writes.change_task(ref, avoided=down, plan=plan.to_json(), reason=reason)
+def replan(writes: Writes, ref: TaskRef, down_model: str, plan: Plan, reason: str) -> None:
+    """Store a plan that avoids a model which is down, for a task with paid replies. A change of state must follow."""
+    writes.change_task(ref, avoided=down_model, plan=plan.to_json(), reason=reason)
 
 
 def fail(
     writes: Writes, task: Task, failure: Failure, verdict: Verdict | None = None, *, model: str | None = None
 ) -> None:
-    """queued or running → failed. If it will run again later, its batch's next turns wait with it."""
+    """queued or running → failed.
+
+    Unless the cause is a bad reply, the later turns of its conversation in the same batch fail too, so that they run
+    again in order when the batch is resumed.
+    """
     ended = {"state": State.FAILED, "due_at": None, "finished_at": writes.now}
     writes.change_task(task.ref, **ended, error_code=failure.code, error=failure.message)
     if model:
-        writes.change_task(task.ref, model=model, **_what_happened(failure, verdict))
+        writes.change_task(task.ref, model=model, **_outcome_columns(failure, verdict))
     conversation = task.request.conversation
     if task.batch and conversation and not task.root and failure.code not in BAD_REPLIES:
         later = tasks.update().where(is_pending, tasks.c.batch_id == task.batch, tasks.c.conversation == conversation)
-        writes.connection.execute(
-            later.values(epoch=tasks.c.epoch + 1, **ended, **_what_happened(EARLIER_TURN_FAILED, None))
-        )
+        outcome = _outcome_columns(EARLIER_TURN_FAILED, None)
+        writes.connection.execute(later.values(epoch=tasks.c.epoch + 1, **ended, **outcome))
 
 
-def _what_happened(failure: Failure | None, verdict: Verdict | None) -> dict[str, Any]:
+def _outcome_columns(failure: Failure | None, verdict: Verdict | None) -> dict[str, Any]:
     changes = {"error_code": failure and failure.code, "error": failure and failure.message}
     return changes | {"ending": verdict and verdict.ending, "reply": verdict and verdict.reply.to_json()}

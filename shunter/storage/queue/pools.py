@@ -1,4 +1,4 @@
-"""What a model's workers share: its breaker, its rate limit and its count of tokens. And which queues have a worker."""
+"""The state that a model's workers share (breaker, rate limit and token count), and the workers' heartbeats."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shunter.storage.database import insert_if_absent
-from shunter.storage.queue.controls import COLUMNS, Control, owed_while_draining
+from shunter.storage.queue.controls import COLUMNS, Control, runs_while_draining
 from shunter.storage.sql import Now, Row, total
 from shunter.storage.tables import controls, is_queued, is_running, pools, tasks, throttles, workers
 from shunter.tasks.model import MOST_CONCURRENCY
@@ -15,14 +15,16 @@ from shunter.tasks.text import Json
 
 
 class Slots(NamedTuple):
-    """The calls at once that one worker, or all of a model's, will make."""
+    """How many concurrent calls one worker, or all of a model's workers, will make."""
 
     usual: int = 0
     most: int = 0
-    """However large the pool is scaled."""
+    """The upper limit, however large the pool is scaled."""
 
 
 class Pool(NamedTuple):
+    """A model's shared state, as read at the database time `now`."""
+
     model: str
     now: float
     breaker: Json
@@ -42,6 +44,8 @@ class CallCounts(NamedTuple):
 
 
 class Demand(NamedTuple):
+    """A model's running calls, and those that wait for a slot."""
+
     running: CallCounts = CallCounts()
     waiting: CallCounts = CallCounts()
 
@@ -63,7 +67,7 @@ _all = sa.select(
 ).select_from(pools.join(throttles).outerjoin(controls, controls.c.model == pools.c.model))
 _one = _all.where(pools.c.model == sa.bindparam("name"))
 _lock_with_limit = _one.with_for_update(of=(pools, throttles), key_share=True)
-_lock_alone = _one.with_for_update(of=pools, key_share=True)
+_lock_pool = _one.with_for_update(of=pools, key_share=True)
 SAVE = pools.update().where(pools.c.model == sa.bindparam("name"))
 SAVE_THROTTLE = throttles.update().where(throttles.c.key == sa.bindparam("name"))
 _in_flight = sa.select(sa.func.count()).where(is_running, tasks.c.queue.in_(sa.bindparam("queues", expanding=True)))
@@ -72,37 +76,30 @@ _in_flight = sa.select(sa.func.count()).where(is_running, tasks.c.queue.in_(sa.b
 def _demand(*conditions: sa.ColumnElement[bool]) -> sa.CompoundSelect[int, int]:
     tiers = sa.select(tasks.c.tier).where(tasks.c.queue == sa.bindparam("queue"))
     waiting = tiers.where(is_queued, *conditions).order_by(tasks.c.tier).limit(2 * MOST_CONCURRENCY)
-    return sa.union_all(
-        *(
-            sa.select(sa.func.count(), sa.func.count().filter(some.c.tier < -MAX_PRIORITY))
-            for some in (tiers.where(is_running).subquery(), waiting.subquery())
-        )
-    )
+    groups = (tiers.where(is_running).subquery(), waiting.subquery())
+    counts = (sa.select(sa.func.count(), sa.func.count().filter(group.c.tier < -MAX_PRIORITY)) for group in groups)
+    return sa.union_all(*counts)
 
 
+_counts = tasks.c.queue, sa.func.count(), sa.func.count().filter(_is_interactive)
+# The first column is 0 for running tasks, and 1 for queued ones.
 _live_by_queue = sa.union_all(
-    *(
-        sa.select(
-            sa.literal_column(str(place)), tasks.c.queue, sa.func.count(), sa.func.count().filter(_is_interactive)
-        )
-        .where(state)
-        .group_by(tasks.c.queue)
-        for place, state in enumerate((is_running, is_queued))
-    )
+    sa.select(sa.literal_column("0"), *_counts).where(is_running).group_by(tasks.c.queue),
+    sa.select(sa.literal_column("1"), *_counts).where(is_queued).group_by(tasks.c.queue),
 )
 _usual_demand = _demand()
-_draining_demand = _demand(owed_while_draining(sa.bindparam("since", type_=sa.Double)))
+_draining_demand = _demand(runs_while_draining(sa.bindparam("since", type_=sa.Double)))
 
 
 def add(connection: sa.Connection, model: str, throttle_key: str = "") -> None:
-    """Give the model its row, unless it has one. Only its own workers know the key of its rate limit."""
+    """Create the model's row if it is missing. Only its own workers know the key of its rate limit."""
     insert_if_absent(connection, throttles, key=throttle_key, state={})
     insert_if_absent(connection, pools, model=model, throttle=throttle_key, breaker={})
 
 
 def lock(connection: sa.Connection, model: str, *, with_limit: bool) -> Pool:
-    """Lock the model's row, and `with_limit` also that of its rate limit, which other models may share."""
-    statement = _lock_with_limit if with_limit else _lock_alone
+    """Lock the model's row. `with_limit` also locks its rate limit, which other models may share."""
+    statement = _lock_with_limit if with_limit else _lock_pool
     if (row := connection.execute(statement, {"name": model}).first()) is None:
         add(connection, model)
         row = connection.execute(statement, {"name": model}).one()
@@ -114,11 +111,10 @@ def save(connection: sa.Connection, model: str, **columns: object) -> None:
 
 
 def lock_throttle(connection: sa.Connection, key: str) -> tuple[float, Json]:
-    """Lock a rate limit for a caller that is no pool. Returns the time and the limit's state."""
+    """Lock a rate limit without locking a pool. Return the database's time and the limit's state."""
     insert_if_absent(connection, throttles, key=key, state={})
-    time, state = connection.execute(
-        sa.select(Now(), throttles.c.state).where(throttles.c.key == key).with_for_update(key_share=True)
-    ).one()
+    query = sa.select(Now(), throttles.c.state).where(throttles.c.key == key)
+    time, state = connection.execute(query.with_for_update(key_share=True)).one()
     return time, state
 
 
@@ -135,6 +131,7 @@ def by_model(connection: sa.Connection) -> dict[str, Pool]:
 
 
 def settings(connection: sa.Connection, model: str) -> Json:
+    """Return the model's address and prices, as its worker last stored them."""
     return connection.scalar(sa.select(pools.c.settings).where(pools.c.model == model))
 
 
@@ -145,15 +142,14 @@ def in_flight(connection: sa.Connection, models: Collection[str]) -> int:
 def demand(connection: sa.Connection, pool: Pool) -> Demand:
     """Count the model's running calls, and those that wait for a slot."""
     statement = _draining_demand if pool.control.mode == "draining" else _usual_demand
-    running, waiting = connection.execute(
-        statement, {"queue": model_queue(pool.model), "since": pool.control.mode_since}
-    )
+    parameters = {"queue": model_queue(pool.model), "since": pool.control.mode_since}
+    running, waiting = connection.execute(statement, parameters)
     return Demand(CallCounts(*running), CallCounts(*waiting))
 
 
 def rough_demands(connection: sa.Connection) -> dict[str, Demand]:
-    """Count every queue's calls with one statement. It takes no notice of draining."""
-    counts = {(place, queue): CallCounts(*calls) for place, queue, *calls in connection.execute(_live_by_queue)}
+    """Count every queue's calls with one statement. Unlike `demand`, this ignores draining."""
+    counts = {(index, queue): CallCounts(*calls) for index, queue, *calls in connection.execute(_live_by_queue)}
     return {
         queue: Demand(counts.get((0, queue), CallCounts()), counts.get((1, queue), CallCounts())) for _, queue in counts
     }
@@ -167,7 +163,7 @@ def report_present(
     *,
     broker_is_away: bool = False,
 ) -> None:
-    """Say which queues a process serves for so many seconds more. With no queues, it has left."""
+    """Store a heartbeat: the process serves these queues for the next `seconds`. No queues means that it has left."""
     connection.execute(workers.delete().where(workers.c.process == process))
     if queues:
         present = [{"queue": queue, "slots": usual, "most_slots": most} for queue, (usual, most) in queues.items()]
@@ -176,11 +172,12 @@ def report_present(
 
 
 def forget_absent(connection: sa.Connection, *, everyone: bool = False) -> None:
+    """Delete the heartbeats that have expired, or all of them."""
     connection.execute(workers.delete().where(sa.true() if everyone else ~_present))
 
 
 def staffed(connection: sa.Connection) -> dict[str, int]:
-    """The number of workers on each queue that has any."""
+    """Return the number of workers on each queue that has any."""
     present = sa.select(workers.c.queue, sa.func.count()).where(_present)
     return dict(connection.execute(present.group_by(workers.c.queue)).all())
 

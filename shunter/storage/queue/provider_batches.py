@@ -1,6 +1,6 @@
-"""Parcels: the batches that we send to providers. A parcel's every step is recorded before it is taken.
+"""Provider batches: the requests that we send together to a batch API. Each step is recorded before it is taken.
 
-A task that waits for one is `pending`, in the phase `HELD`. It is gathered until it has a `provider_batch_id`.
+A task that waits for one is `pending`, in the phase `HELD`. It is called gathered until it has a `provider_batch_id`.
 """
 
 import secrets
@@ -42,131 +42,112 @@ _models_with_work = sa.select(pools.c.model).where(
         tasks.c.batch_id.in_(sa.select(batches.c.id).where(is_active)),
     )
 )
-_unsettled = calls.c.settled_at.is_(None)
 
 
 def begin(connection: sa.Connection, model: str, lease_s: float) -> Row:
-    values = {
-        "tag": f"shunter-{secrets.token_hex(10)}",
-        "model": model,
-        "status": Status.ASSEMBLING,
-        "due_at": Now() + lease_s,
-    }
-    new = provider_batches.insert().values(
-        epoch=0, rows=0, tokens=0, sure=True, cancelled=False, created_at=Now(), **values
-    )
-    return connection.execute(new.returning(provider_batches, Now().label("now"))).one()
+    """Create an empty provider batch under a lease, and return its row."""
+    tag = f"shunter-{secrets.token_hex(10)}"
+    values = {"tag": tag, "model": model, "status": Status.ASSEMBLING, "due_at": Now() + lease_s}
+    new = provider_batches.insert().values(epoch=0, rows=0, tokens=0, sure=True, cancelled=False, created_at=Now())
+    return connection.execute(new.values(values).returning(provider_batches, Now().label("now"))).one()
 
 
 def take(connection: sa.Connection, model: str, lease_s: float, only: Status | None = None) -> Row | None:
-    """The parcel that is longest due, under a lease."""
-    due = (
-        sa.select(provider_batches.c.id)
-        .where(_open, provider_batches.c.model == model, provider_batches.c.due_at <= Now())
-        .order_by(provider_batches.c.due_at)
-    )
-    due = due.where(provider_batches.c.status == only) if only else due
+    """Take a lease on the model's provider batch that has been due for longest, and return its row."""
+    is_due = _open & (provider_batches.c.model == model) & (provider_batches.c.due_at <= Now())
+    due = sa.select(provider_batches.c.id).where(is_due).order_by(provider_batches.c.due_at)
+    if only:
+        due = due.where(provider_batches.c.status == only)
     if (provider_batch := connection.scalar(due.limit(1).with_for_update(skip_locked=True))) is None:
         return None
-    taken = (
-        provider_batches.update()
-        .where(provider_batches.c.id == provider_batch)
-        .values(epoch=provider_batches.c.epoch + 1, due_at=Now() + lease_s)
-    )
+    update = provider_batches.update().where(provider_batches.c.id == provider_batch)
+    taken = update.values(epoch=provider_batches.c.epoch + 1, due_at=Now() + lease_s)
     return connection.execute(taken.returning(provider_batches, Now().label("now"))).one()
 
 
 def change(connection: sa.Connection, provider_batch: Row, due_in_s: float, **changes: Any) -> Row | None:
-    """None if the lease has gone to another worker."""
-    ours = provider_batches.update().where(
-        provider_batches.c.id == provider_batch.id, provider_batches.c.epoch == provider_batch.epoch
-    )
-    return connection.execute(
-        ours.values(due_at=Now() + due_in_s, **changes).returning(provider_batches, Now().label("now"))
-    ).first()
+    """Update a leased provider batch, and return its new row. Return None if another worker now has the lease."""
+    ours = (provider_batches.c.id == provider_batch.id) & (provider_batches.c.epoch == provider_batch.epoch)
+    update = provider_batches.update().where(ours).values(due_at=Now() + due_in_s, **changes)
+    return connection.execute(update.returning(provider_batches, Now().label("now"))).first()
 
 
 def models_with_work(connection: sa.Connection) -> Sequence[str]:
-    """The models with a provider batch whose next step is due, or with gathered tasks that may go into one."""
+    """Return the models with a provider batch whose next step is due, or with gathered tasks for a new one."""
     return connection.scalars(_models_with_work).all()
 
 
 def waiting_batches(connection: sa.Connection, model: str) -> list[tuple[int, Schedule | None]]:
-    """The active ones with tasks that are held for the model."""
+    """Return the id and schedule of each active batch with tasks held for the model, highest priority first."""
     held = sa.exists().where(is_held, tasks.c.queue == model_queue(model), tasks.c.batch_id == batches.c.id)
-    rows = connection.execute(
-        sa.select(batches.c.id, *schedules.COLUMNS).where(is_active, held).order_by(batches.c.priority.desc())
-    )
+    waiting = sa.select(batches.c.id, *schedules.COLUMNS).where(is_active, held)
+    rows = connection.execute(waiting.order_by(batches.c.priority.desc()))
     return [(row.id, schedules.of(row)) for row in rows]
 
 
 def go_live(connection: sa.Connection, batch: int) -> None:
+    """Mark a batch as too near its deadline for batch APIs, so that the rest of it runs live."""
     connection.execute(batches.update().where(batches.c.id == batch).values(gone_live=True))
     look_now(connection, batch)
 
 
 def look_now(connection: sa.Connection, batch: int) -> None:
+    """Make the provider batches that hold this batch's tasks due for a poll now."""
     sent = sa.select(tasks.c.provider_batch_id).where(is_held, tasks.c.batch_id == batch)
-    # It may cut a lease short, which in this stage does no harm.
-    connection.execute(
-        provider_batches.update()
-        .where(provider_batches.c.id.in_(sent), one_of(provider_batches.c.status, Status.SENT))
-        .values(due_at=Now())
-    )
+    # This may cut a lease short, which does no harm once a provider batch has been sent.
+    is_sent = provider_batches.c.id.in_(sent) & one_of(provider_batches.c.status, Status.SENT)
+    connection.execute(provider_batches.update().where(is_sent).values(due_at=Now()))
 
 
-def gathering(connection: sa.Connection, model: str, batch: int) -> tuple[int, float, float, bool]:
-    """How many tasks are gathered, the ages of the newest and the oldest, and whether more are being routed."""
+def gathering_status(connection: sa.Connection, model: str, batch: int) -> tuple[int, float, float, bool]:
+    """Return the count of gathered tasks, the ages of the newest and the oldest, and whether more are being routed."""
     ages = Now() - sa.func.max(tasks.c.since), Now() - sa.func.min(tasks.c.since)
-    count, newest_s, oldest_s = connection.execute(sa.select(sa.func.count(), *ages).where(_of(model, batch))).one()
+    gathered = sa.select(sa.func.count(), *ages).where(_gathered_for(model, batch))
+    count, newest_s, oldest_s = connection.execute(gathered).one()
     routing = sa.select(tasks.c.id).where(is_live, tasks.c.batch_id == batch, tasks.c.queue == CLASSIFY)
     return count, newest_s or 0, oldest_s or 0, connection.scalar(routing.limit(1)) is not None
 
 
 def usual_tokens(connection: sa.Connection, model: str, batch: int) -> float:
-    some = (
-        sa.select(tasks.c.tokens)
-        .where(is_held, tasks.c.queue == model_queue(model), tasks.c.batch_id == batch)
-        .limit(200)
-        .subquery()
-    )
-    return float(connection.scalar(sa.select(sa.func.avg(some.c.tokens))) or 0)
+    """Estimate the mean input tokens of the batch's tasks that are held for the model."""
+    held = sa.select(tasks.c.tokens).where(is_held, tasks.c.queue == model_queue(model), tasks.c.batch_id == batch)
+    sample = held.limit(200).subquery()
+    return float(connection.scalar(sa.select(sa.func.avg(sample.c.tokens))) or 0)
 
 
-def gathered(connection: sa.Connection, model: str, batch: int, count: int) -> Sequence[int]:
-    """They stay locked."""
-    return connection.scalars(
-        sa.select(tasks.c.id).where(_of(model, batch)).limit(count).with_for_update(key_share=True, skip_locked=True)
-    ).all()
+def lock_gathered(connection: sa.Connection, model: str, batch: int, count: int) -> Sequence[int]:
+    """Lock and return the ids of up to `count` of the batch's tasks that are gathered for the model."""
+    gathered = sa.select(tasks.c.id).where(_gathered_for(model, batch)).limit(count)
+    return connection.scalars(gathered.with_for_update(key_share=True, skip_locked=True)).all()
 
 
 def add_tasks(connection: sa.Connection, provider_batch: int, ids: Collection[int]) -> None:
-    connection.execute(
-        tasks.update().where(tasks.c.id.in_(ids)).values(provider_batch_id=provider_batch, epoch=tasks.c.epoch + 1)
-    )
+    update = tasks.update().where(tasks.c.id.in_(ids))
+    connection.execute(update.values(provider_batch_id=provider_batch, epoch=tasks.c.epoch + 1))
 
 
 def release_gathered(connection: sa.Connection, model: str, batch: int) -> None:
-    """To the model's live pool, through the batch's window."""
-    connection.execute(_release.where(_of(model, batch)))
+    """Let the batch's gathered tasks run live. The dispatcher admits them like its other pending tasks."""
+    connection.execute(_release.where(_gathered_for(model, batch)))
 
 
 def release(connection: sa.Connection, ids: Collection[int]) -> None:
+    """Let the given held tasks run live."""
     connection.execute(_release.where(tasks.c.id.in_(ids), is_held))
 
 
 def gather_again(connection: sa.Connection, ids: Collection[int], *, counts: bool) -> None:
-    changes = {
-        "provider_batch_id": None,
-        "since": Now(),
-        "epoch": tasks.c.epoch + 1,
-        "retries": tasks.c.retries + int(counts),
-    }
+    """Gather tasks for another provider batch. If `counts`, the one that they were in counts as a retry."""
+    retries = tasks.c.retries + (1 if counts else 0)
+    changes = {"provider_batch_id": None, "since": Now(), "epoch": tasks.c.epoch + 1, "retries": retries}
     connection.execute(tasks.update().where(tasks.c.id.in_(ids), is_held).values(changes))
 
 
 def abandon(connection: sa.Connection, provider_batch: int) -> bool:
-    """Its tasks go on without it. Its calls count at their worst, until its results say what they cost."""
+    """Let a provider batch's tasks go on without it, and return whether it had any.
+
+    Its calls count at their reserved cost until its results show what they really cost.
+    """
     had_tasks = connection.execute(_release.where(tasks.c.provider_batch_id == provider_batch)).rowcount > 0
     lost = calls.update().where(calls.c.provider_batch_id == provider_batch, calls.c.ending == Ending.OPEN)
     connection.execute(lost.values(ending=Ending.UNKNOWN, cost=calls.c.reserved))
@@ -174,41 +155,39 @@ def abandon(connection: sa.Connection, provider_batch: int) -> bool:
 
 
 def abandon_orphans(connection: sa.Connection, staffed: Collection[str]) -> None:
-    """Of batches that have been stopped, where no worker is left to collect them."""
+    """Abandon the provider batches of cancelled or expired batches, if no worker is left to collect them."""
     stopped = sa.select(batches.c.id).where(batches.c.ends_at <= Now(), batches.c.finished_at.is_(None))
-    orphans = sa.select(tasks.c.provider_batch_id).where(
-        is_held, tasks.c.batch_id.in_(stopped), tasks.c.queue.not_in(list(staffed))
-    )
+    is_orphan = is_held & tasks.c.batch_id.in_(stopped) & tasks.c.queue.not_in(list(staffed))
+    orphans = sa.select(tasks.c.provider_batch_id).where(is_orphan)
     for provider_batch in connection.scalars(orphans.where(tasks.c.provider_batch_id.is_not(None)).distinct()).all():
         abandon(connection, provider_batch)
 
 
 def open_calls(connection: sa.Connection, provider_batch: int) -> Sequence[Row]:
-    """Each with its `id`, its `task_id`, its `budget_keys` and what it has `reserved`."""
+    """Return the `id`, `task_id`, `budget_keys` and `reserved` of each unsettled call in a provider batch."""
     columns = calls.c["id", "task_id", "budget_keys", "reserved"]
-    return connection.execute(
-        sa.select(*columns).where(calls.c.provider_batch_id == provider_batch, _unsettled).order_by(calls.c.id)
-    ).all()
+    unsettled = sa.select(*columns).where(calls.c.provider_batch_id == provider_batch, calls.c.settled_at.is_(None))
+    return connection.execute(unsettled.order_by(calls.c.id)).all()
 
 
 def still_in(
     connection: sa.Connection, provider_batch: int, ids: Collection[int], *, lock: bool = True
 ) -> Sequence[int]:
-    own = (
-        sa.select(tasks.c.id)
-        .where(tasks.c.id.in_(list(ids)), tasks.c.provider_batch_id == provider_batch)
-        .order_by(tasks.c.id)
-    )
+    """Return those of the task ids that are still in the provider batch."""
+    is_in_it = tasks.c.id.in_(list(ids)) & (tasks.c.provider_batch_id == provider_batch)
+    own = sa.select(tasks.c.id).where(is_in_it).order_by(tasks.c.id)
     return connection.scalars(own.with_for_update(key_share=True) if lock else own).all()
 
 
 def schedules_of(connection: sa.Connection, provider_batch: int) -> list[Schedule | None]:
-    """Of the batches whose tasks are in it, which need not be the batch that packed it.
+    """Return the schedules of the batches whose tasks are in a provider batch.
 
-    One is left out if another version of its file runs in its place.
+    These need not include the batch that it was assembled for. A batch is left out if another version of its file is
+    running in its place.
     """
-    others = batches.alias()
-    running = sa.select(others.c.source).where(others.c.foreground_until > Now(), others.c.source.is_not(None))
+    other_batches = batches.alias()
+    in_foreground = other_batches.c.foreground_until > Now()
+    running = sa.select(other_batches.c.source).where(in_foreground, other_batches.c.source.is_not(None))
     replaced = sa.func.coalesce((batches.c.foreground_until == 0) & batches.c.source.in_(running), sa.false())
     owners = sa.select(tasks.c.batch_id).where(tasks.c.provider_batch_id == provider_batch)
     query = sa.select(*schedules.COLUMNS).where(batches.c.id.in_(owners), ~replaced)
@@ -216,40 +195,36 @@ def schedules_of(connection: sa.Connection, provider_batch: int) -> list[Schedul
 
 
 def queued_tokens(connection: sa.Connection, model: str) -> int:
+    """Sum the tokens in the model's provider batches that have not yet been collected."""
     waiting = _open & ~one_of(provider_batches.c.status, Status.CLEARING) & (provider_batches.c.model == model)
     return connection.execute(sa.select(total(provider_batches.c.tokens)).where(waiting)).scalar_one()
 
 
 def known_remote_ids(connection: sa.Connection, remote_ids: Collection[str]) -> set[str]:
-    return set(
-        connection.scalars(
-            sa.select(provider_batches.c.remote_id).where(
-                provider_batches.c.remote_id.in_(remote_ids), provider_batches.c.sure
-            )
-        )
-    )
+    """Return those of the provider's ids that are known to belong to one of our provider batches."""
+    known = sa.select(provider_batches.c.remote_id).where(provider_batches.c.remote_id.in_(remote_ids))
+    return set(connection.scalars(known.where(provider_batches.c.sure)))
 
 
 def at_providers(connection: sa.Connection, batch: int | None) -> Sequence[Row]:
-    """By `model`: its `tasks`, its `provider_batches`, the `oldest`'s time, and whether any is `unsure`."""
+    """Summarise what waits at providers, for one batch or for all.
+
+    Each row has a `model`, its counts of `tasks` and `provider_batches`, when the `oldest` was created, and whether any
+    is `unsure`, which means that it may not be ours.
+    """
     columns = sa.func.count().label("tasks"), sa.func.count(provider_batches.c.id.distinct()).label("provider_batches")
-    more = (
-        sa.func.min(provider_batches.c.created_at).label("oldest"),
-        sa.func.count().filter(~provider_batches.c.sure).label("unsure"),
-    )
-    query = (
-        sa.select(provider_batches.c.model, *columns, *more)
-        .select_from(provider_batches.join(tasks, tasks.c.provider_batch_id == provider_batches.c.id))
-        .where(_open)
-    )
-    return connection.execute(
-        (query.where(tasks.c.batch_id == batch) if batch else query).group_by(provider_batches.c.model)
-    ).all()
+    oldest = sa.func.min(provider_batches.c.created_at).label("oldest")
+    unsure = sa.func.count().filter(~provider_batches.c.sure).label("unsure")
+    with_tasks = provider_batches.join(tasks, tasks.c.provider_batch_id == provider_batches.c.id)
+    query = sa.select(provider_batches.c.model, *columns, oldest, unsure).select_from(with_tasks).where(_open)
+    if batch:
+        query = query.where(tasks.c.batch_id == batch)
+    return connection.execute(query.group_by(provider_batches.c.model)).all()
 
 
 def prune(connection: sa.Connection, cutoff: float) -> None:
     connection.execute(provider_batches.delete().where(~_open, provider_batches.c.created_at <= cutoff))
 
 
-def _of(model: str, batch: int) -> sa.ColumnElement[bool]:
+def _gathered_for(model: str, batch: int) -> sa.ColumnElement[bool]:
     return _gathered & (tasks.c.queue == model_queue(model)) & (tasks.c.batch_id == batch)

@@ -1,4 +1,4 @@
-"""Reading the tasks on a queue, each with all that a worker needs to know of it."""
+"""Reading and locking the tasks on a queue, with everything that a worker needs to know about each."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from shunter.storage.queue import schedules
-from shunter.storage.queue.controls import owed_while_draining
+from shunter.storage.queue.controls import runs_while_draining
 from shunter.storage.sql import Now, Packed, Row, among, total
 from shunter.storage.tables import (
     batches,
@@ -32,7 +32,7 @@ from shunter.tasks.request import Request
 from shunter.tasks.states import MAX_PRIORITY, Phase, State, TaskRef
 from shunter.tasks.text import Json
 
-_facts = Packed(
+_fields = Packed(
     *tasks.c["id", "epoch", "retries", "failed_models", "reference", "category", "plan", "attempt_log", "batch_id"],
     *tasks.c["error_code", "error", "crashes", "options", "phase", "root_id", "subtask", "approach", "steps"],
     *tasks.c["owner", "trace", "refusals"],
@@ -48,7 +48,7 @@ _facts = Packed(
     .scalar_subquery()
     .label("spent"),
 )
-_tasks = sa.select(_facts.column, requests.c.request).select_from(tasks.join(requests).outerjoin(batches))
+_tasks = sa.select(_fields.column, requests.c.request).select_from(tasks.join(requests).outerjoin(batches))
 _may_start = _tasks.where(
     tasks.c.queue == sa.bindparam("queue"),
     tasks.c.batch_id.is_(None) | is_active,
@@ -57,7 +57,7 @@ _may_start = _tasks.where(
 _queued = _may_start.where(is_queued)
 # A new interactive task need not wait to be admitted, unless it is a turn of a conversation.
 _is_new = is_pending & (tasks.c.epoch == 0) & tasks.c.batch_id.is_(None) & ~is_turn
-_named = (
+_by_ref = (
     _may_start.where(among(tasks.c.id, "ids"), (tasks.c.state == State.QUEUED) | _is_new)
     .order_by(tasks.c.id)
     .with_for_update(of=tasks, key_share=True)
@@ -78,7 +78,7 @@ class Task:
     expected: Json
     quality: float | None
     spent: Nanos
-    """By its whole tree."""
+    """What the task's whole tree has cost so far."""
     retries: int
     refusals: int
     """How many times in a row its call has met a rate limit."""
@@ -94,12 +94,13 @@ class Task:
     """The models that it may use, if there is more than one."""
     crashes: int
     budget: Nanos | None
-    """Its batch's."""
+    """The budget of its batch."""
     deadline: float | None
     in_foreground: bool
-    """Whether a command waits for its batch."""
+    """Whether a foreground run is waiting for its batch."""
     set_aside: bool
     root: int | None
+    """Whether it was moved behind the rest of its batch because a budget could not pay for it."""
     """For a child, the task at the top of its tree."""
     subtask: Subtask | None
     approach: Approach | None
@@ -107,7 +108,7 @@ class Task:
     owner: int | None
     owner_budget: Nanos | None
     tenant: int | None
-    """Its owner, unless that is an operator's key."""
+    """Its owner, unless that is an operator's API key."""
     trace: str | None
     schedule: Schedule | None
 
@@ -118,10 +119,9 @@ class Task:
 
     @property
     def can_wait(self) -> bool:
-        """For a batch API, where its model has one."""
-        return (
-            self.schedule is not None and self.schedule.uses_batch_api and self.root is None and self.request.can_wait
-        )
+        """Whether the task may wait for a batch API, if its model has one."""
+        uses_batch_api = self.schedule is not None and self.schedule.uses_batch_api
+        return uses_batch_api and self.root is None and self.request.can_wait
 
     @property
     def interactive(self) -> bool:
@@ -140,9 +140,9 @@ class Task:
         return self.batch_info.tasks if self.batch_info else 0
 
 
-def named(connection: sa.Connection, queue: str, refs: Sequence[TaskRef]) -> list[Task]:
-    """Lock and return the tasks that a message names, but for those that have moved on since it was sent."""
-    rows = connection.execute(_named, {"queue": queue, "ids": [ref.task for ref in refs]})
+def lock_by_ref(connection: sa.Connection, queue: str, refs: Sequence[TaskRef]) -> list[Task]:
+    """Lock and return the tasks that a message names, except those that have changed since it was sent."""
+    rows = connection.execute(_by_ref, {"queue": queue, "ids": [ref.task for ref in refs]})
     wanted = set(refs)
     return [task for task in map(_task, rows) if task.ref in wanted]
 
@@ -151,7 +151,7 @@ def by_id(connection: sa.Connection, ids: Collection[int]) -> list[Task]:
     return list(map(_task, connection.execute(_tasks.where(tasks.c.id.in_(list(ids))).order_by(tasks.c.id))))
 
 
-def next_up(
+def lock_next(
     connection: sa.Connection,
     queue: str,
     count: int,
@@ -162,20 +162,28 @@ def next_up(
     probe: bool = False,
     draining_since: float | None = None,
 ) -> list[Task]:
-    """The first tasks of a queue, but for some batches, or only interactive ones. They stay locked, to be claimed.
+    """Lock and return the first tasks of a queue, leaving out the batches in `skipped`.
 
-    For a `probe`, those come first that are least likely to be the cause of their model's failures.
+    `interactive` takes only interactive tasks, and `free_to_move` only tasks that may use another model. For a `probe`,
+    the tasks with the fewest retries come first, since they are least likely to be causing the model's failures.
     """
     under = -MAX_PRIORITY if interactive else MAX_PRIORITY + 1
-    query = _next.where(tasks.c.options.is_not(None)) if free_to_move else _next
-    query = query if draining_since is None else query.where(owed_while_draining(draining_since))
-    query = query.order_by(None).order_by(tasks.c.retries, tasks.c.since) if probe else query
+    query = _next
+    if free_to_move:
+        query = query.where(tasks.c.options.is_not(None))
+    if draining_since is not None:
+        query = query.where(runs_while_draining(draining_since))
+    if probe:
+        query = query.order_by(None).order_by(tasks.c.retries, tasks.c.since)
     rows = connection.execute(query, {"queue": queue, "count": count, "under": under, "skipped": list(skipped)})
     return list(map(_task, rows))
 
 
 def _task(stored: Row) -> Task:
-    row = _facts.read(stored[0])
+    row = _fields.read(stored[0])
+    batch_info = None
+    if row.batch_id:
+        batch_info = BatchInfo(row.batch_id, row.workload_name, row.made, row.labelled, row.sample is not None)
     return Task(
         ref=TaskRef(row.id, row.epoch),
         request=Request.from_json(stored[1]),
@@ -189,8 +197,7 @@ def _task(stored: Row) -> Task:
         reference=row.reference or "",
         category=row.category or "",
         subject=row.subject,
-        batch_info=row.batch_id
-        and BatchInfo(row.batch_id, row.workload_name, row.made, row.labelled, row.sample is not None),
+        batch_info=batch_info,
         plan=row.plan and Plan.from_json(row.plan),
         attempts=attempt_codec.from_json(row.attempt_log),
         options=tuple(row.options or ()),

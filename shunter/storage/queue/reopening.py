@@ -1,19 +1,11 @@
-"""Setting a batch going again, with those of its ended rows that deserve another try."""
+"""Resuming and retrying: making a batch active again, and reopening the ended tasks that should run again."""
 
 from typing import Any
 
 import sqlalchemy as sa
 
 from shunter.storage.sql import Now, one_of
-from shunter.storage.tables import (
-    batch_rows,
-    batches,
-    is_turn,
-    is_unfinished,
-    quality_estimates,
-    requests,
-    tasks,
-)
+from shunter.storage.tables import batch_rows, batches, is_turn, is_unfinished, quality_estimates, requests, tasks
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Ending
 from shunter.tasks.states import CLASSIFY, Phase, State
@@ -28,38 +20,41 @@ _unanswered = _stopped | (_failed & tasks.c.error_code.not_in(BAD_REPLIES))
 _child = tasks.alias("child")
 _lacks_a_child = sa.exists().where(_child.c.parent_id == tasks.c.id, _child.c.state != State.SUCCEEDED)
 _incomplete = (tasks.c.state == State.SUCCEEDED) & tasks.c.material.is_not(None) & ~is_turn & _lacks_a_child
-_disappointing = _stopped | _failed | _cut_off | _incomplete
+_retryable = _stopped | _failed | _cut_off | _incomplete
 
 
 def resume(connection: sa.Connection, batch: int, run_options: RunOptions, *, all_new: bool) -> None:
-    """Rows that ended with no reply run again, since the key or the server may have been mended."""
+    """Resume a batch. Rows that ended with no reply run again, since the cause may have been fixed.
+
+    `all_new` says that all of its tasks have just been created, so none needs reopening.
+    """
     if all_new:
         _apply_run_options(connection, batch, run_options)
-        # It may have ended once, and been half pruned.
+        # The batch may have finished earlier, and then been half pruned.
         connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=None))
     else:
         _reopen_batch(connection, batch, run_options, _unanswered)
 
 
 def retry(connection: sa.Connection, batch: int, run_options: RunOptions, max_tokens: int | None) -> None:
-    """Rows with a bad or cut-off reply run again too."""
+    """Resume a batch, and also run again the rows whose reply was bad or cut off."""
     connection.execute(batches.update().where(batches.c.id == batch).values(sample=None))
     if max_tokens:
-        _lengthen(connection, tasks.c.id.in_(_tasks_of(batch)), max_tokens)
-    _reopen_batch(connection, batch, run_options, _disappointing)
+        _set_max_tokens(connection, tasks.c.id.in_(_tasks_of(batch)), max_tokens)
+    _reopen_batch(connection, batch, run_options, _retryable)
 
 
 def retry_task(connection: sa.Connection, task: int, max_tokens: int | None) -> bool:
-    """For a task outside any batch."""
+    """Retry an interactive task, and return whether it was reopened."""
     if max_tokens:
-        _lengthen(connection, tasks.c.id == task, max_tokens)
-    return bool(_reopen_trees(connection, tasks.c.id == task, _disappointing, {}))
+        _set_max_tokens(connection, tasks.c.id == task, max_tokens)
+    return bool(_reopen_trees(connection, tasks.c.id == task, _retryable, {}))
 
 
 def _apply_run_options(connection: sa.Connection, batch: int, run_options: RunOptions) -> None:
     """Store the options that were given, and lift the batch's pause and any deadline that has passed."""
-    this = batches.update().where(batches.c.id == batch)
-    connection.execute(this.where(batches.c.ends_at <= Now()).values(ends_at=None, ends_as=None))
+    update = batches.update().where(batches.c.id == batch)
+    connection.execute(update.where(batches.c.ends_at <= Now()).values(ends_at=None, ends_as=None))
     given = {
         "budget": run_options.budget,
         "priority": run_options.priority,
@@ -68,95 +63,89 @@ def _apply_run_options(connection: sa.Connection, batch: int, run_options: RunOp
     }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if run_options.deadline_s:
-        changes |= {
-            "ends_at": Now() + run_options.deadline_s,
-            "ends_as": State.EXPIRED,
-            "timed_at": Now(),
-            "gone_live": False,
-        }
-    connection.execute(this.values(pause=None, notified=None, **changes))
+        ends_at = Now() + run_options.deadline_s
+        changes |= {"ends_at": ends_at, "ends_as": State.EXPIRED, "timed_at": Now(), "gone_live": False}
+    connection.execute(update.values(pause=None, notified=None, **changes))
 
 
 def _reopen_batch(
     connection: sa.Connection, batch: int, run_options: RunOptions, which: sa.ColumnElement[bool]
 ) -> None:
-    this = batches.update().where(batches.c.id == batch)
+    update = batches.update().where(batches.c.id == batch)
     _apply_run_options(connection, batch, run_options)
-    # Another file may have had the same request answered since, or have it under way.
-    twin = tasks.alias("twin")
-    usable = (twin.c.state == State.SUCCEEDED) & (twin.c.ending == Ending.ANSWERED) | twin.c.finished_at.is_(None)
-    better = (
-        sa.select(sa.func.max(twin.c.id))
-        .select_from(tasks.join(twin, twin.c.key == tasks.c.key))
+    # Another file may have had the same request answered since, or have it under way. The row then shares that task.
+    duplicate = tasks.alias("twin")
+    answered = (duplicate.c.state == State.SUCCEEDED) & (duplicate.c.ending == Ending.ANSWERED)
+    usable = answered | duplicate.c.finished_at.is_(None)
+    replacement = (
+        sa.select(sa.func.max(duplicate.c.id))
+        .select_from(tasks.join(duplicate, duplicate.c.key == tasks.c.key))
         .where(tasks.c.id == batch_rows.c.task_id, which, usable)
         .scalar_subquery()
     )
-    connection.execute(
-        batch_rows.update().where(batch_rows.c.batch_id == batch, better.is_not(None)).values(task_id=better)
-    )
+    replaceable = batch_rows.update().where(batch_rows.c.batch_id == batch, replacement.is_not(None))
+    connection.execute(replaceable.values(task_id=replacement))
 
     own = tasks.c.id.in_(_tasks_of(batch))
-    again = connection.execute(sa.select(sa.func.count()).where(own, which, ~_stopped)).scalar_one()
+    reopened_count = connection.execute(sa.select(sa.func.count()).where(own, which, ~_stopped)).scalar_one()
     _reopen_trees(connection, own, which, {"batch_id": batch})
-    waiting = connection.scalar(sa.select(tasks.c.id).where(own, is_unfinished).limit(1)) is not None
-    connection.execute(
-        this.values(
-            learned=sa.case((batches.c.learned > again, batches.c.learned - again), else_=0),
-            finished_at=None if waiting else sa.func.coalesce(batches.c.finished_at, Now()),
-        )
-    )
+    has_unfinished = connection.scalar(sa.select(tasks.c.id).where(own, is_unfinished).limit(1)) is not None
+    learned = sa.case((batches.c.learned > reopened_count, batches.c.learned - reopened_count), else_=0)
+    finished_at = None if has_unfinished else sa.func.coalesce(batches.c.finished_at, Now())
+    connection.execute(update.values(learned=learned, finished_at=finished_at))
 
 
 def _reopen_trees(
-    connection: sa.Connection, among: sa.ColumnElement[bool], which: sa.ColumnElement[bool], changes: dict[str, Any]
+    connection: sa.Connection, scope: sa.ColumnElement[bool], which: sa.ColumnElement[bool], changes: dict[str, Any]
 ) -> int:
-    """A parent goes on from its last round. Children with no answer run again, whatever their round."""
+    """Reopen the tasks in `scope` that match `which`, and return their number.
+
+    A parent goes on from its last round. Children with no answer run again, whatever their round.
+    """
     sibling, parents = tasks.alias("sibling"), tasks.c.material.is_not(None)
-    last_round = (
-        sa.select(sa.func.max(sibling.c.round)).where(sibling.c.parent_id == tasks.c.parent_id).scalar_subquery()
-    )
-    roots = connection.scalars(sa.select(tasks.c.id).where(among, which, parents)).all()
-    # The parents go first, while what is wrong with their children still shows.
-    reopened, waiting = _reopen(connection, among & which, changes), list(roots)
-    while waiting:
-        children = tasks.c.parent_id.in_(waiting[-_CHUNK:])
+    is_sibling = sibling.c.parent_id == tasks.c.parent_id
+    last_round = sa.select(sa.func.max(sibling.c.round)).where(is_sibling).scalar_subquery()
+    roots = connection.scalars(sa.select(tasks.c.id).where(scope, which, parents)).all()
+    # Parents are reopened first, because `which` may look at the states of their children.
+    reopened = _reopen(connection, scope & which, changes)
+    unvisited = list(roots)
+    while unvisited:
+        children = tasks.c.parent_id.in_(unvisited[-_CHUNK:])
         again = _stopped | _failed | (which & (tasks.c.round == last_round))
-        del waiting[-_CHUNK:]
-        waiting += connection.scalars(sa.select(tasks.c.id).where(children, parents, again | is_unfinished))
+        del unvisited[-_CHUNK:]
+        unvisited += connection.scalars(sa.select(tasks.c.id).where(children, parents, again | is_unfinished))
         connection.execute(tasks.update().where(children, is_unfinished).values(ends_at=None, ends_as=None, **changes))
         _reopen(connection, children & again, changes)
     return reopened
 
 
 def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: dict[str, Any]) -> int:
-    """ended → pending. A task that was only stopped keeps its plan, and the replies that it has paid for."""
-    connection.execute(
-        quality_estimates.delete().where(quality_estimates.c.task_id.in_(sa.select(tasks.c.id).where(which)))
-    )
+    """ended → pending. A cancelled or expired task keeps its plan, and the replies that it has paid for."""
+    ids = sa.select(tasks.c.id).where(which)
+    connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id.in_(ids)))
     cleared = dict.fromkeys(("error_code", "error", "ending", "reply", "score", "ends_at", "ends_as", "finished_at"))
     reopen = tasks.update().values(state=State.PENDING, epoch=tasks.c.epoch + 1, retries=0, refusals=0, crashes=0)
     reopen = reopen.values(phase=sa.case((tasks.c.phase == Phase.HELD, Phase.UNDER_WAY), else_=tasks.c.phase))
     reopen = reopen.values(cleared | changes | {"failed_models": None, "notified": None})
     reopen = reopen.values(earlier_reply=sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply))
-    afresh = reopen.where(which).values(queue=CLASSIFY, avoided=None)
-    return connection.execute(reopen.where(which, _stopped)).rowcount + connection.execute(afresh).rowcount
+    reroute = reopen.where(which).values(queue=CLASSIFY, avoided=None)
+    return connection.execute(reopen.where(which, _stopped)).rowcount + connection.execute(reroute).rowcount
 
 
-def _lengthen(connection: sa.Connection, among: sa.ColumnElement[bool], max_tokens: int) -> None:
-    """Rows that were cut off get the new limit, as do those still to come. They keep their keys."""
-    among |= tasks.c.root_id.in_(sa.select(tasks.c.id).where(among).correlate(None)) & _cut_off
+def _set_max_tokens(connection: sa.Connection, scope: sa.ColumnElement[bool], max_tokens: int) -> None:
+    """Set `max_tokens` on the tasks that will be retried or are unfinished. Their keys do not change."""
+    scope |= tasks.c.root_id.in_(sa.select(tasks.c.id).where(scope).correlate(None)) & _cut_off
     page = (
         sa.select(requests.c.task_id, requests.c.request)
         .select_from(tasks.join(requests))
-        .where(among, _disappointing | is_unfinished, tasks.c.id > sa.bindparam("after"))
+        .where(scope, _retryable | is_unfinished, tasks.c.id > sa.bindparam("after"))
         .order_by(tasks.c.id)
         .limit(_CHUNK)
     )
     change, after = requests.update().where(requests.c.task_id == sa.bindparam("task")), 0
     while rows := connection.execute(page, {"after": after}).all():
-        connection.execute(
-            change, [{"task": n, "request": request | {"max_tokens": max_tokens}} for n, request in rows]
-        )
+        longer = [{"task": task, "request": request | {"max_tokens": max_tokens}} for task, request in rows]
+        connection.execute(change, longer)
         after = rows[-1].task_id
 
 

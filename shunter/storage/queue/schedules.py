@@ -1,4 +1,4 @@
-"""A batch's schedule, read beside whatever else is read of the batch."""
+"""Reading a batch's `Schedule`: add `COLUMNS` to a query on `batches`, and pass each row to `of`."""
 
 import sqlalchemy as sa
 
@@ -7,11 +7,11 @@ from shunter.storage.tables import batches
 from shunter.tasks.plans.schedule import Schedule
 from shunter.tasks.states import State
 
-_has_time = (batches.c.ends_as == State.EXPIRED) & batches.c.sample.is_(None)
+_has_deadline = (batches.c.ends_as == State.EXPIRED) & batches.c.sample.is_(None)
 _FIELDS = (
     Now(),
     batches.c.timed_at,
-    sa.case((_has_time, batches.c.ends_at)),
+    sa.case((_has_deadline, batches.c.ends_at)),
     *batches.c["gone_live", "routed", "passed_early_check", "made", "learned"],
 )
 
@@ -19,5 +19,5 @@ COLUMNS = tuple(field.label(f"schedule_{name}") for name, field in zip(Schedule.
 
 
 def of(row: Row) -> Schedule | None:
-    """None for a batch with no deadline, a pilot, or a cancelled one."""
+    """Return the row's schedule, or None for a batch with no deadline, a pilot or a cancelled batch."""
     return None if row.schedule_deadline is None else Schedule(*(getattr(row, column.name) for column in COLUMNS))

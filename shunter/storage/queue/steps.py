@@ -12,7 +12,7 @@ from shunter.tasks.tools import ToolCall
 
 
 class StepPosition(NamedTuple):
-    """A reply has place 0 in its step, and its calls' results follow."""
+    """Where a message belongs in a tool loop. A reply has place 0 in its step, and its tools' results follow."""
 
     step: int
     place: int
@@ -24,26 +24,30 @@ class Loop(NamedTuple):
     """The calls that have no result yet."""
 
 
-def keep(
-    connection: sa.Connection, task: int, slot: StepPosition, message: Message, seconds: float | None = None
+def save(
+    connection: sa.Connection, task: int, position: StepPosition, message: Message, seconds: float | None = None
 ) -> None:
-    """A result needs no lease: the tool has run, whoever has the task now. The first one stays."""
-    insert_if_absent(connection, steps, task_id=task, message=message.to_stored(), seconds=seconds, **slot._asdict())
+    """Store a message of a tool loop, unless its position is filled. The tool has run, so this needs no lease."""
+    stored = message.to_stored()
+    insert_if_absent(connection, steps, task_id=task, message=stored, seconds=seconds, **position._asdict())
 
 
 def loop(connection: sa.Connection, task: int) -> Loop:
-    stored = {slot: message for slot, (message, _) in _stored(connection, task).items()}
-    calls = {slot: call for step, message in stored.items() for slot, call in _slots(step, message).items()}
-    return Loop(tuple(stored.values()), {slot: call for slot, call in calls.items() if slot not in stored})
+    stored = {position: message for position, (message, _) in _stored(connection, task).items()}
+    calls: dict[StepPosition, ToolCall] = {}
+    for step, message in stored.items():
+        calls |= _calls_by_position(step, message)
+    return Loop(tuple(stored.values()), {position: call for position, call in calls.items() if position not in stored})
 
 
 def uses(connection: sa.Connection, task: int) -> tuple[ToolUse, ...]:
+    """Return each tool call of a task, with its result if it has one."""
     stored, found = _stored(connection, task), []
     for step, (message, _) in stored.items():
-        for slot, call in _slots(step, message).items():
-            result, seconds = stored.get(slot, (None, None))
+        for position, call in _calls_by_position(step, message).items():
+            result, seconds = stored.get(position, (None, None))
             text, failed = (result.text, result.failed) if result else (None, False)
-            found.append(ToolUse(slot.step, call.name, call.arguments, text, failed, seconds))
+            found.append(ToolUse(position.step, call.name, call.arguments, text, failed, seconds))
     return tuple(found)
 
 
@@ -52,5 +56,5 @@ def _stored(connection: sa.Connection, task: int) -> dict[StepPosition, tuple[Me
     return {StepPosition(row.step, row.place): (Message.from_stored(row.message), row.seconds) for row in rows}
 
 
-def _slots(slot: StepPosition, message: Message) -> dict[StepPosition, ToolCall]:
-    return {StepPosition(slot.step, place): call for place, call in enumerate(message.tool_calls, 1)}
+def _calls_by_position(position: StepPosition, message: Message) -> dict[StepPosition, ToolCall]:
+    return {StepPosition(position.step, place): call for place, call in enumerate(message.tool_calls, 1)}

@@ -1,6 +1,6 @@
-"""Cancelling and expiry. Both set a time after which a task starts no call; `sweep` then ends it.
+"""Cancelling and expiry. Both set a time after which a task starts no call, and `sweep` then ends the task.
 
-A call in flight is left to finish, since its reply is paid for, and a provider's batch is first collected.
+A call in flight is left to finish, since its reply is paid for. A provider batch is collected first.
 """
 
 import sqlalchemy as sa
@@ -11,7 +11,7 @@ from shunter.storage.tables import batches, is_active, is_live, is_pending, is_r
 from shunter.tasks.outcome import CANCELLED, EXPIRED
 from shunter.tasks.states import State
 
-_AT_ONCE = 5000
+_LIMIT = 5000
 _CAUSES = {State.CANCELLED: CANCELLED, State.EXPIRED: EXPIRED}
 
 _ended_batches = (
@@ -29,41 +29,35 @@ def cancel_batch(connection: sa.Connection, batch: int) -> None:
 
 
 def cancel_task(connection: sa.Connection, task: int) -> None:
-    """With its descendants, a generation at a time, so that none is born unseen."""
-    cancel = (
-        tasks.update().where(is_unfinished).values(ends_at=Now() - 1, ends_as=State.CANCELLED).returning(tasks.c.id)
-    )
+    """Cancel a task and its descendants. It goes a generation at a time, so that no new child is missed."""
+    changes = {"ends_at": Now() - 1, "ends_as": State.CANCELLED}
+    cancel = tasks.update().where(is_unfinished).values(changes).returning(tasks.c.id)
     generation = connection.scalars(cancel.where(tasks.c.id == task)).all()
     while generation:
         generation = connection.scalars(cancel.where(tasks.c.parent_id.in_(generation))).all()
 
 
 def sweep(connection: sa.Connection) -> bool:
-    """pending, queued or scheduled → cancelled or expired. True if there may be more."""
+    """pending, queued or scheduled → cancelled or expired. Return True if there may be more tasks to end."""
     overdue = is_unfinished & tasks.c.ends_at.is_not(None) & (tasks.c.ends_at <= Now()) & ~is_running
     counts = [_end(connection, overdue & (tasks.c.ends_as == state), state) for state in _CAUSES]
     if ended := connection.execute(_ended_batches).all():
-        # Tasks that another batch shares go on in its name.
+        # Tasks that an active batch shares move to that batch, and go on.
         dispatch.park(connection)
         for other in connection.scalars(sa.select(batches.c.id).where(is_active)).all():
             dispatch.adopt(connection, other)
     for batch, state in ended:
         own = tasks.c.batch_id == batch
         counts.append(_end(connection, own & is_pending, State(state)))
-        if not any(
-            connection.scalar(sa.select(tasks.c.id).where(own, left).limit(1)) for left in (is_pending, is_live)
-        ):
+        own_task = sa.select(tasks.c.id).where(own).limit(1)
+        if not any(connection.scalar(own_task.where(unfinished)) for unfinished in (is_pending, is_live)):
             connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now(), pause=None))
-    return _AT_ONCE in counts
+    return _LIMIT in counts
 
 
 def _end(connection: sa.Connection, which: sa.ColumnElement[bool], state: State) -> int:
-    free = (
-        sa.select(tasks.c.id)
-        .where(which, tasks.c.provider_batch_id.is_(None))
-        .limit(_AT_ONCE)
-        .with_for_update(key_share=True, skip_locked=True)
-    )
+    not_at_provider = sa.select(tasks.c.id).where(which, tasks.c.provider_batch_id.is_(None))
+    free = not_at_provider.limit(_LIMIT).with_for_update(key_share=True, skip_locked=True)
     if ids := connection.scalars(free).all():
         end = tasks.update().where(tasks.c.id.in_(ids)).values(state=state, epoch=tasks.c.epoch + 1, due_at=None)
         connection.execute(end.values(finished_at=Now(), ending=None, error_code=state, error=_CAUSES[state].message))

@@ -21,7 +21,7 @@ from shunter.tasks.request import Request
 from shunter.tasks.result import Node, Tree
 from shunter.tasks.states import MAX_PRIORITY, Phase, State, TaskRef
 
-_VERDICTS_KEPT = 100
+_RECENT_SCORES = 100
 
 
 def spawn(
@@ -33,31 +33,30 @@ def spawn(
     first_time = tasks.update().where(tasks.c.id == parent.ref.task, tasks.c.material.is_(None))
     connection.execute(first_time.values(material=material_tokens))
     # Read under the parent's lock, so that a cancel either reaches the children or is copied to them.
-    inherited = sa.select(*tasks.c["batch_id", "tier", "ends_at", "ends_as", "owner", "trace"]).where(
-        tasks.c.id == parent.ref.task
-    )
-    row = connection.execute(inherited).one()
-    insert = tasks.insert().values(
-        # Below interactive tasks, or a turn of a chat would wait behind a hundred readers.
-        row._asdict()
-        | {"tier": max(row.tier, -MAX_PRIORITY), "parent_id": parent.ref.task, "root_id": parent.paying_task}
-    )
-    insert = insert.values(lifecycle.FRESH).values(state=State.QUEUED, due_at=Now(), phase=Phase.UNDER_WAY, rank=0)
+    inherited = tasks.c["batch_id", "tier", "ends_at", "ends_as", "owner", "trace"]
+    row = connection.execute(sa.select(*inherited).where(tasks.c.id == parent.ref.task)).one()
+    # Children rank below interactive tasks. Otherwise a turn of a chat could wait behind a hundred of them.
+    tier = max(row.tier, -MAX_PRIORITY)
+    family = {"tier": tier, "parent_id": parent.ref.task, "root_id": parent.paying_task}
+    queued = {"state": State.QUEUED, "due_at": Now(), "phase": Phase.UNDER_WAY, "rank": 0}
+    insert = tasks.insert().values(row._asdict() | family).values(lifecycle.INITIAL_COLUMNS).values(queued)
     rows = [{"subtask": subtask.to_json(), "round": subtask.round} for subtask, _ in subtasks]
     ids = connection.scalars(insert.returning(tasks.c.id, sort_by_parameter_order=True), rows).all()
-    asked = [{"task_id": n, "request": request.to_json()} for n, (_, request) in zip(ids, subtasks, strict=True)]
-    connection.execute(requests.insert(), asked)
+    request_rows = [
+        {"task_id": child, "request": request.to_json()} for child, (_, request) in zip(ids, subtasks, strict=True)
+    ]
+    connection.execute(requests.insert(), request_rows)
     return [TaskRef(child, 0) for child in ids]
 
 
 def children(connection: sa.Connection, parent: int) -> list[Child]:
     columns = tasks.c["id", "subtask", "state", "ending", "reply", "error_code", "error", "finished_at"]
-    return list(
-        map(_child, connection.execute(sa.select(*columns).where(tasks.c.parent_id == parent).order_by(tasks.c.id)))
-    )
+    rows = connection.execute(sa.select(*columns).where(tasks.c.parent_id == parent).order_by(tasks.c.id))
+    return list(map(_child, rows))
 
 
 def size(connection: sa.Connection, root: int) -> int:
+    """Count the descendants of a root task."""
     return connection.execute(sa.select(sa.func.count()).where(tasks.c.root_id == root)).scalar_one()
 
 
@@ -65,41 +64,42 @@ def request_of(connection: sa.Connection, task: int) -> Request:
     return Request.from_json(connection.scalar(sa.select(requests.c.request).where(requests.c.task_id == task)))
 
 
-def verdicts(connection: sa.Connection, key: int | None) -> dict[bool, tuple[int, float]]:
-    """By whether the router chose to explore: the count and the sum of the latest scores that count for the key."""
+def strategy_scores(connection: sa.Connection, key: int | None) -> dict[bool, tuple[int, float]]:
+    """Return the count and sum of recent scores, by whether the router explored. Other tenants' are left out."""
     latest = sa.select(tasks.c.explored, tasks.c.score).where(is_judged_choice).order_by(tasks.c.id.desc())
     latest = latest.where(tenant.is_(None) | (tasks.c.owner == key))
-    rows = connection.execute(latest.limit(_VERDICTS_KEPT)).all()
+    rows = connection.execute(latest.limit(_RECENT_SCORES)).all()
     scores = {explored: [row.score for row in rows if row.explored == explored] for explored in (True, False)}
-    return {explored: (len(some), sum(some)) for explored, some in scores.items()}
+    return {explored: (len(values), sum(values)) for explored, values in scores.items()}
 
 
 def tree(connection: sa.Connection, task: int) -> Tree | None:
-    """None for a task with no children."""
+    """Return a task's descendants with the cost and tokens of each, or None if it has no children."""
     columns = sa.select(*tasks.c["id", "parent_id", "root_id", "subtask", "approach", "state", "model", "material"])
-    top = connection.execute(columns.add_columns(tasks.c.reply).where(tasks.c.id == task)).one()
-    if top.material is None:
+    task_row = connection.execute(columns.add_columns(tasks.c.reply).where(tasks.c.id == task)).one()
+    if task_row.material is None:
         return None
-    root, below = top.root_id or task, collections.defaultdict[int, list[Row]](list)
+    root, children_of = task_row.root_id or task, collections.defaultdict[int, list[Row]](list)
     for row in connection.execute(columns.where(tasks.c.root_id == root).order_by(tasks.c.id)):
-        below[row.parent_id].append(row)
-    made = collections.defaultdict[int, list[tuple[int, int]]](list)
+        children_of[row.parent_id].append(row)
+    calls_of = collections.defaultdict[int, list[tuple[int, int]]](list)
     for call in connection.execute(sa.select(*calls.c["child_id", "cost", "usage"]).where(calls.c.task_id == root)):
         usage = Usage(**call.usage or {})
-        made[call.child_id or root].append((call.cost, usage.input + usage.output))
+        calls_of[call.child_id or root].append((call.cost, usage.input + usage.output))
 
     def node_of(row: Row) -> tuple[Node, list[tuple[int, int]]]:
-        nodes = list(map(node_of, below[row.id]))
-        every = made[row.id] + [call for _, some in nodes for call in some]
-        role = " by ".join(
-            filter(None, (row.subtask and row.subtask["role"], row.approach and row.approach["strategy"]))
-        )
-        cost, tokens = to_usd(sum(cost for cost, _ in every)), sum(tokens for _, tokens in every)
-        return Node(task_id(row.id), role, State(row.state), row.model, cost, tokens, tuple(n for n, _ in nodes)), every
+        all_calls, nodes = list(calls_of[row.id]), []
+        for child, child_calls in map(node_of, children_of[row.id]):
+            nodes.append(child)
+            all_calls += child_calls
+        labels = (row.subtask and row.subtask["role"], row.approach and row.approach["strategy"])
+        role = " by ".join(filter(None, labels))
+        cost, tokens = to_usd(sum(cost for cost, _ in all_calls)), sum(tokens for _, tokens in all_calls)
+        return Node(task_id(row.id), role, State(row.state), row.model, cost, tokens, tuple(nodes)), all_calls
 
-    node, every = node_of(top)
-    one_call = top.material + (Reply.from_json(top.reply).usage.output if top.reply else 0)
-    return Tree(node, max((tokens for _, tokens in every), default=0), one_call, one_call - node.tokens)
+    node, all_calls = node_of(task_row)
+    one_call = task_row.material + (Reply.from_json(task_row.reply).usage.output if task_row.reply else 0)
+    return Tree(node, max((tokens for _, tokens in all_calls), default=0), one_call, one_call - node.tokens)
 
 
 def _child(row: Row) -> Child:

@@ -1,7 +1,11 @@
-"""Storing a checked file as a batch. A row whose request is already stored shares that task."""
+"""Storing batches and interactive tasks, and starting or pausing a batch.
+
+A row whose request is already stored shares that task, so it is not paid for twice.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from typing import Literal
 
 import sqlalchemy as sa
 
@@ -9,9 +13,10 @@ from shunter.intake.batch import CheckedFile, CheckedRow
 from shunter.storage import bulk
 from shunter.storage.database import Database, insert_if_absent
 from shunter.storage.queue import dispatch, lifecycle, reopening
-from shunter.storage.records import idempotency, scoring
+from shunter.storage.records import scoring
 from shunter.storage.sql import Now, Row, among
-from shunter.storage.tables import batch_rows, batches, is_active, requests, tasks
+from shunter.storage.tables import batch_rows, batches, idempotency, is_active, requests, tasks
+from shunter.tasks.errors import InputError
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Ending
 from shunter.tasks.result import Blocker
@@ -19,14 +24,13 @@ from shunter.tasks.states import UNFINISHED, State
 from shunter.tasks.text import digest
 
 _CHUNK = 1000
-_stored = (
-    sa.select(
-        *tasks.c["id", "key", "state", "ending", "error_code"], requests.c.expected, *batches.c["source", "inputs"]
-    )
+_state = tasks.c["id", "key", "state", "ending", "error_code"]
+_same_requests = (
+    sa.select(*_state, requests.c.expected, *batches.c["source", "inputs"])
     .select_from(tasks.join(requests).join(batches))
     .where(among(tasks.c.key, "keys"))
     .order_by(tasks.c.ending.is_not_distinct_from(Ending.ANSWERED), tasks.c.id)
-    .with_for_update(of=tasks, read=True, key_share=True)  # Against `prune`.
+    .with_for_update(of=tasks, read=True, key_share=True)  # Keeps `prune` from deleting them.
 )
 
 
@@ -38,21 +42,20 @@ def store(
     answer_field: str | None,
     sample: int | None = None,
 ) -> int:
-    """Returns the batch's id. It does not start until `release` or `take_over`.
+    """Store a checked file as a batch, and return its id. It does not start until `release` or `take_over`.
 
-    The rows go in by short transactions. After a crash, or from two processes at once, the same file
-    still makes one batch.
+    The rows are stored in short transactions. After a crash, or from two processes at once, the same file still makes
+    one batch.
     """
-    this = batches.c.fingerprint == file.fingerprint
+    is_this_file = batches.c.fingerprint == file.fingerprint
     with database.write() as connection:
         key = run_options.idempotency_key
-        earlier = idempotency.claim(connection, "batch", key, file.fingerprint) if key else None
+        earlier = _claim_idempotency_key(connection, "batch", key, file.fingerprint) if key else None
         handed_over = batches.c.submitted | (batches.c.ends_as == State.CANCELLED)
-        if earlier and connection.scalar(
-            sa.select(batches.c.id).where(this, batches.c.loaded == file.total, handed_over)
-        ):
+        complete = sa.select(batches.c.id).where(is_this_file, batches.c.loaded == file.total, handed_over)
+        if earlier and connection.scalar(complete):
             return earlier  # A client that repeats its request must not undo a cancel, or run anything again.
-        if connection.scalar(sa.select(batches.c.id).where(this)) is None:
+        if connection.scalar(sa.select(batches.c.id).where(is_this_file)) is None:
             insert_if_absent(
                 connection,
                 batches,
@@ -76,55 +79,55 @@ def store(
                 passed_early_check=False,
                 created_at=Now(),
             )
-        batch, inputs = connection.execute(sa.select(batches.c.id, batches.c.inputs).where(this)).one()
-        changes = {"quality": quality, "skipped": file.skipped, "inputs": sorted({*inputs, *file.inputs})}
-        connection.execute(
-            batches.update().where(this).values(changes | {"sample": sample, "models": sorted(file.models)})
-        )
+        batch, inputs = connection.execute(sa.select(batches.c.id, batches.c.inputs).where(is_this_file)).one()
+        inputs = sorted({*inputs, *file.inputs})
+        changes = {"quality": quality, "skipped": file.skipped, "sample": sample, "models": sorted(file.models)}
+        connection.execute(batches.update().where(is_this_file).values(inputs=inputs, **changes))
         if key:
-            idempotency.bind(connection, "batch", key, batch)
-    made = 0
+            _bind_idempotency_key(connection, "batch", key, batch)
+    created = 0
     while True:
         with database.write() as connection:
-            position = sa.select(*batches.c["id", "loaded", "ends_at"]).where(this).with_for_update(key_share=True)
+            progress = sa.select(*batches.c["id", "loaded", "ends_at"]).where(is_this_file)
+            position = progress.with_for_update(key_share=True)
             batch, loaded, ends_at = connection.execute(position).one()
             if loaded == file.total:
-                reopening.resume(connection, batch, run_options, all_new=made == file.total and ends_at is None)
+                reopening.resume(connection, batch, run_options, all_new=created == file.total and ends_at is None)
                 return int(batch)
             rows = file.rows(loaded, _CHUNK)
-            made += _store_rows(connection, batch, file.source, rows, run_options, answer_field)
-            connection.execute(batches.update().where(this).values(loaded=loaded + len(rows)))
+            created += _store_rows(connection, batch, file.source, rows, run_options, answer_field)
+            connection.execute(batches.update().where(is_this_file).values(loaded=loaded + len(rows)))
 
 
 def store_task(connection: sa.Connection, task: lifecycle.NewTask, run_options: RunOptions) -> int:
-    """A task outside any batch."""
+    """Store an interactive task, and return its id. A repeated idempotency key returns the first task's id."""
     key = run_options.idempotency_key
-    if key and (earlier := idempotency.claim(connection, "task", key, digest(task.request, task.expected))):
+    if key and (earlier := _claim_idempotency_key(connection, "task", key, digest(task.request, task.expected))):
         return earlier
-    (made,) = lifecycle.create(connection, [task], run_options=run_options)
+    (created,) = lifecycle.create(connection, [task], run_options=run_options)
     if key:
-        idempotency.bind(connection, "task", key, made)
-    return made
+        _bind_idempotency_key(connection, "task", key, created)
+    return created
 
 
 def release(connection: sa.Connection, batch: int) -> None:
-    """Let any workers run the batch, with nobody watching."""
+    """Mark a batch as submitted, so that any workers run it without a foreground run."""
     connection.execute(batches.update().where(batches.c.id == batch).values(submitted=True))
     dispatch.adopt(connection, batch)
 
 
 def renew_foreground(connection: sa.Connection, batch: int, seconds: float) -> None:
-    """Let the batch go on for this long. It is a lease, held by the `run` that waits for the batch."""
+    """Keep a batch active for `seconds` more. This is a lease, held by the foreground run that waits for it."""
     connection.execute(batches.update().where(batches.c.id == batch).values(foreground_until=Now() + seconds))
 
 
 def any_in_foreground(connection: sa.Connection) -> bool:
-    """Whether a `run` waits for some batch."""
+    """Whether a foreground run is waiting for any batch."""
     return bool(connection.scalar(sa.select(sa.exists().where(is_active, batches.c.foreground_until > Now()))))
 
 
 def take_over(connection: sa.Connection, batch: int, seconds: float) -> None:
-    """Attend the batch in place of earlier versions of its file, whose changed rows must not be paid for."""
+    """Run a batch in the foreground, and stop earlier versions of its file so that replaced rows are not paid for."""
     source = connection.scalar(sa.select(batches.c.source).where(batches.c.id == batch))
     connection.execute(batches.update().where(batches.c.source == source).values(foreground_until=0))
     renew_foreground(connection, batch, seconds)
@@ -142,8 +145,25 @@ def pass_early_check(connection: sa.Connection, batch: int) -> None:
 
 
 def abandon_all(connection: sa.Connection) -> None:
-    """A `run` that is still alive renews its lease within moments."""
+    """End every foreground run's lease. A run that is still alive renews its lease within moments."""
     connection.execute(batches.update().where(batches.c.foreground_until > 0).values(foreground_until=0))
+
+
+def _claim_idempotency_key(
+    connection: sa.Connection, kind: Literal["task", "batch"], key: str, content: str
+) -> int | None:
+    """Return the id that the key stands for. If it is new, return None, and bind it in the same transaction."""
+    insert_if_absent(connection, idempotency, kind=kind, key=key, content=content)
+    row = connection.execute(sa.select(idempotency).where(idempotency.c.kind == kind, idempotency.c.key == key)).one()
+    if row.content != content:
+        raise InputError.of_reused_key(f"{kind}_{row.target}")
+    target: int | None = row.target
+    return target
+
+
+def _bind_idempotency_key(connection: sa.Connection, kind: Literal["task", "batch"], key: str, target: int) -> None:
+    update = idempotency.update().where(idempotency.c.kind == kind, idempotency.c.key == key)
+    connection.execute(update.values(target=target))
 
 
 def _store_rows(
@@ -154,25 +174,22 @@ def _store_rows(
     run_options: RunOptions,
     answer_field: str | None,
 ) -> int:
-    """Returns the number of new tasks."""
-    shared = _serving(connection, source, rows)
+    """Store some of a file's rows, and return the number of tasks that had to be created."""
+    shared = _reusable_tasks(connection, source, rows)
     for row in rows:
         if (task := shared.get(row.key)) and row.expected not in (None, task.expected) and not row.repeat:
             scoring.rescore(connection, task.id, expected=row.expected, answer_field=answer_field)
 
-    fresh = [
-        lifecycle.NewTask(r.request, r.expected, r.key, r.subject) for r in rows if r.key not in shared and not r.repeat
-    ]
+    new_rows = [row for row in rows if row.key not in shared and not row.repeat]
+    fresh = [lifecycle.NewTask(row.request, row.expected, row.key, row.subject) for row in new_rows]
     ids = {key: task.id for key, task in shared.items()}
-    ids |= dict(
-        zip((task.key or "" for task in fresh), lifecycle.create(connection, fresh, batch, run_options), strict=True)
-    )
+    ids.update(zip((row.key for row in new_rows), lifecycle.create(connection, fresh, batch, run_options), strict=True))
     labelled = sum(task.expected is not None for task in fresh)
     counts = {"made": batches.c.made + len(fresh), "labelled": batches.c.labelled + labelled}
     connection.execute(batches.update().where(batches.c.id == batch).values(counts))
-    if lost := [row.key for row in rows if row.key not in ids]:
+    if missing := [row.key for row in rows if row.key not in ids]:
         # Repeats of a row whose task has failed since it was stored.
-        ids |= dict(connection.execute(sa.select(tasks.c.key, tasks.c.id).where(tasks.c.key.in_(lost))).all())
+        ids |= dict(connection.execute(sa.select(tasks.c.key, tasks.c.id).where(tasks.c.key.in_(missing))).all())
     links = [
         {
             "position": row.position,
@@ -188,24 +205,27 @@ def _store_rows(
 
 
 def unpaid(database: Database, file: CheckedFile) -> Iterator[CheckedRow]:
-    """The rows that running the file would pay for."""
+    """Yield the rows that running the file would pay for."""
     start = 0
     while rows := file.rows(start, _CHUNK):
         start += len(rows)
         with database.read() as connection:
-            done = {
-                key for key, task in _serving(connection, file.source, rows).items() if task.state not in UNFINISHED
-            }
+            reusable = _reusable_tasks(connection, file.source, rows)
+        done = {key for key, task in reusable.items() if task.state not in UNFINISHED}
         yield from (row for row in rows if row.key not in done and not row.repeat)
 
 
-def _serving(connection: sa.Connection, source: str, rows: Sequence[CheckedRow]) -> dict[str, Row]:
-    stored = connection.execute(_stored, {"keys": [row.key for row in rows]})
-    return {task.key: task for task in stored if _can_serve(task, source)}
+def _reusable_tasks(connection: sa.Connection, source: str, rows: Sequence[CheckedRow]) -> dict[str, Row]:
+    stored = connection.execute(_same_requests, {"keys": [row.key for row in rows]})
+    return {task.key: task for task in stored if _is_reusable(task, source)}
 
 
-def _can_serve(task: Row, source: str) -> bool:
-    """A bad reply is never handed to another file. Its own file keeps it, so an edit pays only for edits."""
+def _is_reusable(task: Row, source: str) -> bool:
+    """Whether a row of the given file may share a stored task.
+
+    A bad reply is never reused for another file. Its own file keeps it, so an edited file pays only for the edited
+    rows.
+    """
     if task.state in UNFINISHED or (task.state, task.ending) == (State.SUCCEEDED, Ending.ANSWERED):
         return True
     paid_for = task.state == State.SUCCEEDED or task.error_code in BAD_REPLIES

@@ -19,12 +19,12 @@ class History(NamedTuple):
     whole: bool = True
     """Whether they go back to the conversation's start."""
     model: str | None = None
-    """The one that gave the last reply."""
+    """The model that gave the last reply."""
     age_s: float = 0
 
 
 def history(connection: sa.Connection, conversation: str, limit: int, *, open_turn: bool = False) -> History:
-    """The last `limit` messages. With `open_turn`, all since the user last spoke, if those are more."""
+    """Return a conversation's last `limit` messages. With `open_turn`, a longer last turn is returned whole."""
     own = messages.c.conversation == conversation
     newest = (
         sa.select(messages.c.id, messages.c.message, tasks.c.model, (Now() - tasks.c.finished_at).label("age_s"))
@@ -34,19 +34,21 @@ def history(connection: sa.Connection, conversation: str, limit: int, *, open_tu
     )
     rows = connection.execute(newest.limit(limit + 1)).all()
     found = [Message.from_stored(row.message) for row in reversed(rows[:limit])]
-    start = next((place for place, message in enumerate(found) if message.role == "user"), None)
+    start = next((index for index, message in enumerate(found) if message.role == "user"), None)
     if start is not None:
         found = found[start:]
-    elif asking := connection.execute(newest.where(messages.c.from_user).limit(1)).first():
-        # One turn is longer than the limit. Its question says more than its first tool calls do.
+    elif question := connection.execute(newest.where(messages.c.from_user).limit(1)).first():
+        # One turn is longer than the limit. Its question matters more than its first tool calls, so it is kept.
         if open_turn:
-            found = [
-                Message.from_stored(row.message) for row in connection.execute(newest.where(messages.c.id > asking.id))
-            ][::-1]
+            turn = connection.execute(newest.where(messages.c.id > question.id)).all()
+            found = [Message.from_stored(row.message) for row in reversed(turn)]
         else:
-            found = found[next((n for n, message in enumerate(found) if n and message.role != "tool"), len(found)) :]
-        found = [Message.from_stored(asking.message), *found] if found else []
-    return History(tuple(found), len(rows) <= limit, *((rows[0].model, rows[0].age_s or 0) if rows else ()))
+            starts = (index for index, message in enumerate(found) if index > 0 and message.role != "tool")
+            found = found[next(starts, len(found)) :]
+        found = [Message.from_stored(question.message), *found] if found else []
+    if not rows:
+        return History()
+    return History(tuple(found), len(rows) <= limit, rows[0].model, rows[0].age_s or 0)
 
 
 def everything(connection: sa.Connection, conversation: str) -> list[Message]:
@@ -55,9 +57,10 @@ def everything(connection: sa.Connection, conversation: str) -> list[Message]:
 
 
 def names(connection: sa.Connection, owner: int | None, after: str | None, count: int) -> list[str]:
-    """As stored, in the order of their stored form."""
+    """Return a page of an owner's conversation names, as they are stored and in that order."""
     query = sa.select(messages.c.conversation).select_from(messages.join(tasks)).where(tasks.c.owner == owner)
-    query = query if after is None else query.where(messages.c.conversation > after)
+    if after is not None:
+        query = query.where(messages.c.conversation > after)
     return list(connection.scalars(query.distinct().order_by(messages.c.conversation).limit(count)))
 
 
@@ -66,20 +69,21 @@ def append(connection: sa.Connection, conversation: str, task: int, turn: Sequen
     connection.execute(messages.insert().values(conversation=conversation, task_id=task), rows)
 
 
-def keep_origin(connection: sa.Connection, task: int, owner: int | None, asking: Message) -> None:
-    """For a caller who keeps the messages, and whose copy of the tool calls will come back without it."""
-    assert asking.origin
-    connection.execute(origins.insert().values(task_id=task, key=_key(owner, asking), origin=asdict(asking.origin)))
+def save_origin(connection: sa.Connection, task: int, owner: int | None, reply: Message) -> None:
+    """Store which model made a reply's tool calls, for a caller who keeps the messages and sends them back."""
+    assert reply.origin
+    connection.execute(origins.insert().values(task_id=task, key=_key(owner, reply), origin=asdict(reply.origin)))
 
 
 def with_origins(connection: sa.Connection, owner: int | None, given: tuple[Message, ...]) -> tuple[Message, ...]:
-    keys = {place: _key(owner, message) for place, message in enumerate(given) if message.tool_calls}
+    """Restore the stored origin of each message that has tool calls."""
+    keys = {index: _key(owner, message) for index, message in enumerate(given) if message.tool_calls}
     if not keys:
         return given
     stored = sa.select(origins.c.key, origins.c.origin).where(origins.c.key.in_(list(keys.values())[-1000:]))
     known = {key: Origin(**origin) for key, origin in connection.execute(stored.order_by(origins.c.id))}
-    return tuple(replace(message, origin=known.get(keys.get(place))) for place, message in enumerate(given))
+    return tuple(replace(message, origin=known.get(keys.get(index))) for index, message in enumerate(given))
 
 
-def _key(owner: int | None, asking: Message) -> str:
-    return digest(owner, [(call.id, call.name, call.parsed()) for call in asking.tool_calls])
+def _key(owner: int | None, reply: Message) -> str:
+    return digest(owner, [(call.id, call.name, call.parsed()) for call in reply.tool_calls])

@@ -1,4 +1,4 @@
-"""API keys. Only a digest of each is stored; they are random, so a slow hash would add nothing."""
+"""API keys. Only a digest of each secret is stored. Secrets are random, so a slow hash would add nothing."""
 
 import hashlib
 import secrets
@@ -24,7 +24,7 @@ def exists(connection: sa.Connection, name: str) -> bool:
 
 def create(connection: sa.Connection, key: ApiKey) -> str:
     """Store a new key, and return its secret."""
-    secret, grants = _secret(), {"tools": key.tools, "workspaces": key.workspaces}
+    secret, grants = _new_secret(), {"tools": key.tools, "workspaces": key.workspaces}
     values = {"name": key.name, "operator": key.operator, "budget": key.budget, "grants": grants}
     connection.execute(keys.insert().values(digest=_digest(secret), created_at=Now(), pruned=0, **values))
     return secret
@@ -36,17 +36,19 @@ def find(connection: sa.Connection, secret: str) -> ApiKey | None:
 
 
 def any_exist(connection: sa.Connection) -> bool:
-    """Revoked ones count, or revoking the last would open the door."""
+    """Whether any key was ever created. Revoked keys count, or revoking the last would turn authentication off."""
     return connection.scalar(_any) is not None
 
 
 def listed(connection: sa.Connection) -> Sequence[tuple[ApiKey, bool]]:
-    """Each with whether it is revoked."""
+    """Return every key, with whether it is revoked."""
     return [(_key(row), row.revoked_at is not None) for row in connection.execute(sa.select(keys).order_by(keys.c.id))]
 
 
 def rotate(connection: sa.Connection, name: str) -> str:
-    _change(connection, name, digest=_digest(secret := _secret()), revoked_at=None)
+    """Give a key a new secret, and return it. A revoked key becomes valid again."""
+    secret = _new_secret()
+    _change(connection, name, digest=_digest(secret), revoked_at=None)
     return secret
 
 
@@ -55,12 +57,12 @@ def revoke(connection: sa.Connection, name: str) -> None:
 
 
 def set_budget(connection: sa.Connection, name: str, budget: Nanos | None) -> None:
-    """The batches that the old budget paused go on."""
+    """Set a key's budget, and resume the batches that the old budget paused."""
     owner = _change(connection, name, budget=budget)
     paused = sa.select(batches.c.id, batches.c.pause).where(batches.c.owner == owner, batches.c.pause.is_not(None))
-    short = [batch for batch, pause in connection.execute(paused) if pause["code"] == "key_budget"]
+    unblocked = [batch for batch, pause in connection.execute(paused) if pause["code"] == "key_budget"]
     budgets.recount_key(connection, owner)
-    connection.execute(batches.update().where(batches.c.id.in_(short)).values(pause=None))
+    connection.execute(batches.update().where(batches.c.id.in_(unblocked)).values(pause=None))
 
 
 def _change(connection: sa.Connection, name: str, **changes: object) -> int:
@@ -70,7 +72,7 @@ def _change(connection: sa.Connection, name: str, **changes: object) -> int:
     return owner
 
 
-def _secret() -> str:
+def _new_secret() -> str:
     return f"shk_{secrets.token_urlsafe(32)}"
 
 
@@ -79,6 +81,5 @@ def _digest(secret: str) -> str:
 
 
 def _key(row: Row) -> ApiKey:
-    return ApiKey(
-        row.id, row.name, row.operator, row.budget, tuple(row.grants["tools"]), tuple(row.grants["workspaces"])
-    )
+    tools, workspaces = tuple(row.grants["tools"]), tuple(row.grants["workspaces"])
+    return ApiKey(row.id, row.name, row.operator, row.budget, tools, workspaces)

@@ -1,10 +1,11 @@
-"""Evidence on its way to the learner, and what it has learned on its way back to the routers."""
+"""What the router learns from: outcomes for the learner, the snapshots that it publishes, and classifications."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from shunter.storage import tables
 from shunter.storage.database import insert_if_absent
 from shunter.storage.queue import schedules
 from shunter.storage.sql import Now, Packed, Row, among, total
@@ -23,9 +24,9 @@ _outcome = Packed(*outcomes.c["id", "task_id", *_FIELDS], tenant)
 _outcomes = (
     sa.select(_outcome.column).select_from(outcomes.join(tasks)).order_by(outcomes.c.id).limit(sa.bindparam("limit"))
 )
-_finished = Packed(*observations.c, *tasks.c["batch_id", "workload", "tokens"], tasks.c.trace.label("span"))
+_observation = Packed(*observations.c, *tasks.c["batch_id", "workload", "tokens"], tasks.c.trace.label("span"))
 _observations = (
-    sa.select(_finished.column, tasks.c.terms)
+    sa.select(_observation.column, tasks.c.terms)
     .select_from(observations.join(tasks))
     .order_by(observations.c.id)
     .limit(sa.bindparam("limit"))
@@ -39,6 +40,8 @@ _anything_new = sa.select(sa.exists(outcomes.select()) | sa.exists(observations.
 
 @dataclass(frozen=True, slots=True)
 class StoredObservation:
+    """A finished task as the learner reads it. `before` holds its earlier scores, if feedback has changed them."""
+
     task: int
     batch: int
     workload: str
@@ -51,20 +54,22 @@ class StoredObservation:
 
 
 def record(writes: Writes, outcome: Outcome) -> None:
+    """Queue the outcome of one call for the learner."""
     writes.insert(outcomes, {"task_id": outcome.task} | {name: getattr(outcome, name) for name in _FIELDS})
 
 
 def observe(writes: Writes, task: int, plan: Plan, summaries: Summaries, before: Summaries | None = None) -> None:
-    """Report a finished task, or a change to the scores of one."""
-    data = {"plan": plan.to_json(), "tries": _listed(summaries), "before": before and _listed(before)}
+    """Queue a finished task, or a change to its scores, for the learner."""
+    earlier = before and _summaries_to_json(before)
+    data = {"plan": plan.to_json(), "tries": _summaries_to_json(summaries), "before": earlier}
     writes.insert(observations, {"task_id": task, "data": data})
 
 
 def hold_lease(connection: sa.Connection, holder: str, seconds: float) -> bool:
-    """Take or renew the lease that makes one learner the only one."""
+    """Take or renew the lease that allows only one learner at a time. Return whether `holder` has it."""
     insert_if_absent(connection, leases, name="learner", holder=holder, until=0)
-    free = (leases.c.holder == holder) | (leases.c.until <= Now())
-    taken = connection.execute(leases.update().where(_LEARNER, free).values(holder=holder, until=Now() + seconds))
+    available = (leases.c.holder == holder) | (leases.c.until <= Now())
+    taken = connection.execute(leases.update().where(_LEARNER, available).values(holder=holder, until=Now() + seconds))
     return bool(taken.rowcount)
 
 
@@ -75,7 +80,7 @@ def interrupt(connection: sa.Connection) -> None:
 
 
 def drop_lease(connection: sa.Connection, holder: str | None) -> None:
-    """With no holder, it is dropped whoever has it."""
+    """Release the learner's lease if `holder` has it. With no holder, release it whoever has it."""
     connection.execute(leases.delete().where(_LEARNER, leases.c.holder == holder if holder else sa.true()))
 
 
@@ -84,23 +89,25 @@ def anything_new(connection: sa.Connection) -> bool:
 
 
 def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome], dict[int, StoredObservation]]:
-    """What is consumed is deleted. A cursor on ids would skip a transaction that commits late."""
+    """Return the oldest outcomes and observations, by id.
+
+    Publishing deletes the rows that were used. A cursor on ids would skip a transaction that commits late.
+    """
     calls = map(_outcome.read, connection.scalars(_outcomes, {"limit": limit}))
-    finished = (
-        (_finished.read(packed), terms) for packed, terms in connection.execute(_observations, {"limit": limit})
-    )
-    return {row.id: Outcome(*row[1:]) for row in calls}, {row.id: _stored(row, terms) for row, terms in finished}
+    rows = connection.execute(_observations, {"limit": limit})
+    finished = ((_observation.read(packed), terms) for packed, terms in rows)
+    outcome_by_id = {row.id: Outcome(*row[1:]) for row in calls}
+    return outcome_by_id, {row.id: _to_observation(row, terms) for row, terms in finished}
 
 
 def batch_sizes(connection: sa.Connection, ids: Collection[int]) -> dict[int, Row]:
-    """`made`, `labelled` and `learned` tasks, and the `quality` that was asked for."""
-    query = sa.select(*batches.c["id", "made", "labelled", "learned", "quality"], *schedules.COLUMNS).where(
-        batches.c.id.in_(ids)
-    )
-    return {row.id: row for row in connection.execute(query)}
+    """Return each batch's counts of `made`, `labelled` and `learned` tasks, its target `quality` and its schedule."""
+    query = sa.select(*batches.c["id", "made", "labelled", "learned", "quality"], *schedules.COLUMNS)
+    return {row.id: row for row in connection.execute(query.where(batches.c.id.in_(ids)))}
 
 
 def publish(connection: sa.Connection, version: int, data: bytes, consumed: Sequence[int]) -> None:
+    """Store a snapshot, and delete the outcomes that it consumed and the oldest snapshots."""
     connection.execute(snapshots.insert().values(version=version, data=data, created_at=Now()))
     connection.execute(outcomes.delete().where(among(outcomes.c.id, "ids")), {"ids": consumed})
     connection.execute(snapshots.delete().where(snapshots.c.version <= version - _SNAPSHOTS_KEPT))
@@ -113,7 +120,10 @@ def publish_workloads(
     consumed: Sequence[int],
     learned: Mapping[int, int],
 ) -> None:
-    """`packed` has each work's data and the size of its index, and `learned` each batch's new traces."""
+    """Store workloads, and delete the observations that they consumed.
+
+    `packed` has each workload's data and the size of its index. `learned` counts each batch's newly learned tasks.
+    """
     connection.execute(workloads.delete().where(workloads.c.key.in_(packed)))
     for key, (data, entries) in packed.items():
         connection.execute(workloads.insert().values(key=key, version=version, data=data, entries=entries))
@@ -125,7 +135,7 @@ def publish_workloads(
 
 
 def versions(connection: sa.Connection) -> Sequence[int]:
-    """Newest first."""
+    """Return the versions of the stored snapshots, newest first."""
     return connection.scalars(_versions).all()
 
 
@@ -135,7 +145,7 @@ def snapshot_data(connection: sa.Connection, version: int) -> bytes | None:
 
 
 def workload_after(connection: sa.Connection, key: str, version: int) -> tuple[int, bytes] | None:
-    """A kind of work's version and data, if it is newer than the given one."""
+    """Return a workload's version and data, if it is newer than the given version."""
     row = connection.execute(_newer_workload, {"name": key, "known": version}).first()
     return None if row is None else (row.version, row.data)
 
@@ -148,11 +158,20 @@ def index_size(connection: sa.Connection) -> int:
     return connection.execute(sa.select(total(workloads.c.entries))).scalar_one()
 
 
-def _listed(summaries: Summaries) -> Json:
+def cached_classification(connection: sa.Connection, key: str) -> Json:
+    """Return the classifying model's earlier answer, if any, so that the same question is paid for once."""
+    return connection.scalar(sa.select(tables.classifications.c.answer).where(tables.classifications.c.key == key))
+
+
+def save_classification(connection: sa.Connection, key: str, answer: Json) -> None:
+    insert_if_absent(connection, tables.classifications, key=key, answer=answer)
+
+
+def _summaries_to_json(summaries: Summaries) -> Json:
     return [each.to_json() for each in summaries.values()]
 
 
-def _stored(row: Row, terms: bytes) -> StoredObservation:
+def _to_observation(row: Row, terms: bytes) -> StoredObservation:
     summaries, before = (
         {each["model"]: AttemptSummary.from_json(each) for each in row.data[name] or ()} for name in ("tries", "before")
     )

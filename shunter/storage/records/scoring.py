@@ -1,4 +1,4 @@
-"""What finished tasks say about quality: their tallies, later feedback, and the rows where models disagreed."""
+"""The quality of finished tasks: their quality estimates, later feedback, and the rows where models disagreed."""
 
 from collections.abc import Iterator
 
@@ -19,15 +19,11 @@ from shunter.tasks.states import State
 from shunter.tasks.text import Json
 
 
-def quality_estimate(writes: Writes, task: int, plan: Plan, summaries: Summaries) -> None:
-    about = {
-        "task_id": task,
-        "basis": plan.basis,
-        "plan": plan.name,
-        "reference": plan.reference,
-        "target": plan.target,
-    }
-    writes.insert(quality_estimates, about | estimate_quality(plan, summaries)._asdict())
+def record_quality_estimate(writes: Writes, task: int, plan: Plan, summaries: Summaries) -> None:
+    """Store a finished task's part of its batch's quality estimate."""
+    of_plan = {"basis": plan.basis, "plan": plan.name, "reference": plan.reference, "target": plan.target}
+    columns = {"task_id": task, **of_plan}
+    writes.insert(quality_estimates, columns | estimate_quality(plan, summaries)._asdict())
 
 
 def rescore(
@@ -38,7 +34,7 @@ def rescore(
     expected: Json = None,
     answer_field: str | None = None,
 ) -> bool:
-    """Score a task's answer, or all of its replies against an expected one. False if it has no answer."""
+    """Score a task's answer, or all of its replies against an expected answer. Return False if it has no answer."""
     if expected is not None:
         connection.execute(requests.update().where(requests.c.task_id == task).values(expected=expected))
     answered = sa.select(tasks).where(tasks.c.id == task, tasks.c.state == State.SUCCEEDED)
@@ -55,7 +51,7 @@ def rescore(
     connection.execute(tasks.update().where(tasks.c.id == task).values(changes))
     connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id == task))
     with Writes(connection) as writes:
-        quality_estimate(writes, task, plan, summaries_of(after))
+        record_quality_estimate(writes, task, plan, summaries_of(after))
         learning.observe(writes, task, plan, summaries_of(after), summaries_of(before))
         for model, each in after.items():
             if each.summary.score != (previous := before[model].summary.score):
@@ -65,7 +61,7 @@ def rescore(
 
 
 def disagreements(database: Database, batch: int) -> Iterator[tuple[int, str, Request, Json, Attempts]]:
-    """The task, the row's id, its request, its expected answer and its visits, where answers differ."""
+    """Yield the task, row id, request, expected answer and attempts of each row whose models' answers differ."""
     query = (
         sa.select(batch_rows.c.custom_id, *tasks.c["id", "attempt_log"], *requests.c["request", "expected"])
         .select_from(batch_rows.join(tasks).join(requests))

@@ -29,7 +29,7 @@ from shunter.tasks.plans.quality import QualityEstimate
 from shunter.tasks.result import BatchState, Blocker, FailureGroup, Headline, Progress, Quality, Receipt
 from shunter.tasks.states import UNFINISHED, State
 
-_PACE_OF, _PACE_OVER_S = 2000, 600
+_PACE_TASKS, _PACE_WINDOW_S = 2000, 600
 
 _flags = is_active.label("active"), (batches.c.ends_at <= Now()).label("ended"), Now().label("now")
 _find = sa.select(batches, *_flags).where(batches.c.id == sa.bindparam("batch"))
@@ -46,14 +46,17 @@ def latest(connection: sa.Connection, count: int) -> Sequence[int]:
 
 
 def headlines(connection: sa.Connection, before: int | None, count: int, owner: int | None = None) -> list[Headline]:
-    """Newest first. With no owner, everyone's."""
+    """Return a page of an owner's batches, newest first. With no owner, return everyone's."""
     query = sa.select(batches, *_flags).order_by(batches.c.id.desc()).limit(count)
-    query = query if before is None else query.where(batches.c.id < before)
-    return list(map(headline, connection.execute(query.where(batches.c.owner == owner) if owner else query)))
+    if before is not None:
+        query = query.where(batches.c.id < before)
+    if owner:
+        query = query.where(batches.c.owner == owner)
+    return list(map(headline, connection.execute(query)))
 
 
 def headline(row: Row) -> Headline:
-    state: BatchState = "running" if row.active else "stopping" if row.ended else "paused"
+    state = _unfinished_state(row)
     finished_at = None if row.sample else row.finished_at
     if row.loaded < row.total:
         state = "loading"
@@ -63,17 +66,16 @@ def headline(row: Row) -> Headline:
 
 
 def pace(connection: sa.Connection, batch: int) -> float | None:
-    """Tasks a second, over the latest ones."""
-    latest = sa.select(tasks.c.finished_at).where(
-        tasks.c.batch_id == batch, is_finished, tasks.c.finished_at > Now() - _PACE_OVER_S
-    )
-    recent = latest.where(~is_child).order_by(tasks.c.finished_at.desc()).limit(_PACE_OF).subquery()
+    """Return the batch's recent rate in tasks per second, or None if too few have finished lately."""
+    is_recent = tasks.c.finished_at > Now() - _PACE_WINDOW_S
+    latest = sa.select(tasks.c.finished_at).where(tasks.c.batch_id == batch, is_finished, is_recent)
+    recent = latest.where(~is_child).order_by(tasks.c.finished_at.desc()).limit(_PACE_TASKS).subquery()
     count, seconds = connection.execute(sa.select(sa.func.count(), Now() - sa.func.min(recent.c.finished_at))).one()
     return count / seconds if count > 2 and seconds > 0 else None
 
 
 def has_stopped(connection: sa.Connection, batch: int) -> bool:
-    """Whether it has finished, or has paused itself."""
+    """Whether the batch has finished, or has paused itself."""
     row = find(connection, batch)
     return row.finished_at is not None or row.pause is not None
 
@@ -92,7 +94,10 @@ def layout(connection: sa.Connection, batch: int) -> Layout:
 
 
 def queues(connection: sa.Connection, batch: int | None) -> Sequence[Row]:
-    """Of a batch, or of all that may go on: each busy `queue`, its `tasks`, those `running`, and its best `tier`."""
+    """Summarise the busy queues of one batch, or of everything that is active.
+
+    Each row has the `queue`, its counts of live `tasks` and of those `running`, and its most urgent `tier`.
+    """
     columns = sa.func.count().label("tasks"), sa.func.count().filter(is_running).label("running")
     live = sa.select(tasks.c.queue, *columns, sa.func.min(tasks.c.tier).label("tier")).where(is_live)
     wanted = tasks.c.batch_id.is_(None) | tasks.c.batch_id.in_(sa.select(batches.c.id).where(is_active))
@@ -100,13 +105,13 @@ def queues(connection: sa.Connection, batch: int | None) -> Sequence[Row]:
 
 
 def self_paused(connection: sa.Connection) -> Sequence[int]:
-    """Of the batches that were submitted, and so have nobody waiting to be told."""
+    """Return the submitted batches that have paused themselves. No foreground run is there to report them."""
     paused = sa.select(batches.c.id).where(batches.c.pause.is_not(None), batches.c.submitted)
     return connection.scalars(paused.order_by(batches.c.id)).all()
 
 
 def parts(connection: sa.Connection, batch: int) -> dict[str, tuple[int, int]]:
-    """By kind of work: how many of the batch's own tasks have finished, and what they cost."""
+    """Return, by workload, how many of the batch's own tasks have finished and what they cost."""
     query = (
         sa.select(tasks.c.workload, sa.func.count(tasks.c.id.distinct()), total(calls.c.cost))
         .select_from(tasks.outerjoin(calls))
@@ -116,40 +121,36 @@ def parts(connection: sa.Connection, batch: int) -> dict[str, tuple[int, int]]:
 
 
 def inputs(connection: sa.Connection, batch: int) -> list[str]:
+    """Return the files that a batch was read from, leaving out standard input."""
     return [name for name in find(connection, batch).inputs if name != "-"]
 
 
 def models_called(connection: sa.Connection, batch: int) -> set[tuple[str, str]]:
-    """Each configured name, with the provider's name that it stood for at the time."""
+    """Return the models that answered the batch's calls, each as its configured name and its provider's name then."""
     own = batch_rows.join(calls, calls.c.task_id == batch_rows.c.task_id)
     query = sa.select(calls.c.model, calls.c.upstream).select_from(own).where(batch_rows.c.batch_id == batch)
-    return {
-        (name, upstream)
-        for name, upstream in connection.execute(
-            query.where(calls.c.ending == Ending.ANSWERED, calls.c.purpose == "answer").distinct()
-        )
-    }
+    query = query.where(calls.c.ending == Ending.ANSWERED, calls.c.purpose == "answer")
+    return {(name, upstream) for name, upstream in connection.execute(query.distinct())}
 
 
 def models_asked(connection: sa.Connection, batch: int) -> Sequence[str]:
-    asked = _paid(batch, calls.c.model).where(calls.c.purpose.not_in(("judge", "classifier", "probe")))
+    """Return the models that were sent the batch's prompts, leaving out judges, classifiers and probes."""
+    asked = _select_calls(batch, calls.c.model).where(calls.c.purpose.not_in(("judge", "classifier", "probe")))
     return connection.scalars(asked.distinct().order_by(calls.c.model)).all()
 
 
 def submitted_before(connection: sa.Connection, batch: int) -> Sequence[int]:
-    """The other batches that any worker will spend money on."""
-    return connection.scalars(
-        sa.select(batches.c.id).where(is_active, batches.c.submitted, batches.c.id != batch)
-    ).all()
+    """Return the other submitted batches that are active. Any worker will spend money on them too."""
+    others = sa.select(batches.c.id).where(is_active, batches.c.submitted, batches.c.id != batch)
+    return connection.scalars(others).all()
 
 
 def progress(connection: sa.Connection, batch: int) -> Progress:
     row = find(connection, batch)
-    counts: dict[str, int] = dict(
-        connection.execute(_over(batch, tasks.c.state, sa.func.count()).group_by(tasks.c.state)).all()
-    )
+    by_state = _select_rows(batch, tasks.c.state, sa.func.count()).group_by(tasks.c.state)
+    counts: dict[str, int] = dict(connection.execute(by_state).all())
     done, running = sum(n for state, n in counts.items() if state not in UNFINISHED), counts.get(State.RUNNING, 0)
-    state: BatchState = "running" if row.active else "stopping" if row.ended else "paused"
+    state = _unfinished_state(row)
     if done == row.total:
         state = row.ends_as if counts.get(row.ends_as) else "finished"
     elif row.loaded < row.total:
@@ -172,10 +173,10 @@ def progress(connection: sa.Connection, batch: int) -> Progress:
 
 
 def receipt(connection: sa.Connection, batch: int) -> Receipt:
-    now, row = progress(connection, batch), find(connection, batch)
+    current, row = progress(connection, batch), find(connection, batch)
     succeeded = tasks.c.state == State.SUCCEEDED
     reference_cost, cut_off, scored, mean_score = connection.execute(
-        _over(
+        _select_rows(
             batch,
             total(tasks.c.reference_cost),
             sa.func.count().filter(tasks.c.ending == Ending.CUT_OFF),
@@ -183,46 +184,46 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
             sa.func.avg(tasks.c.score),
         ).where(succeeded)
     ).one()
-    most_first = sa.func.count().desc()
-    models = _over(batch, tasks.c.model, sa.func.count()).where(succeeded).group_by(tasks.c.model)
+    by_count = sa.func.count().desc()
+    models = _select_rows(batch, tasks.c.model, sa.func.count()).where(succeeded).group_by(tasks.c.model)
     failures = (
-        _over(batch, tasks.c.error_code, sa.func.count(), sa.func.min(tasks.c.error), sa.func.min(tasks.c.id))
+        _select_rows(batch, tasks.c.error_code, sa.func.count(), sa.func.min(tasks.c.error), sa.func.min(tasks.c.id))
         .where(tasks.c.state == State.FAILED)
         .group_by(tasks.c.error_code)
     )
-    plans = _estimated(batch, quality_estimates.c.plan, sa.func.count()).group_by(quality_estimates.c.plan)
-    outages = _over(batch, tasks.c.avoided, sa.func.count()).where(succeeded, tasks.c.avoided.is_not(None))
-    spend = _paid(batch, calls.c.purpose, total(calls.c.cost))
-    discount = connection.execute(_paid(batch, total(calls.c.discount))).scalar_one() if row.timed_at else 0
+    plans = _select_estimates(batch, quality_estimates.c.plan, sa.func.count()).group_by(quality_estimates.c.plan)
+    outages = _select_rows(batch, tasks.c.avoided, sa.func.count()).where(succeeded, tasks.c.avoided.is_not(None))
+    spend = _select_calls(batch, calls.c.purpose, total(calls.c.cost))
+    discount = connection.execute(_select_calls(batch, total(calls.c.discount))).scalar_one() if row.timed_at else 0
     return Receipt(
-        batch=now.batch,
-        state=now.state,
-        total=now.total,
-        succeeded=now.succeeded,
-        failed=now.failed,
-        cancelled=now.cancelled,
-        expired=now.expired,
+        batch=current.batch,
+        state=current.state,
+        total=current.total,
+        succeeded=current.succeeded,
+        failed=current.failed,
+        cancelled=current.cancelled,
+        expired=current.expired,
         cut_off=cut_off,
         skipped=row.skipped,
-        cost_usd=now.cost_usd,
+        cost_usd=current.cost_usd,
         unconfirmed_cost_usd=to_usd(_cost(connection, batch, calls.c.ending == Ending.UNKNOWN)),
         budget_usd=None if row.budget is None else to_usd(row.budget),
         reference_cost_usd=to_usd(reference_cost),
-        routing_saving_usd=round(to_usd(reference_cost - discount) - now.cost_usd, 9),
+        routing_saving_usd=round(to_usd(reference_cost - discount) - current.cost_usd, 9),
         discount_usd=to_usd(discount),
-        at_providers=now.at_providers,
+        at_providers=current.at_providers,
         quality=_quality(connection, batch, row.quality),
         scored=scored,
         mean_score=mean_score,
-        models=dict(connection.execute(models.order_by(most_first, tasks.c.model)).all()),
-        plans=dict(connection.execute(plans.order_by(most_first, quality_estimates.c.plan)).all()),
+        models=dict(connection.execute(models.order_by(by_count, tasks.c.model)).all()),
+        plans=dict(connection.execute(plans.order_by(by_count, quality_estimates.c.plan)).all()),
         spend_usd={purpose: to_usd(cost) for purpose, cost in connection.execute(spend.group_by(calls.c.purpose))},
         failures=tuple(
             FailureGroup(code, rows, example, task_id(task))
-            for code, rows, example, task in connection.execute(failures.order_by(most_first))
+            for code, rows, example, task in connection.execute(failures.order_by(by_count))
         ),
         outages=dict(connection.execute(outages.group_by(tasks.c.avoided)).all()),
-        why=now.why,
+        why=current.why,
     )
 
 
@@ -233,12 +234,18 @@ def find(connection: sa.Connection, batch: int) -> Row:
     return row
 
 
-def _over(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
+def _unfinished_state(row: Row) -> BatchState:
+    if row.active:
+        return "running"
+    return "stopping" if row.ended else "paused"
+
+
+def _select_rows(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
     return sa.select(*columns).select_from(batch_rows.join(tasks)).where(batch_rows.c.batch_id == batch)
 
 
-def _quality(connection: sa.Connection, batch: int, asked: float | None) -> Quality:
-    """Where rows were measured in two ways, as reused ones may have been, the commoner way counts."""
+def _quality(connection: sa.Connection, batch: int, requested_target: float | None) -> Quality:
+    """Estimate a batch's quality. If its rows were measured on two bases, as reused rows may be, use the commoner."""
     copies = (
         sa.select(batch_rows.c.task_id, sa.func.count().label("rows"))
         .where(batch_rows.c.batch_id == batch)
@@ -246,50 +253,39 @@ def _quality(connection: sa.Connection, batch: int, asked: float | None) -> Qual
         .subquery()
     )
     # Identical rows share one reply, and so are right or wrong together.
-    times = sa.cast(copies.c.rows, sa.Double)
-    weights = {"variance": times * times, "seen_variance": times * times, "compared": sa.literal(1.0)}
-    sums = sa.select(
-        quality_estimates.c.basis,
-        *(sa.func.sum(quality_estimates.c[name] * weights.get(name, times)) for name in QualityEstimate._fields),
-    )
+    copy_count = sa.cast(copies.c.rows, sa.Double)
+    squared = copy_count * copy_count
+    weights = {"variance": squared, "seen_variance": squared, "compared": sa.literal(1.0)}
+    weighted = (quality_estimates.c[name] * weights.get(name, copy_count) for name in QualityEstimate._fields)
+    sums = sa.select(quality_estimates.c.basis, *map(sa.func.sum, weighted))
     sums = sums.select_from(copies.join(quality_estimates, quality_estimates.c.task_id == copies.c.task_id))
-    found = connection.execute(
-        sums.where(quality_estimates.c.basis != "unmeasured").group_by(quality_estimates.c.basis)
-    )
+    measured = sums.where(quality_estimates.c.basis != "unmeasured")
+    found = connection.execute(measured.group_by(quality_estimates.c.basis))
     by_basis = {basis: QualityEstimate(*values) for basis, *values in found if values[0]}
     if not by_basis:
         return Quality()
-    basis, quality_estimate = max(by_basis.items(), key=lambda item: item[1].tasks)
-    if not quality_estimate.is_evidence:
+    basis, totals = max(by_basis.items(), key=lambda item: item[1].tasks)
+    if not totals.is_evidence:
         return Quality()
     # A pilot's rows, and reused ones, may have been planned for another target than the one asked for now.
-    planned = _estimated(batch, sa.func.min(quality_estimates.c.target)).where(quality_estimates.c.basis == basis)
-    target = connection.scalar(planned) if asked is None else asked
-    estimate, low, high = (min(value, 1) if basis == "agreement" else value for value in quality_estimate.quality())
-    references = connection.scalars(
-        _estimated(batch, quality_estimates.c.reference).where(quality_estimates.c.basis == basis).distinct()
-    )
-    return Quality(
-        estimate,
-        low,
-        high,
-        basis,
-        target,
-        round(quality_estimate.tasks),
-        round(quality_estimate.compared),
-        tuple(sorted(references)),
-    )
+    has_basis = quality_estimates.c.basis == basis
+    planned = _select_estimates(batch, sa.func.min(quality_estimates.c.target)).where(has_basis)
+    target = connection.scalar(planned) if requested_target is None else requested_target
+    estimate, low, high = (min(value, 1) if basis == "agreement" else value for value in totals.quality())
+    references = _select_estimates(batch, quality_estimates.c.reference).where(has_basis).distinct()
+    names = tuple(sorted(connection.scalars(references)))
+    return Quality(estimate, low, high, basis, target, round(totals.tasks), round(totals.compared), names)
 
 
-def _estimated(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
+def _select_estimates(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
     own = batch_rows.join(quality_estimates, quality_estimates.c.task_id == batch_rows.c.task_id)
     return sa.select(*columns).select_from(own).where(batch_rows.c.batch_id == batch, ~batch_rows.c.repeat)
 
 
-def _paid(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
+def _select_calls(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
     own = batch_rows.join(calls, calls.c.task_id == batch_rows.c.task_id)
     return sa.select(*columns).select_from(own).where(batch_rows.c.batch_id == batch, ~batch_rows.c.repeat)
 
 
 def _cost(connection: sa.Connection, batch: int, *conditions: sa.ColumnElement[bool]) -> int:
-    return int(connection.execute(_paid(batch, total(calls.c.cost)).where(*conditions)).scalar_one())
+    return int(connection.execute(_select_calls(batch, total(calls.c.cost)).where(*conditions)).scalar_one())

@@ -1,7 +1,7 @@
-"""Counters of decisions and calls over all processes, which never go back.
+"""Counters of decisions and calls over all processes. They never decrease.
 
-They are read off the rows that the work writes anyway, so counting costs a task nothing and a crash loses
-no count. Older rows are folded into sums, which keeps a reading quick and outlasts pruning.
+They are computed from rows that the workers write anyway, so counting costs a task nothing and a crash loses no count.
+Older rows are folded into stored sums, which keeps reading quick and survives pruning.
 """
 
 import collections
@@ -15,7 +15,7 @@ from shunter.storage.sql import now, total
 from shunter.storage.tables import calls, counters, decisions
 
 Counts: TypeAlias = dict[tuple[str, ...], float]
-"""By a counter's name and its labels' values. A histogram's bucket goes by its place among the bounds."""
+"""Values by a counter's name and its labels' values. A histogram's bucket is labelled by its index among the bounds."""
 
 CONFIDENCE_BOUNDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
 LATENCY_BOUNDS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -33,16 +33,13 @@ def read(connection: sa.Connection) -> Counts:
 
 
 def fold(connection: sa.Connection, after_s: float = SETTLED_AFTER_S) -> None:
-    add(connection, {_LAST_CALL: 0})  # Its lock keeps other folders out.
-    stored, until, new = (
-        _stored(connection),
-        now(connection) - after_s,
-        collections.defaultdict[tuple[str, ...], float](float),
-    )
+    """Add the decisions and calls that are older than `after_s` to the stored sums."""
+    add(connection, {_LAST_CALL: 0})  # This locks the row, so only one process folds at a time.
+    stored, until = _stored(connection), now(connection) - after_s
+    new: Counts = collections.defaultdict(float)
     unfolded = decisions.c.id > int(stored.get(_LAST_DECISION, 0))
-    if last := connection.scalar(
-        sa.select(sa.func.max(decisions.c.id)).where(unfolded, decisions.c.created_at <= until)
-    ):
+    newest = sa.select(sa.func.max(decisions.c.id)).where(unfolded, decisions.c.created_at <= until)
+    if last := connection.scalar(newest):
         _add_decisions(connection, new, unfolded & (decisions.c.id <= last))
         new[_LAST_DECISION] = last - stored.get(_LAST_DECISION, 0)
     if until > stored[_LAST_CALL]:
@@ -62,8 +59,8 @@ def _stored(connection: sa.Connection) -> Counts:
 
 
 def _add_decisions(connection: sa.Connection, counts: Counts, which: sa.ColumnElement[bool]) -> None:
-    by = decisions.c.model, decisions.c.category, _bucket(decisions.c.confidence, CONFIDENCE_BOUNDS)
-    query = sa.select(*by, sa.func.count(), sa.func.sum(decisions.c.confidence)).where(which).group_by(*by)
+    groups = decisions.c.model, decisions.c.category, _bucket(decisions.c.confidence, CONFIDENCE_BOUNDS)
+    query = sa.select(*groups, sa.func.count(), sa.func.sum(decisions.c.confidence)).where(which).group_by(*groups)
     for model, category, bucket, count, confidence in connection.execute(query):
         counts["decisions", model, category] += count
         counts["confidence", str(bucket)] += count
@@ -71,24 +68,22 @@ def _add_decisions(connection: sa.Connection, counts: Counts, which: sa.ColumnEl
 
 
 def _add_calls(connection: sa.Connection, counts: Counts, which: sa.ColumnElement[bool]) -> None:
-    by = calls.c.model, calls.c.purpose, calls.c.ending, _bucket(calls.c.latency_s, LATENCY_BOUNDS_S)
+    groups = calls.c.model, calls.c.purpose, calls.c.ending, _bucket(calls.c.latency_s, LATENCY_BOUNDS_S)
     sums = map(total, calls.c["cost", "input_tokens", "output_tokens"])
-    query = (
-        sa.select(*by, sa.func.count(), sa.func.count(calls.c.latency_s), sa.func.sum(calls.c.latency_s), *sums)
-        .where(which)
-        .group_by(*by)
-    )
-    for model, purpose, ending, bucket, count, timed, latency_s, cost, read, written in connection.execute(query):
+    latency = sa.func.count(calls.c.latency_s), sa.func.sum(calls.c.latency_s)
+    query = sa.select(*groups, sa.func.count(), *latency, *sums).where(which).group_by(*groups)
+    rows = connection.execute(query)
+    for model, purpose, ending, bucket, count, timed, latency_s, cost, input_tokens, output_tokens in rows:
         counts["outcomes", model, ending] += count
         counts["latency", model, str(bucket)] += timed
         counts["latency_sum", model] += latency_s or 0
         counts["spend", model, purpose] += cost
-        counts["tokens", model, "input"] += read
-        counts["tokens", model, "output"] += written
+        counts["tokens", model, "input"] += input_tokens
+        counts["tokens", model, "output"] += output_tokens
 
 
 def _bucket(value: sa.ColumnElement[float], bounds: Sequence[float]) -> sa.Label[int]:
-    """Written out, since PostgreSQL cannot group by an expression with bound values."""
+    """Return the index of a value's bucket. The bounds are literals, since PostgreSQL cannot group by bound values."""
     whens = [
         (value <= sa.literal_column(str(bound)), sa.literal_column(str(n), sa.Integer))
         for n, bound in enumerate(bounds)

@@ -1,4 +1,4 @@
-"""Reading tasks back: results, and the story of one task."""
+"""Reading tasks back: their results, and the full explanation of one task."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -19,13 +19,12 @@ from shunter.tasks.states import State
 
 _PAGE = 500
 
+_root = sa.func.coalesce(tasks.c.root_id, tasks.c.id)
 _results = sa.select(
     *tasks.c["id", "state", "model", "reason", "error_code", "error", "finished_at"],
     sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply).label("reply"),
     sa.select(total(calls.c.cost))
-    .where(
-        is_own_call | (calls.c.task_id == tasks.c.id), calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id)
-    )
+    .where(is_own_call | (calls.c.task_id == tasks.c.id), calls.c.task_id == _root)
     .scalar_subquery()
     .label("cost"),
 )
@@ -43,37 +42,39 @@ def result(connection: sa.Connection, task: int) -> Result:
 
 
 def has_ended(connection: sa.Connection, task: int) -> bool:
-    """True also for a task that does not exist."""
+    """Whether a task has ended or does not exist."""
     return connection.scalar(_is_unfinished, {"task": task}) is None
 
 
 def part_of(connection: sa.Connection, task: int) -> str | None:
-    """The batch or the tree that the task belongs to."""
-    result(connection, task)
+    """Return the id of the batch or the root task that a task belongs to, if any."""
+    result(connection, task)  # Raises `NotFoundError` for an unknown task.
     batch, root = connection.execute(sa.select(tasks.c.batch_id, tasks.c.root_id).where(tasks.c.id == task)).one()
-    return batch_id(batch) if batch else task_id(root) if root else None
+    if batch:
+        return batch_id(batch)
+    return task_id(root) if root else None
 
 
 def belongs(connection: sa.Connection, kind: Literal["task", "batch"], number: int, owner: int | None) -> bool:
-    """With no owner, whether it exists."""
+    """Whether a task or a batch belongs to the owner. With no owner, whether it exists."""
     table = tasks if kind == "task" else batches
     query = sa.select(table.c.id).where(table.c.id == number)
     return connection.scalar(query.where(table.c.owner == owner) if owner else query) is not None
 
 
 def ended(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Result | NotFoundError]:
-    """Those of the tasks that need no more waiting for."""
+    """Return the result of each of the tasks that has ended, and an error for each that does not exist."""
     found: dict[int, Result | NotFoundError] = {}
     for page in (set(ids[start : start + _PAGE]) for start in range(0, len(ids), _PAGE)):
         if done := page.difference(connection.scalars(_unfinished, {"ids": list(page)})):
             found |= {task: NotFoundError.of_task(task) for task in done}
             for row in connection.execute(_results.where(tasks.c.id.in_(done))):
                 found[row.id] = _result(row)
-    return {task: end for task, end in found.items() if not isinstance(end, Result) or end.finished}
+    return {task: each for task, each in found.items() if not isinstance(each, Result) or each.finished}
 
 
 def latest_interactive(connection: sa.Connection, count: int) -> list[Result]:
-    """Those that ended last."""
+    """Return the results of the interactive tasks that ended last."""
     interactive = _results.where(tasks.c.batch_id.is_(None), is_finished, ~is_child)
     return list(map(_result, connection.execute(interactive.order_by(tasks.c.finished_at.desc()).limit(count))))
 
@@ -106,14 +107,14 @@ def in_input_order(database: Database, batch: int, query: Select) -> Iterator[Ro
 
 
 def explanation(connection: sa.Connection, task: int) -> Explanation:
-    made = sa.select(decisions.c.decision).where(decisions.c.task_id == task).order_by(decisions.c.id)
+    decided = sa.select(decisions.c.decision).where(decisions.c.task_id == task).order_by(decisions.c.id)
     found = result(connection, task)
     score, parent = connection.execute(sa.select(tasks.c.score, tasks.c.parent_id).where(tasks.c.id == task)).one()
     own = sa.select(calls).select_from(tasks.join(calls, is_own_call)).where(tasks.c.id == task).order_by(calls.c.id)
     return Explanation(
         result=found,
         score=score,
-        decisions=tuple(map(Decision.from_json, connection.scalars(made))),
+        decisions=tuple(map(Decision.from_json, connection.scalars(decided))),
         calls=tuple(map(_call, connection.execute(own))),
         tools=steps.uses(connection, task),
         tree=trees.tree(connection, task),

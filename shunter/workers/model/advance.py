@@ -1,6 +1,6 @@
-"""What a call's end does to its task: try again, go on through the plan, or end. Each call is a checkpoint.
+"""Moving a task on after a call: retry, escalate to the plan's next stage, accept the reply, or fail.
 
-The task must be locked, and its reference current.
+Each call is a checkpoint. The task must be locked, and its reference must not be stale.
 """
 
 import random
@@ -26,72 +26,75 @@ from shunter.tasks.plans.plan import Plan, Step
 from shunter.tasks.plans.quality import loss_of
 from shunter.tasks.tools import Origin
 from shunter.workers.model.calls import Call
-from shunter.workers.model.retry import Again, Elsewhere, next_step
+from shunter.workers.model.retry import Reroute, Retry, next_step
 
 
 def advance(
     writes: Writes, config: Config, call: Call, end: Verdict | Fault, settlement: Settlement, rng: random.Random
 ) -> None:
+    """Move a task on after one of its calls has ended, and report the outcome to the learner."""
     task, plan, model = call.task, call.task.plan, call.step.model
     assert plan
-    judging, fate = call.step.action == "judge", next_step(call, end, rng)
-    # The answer does not wait for a call that only measures, unless the wait is the whole model's.
+    judging, action = call.step.action == "judge", next_step(call, end, rng)
+    # A judge or a shadow only measures, so it is not retried after a server error, unless its whole model is down.
     optional = (judging or model in plan.shadows) and isinstance(end, Fault) and end.remedy is Remedy.RETRY
-    if isinstance(fate, Again) and (call.probe or not optional):
-        lifecycle.postpone(writes, task.ref, fate.wait_s, fate.retries, fate.refusals)
+    if isinstance(action, Retry) and (call.probe or not optional):
+        lifecycle.postpone(writes, task.ref, action.wait_s, action.retries, action.refusals)
     elif judging:
-        _judged(writes, config, task, model, _finding(end), settlement.cost)
+        _record_judgement(writes, config, task, model, _judge_score(end), settlement.cost)
         return
     else:
-        made = _attempt(config, task, plan, model, end, settlement)
-        attempts = {**task.attempts, model: made}
-        refused = model == plan.reference and made.failure and made.failure.code == Ending.REFUSED
+        attempt = _attempt(config, task, plan, model, end, settlement)
+        attempts = {**task.attempts, model: attempt}
+        refused = model == plan.reference and attempt.failure and attempt.failure.code == Ending.REFUSED
         if refused or (isinstance(end, Verdict) and end.failure == SLOW_PATTERN):
             _fail(writes, task, plan, attempts, model)
         else:
-            go_on(writes, config, task, plan, attempts, may_move=model != plan.reference or isinstance(fate, Elsewhere))
+            may_move = model != plan.reference or isinstance(action, Reroute)
+            continue_plan(writes, config, task, plan, attempts, may_move=may_move)
         if isinstance(end, Verdict):
             answered, tokens = end.ending is Ending.ANSWERED, end.reply.usage.output
-            outcome = Outcome(
-                task.ref.task, model, task.category, answered, settlement.latency_s, tokens, made.summary.score
-            )
+            score = attempt.summary.score
+            outcome = Outcome(task.ref.task, model, task.category, answered, settlement.latency_s, tokens, score)
             learning.record(writes, outcome)
     # A first failure may be the start of an outage, which says nothing about the model.
-    counts = (Remedy.MOVE, Remedy.RETRY) if task.retries else (Remedy.MOVE,)
-    if isinstance(end, Fault) and not call.probe and end.remedy in counts:
+    counted_remedies = (Remedy.MOVE, Remedy.RETRY) if task.retries else (Remedy.MOVE,)
+    if isinstance(end, Fault) and not call.probe and end.remedy in counted_remedies:
         learning.record(writes, Outcome(task.ref.task, model, task.category, False))
 
 
-def pass_over(writes: Writes, config: Config, task: Task, step: Step) -> None:
-    """Go on without the call that the plan asks for, since its model is down."""
+def skip_step(writes: Writes, config: Config, task: Task, step: Step) -> None:
+    """Continue the plan without the call that it asks for, because that model is down."""
     assert task.plan
     if step.action == "judge":
-        _judged(writes, config, task, step.model, -1, 0)
+        _record_judgement(writes, config, task, step.model, -1, 0)
     else:
         attempts = {**task.attempts, step.model: no_reply(step.model, Failure("model_down", f"{step.model} was down."))}
-        go_on(writes, config, task, task.plan, attempts, may_move=True)
+        continue_plan(writes, config, task, task.plan, attempts, may_move=True)
 
 
-def go_on(
+def continue_plan(
     writes: Writes, config: Config, task: Task, plan: Plan, attempts: dict[str, Attempt], *, may_move: bool
 ) -> None:
-    """Send the task to the plan's next model, to the router for another plan, or to its end."""
+    """Take the plan's next step: queue the task for another model, accept a reply, reroute it, or fail it.
+
+    `Plan.next` decides whether a cheap model's reply is good enough. With `may_move`, a task whose plan ends in a
+    failure goes back to the router.
+    """
     if plan.judge not in config.models:
         plan = replace(plan, judge=None)
     while (step := plan.next(summaries_of(attempts))).action == "ask" and step.model not in config.models:
         attempts[step.model] = no_reply(step.model, Failure("not_found", f"{step.model} has left the config."))
     if step.action != "serve":
-        model = plan.judge or "" if step.action == "judge" else step.model
+        model = (plan.judge or "") if step.action == "judge" else step.model
         lifecycle.forward(writes, task.ref, model, attempts)
         if task.can_wait and config.models[model].batch_api:
             lifecycle.hold(writes, task.ref)
     elif not (failure := attempts[step.model].failure):
         accept(writes, config, task, plan, attempts, step.model)
     elif may_move:
-        failed = (
-            *task.failed_models,
-            *(model for model in attempts if attempts[model].verdict or model == plan.reference),
-        )
+        tried = (model for model in attempts if attempts[model].verdict or model == plan.reference)
+        failed = (*task.failed_models, *tried)
         lifecycle.reroute(writes, task.ref, step.model, failed, failure, attempts[step.model].verdict)
     else:
         _fail(writes, task, plan, attempts, step.model)
@@ -99,32 +102,28 @@ def go_on(
 
 def accept(writes: Writes, config: Config, task: Task, plan: Plan, attempts: Attempts, model: str) -> None:
     """Take the model's reply as the next step of a tool loop, or as the task's answer."""
-    connection, verdict, number, request = writes.connection, attempts[model].verdict, task.ref.task, task.request
+    connection, verdict, task_id, request = writes.connection, attempts[model].verdict, task.ref.task, task.request
     assert verdict
-    reply, said = verdict.reply, _as_message(config, model, verdict.reply)
+    reply, message = verdict.reply, _as_message(config, model, verdict.reply)
     if request.granted and not {call.name for call in reply.tool_calls} <= {tool.name for tool in request.tools}:
-        lifecycle.take_step(writes, task, model, pinned=reply.sealed is not None)
-        steps.keep(connection, number, StepPosition(task.steps + 1, 0), said)
+        lifecycle.enqueue_for_tools(writes, task, model, pinned=reply.sealed is not None)
+        steps.save(connection, task_id, StepPosition(task.steps + 1, 0), message)
         return
-    lifecycle.succeed(
-        writes, task.ref, model, attempts, _reference_cost(connection, config, task, plan, attempts, reply)
-    )
+    reference_cost = _reference_cost(connection, config, task, plan, attempts, reply)
+    lifecycle.succeed(writes, task.ref, model, attempts, reference_cost)
     if request.conversation:
-        loop = steps.loop(connection, number).messages if task.steps else ()
-        conversations.append(
-            connection,
-            request.conversation,
-            number,
-            (*(request.messages if task.fans_out else request.turn), *loop, said),
-        )
-    elif said.origin:
-        conversations.keep_origin(connection, number, task.owner, said)
+        loop = steps.loop(connection, task_id).messages if task.steps else ()
+        turn = request.messages if task.fans_out else request.turn
+        conversations.append(connection, request.conversation, task_id, (*turn, *loop, message))
+    elif message.origin:
+        conversations.save_origin(connection, task_id, task.owner, message)
     if not task.root:
-        scoring.quality_estimate(writes, number, plan, summaries_of(attempts))
-        learning.observe(writes, number, plan, summaries_of(attempts))
-    for other in attempts.keys() - {plan.reference} if plan.basis == "agreement" else ():
-        if (loss := loss_of(plan, summaries_of(attempts), other)) is not None:
-            learning.record(writes, Outcome(number, other, task.category, None, agreed=1 - loss))
+        scoring.record_quality_estimate(writes, task_id, plan, summaries_of(attempts))
+        learning.observe(writes, task_id, plan, summaries_of(attempts))
+    if plan.basis == "agreement":
+        for other in attempts.keys() - {plan.reference}:
+            if (loss := loss_of(plan, summaries_of(attempts), other)) is not None:
+                learning.record(writes, Outcome(task_id, other, task.category, None, agreed=1 - loss))
 
 
 def _attempt(
@@ -132,31 +131,28 @@ def _attempt(
 ) -> Attempt:
     if isinstance(end, Fault):
         return no_reply(model, Failure(end.code, f"{model}: {end.message}"))
-    keep_logprobs = bool(task.request.sampling.get("logprobs"))
-    made = make_attempt(
-        model,
-        end,
-        settlement.cost,
-        config.answer_field,
-        is_reference=model == plan.reference,
-        keep_logprobs=keep_logprobs,
+    is_reference, keep_logprobs = model == plan.reference, bool(task.request.sampling.get("logprobs"))
+    attempt = make_attempt(
+        model, end, settlement.cost, config.answer_field, is_reference=is_reference, keep_logprobs=keep_logprobs
     )
-    # A step of a loop is not yet an answer.
-    return made if end.reply.tool_calls and task.request.granted else made.scored(task.expected, config.answer_field)
+    if end.reply.tool_calls and task.request.granted:
+        return attempt  # A step of a tool loop is not yet an answer, so it gets no score.
+    return attempt.scored(task.expected, config.answer_field)
 
 
-def _finding(end: Verdict | Fault) -> float:
-    """A reply that is not a yes counts as a no, so that a judge who rambles passes nothing."""
-    return float(bool(re.match(r"\W*yes\b", end.reply.text or "", re.IGNORECASE))) if isinstance(end, Verdict) else -1
+def _judge_score(end: Verdict | Fault) -> float:
+    """Return 1 for a judge's yes, 0 for any other reply, and -1 for no reply. A rambling judge passes nothing."""
+    if not isinstance(end, Verdict):
+        return -1
+    return 1.0 if re.match(r"\W*yes\b", end.reply.text or "", re.IGNORECASE) else 0.0
 
 
-def _judged(writes: Writes, config: Config, task: Task, model: str, finding: float, cost: Nanos) -> None:
+def _record_judgement(writes: Writes, config: Config, task: Task, model: str, score: float, cost: Nanos) -> None:
     assert task.plan
     candidate = task.attempts[model]
-    candidate = replace(
-        candidate, summary=replace(candidate.summary, judged=finding, cost=candidate.summary.cost + cost)
-    )
-    go_on(writes, config, task, task.plan, {**task.attempts, model: candidate}, may_move=False)
+    summary = replace(candidate.summary, judged=score, cost=candidate.summary.cost + cost)
+    attempts = {**task.attempts, model: replace(candidate, summary=summary)}
+    continue_plan(writes, config, task, task.plan, attempts, may_move=False)
 
 
 def _fail(writes: Writes, task: Task, plan: Plan, attempts: Attempts, model: str) -> None:
@@ -164,13 +160,9 @@ def _fail(writes: Writes, task: Task, plan: Plan, attempts: Attempts, model: str
     assert failure
     lifecycle.fail(writes, task, failure, attempts[model].verdict, model=model)
     if not task.root:
-        # The learner must count the task. A plan that was broken off is reported as one that found no top.
-        learning.observe(
-            writes,
-            task.ref.task,
-            plan,
-            {plan.reference: no_reply(plan.reference, failure).summary} | summaries_of(attempts),
-        )
+        # The learner must count the task. If the reference was never asked, it is reported as giving no reply.
+        summaries = {plan.reference: no_reply(plan.reference, failure).summary} | summaries_of(attempts)
+        learning.observe(writes, task.ref.task, plan, summaries)
 
 
 def _as_message(config: Config, model: str, reply: Reply) -> Message:
@@ -182,15 +174,21 @@ def _as_message(config: Config, model: str, reply: Reply) -> Message:
 def _reference_cost(
     connection: sa.Connection, config: Config, task: Task, plan: Plan, attempts: Attempts, served: Reply
 ) -> Nanos:
-    """What the reference did cost, or else the served calls at its prices and its own usual length."""
+    """Return what the task would have cost on the reference model.
+
+    That is the real cost if the reference was asked. Otherwise it is the served calls at the reference's prices and its
+    usual output length.
+    """
     prices = config.models.get(task.reference, config.models[config.reference]).prices
     if task.root:
         return 0
-    earlier = sum(map(prices.cost, ledger.answered(connection, task.paying_task))) if task.steps or task.fans_out else 0
+    earlier = 0
+    if task.steps or task.fans_out:
+        earlier = sum(map(prices.cost, ledger.answered_usage(connection, task.paying_task)))
     if task.fans_out:
         return earlier
-    asked = attempts.get(task.reference)
-    usage = asked.verdict.reply.usage if asked and asked.verdict else served.usage
-    if not asked and plan.reference == task.reference and plan.reference_tokens is not None:
+    reference_attempt = attempts.get(task.reference)
+    usage = reference_attempt.verdict.reply.usage if reference_attempt and reference_attempt.verdict else served.usage
+    if not reference_attempt and plan.reference == task.reference and plan.reference_tokens is not None:
         usage = replace(usage, output=round(plan.reference_tokens))
     return earlier + prices.cost(usage)

@@ -1,4 +1,4 @@
-"""Whether a model is down. All of its workers share one breaker, through SQL, and the routers read it."""
+"""The circuit breaker, which decides whether a model is down. Its workers share it through SQL, and routers read it."""
 
 import math
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ STRIKES = 5
 _LONGEST_PROBE_GAP_S = 15
 _STALE_AFTER_S = 60
 _PROBES_BEFORE_A_PING = 4
-_ROWS_A_SECOND_OF_PATIENCE = 20
-_LONGEST_PATIENCE_S = 3600
+_ROWS_PER_SECOND_OF_WAIT = 20
+_LONGEST_WAIT_S = 3600
 
 
 @dataclass(slots=True)
 class Breaker:
-    """Times are on the database's clock."""
+    """The state of one model's circuit breaker. Times are on the database's clock."""
 
     strikes: int = 0
     down_since: float | None = None
@@ -28,8 +28,9 @@ class Breaker:
     probe_at: float = 0
     probes: int = 0
     confirmed: bool = False
-    """Whether a probe has failed too, so that this is no run of bad luck."""
+    """Whether a probe has failed too, which shows that the failures were not just bad luck."""
     account: bool = False
+    """Whether the cause is the account, such as a wrong key or no balance."""
     billed: bool = False
     """Whether its failures may be billed, as timeouts are."""
     code: str = ""
@@ -37,18 +38,21 @@ class Breaker:
 
     @property
     def misconfigured(self) -> bool:
-        """A key, a name or an address that has never worked will not start to by itself."""
+        """Whether the key, name or address has never worked, so that waiting will not help."""
         return self.confirmed and self.account and not self.answered and self.code != "out_of_quota"
 
     def room(self, now: float) -> float:
-        """How many calls may start now: while the model is down, only a probe that is due."""
-        return math.inf if self.down_since is None else int(now >= self.probe_at)
+        """Return how many calls may start now. While the model is down, only a probe that is due may."""
+        if self.down_since is None:
+            return math.inf
+        return 1 if now >= self.probe_at else 0
 
     def is_stale(self, now: float) -> bool:
         """Whether nobody has probed the model for so long that its outage may well be over."""
         return self.down_since is not None and now > self.probe_at + _STALE_AFTER_S
 
     def failed(self, now: float, started: float, fault: Fault, strikes: int) -> None:
+        """Count a failed call. One that started before the last outage ended is ignored."""
         if started < self.up_since:
             return
         if self.down_since is None:
@@ -61,6 +65,7 @@ class Breaker:
         self.billed = fault.maybe_billed
 
     def responded(self, now: float, started: float, *, answered: bool) -> None:
+        """Count a call that the provider responded to. If it started during an outage, that outage is over."""
         self.answered |= answered
         if self.down_since is not None:
             if started <= self.down_since:
@@ -70,9 +75,10 @@ class Breaker:
 
     @property
     def wants_ping(self) -> bool:
-        """Whether the next probe should be a tiny prompt of our own, and not a task.
+        """Whether the next probe should be a tiny prompt of our own instead of a task.
 
-        Tasks are the better test. But each failure may cost a worst case, or all that wait may be bad prompts.
+        A task is the better test. But if failures are billed, each may cost its worst case, so only probes 1, 2, 4, 8
+        and so on are tasks. Otherwise later probes alternate, in case every waiting task is a bad prompt.
         """
         number = self.probes + 1
         return number.bit_count() > 1 if self.billed else number > _PROBES_BEFORE_A_PING and number % 2 == 1
@@ -81,28 +87,30 @@ class Breaker:
         self.probes += 1
         self.probe_at = now + min(_LONGEST_PROBE_GAP_S, 2 ** min(10, self.probes))
 
-    def hold_off(self, now: float, asked_s: float) -> None:
-        self.probe_at = max(self.probe_at, now + min(asked_s, _LONGEST_PATIENCE_S))
+    def hold_off(self, now: float, retry_after_s: float) -> None:
+        self.probe_at = max(self.probe_at, now + min(retry_after_s, _LONGEST_WAIT_S))
 
     def waited_out(self, now: float, rows: int, deadline: float | None, configured_s: float | None) -> bool:
-        """Whether a batch of so many rows has waited long enough. The more is at stake, the longer it waits."""
+        """Whether a batch has waited long enough for the outage to end. A batch with more rows waits longer."""
         if self.down_since is None or (rows and self.misconfigured):
             return False
-        patience_s = min(_LONGEST_PATIENCE_S, rows / _ROWS_A_SECOND_OF_PATIENCE)
+        wait_s = min(_LONGEST_WAIT_S, rows / _ROWS_PER_SECOND_OF_WAIT)
         if rows and configured_s is not None:
-            patience_s = configured_s
+            wait_s = configured_s
         if deadline is not None:
-            patience_s = min(patience_s, (deadline - self.down_since) / 4)
-        return now >= self.down_since + patience_s
+            wait_s = min(wait_s, (deadline - self.down_since) / 4)
+        return now >= self.down_since + wait_s
 
 
 def strikes_for(fault: Fault, retries: int) -> int:
-    """A prompt that breaks the server or trips a firewall counts once, however often it is tried."""
+    """Return a failure's strikes. Most retries count as none, so that one bad prompt cannot open the breaker."""
     if fault.remedy is Remedy.ACCOUNT and fault.code != "forbidden":
         return STRIKES if fault.code == "out_of_quota" or not retries else 0
-    return 2 if fault.code == "unreachable" else int(not retries)
+    if fault.code == "unreachable":
+        return 2
+    return 0 if retries else 1
 
 
-def down(shared: Mapping[str, Pool]) -> dict[str, Breaker]:
-    """The breakers of the models that are known to be down."""
-    return {model: Breaker(**pool.breaker) for model, pool in shared.items() if pool.breaker.get("confirmed")}
+def down(pool_by_model: Mapping[str, Pool]) -> dict[str, Breaker]:
+    """Return the breakers of the models that are confirmed to be down."""
+    return {model: Breaker(**pool.breaker) for model, pool in pool_by_model.items() if pool.breaker.get("confirmed")}

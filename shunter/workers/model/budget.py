@@ -1,4 +1,4 @@
-"""Whether the budgets can pay for a call at its worst, and what becomes of its task if they cannot."""
+"""Checking that the budgets can pay a call's worst-case cost, and deciding what happens to its task if they cannot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +19,8 @@ from shunter.tasks.result import Blocker
 _FEWEST_TOKENS = 16
 # With more than this share of a budget left, a task that it cannot pay for may just be a large one.
 _WORTH_USING = 0.05
-_SET_ASIDE_IN_A_ROW = 20
-_LOOK_AGAIN_S = 2
+_MOST_SET_ASIDE_IN_A_ROW = 20
+_RETRY_S = 2
 _SETTLES_IN_S = 0.2
 
 
@@ -31,12 +31,12 @@ class Affordable:
 
 
 class SetAside:
-    """The task has left the queue, and those behind it may go on."""
+    """The task has left the queue for now, so those behind it may go on."""
 
 
 class Reserver:
     def __init__(self) -> None:
-        self._set_aside = 0
+        self._set_aside_in_a_row = 0
 
     def reserve(
         self,
@@ -47,16 +47,21 @@ class Reserver:
         prompt: Prompt,
         usual_output: float | None,
     ) -> Affordable | SetAside | Failure | Budget:
-        """The prompt to send, or the budget that has no room for it."""
+        """Fit a call into the locked budgets in `paying`. The caller then charges them, with `ledger.open_call`.
+
+        Return the prompt to send, with its output capped if need be. If it does not fit, return what became of the
+        task, or the budget that it must wait for.
+        """
         if not paying:
             return Affordable(prompt)
         prices, prompt = model.prices, prompt.with_worst_case(model)
         worst = prompt.worst_cost(model)
         if not (short := [budget for budget in paying if budget.left < worst]):
-            self._set_aside = 0
+            self._set_aside_in_a_row = 0
             return Affordable(prompt)
 
         if prompt.marks != UNMARKED:
+            # Writing to the prompt cache costs extra, so try without it.
             return self.reserve(writes, model, task, paying, replace(prompt, marks=UNMARKED), usual_output)
         budget = min(short, key=lambda budget: budget.left)
         output = max(1, round(_FEWEST_TOKENS if usual_output is None else usual_output))
@@ -66,28 +71,29 @@ class Reserver:
         if needed > budget.ceiling - budget.committed + in_flight:
             return self._refuse(writes, task, budget, needed, budget.committed - in_flight)
         if in_flight and budget.owner and not task.batch:
-            lifecycle.postpone(writes, task.ref, _SETTLES_IN_S, task.retries)  # Other keys' tasks go past it.
+            lifecycle.postpone(writes, task.ref, _SETTLES_IN_S, task.retries)  # So other keys' tasks can pass it.
             return SetAside()
         if in_flight:
             return budget
-        # The worst case is many times the usual one, so the end of a budget would otherwise go unused.
+        # Cap the output. The worst case is many times the usual cost, so the end of a budget would otherwise go unused.
         affordable = prices.affordable_output(prompt.most_input_tokens, budget.left) or 1
-        self._set_aside = 0
+        self._set_aside_in_a_row = 0
         return Affordable(prompt.capped(affordable, "to stay within the budget"), capped_by_budget=True)
 
     def _refuse(
         self, writes: Writes, task: Task, budget: Budget, needed: Nanos, spent: Nanos
     ) -> SetAside | Failure | Budget:
+        """Fail, set aside or postpone a task that the budget cannot pay for, or pause its batch."""
         if budget.owner and not task.batch:
             cause = _shortfall(budget, task, needed, spent)
             return Failure(cause.code, cause.message)
         others_may_fit = budget.ceiling - spent > _WORTH_USING * budget.ceiling
-        if others_may_fit and task.batch and not task.set_aside and self._set_aside < _SET_ASIDE_IN_A_ROW:
-            self._set_aside += 1
+        if others_may_fit and task.batch and not task.set_aside and self._set_aside_in_a_row < _MOST_SET_ASIDE_IN_A_ROW:
+            self._set_aside_in_a_row += 1
             lifecycle.set_aside(writes, task)
             return SetAside()
         if task.batch and task.set_aside and lifecycle.others_under_way(writes.connection, task.batch):
-            lifecycle.postpone(writes, task.ref, _LOOK_AGAIN_S, task.retries)
+            lifecycle.postpone(writes, task.ref, _RETRY_S, task.retries)
             return SetAside()
         cause = _shortfall(budget, task, needed, spent)
         if task.batch and (budget.batch or budget.owner or task.in_foreground):
@@ -95,7 +101,7 @@ class Reserver:
         else:
             budgets.note_refusal(writes.connection, budget, cause)
             if others_may_fit:
-                lifecycle.postpone(writes, task.ref, _LOOK_AGAIN_S, task.retries)
+                lifecycle.postpone(writes, task.ref, _RETRY_S, task.retries)
                 return SetAside()
         return budget
 

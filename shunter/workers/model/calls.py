@@ -1,4 +1,4 @@
-"""A call on its way through a model's worker."""
+"""The values that describe a call on its way through a model's worker."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,27 +18,29 @@ from shunter.tasks.tools import ToolCall
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Its task is claimed, and its row in the ledger is committed."""
+    """A call that is ready to send: its task is claimed, and its row in the ledger is committed."""
 
     task: Task
     step: Step
     request: Request
     prompt: Prompt
     row: int
+    """The id of its row in the ledger."""
     started: float = 0
-    """On the database's clock."""
+    """When it was claimed, on the database's clock."""
     expected_output: float = 0
     hidden_input: int = 0
+    """The input tokens that the provider is expected to bill beyond the prompt's."""
     probe: bool = False
     """Whether the model is down, so that a failure says nothing about the task."""
     ping: bool = False
-    """Whether it has a tiny prompt of our own in place of the task's, to see if the provider answers at all."""
+    """Whether it sends a tiny prompt of our own instead of the task's, to see if the provider answers at all."""
     capped_by_budget: bool = False
     """Whether its output is capped at what is left of a budget."""
 
     @property
     def streams(self) -> bool:
-        """Only a reply that is sure to be the answer, unless it turns out bad, is shown as it is written."""
+        """Whether to stream the reply. Only a reply that will be the answer, unless it turns out bad, is streamed."""
         request, plan = self.request, self.task.plan
         checked = request.labels or request.regex or request.check or request.granted or self.capped_by_budget
         if not request.stream or checked or not plan or self.ping:
@@ -52,7 +54,7 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class ToolRun:
-    """Its task is claimed, for the tools that its last reply called."""
+    """A claimed task whose next work is to run the tools that its last reply called."""
 
     task: Task
     waiting: Mapping[StepPosition, ToolCall]

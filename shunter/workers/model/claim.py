@@ -1,7 +1,7 @@
-"""Claiming a model's next calls: as many as there are tokens, and as its slots, limits and budgets allow.
+"""Claiming a model's next calls: one for each token, as far as its slots, limits and budgets allow.
 
-Which task goes next is settled here, in SQL, so that priorities, limits and budgets apply to the present and not
-to the time at which a message was sent. One transaction serves all the tokens that have arrived.
+The next task is chosen here, in SQL, so that priorities, limits and budgets apply as they are now and not as they were
+when a message was sent. One transaction serves all the tokens that have arrived.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,6 +22,7 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import Failure
 from shunter.tasks.states import model_queue
 from shunter.workers.context import Context
+from shunter.workers.model.budget import SetAside
 from shunter.workers.model.calls import Call, ToolRun
 from shunter.workers.model.limits import ModelLimits
 from shunter.workers.model.live_model import LiveModel
@@ -36,7 +37,7 @@ class _Round:
     """What one transaction has done."""
 
     skipped: set[int]
-    """The batches that are short of money. They are passed over, so that they hold up no other."""
+    """The batches whose budget has no room. They are skipped, so that they do not hold up other batches."""
     claimed: list[Call | ToolRun] = field(default_factory=list)
     slots_taken: list[Task] = field(default_factory=list)
     passed_over: bool = False
@@ -55,57 +56,58 @@ class Claimer:
         try:
             self._live.follow_config()
             for rounds_left in reversed(range(_MOST_ROUNDS)):
-                done = self._commit(_Round(skipped), len(tokens) - len(claimed), may_go_on=rounds_left > 0)
-                claimed += done.claimed
-                if not done.passed_over or len(claimed) == len(tokens):
+                this_round = self._commit(_Round(skipped), len(tokens) - len(claimed), may_continue=rounds_left > 0)
+                claimed += this_round.claimed
+                if not this_round.passed_over or len(claimed) == len(tokens):
                     break
         except Exception as error:
             if not claimed and not isinstance(error, UnavailableError):
                 raise
         return claimed + [None for _ in tokens[len(claimed) :]]
 
-    def _commit(self, this: _Round, tokens: int, *, may_go_on: bool) -> _Round:
+    def _commit(self, this_round: _Round, tokens: int, *, may_continue: bool) -> _Round:
+        """Claim up to `tokens` calls in one transaction, and then send any new tokens."""
         config, model = self._context.config.current, self._live.model
         try:
             with self._context.database.write() as connection:
-                rows = ledger.new_rows(connection, tokens)
+                call_ids = ledger.new_call_ids(connection, tokens)
                 limits = ModelLimits(connection, config, model)
                 if config is not self._last_config and config.daily_budget is None:
                     budgets.recount_day(connection, limits.now)
                 room = self._room(connection, limits)
-                tasks = self._next_up(connection, limits, room, tokens, this.skipped)
+                tasks = self._lock_next(connection, limits, room, tokens, this_round.skipped)
                 with Writes(connection, limits.now) as writes:
                     if tasks:
-                        self._claim_each(writes, config, limits, tasks, rows, room, this)
-                    left = tokens - len(this.claimed)
-                    # Sent at once, the successors of unused tokens would go round and round, so the dispatcher sends
-                    # those. A claim sends more only while the pool recovers from wasted ones.
-                    recovering = not left and limits.pool.wasted_tokens > 0
-                    unused = 0 if this.passed_over and may_go_on else left
-                    new = limits.save(writes, used=len(this.claimed), unused=unused, issue=recovering)
+                        self._claim_each(writes, config, limits, tasks, call_ids, room, this_round)
+                    unclaimed = tokens - len(this_round.claimed)
+                    # The dispatcher replaces unused tokens, because replacing them here would be a busy loop. A claim
+                    # sends new tokens only while the pool recovers from wasted ones.
+                    recovering = not unclaimed and limits.pool.wasted_tokens > 0
+                    unused = 0 if this_round.passed_over and may_continue else unclaimed
+                    new_tokens = limits.save(writes, used=len(this_round.claimed), unused=unused, issue=recovering)
         except BaseException:
-            self._context.leases.release(task.ref.next for task in this.slots_taken)
+            self._context.leases.release(task.ref.next for task in this_round.slots_taken)
             raise
         self._last_config = config
-        self._context.publisher.tokens(model.name, new)
-        return this
+        self._context.publisher.tokens(model.name, new_tokens)
+        return this_round
 
     def _room(self, connection: sa.Connection, limits: ModelLimits) -> CallCounts:
-        """The free slots: this worker's own or, in a pool that has been scaled, those of the whole pool."""
+        """Return the free slots of this worker or, if the pool has been scaled, of the whole pool."""
         slots, busy, size = self._live.slots, self._context.leases.busy(self._queue), limits.pool.control.slots
         if size is None:
             return free_slots(slots.usual, busy)
-        everywhere = busy._replace(any=max(busy.any, pools.in_flight(connection, [self._live.model.name])))
-        return CallCounts(*map(min, free_slots(size, everywhere), free_slots(slots.most, busy)))
+        pool_busy = busy._replace(any=max(busy.any, pools.in_flight(connection, [self._live.model.name])))
+        return CallCounts(*map(min, free_slots(size, pool_busy), free_slots(slots.most, busy)))
 
-    def _next_up(
+    def _lock_next(
         self, connection: sa.Connection, limits: ModelLimits, room: CallCounts, tokens: int, skipped: set[int]
     ) -> list[Task]:
         if not (count := int(min(tokens, max(room), limits.room()))):
             return []
         control, only_interactive = limits.pool.control, not room.any
         since = control.mode_since if control.mode == "draining" else None
-        return queues.next_up(
+        return queues.lock_next(
             connection,
             self._queue,
             count,
@@ -121,27 +123,25 @@ class Claimer:
         config: Config,
         limits: ModelLimits,
         tasks: Sequence[Task],
-        rows: Iterator[int],
+        call_ids: Iterator[int],
         room: CallCounts,
-        this: _Round,
+        this_round: _Round,
     ) -> None:
         connection, leases, model = writes.connection, self._context.leases, self._live.model
         locked = budgets.lock_for(connection, tasks, limits.now, config.daily_budget)
         for task in tasks:
-            if not task.interactive and (len(this.claimed) >= room.any or task.batch in this.skipped):
+            if not task.interactive and (len(this_round.claimed) >= room.any or task.batch in this_round.skipped):
                 continue
             if limits.wait_s or not leases.take_slot(self._queue, task):
                 return
-            this.slots_taken.append(task)
-            prepared = (
-                CRASHED
-                if task.crashes >= CRASHES_TO_FAIL
-                else self._live.preparer.prepare(writes, config, model, task, limits, locked, next(rows))
-            )
+            this_round.slots_taken.append(task)
+            prepared: Call | ToolRun | Failure | SetAside | Budget = CRASHED
+            if task.crashes < CRASHES_TO_FAIL:
+                prepared = self._live.preparer.prepare(writes, config, model, task, limits, locked, next(call_ids))
             if isinstance(prepared, Call):
                 limits.note_start(prepared)
             if isinstance(prepared, Call | ToolRun):
-                this.claimed.append(replace(prepared, task=lifecycle.claim(writes, task, self._context.lease_s)))
+                this_round.claimed.append(replace(prepared, task=lifecycle.claim(writes, task, self._context.lease_s)))
                 continue
             leases.release([task.ref.next])
             if isinstance(prepared, Failure):
@@ -149,6 +149,6 @@ class Claimer:
                 log.warning("failed", task=task_id(task.ref.task), code=prepared.code)
             elif isinstance(prepared, Budget):
                 if not task.batch or not (prepared.batch or prepared.owner):
-                    return  # The day's budget holds up every task alike.
-                this.skipped.add(task.batch)
-            this.passed_over = True
+                    return  # The daily budget holds up every task alike.
+                this_round.skipped.add(task.batch)
+            this_round.passed_over = True

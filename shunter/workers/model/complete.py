@@ -1,4 +1,4 @@
-"""Storing what came of a model's calls. One transaction serves all that have ended since the last."""
+"""Completing calls: settling their cost and moving their tasks on. One transaction serves all that have just ended."""
 
 import contextlib
 import random
@@ -21,18 +21,18 @@ from shunter.workers.model.limits import ModelLimits
 from shunter.workers.model.live_model import LiveModel
 from shunter.workers.producers import send_results
 
-_CALLBACK_EVERY_S = 0.1
+_LEARN_EVERY_S = 0.1
 _WARN_EVERY_S = 60
 
 
 class Completer:
     def __init__(self, context: Context, live: LiveModel) -> None:
         self._context, self._live, self._rng = context, live, random.Random()
-        self._callback_at = 0.0
+        self._learn_at = 0.0
         self._quiet_until: dict[str, float] = {}
 
     def complete(self, reports: Sequence[Report]) -> list[bool]:
-        """Settle the calls and move their tasks on. Returns for each whether its task was still ours."""
+        """Settle the calls and move their tasks on. Return, for each, whether this worker still had its lease."""
         context, (config, model, _) = self._context, self._live.current()
         refs = [report.call.task.ref for report in reports]
         try:
@@ -45,35 +45,35 @@ class Completer:
                         else:
                             advance(writes, config, report.call, report.end, report.settlement, self._rng)
                     corrections = ledger.settle(writes, {report.call.row: report.settlement for report in reports})
-                # The model is locked last, since its other workers wait for that. Yet as in a claim, it is locked
-                # before the budgets.
+                # The model is locked as late as possible, because its other workers wait for that lock. It is still
+                # locked before the budgets, in the same order as in a claim.
                 limits = ModelLimits(connection, config, model)
                 limits.note_ends(reports)
-                with Writes(connection, limits.now) as last:
-                    new = limits.save(last)
-                    last.charges.update(corrections)
+                with Writes(connection, limits.now) as final_writes:
+                    new_tokens = limits.save(final_writes)
+                    final_writes.charges.update(corrections)
         except UnavailableError as error:
             self._warn("holding replies until the database is back", cause=str(error))
             raise
         for report in reports:
             self._live.preparer.learn(report)
         context.leases.release(refs)
-        context.publisher.tokens(model.name, new)
-        limits.announce()
+        context.publisher.tokens(model.name, new_tokens)
+        limits.log_outage()
         with contextlib.suppress(UnavailableError):
             self._follow_up(reports, writes.queues)
         return [ref in writes.locked for ref in refs]
 
     def _follow_up(self, reports: Sequence[Report], next_queues: set[str]) -> None:
-        """Start the next steps of interactive tasks without waiting for the dispatcher, and call the learner back."""
+        """Start the next steps of interactive tasks without waiting for the dispatcher, and notify the learner."""
         context, tasks = self._context, [report.call.task for report in reports]
         if interactive := [task for task in tasks if task.interactive]:
             tokens.send_missing(context, models_of(next_queues))
             if CLASSIFY in next_queues:
                 context.publisher.classify([task.ref.next for task in interactive])
             send_results(context, [task.ref.task for task in interactive])
-        if time.monotonic() >= self._callback_at or not context.leases.busy(model_queue(self._live.model.name)).any:
-            self._callback_at = time.monotonic() + _CALLBACK_EVERY_S
+        if time.monotonic() >= self._learn_at or not context.leases.busy(model_queue(self._live.model.name)).any:
+            self._learn_at = time.monotonic() + _LEARN_EVERY_S
             context.publisher.learn()
         if any(report.fault and report.fault.remedy is Remedy.WAIT for report in reports):
             self._warn("the provider is limiting the rate, so tasks wait")

@@ -1,4 +1,4 @@
-"""Moving the tasks that wait for a model which is down."""
+"""Failover: moving the tasks that wait for a model which is down."""
 
 from collections.abc import Mapping
 
@@ -13,38 +13,37 @@ from shunter.storage.writes import Writes
 from shunter.tasks.plans.attempts import summaries_of
 from shunter.tasks.plans.plan import Plan
 from shunter.tasks.states import model_queue
-from shunter.workers.model.advance import go_on, pass_over
+from shunter.workers.model.advance import continue_plan, skip_step
 from shunter.workers.model.breaker import down
 
-_AT_ONCE = 500
+_LIMIT = 500
 
 
-def fail_over(connection: sa.Connection, config: Config, shared: Mapping[str, Pool]) -> None:
-    """Move the tasks that may leave a model which is down. Others stay as probes, as all do while a probe is due."""
-    gone = down(shared)
-    for model, breaker in gone.items():
-        if (now := shared[model].now) >= breaker.probe_at or model not in config.models:
+def fail_over(connection: sa.Connection, config: Config, pool_by_model: Mapping[str, Pool]) -> None:
+    """Move the tasks that may leave a model which is down, except while the model needs one of them as a probe."""
+    down_models = down(pool_by_model)
+    for model, breaker in down_models.items():
+        if (now := pool_by_model[model].now) >= breaker.probe_at or model not in config.models:
             continue
         with Writes(connection) as writes:
-            for task in queues.next_up(connection, model_queue(model), _AT_ONCE, free_to_move=True):
-                options = [name for name in task.options if name in config.models and name not in gone]
+            for task in queues.lock_next(connection, model_queue(model), _LIMIT, free_to_move=True):
+                options = [name for name in task.options if name in config.models and name not in down_models]
                 waited = breaker.waited_out(now, task.batch_size, task.deadline, config.outage_wait_s)
                 if may_leave(model, options, config.policy.reference_among([*options, model]), (), waited=waited):
                     _move(writes, config, task, model, options)
 
 
 def _move(writes: Writes, config: Config, task: Task, model: str, options: list[str]) -> None:
-    """No reply that was paid for is asked for again."""
+    """Move a task off a model that is down, without asking again for any reply that it has paid for."""
     assert task.plan
     plan, summaries = task.plan, summaries_of(task.attempts)
     if not any(each.verdict for each in task.attempts.values()):
         lifecycle.divert(writes, task.ref, model)
     elif (step := plan.next(summaries)).action == "judge" or model != plan.reference or plan.audits(summaries):
         lifecycle.replan(writes, task.ref, model, plan, f"{model} is down, so the plan goes on without it.")
-        pass_over(writes, config, task, step)
+        skip_step(writes, config, task, step)
     elif usable := [name for name in options if name not in summaries or summaries[name].answer is not None]:
         substitute = Plan(config.policy.reference_among(usable))
-        lifecycle.replan(
-            writes, task.ref, model, substitute, f"{model} is down, and {substitute.reference} is the best model left."
-        )
-        go_on(writes, config, task, substitute, dict(task.attempts), may_move=True)
+        reason = f"{model} is down, and {substitute.reference} is the best model left."
+        lifecycle.replan(writes, task.ref, model, substitute, reason)
+        continue_plan(writes, config, task, substitute, dict(task.attempts), may_move=True)

@@ -18,9 +18,10 @@ from shunter.workers.model.throttle import Throttle, amounts
 
 
 def limit_group(config: Config, model: Model) -> list[Model]:
-    """The models that share the given one's rate limit."""
-    alike = (other for other in config.models.values() if other.upstream == model.upstream and other.name != model.name)
-    return [model, *(other for other in alike if other.limit_key == model.limit_key)]
+    """Return the models that share a model's rate limit, including itself."""
+    others = (other for other in config.models.values() if other.name != model.name)
+    same_upstream = (other for other in others if other.upstream == model.upstream)
+    return [model, *(other for other in same_upstream if other.limit_key == model.limit_key)]
 
 
 class ModelLimits:
@@ -28,8 +29,9 @@ class ModelLimits:
         self._connection, self._model, self._group = connection, model, limit_group(config, model)
         self.pool = pool = pools.lock(connection, model.name, with_limit=True)
         self.now, self.breaker, self._throttle = pool.now, Breaker(**pool.breaker), Throttle(**pool.throttle)
-        given = {"requests": [m.rpm for m in self._group if m.rpm], "tokens": [m.tpm for m in self._group if m.tpm]}
-        self._throttle.set_limits(self.now, {meter: min(limits) for meter, limits in given.items() if limits}, {})
+        rpms, tpms = [m.rpm for m in self._group if m.rpm], [m.tpm for m in self._group if m.tpm]
+        configured = {"requests": rpms, "tokens": tpms}
+        self._throttle.set_limits(self.now, {meter: min(limits) for meter, limits in configured.items() if limits}, {})
 
     @property
     def down(self) -> bool:
@@ -41,7 +43,7 @@ class ModelLimits:
         return self._throttle.wait_s(self.now)
 
     def room(self) -> float:
-        """How many calls the breaker and the rate limit let start now."""
+        """Return how many calls the breaker and the rate limit allow to start now."""
         in_flight = self._in_flight() if self._throttle.width else 0
         return min(self._throttle.room(self.now, in_flight), self.breaker.room(self.now))
 
@@ -54,11 +56,11 @@ class ModelLimits:
         refused = any(report.fault and report.fault.remedy is Remedy.WAIT for report in reports)
         in_flight = self._in_flight() + len(reports) if refused else 0
         for report in reports:
-            self._tell_throttle(report, in_flight)
-            self._tell_breaker(report)
+            self._update_throttle(report, in_flight)
+            self._update_breaker(report)
 
     def save(self, writes: Writes, *, used: int = 0, unused: int = 0, issue: bool = True) -> int:
-        """Store what has changed, with the tokens that this transaction has spent. Returns how many more to send."""
+        """Store what has changed, including the tokens that were spent. Return how many new tokens to send."""
         before = self.pool
         demand = pools.Demand()
         if issue or unused:
@@ -71,15 +73,15 @@ class ModelLimits:
             tokens=max(0, before.tokens - used - unused),
             wasted_tokens=max(0, min(wasted, tokens.size_of(before))),
         )
-        new = tokens.missing(pool, demand) if issue else 0
-        columns = {"breaker": pool.breaker, "tokens": pool.tokens + new, "wasted_tokens": pool.wasted_tokens}
+        new_tokens = tokens.missing(pool, demand) if issue else 0
+        columns = {"breaker": pool.breaker, "tokens": pool.tokens + new_tokens, "wasted_tokens": pool.wasted_tokens}
         if any(value != getattr(before, name) for name, value in columns.items()):
             writes.update(pools.SAVE, {"name": pool.model, **columns})
         if pool.throttle != before.throttle:
             writes.update(pools.SAVE_THROTTLE, {"name": pool.throttle_key, "state": pool.throttle})
-        return new
+        return new_tokens
 
-    def announce(self) -> None:
+    def log_outage(self) -> None:
         """Log the start or the end of an outage. Call this after the commit."""
         was_down, model = self.pool.breaker.get("confirmed"), self._model.name
         if self.breaker.confirmed and not was_down:
@@ -91,7 +93,7 @@ class ModelLimits:
     def _in_flight(self) -> int:
         return pools.in_flight(self._connection, [model.name for model in self._group])
 
-    def _tell_throttle(self, report: Report, in_flight: int) -> None:
+    def _update_throttle(self, report: Report, in_flight: int) -> None:
         now, call, fault, throttle = self.now, report.call, report.fault, self._throttle
         throttle.set_limits(now, throttle.configured, report.allowance.limits)
         if report.allowance.wait_s and not (fault and fault.wait_s):
@@ -104,7 +106,7 @@ class ModelLimits:
         elif fault.remedy is Remedy.WAIT:
             throttle.refused(now, call.started, fault.wait_s, in_flight)
 
-    def _tell_breaker(self, report: Report) -> None:
+    def _update_breaker(self, report: Report) -> None:
         call, fault = report.call, report.fault
         if fault is None or fault.remedy not in (Remedy.RETRY, Remedy.ACCOUNT):
             self.breaker.responded(self.now, call.started, answered=fault is None)

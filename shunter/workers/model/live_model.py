@@ -1,4 +1,4 @@
-"""A worker's model and its provider, which follow the config."""
+"""A worker's model and its provider, kept up to date as the config changes."""
 
 import threading
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class LiveModel:
         return self._context.config.current, *self._in_use
 
     def follow_config(self) -> None:
-        """Take up the model's new settings, if it has any. Calls in flight end under those that they started with."""
+        """Apply the model's new settings, if it has any. Calls in flight keep the settings that they started with."""
         with self._lock:
             model = self._context.config.current.models.get(self.model.name, self._configured)
             if model is self._configured:
@@ -52,7 +52,7 @@ class LiveModel:
             self._configured = model
 
     def _use(self, model: Model, provider: Provider) -> None:
-        """Only a model's worker has its key, so it tells the others whether the settings can be used."""
+        """Switch to the given settings, and record whether they work. Only a model's worker has the key to check."""
         try:
             provider.prepare()
         except ConfigError as error:
@@ -63,11 +63,10 @@ class LiveModel:
             pools.add(connection, model.name, model.limit_key)
             pool = pools.lock(connection, model.name, with_limit=False)
             controls.note_refusal(connection, model.name, None)
-            # Another key or address starts afresh. A worker that only joins must not end the others' outage.
+            # A new key or address resets the breaker. A worker that merely joins must not end an outage.
             breaker = Breaker(**pool.breaker)
             if pool.throttle_key != model.limit_key or breaker.is_stale(pool.now):
                 breaker = Breaker()
-            pools.save(
-                connection, model.name, throttle=model.limit_key, breaker=asdict(breaker), settings=model.to_json()
-            )
+            columns = {"throttle": model.limit_key, "breaker": asdict(breaker), "settings": model.to_json()}
+            pools.save(connection, model.name, **columns)
         self._in_use = model, provider

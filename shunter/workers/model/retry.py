@@ -1,4 +1,4 @@
-"""What becomes of a task after a call that gave no answer."""
+"""The retry policy: what happens to a task after a call that gave no answer."""
 
 import random
 from dataclasses import dataclass
@@ -15,63 +15,63 @@ REFUSALS_BEFORE_A_PING = 6
 
 
 @dataclass(frozen=True, slots=True)
-class Again:
-    """The same model, after a wait."""
+class Retry:
+    """Try the same model again, after a wait."""
 
     wait_s: float
     retries: int
     refusals: int = 0
 
 
-class Elsewhere:
-    """Back to the router, for another model."""
+class Reroute:
+    """Go back to the router, for another model."""
 
 
 class GiveUp:
     """The task fails."""
 
 
-def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Again | Elsewhere | GiveUp | None:
-    """None if the call gave an answer."""
+def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Retry | Reroute | GiveUp | None:
+    """Decide what to do after a call. Return None if the call gave an answer."""
     task = call.task
     if call.ping:
-        # A provider that answers the ping is refusing this task for a reason of its own, and that uses an attempt.
+        # If the provider answers the ping, it is refusing only this task, so that uses up an attempt.
         if call.probe or isinstance(end, Fault):
-            return Again(0, task.retries)
-        return Again(_backoff_s(task.retries, rng), task.retries + 1, REFUSALS_BEFORE_A_PING - 1)
+            return Retry(0, task.retries)
+        return Retry(_backoff_s(task.retries, rng), task.retries + 1, REFUSALS_BEFORE_A_PING - 1)
     named = task.plan is not None and task.request.model == task.plan.reference
     last_model = named or len(task.failed_models) + 1 >= MODELS_A_TASK
     if isinstance(end, Fault):
-        if again := _again(call, end, rng):
-            return again
+        if retry := _retry_same_model(call, end, rng):
+            return retry
         if end.remedy is Remedy.ACCOUNT:
             return GiveUp()
     elif call.capped_by_budget and end.ending is Ending.CUT_OFF:
-        return Again(0, task.retries)  # With a larger budget it would not have been cut off.
+        return Retry(0, task.retries)  # With a larger budget it would not have been cut off.
     elif not end.failure:
         return None
     elif end.ending is Ending.REFUSED or (task.steps and call.request.tool_choice == "none"):
         return GiveUp()
-    return GiveUp() if last_model else Elsewhere()
+    return GiveUp() if last_model else Reroute()
 
 
-def _again(call: Call, fault: Fault, rng: random.Random) -> Again | None:
-    task, asked = call.task, min(fault.wait_s or 0, LONGEST_WAIT_S)
+def _retry_same_model(call: Call, fault: Fault, rng: random.Random) -> Retry | None:
+    task, retry_after_s = call.task, min(fault.wait_s or 0, LONGEST_WAIT_S)
     if fault.remedy is Remedy.WAIT:
         if task.refusals + 1 >= REFUSALS_BEFORE_A_PING and task.retries >= ATTEMPTS_A_MODEL:
             return None
-        return Again(asked or rng.uniform(0.5, 2), task.retries, task.refusals + 1)
+        return Retry(retry_after_s or rng.uniform(0.5, 2), task.retries, task.refusals + 1)
     if fault.remedy is Remedy.MOVE:
         return None
     # A call that may have been billed counts against a maximum cost, which only the router can plan for.
     if fault.maybe_billed and task.request.constraints.max_cost is not None:
         return None
     if fault.remedy is Remedy.ADJUST or call.probe:
-        return Again(0, task.retries)
-    patient = not task.options and not fault.maybe_billed
-    if task.retries + 1 >= (ATTEMPTS_WITH_NO_OTHER_MODEL if patient else ATTEMPTS_A_MODEL):
+        return Retry(0, task.retries)
+    free_and_only_choice = not task.options and not fault.maybe_billed
+    if task.retries + 1 >= (ATTEMPTS_WITH_NO_OTHER_MODEL if free_and_only_choice else ATTEMPTS_A_MODEL):
         return None
-    return Again(max(asked, _backoff_s(task.retries, rng)), task.retries + 1)
+    return Retry(max(retry_after_s, _backoff_s(task.retries, rng)), task.retries + 1)
 
 
 def _backoff_s(retries: int, rng: random.Random) -> float:

@@ -36,7 +36,7 @@ class ModelWorker:
         self._completions = Batcher(Completer(context, self.live).complete)
 
     def run(self) -> Json:
-        """Make the model's most urgent call, if there is room for it. Returns a summary for Celery's events."""
+        """Make the model's most urgent call, if there is room for it. Return a summary for Celery's events."""
         # The claim takes a lease, hydrates the prompt, reserves its cost and commits its row in the ledger.
         claimed = self._claims.submit(None)
         if claimed is None:
@@ -47,23 +47,23 @@ class ModelWorker:
                 run_tools(self._context, self.live.model.name, claimed)
                 return {"task": task_id(claimed.task.ref.task), "tools": len(claimed.waiting)}
             report = self._call(*self.live.current(), claimed)
-            still_ours = self._complete(report)
+            had_lease = self._complete(report)
         finally:
             self._context.leases.release([claimed.task.ref])
-        if still_ours:
+        if had_lease:
             self._streamer.finish(report)
-        return self._record(report, still_ours)
+        return self._log_call(report, had_lease)
 
     def _call(self, config: Config, model: Model, provider: Provider, call: Call) -> Report:
         """Send the request, and check the reply. No connection to the database is held meanwhile."""
         name = call.request.check
-        # Loaded inside the attempt, where a check that is missing fails the task and loses no reply.
+        # The check is loaded only when it runs, so that a missing check fails the task without losing the reply.
         check = (lambda text: config.check(name)(text)) if name else None
         emit = self._streamer.emitter(call) if call.streams else None
         return Report(call, *call_provider(provider, model, call.request, call.prompt, check, emit))
 
     def _complete(self, report: Report) -> bool:
-        """Store the call's cost, and move its task on. Returns False if the lease had passed."""
+        """Store the call's cost, and move its task on. Return False if the lease had expired."""
         self._context.leases.expect_within(report.call.task.ref, math.inf)
         while True:
             try:
@@ -73,17 +73,17 @@ class ModelWorker:
             except Exception as error:
                 if report.unstorable:
                     raise
-                # Left to its lease, the task would be called, and paid for, again and again.
+                # If the lease were left to expire, the call would be made, and paid for, again and again.
                 report = report.as_unstorable(describe(error))
 
-    def _record(self, report: Report, still_ours: bool) -> Json:
+    def _log_call(self, report: Report, had_lease: bool) -> Json:
         task, settlement = report.call.task, report.settlement
         code, seconds = str(settlement.failure.code) if settlement.failure else None, settlement.latency_s or 0
         summary = {"task": task_id(task.ref.task), "model": self.live.model.name, "cost_usd": to_usd(settlement.cost)}
         tokens = {"input_tokens": report.usage.input, "output_tokens": report.usage.output}
         tracing.record("call", task.trace, seconds, code, ending=settlement.ending.value, **summary, **tokens)
         summary["ending"] = code or settlement.ending.value
-        log.info("called" if still_ours else "called, but the lease had passed", **summary, seconds=round(seconds, 3))
+        log.info("called" if had_lease else "called, but the lease had passed", **summary, seconds=round(seconds, 3))
         if settlement.failure:
             log.debug("cause", task=summary["task"], message=settlement.failure.message)
         return summary

@@ -1,4 +1,4 @@
-"""One call to a provider, from the prompt to the ledger's figures."""
+"""Sending one call to a provider, checking its reply and working out its cost."""
 
 import time
 from collections.abc import Callable
@@ -22,26 +22,29 @@ def call_provider(
     check: Callable[[str], object] | None = None,
     emit: Emit | None = None,
 ) -> tuple[Verdict | Fault, Settlement, Allowance]:
-    """It raises nothing: an error that escaped would have the call made, and paid for, again."""
+    """Make a call, and return its outcome, its cost and the provider's rate limits.
+
+    This never raises, because an error that escaped would cause the call to be made, and paid for, again.
+    """
     started = time.monotonic()
     try:
-        made = provider.call(prompt, emit)
+        result = provider.call(prompt, emit)
     except Exception as error:
-        made = CallResult(Fault(Remedy.MOVE, "internal_error", describe(error), maybe_billed=True), ())
+        result = CallResult(Fault(Remedy.MOVE, "internal_error", describe(error), maybe_billed=True), ())
     latency_s = time.monotonic() - started
-    end, notes = made.end, made.adjustments
+    end, notes = result.end, result.adjustments
     if isinstance(end, Reply):
         verdict = checked_reply(request, end, check)
         cost = model.prices.cost(end.usage)
-        return verdict, Settlement(verdict.ending, cost, latency_s, notes, end.usage, verdict.failure), made.allowance
+        return verdict, Settlement(verdict.ending, cost, latency_s, notes, end.usage, verdict.failure), result.allowance
     ending, cost = (Ending.UNKNOWN, prompt.worst_cost(model)) if end.maybe_billed else (Ending.ERROR, 0)
-    return end, Settlement(ending, cost, latency_s, notes, None, Failure(end.code, end.message)), made.allowance
+    return end, Settlement(ending, cost, latency_s, notes, None, Failure(end.code, end.message)), result.allowance
 
 
 def checked_reply(request: Request, reply: Reply, check: Callable[[str], object] | None) -> Verdict:
+    """Check a reply. If the check itself raises, the reply counts as invalid."""
     try:
         return check_reply(request, reply, check)
     except Exception as error:
-        return Verdict(
-            Ending.INVALID, reply, Failure(Ending.INVALID, f"The reply could not be checked: {describe(error)}")
-        )
+        failure = Failure(Ending.INVALID, f"The reply could not be checked: {describe(error)}")
+        return Verdict(Ending.INVALID, reply, failure)

@@ -1,4 +1,4 @@
-"""Passing replies on as they are written. One transaction carries the new text of all of a worker's streams."""
+"""Streaming replies as they are written. One transaction stores the new text of all of a worker's streams."""
 
 import threading
 import time
@@ -22,12 +22,13 @@ class Streamer:
         self.ticker = Ticker("the stream", self._flush)
 
     def emitter(self, call: Call) -> Callable[[str], None]:
+        """Return the function that the provider calls with each new piece of the reply's text."""
         length, muted = 0, False
 
         def emit(text: str) -> None:
             nonlocal length, muted
             if call.request.format and not length:
-                # JSON in a code fence or a sentence is served without them, so it is sent whole.
+                # JSON inside a code fence or a sentence is extracted before it is served, so it is not streamed.
                 text = text.lstrip()
                 muted |= text[:1] not in "{["
             if text and not muted:
@@ -45,17 +46,16 @@ class Streamer:
 
     def _add(self, chunk: Chunk) -> None:
         with self._lock:
-            before = self._unsent.get(chunk.call)
-            self._unsent[chunk.call] = (
-                chunk._replace(start=before.start, text=before.text + chunk.text) if before else chunk
-            )
+            if earlier := self._unsent.get(chunk.call):
+                chunk = chunk._replace(start=earlier.start, text=earlier.text + chunk.text)
+            self._unsent[chunk.call] = chunk
         self.ticker.wake()
 
     def _flush(self) -> float:
         with self._lock:
-            some, self._unsent = list(self._unsent.values()), {}
-        if some:
+            unsent, self._unsent = list(self._unsent.values()), {}
+        if unsent:
             with self._database.write() as connection:
-                chunks.append(connection, some)
+                chunks.append(connection, unsent)
             time.sleep(_GATHER_S)
         return UNTIL_WOKEN_S

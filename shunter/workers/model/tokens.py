@@ -18,17 +18,17 @@ from shunter.workers.model.throttle import Throttle
 
 
 def size_of(pool: Pool) -> int:
-    """The model's calls at once, over all of its workers."""
+    """Return the model's concurrent calls over all of its workers."""
     return pool.slots.usual if pool.control.slots is None else min(pool.control.slots, pool.slots.most)
 
 
 def free_slots(size: int, busy: CallCounts) -> CallCounts:
-    """One slot is kept beside the pool, so that an interactive task never waits for a batch's call to end."""
+    """Return the free slots. Interactive tasks have one extra, so that they never wait for a batch's call to end."""
     return CallCounts(max(0, size - busy.any), max(0, min(size + 1 - busy.any, size - busy.interactive)))
 
 
 def missing(pool: Pool, demand: Demand) -> int:
-    """The number of tokens to send. While a model has no worker, its queue gets one for each waiting call."""
+    """Return the number of tokens to send. While a model has no worker, its queue gets one for each waiting call."""
     ready: float = 0 if pool.control.slots == 0 else demand.waiting.any
     if pool.slots.most:
         size, breaker = size_of(pool), Breaker(**pool.breaker)
@@ -37,7 +37,7 @@ def missing(pool: Pool, demand: Demand) -> int:
             max(min(demand.waiting.any, free.any), min(demand.waiting.interactive, free.interactive)),
             Throttle(**pool.throttle).room(pool.now, demand.running.any),
             breaker.room(pool.now),
-            # Only a claim finds out that a budget is short or a worker full. Wasted tokens stand for all such causes.
+            # Only a claim finds out that a budget is short or a worker is full. Such claims waste their tokens.
             max(1, size + 1 - pool.wasted_tokens),
         )
     return max(0, int(ready) - pool.tokens)
@@ -62,11 +62,12 @@ def send_missing(context: Context, models: Iterable[str]) -> None:
 def top_up(context: Context) -> list[Pool]:
     """Send all missing tokens, and return the pools that have calls waiting.
 
-    It first looks without a lock. A busy pool seldom lacks any, and its workers would wait for the lock.
+    It looks without a lock first, because a busy pool seldom lacks tokens and its workers would wait for the lock.
     """
     with context.database.read() as connection:
-        shared, demands = pools.by_model(connection), pools.rough_demands(connection)
+        pool_by_model, demands = pools.by_model(connection), pools.rough_demands(connection)
     waiting = models_of(queue for queue, demand in demands.items() if demand.waiting.any)
     if not context.publisher.broker_is_away:
-        send_missing(context, (m for m in waiting if m not in shared or missing(shared[m], demands[model_queue(m)])))
-    return [shared[model] for model in waiting if model in shared]
+        short = (m for m in waiting if m not in pool_by_model or missing(pool_by_model[m], demands[model_queue(m)]))
+        send_missing(context, short)
+    return [pool_by_model[model] for model in waiting if model in pool_by_model]

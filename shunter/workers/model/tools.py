@@ -1,4 +1,4 @@
-"""Running the tools that a reply called, side by side. Each result is stored the moment that it is there."""
+"""Running the tools that a reply called, in parallel. Each result is stored as soon as it is ready."""
 
 import time
 from collections.abc import Callable
@@ -24,6 +24,7 @@ _MOST_CALLS = 32
 
 
 def run_tools(context: Context, model: str, run: ToolRun) -> None:
+    """Run a claimed task's waiting tool calls, and queue the task again for the model's next reply."""
     database, config, task = context.database, context.config.current, run.task
     material = task.request
     if task.root and any(call.name in FILE_TOOLS for call in run.waiting.values()):
@@ -32,32 +33,28 @@ def run_tools(context: Context, model: str, run: ToolRun) -> None:
 
     def find(call: ToolCall) -> Function:
         if call.name in task.request.granted:
-            return (
-                Material(material, config.permissions).functions()[call.name]
-                if call.name in FILE_TOOLS
-                else config.tool(call.name)
-            )
-        callers = [tool.name for tool in task.request.tools]
-        if call.name in callers:
-            raise RefusalError(
-                f"Call {call.name} again, in a reply that calls none of {', '.join(task.request.granted)}."
-            )
-        raise RefusalError(
-            f"There is no tool {quoted(call.name)} {suggestion(call.name, (*task.request.granted, *callers))}."
-        )
+            if call.name in FILE_TOOLS:
+                return Material(material, config.permissions).functions()[call.name]
+            return config.tool(call.name)
+        caller_tools = [tool.name for tool in task.request.tools]
+        if call.name in caller_tools:
+            granted = ", ".join(task.request.granted)
+            raise RefusalError(f"Call {call.name} again, in a reply that calls none of {granted}.")
+        known = (*task.request.granted, *caller_tools)
+        raise RefusalError(f"There is no tool {quoted(call.name)} {suggestion(call.name, known)}.")
 
-    def run_one(slot: StepPosition, call: ToolCall) -> None:
+    def run_one(position: StepPosition, call: ToolCall) -> None:
         started = time.monotonic()
-        result = _result(slot, call, find)
+        result = _result(position, call, find)
         seconds = time.monotonic() - started
-        database.write_patiently(lambda connection: steps.keep(connection, task.ref.task, slot, result, seconds))
+        database.write_patiently(lambda connection: steps.save(connection, task.ref.task, position, result, seconds))
         name = call.name if call.name in task.request.granted else "(not granted)"
         tracing.record("tool", task.trace, seconds, "failed" if result.failed else None, tool=name)
         log.info("ran a tool", task=task_id(task.ref.task), tool=name, failed=result.failed, seconds=round(seconds, 3))
 
     with ThreadPoolExecutor(_MOST_CALLS) as threads:
         list(threads.map(run_one, run.waiting, run.waiting.values()))
-    # Keywords may guard secrets, so the rules see what the tools found before any model does.
+    # Keyword rules may guard secrets, so the router sees the tools' results before any model does.
     queue = CLASSIFY if config.policy.rules.keywords else model_queue(model)
 
     def resume(connection: sa.Connection) -> None:
@@ -68,8 +65,8 @@ def run_tools(context: Context, model: str, run: ToolRun) -> None:
     database.write_patiently(resume)
 
 
-def _result(slot: StepPosition, call: ToolCall, find: Callable[[ToolCall], Function]) -> Message:
-    if slot.place > _MOST_CALLS:
+def _result(position: StepPosition, call: ToolCall, find: Callable[[ToolCall], Function]) -> Message:
+    if position.place > _MOST_CALLS:
         return tool_result(call, f"Only the first {_MOST_CALLS} calls of a reply are run.", failed=True)
     try:
         return find(call).run(call)

@@ -1,4 +1,7 @@
-"""Taking a parcel's results into the ledger, and its tasks on through their plans. Doing it twice does no harm."""
+"""Collecting a provider batch: settling its calls and moving its tasks on through their plans.
+
+Collecting the same results twice does no harm.
+"""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -28,70 +31,64 @@ from shunter.workers.provider_batches.rows import CHUNK, BatchedCall, batched_ca
 Outcomes = Mapping[str, Response | None]
 
 _NOTES = ("sent through the batch API",)
-# For the reply to a task that has gone on without it, of which only the cost is wanted.
-_LATE = Prompt((say("user", "-"),), {}, None, None, 0, 0, 0)
+_WORTH_RETRYING = (Remedy.RETRY, Remedy.ADJUST)
+# Stands in for the prompt of a task that has gone on without its reply. Only the reply's cost is needed.
+_PLACEHOLDER_PROMPT = Prompt((say("user", "-"),), {}, None, None, 0, 0, 0)
 
 
 class Collector:
     def __init__(
         self, database: Database, config: Config, model: Model, provider: RemoteProvider, provider_batch: Row
     ) -> None:
-        self._database, self._config, self._model, self._provider, self._provider_batch = (
-            database,
-            config,
-            model,
-            provider,
-            provider_batch,
-        )
+        self._database, self._config, self._model, self._provider = database, config, model, provider
+        self._id, self._tag = provider_batch.id, provider_batch.tag
         self._rng = random.Random()
 
     def collect(
         self, outcomes: Outcomes, missing: Failure, *, again: bool, counts: bool = True, maybe_billed: bool = False
     ) -> None:
-        """A row that was not run ends with the failure `missing`. Its task is gathered `again`, or else runs live."""
+        """Settle every open call from the provider's results, and move the tasks on.
+
+        A row with no result ends with the failure `missing`. Its task is gathered for another provider batch if
+        `again`, and otherwise runs live. `counts` says whether that uses up one of its retries, and `maybe_billed`
+        whether a row that the results leave out may have been billed.
+        """
         with self._database.read() as connection:
-            calls = provider_batches.open_calls(connection, self._provider_batch.id)
+            calls = provider_batches.open_calls(connection, self._id)
         for start in range(0, len(calls), CHUNK):
-            some = calls[start : start + CHUNK]
+            chunk = calls[start : start + CHUNK]
             with self._database.read() as connection:
-                batched_calls = self._batched_calls(connection, some)
+                batched_calls = self._batched_calls(connection, chunk)
             # The users' checks run here, outside any transaction.
             ends = {
                 call.id: self._end(call, batched_calls.get(call.task_id), outcomes, missing, maybe_billed)
-                for call in some
+                for call in chunk
             }
             refs = [batched.task.ref for batched in batched_calls.values()]
             with self._database.write() as connection, lifecycle.lock(connection, refs) as writes:
-                ours = set(
-                    provider_batches.still_in(connection, self._provider_batch.id, [call.task_id for call in some])
-                )
+                ours = set(provider_batches.still_in(connection, self._id, [call.task_id for call in chunk]))
                 retried, live = list[int](), list[int]()
-                for call in (call for call in some if call.task_id in ours):
+                for call in (call for call in chunk if call.task_id in ours):
                     (end, settlement), batched = ends[call.id], batched_calls.get(call.task_id)
                     if isinstance(end, Verdict) and batched:
                         if batched.task.ref not in writes.locked:
                             raise UnavailableError("A task changed while its provider batch was being read.")
                         lifecycle.unhold(writes, batched.task.ref)
-                        made = Call(batched.task, batched.step, batched.request, batched.prompt, call.id)
-                        advance(writes, self._config, made, end, settlement, self._rng)
+                        ended = Call(batched.task, batched.step, batched.request, batched.prompt, call.id)
+                        advance(writes, self._config, ended, end, settlement, self._rng)
+                    elif (end is None and again) or (isinstance(end, Fault) and end.remedy in _WORTH_RETRYING):
+                        retried.append(call.task_id)
                     else:
-                        worth_it = (
-                            again
-                            if end is None
-                            else isinstance(end, Fault) and end.remedy in (Remedy.RETRY, Remedy.ADJUST)
-                        )
-                        (retried if worth_it else live).append(call.task_id)
+                        live.append(call.task_id)
                 provider_batches.gather_again(connection, retried, counts=counts)
                 provider_batches.release(connection, live)
-                writes.charges.update(
-                    ledger.settle(writes, {call: settlement for call, (_, settlement) in ends.items()})
-                )
+                settlements = {call_id: settlement for call_id, (_, settlement) in ends.items()}
+                writes.charges.update(ledger.settle(writes, settlements))
 
     def _batched_calls(self, connection: sa.Connection, calls: Sequence[Row]) -> dict[int, BatchedCall]:
+        """Rebuild the call of each task that is still in the provider batch."""
         budgeted = {call.task_id: bool(call.budget_keys) for call in calls}
-        tasks = queues.by_id(
-            connection, provider_batches.still_in(connection, self._provider_batch.id, budgeted, lock=False)
-        )
+        tasks = queues.by_id(connection, provider_batches.still_in(connection, self._id, budgeted, lock=False))
         found = (
             batched_call(connection, self._config, self._model, task, budgeted=budgeted[task.ref.task])
             for task in tasks
@@ -101,24 +98,21 @@ class Collector:
     def _end(
         self, call: Row, batched: BatchedCall | None, outcomes: Outcomes, missing: Failure, maybe_billed: bool
     ) -> tuple[Verdict | Fault | None, Settlement]:
-        key = key_of(self._provider_batch.tag, call.id)
+        """Return a call's outcome, or None if it has no result, together with its cost."""
+        key = key_of(self._tag, call.id)
         if (response := outcomes.get(key)) is None:
-            # The provider says of each row that it did not run. Of a row that it leaves out, nobody knows.
+            # The provider lists each row that it did not run. A row that it leaves out may or may not have been billed.
             unknown = maybe_billed and key not in outcomes
-            return None, Settlement(
-                Ending.UNKNOWN if unknown else Ending.ERROR, call.reserved * unknown, None, _NOTES, None, missing
-            )
-        made = self._provider.outcome(batched.prompt if batched else _LATE, response)
-        end, notes = made.end, (*made.adjustments, *_NOTES)
+            ending, cost = (Ending.UNKNOWN, call.reserved) if unknown else (Ending.ERROR, 0)
+            return None, Settlement(ending, cost, None, _NOTES, None, missing)
+        result = self._provider.outcome(batched.prompt if batched else _PLACEHOLDER_PROMPT, response)
+        end, notes = result.end, (*result.adjustments, *_NOTES)
         if isinstance(end, Fault):
             ending, cost = (Ending.UNKNOWN, call.reserved) if end.maybe_billed else (Ending.ERROR, 0)
             return end, Settlement(ending, cost, None, notes, None, Failure(end.code, end.message))
         name = batched and batched.request.check
         check = (lambda text: self._config.check(name)(text)) if name else None
-        verdict, full = (
-            checked_reply(batched.request, end, check) if batched else Verdict(Ending.ANSWERED, end),
-            self._model.prices.cost(end.usage),
-        )
-        return verdict, Settlement(
-            verdict.ending, discounted(full), None, notes, end.usage, verdict.failure, full - discounted(full)
-        )
+        verdict = checked_reply(batched.request, end, check) if batched else Verdict(Ending.ANSWERED, end)
+        full_price = self._model.prices.cost(end.usage)
+        cost = discounted(full_price)
+        return verdict, Settlement(verdict.ending, cost, None, notes, end.usage, verdict.failure, full_price - cost)

@@ -30,7 +30,7 @@ _STEPS_A_POLL = 10
 
 
 class BatchPoller:
-    """`current` gives the config, the model and its provider."""
+    """Assembles and advances one model's provider batches. `current` returns the config, the model and its provider."""
 
     def __init__(
         self, database: Database, lease_s: float, current: Callable[[], tuple[Config, Model, Provider]]
@@ -51,12 +51,12 @@ class BatchPoller:
                 self._polling.release()
 
     def finish(self) -> None:
-        """Delete the files of what has just been collected, since `run` stops its workers with its batch."""
+        """Delete the files of provider batches that were just collected, before a foreground run stops its workers."""
         while self.advance(only=Status.CLEARING):
             pass
 
     def advance(self, only: Status | None = None) -> bool:
-        """Move on the provider batch that is longest due. Returns False if none is."""
+        """Advance the provider batch that has been due for longest. Return False if none is due."""
         config, model, provider = self._current()
         if not isinstance(provider, RemoteProvider):
             return False
@@ -75,7 +75,7 @@ class BatchPoller:
 
 
 def queue_for_polls(connection: sa.Connection, config: Config, name: str) -> str | None:
-    """The queue of a worker that can reach the model's batch API, or None while the model waits for its own."""
+    """Return the queue of a worker that can reach the model's batch API, or None to wait for the model's own worker."""
     staffed = pools.staffed(connection)
     if model_queue(name) in staffed:
         return model_queue(name)
@@ -103,7 +103,7 @@ def settings_for_collecting(connection: sa.Connection, config: Config, name: str
     return config, model, provider
 
 
-def departed_poller(context: Context, name: str) -> BatchPoller:
+def poller_for_removed_model(context: Context, name: str) -> BatchPoller:
     """Make a poller for a model that has left the config. If that fails, `status` and `doctor` will say why."""
     refusal = None
     try:
@@ -116,18 +116,17 @@ def departed_poller(context: Context, name: str) -> BatchPoller:
         with context.database.write() as connection:
             controls.note_refusal(connection, name, refusal)
             if refusal:
-                provider_batches.take(
-                    connection, name, context.lease_s
-                )  # The next try comes when this lease has passed.
+                # The next attempt comes when this lease has expired.
+                provider_batches.take(connection, name, context.lease_s)
     return BatchPoller(context.database, context.lease_s, lambda: current)
 
 
 def _successor(connection: sa.Connection, config: Config, name: str) -> Model | None:
-    """The configured model that is the departed one under a new name, or else one that uses the same account."""
-    shared, stored = pools.by_model(connection), pools.settings(connection, name)
+    """Return the configured model that is the removed one under a new name, or else one that uses the same account."""
+    pool_by_model, stored = pools.by_model(connection), pools.settings(connection, name)
     for model in config.models.values():
-        keys = {model.limit_key, shared[model.name].throttle_key if model.name in shared else None}
-        if name in shared and shared[name].throttle_key in keys:
+        keys = {model.limit_key, pool_by_model[model.name].throttle_key if model.name in pool_by_model else None}
+        if name in pool_by_model and pool_by_model[name].throttle_key in keys:
             return model
     account = stored and (stored["provider"], stored["base_url"], stored["api_key_env"])
     return next((m for m in config.models.values() if (m.provider, m.base_url, m.api_key_env) == account), None)

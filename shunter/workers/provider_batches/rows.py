@@ -1,4 +1,4 @@
-"""A task's call as it goes into a parcel. It comes out the same each time, so nothing of it is stored."""
+"""A task's call as a row of a provider batch. It is built the same way each time, so it need not be stored."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from shunter.workers.hydration import hydrate
 from shunter.workers.model.prepare import for_step, purpose_of
 
 CHUNK = 250
-"""Tasks in one transaction."""
+"""The number of tasks in one transaction."""
 
 
 class BatchedCall(NamedTuple):
@@ -30,7 +30,7 @@ class BatchedCall(NamedTuple):
 def batched_call(
     connection: sa.Connection, config: Config, model: Model, task: Task, *, budgeted: bool
 ) -> BatchedCall | None:
-    """None for a task that cannot be prepared. The live pool then finds out why, and says so."""
+    """Build a task's call, or return None if that fails. The task then runs live, where the cause is reported."""
     assert task.plan
     try:
         if isinstance(hydrated := hydrate(connection, config, task), Failure):
@@ -40,10 +40,11 @@ def batched_call(
         prompt = fit(request, (), model, 0)
     except (LookupError, TypeError, ValueError, AttributeError):
         return None
-    return BatchedCall(
-        task, step, request, prompt.with_worst_case(model) if budgeted else prompt, purpose_of(task, step)
-    )
+    if budgeted:
+        prompt = prompt.with_worst_case(model)
+    return BatchedCall(task, step, request, prompt, purpose_of(task, step))
 
 
 def key_of(tag: str, call: int) -> str:
+    """Return the id by which the provider knows a call's row."""
     return f"{tag}-{call}"

@@ -1,1 +1,1 @@
-"""What runs around the Celery tasks: the workers themselves, their leases and their shared transactions."""
+"""What runs around the Celery tasks: the worker itself, its leases, its background threads and group commits."""

@@ -12,8 +12,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LARGEST_GROUP = 250
-# Under load, groups start several times their CPU time apart. Or they would stay small, and their fixed cost would
-# take all that the machine has. An item that comes alone is not delayed.
+# Under load, the starts of two groups are several times a group's CPU time apart. Otherwise groups would stay small,
+# and their fixed cost would use up the machine. An item that comes alone is not delayed.
 _SPACING_FACTOR, _LONGEST_SPACING_S = 10, 0.12
 
 
@@ -28,10 +28,10 @@ class _Entry(Generic[Item, Result]):
 
 
 class Batcher(Generic[Item, Result]):
-    """Calls `process` for one group of items at a time. What arrives meanwhile makes up the next group.
+    """Calls `process` for one group of items at a time. Items that arrive meanwhile make up the next group.
 
-    `process` returns a result for each item. It runs on the thread of the group's first item. If it fails, it is
-    called again for each item alone, so that a bad item takes no other with it.
+    `process` returns a result for each item, and runs on the thread of the group's first item. If it fails, it is
+    called again for each item alone, so that one bad item does not fail the others.
     """
 
     def __init__(self, process: Callable[[Sequence[Item]], Sequence[Result]]) -> None:

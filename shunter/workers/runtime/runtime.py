@@ -22,7 +22,7 @@ from shunter.workers.context import Context
 from shunter.workers.model.run import ModelWorker
 from shunter.workers.model.stream import Streamer
 from shunter.workers.producers import Producers
-from shunter.workers.provider_batches.poll import BatchPoller, departed_poller
+from shunter.workers.provider_batches.poll import BatchPoller, poller_for_removed_model
 from shunter.workers.runtime.leases import Leases
 from shunter.workers.runtime.ticker import Ticker
 from shunter.workers.webhooks import WebhookSender
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from shunter.workers.orchestrator import Orchestrator
     from shunter.workers.router import Router
 
-# Imported on first use, these could find the process out of open files, and cost a paid reply.
+# Imported up front. On first use the process might be out of file descriptors, which would lose a paid reply.
 _NEEDED_FOR_CALLS = ("encodings.idna", "encodings.utf_8_sig", "jsonschema", "referencing.jsonschema")
 
 
@@ -52,9 +52,10 @@ class Runtime:
         self._models: dict[str, ModelWorker] = {}
         self._pollers: dict[str, BatchPoller] = {}
         self._queues: Callable[[], Collection[str]] = tuple
-        self._heartbeat, self._upkeep = Ticker("the heartbeat", self._beat), Ticker("the upkeep", self._keep_up)
+        self._heartbeat = Ticker("the heartbeat", self._send_heartbeat)
+        self._refresher = Ticker("the config and snapshot refresh", self._refresh)
         self._dispatcher: Ticker | None = None
-        self._making, self._counting, self._working, self._closed = threading.Lock(), threading.Lock(), 0, False
+        self._setup_lock, self._count_lock, self._working, self._closed = threading.Lock(), threading.Lock(), 0, False
         self._reported: tuple[dict[str, Slots], bool] | None = None
 
     # These three are imported late, since a model's worker has no use for FAISS.
@@ -79,7 +80,7 @@ class Runtime:
     def model(self, name: str) -> ModelWorker:
         """Return the model's worker, which is made on first use. Raises `ShunterError` if it cannot be called."""
         if name not in self._models:
-            with self._making:
+            with self._setup_lock:
                 if name not in self._models:
                     model = find_model(self.context.config.current.models, name)
                     worker = ModelWorker(self.context, model, self._slots_for, self._streamer)
@@ -88,12 +89,13 @@ class Runtime:
         return self._models[name]
 
     def batch_poller(self, name: str) -> BatchPoller:
-        return self._pollers.get(name) or departed_poller(self.context, name)
+        return self._pollers.get(name) or poller_for_removed_model(self.context, name)
 
     def prepare(self, queues: Collection[str]) -> None:
         """Load what the queues need, so that a bad config shows before the worker starts."""
-        for module in _NEEDED_FOR_CALLS if models_of(queues) else ():
-            importlib.import_module(module)
+        if models_of(queues):
+            for module in _NEEDED_FOR_CALLS:
+                importlib.import_module(module)
         for name in models_of(queues):
             self.model(name)
         if CLASSIFY in queues:
@@ -105,22 +107,22 @@ class Runtime:
             _ = self.learner
 
     def start(self, queues: Callable[[], Collection[str]]) -> None:
-        """`queues` gives those that the worker consumes, which an operator may change."""
+        """Start the background threads. `queues` returns the worker's current queues, which an operator may change."""
         self._queues = queues
         with contextlib.suppress(UnavailableError):
-            self._beat()  # Before the dispatcher's first round, which counts on this worker's slots.
-        for ticker in filter(None, (self._heartbeat, self._upkeep, self._streamer.ticker, self._dispatcher)):
+            self._send_heartbeat()  # Before the dispatcher's first round, which counts on this worker's slots.
+        for ticker in filter(None, (self._heartbeat, self._refresher, self._streamer.ticker, self._dispatcher)):
             ticker.start()
 
     @contextlib.contextmanager
     def working(self) -> Iterator[bool]:
-        """Count a task as running. Gives False once the worker is stopping, when the task should do nothing."""
-        with self._counting:
+        """Count a Celery task as running. Yield False once the worker is stopping, so that the task starts no work."""
+        with self._count_lock:
             self._working += 1
         try:
             yield not self.stopping.is_set()
         finally:
-            with self._counting:
+            with self._count_lock:
                 self._working -= 1
 
     def stop_taking(self) -> None:
@@ -128,9 +130,9 @@ class Runtime:
         if self._dispatcher:
             self._dispatcher.stop()
 
-    def drain(self, patience_s: float) -> bool:
-        """Wait for the running tasks. Returns False if some were left unfinished."""
-        deadline = time.monotonic() + patience_s
+    def drain(self, timeout_s: float) -> bool:
+        """Wait for the running tasks. Return False if some were still running at the timeout."""
+        deadline = time.monotonic() + timeout_s
         while self._working + len(self.producers.delivering) > len(self.context.leases.given_up):
             if time.monotonic() >= deadline:
                 return False
@@ -138,12 +140,15 @@ class Runtime:
         return True
 
     def close(self) -> None:
-        """Finish what the last calls left to do, since `run` stops its workers with its batch, and then leave."""
-        with self._making:
+        """Stop the background threads, finish what the last calls left to do, and remove the heartbeat.
+
+        A foreground run stops its workers as soon as its batch ends, so no other worker may be there to finish it.
+        """
+        with self._setup_lock:
             if self._closed:
                 return
             self._closed = True
-            for ticker in (self._heartbeat, self._upkeep, self._streamer.ticker):
+            for ticker in (self._heartbeat, self._refresher, self._streamer.ticker):
                 ticker.stop()
             with contextlib.suppress(UnavailableError):
                 for poller in self._pollers.values():
@@ -164,7 +169,7 @@ class Runtime:
         slots = {model_queue(name): worker.live.slots for name, worker in self._models.items()}
         return {queue: slots.get(queue, Slots()) for queue in self._queues()}, self.context.publisher.broker_is_away
 
-    def _beat(self) -> float:
+    def _send_heartbeat(self) -> float:
         self.context.leases.renew()
         self.producers.renew()
         queues, away = self._reported = self._presence()
@@ -172,8 +177,8 @@ class Runtime:
             pools.report_present(connection, self._name, queues, self.context.lease_s, broker_is_away=away)
         return self.context.lease_s / 5
 
-    def _keep_up(self) -> float:
-        """Follow the config and the learner between tasks, so that no task waits for that."""
+    def _refresh(self) -> float:
+        """Reload the config and what has been learned in the background, so that no task waits for that."""
         for worker in self._models.values():
             worker.live.follow_config()
         if self._presence() != self._reported:

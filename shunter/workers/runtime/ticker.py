@@ -1,4 +1,4 @@
-"""Work that repeats on a thread of its own, off the broker."""
+"""Work that repeats on a thread of its own, without going through the broker."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,7 @@ _AFTER_ERROR_S = 1.0
 
 
 class Ticker:
-    """Calls `tick`, waits the seconds that it returns or until woken, and calls it again, whatever it raised."""
+    """Calls `tick` in a loop, waiting the seconds that it returns or until woken. An error does not end the loop."""
 
     def __init__(self, name: str, tick: Callable[[], float]) -> None:
         self._name, self._tick = name, tick
@@ -36,16 +36,15 @@ class Ticker:
             self._thread.join(5)
 
     def _run(self) -> None:
-        trouble = None
+        last_cause = None
         while not self._stopping.is_set():
             self._woken.clear()
             try:
-                pause, trouble = self._tick(), None
+                pause, last_cause = self._tick(), None
             except Exception as error:
-                cause = describe(error)
-                if cause != trouble:
+                if (cause := describe(error)) != last_cause:
                     log.warning(f"{self._name} is stuck, and keeps trying", cause=cause)
-                trouble = cause
+                last_cause = cause
                 self._stopping.wait(_AFTER_ERROR_S)
             else:
                 if not self._stopping.is_set():

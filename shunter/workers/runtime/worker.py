@@ -1,4 +1,4 @@
-"""Celery's worker with a `Runtime` around it: as `celery -A shunter worker` starts it, or in a thread of ours."""
+"""Celery's worker with a `Runtime` attached, either started by `celery -A shunter worker` or in a thread of ours."""
 
 import contextlib
 import functools
@@ -32,11 +32,11 @@ from shunter.workers.app import make_worker_app
 from shunter.workers.runtime.runtime import Runtime
 from shunter.workers.runtime.ticker import Ticker
 
-# Threads are made on demand. How many calls run at once is settled when they are claimed, and may change at any time.
+# Threads are made on demand, so this is only a ceiling. Claims decide how many calls run at once.
 _THREADS = 4 * MOST_CONCURRENCY
-# It bounds only the `shunter.submit` tasks that run at once, since all others are acknowledged as they start.
+# This bounds only the concurrent `shunter.submit` tasks, since all others are acknowledged as they start.
 _PREFETCH = 16
-_DEAF_AFTER_S = 5
+_STALLED_AFTER_S = 5
 
 
 class _WithRuntime(WorkController):  # type: ignore[misc]
@@ -46,7 +46,7 @@ class _WithRuntime(WorkController):  # type: ignore[misc]
         super().on_start()
         self.consumer.initial_prefetch_count = _PREFETCH if self.use_eventloop else 0
         self.consumer.on_task_message.add(self._note_message)
-        self._heard_at, self._watchdog = time.monotonic(), Ticker("the watchdog", self._watch)
+        self._last_message_at, self._watchdog = time.monotonic(), Ticker("the watchdog", self._watch)
         self.app.runtime.start(self._consumed_queues)
         if self.use_eventloop:
             self._watchdog.start()
@@ -68,13 +68,13 @@ class _WithRuntime(WorkController):  # type: ignore[misc]
         return list(self.app.amqp.queues.consume_from)
 
     def _note_message(self, _request: object = None) -> None:
-        self._heard_at = time.monotonic()
+        self._last_message_at = time.monotonic()
 
     def _watch(self) -> float:
-        """Connect again if messages wait while none arrives. Celery can go deaf when Redis drops during an ack."""
+        """Reconnect if messages wait while none arrives. Celery can stop consuming when Redis drops during an ack."""
         if not any(map(self.app.runtime.context.publisher.queue_length, self._consumed_queues())):
             self._note_message()
-        elif time.monotonic() > self._heard_at + _DEAF_AFTER_S and self.consumer.connection:
+        elif time.monotonic() > self._last_message_at + _STALLED_AFTER_S and self.consumer.connection:
             log.warning("the worker takes nothing from its queues, so it connects again")
             self._note_message()
             self.consumer.call_soon(_raise, self.consumer.connection_errors[0]("no messages arrive"))
@@ -115,7 +115,7 @@ class StockWorker(_WithRuntime, Worker):  # type: ignore[misc]
         return queues
 
 
-class _GuestPool(TaskPool):  # type: ignore[misc]
+class _EmbeddedPool(TaskPool):  # type: ignore[misc]
     """Celery's threads pool, for a process that may have a Celery app of its own."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -126,7 +126,7 @@ class _GuestPool(TaskPool):  # type: ignore[misc]
 
 
 class WorkerThread:
-    """A Celery worker in a thread of this process. `concurrency` stands in for the config's."""
+    """A Celery worker in a thread of this process. `concurrency` overrides the config's."""
 
     def __init__(self, settings: Settings, config: Config, database: Database, concurrency: int | None = None) -> None:
         self._app, self._distributed = make_worker_app(settings), settings.broker_url is not None
@@ -142,7 +142,7 @@ class WorkerThread:
             self._app,
             hostname=f"{queues[0].replace('@', '-')}-{os.getpid()}@{socket.gethostname()}",
             queues=queues,
-            pool=_GuestPool,
+            pool=_EmbeddedPool,
             concurrency=_THREADS,
             without_gossip=True,
             without_mingle=True,
@@ -161,13 +161,13 @@ class WorkerThread:
             raise UnavailableError("The Celery worker has stopped; see its log above.")
         return self._thread.is_alive()
 
-    def stop(self, patience_s: float) -> bool:
-        """Take no more tasks, and wait for those that run. Returns False if some were left unfinished."""
+    def stop(self, timeout_s: float) -> bool:
+        """Take no more tasks, and wait for those that are running. Return False if some were left unfinished."""
         self.runtime.stop_taking()
         # Celery's own flag for this is global, and would stop every worker in the process.
         self._tell_consumer(_raise, WorkerShutdown(0))
         try:
-            drained = self.runtime.drain(patience_s)
+            drained = self.runtime.drain(timeout_s)
         finally:
             self.runtime.close()
         self._thread.join(2 if drained else 0)
@@ -176,22 +176,24 @@ class WorkerThread:
     def _tell_consumer(self, *call: Any) -> None:
         self._worker.consumer.call_soon(*call)
         if not self._distributed:
-            self.runtime.context.publisher.send("shunter.classify", CLASSIFY, [])  # It sleeps until a message comes.
+            # The embedded consumer sleeps until a message comes, so send an empty one.
+            self.runtime.context.publisher.send("shunter.classify", CLASSIFY, [])
 
 
 def _publisher(app: Any) -> Publisher:
-    """Check the broker's URL. A broker that is only away is waited for."""
+    """Make a publisher. A wrong broker URL raises, but a broker that is only down is waited for."""
     publisher = Publisher(app)
     with contextlib.suppress(UnavailableError):
         publisher.check()
     return publisher
 
 
-def _slots_within(option_c: int, model: Model) -> Slots:
-    """Celery's `-c` is the most calls at once. A `concurrency` that the config states may keep them lower."""
-    if not option_c:
+def _slots_within(celery_concurrency: int, model: Model) -> Slots:
+    """Return a model's slots. Celery's `-c` is the upper limit, and a configured `concurrency` may be lower."""
+    if not celery_concurrency:
         return Slots(model.concurrency, MOST_CONCURRENCY)
-    return Slots(min(option_c, model.concurrency) if model.states_concurrency else option_c, option_c)
+    usual = min(celery_concurrency, model.concurrency) if model.states_concurrency else celery_concurrency
+    return Slots(usual, celery_concurrency)
 
 
 def _raise(error: BaseException) -> None:

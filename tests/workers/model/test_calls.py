@@ -22,8 +22,8 @@ def calls(project, result):
 
 def in_turn(*answers):
     """Give these answers, then echo."""
-    left = list(answers)
-    return lambda seen: left.pop(0) if left else echo(seen)
+    remaining = list(answers)
+    return lambda seen: remaining.pop(0) if remaining else echo(seen)
 
 
 def test_a_task_gets_its_answer_its_cost_and_its_reason(client):
@@ -91,7 +91,7 @@ def test_a_call_with_no_known_end_counts_at_its_reserved_cost(client, project, f
     assert result.cost_usd == pytest.approx(lost["reserved_usd"] + answered["cost_usd"])
 
 
-def test_a_model_that_keeps_failing_hands_the_task_on(client, fake_provider, monkeypatch):
+def test_a_model_that_keeps_failing_passes_the_task_to_another(client, fake_provider, monkeypatch):
     monkeypatch.setattr(retry, "ATTEMPTS_A_MODEL", 2)
     fake_provider.respond = lambda seen: Raw(500, {}) if seen.model == "small-1" else echo(seen)
     result = finish(client, "Hi")
@@ -110,7 +110,7 @@ def test_a_task_keeps_its_constraints_and_its_real_error_when_it_cannot_move(cli
 
 
 @pytest.mark.slow
-def test_a_lone_task_waits_for_a_paused_account_and_a_timeout_says_why(client, fake_provider):
+def test_an_interactive_task_waits_for_a_paused_account_and_a_timeout_says_why(client, fake_provider):
     fake_provider.respond = lambda seen: Raw(401, {})
     with client.workers():
         task = client.submit("Hi", model="small")

@@ -11,11 +11,11 @@ from tests.support.servers import until
 def test_a_reply_that_cannot_be_stored_fails_alone_and_no_call_is_made_twice(project, client, monkeypatch):
     advance, together = complete.advance, threading.Barrier(8)
 
-    def choking(writes, config, call, *rest):
+    def failing_advance(writes, config, call, *rest):
         advance(writes, config, call, *rest)
         assert call.request.messages[0].text != "Name thing 3."
 
-    monkeypatch.setattr(complete, "advance", choking)
+    monkeypatch.setattr(complete, "advance", failing_advance)
     project.configure({"small": project.model("small", concurrency=8)})
     project.fake_provider.respond = lambda seen: together.wait(60) is None or echo(seen)
     receipt = client.run(rows(8))
@@ -27,7 +27,7 @@ def test_a_reply_that_cannot_be_stored_fails_alone_and_no_call_is_made_twice(pro
 
 def test_a_reply_that_comes_after_the_workers_have_given_up_on_it_is_still_stored(project, client, monkeypatch):
     stopped = threading.Event()
-    monkeypatch.setattr(supervisor, "PATIENCE_S", 0)
+    monkeypatch.setattr(supervisor, "GRACE_S", 0)
     project.fake_provider.respond = lambda seen: stopped.wait(60) and echo(seen)
     with contextlib.suppress(KeyboardInterrupt), client.workers():
         task = client.submit("Hi")

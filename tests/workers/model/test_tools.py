@@ -17,14 +17,14 @@ OSLO = ("weather", {"city": "Oslo"})
 
 
 @pytest.fixture
-def equip(project):
+def configure_tools(project):
     project.environment["PYTHONPATH"] = str(Path(__file__).parents[2])
 
-    def equip(models=None, tools=None, **sections):
+    def configure_tools(models=None, tools=None, **sections):
         project.configure(models, tools=toolbox.REGISTERED | (tools or {}), **sections)
 
-    equip()
-    return equip
+    configure_tools()
+    return configure_tools
 
 
 def scripted(*replies):
@@ -58,8 +58,8 @@ def test_a_batch_line_gets_its_own_tools_back_as_openai_gives_them(project, clie
     assert fake_provider.seen[1].body["tool_choice"] == {"type": "auto", "disable_parallel_tool_use": True}
 
 
-def test_a_loop_runs_on_each_format_and_joins_the_conversation(equip, project, client, fake_provider):
-    equip({name: project.model(name, name) for name in ("openai", "anthropic", "gemini")})
+def test_a_loop_runs_on_each_format_and_joins_the_conversation(configure_tools, project, client, fake_provider):
+    configure_tools({name: project.model(name, name) for name in ("openai", "anthropic", "gemini")})
     fake_provider.respond = scripted([OSLO], [("add", {"a": 2}), ("add", {"a": "3", "schema": 4})])
     with client.workers():
         for name in ("openai", "anthropic", "gemini"):
@@ -85,15 +85,15 @@ def test_a_loop_runs_on_each_format_and_joins_the_conversation(equip, project, c
     assert [(use["step"], use["tool"]) for use in shown["tools"]] == [(1, "weather"), (2, "add"), (2, "add")]
 
 
-def test_calls_run_side_by_side(equip, client, fake_provider):
+def test_calls_run_side_by_side(configure_tools, client, fake_provider):
     each_needs_the_other = [("wait_for", {"file": a, "after_making": b}) for a, b in ("xy", "yx")]
     fake_provider.respond = scripted(each_needs_the_other)
     with client.workers():
         assert ask(client, tools=["wait_for"]).text == "x is there | y is there"
 
 
-def test_whatever_goes_wrong_in_a_tool_goes_back_to_the_model_as_text(equip, project, client, fake_provider):
-    equip(tools={"wait_for": {"function": toolbox.REGISTERED["wait_for"], "timeout_s": 0.05}})
+def test_whatever_goes_wrong_in_a_tool_goes_back_to_the_model_as_text(configure_tools, project, client, fake_provider):
+    configure_tools(tools={"wait_for": {"function": toolbox.REGISTERED["wait_for"], "timeout_s": 0.05}})
     faults = {
         "Error: ValueError: no such \x00 city": ("broken", {"how": "value"}),
         "Error: SystemExit: 3": ("broken", {"how": "exit"}),
@@ -114,7 +114,7 @@ def test_whatever_goes_wrong_in_a_tool_goes_back_to_the_model_as_text(equip, pro
     project.write("late", "")
 
 
-def test_a_callers_tool_ends_the_workers_loop_and_the_next_turn_goes_on(equip, client, fake_provider):
+def test_a_callers_tool_ends_the_workers_loop_and_the_next_turn_goes_on(configure_tools, client, fake_provider):
     fake_provider.respond = scripted([("add", {"a": 1})], [OSLO])
     with client.workers():
         asked = ask(client, tools=["add", WEATHER], conversation="c")
@@ -122,8 +122,8 @@ def test_a_callers_tool_ends_the_workers_loop_and_the_next_turn_goes_on(equip, c
         assert ask(client, None, messages=[result], tools=["add", WEATHER], conversation="c").text == "2 | Sunny"
 
 
-def test_steps_and_spend_are_capped(equip, project, client, fake_provider):
-    equip(max_steps=5)
+def test_steps_and_spend_are_capped(configure_tools, project, client, fake_provider):
+    configure_tools(max_steps=5)
     with client.workers():
         fake_provider.respond = lambda seen: Say("Enough.") if seen.body.get("tool_choice") == "none" else calling(OSLO)
         assert (ask(client, tools=["weather"], max_steps=3).text, len(fake_provider.seen)) == ("Enough.", 3)
@@ -135,11 +135,13 @@ def test_steps_and_spend_are_capped(equip, project, client, fake_provider):
             6,
         )
         fake_provider.respond = lambda seen: calling(OSLO, tokens=(1000, 10))
-        poor = ask(client, tools=["weather"], model="small", max_cost_usd=0.004, max_tokens=20)
-        assert (poor.error.code, 0.002 < poor.cost_usd <= 0.004) == ("over_budget", True)
+        over_budget = ask(client, tools=["weather"], model="small", max_cost_usd=0.004, max_tokens=20)
+        assert (over_budget.error.code, 0.002 < over_budget.cost_usd <= 0.004) == ("over_budget", True)
 
 
-def test_a_loop_that_loses_its_model_goes_on_elsewhere_and_runs_no_tool_again(equip, project, client, fake_provider):
+def test_a_loop_that_loses_its_model_goes_on_elsewhere_and_runs_no_tool_again(
+    configure_tools, project, client, fake_provider
+):
     script, refusal = scripted([OSLO]), Raw(400, {"error": {"message": "No."}})
     fake_provider.respond = lambda seen: refusal if seen.model == "small-1" and seen.results else script(seen)
     with client.workers():
@@ -147,8 +149,8 @@ def test_a_loop_that_loses_its_model_goes_on_elsewhere_and_runs_no_tool_again(eq
     assert (result.model, json.loads(result.text)["city"], logged(project)) == ("large", "Oslo", ["weather Oslo"])
 
 
-def test_results_are_shortened_to_the_window(equip, project, client, fake_provider):
-    equip({"small": project.model("small", context_window=2000)}, workspaces={"w": "."})
+def test_results_are_shortened_to_the_window(configure_tools, project, client, fake_provider):
+    configure_tools({"small": project.model("small", context_window=2000)}, workspaces={"w": "."})
     project.write("big.txt", "A line of some length, to fill the window with.\n" * 500)
     fake_provider.respond = scripted(*[[("read_file", {"path": "big.txt"})] * 2] * 3)
     with client.workers():
@@ -156,24 +158,26 @@ def test_results_are_shortened_to_the_window(equip, project, client, fake_provid
     assert 1000 < max(len(json.dumps(seen.body)) // 4 for seen in fake_provider.seen) < 1750
 
 
-def test_a_keyword_rule_sees_what_a_tool_found(equip, project, client, fake_provider):
+def test_a_keyword_rule_sees_what_a_tool_found(configure_tools, project, client, fake_provider):
     project.write("rules.yml", "rules: [{route: large, keywords: [degrees]}]")
-    equip(routing={"rules": "rules.yml", "audit": False})
+    configure_tools(routing={"rules": "rules.yml", "audit": False})
     fake_provider.respond = scripted([OSLO])
     with client.workers():
         ask(client, tools=["weather"])
     assert [seen.model for seen in fake_provider.seen] == ["small-1", "large-1"]
 
 
-def test_rows_with_tools_are_never_audited_or_shared(equip, project, client, fake_provider):
-    equip(routing={"audit": True})
+def test_rows_with_tools_are_never_audited_or_shared(configure_tools, project, client, fake_provider):
+    configure_tools(routing={"audit": True})
     fake_provider.respond = scripted([OSLO])
     receipt = client.run([{"prompt": "Explain why, step by step."}] * 40, tools="weather")
     assert (receipt.succeeded, len(logged(project)), len(fake_provider.seen)) == (40, 40, 80)
     assert receipt.cost_usd == pytest.approx(receipt.reference_cost_usd)
 
 
-def test_a_cancelled_loop_starts_no_tool_and_retry_goes_on_from_its_checkpoint(equip, project, client, fake_provider):
+def test_a_cancelled_loop_starts_no_tool_and_retry_goes_on_from_its_checkpoint(
+    configure_tools, project, client, fake_provider
+):
     latch = Latch(fake_provider, after=0, respond=scripted([OSLO]))
     with client.workers():
         task = client.submit("Hello", tools=["weather"])
@@ -186,7 +190,7 @@ def test_a_cancelled_loop_starts_no_tool_and_retry_goes_on_from_its_checkpoint(e
     assert len(fake_provider.seen) == 2
 
 
-def test_after_a_kill_no_finished_call_or_tool_runs_again(equip, any_database, fake_provider):
+def test_after_a_kill_no_finished_call_or_tool_runs_again(configure_tools, any_database, fake_provider):
     project = any_database
     project.environment["SHUNTER_LEASE_S"] = "1"
     fake_provider.respond = scripted([OSLO], [("weather", {"city": "Rome"}), ("wait_for", {"file": "go"})])
@@ -220,13 +224,15 @@ def test_after_a_kill_no_finished_call_or_tool_runs_again(equip, any_database, f
         ({"documents": {"a": 1}}, "names and texts"),
     ],
 )
-def test_bad_tools_and_material_are_refused_at_once(equip, client, fields, words):
+def test_bad_tools_and_material_are_refused_at_once(configure_tools, client, fields, words):
     with pytest.raises(InputError, match=words):
         client.submit("Hello", **fields)
 
 
-def test_a_tool_that_cannot_be_loaded_costs_nothing_and_doctor_says_why(equip, project, client, fake_provider):
-    equip(tools={"untyped": "tests.support.toolbox:untyped", "gone": "no_such_module:f"})
+def test_a_tool_that_cannot_be_loaded_costs_nothing_and_doctor_says_why(
+    configure_tools, project, client, fake_provider
+):
+    configure_tools(tools={"untyped": "tests.support.toolbox:untyped", "gone": "no_such_module:f"})
     with client.workers():
         assert "its parameter 'city' has no type" in ask(client, tools=["untyped"]).error.message
     assert not fake_provider.seen

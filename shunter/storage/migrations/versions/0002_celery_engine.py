@@ -1,4 +1,4 @@
-"""Named phases in place of special ranks, the count of tokens, and Celery producers' requests."""
+"""Replace special ranks with named phases, and add each pool's token count and Celery producers' requests."""
 
 from typing import Any
 
