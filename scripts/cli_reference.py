@@ -1,4 +1,4 @@
-"""Writes docs/cli.md from the commands' own help. A test fails when the page is out of date."""
+"""Writes docs/reference/cli.md from the commands' own help. A test fails when the page is out of date."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import click
 
 from shunter.cli import shunter
 
-PAGE = Path(__file__).parent.parent / "docs/cli.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/cli.md"
 
 
 def render() -> str:

@@ -66,7 +66,7 @@ def test_nothing_leaves_the_public_surface_and_nothing_joins_it_unnoticed(client
     "version", sorted({migrations.HEAD, *(path.name[:4] for path in RELEASED.glob("????.sql.gz"))})
 )
 def test_what_a_release_stored_opens_whole_and_is_not_paid_for_again(project, client, version):
-    """Each dump is of a run of `STORED_ROWS` with the fixture's models and audits, and of one lone task."""
+    """Each dump is of a run of `STORED_ROWS` with the fixture's models and audits, and of one interactive task."""
     (project.folder / ".shunter").mkdir()
     with contextlib.closing(sqlite3.connect(project.folder / ".shunter/shunter.db")) as stored:
         stored.executescript(gzip.decompress((RELEASED / f"{version}.sql.gz").read_bytes()).decode())

@@ -29,31 +29,31 @@ def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
-def block(name, language):
-    return re.search(rf"```{language}\n(.*?)```", page(name), re.DOTALL)[1]
+def block(name, language, number=0):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)[number]
 
 
 def test_the_command_reference_is_current():
-    assert page("cli.md") == runpy.run_path(str(ROOT / "scripts/cli_reference.py"))["render"]()
+    assert page("reference/cli.md") == runpy.run_path(str(ROOT / "scripts/cli_reference.py"))["render"]()
 
 
 def test_the_example_rows_run(project):
-    assert project.run(block("batches.md", "jsonl")).json["succeeded"] == 3
+    assert project.run(block("reference/batches.md", "jsonl")).json["succeeded"] == 3
 
 
 def test_the_example_config_loads(project):
-    project.write("shunter.yaml", block("configuration.md", "yaml"))
+    project.write("shunter.yaml", block("reference/configuration.md", "yaml"))
     assert load_config(project.folder / "shunter.yaml").reference == "sonnet"
 
 
 def test_the_example_rules_load(project):
-    project.write("rules.yml", block("routing.md", "yaml"))
-    project.write("shunter.yaml", block("configuration.md", "yaml") + "  rules: rules.yml\n")
+    project.write("rules.yml", block("reference/routing.md", "yaml"))
+    project.write("shunter.yaml", block("reference/configuration.md", "yaml") + "  rules: rules.yml\n")
     assert load_config(project.folder / "shunter.yaml").policy.rules.keywords[0].route == "local"
 
 
 def test_the_python_example_runs(project):
-    project.executable = [sys.executable, project.write("example.py", block("python.md", "python"))]
+    project.executable = [sys.executable, project.write("example.py", block("reference/python.md", "python"))]
     assert project.shunter().out.splitlines()[-1] == "b re: Sum up in a word: Lovely."
 
 
@@ -62,21 +62,24 @@ def test_the_tool_example_runs(project, fake_provider):
         return Say(seen.results[0]) if seen.results else calling(("stock", {"sku": "A-17"}))
 
     fake_provider.respond = respond
-    project.write("shop.py", block("tools.md", "python").replace("    return", "    print(sku)\n    return"))
-    project.configure(**yaml.safe_load(block("tools.md", "yaml")))
+    project.write("shop.py", block("reference/tools.md", "python").replace("    return", "    print(sku)\n    return"))
+    project.configure(**yaml.safe_load(block("reference/tools.md", "yaml")))
     assert project.shunter("chat", "--tools", "stock", stdin=b"Is A-17 in stock?").out == '{"sku":"A-17","left":3}\n'
 
 
 @pytest.mark.parametrize(
     ("name", "surface"),
     [
-        ("configuration.md", [*ConfigFile.model_fields, *ModelSection.model_fields, *RoutingSection.model_fields]),
-        ("strategies.md", [*StrategiesSection.model_fields, *STRATEGIES]),
-        ("http.md", [*ServerSection.model_fields, *WebhooksSection.model_fields]),
-        ("tools.md", [*ToolSection.model_fields]),
-        ("routing.md", [*RulesFile.model_fields]),
-        ("batches.md", [*parameters.REQUEST, *parameters.BOOKKEEPING, *shunter.Receipt.__slots__]),
-        ("python.md", [*shunter.__all__, *(name for name in vars(shunter.Client) if name[0] != "_")]),
+        (
+            "reference/configuration.md",
+            [*ConfigFile.model_fields, *ModelSection.model_fields, *RoutingSection.model_fields],
+        ),
+        ("reference/strategies.md", [*StrategiesSection.model_fields, *STRATEGIES]),
+        ("reference/http.md", [*ServerSection.model_fields, *WebhooksSection.model_fields]),
+        ("reference/tools.md", [*ToolSection.model_fields]),
+        ("reference/routing.md", [*RulesFile.model_fields]),
+        ("reference/batches.md", [*parameters.REQUEST, *parameters.BOOKKEEPING, *shunter.Receipt.__slots__]),
+        ("reference/python.md", [*shunter.__all__, *(name for name in vars(shunter.Client) if name[0] != "_")]),
     ],
 )
 def test_the_public_surface_is_listed(name, surface):
@@ -84,8 +87,38 @@ def test_the_public_surface_is_listed(name, surface):
 
 
 def test_links_lead_somewhere():
-    for source in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for source in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text()):
             target = (source.parent / (path or source.name)).read_text(errors="replace")
             headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{source} links to {path}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    pages = {path.relative_to(ROOT / "docs").as_posix() for path in (ROOT / "docs").rglob("*.md")}
+    assert set(re.findall(r"\]\((.*?)\)", page("README.md"))) == pages - {"README.md"}
+
+
+@pytest.mark.parametrize("name", ["contributing.md", "explanation/architecture.md"])
+def test_the_source_files_that_a_page_names_exist(name):
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", page(name))
+    assert len(named) > 10
+    assert [path for path in named if not any((top / path).exists() for top in (ROOT, ROOT / "shunter"))] == []
+
+
+def test_the_nightly_script_runs(project):
+    project.write("reviews.csv", "id,review\n1,Lovely\n")
+    project.write("env", f'export PATH="{Path(sys.executable).parent}:$PATH"')
+    project.fake_provider.respond = lambda seen: Say("happy")
+    # A deadline at a time of day could pass while the test runs.
+    script = project.write("nightly.sh", block("how-to/nightly.md", "sh", 1).replace("07:30", "10h"))
+    project.executable = ["sh", script]
+    project.shunter()
+    (results,) = project.folder.glob("results-*.csv")
+    assert "1,Lovely,happy," in results.read_text()
+
+
+def test_the_openai_example_runs(project, site):
+    example = block("how-to/openai-client.md", "python").replace("http://127.0.0.1:8000", site().url)
+    assert project.python(project.write("example.py", example)).finish().out == "re: Name a bird.\nsmall 0.00012\n"
