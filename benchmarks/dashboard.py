@@ -1,6 +1,6 @@
 """How long each page of the dashboard takes with many tasks stored. It can also take screenshots.
 
-A made-up night's work is really run against the stand-in. Its largest batch is then copied in SQL, with every
+A made-up night's work is really run against the fake provider. Its largest batch is then copied in SQL, with every
 call and decision: half of the copies as batches of 50,000, and half as one batch.
 """
 

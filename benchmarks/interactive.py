@@ -1,4 +1,4 @@
-"""How soon a lone task's call starts while a batch of 50,000 fills the same model's pool.
+"""How soon an interactive task's call starts while a batch of 50,000 fills the same model's pool.
 
     python -m benchmarks.interactive
 
@@ -23,7 +23,7 @@ def measure(distributed):
 
         def respond(seen):
             arrived[seen.prompt] = time.monotonic()
-            time.sleep(0 if seen.prompt.startswith("Lone") else latency_s)
+            time.sleep(0 if seen.prompt.startswith("Interactive") else latency_s)
             return echo(seen)
 
         project.fake_provider.respond = respond
@@ -37,7 +37,7 @@ def measure(distributed):
                 waits = []
                 for n in range(INTERACTIVE):
                     time.sleep(0.2)
-                    prompt, began = f"Lone {latency_s} {n}", time.monotonic()
+                    prompt, began = f"Interactive {latency_s} {n}", time.monotonic()
                     client.result(client.submit(prompt), timeout=60)
                     waits.append(arrived[prompt] - began)
                 print(

@@ -1,8 +1,8 @@
-"""Replays tables in many orders, and prints the figures of docs/method.md.
+"""Replays tables in many orders, and prints the figures of docs/explanation/routing.md.
 
     python -m benchmarks.routing TABLE.jsonl.gz:SIGNAL:QUALITY[:LABELLED] ... [--orders 20] [--queues [--deadline 10h]]
 
-With --queues, each order is a `shunter run` against the stand-in instead, which takes a minute or more.
+With --queues, each order is a `shunter run` against the fake provider instead, which takes a minute or more.
 With --deadline as well, every model has a batch API.
 Each table's prices are in the file beside it that ends in .prices.json.
 """

@@ -62,7 +62,7 @@ def measure(table, distributed, kill):
         f"  {'killed' if kill else 'whole '}  {seconds:5.1f} s  rows {len(lines)}  in flight {in_flight}  "
         f"repeated {repeated}  receipt ${receipt['cost_usd']:.6f} "
         f"(unconfirmed ${receipt['unconfirmed_cost_usd']:.6f})  "
-        f"stand-in ${bill:.6f}  index {learned['index_size']}  "
+        f"fake provider ${bill:.6f}  index {learned['index_size']}  "
         f"profiled calls {sum(model['calls'] for model in learned['models'])}"
     )
     print(f"          quality {quality:.4f}  cost {receipt['cost_usd'] / table.best_cost():.3f}  {receipt['quality']}")

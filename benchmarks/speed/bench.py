@@ -1,4 +1,4 @@
-"""What every measure starts from: a scratch project whose models are the quick stand-in."""
+"""What every measure starts from: a scratch project whose models are the quick fake provider."""
 
 import contextlib
 import os

@@ -18,19 +18,19 @@ FROM pg_stat_database WHERE datname = current_database()
 
 
 def work(count):
-    with bench(distributed=True) as here, here.client() as client:
+    with bench(distributed=True) as setup, setup.client() as client:
 
         def reading():
             time.sleep(12)  # PostgreSQL's counters lag.
-            with psycopg.connect(here.project.environment["SHUNTER_DATABASE_URL"]) as connection:
+            with psycopg.connect(setup.project.environment["SHUNTER_DATABASE_URL"]) as connection:
                 sums = connection.execute(_SUMS).fetchone()
             roles = {line.partition(" worker ")[2]: cpu_s([pid]) for pid, line in workers.survivors().items()}
             used = [sum(s for role, s in roles.items() if role.startswith(r)) for r in ("router", "model", "learner")]
-            return [*map(float, sums), *used, cpu_s(here.postgresql.pids()), here.calls()]
+            return [*map(float, sums), *used, cpu_s(setup.postgresql.pids()), setup.calls()]
 
-        workers = here.up()
+        workers = setup.up()
         before = reading()
-        assert len(list(client.results(client.submit_batch(here.write(count))))) == count
+        assert len(list(client.results(client.submit_batch(setup.write(count))))) == count
         each = [(after - then) / count for after, then in zip(reading(), before, strict=True)]
     yield "a task: {:.2f} transactions; rows: {:.1f} inserted, {:.1f} updated, {:.1f} deleted".format(*each)
     yield f"a task: {each[4] / 1000:.1f} kB of log, {each[5] / 1000:.1f} kB of tables and indexes, {each[10]:.2f} calls"
@@ -38,7 +38,7 @@ def work(count):
     yield "a task, ms of CPU: router {:.2f}, models {:.2f}, learner {:.2f}, PostgreSQL {:.2f}".format(*ms)
 
 
-def hot_statements(here):
+def hot_statements(setup):
     """The workers go on with the bench's batch in this process, where each statement can be timed."""
     times, began = collections.defaultdict(list), {}
 
@@ -48,7 +48,7 @@ def hot_statements(here):
     def end(connection, _cursor, statement, *_):
         times[" ".join(statement.split())].append((time.perf_counter() - began[id(connection)]) * 1000)
 
-    folder, url = here.project.folder, here.project.environment.get("SHUNTER_DATABASE_URL")
+    folder, url = setup.project.folder, setup.project.environment.get("SHUNTER_DATABASE_URL")
     with Client(home=folder / ".shunter", config=folder / "shunter.yaml", database_url=url) as client:
         with client._deployment.database.write() as connection:
             batches.release(connection, 1)

@@ -21,13 +21,13 @@ def spread(values, form=",.0f"):
 
 def end_to_end(distributed, count):
     """From a file to the last result in the caller's hands, with the workers ready beforehand, as the peers' are."""
-    with bench(distributed=distributed) as here, here.client() as client:
-        file = here.write(count)
-        here.up()
+    with bench(distributed=distributed) as setup, setup.client() as client:
+        file = setup.write(count)
+        setup.up()
         began = time.monotonic()
         answered = sum(row.result.text is not None for row in client.results(client.submit_batch(file)))
         seconds = time.monotonic() - began
-        assert answered == count <= here.calls()
+        assert answered == count <= setup.calls()
         return count / seconds
 
 
@@ -55,10 +55,10 @@ def throughput(rounds):
 
 def in_flight(rounds):
     def own(distributed):
-        with bench(distributed=distributed) as here, here.client() as client:
-            here.configure(["small"], call_s=2, slots=500)
-            here.up()
-            return _calls_a_second(here, client, ROWS)
+        with bench(distributed=distributed) as setup, setup.client() as client:
+            setup.configure(["small"], call_s=2, slots=500)
+            setup.up()
+            return _calls_a_second(setup, client, ROWS)
 
     bare = {"a bare threads pool": lambda: peers.threads_pool(ROWS, 500, 2)}
     return compare(rounds, "calls of 2 s a second, on 500 slots", own, bare)
@@ -68,8 +68,8 @@ def latency(rounds):
     """The fake provider's own time, a fraction of a millisecond, is counted as each contestant's."""
 
     def own(distributed):
-        with bench(distributed=distributed) as here, here.client() as client:
-            here.up()
+        with bench(distributed=distributed) as setup, setup.client() as client:
+            setup.up()
             times = []
             for n in range(10 + INTERACTIVE):
                 time.sleep(0.15)
@@ -85,10 +85,10 @@ def latency(rounds):
 def far_database(rounds):
     shares = []
     for _ in range(rounds):
-        with bench(distributed=True) as here, here.client() as client, here.database_delayed(5):
-            here.configure(["small"], call_s=2, slots=100)
-            here.up()
-            shares.append(_calls_a_second(here, client, 1500, budget=1000) / 50)
+        with bench(distributed=True) as setup, setup.client() as client, setup.database_delayed(5):
+            setup.configure(["small"], call_s=2, slots=100)
+            setup.up()
+            shares.append(_calls_a_second(setup, client, 1500, budget=1000) / 50)
     yield f"100 slots, calls of 2 s, a budget, and 5 ms to PostgreSQL and back: {spread(shares, '.0%')} of the limit"
 
 
@@ -105,20 +105,20 @@ def real_work(rounds, table):
         yield f"{mode}: {len(table.rows):,} rows over {len(table.prices)} models, {spread(rates)} calls a second"
 
 
-def _calls_a_second(here, client, count, **options):
-    batch = client.submit_batch(here.write(count), **options)
-    until(lambda: time.sleep(0.5) or here.calls() >= count, timeout_s=600)
+def _calls_a_second(setup, client, count, **options):
+    batch = client.submit_batch(setup.write(count), **options)
+    until(lambda: time.sleep(0.5) or setup.calls() >= count, timeout_s=600)
     assert sum(row.result.text is not None for row in client.results(batch)) == count
-    return here.calls_a_second()
+    return setup.calls_a_second()
 
 
 def submit(rounds):
     for mode, distributed in MODES.items():
         rates = []
         for _ in range(rounds):
-            with bench(distributed=distributed) as here:
-                here.project.shunter("status")
-                rates.append(50_000 / _seconds(here, "submit", here.write(50_000)))
+            with bench(distributed=distributed) as setup:
+                setup.project.shunter("status")
+                rates.append(50_000 / _seconds(setup, "submit", setup.write(50_000)))
         yield f"{mode}: 'shunter submit' takes {spread(rates)} rows a second, start-up included"
 
 
@@ -126,9 +126,9 @@ def start(rounds):
     for mode, distributed in MODES.items():
         helps, runs = [], []
         for _ in range(rounds):
-            with bench(distributed=distributed) as here:
-                helps += [_seconds(here, "--help") for _ in range(3)]
-                runs.append(_seconds(here, "run", here.write(1), "-o", "out.jsonl"))
+            with bench(distributed=distributed) as setup:
+                helps += [_seconds(setup, "--help") for _ in range(3)]
+                runs.append(_seconds(setup, "run", setup.write(1), "-o", "out.jsonl"))
         yield f"{mode}: --help takes {spread(helps, '.2f')} s, a one-row run on a new database {spread(runs, '.1f')} s"
 
 
@@ -136,17 +136,17 @@ def scale(_rounds):
     """Each batch is timed over the same stretch, after its slow start, and is then left."""
     for mode, distributed in MODES.items():
         for count in (10_000, 100_000, 1_000_000):
-            with bench(distributed=distributed) as here:
-                run = here.project.start("run", here.write(count), "-o", "out.jsonl")
-                until(lambda here=here: time.sleep(0.1) or here.calls() > 2000, timeout_s=900)
-                before, began = here.calls(), time.monotonic()
-                until(lambda here=here: time.sleep(0.1) or here.calls() > 9000, timeout_s=900)
-                each_ms = (time.monotonic() - began) * 1000 / (here.calls() - before)
+            with bench(distributed=distributed) as setup:
+                run = setup.project.start("run", setup.write(count), "-o", "out.jsonl")
+                until(lambda setup=setup: time.sleep(0.1) or setup.calls() > 2000, timeout_s=900)
+                before, began = setup.calls(), time.monotonic()
+                until(lambda setup=setup: time.sleep(0.1) or setup.calls() > 9000, timeout_s=900)
+                each_ms = (time.monotonic() - began) * 1000 / (setup.calls() - before)
                 yield f"{mode}, {count:,} rows: {each_ms:.2f} ms a call, {peak_mb(run):.0f} MB"
                 if count == 1_000_000:
                     run.process.terminate()
                     run.finish(status=3)
-                    yield f"{mode}, {count:,} rows: {database.hot_statements(here)}"
+                    yield f"{mode}, {count:,} rows: {database.hot_statements(setup)}"
 
 
 def work(_rounds):
@@ -154,10 +154,10 @@ def work(_rounds):
 
 
 def footprint(_rounds):
-    with bench(distributed=False) as here, here.client() as client:
-        here.configure(SIX)
-        workers = here.up()
-        assert len(list(client.results(client.submit_batch(here.write(ROWS))))) == ROWS
+    with bench(distributed=False) as setup, setup.client() as client:
+        setup.configure(SIX)
+        workers = setup.up()
+        assert len(list(client.results(client.submit_batch(setup.write(ROWS))))) == ROWS
         time.sleep(10)
         before = cpu_s(workers.survivors())
         time.sleep(30)
@@ -165,8 +165,8 @@ def footprint(_rounds):
         yield f"embedded, six models: {peak_mb(workers):.0f} MB at most over {ROWS:,} rows; idle, {idle:.1%} of a core"
 
 
-def _seconds(here, *arguments):
-    command = here.project.start(*arguments)
+def _seconds(setup, *arguments):
+    command = setup.project.start(*arguments)
     began = time.monotonic()
     # Without a timeout, the wait does not poll.
     if command.process.wait():

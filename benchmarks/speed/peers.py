@@ -25,48 +25,50 @@ def litellm_python():
 
 
 def litellm(count):
-    with bench(distributed=False) as here:
-        return count / _seconds(here, count, [litellm_python(), HERE / "gather.py", here.url(), str(SLOTS)], os.environ)
+    with bench(distributed=False) as setup:
+        return count / _seconds(
+            setup, count, [litellm_python(), HERE / "gather.py", setup.url(), str(SLOTS)], os.environ
+        )
 
 
 def chain(count):
-    with _celery(_POOLS) as (here, environment):
-        return count / _seconds(here, count, [sys.executable, HERE / "chain.py", "chain"], environment)
+    with _celery(_POOLS) as (setup, environment):
+        return count / _seconds(setup, count, [sys.executable, HERE / "chain.py", "chain"], environment)
 
 
 def chain_latency_ms(count):
-    with _celery(_POOLS) as (here, environment):
-        return 1000 * _seconds(here, count, [sys.executable, HERE / "chain.py", "each"], environment)
+    with _celery(_POOLS) as (setup, environment):
+        return 1000 * _seconds(setup, count, [sys.executable, HERE / "chain.py", "each"], environment)
 
 
 def threads_pool(count, slots, call_s):
     """Calls a second of one bare threads pool, from the first call to the last reply."""
-    with _celery({"call": f"-P threads -c {slots}"}, call_s) as (here, environment):
-        _feed(here, count, [sys.executable, HERE / "chain.py", "call"], environment)
-        until(lambda: time.sleep(0.5) or here.calls() >= count, timeout_s=600)
-        return here.calls_a_second()
+    with _celery({"call": f"-P threads -c {slots}"}, call_s) as (setup, environment):
+        _feed(setup, count, [sys.executable, HERE / "chain.py", "call"], environment)
+        until(lambda: time.sleep(0.5) or setup.calls() >= count, timeout_s=600)
+        return setup.calls_a_second()
 
 
 @contextlib.contextmanager
 def _celery(pools, call_s=0):
-    with bench(distributed=True) as here, contextlib.ExitStack() as stack:
-        environment = os.environ | {"CHAIN_BROKER": here.redis.url, "CHAIN_URL": here.url(call_s)}
+    with bench(distributed=True) as setup, contextlib.ExitStack() as stack:
+        environment = os.environ | {"CHAIN_BROKER": setup.redis.url, "CHAIN_URL": setup.url(call_s)}
         worker = [sys.executable, "-m", "celery", "-A", "chain", "worker", "-l", "error"]
         worker += ["--without-gossip", "--without-mingle", "--without-heartbeat", "--prefetch-multiplier", "0"]
         for step, pool in pools.items():
             stack.callback(Command([*worker, "-Q", f"chain.{step}", *pool.split()], HERE, environment).close)
-        until(lambda: here.redis.client.info()["blocked_clients"] == len(pools), "the workers")
-        yield here, environment
+        until(lambda: setup.redis.client.info()["blocked_clients"] == len(pools), "the workers")
+        yield setup, environment
 
 
-def _seconds(here, count, command, environment):
+def _seconds(setup, count, command, environment):
     """The time that a peer's script reports, once all of its calls are known to have been made."""
-    printed = _feed(here, count, command, environment)
-    assert here.calls() >= count
+    printed = _feed(setup, count, command, environment)
+    assert setup.calls() >= count
     return float(printed.split()[-1])
 
 
-def _feed(here, count, command, environment):
+def _feed(setup, count, command, environment):
     """Run a peer's script on so many rows, and return what it prints."""
-    with here.write(count).open() as rows:
+    with setup.write(count).open() as rows:
         return subprocess.run(command, stdin=rows, stdout=subprocess.PIPE, env=environment, check=True).stdout

@@ -25,7 +25,7 @@ def client_of(project):
     return Client(home=project.folder / ".shunter", config=project.folder / "shunter.yaml", database_url=url)
 
 
-def test_a_lone_task_starts_while_a_batch_holds_every_slot(either, fake_provider):
+def test_an_interactive_task_starts_while_a_batch_holds_every_slot(either, fake_provider):
     latch = Latch(fake_provider, after=0)
     fake_provider.respond = lambda seen: echo(seen) if seen.prompt == "Now" else latch(seen)
     submit(either, "a", 200)
@@ -53,7 +53,7 @@ def test_equal_batches_share_a_pool_and_a_higher_priority_goes_first(project, fa
     assert 14 <= order[10:70].count("a") <= 46
 
 
-def test_lone_tasks_go_by_priority_and_never_pass_the_pools_size(client, project, fake_provider):
+def test_interactive_tasks_go_by_priority_and_never_pass_the_pools_size(client, project, fake_provider):
     project.configure({"small": project.model("small", concurrency=1)})
     latch = Latch(fake_provider, after=0)
     with client.workers():
@@ -81,7 +81,7 @@ def test_at_its_deadline_a_batch_ends_and_the_same_command_does_the_rest(any_dat
     assert project.run(rows(30, model="small")).json["succeeded"] == 30
 
 
-def test_a_lone_task_expires_or_is_cancelled_with_no_call_and_can_be_retried(client, fake_provider):
+def test_an_interactive_task_expires_or_is_cancelled_with_no_call_and_can_be_retried(client, fake_provider):
     late, unwanted = client.submit("Late", deadline=0.001), client.submit("Unwanted")
     client.cancel(unwanted)
     with client.workers():

@@ -23,7 +23,7 @@ def test_route_names_the_constraint_that_ruled_out_each_model(project):
     assert shown == "Error: No model fits: small lacks the capability audio; large is in exclude_models.\n"
 
 
-def test_explain_tells_the_story_and_a_reply_cannot_drive_the_terminal(project, fake_provider):
+def test_explain_shows_each_call_and_a_reply_cannot_drive_the_terminal(project, fake_provider):
     fake_provider.respond = lambda seen: Say(None if seen.model == "small-1" else "Wren\x1b[2J")
     project.run(rows(1))
     task = project.lines()[0]["shunter"]["task"]

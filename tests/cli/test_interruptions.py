@@ -132,9 +132,9 @@ def test_a_second_run_shares_the_workers_and_takes_over_when_they_die(project, f
 
 IMPATIENT = """
 from shunter.cli import main
-from shunter.deployment.supervision import supervisor
+from shunter.services.supervision import supervisor
 
-supervisor.PATIENCE_S = 0
+supervisor.GRACE_S = 0
 main()
 """
 

@@ -139,7 +139,7 @@ def test_an_outage_of_a_cheap_model_is_not_learned_as_bad_quality_and_fails_no_r
     assert learning.shunter("models", "--json").json["models"][0]["quality"] == {}
 
 
-def test_rows_fail_while_the_reference_does_and_are_routed_as_usual_once_it_is_mended(learning, fake_provider):
+def test_rows_fail_while_the_reference_does_and_are_routed_as_usual_once_it_is_fixed(learning, fake_provider):
     fake_provider.respond = lambda seen: Raw(400, {}) if seen.model == "large-1" else Say("right")
     assert learning.run(rows(150), "--quality", "0.99", status=1).json["succeeded"] == 0
     fake_provider.respond = lambda seen: Say("right")

@@ -13,11 +13,11 @@ from tests.support.servers import free_port
 
 
 def test_a_labelled_batch_comes_back_whole_is_billed_exactly_and_teaches_the_router(either, fake_provider):
-    """The cheapest model is bad, and the middle one is as good as the dearest."""
+    """The cheapest model is bad, and the middle one is as good as the most expensive."""
     rng = random.Random(1)
     prices = {
         name: {"input_per_mtok": p, "output_per_mtok": 3 * p}
-        for name, p in (("bad", 0.075), ("good", 0.3), ("dear", 5))
+        for name, p in (("bad", 0.075), ("good", 0.3), ("costly", 5))
     }
     table = Recorded(
         [

@@ -1,7 +1,7 @@
-"""The three providers' batch APIs, as strict as theirs. `tests/providers/test_desks.py` holds them against the SDKs.
+"""The three providers' batch APIs, as strict as the real ones.
 
-A job runs its rows, through the stand-in's own checks, at its second look. Results come back shuffled, and lists
-have two items to a page.
+`tests/providers/test_batch_apis.py` checks them against the SDKs. A job runs its rows, through the fake provider's
+own checks, when it is polled for the second time. Results come back shuffled, and lists have two items to a page.
 """
 
 import email

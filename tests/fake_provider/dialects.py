@@ -1,6 +1,6 @@
 """Each provider's side of the wire: what it accepts, and how it answers.
 
-`tests/providers/test_against_sdks.py` holds these against the providers' own SDKs.
+`tests/providers/test_against_sdks.py` checks these against the providers' own SDKs.
 """
 
 import base64
@@ -241,9 +241,10 @@ class Anthropic:
         return system, turns
 
     def reply(self, model, say):
-        blocks = [
-            {"type": "thinking", "thinking": say.thinking, "signature": signature(model, say.thinking, None)}
-        ] * bool(say.thinking)
+        blocks = []
+        if say.thinking:
+            signed = signature(model, say.thinking, None)
+            blocks.append({"type": "thinking", "thinking": say.thinking, "signature": signed})
         blocks += [] if say.text is None else [{"type": "text", "text": say.text}]
         blocks += [
             {"type": "tool_use", "id": f"toolu_{next(_numbers):020}", "name": name, "input": arguments}

@@ -1,4 +1,4 @@
-"""A stand-in for OpenAI that costs next to nothing, so that it is never the limit. It checks nothing.
+"""A fake OpenAI server that costs next to nothing, so that it is never the limit. It checks nothing.
 
 It prints its port. A call to /SECONDS/v1/chat/completions is answered after so long, and GET /calls gives the
 number of calls that have been answered, and the seconds from the first call to the last reply.
@@ -14,7 +14,7 @@ REPLY = json.dumps(
         "id": "chatcmpl-1",
         "object": "chat.completion",
         "created": 1,
-        "model": "stand-in",
+        "model": "fake",
         "choices": [{"index": 0, "message": {"role": "assistant", "content": "positive"}, "finish_reason": "stop"}],
         "usage": {"prompt_tokens": 60, "completion_tokens": 2, "total_tokens": 62},
     }

@@ -1,4 +1,4 @@
-"""A table of recorded model results, served through the stand-in."""
+"""A table of recorded model results, served through the fake provider."""
 
 import gzip
 import itertools
@@ -66,7 +66,7 @@ class Recorded:
         project.configure(models, routing={"answer": "answer", **routing})
 
     def bill(self, requests):
-        """The stand-in's own count, in dollars."""
+        """The fake provider's own count, in dollars."""
         return sum(
             tokens * Decimal(str(self.prices[seen.model][price])) / 10**6 / (1 + seen.batched)
             for seen in requests

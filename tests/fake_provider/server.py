@@ -1,4 +1,4 @@
-"""An HTTP server that stands in for OpenAI, Anthropic and Gemini, and refuses what they refuse."""
+"""An HTTP server that plays OpenAI, Anthropic and Gemini, and refuses what they refuse."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from tests.fake_provider import dialects, streams
 from tests.fake_provider.batch_apis import BatchApis
 from tests.fake_provider.dialects import Refusal
 
-KEY = "sk-stand-in-0123456789"
+KEY = "sk-fake-0123456789"
 
 
 @dataclass
@@ -150,7 +150,7 @@ class _Server(ThreadingHTTPServer):
 
     def handle_error(self, request, client_address):
         if not isinstance(error := sys.exception(), ConnectionError):
-            self.fake_provider.malformed.append(f"the stand-in itself failed: {error!r}")
+            self.fake_provider.malformed.append(f"the fake provider itself failed: {error!r}")
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,4 +1,4 @@
-"""A provider's whole reply as its stream of events. `tests/providers/test_streams.py` holds these against the SDKs."""
+"""A provider's whole reply as its stream of events. `tests/providers/test_streams.py` checks these against the SDKs."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""A stand-in for a model that plays each role of a team. It knows only what its own prompt shows."""
+"""A fake model that plays each role of a team. It knows only what its own prompt shows."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""A user's folder, with a config that points at the stand-in, and the `shunter` command run in it."""
+"""A user's folder, with a config that points at the fake provider, and the `shunter` command run in it."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from tests.fake_provider.server import KEY, FakeProvider
 from tests.support import servers
 
 PRICES = {"small": (1, 2), "large": (10, 30)}
-"""With the stand-in's usual 100 and 10 tokens, a call costs $0.00012 or $0.0013."""
+"""With the fake provider's usual 100 and 10 tokens, a call costs $0.00012 or $0.0013."""
 
 
 class Command:
@@ -126,7 +126,7 @@ class Project:
 
 @contextlib.contextmanager
 def scratch_project(*, distributed):
-    """For benchmarks: a project with its stand-in and, if it is distributed, its PostgreSQL and Redis."""
+    """For benchmarks: a project with its fake provider and, if it is distributed, its PostgreSQL and Redis."""
     with contextlib.ExitStack() as stack:
         fake_provider = stack.enter_context(contextlib.closing(FakeProvider()))
         project = Project(Path(stack.enter_context(tempfile.TemporaryDirectory())), fake_provider)

@@ -16,22 +16,22 @@ from tests.web.test_openai import BATCH, HELLO, ended, upload
 pytestmark = pytest.mark.slow
 
 
-def routes(here):
+def routes(web):
     """Every route of the application, as a method and a path."""
     from shunter.web import dashboard
 
     documented = [
-        (method.upper(), path) for path, methods in here.get("/openapi.json")["paths"].items() for method in methods
+        (method.upper(), path) for path, methods in web.get("/openapi.json")["paths"].items() for method in methods
     ]
     return documented + [(method, route.path) for route in dashboard.router.routes for method in route.methods]
 
 
 def test_one_key_cannot_reach_anothers_data_on_any_route(any_database, site, fake_provider):
-    here = site()
-    ann, bob, boss = here.key("ann"), here.key("bob"), here.key("boss", operator=True)
+    web = site()
+    ann, bob, boss = web.key("ann"), web.key("bob"), web.key("boss", operator=True)
     same = {"conversation": "notes", "idempotency_key": "k", "model": "small"}
-    task = here.post("/api/tasks?wait=60", {"prompt": "SECRET", **same}, key=ann)["id"]
-    client = here.openai(ann)
+    task = web.post("/api/tasks?wait=60", {"prompt": "SECRET", **same}, key=ann)["id"]
+    client = web.openai(ann)
     batch = ended(client, client.batches.create(input_file_id=upload(client, "SECRET").id, **BATCH))
     anns = {
         "task": [task, "task_2"],
@@ -50,29 +50,29 @@ def test_one_key_cannot_reach_anothers_data_on_any_route(any_database, site, fak
         "/api/batches": {"input_file_id": batch.input_file_id},
         "/api/tasks/{task}/feedback": {"rating": 1},
     }
-    for method, route in routes(here):
+    for method, route in routes(web):
         paths = [route]
         for name in re.findall(r"\{(\w+)\}", route):
             paths = [path.replace(f"{{{name}}}", value) for path in paths for value in anns[name]]
         for path in (path.replace(" ", "%20") for path in paths if path not in ("/healthz", "/readyz")):
             body = bodies.get(route, {}) if method == "POST" else None
-            here.send(method, path, body, status=401)
-            here.send(method, path, body, key=ann + "x", status=401)
+            web.send(method, path, body, status=401)
+            web.send(method, path, body, key=ann + "x", status=401)
             if not route.startswith(("/v1", "/api")) or "pools" in route:
-                here.send(method, path, body, key=bob, status=403)
+                web.send(method, path, body, key=bob, status=403)
             elif path != route or (method == "POST" and route in bodies):
-                here.send(method, path, body, key=bob, status=404)
+                web.send(method, path, body, key=bob, status=404)
             elif method == "GET" and route != "/v1/models":
-                assert (here.get(path, key=bob)["data"], bool(here.get(path, key=ann)["data"])) == ([], True)
+                assert (web.get(path, key=bob)["data"], bool(web.get(path, key=ann)["data"])) == ([], True)
 
-    assert here.post("/api/tasks?wait=60", {"prompt": "Mine", **same}, key=bob)["id"] != task
+    assert web.post("/api/tasks?wait=60", {"prompt": "Mine", **same}, key=bob)["id"] != task
     assert fake_provider.seen[-1].turns == [("user", "Mine")]
-    others = here.openai(bob)
+    others = web.openai(bob)
     ended(others, others.batches.create(input_file_id=upload(others, "SECRET").id, **BATCH))
     assert fake_provider.prompts().count("SECRET") == 3
-    assert here.get("/api/conversations/notes", key=ann)["messages"][0]["content"] == "SECRET"
-    assert b"SECRET" in here.send("GET", f"/tasks/{task}", key=boss).data
-    here.send("GET", "/api/tasks/task_1", headers={"cookie": f"shunter_key={boss}"}, status=401)
+    assert web.get("/api/conversations/notes", key=ann)["messages"][0]["content"] == "SECRET"
+    assert b"SECRET" in web.send("GET", f"/tasks/{task}", key=boss).data
+    web.send("GET", "/api/tasks/task_1", headers={"cookie": f"shunter_key={boss}"}, status=401)
 
 
 def test_another_address_needs_keys_which_are_stored_hashed_and_can_be_revoked(project):
@@ -89,23 +89,23 @@ def test_another_address_needs_keys_which_are_stored_hashed_and_can_be_revoked(p
 
 
 def test_a_keys_budget_holds_over_all_its_tasks_and_stops_no_other_key(any_database, site, fake_provider):
-    here = site()
-    ann, bob = here.key("ann", "0.002"), here.key("bob")
-    batch = here.post("/api/batches", {"rows": rows(40), "model": "small", "max_tokens": 10}, key=ann)["batch"]
-    receipt = until(lambda: (now := here.get(f"/api/batches/{batch}", key=ann))["state"] == "paused" and now)
+    web = site()
+    ann, bob = web.key("ann", "0.002"), web.key("bob")
+    batch = web.post("/api/batches", {"rows": rows(40), "model": "small", "max_tokens": 10}, key=ann)["batch"]
+    receipt = until(lambda: (now := web.get(f"/api/batches/{batch}", key=ann))["state"] == "paused" and now)
     assert receipt["why"][0]["code"] == "key_budget"
     with pytest.raises(openai.RateLimitError, match="key's budget") as raised:
-        here.openai(ann).chat.completions.create(model="large", messages=HELLO)
+        web.openai(ann).chat.completions.create(model="large", messages=HELLO)
     assert raised.value.code == "insufficient_quota"
     assert 0.0017 < len(fake_provider.seen) * 0.00012 <= 0.002
-    assert here.post("/api/tasks?wait=60", {"prompt": "Hello"}, key=bob)["text"]
-    here.operations.set_key_budget("ann", "1")
-    until(lambda: here.get(f"/api/batches/{batch}", key=ann)["succeeded"] == 40)
-    assert [key.spent_usd for key in here.operations.list_keys()] == [0.0048, 0.00012]
-    until(lambda: prune(here.deployment.database, 0, dry_run=False).batches)
-    here.operations.set_key_budget("bob", "0.00013")
-    assert here.post("/api/tasks?wait=60", {"prompt": "Hello"}, key=bob)["error"]["code"] == "key_budget"
-    assert [key.spent_usd for key in here.operations.list_keys()] == [0.0048, 0.00012]
+    assert web.post("/api/tasks?wait=60", {"prompt": "Hello"}, key=bob)["text"]
+    web.operations.set_key_budget("ann", "1")
+    until(lambda: web.get(f"/api/batches/{batch}", key=ann)["succeeded"] == 40)
+    assert [key.spent_usd for key in web.operations.list_keys()] == [0.0048, 0.00012]
+    until(lambda: prune(web.deployment.database, 0, dry_run=False).batches)
+    web.operations.set_key_budget("bob", "0.00013")
+    assert web.post("/api/tasks?wait=60", {"prompt": "Hello"}, key=bob)["error"]["code"] == "key_budget"
+    assert [key.spent_usd for key in web.operations.list_keys()] == [0.0048, 0.00012]
 
 
 @pytest.mark.parametrize(
@@ -120,33 +120,33 @@ def test_a_keys_budget_holds_over_all_its_tasks_and_stops_no_other_key(any_datab
     ],
 )
 def test_without_keys_another_sites_page_cannot_drive_it(site, headers):
-    here = site(workers=False)
+    web = site(workers=False)
     for method, path in (("POST", "/api/tasks"), ("POST", "/api/pools/small/pause"), ("POST", "/models"), ("GET", "/")):
-        here.send(method, path, {"prompt": "Hello"} if method == "POST" else None, headers=headers, status=403)
-    here.send("GET", "/", headers={"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"})
+        web.send(method, path, {"prompt": "Hello"} if method == "POST" else None, headers=headers, status=403)
+    web.send("GET", "/", headers={"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"})
 
 
 def test_a_body_past_the_limit_is_refused_before_it_is_sent(project, site):
     project.configure(server={"max_body_mb": 0.001, "max_file_mb": 0.01})
-    here = site(workers=False)
+    web = site(workers=False)
     for path, framing in (
         ("/v1/chat/completions", "content-length: 1001\r\n\r\n"),
         ("/v1/files", "content-length: 9999999999\r\n\r\n"),
         ("/api/tasks", f"transfer-encoding: chunked\r\n\r\n800\r\n{' ' * 2048}\r\n"),
     ):
-        with socket.create_connection(("127.0.0.1", here.url.rpartition(":")[2]), 60) as line:
+        with socket.create_connection(("127.0.0.1", web.url.rpartition(":")[2]), 60) as line:
             line.sendall(
                 f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n{framing}".encode()
             )
             assert line.recv(100).startswith(b"HTTP/1.1 413")
-    assert upload(here.openai(), "x" * 5000).bytes > 5000
+    assert upload(web.openai(), "x" * 5000).bytes > 5000
 
 
 def test_a_request_cannot_set_an_address_a_path_or_a_callable(project, site, fake_provider):
     project.configure(tools=toolbox.REGISTERED, workspaces={"app": "."})
     project.write("schema.json", '{"type": "object"}')
-    here = site(workers=False)
-    ann, boss = here.key("ann", tools="add"), here.key("boss", operator=True)
+    web = site(workers=False)
+    ann, boss = web.key("ann", tools="add"), web.key("boss", operator=True)
     for field, value in (
         *((name, fake_provider.url) for name in ("base_url", "webhook")),
         *((name, str(project.folder / "schema.json")) for name in ("schema", "examples")),
@@ -154,32 +154,32 @@ def test_a_request_cannot_set_an_address_a_path_or_a_callable(project, site, fak
         *((name, "os:system") for name in ("check", "tools")),
         ("extra_body", {"model": "x"}),
     ):
-        here.post("/api/tasks", {"prompt": "Hi", field: value}, key=boss, status=400)
-        here.post("/api/batches", {"rows": rows(1), field: value}, key=boss, status=400)
-        here.post("/v1/chat/completions", {"model": "auto", "messages": HELLO, field: value}, key=boss, status=400)
-    here.post("/api/batches", {"rows": str(project.folder / "schema.json")}, key=boss, status=400)
-    here.post("/api/batches", {"rows": rows(1, workspace=str(project.folder))}, key=boss, status=400)
+        web.post("/api/tasks", {"prompt": "Hi", field: value}, key=boss, status=400)
+        web.post("/api/batches", {"rows": rows(1), field: value}, key=boss, status=400)
+        web.post("/v1/chat/completions", {"model": "auto", "messages": HELLO, field: value}, key=boss, status=400)
+    web.post("/api/batches", {"rows": str(project.folder / "schema.json")}, key=boss, status=400)
+    web.post("/api/batches", {"rows": rows(1, workspace=str(project.folder))}, key=boss, status=400)
     for granted, status in (({"tools": ["add"]}, 202), ({"tools": ["weather"]}, 400), ({"workspace": "app"}, 400)):
-        here.post("/api/tasks", {"prompt": "Hi", **granted}, key=ann, status=status)
+        web.post("/api/tasks", {"prompt": "Hi", **granted}, key=ann, status=status)
 
 
 @pytest.mark.parametrize("how", ["feedback", "expected"])
 def test_a_keys_scores_count_for_its_own_tasks_and_for_no_other_keys(site, how):
-    here = site()
-    ann, bob = here.key("ann"), here.key("bob")
+    web = site()
+    ann, bob = web.key("ann"), web.key("bob")
     body = {"prompt": "Hello", "model": "large"} | ({"expected": "never"} if how == "expected" else {})
     for _ in range(10):
-        task = here.post("/api/tasks?wait=60", body, key=ann)["id"]
+        task = web.post("/api/tasks?wait=60", body, key=ann)["id"]
         if how == "feedback":
-            here.post(f"/api/tasks/{task}/feedback", {"outcome": "failed"}, key=ann)
+            web.post(f"/api/tasks/{task}/feedback", {"outcome": "failed"}, key=ann)
 
     def error_for(key):
-        return here.post("/api/tasks?wait=60", {"prompt": "Hello", "min_quality": 0.5}, key=key)["error"]
+        return web.post("/api/tasks?wait=60", {"prompt": "Hello", "min_quality": 0.5}, key=key)["error"]
 
     assert until(lambda: error_for(ann))["code"] == "no_model_fits"
     assert error_for(bob) is None
-    with here.deployment.database.read() as connection:
+    with web.deployment.database.read() as connection:
         taught = connection.execute(
-            sa.select(tasks.c.work, tasks.c.owner).where(tasks.c.work.is_not(None)).distinct()
+            sa.select(tasks.c.workload, tasks.c.owner).where(tasks.c.workload.is_not(None)).distinct()
         ).all()
     assert len(dict(taught)) == len(taught) > 1

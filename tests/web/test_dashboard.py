@@ -24,28 +24,28 @@ expect.set_options(timeout=60_000)
 
 
 @contextlib.contextmanager
-def browsing(here):
+def browsing(web):
     """A page that may log no error, and load nothing from elsewhere."""
     with chromium() as browser:
-        page, troubles = browser.new_page(base_url=here.url), []
+        page, troubles = browser.new_page(base_url=web.url), []
         page.on("pageerror", troubles.append)
         page.on("console", lambda line: "status of 40" in line.text or troubles.append(line.text))
-        page.on("request", lambda request: request.url.startswith(here.url) or troubles.append(request.url))
+        page.on("request", lambda request: request.url.startswith(web.url) or troubles.append(request.url))
         yield page
         assert not troubles
 
 
 def test_a_morning_from_the_empty_page_to_the_download(site, fake_provider):
-    here, broken = site(), {"Name thing 3.", "Name thing 4."}
+    web, broken = site(), {"Name thing 3.", "Name thing 4."}
     latch = Latch(
         fake_provider,
         after=6,
         respond=lambda seen: Raw(400, {"error": {"message": MARKUP}}) if seen.prompt in broken else echo(seen),
     )
-    with browsing(here) as page:
+    with browsing(web) as page:
         page.goto("/")
         expect(page.get_by_text("No batches yet")).to_be_visible()
-        here.post("/api/batches", {"rows": [{"id": MARKUP, "prompt": MARKUP}, *rows(19)], "model": "small"})
+        web.post("/api/batches", {"rows": [{"id": MARKUP, "prompt": MARKUP}, *rows(19)], "model": "small"})
         page.get_by_role("link", name="batch_1").click()
         expect(page.locator(".card").first).to_contain_text(re.compile(r"30%.*left", re.DOTALL))
         page.get_by_role("link", name="Later rows").focus()
@@ -76,10 +76,10 @@ def test_a_morning_from_the_empty_page_to_the_download(site, fake_provider):
 
 
 def test_an_operator_signs_in_and_works_by_keyboard_in_light_and_dark(site, fake_provider):
-    fake_provider.respond, here = team, site()
-    ann, boss = here.key("ann"), here.key("boss", operator=True)
-    here.post("/api/tasks?wait=60", {"prompt": "/orchestrate Add a page"}, key=ann)
-    with browsing(here) as page:
+    fake_provider.respond, web = team, site()
+    ann, boss = web.key("ann"), web.key("boss", operator=True)
+    web.post("/api/tasks?wait=60", {"prompt": "/orchestrate Add a page"}, key=ann)
+    with browsing(web) as page:
         page.goto("/models")
         for key, heading in ((ann, "That is not an operator's key."), (boss, "Pools")):
             expect(page.get_by_label("An operator's key")).to_be_focused()
@@ -89,11 +89,11 @@ def test_an_operator_signs_in_and_works_by_keyboard_in_light_and_dark(site, fake
 
         for key in ("Tab", "Enter", "Tab", "9"):  # The link that skips the header, and then the first field.
             page.keyboard.press(key)
-        here.post("/api/pools/large/pause", key=boss)
+        web.post("/api/pools/large/pause", key=boss)
         expect(page.get_by_role("button", name="Resume large")).to_be_visible()
         with page.expect_navigation():
             page.keyboard.press("Enter")
-        assert here.operations.pool("small").size == 9
+        assert web.operations.pool("small").size == 9
 
         page.get_by_label("Go to a task or a batch").fill("task_1")
         page.keyboard.press("Enter")
@@ -117,18 +117,18 @@ def test_an_operator_signs_in_and_works_by_keyboard_in_light_and_dark(site, fake
 def test_a_batch_whose_first_answers_come_while_it_is_counted_is_shown(project, site, monkeypatch):
     batch, progress = project.run(rows(2, model="small")).json["batch"], batch_reports.progress
     monkeypatch.setattr(batch_reports, "progress", lambda *arguments: replace(progress(*arguments), succeeded=0))
-    here = site(workers=False)
-    until(lambda: b"0 of 2 rows answered" in here.send("GET", f"/batches/{batch}").data)
+    web = site(workers=False)
+    until(lambda: b"0 of 2 rows answered" in web.send("GET", f"/batches/{batch}").data)
 
 
 def test_a_completion_window_waits_at_the_provider_and_the_page_shows_both_savings(project, site, fake_provider):
     project.configure({"small": project.model("small", batch_api=True)})
-    here, batch_apis = site(), fake_provider.batch_apis
+    web, batch_apis = site(), fake_provider.batch_apis
     batch_apis.work = lambda job: None
     body = {"model": "auto", "messages": [{"role": "user", "content": "Hello"}]}
     line = json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body})
-    file = here.openai().files.create(file=("in.jsonl", line.encode()), purpose="batch")
-    here.openai().batches.create(input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h")
-    until(lambda: b"Waiting at providers: 1." in here.send("GET", "/").data)
+    file = web.openai().files.create(file=("in.jsonl", line.encode()), purpose="batch")
+    web.openai().batches.create(input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h")
+    until(lambda: b"Waiting at providers: 1." in web.send("GET", "/").data)
     batch_apis.work = batch_apis.finish
-    until(lambda: b"the batch discount saved $0.00006" in here.send("GET", "/").data)
+    until(lambda: b"the batch discount saved $0.00006" in web.send("GET", "/").data)

@@ -162,13 +162,13 @@ def test_a_stream_never_splices_two_replies(site, fake_provider):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_cancels_its_task(site, stream):
-    here = site(workers=False)
+    web = site(workers=False)
     body = json.dumps({"model": "auto", "messages": HELLO, "stream": stream})
-    with socket.create_connection(("127.0.0.1", here.url.rpartition(":")[2])) as line:
+    with socket.create_connection(("127.0.0.1", web.url.rpartition(":")[2])) as line:
         head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json"
         line.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
-        until(here.deployment.reports.blockers)
-    assert here.get("/api/tasks/task_1?wait=60")["state"] == "cancelled"
+        until(web.deployment.reports.blockers)
+    assert web.get("/api/tasks/task_1?wait=60")["state"] == "cancelled"
 
 
 def test_a_batch_has_an_output_file_and_an_error_file(any_database, site, fake_provider):
@@ -198,15 +198,15 @@ def test_a_batch_has_an_output_file_and_an_error_file(any_database, site, fake_p
 
 
 def test_lists_are_paged_and_a_file_that_is_sent_again_is_not_paid_for_again(site, fake_provider):
-    here = site()
-    client = here.openai()
+    web = site()
+    client = web.openai()
     files = [upload(client, "One") for _ in range(3)]
     batches = [ended(client, client.batches.create(input_file_id=file.id, **BATCH)) for file in (*files, *files[:2])]
     assert [batch.id for batch in client.batches.list(limit=2)] == [f"batch_{n}" for n in (5, 4, 3, 2, 1)]
     assert [file.id for file in client.files.list(limit=1, order="asc", purpose="batch")] == [file.id for file in files]
-    again = here.post("/v1/batches", {"input_file_id": files[1].id, **BATCH}, headers={"x-stainless-retry-count": "1"})
+    again = web.post("/v1/batches", {"input_file_id": files[1].id, **BATCH}, headers={"x-stainless-retry-count": "1"})
     assert (again["id"], len(fake_provider.seen)) == (batches[-1].id, 1)
-    assert prune(here.deployment.database, 0, dry_run=False).batches == 5
+    assert prune(web.deployment.database, 0, dry_run=False).batches == 5
     assert list(client.batches.list()) == list(client.files.list()) == []
 
 
@@ -238,15 +238,15 @@ def test_a_cancelled_batch_keeps_what_it_finished(site, fake_provider):
 
 
 def test_a_replay_runs_nothing_again_and_a_cancelled_twin_ends_by_itself(site, fake_provider):
-    here, keyed = site(), {"extra_headers": {"idempotency-key": "k"}}
-    fake_provider.respond, client = lambda seen: Raw(400, {"error": {"message": "No."}}), here.openai()
+    web, keyed = site(), {"extra_headers": {"idempotency-key": "k"}}
+    fake_provider.respond, client = lambda seen: Raw(400, {"error": {"message": "No."}}), web.openai()
     file = upload(client, "Bad", model="small")
     first = ended(client, client.batches.create(input_file_id=file.id, **BATCH, **keyed))
     assert (client.batches.create(input_file_id=file.id, **BATCH, **keyed).status, len(fake_provider.seen)) == (
         first.status,
         1,
     )
-    here.post("/api/pools/small/pause")
+    web.post("/api/pools/small/pause")
     original, twin = (client.batches.create(input_file_id=file.id, **BATCH) for _ in range(2))
     assert (client.batches.cancel(twin.id).status, client.batches.retrieve(original.id).status) == (
         "cancelled",
@@ -268,9 +268,9 @@ def test_streamed_json_is_json_however_the_model_wrapped_it(site, fake_provider,
 def test_a_server_that_stops_cancels_what_it_cannot_answer_and_says_so(project, client, monkeypatch):
     monkeypatch.setattr("shunter.web.app._PATIENCE_S", 0.5)
     with ThreadPoolExecutor(1) as thread:
-        with serving(project, workers=False) as here:
-            reply = thread.submit(here.openai(max_retries=0).chat.completions.create, model="auto", messages=HELLO)
-            until(here.deployment.reports.blockers)
-            here.server.should_exit = True
+        with serving(project, workers=False) as web:
+            reply = thread.submit(web.openai(max_retries=0).chat.completions.create, model="auto", messages=HELLO)
+            until(web.deployment.reports.blockers)
+            web.server.should_exit = True
             assert (reply.exception(60).status_code, reply.exception().code) == (503, "unavailable")
         assert client.result("task_1", wait=False).state == "cancelled"

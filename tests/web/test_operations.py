@@ -14,6 +14,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 import shunter
 from shunter.services.maintenance import prune
 from shunter.storage.queue.controls import Load
+from shunter.storage.reports import counters
 from shunter.workers.autoscaler import next_size, useful_slots
 from shunter.workers.model.throttle import Throttle
 from tests.fake_provider.latch import Latch
@@ -67,61 +68,61 @@ def receiver():
 
 def test_a_pool_of_two_processes_is_scaled_mid_batch_and_the_metrics_cover_them_all(distributed, site, fake_provider):
     distributed.configure({"small": distributed.model("small", concurrency=2)})
-    turnstile, here = Turnstile(fake_provider), site(workers=False)
+    turnstile, web = Turnstile(fake_provider), site(workers=False)
     _, doomed, _ = (distributed.start("worker", *role) for role in (["router"], ["model", "small"], ["model", "small"]))
-    batch = here.post("/api/batches", {"rows": rows(60)})["batch"]
+    batch = web.post("/api/batches", {"rows": rows(60)})["batch"]
     until(lambda: len(turnstile.inside) == 4)
     assert distributed.shunter("scale", "small", "20", "--json").json["size"] == 20
     until(lambda: len(turnstile.inside) == 20)
-    gauges = until(lambda: (now := here.metrics())["queue_depth", "small"] == 20 and now)
+    gauges = until(lambda: (now := web.metrics())["queue_depth", "small"] == 20 and now)
     assert [gauges[name, "small"] for name in ("in_flight", "pool_size", "workers", "backlog")] == [20, 20, 2, 60]
     assert gauges["queue_age_seconds", "small"] > 0
 
-    here.post("/api/pools/small/scale", {"size": 3})
+    web.post("/api/pools/small/scale", {"size": 3})
     turnstile.let(20)
-    until(lambda: here.get(f"/api/batches/{batch}")["succeeded"] == 20 and len(turnstile.inside) == 3)
-    assert (len(fake_provider.seen), here.get("/api/pools")[0]["running"]) == (23, 3)
+    until(lambda: web.get(f"/api/batches/{batch}")["succeeded"] == 20 and len(turnstile.inside) == 3)
+    assert (len(fake_provider.seen), web.get("/api/pools")[0]["running"]) == (23, 3)
     turnstile.let(100)
-    until(lambda: here.get(f"/api/batches/{batch}")["succeeded"] == 60)
+    until(lambda: web.get(f"/api/batches/{batch}")["succeeded"] == 60)
     doomed.signal_all()
-    counts = here.metrics()
+    counts = web.metrics()
     assert (
         len(fake_provider.seen),
         counts["outcomes_total", "small", "answered"],
         counts["decisions_total", "simple", "small"],
     ) == (60, 60, 60)
     assert (counts["spend_usd_total", "small", "answer"], counts["tokens_total", "input", "small"]) == (0.0072, 6000)
-    listed = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    listed = (Path(__file__).parents[2] / "docs/reference/operations.md").read_text()
     assert [name for name, *_ in counts if f"`{re.sub('_(bucket|count|sum)$', '', name)}`" not in listed] == []
     assert counts["decision_confidence_bucket", "1.0"] == counts["call_latency_seconds_count", "small"] == 60
 
 
-def test_counters_outlast_folding_and_pruning(any_database, site):
-    here = site()
+def test_counters_survive_folding_and_pruning(any_database, site):
+    web = site()
 
-    def counters():
-        return {key: value for key, value in here.metrics().items() if key[0].endswith(("_total", "_count", "_bucket"))}
+    def totals():
+        return {key: value for key, value in web.metrics().items() if key[0].endswith(("_total", "_count", "_bucket"))}
 
-    here.post("/api/tasks?wait=60", {"prompt": "Hello"})
-    before = counters()
-    with here.deployment.database.write() as connection:
+    web.post("/api/tasks?wait=60", {"prompt": "Hello"})
+    before = totals()
+    with web.deployment.database.write() as connection:
         counters.fold(connection, 0)
-    assert counters() == before
-    here.post("/api/tasks?wait=60", {"prompt": "Hello"})
-    until(lambda: here.metrics().get(("success_rate", "small")) == 1)
-    assert prune(here.deployment.database, 0, dry_run=False).tasks == 2
+    assert totals() == before
+    web.post("/api/tasks?wait=60", {"prompt": "Hello"})
+    until(lambda: web.metrics().get(("success_rate", "small")) == 1)
+    assert prune(web.deployment.database, 0, dry_run=False).tasks == 2
     assert (
-        counters()["outcomes_total", "small", "answered"],
-        counters()["decisions_total", "conversation", "small"],
+        totals()["outcomes_total", "small", "answered"],
+        totals()["decisions_total", "conversation", "small"],
     ) == (2, 2)
 
 
 def test_a_pool_with_a_range_grows_with_its_backlog(project, site, fake_provider):
     project.configure({"small": project.model("small", concurrency=None, min_concurrency=3, max_concurrency=10)})
-    turnstile, here = Turnstile(fake_provider), site()
-    here.post("/api/batches", {"rows": rows(40)})
+    turnstile, web = Turnstile(fake_provider), site()
+    web.post("/api/batches", {"rows": rows(40)})
     until(lambda: len(turnstile.inside) == 10)
-    assert [here.get("/api/pools")[0][name] for name in ("size", "sized_by")] == [10, "backlog"]
+    assert [web.get("/api/pools")[0][name] for name in ("size", "sized_by")] == [10, "backlog"]
     turnstile.let(40)
 
 
@@ -133,29 +134,29 @@ def test_a_size_follows_the_backlog_within_its_range_and_its_limits():
 
 
 def test_pause_holds_a_models_tasks_and_drain_sends_new_ones_elsewhere(project, site, fake_provider):
-    here, latch = site(), Latch(fake_provider, after=0)
-    here.post("/api/pools/small/pause")
-    held = here.post("/api/tasks", {"prompt": "Hello"})["id"]
-    until(lambda: here.deployment.reports.blockers())
-    assert ("'shunter resume small'" in here.deployment.reports.blockers()[0].message, fake_provider.seen) == (True, [])
-    assert here.post("/api/pools/small/drain")["state"] == "draining"
+    web, latch = site(), Latch(fake_provider, after=0)
+    web.post("/api/pools/small/pause")
+    held = web.post("/api/tasks", {"prompt": "Hello"})["id"]
+    until(lambda: web.deployment.reports.blockers())
+    assert ("'shunter resume small'" in web.deployment.reports.blockers()[0].message, fake_provider.seen) == (True, [])
+    assert web.post("/api/pools/small/drain")["state"] == "draining"
     latch.wait_until_holding(1)
     latch.open()
     assert project.shunter("drain", "small", "--wait").out == "small is drained: 4 slots, 0 in flight, 0 waiting.\n"
-    named = here.post("/api/tasks", {"prompt": "Named", "model": "small"})["id"]
+    named = web.post("/api/tasks", {"prompt": "Named", "model": "small"})["id"]
     assert [
-        task["model"] for task in (here.get(f"/api/tasks/{held}"), here.post("/api/tasks?wait=60", {"prompt": "Hello"}))
+        task["model"] for task in (web.get(f"/api/tasks/{held}"), web.post("/api/tasks?wait=60", {"prompt": "Hello"}))
     ] == ["small", "large"]
-    assert not here.get(f"/api/tasks/{named}?wait=0.3")["finished"]
-    here.post("/api/pools/small/resume")
-    assert here.get(f"/api/tasks/{named}?wait=60")["text"] == "re: Named"
+    assert not web.get(f"/api/tasks/{named}?wait=0.3")["finished"]
+    web.post("/api/pools/small/resume")
+    assert web.get(f"/api/tasks/{named}?wait=60")["text"] == "re: Named"
 
 
 def test_edits_of_the_config_need_no_restart_and_a_bad_one_is_refused(project, site, fake_provider):
-    here = site()
+    web = site()
 
     def hello(**fields):
-        return here.post("/api/tasks?wait=60", {"prompt": "Hello", **fields})
+        return web.post("/api/tasks?wait=60", {"prompt": "Hello", **fields})
 
     models = {
         "small": project.model("small", "gemini", input_per_mtok=2),
@@ -168,21 +169,21 @@ def test_edits_of_the_config_need_no_restart_and_a_bad_one_is_refused(project, s
     project.configure(models, routing={"rules": "rules.yml", "audit": False})
     until(lambda: hello()["model"] == "new")
     project.write("rules.yml", "rules: [{route: nwe, keywords: [hello]}]")
-    until(lambda: not here.get("/readyz")["config_is_current"])
-    assert b"rules.yml, line 1" in here.send("GET", "/").data
+    until(lambda: not web.get("/readyz")["config_is_current"])
+    assert b"rules.yml, line 1" in web.send("GET", "/").data
     assert hello()["model"] == "new"
 
 
 def test_webhooks_are_signed_retried_and_follow_no_redirect(any_database, site, receiver, fake_provider, monkeypatch):
     monkeypatch.setenv("SHUNTER_WEBHOOK_SECRET", SECRET)
     any_database.configure(webhooks={"hosts": [receiver.host]})
-    here, url, verify = site(), f"http://{receiver.host}/hook?a=1", openai.OpenAI(api_key="-").webhooks.verify_signature
+    web, url, verify = site(), f"http://{receiver.host}/hook?a=1", openai.OpenAI(api_key="-").webhooks.verify_signature
     receiver.statuses = [307]
-    here.post("/api/tasks", {"prompt": "Hello", "webhook": url})
+    web.post("/api/tasks", {"prompt": "Hello", "webhook": url})
     until(lambda: len(receiver.got) == 2)
-    here.post("/api/batches", {"rows": rows(9), "webhook": url, "budget": 0.0005, "model": "small", "max_tokens": 10})
+    web.post("/api/batches", {"rows": rows(9), "webhook": url, "budget": 0.0005, "model": "small", "max_tokens": 10})
     until(lambda: len(receiver.got) == 3)
-    here.post("/api/batches/batch_1/retry", {"budget": 1})
+    web.post("/api/batches/batch_1/retry", {"budget": 1})
     until(lambda: len(receiver.got) == 4)
     events = [json.loads(body) for _, _, body in receiver.got]
     assert [(event["type"], event["data"]["id"]) for event in events] == [
@@ -299,16 +300,16 @@ def ask(prompt):
 
 
 def test_settings_that_a_worker_cannot_use_are_reported_and_tasks_wait_for_a_new_model(project, site):
-    here, models = site(), {name: project.model(name) for name in ("small", "large")}
-    here.post("/api/pools/small/pause")
-    stranded = here.post("/api/tasks", {"prompt": "Hello"})["id"]
-    until(here.deployment.reports.blockers)
+    web, models = site(), {name: project.model(name) for name in ("small", "large")}
+    web.post("/api/pools/small/pause")
+    stranded = web.post("/api/tasks", {"prompt": "Hello"})["id"]
+    until(web.deployment.reports.blockers)
     project.configure({"large": models["large"], "new": project.model("new", api_key_env="NO_SUCH_KEY")})
-    assert here.get(f"/api/tasks/{stranded}?wait=60")["model"] == "large"
-    until(lambda: b"NO_SUCH_KEY" in here.send("GET", "/models").data)
-    named = here.post("/api/tasks?wait=0.5", {"prompt": "Hello", "model": "new"}, status=202)["id"]
+    assert web.get(f"/api/tasks/{stranded}?wait=60")["model"] == "large"
+    until(lambda: b"NO_SUCH_KEY" in web.send("GET", "/models").data)
+    named = web.post("/api/tasks?wait=0.5", {"prompt": "Hello", "model": "new"}, status=202)["id"]
     project.configure({"large": models["large"], "new": project.model("new")})
-    assert here.get(f"/api/tasks/{named}?wait=60")["model"] == "new"
-    assert here.get("/readyz")["config_is_current"]
+    assert web.get(f"/api/tasks/{named}?wait=60")["model"] == "new"
+    assert web.get("/readyz")["config_is_current"]
     project.configure({"large": project.model("large", api_key_env="NO_SUCH_KEY")})
-    until(lambda: not here.get("/readyz")["config_is_current"])
+    until(lambda: not web.get("/readyz")["config_is_current"])
