@@ -187,8 +187,8 @@ def explanation(explained: Explanation) -> str:
         parts.append(_tree(explained.tree))
     if result.error:
         parts.append(f"Error ({result.error.code}): {result.error.message}")
-    if result.reply and result.reply.said:
-        parts.append(f"Reply: {result.reply.said}")
+    if result.reply and result.reply.as_text:
+        parts.append(f"Reply: {result.reply.as_text}")
     return "\n\n".join(parts)
 
 

@@ -51,7 +51,7 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
         headers=section.headers,
         extra_body=section.extra_body,
         concurrency=min(max(concurrency, bounds[0]), bounds[1]) if bounds else concurrency,
-        states_concurrency=bool(section.concurrency or bounds),
+        concurrency_is_set=bool(section.concurrency or bounds),
         concurrency_range=bounds,
         timeout_s=section.timeout_s,
         rpm=section.rpm,

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_va
 from shunter.config.document import Count, Number, Section, Word
 from shunter.routing.situation import Weights
 from shunter.tasks.errors import ConfigError
-from shunter.tasks.model import AUTO, MOST_CONCURRENCY, ProviderName
+from shunter.tasks.model import AUTO, MAX_CONCURRENCY, ProviderName
 from shunter.tasks.options.permissions import HOST
 from shunter.tasks.text import fold
 from shunter.tasks.tools import FILE_TOOLS, TOOL_NAME
@@ -56,7 +56,7 @@ def _extra_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return body
 
 
-Slots = Annotated[Count, Field(le=MOST_CONCURRENCY)]
+Slots = Annotated[Count, Field(le=MAX_CONCURRENCY)]
 Price = Annotated[Number, Field(ge=0, le=100_000)]
 
 

@@ -31,8 +31,8 @@ def result_line(row: RowResult, *, error_body: bool = False) -> bytes:
     }
     if user_fields := {name: value for name, value in row.fields.items() if fold(name) not in (*IDS, *PROMPTS)}:
         extra["input"] = user_fields
-    if failure and result.reply and result.reply.said:
-        extra["rejected_reply"] = result.reply.said
+    if failure and result.reply and result.reply.as_text:
+        extra["rejected_reply"] = result.reply.as_text
     line = {
         "id": f"batch_req_{result.task}",
         "custom_id": row.id,

@@ -45,7 +45,7 @@ def cells(layout: Layout, row: RowResult) -> list[Json]:
     reply_fields = parsed if isinstance(parsed, dict) else {}
     return [
         *(row.fields.get(name) for name in layout.inputs),
-        result.reply and result.reply.said,
+        result.reply and result.reply.as_text,
         result.model,
         result.cost_usd,
         error,

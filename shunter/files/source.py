@@ -87,7 +87,7 @@ def open_source(
     if isinstance(rows, str | os.PathLike) and rows != STDIN and Path(rows).is_file():
         yield _identify(rows.name if isinstance(rows, Upload) else os.fspath(rows), Path(rows), encoding, warn)
         return
-    with needing_room(), tempfile.TemporaryDirectory(prefix="shunter-") as folder:
+    with reporting_full_disk(), tempfile.TemporaryDirectory(prefix="shunter-") as folder:
         copy = Path(folder, "input")
         if not isinstance(rows, str | os.PathLike):
             with copy.open("w", encoding="ascii") as lines:
@@ -197,7 +197,7 @@ def _open_bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def needing_room() -> Iterator[None]:
+def reporting_full_disk() -> Iterator[None]:
     """Turn a failure to write temporary files into a message that names the remedy."""
     try:
         yield

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from shunter.files.layout import Layout, LayoutBuilder
 from shunter.files.rows import Row, Rows
-from shunter.files.source import FileOrRows, needing_room, open_source, origin_of
+from shunter.files.source import FileOrRows, open_source, origin_of, reporting_full_disk
 from shunter.intake.options import BatchOptions, make_builder
 from shunter.tasks.errors import BadRowsError, InputError, quoted
 from shunter.tasks.limits import TOO_LONG
@@ -83,7 +83,7 @@ def check_file(
     builder = make_builder(models, options, permissions)
     encoding, skip_invalid = options.get("encoding"), options.get("skip_invalid")
     # An empty name gives a database on disk that the system removes even after a crash.
-    with needing_room(), contextlib.closing(sqlite3.connect("")) as scratch:
+    with reporting_full_disk(), contextlib.closing(sqlite3.connect("")) as scratch:
         origin = origin_of(file)
         checker = _Checker(scratch, builder, origin, options)
         bad_rows: list[tuple[str, str]] = []

@@ -129,7 +129,7 @@ def make_builder(
     return builder
 
 
-def single_task(
+def interactive_task(
     models: Mapping[str, Model],
     prompt: str | None,
     fields: Mapping[str, Json],

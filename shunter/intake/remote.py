@@ -36,7 +36,7 @@ TaskRequest = request_model(
 )
 
 
-def given(body: BaseModel, **defaults: Json) -> dict[str, Json]:
+def set_fields(body: BaseModel, **defaults: Json) -> dict[str, Json]:
     """Return the fields that a request set, over the defaults, as plain JSON."""
     aliases = {name: field.alias for name, field in type(body).model_fields.items()}
     fields = {aliases.get(name) or name: value for name, value in body}
@@ -55,7 +55,7 @@ def read_task_fields(fields: Mapping[str, Json]) -> dict[str, Json]:
     """Check a task's fields as `POST /api/tasks` does."""
     refuse_unknown(fields, [field.alias or name for name, field in TaskRequest.model_fields.items()])
     try:
-        return given(TaskRequest.model_validate(fields))
+        return set_fields(TaskRequest.model_validate(fields))
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{first['loc'][0]!r}: {first['msg']}.") from None

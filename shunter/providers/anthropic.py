@@ -43,7 +43,7 @@ def headers(key: str | None) -> dict[str, str]:
 def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     system, turns = alternating(prompt.messages)
     blocks = list(map(_blocks, turns))
-    for marked_turns in (prompt.marks.shared, prompt.marks.whole and len(turns)):
+    for marked_turns in (prompt.cache_marks.shared, prompt.cache_marks.whole and len(turns)):
         if marked_turns:
             blocks[min(marked_turns, len(turns)) - 1][-1] |= _CACHED
     messages: list[Json] = [
@@ -66,9 +66,9 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     elif prompt.format:
         system = f"{system}\n\n{prompt.format.instruction()}".strip()
     body |= _tools(prompt, turns) | ({"system": system} if system else {})
-    if prompt.marks.shared == 0 and system:
+    if prompt.cache_marks.shared == 0 and system:
         body["system"] = [_block(system) | _CACHED]
-    elif prompt.marks.shared == 0 and "tools" in body:
+    elif prompt.cache_marks.shared == 0 and "tools" in body:
         body["tools"][-1] |= _CACHED
     return body
 
@@ -135,7 +135,7 @@ def _tools(prompt: Prompt, turns: Sequence[Message]) -> dict[str, Json]:
 def _blocks(turn: Message) -> list[Json]:
     if turn.role == "tool":
         failed = {"is_error": True} if turn.failed else {}
-        return [{"type": "tool_result", "tool_use_id": turn.answers, "content": turn.text} | failed]
+        return [{"type": "tool_result", "tool_use_id": turn.tool_call_id, "content": turn.text} | failed]
     uses = ({"type": "tool_use", "id": call.id, "name": call.name, "input": call.parsed()} for call in turn.tool_calls)
     if sealed := turn.origin and turn.origin.sealed:
         kept = (block for block in sealed if block["type"] != "text" or block["text"].strip())

@@ -44,7 +44,7 @@ class Fault:
 
 @dataclass(frozen=True, slots=True)
 class CallResult:
-    end: Reply | Fault
+    outcome: Reply | Fault
     adjustments: tuple[str, ...]
     allowance: Allowance = NOTHING_ANNOUNCED
 

@@ -18,7 +18,7 @@ from urllib3 import connection, exceptions
 
 from shunter.providers.base import Fault, Remedy
 from shunter.tasks.errors import UnavailableError
-from shunter.tasks.model import MOST_CONCURRENCY, Model, is_loopback
+from shunter.tasks.model import MAX_CONCURRENCY, Model, is_loopback
 
 _CONNECT_S = 10
 _MAX_BODY = 64_000_000
@@ -85,7 +85,7 @@ class _HttpsPool(urllib3.HTTPSConnectionPool):
 
 class Connections:
     def __init__(self, base_url: str) -> None:
-        size = MOST_CONCURRENCY + 1  # Connections are opened only when they are needed.
+        size = MAX_CONCURRENCY + 1  # Connections are opened only when they are needed.
         self._pool = urllib3.PoolManager(maxsize=size)
         if proxy := _proxy_for(base_url):
             parts = urlsplit(proxy)

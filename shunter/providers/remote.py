@@ -106,7 +106,7 @@ class RemoteProvider:
                 message = f"The stream broke off: {self._excerpt(str(events.error or 'it has no end'))}"
             return Fault(Remedy.RETRY, "garbled", message, maybe_billed=True), notes
         if reply.usage == Usage():
-            reply = replace(reply, usage=Usage(prompt.input_tokens, text_tokens(reply.said or "")))
+            reply = replace(reply, usage=Usage(prompt.input_tokens, text_tokens(reply.as_text or "")))
             notes += ("estimated the usage, which the server left out",)
         request_id = response.headers.get("x-request-id") or response.headers.get("request-id")
         return replace(reply, upstream=reply.upstream or self.model.upstream, request_id=request_id), notes

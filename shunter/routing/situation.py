@@ -42,7 +42,7 @@ class Policy:
         """Return the reference, or else the highest-priced of `names`. Prices are the same for all of a batch."""
         return self.reference if self.reference in names else most_expensive(self.models[name] for name in names).name
 
-    def overnight(self) -> "Policy":
+    def at_batch_prices(self) -> "Policy":
         """Return the policy with batch API prices for the models that have a batch API."""
         models = {
             n: replace(m, prices=m.prices.times(BATCH_SHARE)) if m.batch_api else m for n, m in self.models.items()

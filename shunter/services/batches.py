@@ -66,7 +66,7 @@ class BatchService(Service):
         The same rows give the same batch, unless their `salt` differs.
         """
         config = self._config
-        permissions = config.permissions.to(key)
+        permissions = config.permissions.for_key(key)
         quality = parameters.read_optional("quality", options.get("quality"))
         run_options = RunOptions.read(options, permissions)
         if check := options.get("check"):

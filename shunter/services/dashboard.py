@@ -15,7 +15,7 @@ from shunter.storage.queue import trees
 from shunter.storage.reports import batch_reports, results
 from shunter.tasks.ids import number_of
 from shunter.tasks.request import Request
-from shunter.tasks.result import Headline, Receipt, Result, RowResult
+from shunter.tasks.result import BatchSummary, Receipt, Result, RowResult
 
 _WAIT_S = 0.1
 _QUICK_ROWS = 10_000
@@ -29,13 +29,13 @@ class CachedReceipt:
     receipt: Receipt
     at: float
     took_s: float
-    batch: Headline
+    batch: BatchSummary
 
     @property
     def age_s(self) -> float:
         return time.monotonic() - self.at
 
-    def is_fresh_for(self, batch: Headline) -> bool:
+    def is_fresh_for(self, batch: BatchSummary) -> bool:
         factor = _TTL_FACTOR_ENDED if batch.finished_at else _TTL_FACTOR_RUNNING
         return batch == self.batch and self.age_s < factor * self.took_s
 
@@ -47,15 +47,15 @@ class Overview(Service):
         self._cache: dict[str, CachedReceipt] = {}
         self._counting: dict[str, Future[None]] = {}
 
-    def batches(self, before: str | None, count: int) -> list[Headline]:
+    def batches(self, before: str | None, count: int) -> list[BatchSummary]:
         with self._database.read() as connection:
-            return batch_reports.headlines(connection, number_of("batch", before) if before else None, count)
+            return batch_reports.summaries(connection, number_of("batch", before) if before else None, count)
 
-    def batch(self, name: str) -> Headline:
+    def batch(self, name: str) -> BatchSummary:
         with self._database.read() as connection:
-            return batch_reports.headline(batch_reports.find(connection, number_of("batch", name)))
+            return batch_reports.summary(batch_reports.find(connection, number_of("batch", name)))
 
-    def receipts(self, batches: Sequence[Headline]) -> dict[str, CachedReceipt]:
+    def receipts(self, batches: Sequence[BatchSummary]) -> dict[str, CachedReceipt]:
         """Return the cached receipts, and refresh stale ones in the background. Wait briefly for small batches."""
         with self._lock:
             self._counting = {name: future for name, future in self._counting.items() if not future.done()}
@@ -71,12 +71,12 @@ class Overview(Service):
     def forget(self, batch: str) -> None:
         self._cache.pop(batch, None)
 
-    def seconds_left(self, batch: Headline, cached: CachedReceipt | None) -> float | None:
+    def seconds_left(self, batch: BatchSummary, cached: CachedReceipt | None) -> float | None:
         with self._database.read() as connection:
             pace = batch_reports.pace(connection, number_of("batch", batch.batch))
         return cached.receipt.unfinished / pace if cached and pace and batch.state == "running" else None
 
-    def rows(self, batch: Headline, start: int, count: int) -> list[RowResult]:
+    def rows(self, batch: BatchSummary, start: int, count: int) -> list[RowResult]:
         with self._database.read() as connection:
             return results.some_rows(connection, number_of("batch", batch.batch), start, count)
 
@@ -93,7 +93,7 @@ class Overview(Service):
     def close(self) -> None:
         self._counter.shutdown(wait=False, cancel_futures=True)
 
-    def _count(self, batch: Headline) -> None:
+    def _count(self, batch: BatchSummary) -> None:
         started = time.monotonic()
         with self._database.read() as connection:
             receipt = batch_reports.receipt(connection, number_of("batch", batch.batch))

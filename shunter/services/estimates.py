@@ -19,7 +19,7 @@ from shunter.storage.reports import batch_reports
 from shunter.tasks.ids import batch_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, to_usd
-from shunter.tasks.plans.attempts import JUDGE_SEES, judging
+from shunter.tasks.plans.attempts import JUDGE_TEXT_CHARS, judge_request
 from shunter.tasks.prompts.prompt import fit
 from shunter.tasks.request import Request
 from shunter.tasks.result import CostEstimate, Level, Projection
@@ -74,9 +74,9 @@ def _worst_cost(config: Config, task: Shortlist) -> Nanos:
     request, judge = task.situation.request, config.policy.judge
     calls = [(request, option.model) for option in task.fitting.values()]
     if judge and not request.labels:
-        longest = "." * min(JUDGE_SEES, 4 * (request.max_tokens or JUDGE_SEES))
+        longest = "." * min(JUDGE_TEXT_CHARS, 4 * (request.max_tokens or JUDGE_TEXT_CHARS))
         model = task.fitting[judge if judge in task.fitting else task.reference].model
-        calls += [(judging(request, longest, longest), model)] * (len(task.fitting) - 1)
+        calls += [(judge_request(request, longest, longest), model)] * (len(task.fitting) - 1)
     if config.classifier and wants_classifying(task, config.classifier):
         calls.append((question(request.messages), config.classifier))
     cost = sum(fit(asked, (), model, 0).worst_cost(model) for asked, model in calls)
@@ -93,7 +93,7 @@ def project(config: Config, database: Database, batch: int) -> Projection:
         size, parts = learning.batch_sizes(connection, [batch])[batch], batch_reports.parts(connection, batch)
         workloads = {key: LatestWorkloads().get(connection, key) for key in parts}
         snapshot, progress = LatestSnapshot().refresh(connection), batch_reports.progress(connection, batch)
-    left, sampled = max(0, size.made - size.learned), max(1, size.learned)
+    left, sampled = max(0, size.task_count - size.learned), max(1, size.learned)
     measured = {key: workload for key, workload in workloads.items() if workload and workload.basis != "unmeasured"}
     # With nothing to choose, the rest of a part costs what its pilot did.
     plain_cost = sum(cost for key, (_, cost) in parts.items() if key not in measured) * left / sampled
@@ -101,14 +101,14 @@ def project(config: Config, database: Database, batch: int) -> Projection:
         level = Level(None, progress.cost_usd + to_usd(round(plain_cost)), None)
         return Projection(batch_id(batch), size.learned, left, "unmeasured", (level,), None)
 
-    basis, levels = policy.basis(size.made, size.labelled), []
+    basis, levels = policy.basis(size.task_count, size.labelled), []
     for quality in sorted({*_LEVELS, policy.target(size.quality, basis)}):
         cost, calls = plain_cost, collections.defaultdict[str, float](float)
         for key, workload in measured.items():
             workload.use(policy.models)
             share = parts[key][0] / sampled
             outlook = workload.outlook(
-                batch, goal_of(policy, workload, quality, batch, (size.made * share, size.labelled * share))
+                batch, goal_of(policy, workload, quality, batch, (size.task_count * share, size.labelled * share))
             )
             # The planner works with estimated tokens. `billing` corrects that by what the pilot was billed.
             cost += left * share * outlook.cost * workload.billing

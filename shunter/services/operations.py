@@ -14,7 +14,7 @@ from shunter.storage.records import keys
 from shunter.storage.reports import counters
 from shunter.storage.reports.counters import CONFIDENCE_BOUNDS, LATENCY_BOUNDS_S, Counts
 from shunter.tasks.errors import InputError, quoted, suggestion
-from shunter.tasks.model import MOST_CONCURRENCY, find_model
+from shunter.tasks.model import MAX_CONCURRENCY, find_model
 from shunter.tasks.money import Nanos, from_usd, to_usd
 from shunter.tasks.options import parameters
 from shunter.tasks.options.permissions import KEYLESS, ApiKey
@@ -105,8 +105,8 @@ class Operations(Service):
 
     def scale(self, name: str, size: int | None) -> PoolStatus:
         """Set a pool's size, or with None return it to the config's. Calls in flight always finish."""
-        if size is not None and not 0 <= size <= MOST_CONCURRENCY:
-            raise InputError(f"A pool's size is from 0 to {MOST_CONCURRENCY:,}, not {size}.")
+        if size is not None and not 0 <= size <= MAX_CONCURRENCY:
+            raise InputError(f"A pool's size is from 0 to {MAX_CONCURRENCY:,}, not {size}.")
         model = find_model(self._config.models, name).name
         with self._database.write() as connection:
             controls.scale(connection, model, size)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from shunter.intake.options import single_task
+from shunter.intake.options import interactive_task
 from shunter.services.base import Service
 from shunter.storage.records import learning
 from shunter.tasks.options import parameters
@@ -26,7 +26,7 @@ class RoutingService(Service):
         from shunter.workers.hydration import hydrate_request
         from shunter.workers.snapshots import LatestWorkloads, sensitivity_shift_for
 
-        request, _ = single_task(self._config.models, prompt, fields, self._config.permissions)
+        request, _ = interactive_task(self._config.models, prompt, fields, self._config.permissions)
         policy, snapshot = self._config.policy, self.profiles()
         with self._database.read() as connection:
             hydrated = hydrate_request(connection, self._config, request)

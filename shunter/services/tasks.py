@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from shunter import tracing
-from shunter.intake.options import single_task
+from shunter.intake.options import interactive_task
 from shunter.services import waiting
 from shunter.services.base import Service
 from shunter.storage.queue import lifecycle
@@ -31,8 +31,8 @@ class TaskService(Service):
         stream: bool = False,
     ) -> str:
         config = self._config
-        permissions = config.permissions.to(key)
-        request, expected = single_task(config.models, prompt, fields, permissions)
+        permissions = config.permissions.for_key(key)
+        request, expected = interactive_task(config.models, prompt, fields, permissions)
         if request.check:
             config.check(request.check)
         task = lifecycle.NewTask((replace(request, stream=True) if stream else request).to_json(), expected)

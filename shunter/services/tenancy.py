@@ -14,7 +14,7 @@ from shunter.tasks.ids import batch_id, number_of, task_id
 from shunter.tasks.options import parameters
 from shunter.tasks.options.permissions import ApiKey, conversation_of
 from shunter.tasks.options.run_options import RunArguments
-from shunter.tasks.result import Blocker, Explanation, Headline, Receipt, Result, RowResult
+from shunter.tasks.result import BatchSummary, Blocker, Explanation, Receipt, Result, RowResult
 from shunter.tasks.text import Json
 
 # The messages of other blockers may name another key's task, or quote a provider's error.
@@ -53,10 +53,10 @@ class Tenant:
     def rows(self, batch: str) -> Iterator[RowResult]:
         return self.deployment.reports.rows(self._own("batch", batch))
 
-    def batches(self, before: str | None, count: int) -> list[Headline]:
+    def batches(self, before: str | None, count: int) -> list[BatchSummary]:
         start = None if before is None else number_of("batch", before)
         with self.deployment.database.read() as connection:
-            return batch_reports.headlines(connection, start, count, None if self.key.operator else self.key.id)
+            return batch_reports.summaries(connection, start, count, None if self.key.operator else self.key.id)
 
     def conversations(self, after: str | None, count: int) -> list[str]:
         prefix = conversation_of(self.key.id, "")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import IO
 
 from shunter.files.result_lines import result_line
-from shunter.files.source import Upload, needing_room
+from shunter.files.source import Upload, reporting_full_disk
 from shunter.intake.options import BatchOptions
 from shunter.services.base import Service
 from shunter.services.deployment import Deployment
@@ -94,7 +94,7 @@ class Uploads(Service):
     @contextlib.contextmanager
     def copy_of(self, name: str) -> Iterator[Upload]:
         row = self._row(name)
-        with needing_room(), tempfile.NamedTemporaryFile(prefix="shunter-") as copy:
+        with reporting_full_disk(), tempfile.NamedTemporaryFile(prefix="shunter-") as copy:
             copy.writelines(self._content(row))
             copy.flush()
             yield Upload(copy.name, f"{_file_id(row.id)}/{row.filename}")
@@ -179,7 +179,7 @@ class Uploads(Service):
                 connection, batch.id
             )
         cancelled_at = batch.ends_at if batch.ends_as == State.CANCELLED else None
-        state = batch_reports.headline(batch).state
+        state = batch_reports.summary(batch).state
         if progress.done == progress.total and batch.finished_at:
             self._cache.progress[batch.id, batch.finished_at] = progress
         # A stopped batch counts as ended, even while rows that it shares still run for another batch.

@@ -70,7 +70,7 @@ batches = Table(
     Column("routed", sa.Boolean, nullable=False),
     Column("models", JsonText, nullable=False),
     # Counts of the tasks that were created for this batch: all, those with labels, and those that the learner has seen.
-    Column("made", sa.Integer, nullable=False),
+    Column("made", sa.Integer, key="task_count", nullable=False),
     Column("labelled", sa.Integer, nullable=False),
     Column("learned", sa.Integer, nullable=False),
     # For a pilot, how many tasks may run.

@@ -11,7 +11,7 @@ from shunter.tasks.plans.approach import Child, Subtask
 from shunter.tasks.prompts.tokens import abridged
 from shunter.tasks.text import counted
 
-CHILDREN_A_BUILD = 3
+SUBTASKS_PER_BUILD = 3
 
 _RESEARCH_SHARE = 0.4
 _RESEARCHER = (
@@ -50,7 +50,7 @@ def next_move(brief: Brief) -> Move:
         return Finish(builds[-1], "This result is not validated. Its validator gave no verdict.")
     if passed:
         return Finish(builds[-1])
-    if len(builds) <= brief.repair_rounds and brief.children_left >= CHILDREN_A_BUILD:
+    if len(builds) <= brief.repair_rounds and brief.children_left >= SUBTASKS_PER_BUILD:
         return [_build(brief, builds[-1])]
     repairs = counted(len(builds) - 1, "repair")
     return Finish(builds[-1], f"This result failed validation after {repairs}.{_objections(brief)}")

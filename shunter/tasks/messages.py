@@ -37,7 +37,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     origin: Origin | None = None
     """The model that made the tool calls, if they were made through Shunter."""
-    answers: str | None = None
+    tool_call_id: str | None = None
     """For a tool result, the id of the call that it answers."""
     failed: bool = False
 
@@ -55,7 +55,7 @@ class Message:
 
     def to_json(self) -> Json:
         if self.role == "tool":
-            return {"role": "tool", "tool_call_id": self.answers, "content": self.text}
+            return {"role": "tool", "tool_call_id": self.tool_call_id, "content": self.text}
         plain = len(self.parts) == 1 and isinstance(self.parts[0], str)
         content = self.parts[0] if plain else [_part_to_json(part) for part in self.parts]
         message = {"role": self.role, "content": content} | ({"name": self.name} if self.name else {})
@@ -80,7 +80,7 @@ def say(role: Role, text: str) -> Message:
 
 
 def tool_result(call: ToolCall, text: str, *, failed: bool = False) -> Message:
-    return Message("tool", (f"Error: {text}" if failed else text,), answers=call.id, failed=failed)
+    return Message("tool", (f"Error: {text}" if failed else text,), tool_call_id=call.id, failed=failed)
 
 
 def parse_messages(value: Json) -> tuple[Message, ...]:
@@ -102,18 +102,20 @@ def parse_message(value: Json) -> Message:
     role = _ROLES.get(fold(str(fields.get("role"))))
     if role is None:
         raise InputError(f"the role must be system, user, assistant or tool, not {quoted(fields.get('role'))}")
-    content, calls, answers = fields.get("content"), fields.get("tool_calls") or [], fields.get("tool_call_id")
+    content, calls, tool_call_id = fields.get("content"), fields.get("tool_calls") or [], fields.get("tool_call_id")
     if content is None and role == "assistant":
         content = ""
     if not isinstance(content, str | list):
         raise InputError(f"'content' must be text or a list of parts, not {quoted(content)}")
     if not isinstance(calls, list) or (calls and role != "assistant"):
         raise InputError("'tool_calls' must be a list, in a message of the assistant")
-    if role == "tool" and not (isinstance(answers, str) and answers):
+    if role == "tool" and not (isinstance(tool_call_id, str) and tool_call_id):
         raise InputError("a tool's result needs a 'tool_call_id'")
     parts = (content,) if isinstance(content, str) else tuple(_parse_part(part) for part in content)
     name = fields["name"] if isinstance(fields.get("name"), str) else None
-    message = Message(role, parts, name, tuple(map(parse_call, calls)), answers=answers if role == "tool" else None)
+    message = Message(
+        role, parts, name, tuple(map(parse_call, calls)), tool_call_id=tool_call_id if role == "tool" else None
+    )
     if message.images and role != "user":
         raise InputError("only a user's message can hold an image")
     return message

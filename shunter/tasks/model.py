@@ -14,7 +14,7 @@ from shunter.tasks.text import Json, digest, fold
 ProviderName: TypeAlias = Literal["openai", "anthropic", "gemini", "local"]
 
 AUTO = "auto"
-MOST_CONCURRENCY = 5000
+MAX_CONCURRENCY = 5000
 VISION = "vision"
 JSON_OUTPUT = "json"
 TOOLS = "tools"
@@ -36,7 +36,7 @@ class Model:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     extra_body: Mapping[str, Json] = field(default_factory=dict)
     concurrency: int = 1
-    states_concurrency: bool = False
+    concurrency_is_set: bool = False
     """Whether the config sets `concurrency` or a range, rather than leaving the default."""
     concurrency_range: tuple[int, int] | None = None
     """If set, the autoscaler keeps the model's total concurrency, over all workers, in this range."""
@@ -62,10 +62,10 @@ class Model:
     @property
     def limit_key(self) -> str:
         """A digest that is equal for models that share rate limits, such as one model at two reasoning efforts."""
-        return digest(self.provider, self.base_url, self.upstream, self.key_mark)
+        return digest(self.provider, self.base_url, self.upstream, self.key_digest)
 
     @property
-    def key_mark(self) -> str:
+    def key_digest(self) -> str:
         """A digest of the API key: long enough to tell two keys apart, and too short to confirm a guessed key."""
         key = os.environ.get(self.api_key_env or "", "").strip()
         return key and digest(key)[:4]

@@ -58,7 +58,7 @@ class Reply:
     """The signed thinking behind the tool calls."""
 
     @property
-    def said(self) -> str | None:
+    def as_text(self) -> str | None:
         """The reply as one piece of text: its tool calls as JSON if it has any, otherwise its text."""
         calls = [{"name": call.name, "arguments": call.parsed() or call.arguments} for call in self.tool_calls]
         return json.dumps(calls, ensure_ascii=False) if calls else self.text

@@ -145,7 +145,7 @@ BatchState: TypeAlias = Literal["loading", "running", "paused", "stopping", "fin
 
 
 @dataclass(frozen=True, slots=True)
-class Headline:
+class BatchSummary:
     """What is known of a batch without counting its rows."""
 
     batch: str

@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 from shunter.intake.options import BatchOptions
-from shunter.intake.remote import given
+from shunter.intake.remote import set_fields
 from shunter.services.uploads import StoredFile, UploadedBatch
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.options.run_options import seconds_in
@@ -75,7 +75,7 @@ def create_batch(
     """A file with bad rows gives a batch whose status is `failed`, and nothing is run."""
     if not seconds_in(body.completion_window):
         raise InputError(f"'completion_window' must be a span such as 24h, not {quoted(body.completion_window)}.")
-    asked = given(body)
+    asked = set_fields(body)
     options = {name: value for name, value in asked.items() if name in BatchOptions.__annotations__}
     options |= {"deadline": body.completion_window, "idempotency_key": idempotency_key}
     is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"

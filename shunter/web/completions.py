@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from shunter.files.result_lines import completion
 from shunter.files.rows import openai_body
-from shunter.intake.remote import given
+from shunter.intake.remote import set_fields
 from shunter.services.watcher import Chunk, StoppingError, Updates
 from shunter.tasks.errors import UnknownModelError, quoted
 from shunter.tasks.model import AUTO
@@ -59,7 +59,7 @@ async def create_chat_completion(
 
     Closing the connection cancels it, unless it has an Idempotency-Key.
     """
-    fields = openai_body(given(body.model_copy(update={"stream": None, "stream_options": None})))
+    fields = openai_body(set_fields(body.model_copy(update={"stream": None, "stream_options": None})))
     fields |= {"deadline": _DEADLINE_S, "idempotency_key": idempotency_key}
     task = await run_in_threadpool(tenant.submit, None, fields, trace, stream=bool(body.stream))
     events = _events(state, task, streamed=bool(body.stream), keep_task=bool(idempotency_key))

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from shunter.files.result_lines import result_line
 from shunter.intake.options import BatchOptions
-from shunter.intake.remote import TaskRequest, given, request_model
+from shunter.intake.remote import TaskRequest, request_model, set_fields
 from shunter.services.uploads import in_chunks
 from shunter.tasks.errors import InputError
 from shunter.tasks.options.run_options import RunArguments
@@ -69,7 +69,7 @@ async def submit_task(
     wait: Wait = 0,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
-    fields = given(body, idempotency_key=idempotency_key)
+    fields = set_fields(body, idempotency_key=idempotency_key)
     task = await run_in_threadpool(tenant.submit, fields.pop("prompt", None), fields, trace)
     result = (wait and await state.watcher.finished(task, wait)) or await run_in_threadpool(tenant.result, task)
     return _task(result, 200 if result.finished else 202)
@@ -116,7 +116,7 @@ def submit_batch(
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
     """Submit a batch. The same rows again give the same batch."""
-    options = given(body, idempotency_key=idempotency_key)
+    options = set_fields(body, idempotency_key=idempotency_key)
     rows, file = options.pop("rows", None), options.pop("input_file_id", None)
     if (rows is None) == (file is None):
         raise InputError("Give either 'rows' or an 'input_file_id'.")
@@ -170,7 +170,7 @@ def get_conversation(name: str, tenant: TenantDep) -> Response:
 
 
 def _retrying(body: BaseModel | None) -> tuple[RunArguments, int | None]:
-    options = given(body) if body else {}
+    options = set_fields(body) if body else {}
     max_tokens = options.pop("max_tokens", None)
     return cast(RunArguments, options), max_tokens
 

@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel, Field
 
 from shunter.services.operations import PoolStatus
-from shunter.tasks.model import MOST_CONCURRENCY
+from shunter.tasks.model import MAX_CONCURRENCY
 from shunter.web.context import AppStateDep, operator
 from shunter.web.metrics import exposition
 from shunter.web.replies import JsonReply
@@ -20,7 +20,7 @@ MODES: dict[str, Literal["paused", "draining"] | None] = {"pause": "paused", "dr
 
 
 class ScaleRequest(BaseModel):
-    size: int | None = Field(ge=0, le=MOST_CONCURRENCY, description="Calls at once. Null gives it back to the config.")
+    size: int | None = Field(ge=0, le=MAX_CONCURRENCY, description="Calls at once. Null gives it back to the config.")
 
 
 @router.get("/api/pools", response_model=list[PoolStatus])

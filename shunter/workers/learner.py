@@ -147,7 +147,7 @@ def _update_workload(
     newly_learned: int,
 ) -> None:
     schedule = schedules.of(row) if row else None
-    workload.use((policy.overnight() if schedule and schedule.uses_batch_api else policy).models)
+    workload.use((policy.at_batch_prices() if schedule and schedule.uses_batch_api else policy).models)
     for start in range(0, len(observations), _OBSERVATIONS_A_STEP):
         workload.learn(batch, [_observation(stored) for stored in observations[start : start + _OBSERVATIONS_A_STEP]])
     if workload.basis == "unmeasured":
@@ -156,7 +156,7 @@ def _update_workload(
     if row is not None:
         # Rules, named models and constraints put some of a batch's tasks in other workloads.
         share = min(1, workload.tracker(batch).quality_estimate.tasks / max(1, row.learned + newly_learned))
-        size, quality = (row.made * share, row.labelled * share), row.quality
+        size, quality = (row.task_count * share, row.labelled * share), row.quality
     workload.repace(batch, goal_of(policy, workload, quality, batch, size))
 
 

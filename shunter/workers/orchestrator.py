@@ -17,7 +17,7 @@ from shunter.storage.reports import results
 from shunter.storage.writes import Writes
 from shunter.strategies import next_move
 from shunter.strategies.moves import Brief, Finish, Room
-from shunter.strategies.orchestrating import CHILDREN_A_BUILD
+from shunter.strategies.orchestrating import SUBTASKS_PER_BUILD
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import number_of, task_id
 from shunter.tasks.model import TOOLS, Model
@@ -84,7 +84,7 @@ class Orchestrator:
         best = config.models[config.policy.reference_among([model.name for model in models])]
         usable = [model for model in models if _context_window(model) >= _SMALLEST_WINDOW] or [best]
         cheapest = min(usable, key=lambda model: model.prices.input + model.prices.output)
-        one_build = CHILDREN_A_BUILD * (1 + limits.repair_rounds)
+        one_build = SUBTASKS_PER_BUILD * (1 + limits.repair_rounds)
         kept_for_parent = min(limits.max_children // 3, one_build) if task.root else 0
         return Brief(
             request=hydrated.request,

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from kombu.utils.json import dumps, loads
 
 from shunter import tracing
-from shunter.intake.options import single_task
+from shunter.intake.options import interactive_task
 from shunter.intake.remote import read_task_fields
 from shunter.storage.queue import celery_requests, lifecycle
 from shunter.storage.records import batches
@@ -57,8 +57,8 @@ class Producers:
         with database.read() as connection:
             if celery_requests.exists(connection, message.id):
                 return
-        fields, permissions = read_task_fields(_with_prompt(earlier, fields)), config.permissions.to(KEYLESS)
-        request, expected = single_task(config.models, fields.pop("prompt", None), fields, permissions)
+        fields, permissions = read_task_fields(_with_prompt(earlier, fields)), config.permissions.for_key(KEYLESS)
+        request, expected = interactive_task(config.models, fields.pop("prompt", None), fields, permissions)
         if request.check:
             config.check(request.check)
         if message.eta and request.conversation:

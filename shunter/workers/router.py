@@ -127,7 +127,7 @@ class Router:
     ) -> dict[TaskRef, Decision | Failure]:
         """Return each task's decision, or why it can have none. Those that need the classifying model are left out."""
         config, policy, classifier = self._config.current, self._policy(), self._current_classifier()
-        policy = policy.overnight() if tasks[0].can_wait else policy
+        policy = policy.at_batch_prices() if tasks[0].can_wait else policy
         with self._database.read() as connection:
             snapshot, pool_by_model = self._latest.refresh(connection), pools.by_model(connection)
             hydrated = [hydrate(connection, config, task) for task in tasks]

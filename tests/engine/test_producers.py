@@ -42,7 +42,7 @@ def test_a_result_has_the_documented_fields_and_a_failed_task_is_a_result_too(se
 
 
 def test_the_example_in_the_docs_runs(served, project, redis):
-    example = block("celery.md", "python").replace("redis://queue:6379/0", redis.url)
+    example = block("how-to/celery.md", "python").replace("redis://queue:6379/0", redis.url)
     printed = project.python(project.write("example.py", example)).finish().out
     assert printed == "re: Name a bird.\n['re: Name a fish.', 're: Name a tree.']\n"
 

@@ -285,14 +285,14 @@ def test_the_smoke_test_passes_only_if_the_batch_apis_were_used(project, fake_pr
 
 
 def test_the_schedule_sets_batch_api_use_wave_size_and_when_to_go_live():
-    def at(hours, of=10, made=5000, learned=0):
-        return Schedule(hours * 3600, 0, of * 3600, False, True, True, made, learned)
+    def at(hours, of=10, task_count=5000, learned=0):
+        return Schedule(hours * 3600, 0, of * 3600, False, True, True, task_count, learned)
 
     assert [
         at(0).uses_batch_api,
         at(3).uses_batch_api,
         at(0, of=2).uses_batch_api,
-        at(0, made=50_000).uses_batch_api,
+        at(0, task_count=50_000).uses_batch_api,
         at(0, of=2, learned=200).uses_batch_api,
     ] == [
         True,
@@ -302,8 +302,8 @@ def test_the_schedule_sets_batch_api_use_wave_size_and_when_to_go_live():
         True,
     ]
     assert [at(0).wave, at(1, learned=1000).wave, at(5, learned=200).wave] == [64, 189, 4800]
-    for seconds_a_call, hours in ((0, 8.8), (1, 5.6), (2, 4.8), (4, 1.4), (8, 8.8)):
-        assert [at(hours + more).must_go_live(seconds_a_call) for more in (0, 0.11)] == [False, True]
+    for seconds_per_call, hours in ((0, 8.8), (1, 5.6), (2, 4.8), (4, 1.4), (8, 8.8)):
+        assert [at(hours + more).must_go_live(seconds_per_call) for more in (0, 0.11)] == [False, True]
 
 
 @pytest.mark.parametrize(("provider", "created"), [*((name, True) for name in FORMATS), ("anthropic", False)])

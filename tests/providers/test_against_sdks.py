@@ -78,7 +78,7 @@ def test_a_call_matches_geminis_sdk(connect, fake_provider):
 
 
 def test_a_result_line_holds_an_openai_completion_whoever_answered(connect):
-    result = Result("task_1", State.SUCCEEDED, "small", 0, "", connect("gemini")("Hi").end, None, 1)
+    result = Result("task_1", State.SUCCEEDED, "small", 0, "", connect("gemini")("Hi").outcome, None, 1)
     body = json.loads(result_line(RowResult("a", {}, result)))["response"]["body"]
     completion = openai.types.chat.ChatCompletion.model_validate(body)
     assert (completion.choices[0].message.content, completion.usage.total_tokens) == ("re: Hi", 110)

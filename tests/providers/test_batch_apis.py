@@ -48,7 +48,7 @@ def test_a_provider_batch_matches_openais_sdk(create_batches, fake_provider):
     assert_same_rows(fake_provider)
     done = [client.batches.retrieve(job.id) for _ in range(2)][-1]
     assert json.loads(client.files.content(done.output_file_id).text)["response"]["body"] == json.loads(
-        dict(batch_client.results(batch_client.look(job.id)))["row-1"].body
+        dict(batch_client.results(batch_client.status(job.id)))["row-1"].body
     )
     assert [client.batches.cancel(each.id).status for each in client.batches.list()] == [
         "completed",

@@ -16,7 +16,7 @@ every_provider = pytest.mark.parametrize("provider", ALL)
 @every_provider
 def test_a_conversation_arrives_and_its_reply_comes_back(connect, fake_provider, provider):
     turns = [("user", "One"), ("assistant", "Two"), ("user", "Three \x00\u2028 \ud83d")]
-    reply = connect(provider)(messages=[{"role": r, "content": c} for r, c in turns], system="Be brief.").end
+    reply = connect(provider)(messages=[{"role": r, "content": c} for r, c in turns], system="Be brief.").outcome
     (seen,) = fake_provider.seen
     assert (seen.model, seen.system, seen.turns[:2]) == ("small-1", "Be brief.", turns[:2])
     assert (reply.text, reply.finish, reply.usage) == ("re: Three \x00\u2028 \ufffd", "stop", Usage(100, 10))
@@ -37,14 +37,14 @@ def test_awkward_requests_are_put_in_a_form_that_the_provider_takes(connect, pro
         "properties": {"n": {"type": "integer", "minimum": 1}, "o": {"type": "object", "properties": {"a": {}}}},
     }
     result = connect(provider)(messages=[{"role": r, "content": c} for r, c in turns], schema=schema, temperature=2)
-    assert result.end.text.startswith("re: So")
+    assert result.outcome.text.startswith("re: So")
 
 
 @every_provider
 @pytest.mark.parametrize(("finish", "expected"), [("length", "length"), ("refused", "refusal")])
 def test_a_reply_without_content_keeps_its_usage_and_its_cause(connect, fake_provider, provider, finish, expected):
     fake_provider.respond = lambda seen: Say(None, finish)
-    reply = connect(provider)().end
+    reply = connect(provider)().outcome
     assert (reply.text, reply.usage) == (None, Usage(100, 10))
     assert ("refusal" if reply.refusal or reply.finish == "content_filter" else reply.finish) == expected
 
@@ -53,7 +53,7 @@ def test_anthropics_cache_tokens_come_on_top_of_its_input(connect, fake_provider
     usage = {"input_tokens": 3, "cache_creation_input_tokens": 12_304, "output_tokens": 550}
     fake_provider.respond = lambda seen: Say("x", usage=usage)
     call = connect("anthropic", input_per_mtok=3, output_per_mtok=15)
-    assert to_usd(call.model.prices.cost(call().end.usage)) == 0.054399
+    assert to_usd(call.model.prices.cost(call().outcome.usage)) == 0.054399
 
 
 def test_geminis_thoughts_come_on_top_of_its_candidates(connect, fake_provider):
@@ -64,20 +64,20 @@ def test_geminis_thoughts_come_on_top_of_its_candidates(connect, fake_provider):
         "thoughtsTokenCount": 1939,
     }
     fake_provider.respond = lambda seen: Say("x", usage=usage)
-    assert connect("gemini")().end.usage == Usage(50, 3999, cache_read=20, reasoning=1939)
+    assert connect("gemini")().outcome.usage == Usage(50, 3999, cache_read=20, reasoning=1939)
 
 
 def test_openais_cached_and_reasoning_tokens_are_inside_its_totals(connect, fake_provider):
     details = {"prompt_tokens_details": {"cached_tokens": 800}, "completion_tokens_details": {"reasoning_tokens": 90}}
     fake_provider.respond = lambda seen: Say("x", usage={"prompt_tokens": 1000, "completion_tokens": 100} | details)
     call = connect("openai", cache_read_per_mtok=0.25)
-    assert call.model.prices.cost(call().end.usage) == 200_000 + 200_000 + 200_000
+    assert call.model.prices.cost(call().outcome.usage) == 200_000 + 200_000 + 200_000
 
 
 def test_usage_that_a_server_leaves_out_is_estimated_and_noted(connect, fake_provider):
     fake_provider.respond = lambda seen: Raw(200, {"choices": [{"message": {"content": "x" * 400}}]})
     result = connect("openai")()
-    assert result.end.usage.output == 100
+    assert result.outcome.usage.output == 100
     assert "estimated" in result.adjustments[0]
 
 
@@ -91,7 +91,7 @@ def test_a_reasoning_models_refusals_are_learned_and_recorded(connect, fake_prov
     fake_provider.respond = reasoning_model
     call = connect("openai")
     results = [call(max_tokens=50, temperature=0, seed=1) for _ in range(3)]
-    assert [result.end.remedy for result in results[:2]] == [Remedy.ADJUST] * 2
+    assert [result.outcome.remedy for result in results[:2]] == [Remedy.ADJUST] * 2
     assert results[2].adjustments == ("dropped temperature", "renamed max_tokens to max_completion_tokens")
     assert (fake_provider.seen[2].body["max_completion_tokens"], fake_provider.seen[2].body["seed"]) == (50, 1)
 
@@ -112,7 +112,7 @@ def test_a_refusal_in_words_is_understood(connect, fake_provider, provider, refu
     )
     call = connect(provider)
     first, second = (call(temperature=0.5, top_p=0.9, presence_penalty=1, schema={"title": "T"}) for _ in range(2))
-    assert (first.end.remedy, second.end.text) == (Remedy.ADJUST, "{}")
+    assert (first.outcome.remedy, second.outcome.text) == (Remedy.ADJUST, "{}")
     assert any(change.startswith(note) for change in second.adjustments)
     assert ('"title": "T"' in fake_provider.seen[1].system) == note.startswith("moved")
 
@@ -130,14 +130,14 @@ def test_a_refusal_that_adjusting_does_not_cure_ends(connect, fake_provider):
         400, ALL["openai"].error(400, "max_tokens, max_completion_tokens: unsupported")
     )
     call = connect("openai")
-    assert [call(max_tokens=5).end.remedy for _ in range(3)] == [Remedy.ADJUST, Remedy.ADJUST, Remedy.MOVE]
+    assert [call(max_tokens=5).outcome.remedy for _ in range(3)] == [Remedy.ADJUST, Remedy.ADJUST, Remedy.MOVE]
 
 
 def test_a_bad_value_is_not_taken_for_a_refused_parameter(connect, fake_provider):
     fake_provider.respond = lambda seen: Raw(
         400, ALL["openai"].error(400, "max_tokens is too large", param="max_tokens")
     )
-    assert connect("openai")(max_tokens=99_999).end.remedy is Remedy.MOVE
+    assert connect("openai")(max_tokens=99_999).outcome.remedy is Remedy.MOVE
 
 
 def test_what_a_provider_does_not_know_is_dropped_and_recorded(connect):
@@ -185,7 +185,7 @@ def gemini_quota(name):
 )
 def test_errors_are_classified_and_cost_nothing(connect, fake_provider, provider, status, words, fields, remedy):
     fake_provider.respond = lambda seen: Raw(status, ALL[provider].error(status, words, **fields))
-    fault = connect(provider)().end
+    fault = connect(provider)().outcome
     assert (fault.remedy, fault.maybe_billed, len(fake_provider.seen)) == (remedy, False, 1)
 
 
@@ -200,20 +200,20 @@ def test_errors_are_classified_and_cost_nothing(connect, fake_provider, provider
 )
 def test_the_wait_is_read_from_the_headers_or_the_body(connect, fake_provider, headers, fields, seconds):
     fake_provider.respond = lambda seen: Raw(429, ALL["gemini"].error(429, "", **fields), headers)
-    assert connect("gemini")().end.wait_s == seconds
+    assert connect("gemini")().outcome.wait_s == seconds
 
 
 def test_the_wait_may_be_a_date(connect, fake_provider):
     fake_provider.respond = lambda seen: Raw(
         429, {}, {"retry-after": email.utils.formatdate(time.time() + 1000, usegmt=True)}
     )
-    assert 900 < connect("openai")().end.wait_s <= 1000
+    assert 900 < connect("openai")().outcome.wait_s <= 1000
 
 
 @every_provider
 def test_a_wrong_key_is_the_accounts_fault_and_is_not_repeated(connect, monkeypatch, provider):
     monkeypatch.setenv("FAKE_PROVIDER_KEY", f"{KEY}-wrong")
-    fault = connect(provider)().end
+    fault = connect(provider)().outcome
     assert (fault.remedy, fault.code) == (Remedy.ACCOUNT, "unauthorized")
     assert KEY not in fault.message
 
@@ -232,15 +232,15 @@ def test_a_wrong_key_is_the_accounts_fault_and_is_not_repeated(connect, monkeypa
 )
 def test_a_call_without_a_clear_end_may_have_been_billed(connect, fake_provider, provider, answer, code):
     fake_provider.respond = lambda seen: answer
-    fault = connect(provider, timeout_s=0.3 if code == "timeout" else 60)().end
+    fault = connect(provider, timeout_s=0.3 if code == "timeout" else 60)().outcome
     assert (fault.code, fault.remedy, fault.maybe_billed) == (code, Remedy.RETRY, True)
 
 
 def test_a_call_that_never_connected_was_not_billed(connect):
-    fault = connect("openai", base_url=f"http://127.0.0.1:{free_port()}/v1")().end
+    fault = connect("openai", base_url=f"http://127.0.0.1:{free_port()}/v1")().outcome
     assert (fault.code, fault.maybe_billed) == ("unreachable", False)
 
 
 def test_a_redirect_is_not_followed(connect, fake_provider):
     fake_provider.respond = lambda seen: Raw(307, {}, {"location": f"{fake_provider.url}/v1/chat/completions"})
-    assert (connect("openai")().end.remedy, len(fake_provider.seen)) == (Remedy.ACCOUNT, 1)
+    assert (connect("openai")().outcome.remedy, len(fake_provider.seen)) == (Remedy.ACCOUNT, 1)

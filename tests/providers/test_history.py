@@ -30,7 +30,7 @@ def exchange(call_id, result="Sunny", **fields):
 @PROVIDERS
 def test_a_long_id_with_a_bar_is_mapped_in_call_and_result_alike(connect, fake_provider, provider):
     history = [say("user", "Oslo?"), *exchange("call_1|" + "x" * 443), say("assistant", "Sunny.")]
-    assert connect(provider, model="mistral-small")("Thanks.", history=history).end.text == "re: Thanks."
+    assert connect(provider, model="mistral-small")("Thanks.", history=history).outcome.text == "re: Thanks."
     assert [role for role, _ in fake_provider.seen[0].turns] == ["user", "assistant", "tool", "assistant", "user"]
     assert "xxx" not in json.dumps(fake_provider.seen[0].body)
 
@@ -49,13 +49,13 @@ def test_signed_thinking_goes_back_unchanged_to_its_own_model_alone(connect, fak
     fake_provider.respond = lambda seen: calling(
         ("weather", {"city": "Oslo"}), ("weather", {"city": "Rome"}), thinking="Hm"
     )
-    reply = call(tools=[WEATHER]).end
+    reply = call(tools=[WEATHER]).outcome
     asking = Message(
         "assistant", (), tool_calls=reply.tool_calls, origin=Origin("small", call.model.identity, reply.sealed)
     )
     steps = [Message.from_stored(asking.to_stored()), *(tool_result(each, "Sunny") for each in reply.tool_calls)]
     again = call if taker == "itself" else connect(maker if taker == "a sibling" else taker, model="other")
-    assert isinstance(again(tools=[WEATHER], steps=tuple(steps)).end, Reply)
+    assert isinstance(again(tools=[WEATHER], steps=tuple(steps)).outcome, Reply)
     seal = reply.sealed[0].get("signature") or reply.sealed[0]["thoughtSignature"]
     assert (seal in json.dumps(fake_provider.seen[1].body)) == (taker == "itself")
     assert fake_provider.seen[1].results == ["Sunny", "Sunny"]
@@ -141,7 +141,7 @@ def test_the_fake_provider_refuses_a_result_without_its_call(provider):
 def test_a_call_without_a_name_is_garbled_and_not_a_crash(connect, fake_provider, provider):
     body = json.dumps(dialects.ALL[provider].reply("m", calling(("weather", {})))).replace('"weather"', "null")
     fake_provider.respond = lambda seen: Raw(200, body.encode())
-    assert connect(provider)(tools=[WEATHER]).end.code == "garbled"
+    assert connect(provider)(tools=[WEATHER]).outcome.code == "garbled"
 
 
 def test_the_sdks_send_a_tool_loop_as_we_do(connect, fake_provider):

@@ -20,7 +20,7 @@ def call():
 
 
 def test_it_answers_and_counts_its_tokens(call):
-    reply = call("What is the capital of France?", max_tokens=30, stop=["."]).end
+    reply = call("What is the capital of France?", max_tokens=30, stop=["."]).outcome
     assert "Paris" in reply.text
     assert (reply.finish, "." in reply.text) == ("stop", False)
     assert reply.usage.input > 20 > reply.usage.output > 0
@@ -28,23 +28,23 @@ def test_it_answers_and_counts_its_tokens(call):
 
 def test_it_says_when_it_was_cut_off(call):
     result = call("Tell a long story. \x00\ud83d", max_tokens=3, presence_penalty=1)
-    assert (result.end.finish, result.end.usage.output) == ("length", 3)
+    assert (result.outcome.finish, result.outcome.usage.output) == ("length", 3)
     assert result.adjustments == ("dropped presence_penalty",)
 
 
 def test_it_streams_the_reply_that_it_returns(call):
     pieces = []
-    assert call("Count to five.", max_tokens=12, emit=pieces.append).end.text == "".join(pieces)
+    assert call("Count to five.", max_tokens=12, emit=pieces.append).outcome.text == "".join(pieces)
     assert len(pieces) > 2
 
 
 def test_a_seed_repeats_a_sample(call):
-    texts = [call("Invent a name.", max_tokens=6, temperature=1.5, seed=seed).end.text for seed in (1, 1, 2)]
+    texts = [call("Invent a name.", max_tokens=6, temperature=1.5, seed=seed).outcome.text for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
 
 
 def test_a_prompt_past_the_window_is_refused_and_not_cut(call):
-    assert call("1 " * 9000).end.code == "too_long"
+    assert call("1 " * 9000).outcome.code == "too_long"
 
 
 def test_a_folder_without_a_model_is_a_config_error(tmp_path):

@@ -16,7 +16,7 @@ REPLY = Say("Grüße aus 東京", calls=[("weather", {"city": "Oslo"}), ("weathe
 @pytest.mark.parametrize("say", [REPLY, Say("So far", "length"), Say(None, "refused")], ids=["tools", "cut", "refused"])
 def test_a_stream_gives_the_reply_that_a_plain_call_gives(connect, fake_provider, provider, say):
     fake_provider.respond, call, pieces = lambda seen: say, connect(provider), []
-    plain, streamed = call(tools=[WEATHER]).end, call(tools=[WEATHER], emit=pieces.append).end
+    plain, streamed = call(tools=[WEATHER]).outcome, call(tools=[WEATHER], emit=pieces.append).outcome
     assert ("".join(pieces), len(pieces)) == (say.text or "", len((say.text or "").split()))
     same = [
         (
@@ -31,7 +31,7 @@ def test_a_stream_gives_the_reply_that_a_plain_call_gives(connect, fake_provider
 @PROVIDERS
 def test_a_stream_that_breaks_off_may_have_been_billed(connect, fake_provider, provider):
     fake_provider.respond = lambda seen: Say("One two", midway=lambda: True)
-    fault = connect(provider)(emit=lambda text: None).end
+    fault = connect(provider)(emit=lambda text: None).outcome
     assert (fault.code, fault.maybe_billed) == ("garbled", True)
 
 
@@ -41,7 +41,7 @@ def test_a_server_that_refuses_stream_options_is_asked_without_them(connect, fak
         lambda seen: refusal if "stream_options" in seen.body else echo(seen),
         connect("openai"),
     )
-    assert call(emit=print).end.code == "parameter_refused"
+    assert call(emit=print).outcome.code == "parameter_refused"
     assert call("Hi", emit=print).adjustments == ("estimated the usage, which the server left out",)
 
 

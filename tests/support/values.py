@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from shunter.intake.options import single_task
+from shunter.intake.options import interactive_task
 from shunter.tasks.model import Model
 from shunter.tasks.money import Prices
 
@@ -23,7 +23,7 @@ PIXEL = "data:image/png;base64,iVBORw0KGgo="
 
 
 def request(prompt="Name a bird.", **fields):
-    return single_task(MODELS, None if "messages" in fields else prompt, fields)[0]
+    return interactive_task(MODELS, None if "messages" in fields else prompt, fields)[0]
 
 
 def with_image(text="What is this?", url=PIXEL):

@@ -19,7 +19,7 @@ from shunter.tasks.text import Json
 
 
 class AnthropicBatchClient(BatchClient):
-    most_bytes = 100_000_000
+    max_bytes = 100_000_000
     keeps_tags = False
 
     def line(self, key: str, body: Json) -> bytes:
@@ -41,7 +41,7 @@ class AnthropicBatchClient(BatchClient):
                 return [remote for _, remote in sorted(found)]
             after = page["last_id"]
 
-    def look(self, remote: str) -> RemoteBatch:
+    def status(self, remote: str) -> RemoteBatch:
         return RemoteBatch(remote, parsed(self._send("GET", self._url(remote)))["processing_status"] == "ended")
 
     def results(self, remote: RemoteBatch) -> Results:

@@ -45,7 +45,7 @@ class RemoteBatch(NamedTuple):
 
 
 class BatchClient(abc.ABC):
-    most_bytes: ClassVar[int]
+    max_bytes: ClassVar[int]
     keeps_tags: ClassVar[bool] = True
     """Whether a provider batch can be found again by our tag. If not, only its results show that it is ours."""
 
@@ -67,7 +67,7 @@ class BatchClient(abc.ABC):
         """Return the ids of the provider batches that a `create` at the time `since` may have made."""
 
     @abc.abstractmethod
-    def look(self, remote: str) -> RemoteBatch: ...
+    def status(self, remote: str) -> RemoteBatch: ...
 
     @abc.abstractmethod
     def results(self, remote: RemoteBatch) -> Results: ...
@@ -99,7 +99,7 @@ class BatchClient(abc.ABC):
 
 
 @contextlib.contextmanager
-def expecting_its_format() -> Iterator[None]:
+def checking_response_shape() -> Iterator[None]:
     """Turn the errors that a response of an unexpected shape causes into a `BatchApiError`."""
     try:
         yield

@@ -12,7 +12,7 @@ _CANCELLED, _INVALID_ARGUMENT, _RESOURCE_EXHAUSTED = 1, 3, 8
 
 
 class GeminiBatchClient(BatchClient):
-    most_bytes = 19_000_000
+    max_bytes = 19_000_000
 
     def line(self, key: str, body: Json) -> bytes:
         return encoded({"request": body, "metadata": {"key": key}})
@@ -36,7 +36,7 @@ class GeminiBatchClient(BatchClient):
             if not (token := page.get("nextPageToken")):
                 return found
 
-    def look(self, remote: str) -> RemoteBatch:
+    def status(self, remote: str) -> RemoteBatch:
         found = parsed(self._send("GET", self._url(remote)))
         state, error = found["metadata"]["state"], found.get("error") or {}
         return RemoteBatch(

@@ -24,7 +24,7 @@ _ENDED = ("completed", "failed", "expired", "cancelled")
 
 
 class OpenAIBatchClient(BatchClient):
-    most_bytes = 100_000_000
+    max_bytes = 100_000_000
 
     def line(self, key: str, body: Json) -> bytes:
         return encoded({"custom_id": key, "method": "POST", "url": _ENDPOINT, "body": body})
@@ -42,7 +42,7 @@ class OpenAIBatchClient(BatchClient):
         batches = self._listed("batches", since)
         return [remote["id"] for remote in batches if (remote.get("metadata") or {}).get("shunter") == tag]
 
-    def look(self, remote: str) -> RemoteBatch:
+    def status(self, remote: str) -> RemoteBatch:
         found = parsed(self._send("GET", self._url(f"batches/{segment(remote)}")))
         errors = (found.get("errors") or {}).get("data") or [{}]
         return RemoteBatch(

@@ -87,7 +87,7 @@ class EmbeddedWorkers:
                 self._lock.release()
 
     def _record_config(self) -> None:
-        keys = {name: model.key_mark for name, model in self._config.models.items()}
+        keys = {name: model.key_digest for name, model in self._config.models.items()}
         self._config_file.write_text(json.dumps({"config": self._config.fingerprint, "keys": keys}))
 
     def _check_sharing(self) -> None:
@@ -96,7 +96,7 @@ class EmbeddedWorkers:
             theirs = json.loads(self._config_file.read_text())
         except (FileNotFoundError, ValueError):
             return  # It is starting or stopping.
-        ours = {name: self._config.models[name].key_mark for name in self._needed}
+        ours = {name: self._config.models[name].key_digest for name in self._needed}
         same_config = theirs["config"] == self._config.fingerprint
         if not same_config or any(mark and mark != theirs["keys"].get(name) for name, mark in ours.items()):
             raise ConfigError(

@@ -86,7 +86,7 @@ def _reason_to_stop(connection: sa.Connection, config: Config, batch: int, began
     if len(stuck) < len(queues):
         return None
     # This leaves every task that can fail over to another model enough time to do so.
-    wait_s = max(_SHORTEST_WAIT_S, row.made * _WAIT_PER_ROW_S) + (config.outage_wait_s or 0)
+    wait_s = max(_SHORTEST_WAIT_S, row.task_count * _WAIT_PER_ROW_S) + (config.outage_wait_s or 0)
     for model, breaker in stuck.items():
         since = breaker.down_since or 0
         if (breaker.misconfigured and since >= began) or (row.ends_at is None and time > max(since, began) + wait_s):

@@ -203,8 +203,12 @@ def adopt(connection: sa.Connection, batch: int) -> None:
     if connection.scalars(adoption.returning(tasks.c.id)).all():
         count = sa.select(sa.func.count()).select_from(tasks.join(requests))
         own = count.where(tasks.c.batch_id == batch, tasks.c.id.in_(shared))
-        made, labelled = (connection.scalar(query) for query in (own, own.where(requests.c.expected.is_not(None))))
-        connection.execute(batches.update().where(batches.c.id == batch).values(made=made, labelled=labelled))
+        task_count, labelled = (
+            connection.scalar(query) for query in (own, own.where(requests.c.expected.is_not(None)))
+        )
+        connection.execute(
+            batches.update().where(batches.c.id == batch).values(task_count=task_count, labelled=labelled)
+        )
 
 
 def reroute_from_removed_models(connection: sa.Connection, models: Collection[str], *, parked: bool = True) -> None:

@@ -9,7 +9,7 @@ from shunter.storage.database import insert_if_absent
 from shunter.storage.queue.controls import COLUMNS, Control, runs_while_draining
 from shunter.storage.sql import Now, Row, total
 from shunter.storage.tables import controls, is_queued, is_running, pools, tasks, throttles, workers
-from shunter.tasks.model import MOST_CONCURRENCY
+from shunter.tasks.model import MAX_CONCURRENCY
 from shunter.tasks.states import MAX_PRIORITY, model_queue
 from shunter.tasks.text import Json
 
@@ -75,7 +75,7 @@ _in_flight = sa.select(sa.func.count()).where(is_running, tasks.c.queue.in_(sa.b
 
 def _demand(*conditions: sa.ColumnElement[bool]) -> sa.CompoundSelect[int, int]:
     tiers = sa.select(tasks.c.tier).where(tasks.c.queue == sa.bindparam("queue"))
-    waiting = tiers.where(is_queued, *conditions).order_by(tasks.c.tier).limit(2 * MOST_CONCURRENCY)
+    waiting = tiers.where(is_queued, *conditions).order_by(tasks.c.tier).limit(2 * MAX_CONCURRENCY)
     groups = (tiers.where(is_running).subquery(), waiting.subquery())
     counts = (sa.select(sa.func.count(), sa.func.count().filter(group.c.tier < -MAX_PRIORITY)) for group in groups)
     return sa.union_all(*counts)

@@ -12,7 +12,7 @@ _FIELDS = (
     Now(),
     batches.c.timed_at,
     sa.case((_has_deadline, batches.c.ends_at)),
-    *batches.c["gone_live", "routed", "passed_early_check", "made", "learned"],
+    *batches.c["gone_live", "routed", "passed_early_check", "task_count", "learned"],
 )
 
 COLUMNS = tuple(field.label(f"schedule_{name}") for name, field in zip(Schedule._fields, _FIELDS, strict=True))

@@ -69,7 +69,7 @@ def store(
                 workload_name=file.workload_name,
                 routed=file.routed,
                 models=[],
-                made=0,
+                task_count=0,
                 labelled=0,
                 learned=0,
                 skipped=file.skipped,
@@ -185,7 +185,7 @@ def _store_rows(
     ids = {key: task.id for key, task in shared.items()}
     ids.update(zip((row.key for row in new_rows), lifecycle.create(connection, fresh, batch, run_options), strict=True))
     labelled = sum(task.expected is not None for task in fresh)
-    counts = {"made": batches.c.made + len(fresh), "labelled": batches.c.labelled + labelled}
+    counts = {"task_count": batches.c.task_count + len(fresh), "labelled": batches.c.labelled + labelled}
     connection.execute(batches.update().where(batches.c.id == batch).values(counts))
     if missing := [row.key for row in rows if row.key not in ids]:
         # Repeats of a row whose task has failed since it was stored.

@@ -101,8 +101,8 @@ def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome
 
 
 def batch_sizes(connection: sa.Connection, ids: Collection[int]) -> dict[int, Row]:
-    """Return each batch's counts of `made`, `labelled` and `learned` tasks, its target `quality` and its schedule."""
-    query = sa.select(*batches.c["id", "made", "labelled", "learned", "quality"], *schedules.COLUMNS)
+    """Return each batch's `task_count`, `labelled` and `learned` counts, its target `quality` and its schedule."""
+    query = sa.select(*batches.c["id", "task_count", "labelled", "learned", "quality"], *schedules.COLUMNS)
     return {row.id: row for row in connection.execute(query.where(batches.c.id.in_(ids)))}
 
 

@@ -26,7 +26,7 @@ from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.money import to_usd
 from shunter.tasks.outcome import Ending
 from shunter.tasks.plans.quality import QualityEstimate
-from shunter.tasks.result import BatchState, Blocker, FailureGroup, Headline, Progress, Quality, Receipt
+from shunter.tasks.result import BatchState, BatchSummary, Blocker, FailureGroup, Progress, Quality, Receipt
 from shunter.tasks.states import UNFINISHED, State
 
 _PACE_TASKS, _PACE_WINDOW_S = 2000, 600
@@ -45,24 +45,26 @@ def latest(connection: sa.Connection, count: int) -> Sequence[int]:
     return connection.scalars(sa.select(batches.c.id).order_by(batches.c.id.desc()).limit(count)).all()
 
 
-def headlines(connection: sa.Connection, before: int | None, count: int, owner: int | None = None) -> list[Headline]:
+def summaries(
+    connection: sa.Connection, before: int | None, count: int, owner: int | None = None
+) -> list[BatchSummary]:
     """Return a page of an owner's batches, newest first. With no owner, return everyone's."""
     query = sa.select(batches, *_flags).order_by(batches.c.id.desc()).limit(count)
     if before is not None:
         query = query.where(batches.c.id < before)
     if owner:
         query = query.where(batches.c.owner == owner)
-    return list(map(headline, connection.execute(query)))
+    return list(map(summary, connection.execute(query)))
 
 
-def headline(row: Row) -> Headline:
+def summary(row: Row) -> BatchSummary:
     state = _unfinished_state(row)
     finished_at = None if row.sample else row.finished_at
     if row.loaded < row.total:
         state = "loading"
     elif finished_at:
         state = row.ends_as if row.ends_at and row.ends_at <= finished_at else "finished"
-    return Headline(batch_id(row.id), row.source, state, row.total, row.created_at, finished_at)
+    return BatchSummary(batch_id(row.id), row.source, state, row.total, row.created_at, finished_at)
 
 
 def pace(connection: sa.Connection, batch: int) -> float | None:

@@ -44,7 +44,7 @@ class Permissions:
     remote: bool = False
     """Whether the request came over HTTP. If so, it must give a workspace by name and not by path."""
 
-    def to(self, key: ApiKey | None) -> "Permissions":
+    def for_key(self, key: ApiKey | None) -> "Permissions":
         """Narrow the permissions to what an API key may use."""
         if key is None:
             return self

@@ -109,7 +109,7 @@ class Plan:
     """Whether the reply is streamed, so that calls which only measure must come after the answer."""
 
     @property
-    def certain(self) -> str | None:
+    def predetermined_model(self) -> str | None:
         """The model whose reply will be served if it passes its check, or None if that depends on the exit."""
         escalated = {self.draw < taken.escalation for taken in self.exits.values()}
         if not self.stages or escalated == {True}:
@@ -141,7 +141,7 @@ class Plan:
 
     def next(self, summaries: Summaries) -> Step:
         """Return what to do next, given the attempts so far."""
-        if self.answer_first and self.reference not in summaries and self.certain == self.reference:
+        if self.answer_first and self.reference not in summaries and self.predetermined_model == self.reference:
             return Step("ask", self.reference)
         for model in self.stages:
             if model not in summaries:

@@ -21,9 +21,9 @@ class Schedule(NamedTuple):
     """Whether the time has come to run the rest live."""
     routed: bool
     passed_early_check: bool
-    made: int
-    """The number of the batch's tasks. `learned` is how many of them the learner has seen."""
+    task_count: int
     learned: int
+    """How many of the tasks the learner has seen."""
 
     @property
     def span_s(self) -> float:
@@ -39,7 +39,7 @@ class Schedule(NamedTuple):
         """Whether to use the batch API. The learning sample runs live if time is short or its discount is tiny."""
         if not self.waits:
             return False
-        worth_the_wait = self.span_s >= _SAMPLE_TIME_S and self.made * _NEGLIGIBLE_SHARE < _SAMPLE_ROWS
+        worth_the_wait = self.span_s >= _SAMPLE_TIME_S and self.task_count * _NEGLIGIBLE_SHARE < _SAMPLE_ROWS
         return not self._sampling or (worth_the_wait and self._elapsed < 1 / 4)
 
     @property
@@ -52,10 +52,14 @@ class Schedule(NamedTuple):
         """
         if not self.routed:
             # A large batch first sends only a sample, for the early failure check.
-            needs_check = not self.passed_early_check and self.made > 5 * _SAMPLE_ROWS
+            needs_check = not self.passed_early_check and self.task_count > 5 * _SAMPLE_ROWS
             is_early = self.learned < _SAMPLE_ROWS and self._elapsed < 1 / 8
             return _SAMPLE_ROWS - self.learned if needs_check and is_early else math.inf
-        due = 0 if self._sampling else _FIRST_WAVE_ROWS * (self.made / _FIRST_WAVE_ROWS) ** min(1, 2 * self._elapsed)
+        due = (
+            0
+            if self._sampling
+            else _FIRST_WAVE_ROWS * (self.task_count / _FIRST_WAVE_ROWS) ** min(1, 2 * self._elapsed)
+        )
         return max(_FIRST_WAVE_ROWS + self.learned // 8, due - self.learned)
 
     @property
@@ -63,13 +67,13 @@ class Schedule(NamedTuple):
         """How long a provider is given to stop a batch and hand over what it has finished."""
         return min(_LONGEST_CANCEL_S, self.span_s / 6)
 
-    def must_go_live(self, seconds_a_call: float) -> bool:
+    def must_go_live(self, seconds_per_call: float) -> bool:
         """Whether the remaining rows must now run live to meet the deadline.
 
         This reserves time for three calls a row, or as few as 1.5 if the provider would otherwise get under half of the
         time. If live calls cannot finish in time anyway, the rows stay at the provider until near the deadline.
         """
-        least_s, left_s = max(0, self.made - self.learned) * seconds_a_call, self.deadline - self.now
+        least_s, left_s = max(0, self.task_count - self.learned) * seconds_per_call, self.deadline - self.now
         live_s = min(3 * least_s, max(1.5 * least_s, self.span_s / 2)) if least_s < left_s else 0
         return left_s <= max(self.span_s / 10, live_s) + self.cancel_s
 
@@ -79,4 +83,4 @@ class Schedule(NamedTuple):
 
     @property
     def _sampling(self) -> bool:
-        return self.routed and self.learned < min(_SAMPLE_ROWS, self.made // 10)
+        return self.routed and self.learned < min(_SAMPLE_ROWS, self.task_count // 10)

@@ -22,7 +22,7 @@ SHORTEST_CACHED_TOKENS = 1024
 """Providers do not cache a prefix that is shorter than this."""
 
 
-class Marks(NamedTuple):
+class CacheMarks(NamedTuple):
     """The prefixes that later calls will repeat, for a provider that caches only what is marked."""
 
     shared: int | None = None
@@ -30,7 +30,7 @@ class Marks(NamedTuple):
     whole: bool = False
 
 
-UNMARKED = Marks()
+NO_CACHE_MARKS = CacheMarks()
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +47,13 @@ class Prompt:
     tools: tuple[Tool, ...] = ()
     tool_choice: Json = None
     parallel_tool_calls: bool | None = None
-    marks: Marks = UNMARKED
+    cache_marks: CacheMarks = NO_CACHE_MARKS
     cut: bool = False
     """Whether the history or the tool loop was shortened to fit the context window."""
 
     def worst_cost(self, model: Model) -> Nanos:
         output = self.max_tokens or DEFAULT_MAX_TOKENS
-        costs_more = self.marks != UNMARKED and model.prices.cache_write > model.prices.input
+        costs_more = self.cache_marks != NO_CACHE_MARKS and model.prices.cache_write > model.prices.input
         written = self.most_input_tokens if costs_more else 0
         return model.prices.cost(Usage(self.most_input_tokens, output, cache_write=written))
 

@@ -33,9 +33,11 @@ def check_results(messages: Sequence[Message]) -> None:
     for number, (first, *results) in enumerate(grouped, 1):
         waiting = [call.id for call in first.tool_calls]
         for result in [first] if first.role == "tool" else results:
-            if result.answers not in waiting:
-                raise InputError(f"the tool result for {quoted(result.answers)} answers no open call just before it")
-            waiting.remove(result.answers)
+            if result.tool_call_id not in waiting:
+                raise InputError(
+                    f"the tool result for {quoted(result.tool_call_id)} answers no open call just before it"
+                )
+            waiting.remove(result.tool_call_id)
         if waiting and number == len(grouped):
             raise InputError(f"the tool call {quoted(waiting[0])} has no result")
 
@@ -61,12 +63,12 @@ def _calls_and_results(
     yield replace(message, tool_calls=tuple(calls), origin=message.origin if same_model else None)
     left = list(results)
     for stored, call in zip(message.tool_calls, calls, strict=True):
-        if result := next((result for result in left if result.answers == stored.id), None):
+        if result := next((result for result in left if result.tool_call_id == stored.id), None):
             left.remove(result)
         else:
             result = tool_result(call, "The call was not carried out.", failed=True)
         text = result.text if result.text.strip() else "(empty)"
-        yield replace(result, answers=call.id, name=call.name, parts=(text,))
+        yield replace(result, tool_call_id=call.id, name=call.name, parts=(text,))
 
 
 def _valid_call(call: ToolCall, used_ids: set[str], *, same_model: bool) -> ToolCall:

@@ -30,36 +30,35 @@ from shunter.workers.model.retry import Reroute, Retry, next_step
 
 
 def advance(
-    writes: Writes, config: Config, call: Call, end: Verdict | Fault, settlement: Settlement, rng: random.Random
+    writes: Writes, config: Config, call: Call, outcome: Verdict | Fault, settlement: Settlement, rng: random.Random
 ) -> None:
     """Move a task on after one of its calls has ended, and report the outcome to the learner."""
     task, plan, model = call.task, call.task.plan, call.step.model
     assert plan
-    judging, action = call.step.action == "judge", next_step(call, end, rng)
+    judging, action = call.step.action == "judge", next_step(call, outcome, rng)
     # A judge or a shadow only measures, so it is not retried after a server error, unless its whole model is down.
-    optional = (judging or model in plan.shadows) and isinstance(end, Fault) and end.remedy is Remedy.RETRY
+    optional = (judging or model in plan.shadows) and isinstance(outcome, Fault) and outcome.remedy is Remedy.RETRY
     if isinstance(action, Retry) and (call.probe or not optional):
         lifecycle.postpone(writes, task.ref, action.wait_s, action.retries, action.refusals)
     elif judging:
-        _record_judgement(writes, config, task, model, _judge_score(end), settlement.cost)
+        _record_judgement(writes, config, task, model, _judge_score(outcome), settlement.cost)
         return
     else:
-        attempt = _attempt(config, task, plan, model, end, settlement)
+        attempt = _attempt(config, task, plan, model, outcome, settlement)
         attempts = {**task.attempts, model: attempt}
         refused = model == plan.reference and attempt.failure and attempt.failure.code == Ending.REFUSED
-        if refused or (isinstance(end, Verdict) and end.failure == SLOW_PATTERN):
+        if refused or (isinstance(outcome, Verdict) and outcome.failure == SLOW_PATTERN):
             _fail(writes, task, plan, attempts, model)
         else:
             may_move = model != plan.reference or isinstance(action, Reroute)
             continue_plan(writes, config, task, plan, attempts, may_move=may_move)
-        if isinstance(end, Verdict):
-            answered, tokens = end.ending is Ending.ANSWERED, end.reply.usage.output
-            score = attempt.summary.score
-            outcome = Outcome(task.ref.task, model, task.category, answered, settlement.latency_s, tokens, score)
-            learning.record(writes, outcome)
+        if isinstance(outcome, Verdict):
+            answered, tokens = outcome.ending is Ending.ANSWERED, outcome.reply.usage.output
+            latency_s, score = settlement.latency_s, attempt.summary.score
+            learning.record(writes, Outcome(task.ref.task, model, task.category, answered, latency_s, tokens, score))
     # A first failure may be the start of an outage, which says nothing about the model.
     counted_remedies = (Remedy.MOVE, Remedy.RETRY) if task.retries else (Remedy.MOVE,)
-    if isinstance(end, Fault) and not call.probe and end.remedy in counted_remedies:
+    if isinstance(outcome, Fault) and not call.probe and outcome.remedy in counted_remedies:
         learning.record(writes, Outcome(task.ref.task, model, task.category, False))
 
 
@@ -127,24 +126,24 @@ def accept(writes: Writes, config: Config, task: Task, plan: Plan, attempts: Att
 
 
 def _attempt(
-    config: Config, task: Task, plan: Plan, model: str, end: Verdict | Fault, settlement: Settlement
+    config: Config, task: Task, plan: Plan, model: str, outcome: Verdict | Fault, settlement: Settlement
 ) -> Attempt:
-    if isinstance(end, Fault):
-        return no_reply(model, Failure(end.code, f"{model}: {end.message}"))
+    if isinstance(outcome, Fault):
+        return no_reply(model, Failure(outcome.code, f"{model}: {outcome.message}"))
     is_reference, keep_logprobs = model == plan.reference, bool(task.request.sampling.get("logprobs"))
     attempt = make_attempt(
-        model, end, settlement.cost, config.answer_field, is_reference=is_reference, keep_logprobs=keep_logprobs
+        model, outcome, settlement.cost, config.answer_field, is_reference=is_reference, keep_logprobs=keep_logprobs
     )
-    if end.reply.tool_calls and task.request.granted:
+    if outcome.reply.tool_calls and task.request.granted:
         return attempt  # A step of a tool loop is not yet an answer, so it gets no score.
     return attempt.scored(task.expected, config.answer_field)
 
 
-def _judge_score(end: Verdict | Fault) -> float:
+def _judge_score(outcome: Verdict | Fault) -> float:
     """Return 1 for a judge's yes, 0 for any other reply, and -1 for no reply. A rambling judge passes nothing."""
-    if not isinstance(end, Verdict):
+    if not isinstance(outcome, Verdict):
         return -1
-    return 1.0 if re.match(r"\W*yes\b", end.reply.text or "", re.IGNORECASE) else 0.0
+    return 1.0 if re.match(r"\W*yes\b", outcome.reply.text or "", re.IGNORECASE) else 0.0
 
 
 def _record_judgement(writes: Writes, config: Config, task: Task, model: str, score: float, cost: Nanos) -> None:

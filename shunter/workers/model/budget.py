@@ -13,7 +13,7 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
 from shunter.tasks.outcome import Failure
-from shunter.tasks.prompts.prompt import UNMARKED, Prompt
+from shunter.tasks.prompts.prompt import NO_CACHE_MARKS, Prompt
 from shunter.tasks.result import Blocker
 
 _FEWEST_TOKENS = 16
@@ -60,9 +60,9 @@ class Reserver:
             self._set_aside_in_a_row = 0
             return Affordable(prompt)
 
-        if prompt.marks != UNMARKED:
+        if prompt.cache_marks != NO_CACHE_MARKS:
             # Writing to the prompt cache costs extra, so try without it.
-            return self.reserve(writes, model, task, paying, replace(prompt, marks=UNMARKED), usual_output)
+            return self.reserve(writes, model, task, paying, replace(prompt, cache_marks=NO_CACHE_MARKS), usual_output)
         budget = min(short, key=lambda budget: budget.left)
         output = max(1, round(_FEWEST_TOKENS if usual_output is None else usual_output))
         needed = prices.cost(Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output)))

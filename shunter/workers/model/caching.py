@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shunter.tasks.prompts.prompt import SHORTEST_CACHED_TOKENS, Marks, Prompt
+from shunter.tasks.prompts.prompt import SHORTEST_CACHED_TOKENS, CacheMarks, Prompt
 from shunter.tasks.prompts.tokens import message_tokens, text_tokens
 from shunter.tasks.text import as_text
 from shunter.workers.hydration import Hydrated
@@ -23,7 +23,7 @@ class CacheMarker:
         will_continue = hydrated.keeps_prefix or prompt.messages[-1].role == "tool"
         has_own_history = hydrated.request.conversation or hydrated.request.loop
         shared = self._shared_prefix(prompt, len(hydrated.request.preamble), beyond_preamble=not has_own_history)
-        return replace(prompt, marks=Marks(shared, whole=will_continue and not prompt.cut))
+        return replace(prompt, cache_marks=CacheMarks(shared, whole=will_continue and not prompt.cut))
 
     def _shared_prefix(self, prompt: Prompt, preamble: int, *, beyond_preamble: bool) -> int | None:
         """Return the length, in turns, of the longest prefix that an earlier call also had.

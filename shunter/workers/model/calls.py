@@ -45,7 +45,7 @@ class Call:
         checked = request.labels or request.regex or request.check or request.granted or self.capped_by_budget
         if not request.stream or checked or not plan or self.ping:
             return False
-        return self.step.model == plan.reference or (self.step.model == plan.certain and not request.format)
+        return self.step.model == plan.reference or (self.step.model == plan.predetermined_model and not request.format)
 
     @property
     def timeout_s(self) -> float:
@@ -66,7 +66,7 @@ class Report:
     """How a call ended."""
 
     call: Call
-    end: Verdict | Fault
+    outcome: Verdict | Fault
     settlement: Settlement
     allowance: Allowance
     unstorable: Failure | None = None
@@ -77,7 +77,7 @@ class Report:
 
     @property
     def fault(self) -> Fault | None:
-        return self.end if isinstance(self.end, Fault) else None
+        return self.outcome if isinstance(self.outcome, Fault) else None
 
     @property
     def usage(self) -> Usage:

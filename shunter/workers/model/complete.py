@@ -40,10 +40,10 @@ class Completer:
                 with lifecycle.lock(connection, refs) as writes:
                     for report in (report for report in reports if report.call.task.ref in writes.locked):
                         if report.unstorable:
-                            verdict = report.end if isinstance(report.end, Verdict) else None
+                            verdict = report.outcome if isinstance(report.outcome, Verdict) else None
                             lifecycle.fail(writes, report.call.task, report.unstorable, verdict, model=model.name)
                         else:
-                            advance(writes, config, report.call, report.end, report.settlement, self._rng)
+                            advance(writes, config, report.call, report.outcome, report.settlement, self._rng)
                     corrections = ledger.settle(writes, {report.call.row: report.settlement for report in reports})
                 # The model is locked as late as possible, because its other workers wait for that lock. It is still
                 # locked before the budgets, in the same order as in a claim.

@@ -12,7 +12,7 @@ from shunter.storage.writes import Writes
 from shunter.tasks.messages import say
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
-from shunter.tasks.plans.attempts import judging, summaries_of
+from shunter.tasks.plans.attempts import judge_request, summaries_of
 from shunter.tasks.plans.plan import Plan, Step
 from shunter.tasks.prompts.prompt import USUAL_OUTPUT_TOKENS, fit
 from shunter.tasks.request import Request
@@ -117,7 +117,7 @@ def for_step(model: Model, hydrated: Hydrated, task: Task, plan: Plan, step: Ste
     request = hydrated.request
     if step.action == "judge":
         replies = task.attempts[plan.reference].text or "", task.attempts[step.model].text or ""
-        return Hydrated(judging(replace(request, messages=(*hydrated.history[-2:], *request.messages)), *replies))
+        return Hydrated(judge_request(replace(request, messages=(*hydrated.history[-2:], *request.messages)), *replies))
     if model.logprobs and step.model != plan.reference:
         return replace(hydrated, request=replace(request, sampling={**request.sampling, "logprobs": True}))
     return hydrated

@@ -31,26 +31,26 @@ class GiveUp:
     """The task fails."""
 
 
-def next_step(call: Call, end: Verdict | Fault, rng: random.Random) -> Retry | Reroute | GiveUp | None:
+def next_step(call: Call, outcome: Verdict | Fault, rng: random.Random) -> Retry | Reroute | GiveUp | None:
     """Decide what to do after a call. Return None if the call gave an answer."""
     task = call.task
     if call.ping:
         # If the provider answers the ping, it is refusing only this task, so that uses up an attempt.
-        if call.probe or isinstance(end, Fault):
+        if call.probe or isinstance(outcome, Fault):
             return Retry(0, task.retries)
         return Retry(_backoff_s(task.retries, rng), task.retries + 1, REFUSALS_BEFORE_A_PING - 1)
     named = task.plan is not None and task.request.model == task.plan.reference
     last_model = named or len(task.failed_models) + 1 >= MODELS_A_TASK
-    if isinstance(end, Fault):
-        if retry := _retry_same_model(call, end, rng):
+    if isinstance(outcome, Fault):
+        if retry := _retry_same_model(call, outcome, rng):
             return retry
-        if end.remedy is Remedy.ACCOUNT:
+        if outcome.remedy is Remedy.ACCOUNT:
             return GiveUp()
-    elif call.capped_by_budget and end.ending is Ending.CUT_OFF:
+    elif call.capped_by_budget and outcome.ending is Ending.CUT_OFF:
         return Retry(0, task.retries)  # With a larger budget it would not have been cut off.
-    elif not end.failure:
+    elif not outcome.failure:
         return None
-    elif end.ending is Ending.REFUSED or (task.steps and call.request.tool_choice == "none"):
+    elif outcome.ending is Ending.REFUSED or (task.steps and call.request.tool_choice == "none"):
         return GiveUp()
     return GiveUp() if last_model else Reroute()
 

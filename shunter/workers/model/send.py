@@ -32,13 +32,21 @@ def call_provider(
     except Exception as error:
         result = CallResult(Fault(Remedy.MOVE, "internal_error", describe(error), maybe_billed=True), ())
     latency_s = time.monotonic() - started
-    end, notes = result.end, result.adjustments
-    if isinstance(end, Reply):
-        verdict = checked_reply(request, end, check)
-        cost = model.prices.cost(end.usage)
-        return verdict, Settlement(verdict.ending, cost, latency_s, notes, end.usage, verdict.failure), result.allowance
-    ending, cost = (Ending.UNKNOWN, prompt.worst_cost(model)) if end.maybe_billed else (Ending.ERROR, 0)
-    return end, Settlement(ending, cost, latency_s, notes, None, Failure(end.code, end.message)), result.allowance
+    outcome, notes = result.outcome, result.adjustments
+    if isinstance(outcome, Reply):
+        verdict = checked_reply(request, outcome, check)
+        cost = model.prices.cost(outcome.usage)
+        return (
+            verdict,
+            Settlement(verdict.ending, cost, latency_s, notes, outcome.usage, verdict.failure),
+            result.allowance,
+        )
+    ending, cost = (Ending.UNKNOWN, prompt.worst_cost(model)) if outcome.maybe_billed else (Ending.ERROR, 0)
+    return (
+        outcome,
+        Settlement(ending, cost, latency_s, notes, None, Failure(outcome.code, outcome.message)),
+        result.allowance,
+    )
 
 
 def checked_reply(request: Request, reply: Reply, check: Callable[[str], object] | None) -> Verdict:

@@ -39,10 +39,10 @@ class Streamer:
 
     def finish(self, report: Report) -> None:
         """Tell readers that the stream is the task's answer, though other models may still be measured on it."""
-        call, end = report.call, report.end
+        call, outcome = report.call, report.outcome
         from_reference = call.task.plan and call.task.plan.reference == call.step.model
-        if call.streams and from_reference and isinstance(end, Verdict) and not end.failure:
-            self._add(Chunk(call.task.ref.task, call.row, len(end.reply.text or ""), "", end.reply))
+        if call.streams and from_reference and isinstance(outcome, Verdict) and not outcome.failure:
+            self._add(Chunk(call.task.ref.task, call.row, len(outcome.reply.text or ""), "", outcome.reply))
 
     def _add(self, chunk: Chunk) -> None:
         with self._lock:

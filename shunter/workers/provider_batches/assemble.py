@@ -144,7 +144,7 @@ class Assembler:
             if batched:
                 longest_key = key_of("-" * 40, 10**12)
                 size = len(draft.batch_client.line(longest_key, provider.body_for(batched.prompt))) + 1
-            if batched is None or task.retries >= _MOST_SUBMISSIONS_A_CALL or size > draft.batch_client.most_bytes:
+            if batched is None or task.retries >= _MOST_SUBMISSIONS_A_CALL or size > draft.batch_client.max_bytes:
                 live.append(task_id)
                 continue
             worst = discounted(batched.prompt.worst_cost(model))
@@ -186,7 +186,7 @@ class _Draft:
 
     def add_if_fits(self, tokens: int, size: int) -> bool:
         first_row = self.alone and not self.rows and tokens <= (self.model.batch_tokens or tokens)
-        fits = (self.tokens + tokens <= self.room or first_row) and self.size + size <= self.batch_client.most_bytes
+        fits = (self.tokens + tokens <= self.room or first_row) and self.size + size <= self.batch_client.max_bytes
         if fits:
             self.rows, self.tokens, self.size = self.rows + 1, self.tokens + tokens, self.size + size
         return fits

@@ -69,14 +69,16 @@ class Collector:
                 ours = set(provider_batches.still_in(connection, self._id, [call.task_id for call in chunk]))
                 retried, live = list[int](), list[int]()
                 for call in (call for call in chunk if call.task_id in ours):
-                    (end, settlement), batched = ends[call.id], batched_calls.get(call.task_id)
-                    if isinstance(end, Verdict) and batched:
+                    (outcome, settlement), batched = ends[call.id], batched_calls.get(call.task_id)
+                    if isinstance(outcome, Verdict) and batched:
                         if batched.task.ref not in writes.locked:
                             raise UnavailableError("A task changed while its provider batch was being read.")
                         lifecycle.unhold(writes, batched.task.ref)
                         ended = Call(batched.task, batched.step, batched.request, batched.prompt, call.id)
-                        advance(writes, self._config, ended, end, settlement, self._rng)
-                    elif (end is None and again) or (isinstance(end, Fault) and end.remedy in _WORTH_RETRYING):
+                        advance(writes, self._config, ended, outcome, settlement, self._rng)
+                    elif (outcome is None and again) or (
+                        isinstance(outcome, Fault) and outcome.remedy in _WORTH_RETRYING
+                    ):
                         retried.append(call.task_id)
                     else:
                         live.append(call.task_id)
@@ -106,13 +108,13 @@ class Collector:
             ending, cost = (Ending.UNKNOWN, call.reserved) if unknown else (Ending.ERROR, 0)
             return None, Settlement(ending, cost, None, _NOTES, None, missing)
         result = self._provider.outcome(batched.prompt if batched else _PLACEHOLDER_PROMPT, response)
-        end, notes = result.end, (*result.adjustments, *_NOTES)
-        if isinstance(end, Fault):
-            ending, cost = (Ending.UNKNOWN, call.reserved) if end.maybe_billed else (Ending.ERROR, 0)
-            return end, Settlement(ending, cost, None, notes, None, Failure(end.code, end.message))
+        outcome, notes = result.outcome, (*result.adjustments, *_NOTES)
+        if isinstance(outcome, Fault):
+            ending, cost = (Ending.UNKNOWN, call.reserved) if outcome.maybe_billed else (Ending.ERROR, 0)
+            return outcome, Settlement(ending, cost, None, notes, None, Failure(outcome.code, outcome.message))
         name = batched and batched.request.check
         check = (lambda text: self._config.check(name)(text)) if name else None
-        verdict = checked_reply(batched.request, end, check) if batched else Verdict(Ending.ANSWERED, end)
-        full_price = self._model.prices.cost(end.usage)
+        verdict = checked_reply(batched.request, outcome, check) if batched else Verdict(Ending.ANSWERED, outcome)
+        full_price = self._model.prices.cost(outcome.usage)
         cost = discounted(full_price)
-        return verdict, Settlement(verdict.ending, cost, None, notes, end.usage, verdict.failure, full_price - cost)
+        return verdict, Settlement(verdict.ending, cost, None, notes, outcome.usage, verdict.failure, full_price - cost)

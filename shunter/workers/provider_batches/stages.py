@@ -13,7 +13,7 @@ from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers.base import Remedy
 from shunter.providers.batch import batch_client_for
-from shunter.providers.batch.base import BatchApiError, RemoteBatch, expecting_its_format
+from shunter.providers.batch.base import BatchApiError, RemoteBatch, checking_response_shape
 from shunter.providers.remote import RemoteProvider
 from shunter.storage.database import Database
 from shunter.storage.queue import provider_batches, queues
@@ -104,7 +104,7 @@ class ProviderBatchRun:
                 self._set(status=Status.DONE)
 
     def _upload(self) -> None:
-        with self._handle_refusal(), expecting_its_format():
+        with self._handle_refusal(), checking_response_shape():
             earlier = self._client.uploads(self.batch.tag, self.batch.created_at) if self.batch.epoch > 1 else []
             file = earlier[0] if earlier else self._client.upload(self.batch.tag, self._lines())
             self._set(status=Status.READY, file=file)
@@ -114,7 +114,7 @@ class ProviderBatchRun:
         self._set(status=Status.CREATING, sent_at=Now(), missed_at=None)
         with self._handle_refusal():
             try:
-                with expecting_its_format():
+                with checking_response_shape():
                     remote_id = self._client.create(self.batch.tag, lines, self.batch.file)
             except BatchApiError as error:
                 if error.had_no_effect:
@@ -126,7 +126,7 @@ class ProviderBatchRun:
 
     def _find(self) -> float | None:
         """Search the provider's list for a batch that an interrupted `create` may have made."""
-        with expecting_its_format():
+        with checking_response_shape():
             found = self._client.find(self.batch.tag, self.batch.sent_at, self.batch.rows)
         with self._database.read() as connection:
             others = provider_batches.known_remote_ids(connection, found) | set(self.batch.false_matches or ())
@@ -162,8 +162,8 @@ class ProviderBatchRun:
         """Fetch the batch's state, and its results if it has ended. Results that the provider has lost are left out."""
         remote, outcomes = RemoteBatch(self.batch.remote_id, ended=True), {}
         try:
-            with expecting_its_format():
-                remote = self._client.look(self.batch.remote_id)
+            with checking_response_shape():
+                remote = self._client.status(self.batch.remote_id)
                 for key, response in self._client.results(remote) if remote.ended else ():
                     outcomes[key] = response
         except BatchApiError as error:
@@ -192,7 +192,7 @@ class ProviderBatchRun:
             self._collector.collect(outcomes, Failure("batch_failed", remote.problem[:300]), again=False)
 
     def _delete_files(self) -> None:
-        with expecting_its_format():
+        with checking_response_shape():
             batch = self.batch
             uploads = [batch.file] if batch.file else self._client.uploads(batch.tag, batch.created_at)
         for file in (*uploads, *(self.batch.results or ())):

@@ -26,14 +26,14 @@ from shunter.logs import log
 from shunter.storage.database import Database
 from shunter.storage.queue.pools import Slots
 from shunter.tasks.errors import ConfigError, ShunterError, UnavailableError, quoted, suggestion
-from shunter.tasks.model import MOST_CONCURRENCY, Model
+from shunter.tasks.model import MAX_CONCURRENCY, Model
 from shunter.tasks.states import CLASSIFY, LEARN, model_queue
 from shunter.workers.app import make_worker_app
 from shunter.workers.runtime.runtime import Runtime
 from shunter.workers.runtime.ticker import Ticker
 
 # Threads are made on demand, so this is only a ceiling. Claims decide how many calls run at once.
-_THREADS = 4 * MOST_CONCURRENCY
+_THREADS = 4 * MAX_CONCURRENCY
 # This bounds only the concurrent `shunter.submit` tasks, since all others are acknowledged as they start.
 _PREFETCH = 16
 _STALLED_AFTER_S = 5
@@ -132,7 +132,7 @@ class WorkerThread:
         self._app, self._distributed = make_worker_app(settings), settings.broker_url is not None
 
         def slots_for(model: Model) -> Slots:
-            return Slots(concurrency or model.concurrency, MOST_CONCURRENCY)
+            return Slots(concurrency or model.concurrency, MAX_CONCURRENCY)
 
         self.runtime = self._app.runtime = Runtime(database, config, _publisher(self._app), settings.lease_s, slots_for)
 
@@ -191,8 +191,8 @@ def _publisher(app: Any) -> Publisher:
 def _slots_within(celery_concurrency: int, model: Model) -> Slots:
     """Return a model's slots. Celery's `-c` is the upper limit, and a configured `concurrency` may be lower."""
     if not celery_concurrency:
-        return Slots(model.concurrency, MOST_CONCURRENCY)
-    usual = min(celery_concurrency, model.concurrency) if model.states_concurrency else celery_concurrency
+        return Slots(model.concurrency, MAX_CONCURRENCY)
+    usual = min(celery_concurrency, model.concurrency) if model.concurrency_is_set else celery_concurrency
     return Slots(usual, celery_concurrency)
 
 
