@@ -99,8 +99,8 @@ class Task:
     in_foreground: bool
     """Whether a foreground run is waiting for its batch."""
     set_aside: bool
-    root: int | None
     """Whether it was moved behind the rest of its batch because a budget could not pay for it."""
+    root: int | None
     """For a child, the task at the top of its tree."""
     subtask: Subtask | None
     approach: Approach | None
