@@ -11,7 +11,7 @@ lines = [
         "custom_id": animal,
         "method": "POST",
         "url": "/v1/chat/completions",
-        "body": {"model": "gpt-5-mini", "messages": [{"role": "user", "content": f"What does a {animal} eat?"}]},
+        "body": {"model": "gpt-6-luna", "messages": [{"role": "user", "content": f"What does a {animal} eat?"}]},
     }
     for animal in ("panda", "koala", "heron")
 ]

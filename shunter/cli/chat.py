@@ -121,7 +121,7 @@ class _Session:
 
     def _ask(self, prompt: str) -> None:
         started = time.monotonic()
-        self._last = task = self._deployment.tasks.submit(prompt, self._fields)
+        self._last = task = self._deployment.tasks.submit(prompt, self._fields, fail_fast=True)
         try:
             with _ctrl_c_raises(self.interactive):
                 result = self._wait(task, started)

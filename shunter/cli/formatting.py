@@ -67,8 +67,13 @@ def receipt(report: Receipt) -> str:
 
 
 def troubles(report: Receipt) -> list[tuple[str, str]]:
-    """Return a receipt's outages and blockers. They are shown on stderr even with --json."""
+    """Return a receipt's warnings, outages and blockers. They are shown on stderr even with --json."""
+    truncated = (
+        f"the server read only part of the prompt of {counted(report.truncated, 'row')}. Its context window is too "
+        "small: raise it (OLLAMA_CONTEXT_LENGTH for Ollama), and run again with a new --scope"
+    )
     return [
+        *([("Warning", truncated)] if report.truncated else []),
         *(
             ("Outage", f"{model} was down, so {counted(n, 'row')} did without it")
             for model, n in report.outages.items()
@@ -187,6 +192,10 @@ def explanation(explained: Explanation) -> str:
         parts.append(_tree(explained.tree))
     if result.error:
         parts.append(f"Error ({result.error.code}): {result.error.message}")
+    if result.reply and result.reply.warning:
+        parts.append(f"Warning: {result.reply.warning}")
+    if result.thinking:
+        parts.append(f"Thinking: {result.thinking}")
     if result.reply and result.reply.as_text:
         parts.append(f"Reply: {result.reply.as_text}")
     return "\n\n".join(parts)

@@ -9,11 +9,6 @@ from shunter.cli.terminal import OK, tell
 from shunter.config.settings import DEFAULT_CONFIG
 from shunter.tasks.errors import ConfigError
 
-_STARTERS = {
-    "openai": ("OPENAI_API_KEY", "gpt-5-mini", "gpt-5"),
-    "anthropic": ("ANTHROPIC_API_KEY", "claude-haiku-4-5", "claude-sonnet-4-5"),
-    "gemini": ("GEMINI_API_KEY", "gemini-2.5-flash", "gemini-2.5-pro"),
-}
 _CONFIG = """\
 models:
   fast:
@@ -33,9 +28,11 @@ routing:
 @click.command()
 def init() -> int:
     """Write a config to start from, for the provider whose key is set."""
+    from shunter.providers.lineup import STARTERS  # Imported late, since the providers take a while to load.
+
     path = Path(os.environ.get("SHUNTER_CONFIG") or DEFAULT_CONFIG)
-    provider = next((name for name, (key, *_) in _STARTERS.items() if os.environ.get(key)), "openai")
-    key, fast, strong = _STARTERS[provider]
+    provider = next((name for name, (key, *_) in STARTERS.items() if os.environ.get(key)), "openai")
+    key, fast, strong = STARTERS[provider]
     try:
         with path.open("x") as file:
             file.write(_CONFIG.format(provider=provider, fast=fast, strong=strong))

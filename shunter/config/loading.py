@@ -22,6 +22,7 @@ from shunter.config.schema import (
     WebhooksSection,
 )
 from shunter.config.settings import DEFAULT_CONFIG
+from shunter.providers.lineup import STARTERS
 from shunter.routing.rules import Rules
 from shunter.routing.situation import Policy, Weights
 from shunter.tasks.errors import ConfigError, InputError, quoted
@@ -189,7 +190,7 @@ def _from_environment() -> Config:
     if not models:
         raise ConfigError(
             f"No models are configured: write {DEFAULT_CONFIG} ('shunter init' starts one), or set FAST_MODEL "
-            "and REASONING_MODEL, as in openai/gpt-5-mini."
+            f"and REASONING_MODEL, as in openai/{STARTERS['openai'].fast}."
         )
     reference = list(models)[-1]
     return Config(Policy(models, reference, judge=reference), warnings=tuple(warnings))

@@ -1,15 +1,19 @@
 """A model's section of the config, completed from the catalogue and the providers' defaults."""
 
+import functools
 import os
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
 
 from shunter.config.schema import ModelSection, checked_url
-from shunter.providers import WIRES
+from shunter.providers import WIRES, lineup
 from shunter.providers.catalogue import Listing, look_up
 from shunter.tasks.errors import ConfigError
-from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION, Model, is_loopback
+from shunter.tasks.model import JSON_OUTPUT, MAX_CONCURRENCY, TOOLS, VISION, Model, is_loopback
 from shunter.tasks.money import Prices
+from shunter.tasks.text import digest
 
 _DEFAULT_CONCURRENCY = 16
 _CACHE_PRICES = ("cache_read", "cache_write", "cache_write_hour")
@@ -21,26 +25,48 @@ class UnpricedError(Exception):
 
 def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
     """Build a model from its section, with defaults filled in. Raises `UnpricedError`, and may add to `warnings`."""
+    if not section.endpoints:
+        return _complete_one(name, section, section.model, warnings)
+    noted: list[str] = []
+    endpoints = []
+    for each in section.endpoints:
+        endpoint = _complete_one(name, section.at(each), section.model, noted)
+        endpoints.append(replace(endpoint, account=digest(each.headers)[:4] if each.headers else ""))
+    warnings += dict.fromkeys(noted)
+    first, is_local = endpoints[0], all("local" in endpoint.groups for endpoint in endpoints)
+    model = replace(first, groups=frozenset(section.groups or ["local" if is_local else "cloud"]))
+    model = _with_concurrency(model, section, min(MAX_CONCURRENCY, sum(each.concurrency for each in endpoints)))
+    if len(endpoints) == 1:
+        return replace(model, concurrency_is_set=model.concurrency_is_set or first.concurrency_is_set)
+    is_set = model.concurrency_is_set or any(endpoint.concurrency_is_set for endpoint in endpoints)
+    return replace(model, endpoints=tuple(endpoints), concurrency_is_set=is_set)
+
+
+def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: list[str]) -> Model:
+    """Build a model that has one address. `listed_as` names it in the catalogue, which knows no deployment's name."""
     local = section.provider == "local"
     base_url, key_env = ("", None) if local else _address(section)
-    listing = Listing(None, None) if local else look_up(section.provider, section.model, base_url)
+    listing = Listing() if local else look_up(section.provider, listed_as, base_url)
+    tier = _tier(section)
+    listed = listing.prices(time.time(), tier)
     given = (section.input_per_mtok, section.output_per_mtok)
-    if not listing.prices and None in given and not local:
+    if not listed and None in given and not local:
         if given != (None, None) or not is_loopback(base_url):
             raise UnpricedError(
-                f"the price of {section.model!r} is not known; set both input_per_mtok and output_per_mtok "
+                f"the price of {listed_as!r} is not known; set both input_per_mtok and output_per_mtok "
                 "(0 if it is free)"
             )
         warnings.append(f"The model {name!r} has no price and runs on this machine, so it counts as free.")
     default_capabilities = {JSON_OUTPUT} if local else {JSON_OUTPUT, VISION, TOOLS}
-    bounds = (section.min_concurrency or 1, section.max_concurrency) if section.max_concurrency else None
-    concurrency = section.concurrency or section.min_concurrency or (1 if local else _DEFAULT_CONCURRENCY)
     is_official = not local and base_url == WIRES[section.provider].default_url
-    return Model(
+    model = Model(
         name=name,
         provider=section.provider,
         upstream=section.model,
-        prices=_prices(section, listing.prices),
+        prices=_prices(section, listed),
+        price_list=_price_list(section, listing) if listed and None in given else None,
+        tier=tier,
+        apis=_apis(section, is_official=is_official),
         base_url=base_url,
         api_key_env=key_env,
         context_window=section.context_window or listing.context_window,
@@ -50,15 +76,47 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
         logprobs=section.logprobs,
         headers=section.headers,
         extra_body=section.extra_body,
-        concurrency=min(max(concurrency, bounds[0]), bounds[1]) if bounds else concurrency,
-        concurrency_is_set=bool(section.concurrency or bounds),
-        concurrency_range=bounds,
         timeout_s=section.timeout_s,
         rpm=section.rpm,
         tpm=section.tpm,
         batch_api=not local and (is_official if section.batch_api is None else section.batch_api),
         batch_tokens=section.batch_tokens,
     )
+    if (retirement := lineup.retirement(model)) and retirement.past and is_official:
+        warnings.append(f"The model {name!r} may not answer: {retirement.message}")
+    return _with_concurrency(model, section, 1 if local else _DEFAULT_CONCURRENCY)
+
+
+def _with_concurrency(model: Model, section: ModelSection, default: int) -> Model:
+    bounds = (section.min_concurrency or 1, section.max_concurrency) if section.max_concurrency else None
+    concurrency = section.concurrency or section.min_concurrency or default
+    return replace(
+        model,
+        concurrency=min(max(concurrency, bounds[0]), bounds[1]) if bounds else concurrency,
+        concurrency_is_set=bool(section.concurrency or bounds),
+        concurrency_range=bounds,
+    )
+
+
+def _apis(section: ModelSection, *, is_official: bool) -> tuple[str, ...]:
+    if section.provider != "openai":
+        return ()
+    if section.api:
+        return (section.api,)
+    return ("responses", "chat") if is_official else ("chat", "responses")
+
+
+def _tier(section: ModelSection) -> str | None:
+    asked = (section.extra_body.get(name) for name in ("service_tier", "serviceTier", "speed"))
+    return next((tier.lower() for tier in asked if isinstance(tier, str)), None)
+
+
+def _price_list(section: ModelSection, listing: Listing) -> Callable[[float, str | None], Prices]:
+    @functools.lru_cache(8)
+    def in_minute(minute: float, tier: str | None) -> Prices:
+        return _prices(section, listing.prices(60 * minute, tier))
+
+    return lambda at, tier: in_minute(at // 60, tier)
 
 
 def _address(section: ModelSection) -> tuple[str, str | None]:

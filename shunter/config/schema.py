@@ -18,6 +18,7 @@ from shunter.tasks.tools import FILE_TOOLS, TOOL_NAME
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
 
 _OUTPUT_LIMITS = ("maxtokens", "maxcompletiontokens", "maxoutputtokens", "n", "candidatecount", "bestof")
+_MOST_ENDPOINTS = 64
 
 
 def checked_url(url: str) -> str:
@@ -60,11 +61,30 @@ Slots = Annotated[Count, Field(le=MAX_CONCURRENCY)]
 Price = Annotated[Number, Field(ge=0, le=100_000)]
 
 
+Url = Annotated[str, AfterValidator(checked_url)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+Headers = Annotated[dict[str, str], AfterValidator(_headers)]
+
+
+class EndpointSection(Section):
+    """One place where a model is served. What it leaves out, except `concurrency`, it takes from the model."""
+
+    model: Annotated[str, Field(min_length=1)] | None = None
+    base_url: Url | None = None
+    api_key_env: VariableName | None = None
+    headers: Headers = {}
+    rpm: Count | None = None
+    tpm: Count | None = None
+    concurrency: Slots | None = None
+
+
 class ModelSection(Section):
     provider: Annotated[ProviderName, BeforeValidator(lambda name: fold(str(name)))]
     model: Annotated[str, Field(min_length=1)]
-    base_url: Annotated[str, AfterValidator(checked_url)] | None = None
-    api_key_env: Annotated[str, AfterValidator(_variable_name)] | None = None
+    api: Annotated[Literal["chat", "responses"], BeforeValidator(lambda name: fold(str(name)))] | None = None
+    base_url: Url | None = None
+    api_key_env: VariableName | None = None
+    endpoints: Annotated[list[EndpointSection], Field(max_length=_MOST_ENDPOINTS)] = []
     input_per_mtok: Price | None = None
     output_per_mtok: Price | None = None
     cache_read_per_mtok: Price | None = None
@@ -74,7 +94,7 @@ class ModelSection(Section):
     capabilities: list[Word] | None = None
     groups: list[Word] = []
     logprobs: bool = False
-    headers: Annotated[dict[str, str], AfterValidator(_headers)] = {}
+    headers: Headers = {}
     extra_body: Annotated[dict[str, JsonValue], AfterValidator(_extra_body)] = {}
     concurrency: Slots | None = None
     min_concurrency: Slots | None = None
@@ -90,6 +110,23 @@ class ModelSection(Section):
         if self.min_concurrency and self.min_concurrency > (self.max_concurrency or 0):
             raise ValueError("min_concurrency needs a max_concurrency that is no smaller")
         return self
+
+    @model_validator(mode="after")
+    def _check_api_and_endpoints(self) -> Self:
+        if self.api and self.provider != "openai":
+            raise ValueError("'api' chooses between OpenAI's APIs, so it needs the provider openai")
+        if self.endpoints and self.provider == "local":
+            raise ValueError("a local model runs in the worker, so it has no endpoints")
+        places = [(at.model, at.base_url, at.api_key_env, at.headers) for at in map(self.at, self.endpoints)]
+        if twice := next((number for number, place in enumerate(places, 1) if place in places[: number - 1]), None):
+            raise ValueError(f"endpoint {twice} has the same address, key, model and headers as an earlier one")
+        return self
+
+    def at(self, endpoint: EndpointSection) -> Self:
+        """Return the model's settings at one of its endpoints."""
+        own = endpoint.model_dump(exclude_none=True) | {"headers": self.headers | endpoint.headers}
+        unset = dict.fromkeys(("concurrency", "min_concurrency", "max_concurrency"))
+        return self.model_copy(update=unset | own | {"endpoints": []})
 
 
 Weight = Annotated[Number, Field(ge=0)]
@@ -153,7 +190,7 @@ def _host(host: str) -> str:
 
 class WebhooksSection(Section):
     hosts: list[Annotated[Word, AfterValidator(_host)]] = []
-    secret_env: Annotated[str, AfterValidator(_variable_name)] = "SHUNTER_WEBHOOK_SECRET"
+    secret_env: VariableName = "SHUNTER_WEBHOOK_SECRET"
 
     def secret(self) -> bytes:
         text = os.environ.get(self.secret_env, "").strip()

@@ -19,16 +19,17 @@ def failure_of(result: Result) -> Failure | None:
     return result.error
 
 
+def about(result: Result) -> dict[str, Json]:
+    """Return the `shunter` object that goes beside a reply in OpenAI's format."""
+    facts = {"task": result.task, "model": result.model, "cost_usd": result.cost_usd, "reason": result.reason}
+    return facts | ({"warning": result.reply.warning} if result.reply and result.reply.warning else {})
+
+
 def result_line(row: RowResult, *, error_body: bool = False) -> bytes:
     """Return a row's line of JSONL. With `error_body`, a failed row also has a response, as in OpenAI's error files."""
     result = row.result
     failure = failure_of(result)
-    extra: dict[str, Json] = {
-        "task": result.task,
-        "model": result.model,
-        "cost_usd": result.cost_usd,
-        "reason": result.reason,
-    }
+    extra = about(result)
     if user_fields := {name: value for name, value in row.fields.items() if fold(name) not in (*IDS, *PROMPTS)}:
         extra["input"] = user_fields
     if failure and result.reply and result.reply.as_text:
@@ -56,9 +57,10 @@ def completion(task: str, reply: Reply, created: float) -> Json:
     """Return a reply as an OpenAI chat completion."""
     usage = reply.usage
     calls = {"tool_calls": [call.to_json() for call in reply.tool_calls]} if reply.tool_calls else {}
+    thinking = {"reasoning_content": reply.thinking} if reply.thinking else {}
     choice = {
         "index": 0,
-        "message": {"role": "assistant", "content": reply.text, "refusal": reply.refusal} | calls,
+        "message": {"role": "assistant", "content": reply.text, "refusal": reply.refusal} | calls | thinking,
         "logprobs": reply.logprobs,
         "finish_reason": reply.finish,
     }

@@ -40,7 +40,10 @@ def cells(layout: Layout, row: RowResult) -> list[Json]:
     failure = failure_of(result)
     error = failure and f"{failure.code}: {failure.message}"
     if not failure and result.reply and result.reply.finish == "length" and not layout.reply_fields:
-        error = "cut_off: The reply stops at its token limit."
+        used = f" Thinking used {thought:,} tokens of it." if (thought := result.reply.usage.reasoning) else ""
+        error = f"cut_off: The reply stops at its token limit.{used}"
+    elif not failure and result.reply and result.reply.warning:
+        error = f"warning: {result.reply.warning}"
     parsed = answers.json_value(result.text) if layout.reply_fields and result.text else None
     reply_fields = parsed if isinstance(parsed, dict) else {}
     return [

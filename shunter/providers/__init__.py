@@ -1,13 +1,29 @@
-"""Calling models. Each provider's file encodes the prompt, decodes the reply and its usage, and classifies errors."""
+"""Calling models. Each format's file encodes the prompt, decodes the reply and its usage, and classifies errors."""
 
-from shunter.providers import anthropic, gemini, openai
+from dataclasses import replace
+
+from shunter.providers import anthropic, gemini, openai_chat, openai_responses
 from shunter.providers.base import Provider, Wire
 from shunter.providers.local import LocalProvider
 from shunter.providers.remote import RemoteProvider
 from shunter.tasks.model import Model
+from shunter.tasks.outcome import Reply
+from shunter.tasks.text import Json
 
-WIRES: dict[str, Wire] = {"openai": openai.WIRE, "anthropic": anthropic.WIRE, "gemini": gemini.WIRE}
+WIRES: dict[str, Wire] = {"openai": openai_chat.WIRE, "anthropic": anthropic.WIRE, "gemini": gemini.WIRE}
+
+
+def _decode_either(body: Json) -> Reply:
+    """Decode a reply of either of OpenAI's APIs. A provider batch may have been sent before the config changed."""
+    return openai_responses.decode(body) if "output" in body and "choices" not in body else openai_chat.decode(body)
+
+
+_OPENAI_APIS = {wire.name: replace(wire, decode=_decode_either) for wire in (openai_chat.WIRE, openai_responses.WIRE)}
 
 
 def provider_for(model: Model) -> Provider:
-    return LocalProvider(model) if model.provider == "local" else RemoteProvider(model, WIRES[model.provider])
+    if model.provider == "local":
+        return LocalProvider(model)
+    if model.provider == "openai":
+        return RemoteProvider(model, [_OPENAI_APIS[api] for api in model.apis or ("chat",)])
+    return RemoteProvider(model, [WIRES[model.provider]])

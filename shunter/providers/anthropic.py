@@ -3,25 +3,33 @@
 import copy
 import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status, tool_call
 from shunter.tasks.checks.schemas import describes_object, subschemas
-from shunter.tasks.messages import Message, Part, alternating
+from shunter.tasks.messages import Message, Part, Pdf, alternating
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import Reply
-from shunter.tasks.prompts.prompt import DEFAULT_MAX_TOKENS, Prompt
-from shunter.tasks.text import Json
+from shunter.tasks.outcome import Finish, Reply
+from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS, Prompt
+from shunter.tasks.prompts.tokens import with_margin
+from shunter.tasks.text import Json, digest
 from shunter.tasks.tools import Tool
 
 _PARAMETER_NAMES = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "stop": "stop_sequences"}
-_FINISH: dict[str, Literal["length", "content_filter"]] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
+_FINISH: dict[str | None, Finish] = {
+    **dict.fromkeys((None, "end_turn", "stop_sequence", "tool_use"), "stop"),
+    **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length"),
     "refusal": "content_filter",
 }
+# Models up to 4.5 write at most half as much, take a budget for thinking instead of an effort, and do not bind their
+# thinking to what came before it.
+_OLDER_MODEL = re.compile(r"claude-(3|[a-z]+-4(-[015]\b|-20\d{6}))")
+_MOST_OUTPUT_TOKENS = 128_000
+_THINKING_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 32_000, "max": 32_000}
+_THINKING = ("thinking", "redacted_thinking")
+_BOUND_TO = "bound_to"
 _ROLES = {"user": "user", "tool": "user", "assistant": "assistant"}
 _CHOICES = {None: "auto", "none": "none", "required": "any"}
 _CACHED = {"cache_control": {"type": "ephemeral"}}
@@ -57,12 +65,14 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
         last["text"] = last["text"].rstrip()
     body: dict[str, Json] = {
         "model": model.upstream,
-        "max_tokens": prompt.max_tokens or DEFAULT_MAX_TOKENS,
+        "max_tokens": prompt.max_tokens or _longest_reply(model, prompt),
         "messages": messages,
     }
-    body |= {_PARAMETER_NAMES[name]: value for name, value in prompt.sampling.items()}
+    body |= {_PARAMETER_NAMES[name]: value for name, value in prompt.sampling.items() if name in _PARAMETER_NAMES}
+    body |= _thinking(model, prompt.sampling.get("reasoning_effort"), body["max_tokens"])
     if prompt.format and prompt.format.schema is not None:
-        body["output_config"] = {"format": {"type": "json_schema", "schema": _supported_schema(prompt.format.schema)}}
+        wanted = {"type": "json_schema", "schema": _supported_schema(prompt.format.schema)}
+        body["output_config"] = body.get("output_config", {}) | {"format": wanted}
     elif prompt.format:
         system = f"{system}\n\n{prompt.format.instruction()}".strip()
     body |= _tools(prompt, turns) | ({"system": system} if system else {})
@@ -70,6 +80,8 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
         body["system"] = [_block(system) | _CACHED]
     elif prompt.cache_marks.shared == 0 and "tools" in body:
         body["tools"][-1] |= _CACHED
+    if any(turn.origin and turn.origin.sealed for turn in turns):
+        _drop_stale_thinking(body, binds=not _OLDER_MODEL.search(model.upstream))
     return body
 
 
@@ -79,10 +91,10 @@ def decode(body: Json) -> Reply:
     written_hour = min(written, count(usage, "cache_creation", "ephemeral_1h_input_tokens"))
     blocks = body["content"] or ()
     calls = tuple(tool_call(b.get("id"), b["name"], b.get("input")) for b in blocks if b["type"] == "tool_use")
-    thought = any(block["type"] in ("thinking", "redacted_thinking") for block in blocks)
+    thoughts, reason = [block for block in blocks if block["type"] in _THINKING], body.get("stop_reason")
     return Reply(
         text="".join(block["text"] for block in blocks if block["type"] == "text") or None,
-        finish=_FINISH.get(body.get("stop_reason"), "stop"),
+        finish=_FINISH.get(reason, "incomplete"),
         usage=Usage(
             input=count(usage, "input_tokens") + read + written,
             output=count(usage, "output_tokens"),
@@ -93,8 +105,19 @@ def decode(body: Json) -> Reply:
         ),
         upstream=str(body.get("model") or ""),
         tool_calls=calls,
-        sealed=blocks if calls and thought else None,
+        sealed=blocks if calls and thoughts else None,
+        thinking="\n\n".join(block["thinking"] for block in thoughts if block.get("thinking")) or None,
+        stop_reason=None if reason in _FINISH else str(reason),
+        tier=str((usage or {}).get("speed") or "") or None,
     )
+
+
+def seal(model: Model, body: Json, sealed: Json) -> Json:
+    """Record in each thinking block a digest of all that the model had read when it wrote the block."""
+    read = _start_digest(body)
+    for message in body["messages"]:
+        read = _digest_with(read, message)
+    return [block | {_BOUND_TO: read} if block["type"] in _THINKING else block for block in sealed]
 
 
 def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
@@ -104,7 +127,57 @@ def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
     says_no_credit = status == 400 and any(words in message for words in ("credit balance", "API usage limits"))
     if says_no_credit or "enforced_spend_limit_reached" in codes or "billing_error" in codes:
         return Fault(Remedy.ACCOUNT, "out_of_quota", message)
+    if "exceed_context_size_error" in codes or (status == 400 and "prompt is too long" in message):
+        return Fault(Remedy.MOVE, "too_long", message)
     return fault_from_status(status, message)
+
+
+def _longest_reply(model: Model, prompt: Prompt) -> int:
+    """Return the limit for a call that has none. Anthropic requires one, and thinking counts towards it."""
+    most = _MOST_OUTPUT_TOKENS // 2 if _OLDER_MODEL.search(model.upstream) else _MOST_OUTPUT_TOKENS
+    room = model.context_window - with_margin(prompt.input_tokens) if model.context_window else most
+    return min(most, max(room, ASSUMED_OUTPUT_TOKENS))
+
+
+def _thinking(model: Model, effort: str | None, max_tokens: int) -> dict[str, Json]:
+    """Return the body's fields for a `reasoning_effort`."""
+    if effort is None:
+        return {}
+    if effort == "none":
+        return {"thinking": {"type": "disabled"}}
+    if _OLDER_MODEL.search(model.upstream):
+        budget = min(_THINKING_BUDGETS.get(effort, _THINKING_BUDGETS["medium"]), max_tokens * 3 // 4)
+        fits = budget >= _THINKING_BUDGETS["minimal"]
+        return {"thinking": {"type": "enabled", "budget_tokens": budget}} if fits else {}
+    level = "low" if effort == "minimal" else effort
+    return {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": level}}
+
+
+def _drop_stale_thinking(body: Json, *, binds: bool) -> None:
+    """Remove each thinking block whose system prompt, tools or earlier messages have changed since it was written.
+
+    The model refuses such a block. They change when old turns leave the history, or tool results are shortened.
+    """
+    read = _start_digest(body)
+    for message in body["messages"]:
+        bindings = [block.pop(_BOUND_TO, None) for block in message["content"] if block["type"] in _THINKING]
+        if binds and any(binding != read for binding in bindings):
+            message["content"] = [block for block in message["content"] if block["type"] not in _THINKING]
+        read = _digest_with(read, message)
+
+
+def _start_digest(body: Json) -> str:
+    system = body.get("system", "")
+    return digest(system if isinstance(system, str) else system[0]["text"], _unmarked(body.get("tools", ())))
+
+
+def _digest_with(earlier: str, message: Json) -> str:
+    return digest(earlier, message["role"], _unmarked(message["content"]))
+
+
+def _unmarked(blocks: Sequence[Json]) -> list[Json]:
+    """Leave out the marks for the prompt cache, which move from call to call and bind nothing."""
+    return [{name: value for name, value in block.items() if name not in _CACHED} for block in blocks]
 
 
 def _tools(prompt: Prompt, turns: Sequence[Message]) -> dict[str, Json]:
@@ -147,7 +220,8 @@ def _block(part: Part) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if inline := part.inline():
-        return {"type": "image", "source": {"type": "base64", "media_type": inline[0], "data": inline[1]}}
+        source = {"type": "base64", "media_type": inline[0], "data": inline[1]}
+        return {"type": "document" if isinstance(part, Pdf) else "image", "source": source}
     return {"type": "image", "source": {"type": "url", "url": part.url}}
 
 
@@ -196,10 +270,11 @@ class _StreamAssembler:
 
 
 WIRE = Wire(
+    name="messages",
     default_url="https://api.anthropic.com",
     key_envs=("ANTHROPIC_API_KEY",),
     base_url_env="ANTHROPIC_BASE_URL",
-    parameters=frozenset(_PARAMETER_NAMES),
+    parameters=frozenset({*_PARAMETER_NAMES, "reasoning_effort"}),
     url=url,
     headers=headers,
     encode=encode,
@@ -208,4 +283,5 @@ WIRE = Wire(
     streamed=lambda url: (url, {"stream": True}),
     assembler=_StreamAssembler,
     max_temperature=1,
+    seal=seal,
 )

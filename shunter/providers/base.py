@@ -1,6 +1,7 @@
 """The interface between the workers and the providers."""
 
 import json
+import re
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -61,6 +62,7 @@ class Provider(Protocol):
 class Wire:
     """A provider's HTTP format."""
 
+    name: str
     default_url: str
     key_envs: tuple[str, ...]
     base_url_env: str
@@ -77,6 +79,14 @@ class Wire:
     """Maps the usual URL to the URL for streaming and the extra fields that the body then needs."""
     assembler: Callable[[], StreamAssembler]
     max_temperature: float = 2
+    suits: Callable[[Model, Prompt], bool] = lambda _model, _prompt: True
+    """Whether to use this format for a call, if the server has another."""
+    extra_body: Callable[[Mapping[str, Json]], Mapping[str, Json]] = lambda extra: extra
+    """Translates the config's `extra_body` into this format."""
+    seal: Callable[[Model, Json, Json], Json] = lambda _model, _body, sealed: sealed
+    """Adds to a reply's signed thinking what it is bound to, given the body that was sent."""
+    wrong_api: re.Pattern[str] = re.compile("(?!)")
+    """Matches an error which says that the call needs the server's other format."""
 
 
 def fault_from_status(status: int, message: str, parameter: str | None = None) -> Fault:

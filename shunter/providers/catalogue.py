@@ -12,8 +12,19 @@ from shunter.tasks.money import Prices
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    prices: Prices | None
-    context_window: int | None
+    """A model's entry in the catalogue."""
+
+    _entry: Any = None
+
+    @property
+    def context_window(self) -> int | None:
+        return self._entry.context_window if self._entry else None
+
+    def prices(self, at: float, tier: str | None) -> Prices | None:
+        """Return the prices at a time and a service tier. They change with the date and, for some, the hour."""
+        # Anthropic calls its fast tier a speed.
+        context = {"service_tier": tier, "speed": tier} if tier else None
+        return _prices(self._entry.get_prices(datetime.fromtimestamp(at, UTC), context)) if self._entry else None
 
 
 def look_up(provider: ProviderName, upstream: str, base_url: str) -> Listing:
@@ -27,9 +38,8 @@ def look_up(provider: ProviderName, upstream: str, base_url: str) -> Listing:
     except LookupError:
         seller = snapshot.find_provider(None, "google" if provider == "gemini" else provider, None)
     with contextlib.suppress(LookupError):
-        _, listed = snapshot.find_provider_model(upstream.removeprefix("models/"), seller, None, None)
-        return Listing(_prices(listed.get_prices(datetime.now(UTC))), listed.context_window)
-    return Listing(None, None)
+        return Listing(snapshot.find_provider_model(upstream.removeprefix("models/"), seller, None, None)[1])
+    return Listing()
 
 
 def _prices(listed: Any) -> Prices | None:

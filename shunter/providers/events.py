@@ -46,8 +46,8 @@ class EventReader:
             return
         try:
             event = json.loads(data.decode(errors="replace"), strict=False, parse_constant=lambda _: None)
-            if event.get("error"):
-                self.error = event["error"]
+            if event.get("error") or event.get("type") == "error":
+                self.error = event.get("error") or event
             elif text := "" + self._assembler.take(event):  # Adding "" raises `TypeError` if it is not text.
                 self._emit(text)
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError):

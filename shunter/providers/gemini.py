@@ -3,14 +3,13 @@
 import mimetypes
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
 from urllib.parse import quote, urlsplit
 
 from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status, tool_call
 from shunter.tasks.messages import Message, Part, alternating
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import Reply
+from shunter.tasks.outcome import Finish, Reply
 from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.prompts.transcript import groups
 from shunter.tasks.text import Json
@@ -24,6 +23,8 @@ _PARAMETER_NAMES = {
     "presence_penalty": "presencePenalty",
     "frequency_penalty": "frequencyPenalty",
 }
+_LEVELS = {"none": "minimal", "xhigh": "high", "max": "high"}
+_FINISH: dict[str, Finish] = {"": "stop", "STOP": "stop", "MAX_TOKENS": "length"}
 _MODES = {"none": "NONE", "required": "ANY"}
 # Gemini refuses an unsigned tool call in the current turn. This signature says that another model made the call.
 _FOREIGN_SIGNATURE = "skip_thought_signature_validator"
@@ -41,7 +42,9 @@ def headers(key: str | None) -> dict[str, str]:
 
 def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     system, turns = alternating(prompt.messages)
-    config = {_PARAMETER_NAMES[name]: value for name, value in prompt.sampling.items()}
+    config = {_PARAMETER_NAMES[name]: value for name, value in prompt.sampling.items() if name in _PARAMETER_NAMES}
+    if effort := prompt.sampling.get("reasoning_effort"):
+        config["thinkingConfig"] = {"thinkingLevel": _LEVELS.get(effort, effort).upper(), "includeThoughts": True}
     if prompt.max_tokens:
         config["maxOutputTokens"] = prompt.max_tokens
     if prompt.format and prompt.tools:
@@ -59,8 +62,8 @@ def decode(body: Json) -> Reply:
     usage = body.get("usageMetadata")
     candidate = (body.get("candidates") or [{}])[0] if blocked or usage else body["candidates"][0]
     parts = (candidate.get("content") or {}).get("parts") or ()
-    reason = str(blocked or candidate.get("finishReason"))
-    finish: Literal["stop", "length", "content_filter"] = "length" if reason == "MAX_TOKENS" else "stop"
+    reason = str(blocked or candidate.get("finishReason") or "")
+    finish = _FINISH.get(reason, "incomplete")
     if blocked or reason.endswith(_FILTERED):
         finish = "content_filter"
     calls = [part["functionCall"] for part in parts if "functionCall" in part]
@@ -79,7 +82,19 @@ def decode(body: Json) -> Reply:
         refusal=reason if finish == "content_filter" else None,
         tool_calls=tuple(tool_call(call.get("id"), call["name"], call.get("args")) for call in calls),
         sealed=parts if signed else None,
+        thinking="".join(part.get("text", "") for part in parts if part.get("thought")) or None,
+        stop_reason=reason if finish == "incomplete" else None,
+        tier=str((usage or {}).get("serviceTier") or "").lower() or None,
     )
+
+
+def extra_body(extra: Mapping[str, Json]) -> Mapping[str, Json]:
+    """Let a thinking budget in `extra_body` replace a row's thinking level, since Gemini refuses both together."""
+    config = extra.get("generationConfig")
+    thinking = config.get("thinkingConfig") if isinstance(config, dict) else None
+    if not isinstance(config, dict) or not isinstance(thinking, dict) or "thinkingBudget" not in thinking:
+        return extra
+    return {**extra, "generationConfig": config | {"thinkingConfig": {"thinkingLevel": None} | thinking}}
 
 
 def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
@@ -169,10 +184,11 @@ class _StreamAssembler:
 
 
 WIRE = Wire(
+    name="generateContent",
     default_url="https://generativelanguage.googleapis.com",
     key_envs=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
     base_url_env="GOOGLE_GEMINI_BASE_URL",
-    parameters=frozenset(_PARAMETER_NAMES),
+    parameters=frozenset({*_PARAMETER_NAMES, "reasoning_effort"}),
     url=url,
     headers=headers,
     encode=encode,
@@ -180,4 +196,5 @@ WIRE = Wire(
     fault=fault,
     streamed=lambda url: (f"{url.removesuffix(':generateContent')}:streamGenerateContent?alt=sse", {}),
     assembler=_StreamAssembler,
+    extra_body=extra_body,
 )

@@ -1,11 +1,14 @@
 """One HTTP request with a deadline, and no retry."""
 
+import contextlib
 import email.utils
 import functools
 import http.client
 import io
 import math
+import os
 import socket
+import ssl
 import time
 import urllib.request
 from collections.abc import Callable, Mapping
@@ -13,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
+import truststore
 import urllib3
 from urllib3 import connection, exceptions
 
@@ -23,6 +27,14 @@ from shunter.tasks.model import MAX_CONCURRENCY, Model, is_loopback
 _CONNECT_S = 10
 _MAX_BODY = 64_000_000
 _NEVER_SENT = (exceptions.ConnectTimeoutError, exceptions.ProxyError)
+# A model may think in silence for minutes, and routers drop a connection that looks idle. macOS has other names for
+# some of these options.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
+_SOCKET_OPTIONS = [
+    *connection.HTTPConnection.default_socket_options,
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *((socket.IPPROTO_TCP, getattr(socket, name), n) for name, n in _KEEP_ALIVE.items() if hasattr(socket, name)),
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,16 +94,21 @@ class _HttpsPool(urllib3.HTTPSConnectionPool):
     class ConnectionCls(connection.HTTPSConnection):
         response_class = _TimedResponse
 
+        def connect(self) -> None:
+            self.ssl_context = _tls_context()  # Connections that shared one of truststore's would shake hands in turn.
+            super().connect()
+
 
 class Connections:
     def __init__(self, base_url: str) -> None:
         size = MAX_CONCURRENCY + 1  # Connections are opened only when they are needed.
-        self._pool = urllib3.PoolManager(maxsize=size)
+        options: dict[str, Any] = {"maxsize": size, "socket_options": _SOCKET_OPTIONS}
+        self._pool = urllib3.PoolManager(**options)
         if proxy := _proxy_for(base_url):
             parts = urlsplit(proxy)
             login = parts.username and f"{unquote(parts.username)}:{unquote(parts.password or '')}"
             auth = urllib3.make_headers(proxy_basic_auth=login or None)
-            self._pool = urllib3.ProxyManager(proxy, proxy_headers=auth, maxsize=size)
+            self._pool = urllib3.ProxyManager(proxy, proxy_headers=auth, **options)
         self._pool.pool_classes_by_scheme = {"http": _HttpPool, "https": _HttpsPool}
         self._send: Callable[..., urllib3.BaseHTTPResponse] = self._pool.urlopen if proxy else self._send_directly
         self._route = functools.lru_cache(8)(self._find_route)
@@ -144,14 +161,17 @@ class Connections:
         except (exceptions.TimeoutError, TimeoutError):
             return Fault(Remedy.RETRY, "timeout", f"No full reply within {timeout_s:g} s.", maybe_billed=True)
         except (exceptions.HTTPError, OSError) as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error) or "WRONG_VERSION_NUMBER" in str(error):
+            if isinstance(next(iter(error.args), None), ssl.SSLCertVerificationError) or "WRONG_VERSION_NUMBER" in str(error):
                 return Fault(Remedy.ACCOUNT, "tls", f"No secure connection to {_address(url)}: {error}")
             message = f"The connection to {_address(url)} broke ({type(error).__name__})."
             return Fault(Remedy.RETRY, "connection_lost", message, maybe_billed=True)
 
 
 def check_reachable(model: Model) -> None:
-    """Check that a connection to the model's server can be opened. No request is sent, so it costs nothing."""
+    """Check that a connection to one of the model's servers can be opened. No request is sent, so it costs nothing."""
+    for endpoint in model.endpoints[1:]:
+        with contextlib.suppress(UnavailableError):
+            return check_reachable(endpoint)
     url = _proxy_for(model.base_url) or model.base_url
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -180,6 +200,13 @@ def _read(response: urllib3.BaseHTTPResponse, feed: Callable[[bytes], None] | No
         raise
     finally:
         response.release_conn()
+
+
+def _tls_context() -> ssl.SSLContext:
+    """Trust what the system trusts, such as a company's own authority, unless the environment names certificates."""
+    if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
+        return ssl.create_default_context()
+    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def _proxy_for(url: str) -> str | None:

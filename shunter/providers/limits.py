@@ -31,7 +31,8 @@ def allowance(headers: Mapping[str, str]) -> Allowance:
     limits, wait_s = {}, 0.0
     for meter, limit, remaining, reset in _HEADERS:
         if re.fullmatch(r"[1-9][0-9]{0,14}", value := headers.get(limit, "")):
-            limits[meter] = int(value)
+            if meter != "requests" or "x-groq-region" not in headers:  # Groq's limit on requests is for a day.
+                limits[meter] = int(value)
             if headers.get(remaining) == "0":
                 # The reset time is when the meter is completely refilled. It has some room within a minute.
                 wait_s = max(wait_s, min(60, _seconds(headers.get(reset, ""))))

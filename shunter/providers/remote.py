@@ -2,11 +2,11 @@
 
 import json
 import os
-import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from shunter.providers import quirks
+from shunter.providers import lineup, quirks
 from shunter.providers.base import CallResult, Fault, Remedy, Wire
 from shunter.providers.events import Emit, EventReader
 from shunter.providers.http import Connections, Response
@@ -14,24 +14,36 @@ from shunter.providers.limits import allowance
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import Reply
+from shunter.tasks.outcome import PROMPT_TRUNCATED, Reply
 from shunter.tasks.prompts.prompt import Prompt
-from shunter.tasks.prompts.tokens import text_tokens
+from shunter.tasks.prompts.tokens import fewest_tokens, text_tokens
 from shunter.tasks.text import Json, well_formed
 
 _MAX_RESULTS_BYTES = 2_000_000_000
+_SMALLEST_WINDOW = 500
+
+
+class Outgoing(NamedTuple):
+    """A prompt as it is sent."""
+
+    asked: Prompt
+    sent: Prompt
+    wire: Wire
+    body: Json
+    shape: Hashable
+    refused: frozenset[str]
 
 
 class RemoteProvider:
-    def __init__(self, model: Model, wire: Wire) -> None:
-        self.model, self._wire = model, wire
+    def __init__(self, model: Model, wires: Sequence[Wire]) -> None:
+        """`wires` are the formats that the server may speak, with the preferred one first."""
+        self.model, self._wires = model, wires
         self._key = os.environ.get(model.api_key_env or "", "").strip() or None
-        self._url = wire.url(model)
-        headers = {"Content-Type": "application/json", "User-Agent": "shunter", **wire.headers(self._key)}
+        self._urls = {wire.name: wire.url(model) for wire in wires}
+        headers = {"Content-Type": "application/json", "User-Agent": "shunter", **wires[0].headers(self._key)}
         self._headers = {name.lower(): value for name, value in (*headers.items(), *model.headers.items())}
         self._connections = Connections(model.base_url)
-        self._refused: frozenset[str] = frozenset()
-        self._refused_lock = threading.Lock()
+        self._quirks = quirks.Quirks()
 
     def prepare(self) -> None:
         name, variable = self.model.name, self.model.api_key_env
@@ -41,29 +53,43 @@ class RemoteProvider:
             raise ConfigError(f"{variable} holds characters that no API key has; copy the key again.")
 
     def call(self, prompt: Prompt, emit: Emit | None = None) -> CallResult:
-        refused, url, stream_fields, events = self._refused, self._url, dict[str, Json](), None
-        if emit and "stream" not in refused:
-            url, wanted = self._wire.streamed(url)
-            events = EventReader(self._wire.assembler(), emit)
-            stream_fields = {name: value for name, value in wanted.items() if name not in refused}
-        prompt, body = self._build_body(prompt, refused, stream_fields)
+        out, events = self.outgoing(prompt, streamed=bool(emit)), None
+        url = self._urls[out.wire.name]
+        if emit and "stream" not in out.refused and not _stops_to_apply(out):
+            url, wanted = out.wire.streamed(url)
+            events = EventReader(out.wire.assembler(), emit)
+            fields = {name: value for name, value in wanted.items() if name not in out.refused}
+            extra = {name: value for name, value in self.model.extra_body.items() if name in fields}
+            out = out._replace(body=_merged(out.body | fields, extra))
         feed = events.feed if events else None
-        response = self._connections.request("POST", url, self._headers, encoded(body), prompt.timeout_s, feed)
+        response = self._connections.request("POST", url, self._headers, encoded(out.body), prompt.timeout_s, feed)
         if isinstance(response, Fault):
-            return CallResult(response, prompt.adjustments)
-        return self._call_result(response, events if response.streamed else None, prompt, body, refused)
+            return CallResult(response, out.sent.adjustments)
+        return self._call_result(out, response, events if response.streamed else None)
 
-    def body_for(self, prompt: Prompt) -> Json:
-        return self._build_body(prompt, self._refused, {})[1]
+    def outgoing(self, prompt: Prompt, *, streamed: bool = False) -> Outgoing:
+        """Choose a prompt's format and build its body, avoiding what the model is known to refuse."""
+        shape = quirks.shape_of(prompt, streamed=streamed)
+        refused = self._quirks.refused(shape)
+        usable = [wire for wire in self._wires if wire.name not in refused] or self._wires
+        wire = next((wire for wire in usable if wire.suits(self.model, prompt)), usable[0])
+        sent = quirks.adapt(prompt, wire, refused)
+        body = _merged(wire.encode(self.model, sent, refused), wire.extra_body(self.model.extra_body))
+        if sent.max_tokens and "max_completion_tokens" in body:
+            sent = sent.noting("renamed max_tokens to max_completion_tokens")
+        return Outgoing(prompt, sent, wire, body, shape, refused)
 
     def outcome(self, prompt: Prompt, response: Response) -> CallResult:
         """Interpret the response to a call that a batch API made.
 
-        An error may be about a parameter that was learned to be refused after the call was submitted, so for errors
-        nothing counts as already known.
+        An error may be about something that was learned to be refused after the call was submitted. So if the call
+        would be sent in another form now, it is worth another attempt.
         """
-        refused = self._refused if response.status == 200 else frozenset()
-        return self._call_result(response, None, *self._build_body(prompt, refused, {}), refused)
+        out = self.outgoing(prompt)
+        result = self._call_result(out, response, None)
+        if isinstance(fault := result.outcome, Fault) and fault.remedy is Remedy.MOVE and out.refused:
+            return replace(result, outcome=replace(fault, remedy=Remedy.ADJUST, code="parameter_refused"))
+        return result
 
     def send(
         self, method: str, url: str, body: bytes | None, headers: Mapping[str, str], timeout_s: float
@@ -74,42 +100,54 @@ class RemoteProvider:
         )
         return response if isinstance(response, Fault) or 200 <= response.status < 300 else self._fault(response)
 
-    def _build_body(
-        self, prompt: Prompt, refused: frozenset[str], stream_fields: Mapping[str, Json]
-    ) -> tuple[Prompt, Json]:
-        prompt = quirks.adapt(prompt, self._wire.parameters, refused, self._wire.max_temperature)
-        body = _merged(self._wire.encode(self.model, prompt, refused) | dict(stream_fields), self.model.extra_body)
-        if prompt.max_tokens and "max_completion_tokens" in body:
-            prompt = replace(prompt, adjustments=(*prompt.adjustments, "renamed max_tokens to max_completion_tokens"))
-        return prompt, body
+    def _call_result(self, out: Outgoing, response: Response, events: EventReader | None) -> CallResult:
+        if response.status != 200:
+            return CallResult(self._refusal(out, response), out.sent.adjustments, allowance(response.headers))
+        self._quirks.note_reply(out.shape, out.asked, out.sent)
+        return CallResult(*self._decode(out, response, events), allowance(response.headers))
 
-    def _call_result(
-        self, response: Response, events: EventReader | None, prompt: Prompt, body: Json, refused: frozenset[str]
-    ) -> CallResult:
-        if response.status == 200:
-            return CallResult(*self._decode(response, events, prompt, prompt.adjustments), allowance(response.headers))
-        fault = self._fault(response)
-        if fault.code == "rejected" and (new := quirks.refused_by(fault, prompt, body) - refused):
-            with self._refused_lock:
-                self._refused |= new
-            fault = replace(fault, remedy=Remedy.ADJUST, code="parameter_refused")
-        return CallResult(fault, prompt.adjustments, allowance(response.headers))
+    def _refusal(self, out: Outgoing, response: Response) -> Fault:
+        """Classify an error, and learn from it if the same call can work in another form."""
+        fault, learned = self._fault(response), frozenset[str]()
+        is_fallback = out.wire is not self._wires[0]
+        if len(self._wires) > 1 and (out.wire.wrong_api.search(fault.message) or (is_fallback and response.status == 404)):
+            learned = frozenset({out.wire.name}) - out.refused
+        if not learned and fault.remedy is Remedy.MOVE:
+            learned = quirks.refused_by(fault, out.sent, out.body, self._quirks.worked(out.shape)) - out.refused
+        if learned:
+            self._quirks.note_refusal(out.shape, learned)
+            return replace(fault, remedy=Remedy.ADJUST, code="parameter_refused")
+        if len(self._wires) == 1 and out.wire.wrong_api.search(fault.message):
+            return replace(fault, message=f"{fault.message} Change or remove this model's 'api' in the config.")
+        if fault.code == "not_found" and (retirement := lineup.retirement(self.model)) and retirement.past:
+            return replace(fault, message=f"{retirement.message} {fault.message}")
+        return fault
 
     def _decode(
-        self, response: Response, events: EventReader | None, prompt: Prompt, notes: tuple[str, ...]
+        self, out: Outgoing, response: Response, events: EventReader | None
     ) -> tuple[Reply | Fault, tuple[str, ...]]:
+        notes = out.sent.adjustments
         try:
-            reply: Reply = self._wire.decode(events.body() if events else parsed(response.body))
+            reply: Reply = out.wire.decode(events.body() if events else parsed(response.body))
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             message = f"Status 200, but not a reply: {self._excerpt(response.body.decode(errors='replace'))}"
             if events:
                 message = f"The stream broke off: {self._excerpt(str(events.error or 'it has no end'))}"
             return Fault(Remedy.RETRY, "garbled", message, maybe_billed=True), notes
         if reply.usage == Usage():
-            reply = replace(reply, usage=Usage(prompt.input_tokens, text_tokens(reply.as_text or "")))
+            output = text_tokens(reply.as_text or "") + text_tokens(reply.thinking or "")
+            reply = replace(reply, usage=Usage(out.sent.input_tokens, output))
             notes += ("estimated the usage, which the server left out",)
-        request_id = response.headers.get("x-request-id") or response.headers.get("request-id")
-        return replace(reply, upstream=reply.upstream or self.model.upstream, request_id=request_id), notes
+        for stop in _stops_to_apply(out):
+            if stop in (reply.text or "") and reply.finish in ("stop", "length"):
+                reply = replace(reply, text=(reply.text or "").partition(stop)[0], finish="stop")
+        return replace(
+            reply,
+            upstream=reply.upstream or self.model.upstream,
+            request_id=response.headers.get("x-request-id") or response.headers.get("request-id"),
+            sealed=reply.sealed and out.wire.seal(self.model, out.body, reply.sealed),
+            warning=_truncation_warning(out.sent, reply.usage.input),
+        ), notes
 
     def _fault(self, response: Response) -> Fault:
         body = parsed(response.body)
@@ -118,7 +156,7 @@ class RemoteProvider:
         error = body.get("error", body) if isinstance(body, dict) else None
         fields = error if isinstance(error, dict) else {"message": error}
         message = self._excerpt(str(fields.get("message") or response.body.decode(errors="replace")))
-        fault = self._wire.fault(response.status, fields, f"HTTP {response.status}: {message}".removesuffix(": "))
+        fault = self._wires[0].fault(response.status, fields, f"HTTP {response.status}: {message}".removesuffix(": "))
         return fault if fault.wait_s is not None else replace(fault, wait_s=response.wait_s())
 
     def _excerpt(self, text: str) -> str:
@@ -141,14 +179,29 @@ def parsed(body: bytes) -> Json:
         return None
 
 
+def _stops_to_apply(out: Outgoing) -> Sequence[str]:
+    """Return the stop sequences that Shunter must apply itself, because the format has none."""
+    return () if "stop" in out.wire.parameters else out.asked.sampling.get("stop", ())
+
+
+def _truncation_warning(prompt: Prompt, counted: int) -> str | None:
+    """Warn if the server counted fewer tokens than any tokenizer would. Ollama cuts a long prompt without an error."""
+    if not _SMALLEST_WINDOW <= counted < prompt.input_tokens or counted >= fewest_tokens(prompt.messages):
+        return None
+    return (
+        f"{PROMPT_TRUNCATED}: it counted {counted:,} tokens of about {prompt.input_tokens:,}. "
+        "Its context window is probably too small, and it truncates without an error."
+    )
+
+
 def _merged(body: Json, extra: Mapping[str, Json]) -> Json:
     """Merge `extra_body` into a body, recursively. A null removes a key."""
     merged = dict(body)
     for name, value in extra.items():
         if value is None:
             merged.pop(name, None)
-        elif isinstance(value, dict) and isinstance(merged.get(name), dict):
-            merged[name] = _merged(merged[name], value)
+        elif isinstance(value, dict):
+            merged[name] = _merged(merged[name] if isinstance(merged.get(name), dict) else {}, value)
         else:
             merged[name] = value
     return merged

@@ -20,7 +20,7 @@ from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.plans.attempts import JUDGE_TEXT_CHARS
 from shunter.tasks.plans.decision import Candidate, Decision
 from shunter.tasks.plans.plan import Basis, Exit, Plan
-from shunter.tasks.prompts.prompt import DEFAULT_MAX_TOKENS
+from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS
 from shunter.tasks.text import digest
 
 Workloads = Callable[[str], Workload | None]
@@ -168,11 +168,11 @@ def _plan_request(policy: Policy, task: Shortlist, basis: Basis) -> PlanRequest:
     others = [estimate for name, estimate in task.fitting.items() if name != task.reference]
     max_calls, may_judge = math.inf, bool(policy.judge)
     if (budget := request.constraints.max_cost) is not None:
-        usage = Usage(request.most_tokens(task.situation.history), request.max_tokens or DEFAULT_MAX_TOKENS)
+        usage = Usage(request.most_tokens(task.situation.history), request.max_tokens or ASSUMED_OUTPUT_TOKENS)
         left = budget - task.situation.spent - task.fitting[task.reference].model.prices.cost(usage)
         max_calls = 1 + max(0, left) // (max(other.model.prices.cost(usage) for other in others) or 1)
         # At worst every other model is asked, and the judge reads the task and two replies for each of them.
-        judge_usage = Usage(usage.input + 2 * JUDGE_TEXT_CHARS, DEFAULT_MAX_TOKENS)
+        judge_usage = Usage(usage.input + 2 * JUDGE_TEXT_CHARS, ASSUMED_OUTPUT_TOKENS)
         may_judge &= left >= 2 * len(others) * max(estimate.model.prices.cost(judge_usage) for estimate in estimates)
     if seconds := request.constraints.max_latency_s:
         # A model that has not been timed is assumed to be as slow as the slowest that has.

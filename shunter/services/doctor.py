@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from shunter.config.settings import Settings
-from shunter.providers import provider_for
+from shunter.providers import lineup, provider_for
 from shunter.providers.http import check_reachable
 from shunter.services.deployment import Deployment
 from shunter.services.diagnosis import blockers
@@ -51,7 +51,9 @@ def _check_config(config: "Config") -> Iterator[Finding]:
     for name, folder in config.workspaces.items():
         yield Finding(f"workspace {name}", folder.is_dir(), f"{folder} is {'a' if folder.is_dir() else 'no'} folder.")
     for model in config.models.values():
-        yield from _catching(f"model {model.name}", functools.partial(_check_model, model))
+        for number, endpoint in enumerate(model.each_endpoint, 1):
+            subject = f"model {model.name}, endpoint {number}" if model.endpoints else f"model {model.name}"
+            yield from _catching(subject, functools.partial(_check_model, subject, endpoint))
 
 
 def _check_tool(config: "Config", name: str) -> Iterator[Finding]:
@@ -60,13 +62,15 @@ def _check_tool(config: "Config", name: str) -> Iterator[Finding]:
     )
 
 
-def _check_model(model: Model) -> Iterator[Finding]:
+def _check_model(subject: str, model: Model) -> Iterator[Finding]:
     if model.provider == "local":
-        yield Finding(f"model {model.name}", True, "It is loaded when its worker starts.")
+        yield Finding(subject, True, "It is loaded when its worker starts.")
         return
+    if retirement := lineup.retirement(model):
+        yield Finding(subject, not retirement.past, retirement.message)
     provider_for(model).prepare()
     check_reachable(model)
-    yield Finding(f"model {model.name}", True, "Its server can be reached. Only a call can show that the key is right.")
+    yield Finding(subject, True, "Its server can be reached. Only a call can show that the key is right.")
 
 
 def _check_removed_models(deployment: Deployment) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from shunter.files.source import File
 from shunter.services.base import Service
 from shunter.storage.records import scoring
 from shunter.storage.reports import batch_reports, results
-from shunter.tasks.checks.answers import feedback_score
+from shunter.tasks.checks.scores import feedback_score
 from shunter.tasks.errors import InputError
 from shunter.tasks.ids import number_of, task_id
 

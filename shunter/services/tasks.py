@@ -29,13 +29,14 @@ class TaskService(Service):
         trace: str | None = None,
         *,
         stream: bool = False,
+        fail_fast: bool = False,
     ) -> str:
         config = self._config
         permissions = config.permissions.for_key(key)
         request, expected = interactive_task(config.models, prompt, fields, permissions)
         if request.check:
             config.check(request.check)
-        task = lifecycle.NewTask((replace(request, stream=True) if stream else request).to_json(), expected)
+        task = lifecycle.NewTask(replace(request, stream=stream, fail_fast=fail_fast).to_json(), expected)
         run_options = replace(RunOptions.read(fields, permissions), trace=tracing.record("submit", trace, 0))
         with self._database.write() as connection:
             number = batches.store_task(connection, task, run_options)

@@ -260,6 +260,8 @@ calls = Table(
     Column("child_id", sa.BigInteger),
     Column("model", sa.Text, nullable=False),
     Column("upstream", JsonText, nullable=False),
+    # The endpoint's place in the config, counted from 0, if the model has several.
+    Column("endpoint", sa.Integer),
     Column("purpose", sa.Text, nullable=False),
     Column("ending", sa.Text, nullable=False),
     Column("reserved", sa.BigInteger, nullable=False),

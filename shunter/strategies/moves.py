@@ -8,7 +8,7 @@ from shunter.tasks.messages import Message, say
 from shunter.tasks.outcome import Failure
 from shunter.tasks.plans.approach import Approach, Child, Subtask
 from shunter.tasks.prompts.material import SHORT_PROMPT_TOKENS, Survey, prompt_of
-from shunter.tasks.prompts.tokens import abridged, cautious_message_tokens, cautious_tokens, without_margin
+from shunter.tasks.prompts.tokens import abridged, cautious_message_tokens, cautious_tokens, message_tokens, without_margin
 from shunter.tasks.request import Request
 from shunter.tasks.tools import FILE_TOOLS
 
@@ -98,7 +98,7 @@ class Brief:
 
         That subtask also has the user's system prompt, schema, tools and output limit.
         """
-        fixed = replace(self.request.without_files(), messages=()).tokens + 1200 * len(self.request.images)
+        fixed = replace(self.request.without_files(), messages=()).tokens + message_tokens([Message("user", self.request.images)])
         extra_output = max(0, min(self.request.max_tokens or 0, self.large.window // 2) - self.large.output)
         fits = self.left_beside_task(self.large) - fixed - without_margin(extra_output)
         affordable = self.affordable_bytes / 4 - fixed - cautious_tokens(self.task(self.large)) - _OVERHEAD_TOKENS
@@ -117,6 +117,7 @@ class Brief:
             constraints=replace(limits, max_cost=limits.max_cost and int(limits.max_cost * share)),
             granted=tuple(tools),
             max_steps=self.request.max_steps,
+            thinking_is_extra=True,
         )
         return Assignment(subtask, request)
 
@@ -137,6 +138,7 @@ class Brief:
             documents={},
             strategy=None,
             stream=False,
+            fail_fast=False,
         )
         return Assignment(subtask, request)
 

@@ -1,5 +1,7 @@
 """Chat messages, and their conversion to and from OpenAI's format, in which they are also stored."""
 
+import base64
+import io
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +15,7 @@ Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
 _ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {"developer": "system"}
 _DATA_URL = re.compile(r"data:(image/[\w.+-]+);base64,([A-Za-z0-9+/]+={0,2})")
+_PDF_PREFIX = "data:application/pdf;base64,"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +29,18 @@ class Image:
         return (found[1], found[2]) if found else None
 
 
-Part: TypeAlias = str | Image
+@dataclass(frozen=True, slots=True)
+class Pdf:
+    url: str
+    """A base64 data URL."""
+    filename: str
+    pages: int
+
+    def inline(self) -> tuple[str, str]:
+        return "application/pdf", self.url.removeprefix(_PDF_PREFIX)
+
+
+Part: TypeAlias = str | Image | Pdf
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +61,8 @@ class Message:
 
     @property
     def images(self) -> int:
-        return sum(isinstance(part, Image) for part in self.parts)
+        """The number of images. Providers read each page of a PDF as one."""
+        return sum(part.pages if isinstance(part, Pdf) else 1 for part in self.parts if not isinstance(part, str))
 
     @property
     def blank(self) -> bool:
@@ -117,7 +132,7 @@ def parse_message(value: Json) -> Message:
         role, parts, name, tuple(map(parse_call, calls)), tool_call_id=tool_call_id if role == "tool" else None
     )
     if message.images and role != "user":
-        raise InputError("only a user's message can hold an image")
+        raise InputError("only a user's message can hold an image or a file")
     return message
 
 
@@ -131,7 +146,7 @@ def alternating(messages: Iterable[Message]) -> tuple[str, list[Message]]:
     for message in messages:
         if message.blank:
             continue
-        parts = tuple(part for part in message.parts if isinstance(part, Image) or part.strip())
+        parts = tuple(part for part in message.parts if not isinstance(part, str) or part.strip())
         if message.role == "system":
             system.append(message.text)
         elif turns and turns[-1].role == message.role != "tool":
@@ -149,15 +164,33 @@ def _parse_part(value: Json) -> Part:
             image = Image(url)
         case {"type": "image_url", "image_url": {"url": str(url), **rest}}:
             image = Image(url, str(rest["detail"]) if rest.get("detail") else None)
+        case {"type": "file", "file": dict(file)}:
+            return _parse_pdf(file)
         case _:
-            raise InputError(f"a part must be of type 'text' or 'image_url', not {quoted(value)}")
+            raise InputError(f"a part must be of type 'text', 'image_url' or 'file', not {quoted(value)}")
     if not url.startswith(("https://", "http://")) and not image.inline():
         raise InputError(f"an image must be an http(s) URL or a base64 data URL, not {quoted(url)}")
     return image
 
 
+def _parse_pdf(file: dict[str, Json]) -> Pdf:
+    """Read a file part, and count its pages, since a call's cost depends on them."""
+    import pypdf  # Imported late: few tasks have a file.
+
+    name, url = str(file.get("filename") or "document.pdf"), str(file.get("file_data"))
+    if not url.startswith(_PDF_PREFIX):
+        raise InputError(f"the file {quoted(name)} must be a PDF, in a 'file_data' that starts with {_PDF_PREFIX}")
+    try:
+        pages = len(pypdf.PdfReader(io.BytesIO(base64.b64decode(url.removeprefix(_PDF_PREFIX), validate=True))).pages)
+    except Exception as error:  # A damaged file can raise almost anything.
+        raise InputError(f"the file {quoted(name)} cannot be read as a PDF ({error})") from None
+    return Pdf(url, name, max(1, pages))
+
+
 def _part_to_json(part: Part) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if isinstance(part, Pdf):
+        return {"type": "file", "file": {"filename": part.filename, "file_data": part.url}}
     detail = {"detail": part.detail} if part.detail else {}
     return {"type": "image_url", "image_url": {"url": part.url} | detail}

@@ -2,8 +2,8 @@
 
 import ipaddress
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
@@ -15,6 +15,8 @@ ProviderName: TypeAlias = Literal["openai", "anthropic", "gemini", "local"]
 
 AUTO = "auto"
 MAX_CONCURRENCY = 5000
+FEWEST_RESPONSES_TOKENS = 16
+"""The lowest output limit that OpenAI's Responses API takes."""
 VISION = "vision"
 JSON_OUTPUT = "json"
 TOOLS = "tools"
@@ -48,11 +50,31 @@ class Model:
     """The most input tokens that may be queued at the provider's batch API."""
     logprobs: bool = False
     """Whether to ask for log-probabilities, so that a cascade can accept a reply that the model is sure of."""
+    apis: tuple[str, ...] = ()
+    """Those of OpenAI's APIs that may be used, with the preferred one first."""
+    endpoints: tuple["Model", ...] = ()
+    """The model's settings at each endpoint, if it has several. Its own address is then that of the first."""
+    account: str = ""
+    """Tells apart the rate limits of endpoints that differ only in their headers."""
+    tier: str | None = None
+    """The service tier that `extra_body` asks for."""
+    price_list: Callable[[float, str | None], Prices] | None = field(default=None, compare=False, repr=False)
+    """Gives the prices at a time and a service tier, if they come from the catalogue."""
+
+    @property
+    def each_endpoint(self) -> tuple["Model", ...]:
+        return self.endpoints or (self,)
+
+    def priced(self, at: float, tier: str | None) -> "Model":
+        """Return the model with the prices of that time and service tier."""
+        prices = self.price_list(at, tier) if self.price_list else self.prices
+        return self if prices == self.prices else replace(self, prices=prices)
 
     @property
     def connection(self) -> tuple[object, ...]:
         """The settings from which the model's provider is built."""
-        return self.provider, self.upstream, self.base_url, self.api_key_env, self.headers, self.extra_body
+        address = self.provider, self.upstream, self.base_url, self.api_key_env
+        return *address, self.headers, self.extra_body, self.apis, self.context_window
 
     @property
     def identity(self) -> str:
@@ -62,7 +84,9 @@ class Model:
     @property
     def limit_key(self) -> str:
         """A digest that is equal for models that share rate limits, such as one model at two reasoning efforts."""
-        return digest(self.provider, self.base_url, self.upstream, self.key_digest)
+        if self.endpoints:
+            return digest([endpoint.limit_key for endpoint in self.endpoints])
+        return digest(self.provider, self.base_url, self.upstream, self.key_digest + self.account)
 
     @property
     def key_digest(self) -> str:

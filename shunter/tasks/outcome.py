@@ -1,10 +1,10 @@
-"""How a call ended, and the checks that decide whether its reply is an answer."""
+"""How a call ended: its reply, or its failure."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from shunter.tasks.checks import answers, patterns, schemas
 from shunter.tasks.errors import quoted
@@ -12,6 +12,14 @@ from shunter.tasks.money import Usage
 from shunter.tasks.request import Request
 from shunter.tasks.text import Json, fields_of
 from shunter.tasks.tools import ToolCall
+
+Finish: TypeAlias = Literal["stop", "length", "content_filter", "tool_calls", "incomplete"]
+
+INCOMPLETE = "incomplete"
+"""The failure of a reply that ended for a reason which is not known to be good."""
+MODEL_DOWN = "model_down"
+PROMPT_TRUNCATED = "The server read only part of the prompt"
+"""How the warning about a truncated prompt starts."""
 
 
 class Ending(StrEnum):
@@ -40,6 +48,7 @@ _HTTP_STATUSES: dict[str, int] = {
     **dict.fromkeys(map(str, BAD_REPLIES), 422),
     "cancelled": 409,
     "key_budget": 429,
+    MODEL_DOWN: 503,
     "expired": 504,
 }
 
@@ -47,7 +56,7 @@ _HTTP_STATUSES: dict[str, int] = {
 @dataclass(frozen=True, slots=True)
 class Reply:
     text: str | None
-    finish: Literal["stop", "length", "content_filter", "tool_calls"]
+    finish: Finish
     usage: Usage
     upstream: str
     request_id: str | None = None
@@ -56,6 +65,13 @@ class Reply:
     tool_calls: tuple[ToolCall, ...] = ()
     sealed: Json = None
     """The signed thinking behind the tool calls."""
+    thinking: str | None = None
+    """The thinking, or a summary of it, as far as the provider shows it."""
+    stop_reason: str | None = None
+    """The provider's own word for why the reply ended, if `finish` is "incomplete"."""
+    tier: str | None = None
+    """The service tier that the provider bills the call at."""
+    warning: str | None = None
 
     @property
     def as_text(self) -> str | None:
@@ -119,71 +135,3 @@ class Outcome:
     """Whether the reply was as good as the reference's, where both were asked and nothing scores them."""
     tenant: int | None = None
     """If set, the score counts only for this API key's tasks."""
-
-
-def check_reply(request: Request, reply: Reply, check: Callable[[str], object] | None = None) -> Verdict:
-    """Decide whether a reply that came with status 200 is an answer."""
-    if reply.tool_calls and reply.finish != "content_filter":
-        return _check_tool_calls(request, reply)
-    try:
-        verdict = _check_form(request, reply)
-        text = verdict.reply.text or ""
-        if not verdict.failure and request.regex and not patterns.search(request.regex, text):
-            return _failed(reply, Ending.INVALID, "The reply does not match the regular expression.")
-    except patterns.SlowPatternError:
-        return Verdict(Ending.INVALID, reply, SLOW_PATTERN)
-    if not verdict.failure and check and not check(text):
-        return _failed(reply, Ending.INVALID, f"The reply fails the check {request.check!r}.")
-    return verdict
-
-
-def _failed(reply: Reply, ending: Ending, message: str) -> Verdict:
-    return Verdict(ending, reply, Failure(ending.value, message))
-
-
-def _check_tool_calls(request: Request, reply: Reply) -> Verdict:
-    if reply.finish == "length":
-        return _failed(reply, Ending.CUT_OFF, "The reply reached its token limit inside a tool call.")
-    if request.tool_choice == "none":
-        when = "though it was told not to"
-        if request.steps:
-            when = f"after its cap of {request.max_steps} steps (max_steps)"
-        return _failed(reply, Ending.INVALID, f"The model called a tool {when}.")
-    known = {tool.name for tool in request.tools}
-    unknown = [call.name for call in reply.tool_calls if call.name not in known]
-    # When the worker runs the tools, it tells the model about an unknown one, and the loop goes on.
-    if unknown and not request.granted:
-        message = f"The model called {quoted(unknown[0])}, which is none of the task's tools."
-        return _failed(reply, Ending.INVALID, message)
-    return Verdict(Ending.ANSWERED, replace(reply, finish="tool_calls"))
-
-
-def _check_form(request: Request, reply: Reply) -> Verdict:
-
-    text = reply.text or ""
-    cut_off = reply.finish == "length"
-    if reply.refusal or reply.finish == "content_filter":
-        return _failed(reply, Ending.REFUSED, f"The model refused: {reply.refusal or 'its content filter stopped it'}")
-
-    problem = None
-    if not text.strip():
-        problem = Ending.EMPTY, "The reply was empty."
-    elif request.format:
-        found = answers.json_text(text)
-        schema = {"type": "object"} if request.format.schema is None else request.format.schema
-        if found is None:
-            problem = Ending.INVALID, "The reply is not JSON."
-        elif violation := schemas.violation(schema, answers.json_value(found)):
-            problem = Ending.INVALID, f"The reply does not fit the schema at {violation}"
-        else:
-            return Verdict(Ending.ANSWERED, replace(reply, text=found))
-    elif request.labels:
-        if (label := answers.label_of(text, request.labels)) is not None:
-            return Verdict(Ending.ANSWERED, replace(reply, text=label))
-        problem = Ending.INVALID, f"The reply is none of the labels {', '.join(request.labels)}."
-
-    if problem and cut_off:
-        return _failed(reply, Ending.CUT_OFF, "The reply reached its token limit before it gave an answer.")
-    if problem:
-        return _failed(reply, *problem)
-    return Verdict(Ending.CUT_OFF if cut_off else Ending.ANSWERED, reply)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from shunter.tasks.messages import Image, Message, parse_messages
+from shunter.tasks.messages import Image, Message, Pdf, parse_messages
 from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION
 from shunter.tasks.money import Nanos
 from shunter.tasks.prompts.tokens import cautious_message_tokens, message_tokens, most_tokens, text_tokens
@@ -72,6 +72,10 @@ class Request:
     """None for a task that never fans out."""
     stream: bool = False
     """Whether someone reads the reply as it is written."""
+    thinking_is_extra: bool = False
+    """Whether `max_tokens` is meant for the answer alone, as in the subtasks that Shunter makes."""
+    fail_fast: bool = False
+    """Whether a caller is blocked on the reply, so that the task fails rather than waits when its models are down."""
     steps: tuple[Message, ...] = ()
     """The worker's tool loop so far. Hydration adds it, and it is shortened to fit the context window."""
 
@@ -84,8 +88,8 @@ class Request:
         return Message("user", ("\n\n".join(shown),)), *self.messages
 
     @property
-    def images(self) -> tuple[Image, ...]:
-        return tuple(part for message in self.messages for part in message.parts if isinstance(part, Image))
+    def images(self) -> tuple[Image | Pdf, ...]:
+        return tuple(part for message in self.messages for part in message.parts if not isinstance(part, str))
 
     @property
     def loop(self) -> Origin | None:

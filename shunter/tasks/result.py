@@ -30,6 +30,11 @@ class Result:
         return self.reply.text if self.reply and self.state is State.SUCCEEDED else None
 
     @property
+    def thinking(self) -> str | None:
+        """The model's thinking, or a summary of it, if the provider shows it."""
+        return self.reply.thinking if self.reply else None
+
+    @property
     def tool_calls(self) -> list[Json]:
         """The calls that the caller is to run, as in OpenAI's API."""
         calls = self.reply.tool_calls if self.reply and self.state is State.SUCCEEDED else ()
@@ -246,6 +251,8 @@ class Receipt:
     outages: Mapping[str, int]
     """For each model, how many rows were routed without it because it was down."""
     why: tuple[Blocker, ...]
+    truncated: int = 0
+    """Rows that succeeded although the server read only part of their prompt."""
 
     @property
     def unfinished(self) -> int:

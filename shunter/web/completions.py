@@ -13,10 +13,11 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from shunter.files.result_lines import completion
+from shunter.files.result_lines import about, completion
 from shunter.files.rows import openai_body
 from shunter.intake.remote import set_fields
 from shunter.services.watcher import Chunk, StoppingError, Updates
+from shunter.tasks.checks import thinking
 from shunter.tasks.errors import UnknownModelError, quoted
 from shunter.tasks.model import AUTO
 from shunter.tasks.outcome import Ending, Reply
@@ -61,7 +62,7 @@ async def create_chat_completion(
     """
     fields = openai_body(set_fields(body.model_copy(update={"stream": None, "stream_options": None})))
     fields |= {"deadline": _DEADLINE_S, "idempotency_key": idempotency_key}
-    task = await run_in_threadpool(tenant.submit, None, fields, trace, stream=bool(body.stream))
+    task = await run_in_threadpool(tenant.submit, None, fields, trace, stream=bool(body.stream), fail_fast=True)
     events = _events(state, task, streamed=bool(body.stream), keep_task=bool(idempotency_key))
     headers = {"x-request-id": task}
     # Until there is something to send, an error can still have its own status.
@@ -163,9 +164,7 @@ def _as_api_error(result: Result) -> ApiError | None:
 
 
 def _extra(result: Result) -> Json:
-    return {
-        "shunter": {"task": result.task, "model": result.model, "cost_usd": result.cost_usd, "reason": result.reason}
-    }
+    return {"shunter": about(result)}
 
 
 class _Stream:
@@ -204,6 +203,8 @@ class _Stream:
             event.reply,
             "".join(self._sent),
         )
+        if reply and reply.thinking:
+            sent = thinking.split(sent).answer  # Thinking with no opening tag is recognised only once it is out.
         # The stored reply can be shorter than what was streamed, since text after its JSON is dropped.
         fits = reply and ((reply.text or "").startswith(sent) or sent.startswith(reply.text or "\0"))
         if api_error or not reply or not fits:
@@ -217,6 +218,8 @@ class _Stream:
         self._model, text, lines = reply.upstream, reply.text or "", []
         if text.startswith(sent) and text != sent:
             lines.append(self._chunk({"content": text[len(sent) :]}))
+        if reply.thinking:
+            lines.append(self._chunk({"reasoning_content": reply.thinking}))
         if reply.refusal:
             lines.append(self._chunk({"refusal": reply.refusal}))
         lines += [

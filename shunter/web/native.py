@@ -53,6 +53,7 @@ class Task:
     state: State
     finished: bool
     text: str | None
+    thinking: str | None
     tool_calls: list[dict[str, Any]]
     model: str | None
     cost_usd: float

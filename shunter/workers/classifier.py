@@ -59,7 +59,7 @@ def question(messages: Sequence[Message]) -> Request:
         messages=(say("user", "\n\n".join(user_texts) or "(an image)"),),
         preamble=(say("system", _INSTRUCTION),),
         max_tokens=100,
-        sampling={"temperature": 0},
+        sampling={"temperature": 0, "reasoning_effort": "none"},
         format=JsonFormat(_SCHEMA),
         constraints=Constraints(max_latency_s=_DEADLINE_S),
     )
@@ -67,8 +67,8 @@ def question(messages: Sequence[Message]) -> Request:
 
 class Classifier:
     def __init__(self, database: Database, model: Model) -> None:
-        self._database, self.model = database, model
-        self._provider = provider_for(model)
+        self._database, self.model, self._endpoint = database, model, model.each_endpoint[0]
+        self._provider = provider_for(self._endpoint)
         self._provider.prepare()
         self._failures, self._cooldown_until = 0, 0.0
         self.slots = threading.Semaphore(model.concurrency)
@@ -91,7 +91,7 @@ class Classifier:
         prompt = fit(request, (), self.model, 0)
         worst = prompt.worst_cost(self.model)
         with self._database.write() as connection:
-            now, state = pools.lock_throttle(connection, self.model.limit_key)
+            now, state = pools.lock_throttle(connection, self._endpoint.limit_key)
             throttle = Throttle(**state)
             configured = {"requests": self.model.rpm, "tokens": self.model.tpm}
             throttle.set_limits(now, {meter: n for meter, n in configured.items() if n} | dict(throttle.configured), {})
@@ -100,7 +100,7 @@ class Classifier:
             if stopped or throttle.wait_s(now) or any(budget.left < worst for budget in paying):
                 return None
             throttle.spend(now, amounts(1, prompt.input_tokens, prompt.max_tokens or 0))
-            pools.save_throttle(connection, self.model.limit_key, asdict(throttle))
+            pools.save_throttle(connection, self._endpoint.limit_key, asdict(throttle))
             (call,) = ledger.new_call_ids(connection, 1)
             with Writes(connection, now) as writes:
                 ledger.open_call(writes, call, task.ref.task, self.model, worst, "classifier", paying)

@@ -32,7 +32,7 @@ def pause_if_failing(connection: sa.Connection, batch: int) -> bool:
 
     ((ending, count),) = collections.Counter(task.ending for task in bad).most_common(1)
     example = next(task for task in bad if task.ending == ending)
-    detail = f" ({example.error.rstrip('.')})" if example.error and ending != Ending.CUT_OFF else ""
+    detail = f" ({example.error.rstrip('.')})" if example.error else ""
     message = (
         f"{count} of the first {len(replied)} replies {_ADVICE[ending]}. "
         f"'shunter explain {task_id(example.id)}' shows one{detail}. To run the batch as it is, give --keep-going."

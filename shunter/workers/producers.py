@@ -37,7 +37,8 @@ class _Answer:
         result = self._result
         fields = {name: getattr(result, name) for name in ("task", "state", "text", "model", "cost_usd")}
         fields["error"] = result.error and dataclasses.asdict(result.error)
-        return fields | {"tool_calls": result.tool_calls} if result.tool_calls else fields
+        optional = {"tool_calls": result.tool_calls, "thinking": result.thinking}
+        return fields | {name: value for name, value in optional.items() if value}
 
     def __repr__(self) -> str:
         return f"<{self._result.task} {self._result.state}>"

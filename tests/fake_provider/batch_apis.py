@@ -37,6 +37,7 @@ class RemoteBatch:
     """By key, the status and the body. None for a row that was not run."""
     error: tuple[str, str] | None = None
     files: dict = field(default_factory=dict)
+    endpoint: str = "/v1/chat/completions"
 
     @property
     def ended(self):
@@ -62,7 +63,7 @@ class BatchApis:
 
     def run(self, job, count=None):
         paths = {
-            "openai": "/v1/chat/completions",
+            "openai": job.endpoint,
             "anthropic": "/v1/messages",
             "gemini": f"/v1beta/models/{job.model}:generateContent",
         }
@@ -157,7 +158,8 @@ class BatchApis:
     def _openai_create(self, payload, headers, **_):
         only(body := json.loads(payload), ("input_file_id", "endpoint", "completion_window", "metadata"))
         lines = [json.loads(line) for line in _found(self.files, body["input_file_id"])[1].splitlines()]
-        require((body["endpoint"], body["completion_window"]) == ("/v1/chat/completions", "24h"), "endpoint or window")
+        require(body["endpoint"] in ("/v1/chat/completions", "/v1/responses"), "endpoint")
+        require(body["completion_window"] == "24h", "window")
         require(
             {(line["method"], line["url"], line["body"]["model"]) for line in lines}
             == {("POST", body["endpoint"], lines[0]["body"]["model"])},
@@ -166,7 +168,7 @@ class BatchApis:
         pairs = [(line["custom_id"], line["body"]) for line in lines]
         return self._as_openai(
             self._add(
-                "openai", "batch_", pairs, 50_000, tag=body.get("metadata"), file=body["input_file_id"], headers=headers
+                "openai", "batch_", pairs, 50_000, tag=body.get("metadata"), file=body["input_file_id"], headers=headers, endpoint=body["endpoint"]
             )
         )
 
@@ -188,7 +190,7 @@ class BatchApis:
         errors = job.error and {"object": "list", "data": [dict(zip(("code", "message"), job.error, strict=True))]}
         fixed = {
             "object": "batch",
-            "endpoint": "/v1/chat/completions",
+            "endpoint": job.endpoint,
             "completion_window": "24h",
             "input_file_id": job.file,
         }

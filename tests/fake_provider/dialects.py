@@ -50,6 +50,25 @@ def check_tools(tools, chosen):
     require(chosen in (None, *dict(tools)), "the chosen tool is not defined")
 
 
+def check_schema(wanted):
+    require(re.fullmatch(r"[\w-]{1,64}", wanted["name"], re.ASCII), "the schema's name")
+    if wanted.get("strict"):
+        require(wanted["schema"].get("type") == "object", "a strict schema is not an object")
+        require(not re.search(r"'default':|'\$ref': '[^']*', '|', '\$ref'", repr(wanted["schema"])), "a strict keyword")
+    for part in objects_in(wanted["schema"]) if wanted.get("strict") else ():
+        require(part.get("additionalProperties") is False, "a strict schema has an open object")
+        require(set(part.get("required", ())) == set(part["properties"]), "a strict schema has optional fields")
+
+
+def context_of(model, body, turns):
+    """What a thinking block of a current Claude model is bound to: all that came before it."""
+    if not re.match(r"claude-\w+-(5-[5-9]|[6-9])", model):
+        return None
+    system = body.get("system", "")
+    before = [system if isinstance(system, str) else system[0]["text"], body.get("tools"), body["messages"][:turns]]
+    return json.dumps(before).replace(', "cache_control": {"type": "ephemeral"}', "")
+
+
 class OpenAI:
     KEYS = (
         *("model", "messages", "temperature", "top_p", "max_tokens", "max_completion_tokens", "stop", "seed"),
@@ -62,7 +81,7 @@ class OpenAI:
             "user",
         ),
         *("logit_bias", "logprobs", "top_logprobs", "metadata", "store", "tools", "tool_choice", "parallel_tool_calls"),
-        *("stream", "stream_options"),
+        *("stream", "stream_options", "service_tier"),
     )
 
     def key(self, headers):
@@ -81,13 +100,7 @@ class OpenAI:
         require(body.get("max_tokens", 1) >= 1, "max_tokens")
         require(body.get("stream") or "stream_options" not in body, "stream_options without a stream")
         if wanted := body.get("response_format", {}).get("json_schema"):
-            require(re.fullmatch(r"[\w-]{1,64}", wanted["name"], re.ASCII), "the schema's name")
-            for part in objects_in(wanted["schema"]) if wanted.get("strict") else ():
-                require(part.get("additionalProperties") is False, "a strict schema has an open object")
-                require(
-                    set(part.get("required", ())) == set(part["properties"]),
-                    "a strict schema has optional fields",
-                )
+            check_schema(wanted)
         require(
             body.get("tools") or body.keys().isdisjoint(("tools", "tool_choice", "parallel_tool_calls")), "no tools"
         )
@@ -103,7 +116,7 @@ class OpenAI:
                 message,
                 {
                     "tool": ("role", "content", "tool_call_id"),
-                    "assistant": ("role", "content", "name", "tool_calls"),
+                    "assistant": ("role", "content", "name", "tool_calls", "reasoning_content"),
                 }.get(role, ("role", "content", "name")),
             )
             require(role in ("system", "user", "assistant", "tool"), "role")
@@ -129,9 +142,11 @@ class OpenAI:
         require(turns and not waiting, "no messages, or no result for a tool call")
         return "\n\n".join(text for role, text in turns if role == "system"), [t for t in turns if t[0] != "system"]
 
-    def reply(self, model, say):
+    def reply(self, model, say, request=None):
         refused = say.finish == "refused"
         message = {"role": "assistant", "content": say.text, "refusal": "I cannot help." if refused else None}
+        if say.thinking is not None:
+            message["reasoning_content"] = say.thinking
         if say.calls:
             message["tool_calls"] = [
                 {
@@ -148,6 +163,7 @@ class OpenAI:
             "prompt_tokens": say.tokens[0],
             "completion_tokens": say.tokens[1],
             "total_tokens": sum(say.tokens),
+            "completion_tokens_details": {"reasoning_tokens": say.thinking_tokens},
         }
         choice = {
             "index": 0,
@@ -157,6 +173,87 @@ class OpenAI:
         }
         head = {"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": model}
         return head | {"choices": [choice], "usage": say.usage or usage}
+
+
+class Responses(OpenAI):
+    KEYS = (
+        *("model", "input", "store", "temperature", "top_p", "top_logprobs", "max_output_tokens", "text", "reasoning"),
+        *("include", "tools", "tool_choice", "parallel_tool_calls", "stream", "user", "metadata", "service_tier"),
+    )
+
+    def read(self, body, headers, model):
+        only(body, self.KEYS)
+        require(body["store"] is False, "the response would be stored")
+        require(0 <= body.get("temperature", 1) <= 2 and body.get("max_output_tokens", 16) >= 16, "a value's range")
+        if (wanted := body.get("text", {}).get("format", {})).get("type") == "json_schema":
+            check_schema(wanted)
+        require(body.get("tools") or body.keys().isdisjoint(("tools", "tool_choice", "parallel_tool_calls")), "no tools")
+        wish = body.get("tool_choice", "auto")
+        require(all(isinstance(tool["strict"], bool) for tool in body.get("tools", ())), "strict")
+        check_tools(
+            [(tool["name"], tool["parameters"]) for tool in body.get("tools", ())],
+            None if wish in ("auto", "none", "required") else wish["name"],
+        )
+        turns, waiting, ids = [], [], set()
+        for item, following in itertools.pairwise([*body["input"], {}]):
+            if item["type"] == "reasoning":
+                require(item["encrypted_content"] == signature(model, item["summary"], None), "another's reasoning")
+                require(following.get("id"), "a reasoning item lacks the item that followed it")
+            elif item["type"] == "function_call":
+                require(len(item["call_id"]) <= 64 and item["call_id"] not in ids, "a tool call's id")
+                require(isinstance(json.loads(item["arguments"]), dict), "a tool call's arguments")
+                turns += [] if turns and turns[-1][0] == "assistant" else [("assistant", "")]
+                waiting.append(item["call_id"])
+                ids.add(item["call_id"])
+            elif item["type"] == "function_call_output":
+                require(item["call_id"] in waiting, "tool calls and their results do not pair up")
+                waiting.remove(item["call_id"])
+                turns.append(("tool", item["output"]))
+            else:
+                require(not waiting, "tool calls and their results do not pair up")
+                turns.append((item["role"], self._text(item)))
+        require(turns and not waiting, "no messages, or tool calls and their results do not pair up")
+        return "\n\n".join(text for role, text in turns if role == "system"), [t for t in turns if t[0] != "system"]
+
+    def _text(self, item):
+        require(item["type"] == "message" and item["role"] in ("system", "user", "assistant"), "an item's type or role")
+        if isinstance(item["content"], str):
+            return item["content"]
+        kinds = ("output_text",) if item["role"] == "assistant" else ("input_text", "input_image", "input_file")
+        require(all(part["type"] in kinds for part in item["content"]), "a part's type")
+        return "\n\n".join(part["text"] for part in item["content"] if "text" in part)
+
+    def reply(self, model, say, request=None):
+        def item(prefix, kind, **fields):
+            return {"id": f"{prefix}_{next(_numbers)}", "type": kind, **fields}
+
+        items, content = [], []
+        if say.thinking:
+            summary = [{"type": "summary_text", "text": say.thinking}]
+            items.append(item("rs", "reasoning", summary=summary, encrypted_content=signature(model, summary, None)))
+        if say.text is not None:
+            logprobs = [{"token": say.text, "logprob": say.logprob, "bytes": [], "top_logprobs": []}]
+            text = {"type": "output_text", "text": say.text, "annotations": []}
+            content.append(text | {"logprobs": [] if say.logprob is None else logprobs})
+        if say.finish == "refused":
+            content.append({"type": "refusal", "refusal": "I cannot help."})
+        if content:
+            items.append(item("msg", "message", role="assistant", status="completed", content=content))
+        for name, arguments in say.calls:
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+            items.append(item("fc", "function_call", call_id=f"call_{next(_numbers):020}", name=name, arguments=text))
+        reason = {"stop": None, "refused": None, "length": "max_output_tokens"}.get(say.finish, say.finish)
+        usage = {
+            "input_tokens": say.tokens[0],
+            "output_tokens": say.tokens[1],
+            "total_tokens": sum(say.tokens),
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": say.thinking_tokens},
+        }
+        head = {"id": "resp_1", "object": "response", "created_at": 1, "model": model, "error": None}
+        echoed = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+        ending = {"status": "incomplete" if reason else "completed", "incomplete_details": reason and {"reason": reason}}
+        return head | echoed | ending | {"output": items, "usage": say.usage or usage}
 
 
 class Anthropic:
@@ -172,7 +269,7 @@ class Anthropic:
         "tool_choice",
         "stream",
     )
-    BLOCKS = {"user": ("text", "image", "tool_result"), "assistant": ("text", "thinking", "tool_use")}  # noqa: RUF012
+    BLOCKS = {"user": ("text", "image", "document", "tool_result"), "assistant": ("text", "thinking", "tool_use")}  # noqa: RUF012
     OLDER_KEYS = ("temperature", "top_p", "top_k")
 
     def key(self, headers):
@@ -210,7 +307,7 @@ class Anthropic:
             )
             require("'minimum':" not in repr(wanted["schema"]), "bounds in a schema")
         turns, waiting, ids = [], [], set()
-        for message in body["messages"]:
+        for place, message in enumerate(body["messages"]):
             only(message, ("role", "content"))
             require(message["role"] in ("user", "assistant"), "role")
             of = {
@@ -230,7 +327,8 @@ class Anthropic:
                 require(isinstance(use["input"], dict) and "tools" in body, "a tool call's input, or no tools")
                 ids.add(use["id"])
             for block in of.get("thinking", ()):
-                require(block["signature"] == signature(model, block["thinking"], None), "another model's thinking")
+                own = signature(model, block["thinking"], context_of(model, body, place))
+                require(block["signature"] == own, "another model's thinking, or it is bound to a different conversation")
                 only(block, ("type", "thinking", "signature"))
             turns += [("tool", block["content"]) for block in results]
             if len(results) < len(message["content"]):
@@ -240,16 +338,19 @@ class Anthropic:
         require(turns[-1][0] != "assistant" or turns[-1][1] == turns[-1][1].rstrip(), "a last turn ends in white space")
         return system, turns
 
-    def reply(self, model, say):
+    def reply(self, model, say, request=None):
         blocks = []
         if say.thinking:
-            signed = signature(model, say.thinking, None)
+            signed = signature(model, say.thinking, context_of(model, request, None))
             blocks.append({"type": "thinking", "thinking": say.thinking, "signature": signed})
         blocks += [] if say.text is None else [{"type": "text", "text": say.text}]
         blocks += [
             {"type": "tool_use", "id": f"toolu_{next(_numbers):020}", "name": name, "input": arguments}
             for name, arguments in say.calls
         ]
+        usage = {"input_tokens": say.tokens[0], "output_tokens": say.tokens[1]}
+        if say.thinking_tokens:
+            usage["output_tokens_details"] = {"thinking_tokens": say.thinking_tokens}
         return {
             "id": "msg_1",
             "type": "message",
@@ -260,9 +361,9 @@ class Anthropic:
                 "stop": "tool_use" if say.calls else "end_turn",
                 "length": "max_tokens",
                 "refused": "refusal",
-            }[say.finish],
+            }.get(say.finish, say.finish),
             "stop_sequence": None,
-            "usage": say.usage or {"input_tokens": say.tokens[0], "output_tokens": say.tokens[1]},
+            "usage": say.usage or usage,
         }
 
 
@@ -302,8 +403,8 @@ class Gemini:
         for content in body["contents"]:
             require(content["role"] in ("user", "model") and content["parts"], "role or parts")
             for part in content["parts"]:
-                only(part, ("text", "inlineData", "fileData", "functionCall", "functionResponse", "thoughtSignature"))
-                require(len(part.keys() - {"thoughtSignature"}) == 1 and all(part.values()), "an empty part")
+                only(part, ("text", "inlineData", "fileData", "functionCall", "functionResponse", "thoughtSignature", "thought"))
+                require(len(part.keys() - {"thoughtSignature", "thought"}) == 1 and all(part.values()), "an empty part")
             calls = [part for part in content["parts"] if "functionCall" in part]
             results = [part["functionResponse"] for part in content["parts"] if "functionResponse" in part]
             require([(result.get("id"), result["name"]) for result in results] == waiting, "unpaired function calls")
@@ -319,21 +420,23 @@ class Gemini:
             turns += [("tool", next(iter(result["response"].values()))) for result in results]
             if not results:
                 unsigned &= content["role"] != "user"
-                text = "\n\n".join(part["text"] for part in content["parts"] if "text" in part)
+                text = "\n\n".join(part["text"] for part in content["parts"] if "text" in part and "thought" not in part)
                 turns.append(("user" if content["role"] == "user" else "assistant", text))
         require(turns and not waiting, "no contents, or no response to a function call")
         require(not unsigned, "a function call of the present turn is missing its thought signature")
         return "".join(part["text"] for part in body.get("systemInstruction", {}).get("parts", ())), turns
 
-    def reply(self, model, say):
-        candidate = {"finishReason": {"stop": "STOP", "length": "MAX_TOKENS", "refused": "SAFETY"}[say.finish]}
+    def reply(self, model, say, request=None):
+        candidate = {"finishReason": {"stop": "STOP", "length": "MAX_TOKENS", "refused": "SAFETY"}.get(say.finish, say.finish)}
         calls = [{"functionCall": {"name": name, "args": arguments}} for name, arguments in say.calls]
         for call in calls[:1]:
             call["thoughtSignature"] = signature(model, *say.calls[0])
-        if parts := [{"text": say.text}] * (say.text is not None) + calls:
+        thoughts = [{"text": say.thinking, "thought": True}] if say.thinking else []
+        if parts := [*thoughts, *([] if say.text is None else [{"text": say.text}]), *calls]:
             candidate["content"] = {"role": "model", "parts": parts}
-        usage = {"promptTokenCount": say.tokens[0], "candidatesTokenCount": say.tokens[1]}
+        usage = {"promptTokenCount": say.tokens[0], "candidatesTokenCount": say.tokens[1] - say.thinking_tokens}
+        usage["thoughtsTokenCount"] = say.thinking_tokens
         return {"candidates": [candidate], "usageMetadata": say.usage or usage, "modelVersion": model}
 
 
-ALL = {"openai": OpenAI(), "anthropic": Anthropic(), "gemini": Gemini()}
+ALL = {"openai": OpenAI(), "responses": Responses(), "anthropic": Anthropic(), "gemini": Gemini()}

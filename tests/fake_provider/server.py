@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.fake_provider import dialects, streams
+from tests.fake_provider import current_models, dialects, streams
 from tests.fake_provider.batch_apis import BatchApis
 from tests.fake_provider.dialects import Refusal
 
@@ -37,6 +37,12 @@ class Seen:
         return self.turns[-1][1]
 
     @property
+    def limit(self):
+        fields = self.body | self.body.get("generationConfig", {})
+        names = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
+        return next((fields[name] for name in names if name in fields), None)
+
+    @property
     def results(self):
         """Of the tools that were called since the user last spoke."""
         last = max(place for place, (role, _) in enumerate(self.turns) if role == "user")
@@ -47,7 +53,7 @@ class Seen:
 class Say:
     text: str | None
     finish: str = "stop"
-    """stop, length or refused."""
+    """stop, length, refused, or a provider's own word."""
     tokens: tuple[int, int] = (100, 10)
     logprob: float | None = None
     usage: dict | None = None
@@ -56,6 +62,8 @@ class Say:
     calls: list = field(default_factory=list)
     """Pairs of a tool's name and its arguments."""
     thinking: str | None = None
+    thinking_tokens: int = 0
+    """The part of the output that was thinking."""
     midway: Callable[[], bool | None] = lambda: None
     """Called in a stream, after the first word. If it returns True, the stream breaks off there."""
 
@@ -95,6 +103,8 @@ class FakeProvider:
     def __init__(self, respond=echo):
         self.respond = respond
         self.seen = []
+        self.refused = []
+        """The requests that were well formed, but that their model does not take."""
         self.malformed = []
         self.batch_apis = BatchApis(self, KEY)
         self.closing = threading.Event()
@@ -104,7 +114,7 @@ class FakeProvider:
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def base_url(self, provider):
-        return f"{self.url}/v1" if provider == "openai" else self.url
+        return f"{self.url}/v1" if provider in ("openai", "responses") else self.url
 
     def prompts(self):
         return sorted(seen.prompt for seen in self.seen)
@@ -116,7 +126,7 @@ class FakeProvider:
 
     def answer(self, path, headers, payload, batched=False):
         gemini = re.fullmatch(r"/v1(?:beta)?/models/([^/]+):(generateContent|streamGenerateContent\?alt=sse)", path)
-        routes = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
+        routes = {"/v1/chat/completions": "openai", "/v1/responses": "responses", "/v1/messages": "anthropic"}
         provider = "gemini" if gemini else routes.get(path.partition("?")[0])
         if provider is None:
             return Raw(404, {"error": {"message": f"no route {path}"}})
@@ -133,14 +143,17 @@ class FakeProvider:
             self.malformed.append(f"{provider}: {error!r}")
             return Raw(400, dialect.error(400, str(error)))
         seen = Seen(provider, model, system, turns, body, headers, path, batched=batched)
+        if refusal := current_models.refusal(seen):
+            self.refused.append(seen)
+            return Raw(*refusal)
         self.seen.append(seen)
         answer = self.respond(seen)
         if isinstance(answer, Say):
             seen.billed = answer.tokens
             if body.get("stream") or path.endswith("alt=sse"):
-                return Events(list(streams.ALL[provider](dialect.reply(seen.model, answer), body)), answer)
+                return Events(list(streams.ALL[provider](dialect.reply(seen.model, answer, body), body)), answer)
             return Raw(
-                200, dialect.reply(seen.model, answer), {"x-request-id": f"req_{len(self.seen)}", **answer.headers}
+                200, dialect.reply(seen.model, answer, body), {"x-request-id": f"req_{len(self.seen)}", **answer.headers}
             )
         return answer
 

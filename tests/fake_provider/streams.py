@@ -1,5 +1,6 @@
 """A provider's whole reply as its stream of events. `tests/providers/test_streams.py` checks these against the SDKs."""
 
+import itertools
 import json
 import re
 
@@ -19,6 +20,8 @@ def halves(text):
 def openai(reply, request):
     (choice,), head = reply["choices"], reply | {"object": "chat.completion.chunk", "usage": None}
     deltas = [{"role": "assistant", "content": "", "refusal": choice["message"]["refusal"]}]
+    if "reasoning_content" in choice["message"]:
+        deltas += [{"reasoning_content": half} for half in halves(choice["message"]["reasoning_content"])]
     deltas += [{"content": word} for word in words(choice["message"]["content"])]
     for index, call in enumerate(choice["message"].get("tool_calls", ())):
         deltas.append({"tool_calls": [call | {"index": index, "function": call["function"] | {"arguments": ""}}]})
@@ -32,6 +35,23 @@ def openai(reply, request):
     if request.get("stream_options", {}).get("include_usage"):
         yield data(head | {"choices": [], "usage": reply["usage"]})
     yield "data: [DONE]\n\n"
+
+
+def responses(reply, request):
+    numbers = itertools.count()
+
+    def event(kind, **fields):
+        return f"event: response.{kind}\n{data({'type': f'response.{kind}', 'sequence_number': next(numbers), **fields})}"
+
+    yield event("created", response=reply | {"status": "in_progress", "output": [], "usage": None})
+    for index, item in enumerate(reply["output"]):
+        yield event("output_item.added", output_index=index, item=item | ({"content": []} if "content" in item else {}))
+        for number, part in enumerate(item.get("content", ())):
+            place = {"item_id": item["id"], "output_index": index, "content_index": number}
+            yield event("content_part.added", **place, part=part | ({"text": ""} if "text" in part else {}))
+            yield from (event("output_text.delta", **place, delta=word, logprobs=[]) for word in words(part.get("text")))
+        yield event("output_item.done", output_index=index, item=item)
+    yield event(reply["status"], response=reply)
 
 
 def anthropic(reply, request):
@@ -67,9 +87,9 @@ def anthropic(reply, request):
 def gemini(reply, request):
     (candidate,) = reply["candidates"]
     for part in candidate.get("content", {}).get("parts", ()):
-        for piece in [{"text": word} for word in words(part["text"])] if "text" in part else [part]:
+        for piece in [part | {"text": word} for word in words(part["text"])] if "text" in part else [part]:
             yield data({"candidates": [{"content": {"role": "model", "parts": [piece]}}]})
     yield data(reply | {"candidates": [candidate | {"content": {"role": "model", "parts": [{"text": ""}]}}]})
 
 
-ALL = {"openai": openai, "anthropic": anthropic, "gemini": gemini}
+ALL = {"openai": openai, "responses": responses, "anthropic": anthropic, "gemini": gemini}

@@ -20,7 +20,7 @@ from tests.support.servers import until
 
 pytestmark = pytest.mark.slow
 
-FORMATS = ("openai", "anthropic", "gemini")
+FORMATS = ("openai", "responses", "anthropic", "gemini")
 FULL_PRICE = 0.00012
 
 

@@ -1,4 +1,5 @@
 import email.utils
+import socket
 import time
 
 import pytest
@@ -6,9 +7,9 @@ import pytest
 from shunter.providers.base import Remedy
 from shunter.tasks.money import Usage, to_usd
 from tests.fake_provider.dialects import ALL
-from tests.fake_provider.server import KEY, EndlessHeader, HangUp, Raw, Say
+from tests.fake_provider.server import KEY, EndlessHeader, HangUp, Raw, Say, calling
 from tests.support.servers import free_port
-from tests.support.values import with_image
+from tests.support.values import WEATHER, with_image
 
 every_provider = pytest.mark.parametrize("provider", ALL)
 
@@ -122,7 +123,7 @@ def test_one_rows_refused_value_does_not_cost_the_others_their_parameter(connect
     fake_provider.respond = lambda seen: refusal if seen.body.get("reasoning_effort") == "minimal" else Say("x")
     call = connect("openai")
     notes = [call(reasoning_effort=effort).adjustments for effort in ("minimal", "high", "minimal")]
-    assert notes == [(), (), ("dropped reasoning_effort",)]
+    assert notes == [(), (), ("changed reasoning_effort from minimal to low",)]
 
 
 def test_a_refusal_that_adjusting_does_not_cure_ends(connect, fake_provider):
@@ -244,3 +245,35 @@ def test_a_call_that_never_connected_was_not_billed(connect):
 def test_a_redirect_is_not_followed(connect, fake_provider):
     fake_provider.respond = lambda seen: Raw(307, {}, {"location": f"{fake_provider.url}/v1/chat/completions"})
     assert (connect("openai")().outcome.remedy, len(fake_provider.seen)) == (Remedy.ACCOUNT, 1)
+
+
+@pytest.mark.parametrize(
+    ("provider", "reason", "finish"),
+    [
+        ("openai", "model_length", "length"),
+        ("openai", "insufficient_system_resource", "incomplete"),
+        ("openai", "abort", "incomplete"),
+        ("openai", "eos", "stop"),
+        ("responses", "max_messages", "incomplete"),
+        ("anthropic", "schema_enforcement_failed", "incomplete"),
+        ("anthropic", "pause_turn", "incomplete"),
+        ("gemini", "OTHER", "incomplete"),
+    ],
+)
+def test_only_a_reason_that_is_known_to_be_good_is_a_clean_end(connect, fake_provider, provider, reason, finish):
+    fake_provider.respond = lambda seen: Say("Half an", reason)
+    assert connect(provider)().outcome.finish == finish
+
+
+def test_empty_reasoning_content_goes_back_in_a_tool_loop(connect, fake_provider):
+    fake_provider.respond = lambda seen: calling(("weather", {}), thinking="")
+    for emit in (None, print):
+        assert connect("openai")(tools=[WEATHER], emit=emit).outcome.sealed["message"] == {"reasoning_content": ""}
+
+
+def test_connections_are_kept_alive_while_a_model_thinks(connect, monkeypatch):
+    opened, connect_socket = [], socket.socket.connect
+    monkeypatch.setattr(socket.socket, "connect", lambda self, to: (opened.append(self), connect_socket(self, to))[1])
+    call = connect("openai")
+    call()
+    assert [bool(each.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)) for each in opened] == [True]

@@ -3,7 +3,9 @@
 import pytest
 
 from shunter import ConfigError
-from shunter.providers import provider_for
+from shunter.providers import local, provider_for
+from shunter.providers.base import Fault
+from shunter.tasks.outcome import Reply
 from shunter.tasks.prompts.prompt import fit
 from tests.support.values import model, request
 
@@ -50,3 +52,24 @@ def test_a_prompt_past_the_window_is_refused_and_not_cut(call):
 def test_a_folder_without_a_model_is_a_config_error(tmp_path):
     with pytest.raises(ConfigError, match="Cannot load"):
         provider_for(model(provider="local", upstream=str(tmp_path))).prepare()
+
+
+def test_it_is_held_to_the_labels(call):
+    assert call("Tell a long story.", labels="very happy,very angry").outcome.text in ("very happy", "very angry")
+
+
+def test_a_process_that_was_killed_is_replaced(call):
+    local._CHILD._running[0].kill()
+    assert [type(call(max_tokens=1).outcome) for _ in range(2)] == [Fault, Reply]
+
+
+def test_pytorch_and_faiss_are_never_in_one_process(project):
+    project.configure({"smol": {"provider": "local", "model": SMOL.upstream}})
+    script = """
+import sys, faiss, shunter
+assert shunter.Client().run([{"prompt": "Hi"}], max_tokens=2).succeeded == 1
+print("torch" in sys.modules)
+"""
+    assert project.python("-c", script).finish().out == "False\n"
+    child = "import sys, shunter.providers.local.child; print('torch' in sys.modules, 'faiss' in sys.modules)"
+    assert project.python("-c", child).finish().out == "True False\n"

@@ -8,7 +8,7 @@ from google import genai
 from tests.fake_provider.server import KEY, Raw, Say, echo
 from tests.support.values import WEATHER
 
-PROVIDERS = pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini"])
+PROVIDERS = pytest.mark.parametrize("provider", ["openai", "responses", "anthropic", "gemini"])
 REPLY = Say("Grüße aus 東京", calls=[("weather", {"city": "Oslo"}), ("weather", {"city": "Rome"})], thinking="Hm")
 
 

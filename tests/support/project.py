@@ -77,7 +77,8 @@ class Project:
     def model(self, name, provider="openai", **settings):
         prices = dict(zip(("input_per_mtok", "output_per_mtok"), PRICES.get(name, (1, 2)), strict=True))
         address = {"base_url": self.fake_provider.base_url(provider), "api_key_env": "FAKE_PROVIDER_KEY"}
-        return {"provider": provider, "model": f"{name}-1", "concurrency": 4} | address | prices | settings
+        api = {"provider": "openai", "api": "responses"} if provider == "responses" else {"provider": provider}
+        return api | {"model": f"{name}-1", "concurrency": 4} | address | prices | settings
 
     def configure(self, models=None, **sections):
         models = models or {"small": self.model("small"), "large": self.model("large", "anthropic")}

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from shunter.tasks.checks.answers import answer_of
+from shunter.tasks.checks.scores import answer_of
 from shunter.tasks.plans.plan import AttemptSummary, Exit, Plan
 from shunter.tasks.plans.quality import QualityEstimate, estimate_quality
 

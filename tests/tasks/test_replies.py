@@ -1,8 +1,13 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from shunter.tasks.checks import thinking
+from shunter.tasks.plans.attempts import make_attempt
 
-from shunter.tasks.checks.answers import score
+from shunter.tasks.checks.scores import score
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import Ending, Reply, check_reply
+from shunter.tasks.outcome import Ending, Reply
+from shunter.tasks.checks.replies import check_reply
 from tests.support.values import request
 
 STARS = {"type": "object", "properties": {"stars": {"type": "integer", "maximum": 5}}, "required": ["stars"]}
@@ -52,3 +57,85 @@ def test_a_reply_is_an_answer_only_if_it_is_what_was_asked_for(asked, text, fini
 )
 def test_scoring_forgives_form_but_not_content(reply, expected, field, points):
     assert score(reply, expected, field) == points
+
+
+MOOD = {"schema": {"type": "object", "properties": {"mood": {"enum": ["happy", "angry"]}}, "required": ["mood"]}}
+LABELS = {"labels": "happy,angry,toxic"}
+HAPPY, ANGRY = '{"mood":"happy"}', '{"mood":"angry"}'
+
+
+def served(asked, text, finish="stop"):
+    """Return the answer, or the code of the failure."""
+    verdict = check_reply(request(**asked), Reply(text, finish, Usage(), "m"))
+    return verdict.failure.code if verdict.failure else verdict.reply.text
+
+
+@pytest.mark.parametrize(
+    ("asked", "text", "expected"),
+    [
+        (MOOD, f"<think>Draft: {ANGRY} No.</think>{HAPPY}", HAPPY),
+        (MOOD, f"<think>```json\n{ANGRY}\n```</think>\n{HAPPY}", HAPPY),
+        (MOOD, f"Draft: {ANGRY} No.</think>{HAPPY}", HAPPY),
+        (MOOD, '{"mood": "happy", "note": "</think>"}', '{"mood": "happy", "note": "</think>"}'),
+        (MOOD, f"<think>{ANGRY}", "empty"),
+        (MOOD, f"For example:\n```json\n{ANGRY}\n```\nMine:\n```json\n{HAPPY}\n```", "invalid"),
+        (MOOD, f"{ANGRY}\nOn reflection, my final answer:\n{HAPPY}", HAPPY),
+        (MOOD, f"{ANGRY} Wait, they are happy.", "invalid"),
+        (MOOD, f'{ANGRY} or {{"mood": happy}}', "invalid"),
+        (MOOD, f'{{"all": [{ANGRY}', "invalid"),
+        (MOOD, f"Nothing says that they are not pleased, so here it is: {HAPPY} Hope that helps!", HAPPY),
+        (LABELS, "<think>\n\n</think>\n\nhappy", "happy"),
+        (LABELS, "[THINK]angry[/THINK]happy", "happy"),
+        (LABELS, "Answer: angry\nWait.\nFinal answer: happy", "happy"),
+        (LABELS, "angry\nWait, it is a happy one.", "invalid"),
+        (LABELS, "angry\nhappy", "invalid"),
+        (LABELS, "Not: toxic", "invalid"),
+        (LABELS, "It is not:\ntoxic", "invalid"),
+        (LABELS, "They seem happy.\nRunner-up: angry", "invalid"),
+        (LABELS, "Sure!\nOutput: happy", "happy"),
+        (LABELS, "They are not angry.\n\n**Answer:** happy", "happy"),
+        (LABELS, "__happy__", "happy"),
+        (LABELS, "## happy", "happy"),
+        (LABELS, '{"label": "happy"}', "happy"),
+        (LABELS, '{"label": "sad"}', "invalid"),
+        ({"labels": "C,C#,_x_"}, "C#", "C#"),
+        ({}, "<thinking>Hm</thinking> Wren", "Wren"),
+        ({}, "Models end with </think>, after <think>.", "Models end with </think>, after <think>."),
+        ({"system": "Reason in <thinking> tags."}, "<thinking>Hm</thinking> Wren", "<thinking>Hm</thinking> Wren"),
+    ],
+)
+def test_the_final_answer_is_served_or_none(asked, text, expected):
+    assert served(asked, text) == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "text"),
+    [
+        (MOOD, f"<think>Perhaps {ANGRY} but"),
+        (MOOD, f"Perhaps {ANGRY} but"),
+        (LABELS, "Let me see.\nAnswer: angry\nBut"),
+        ({"labels": "spam,spam report"}, "spam"),
+        ({}, "<think>Perhaps a wren, but"),
+    ],
+)
+def test_a_draft_in_a_reply_that_was_cut_off_is_no_answer(asked, text):
+    assert served(asked, text, "length") == "cut_off"
+
+
+@given(
+    st.lists(st.sampled_from(["<think>", "</think>", "<thought>", "</thought>", "<", "a", " ", "\n"])).map("".join),
+    st.integers(1, 9),
+)
+def test_a_stream_holds_back_what_the_whole_reply_counts_as_thinking(rest, size):
+    text, pieces = f"<think>{rest}.", []
+    emit = thinking.without_thinking(pieces.append)
+    for start in range(0, len(text), size):
+        emit(text[start : start + size])
+    assert "".join(pieces) == thinking.split(text).answer
+
+
+def test_a_labels_confidence_leaves_out_the_json_around_it():
+    tokens = [('{"', -9), ("label", -9), ('":"', -9), ("hap", -0.1), ("py", 0), ('"}', -9)]
+    logprobs = {"content": [{"token": token, "logprob": logprob} for token, logprob in tokens]}
+    verdict = check_reply(request(**LABELS), Reply('{"label":"happy"}', "stop", Usage(), "m", logprobs=logprobs))
+    assert make_attempt("m", verdict, 0, None, is_reference=False).summary.confidence == pytest.approx(0.905, abs=0.001)

@@ -13,7 +13,7 @@ from tests.fake_provider.server import Raw, Say, calling, echo
 from tests.support.servers import until
 from tests.support.values import WEATHER
 
-FORMATS = ("openai", "anthropic", "gemini")
+FORMATS = ("openai", "responses", "anthropic", "gemini")
 LONG = "The harbour rules say this. " * 200
 
 
@@ -48,7 +48,7 @@ def test_tool_calls_move_over_all_formats_with_a_restart_between_turns(any_datab
         )
         answered, history = turn(answerer, messages=results_for(asked), tools=[WEATHER])
         assert (answered.model, answered.text) == (answerer, "It is Sunny and Sunny.")
-    roles = ["user", "assistant", "tool", "tool", "assistant"] * 3
+    roles = ["user", "assistant", "tool", "tool", "assistant"] * len(FORMATS)
     assert [message["role"] for message in history] == roles
     assert [role for role, _ in fake_provider.seen[-1].turns] == roles[:-1]
 

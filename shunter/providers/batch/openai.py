@@ -1,11 +1,10 @@
 """OpenAI's Batch API. Requests are uploaded as a file, and results come back in an output file and an error file."""
 
 from collections.abc import Iterator, Sequence
-from urllib.parse import urlsplit
 
 import urllib3
 
-from shunter.providers import openai
+from shunter.providers import openai_chat
 from shunter.providers.batch.base import (
     CLOCK_SKEW_S,
     BatchApiError,
@@ -19,7 +18,6 @@ from shunter.providers.batch.base import (
 from shunter.providers.remote import encoded, parsed
 from shunter.tasks.text import Json
 
-_ENDPOINT = "/v1/chat/completions"
 _ENDED = ("completed", "failed", "expired", "cancelled")
 
 
@@ -27,7 +25,8 @@ class OpenAIBatchClient(BatchClient):
     max_bytes = 100_000_000
 
     def line(self, key: str, body: Json) -> bytes:
-        return encoded({"custom_id": key, "method": "POST", "url": _ENDPOINT, "body": body})
+        url = "/v1/chat/completions" if "messages" in body else "/v1/responses"
+        return encoded({"custom_id": key, "method": "POST", "url": url, "body": body})
 
     def upload(self, tag: str, lines: Sequence[bytes]) -> str:
         file = (f"{tag}.jsonl", b"\n".join(lines) + b"\n", "application/jsonl")
@@ -35,7 +34,8 @@ class OpenAIBatchClient(BatchClient):
         return str(parsed(self._send("POST", self._url("files"), body, {"content-type": content_type}))["id"])
 
     def create(self, tag: str, lines: Sequence[bytes], file: str | None) -> str:
-        body = {"input_file_id": file, "endpoint": _ENDPOINT, "completion_window": "24h", "metadata": {"shunter": tag}}
+        endpoint = parsed(lines[0])["url"] if lines else "/v1/chat/completions"
+        body = {"input_file_id": file, "endpoint": endpoint, "completion_window": "24h", "metadata": {"shunter": tag}}
         return str(parsed(self._send("POST", self._url("batches"), encoded(body)))["id"])
 
     def find(self, tag: str, since: float, rows: int) -> list[str]:
@@ -88,5 +88,4 @@ class OpenAIBatchClient(BatchClient):
             after = page["data"][-1]["id"]
 
     def _url(self, path: str) -> str:
-        chat = urlsplit(openai.url(self._model))
-        return chat._replace(path=chat.path.removesuffix("chat/completions") + path).geturl()
+        return openai_chat.url(self._model, path)

@@ -38,7 +38,8 @@ class WorkerProcesses:
             check_broker(self._settings)
         for model in self._config.models.values():
             if model.name in self._needed and model.provider != "local":
-                provider_for(model).prepare()
+                for endpoint in model.each_endpoint:
+                    provider_for(endpoint).prepare()
 
     def keep_running(self) -> None:
         for name in self._live.current.models.keys() - self._config.models.keys():

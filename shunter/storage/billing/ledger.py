@@ -10,7 +10,7 @@ from shunter.storage import bulk
 from shunter.storage.billing.budgets import Budget
 from shunter.storage.reports import counters
 from shunter.storage.sql import Now, among
-from shunter.storage.tables import calls, is_own_call, tasks
+from shunter.storage.tables import calls, is_own_call, is_running, tasks
 from shunter.storage.writes import Writes
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos, Usage
@@ -24,6 +24,13 @@ _lock = (
     .with_for_update(key_share=True)
 )
 _settle = calls.update().where(calls.c.id == sa.bindparam("call")).values(settled_at=Now())
+_open_by_endpoint = (
+    sa.select(calls.c.endpoint, sa.func.count())
+    .select_from(tasks.join(calls, is_own_call))
+    .where(is_running, tasks.c.queue == sa.bindparam("queue"), calls.c.ending == Ending.OPEN)
+    .group_by(calls.c.endpoint)
+)
+_CALLS_SEARCHED = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +63,7 @@ def open_call(
     *,
     root: int | None = None,
     provider_batch: int | None = None,
+    endpoint: int | None = None,
 ) -> None:
     """Add a call's row, and reserve its worst case from the budgets in `paying`, which must be locked."""
     keys = [budget.key for budget in paying]
@@ -69,6 +77,7 @@ def open_call(
         "provider_batch_id": provider_batch,
         "model": model.name,
         "upstream": model.upstream,
+        "endpoint": endpoint,
         "purpose": purpose,
         "reserved": reserved,
         "budget_keys": keys or None,
@@ -103,6 +112,19 @@ def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:
     for model, cost in connection.execute(unknown.returning(calls.c.model, calls.c.cost)).all():
         written_off["written_off", model] += cost
     counters.add(connection, written_off)
+
+
+def open_by_endpoint(connection: sa.Connection, queue: str) -> dict[int, int]:
+    """Count the calls in flight at each endpoint of the model that serves the queue."""
+    return dict(connection.execute(_open_by_endpoint, {"queue": queue}).all())
+
+
+def recent_outputs(connection: sa.Connection, model: str, count: int) -> Sequence[int]:
+    """Return the output tokens of up to `count` of a model's latest replies."""
+    replies = sa.select(calls.c.model, calls.c.output_tokens).where(calls.c.settled_at.is_not(None))
+    latest = replies.order_by(calls.c.settled_at.desc()).limit(_CALLS_SEARCHED).subquery()
+    own = sa.select(latest.c.output_tokens).where(latest.c.model == model, latest.c.output_tokens.is_not(None))
+    return connection.scalars(own.limit(count)).all()
 
 
 def answered_usage(connection: sa.Connection, task: int) -> list[Usage]:

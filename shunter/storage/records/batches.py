@@ -102,7 +102,8 @@ def store(
 def store_task(connection: sa.Connection, task: lifecycle.NewTask, run_options: RunOptions) -> int:
     """Store an interactive task, and return its id. A repeated idempotency key returns the first task's id."""
     key = run_options.idempotency_key
-    if key and (earlier := _claim_idempotency_key(connection, "task", key, digest(task.request, task.expected))):
+    asked = {name: value for name, value in task.request.items() if name != "fail_fast"}
+    if key and (earlier := _claim_idempotency_key(connection, "task", key, digest(asked, task.expected))):
         return earlier
     (created,) = lifecycle.create(connection, [task], run_options=run_options)
     if key:

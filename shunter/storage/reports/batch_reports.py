@@ -24,7 +24,7 @@ from shunter.storage.tables import (
 from shunter.tasks.errors import NotFoundError
 from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.money import to_usd
-from shunter.tasks.outcome import Ending
+from shunter.tasks.outcome import PROMPT_TRUNCATED, Ending
 from shunter.tasks.plans.quality import QualityEstimate
 from shunter.tasks.result import BatchState, BatchSummary, Blocker, FailureGroup, Progress, Quality, Receipt
 from shunter.tasks.states import UNFINISHED, State
@@ -177,11 +177,13 @@ def progress(connection: sa.Connection, batch: int) -> Progress:
 def receipt(connection: sa.Connection, batch: int) -> Receipt:
     current, row = progress(connection, batch), find(connection, batch)
     succeeded = tasks.c.state == State.SUCCEEDED
-    reference_cost, cut_off, scored, mean_score = connection.execute(
+    warned = sa.cast(tasks.c.reply, sa.Text).contains(f'"warning":"{PROMPT_TRUNCATED}')
+    reference_cost, cut_off, truncated, scored, mean_score = connection.execute(
         _select_rows(
             batch,
             total(tasks.c.reference_cost),
             sa.func.count().filter(tasks.c.ending == Ending.CUT_OFF),
+            sa.func.count().filter(warned),
             sa.func.count(tasks.c.score),
             sa.func.avg(tasks.c.score),
         ).where(succeeded)
@@ -226,6 +228,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         ),
         outages=dict(connection.execute(outages.group_by(tasks.c.avoided)).all()),
         why=current.why,
+        truncated=truncated,
     )
 
 

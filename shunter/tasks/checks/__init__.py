@@ -1,1 +1,1 @@
-"""Checking a reply: reading its answer, and matching it against a JSON schema or a regular expression."""
+"""Checking a reply: reading its answer, matching it against what was asked for, and scoring it."""

@@ -1,37 +1,108 @@
-"""Reading the answer out of a reply: labels, JSON, and comparison with what was expected."""
+"""Reading the answer out of a reply. Checks, scores and comparisons all read it here.
+
+A reply that offers two different answers has none, unless it calls the last one final.
+"""
 
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from typing import NamedTuple
 
 from shunter.tasks.errors import InputError
 from shunter.tasks.limits import check_nesting
-from shunter.tasks.text import Json, as_text, digest
+from shunter.tasks.text import Json, as_text
 
+LABEL_FIELD = "label"
+"""The field that holds the label, when labels are enforced through a JSON schema."""
+
+_DECODER = json.JSONDecoder(parse_constant=int)  # int refuses NaN, which JSON lacks.
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*?)```", re.DOTALL)
+_JSON_START = re.compile(r'(?P<fence>```(?:[\w+-]*[ \t]*\n)?\s*)|(?=(?:\[\s*)?\{\s*")')
+_FENCE_END = re.compile(r"\s*```")
 _NUMBER = re.compile(r"[-+]?([0-9]+|[0-9]{1,3}(,[0-9]{3})+)(\.[0-9]+)?")
-_OUTCOMES = {"success": 1.0, "corrected": 0.5, "failed": 0.0}
-_SHORT_ANSWER_CHARS = 60
 _WRAPPING = " \"'`*“”‘’"
+_MARKDOWN = re.compile(r"^\s*(?:#{1,6}|[->])\s+|(?<!\w)_{1,2}(?=\w)|(?<=[^\W_])_{1,2}(?!\w)")
+_FINAL = re.compile(r"\bfinal\b", re.IGNORECASE)
+_NAMES_THE_ANSWER = re.compile(r"\b(answer|label|output|result|verdict|category|class(ification)?)\b", re.IGNORECASE)
+_NEGATES = re.compile(r"\b(not|no|never|neither|nor|except|unlike|wrong|incorrect|rejected|ruled)\b|n['’]t\b", re.I)
+_CORRECTS = re.compile(r"(^|[.!?\n])\W{0,8}(wait\b|actually\b|correction\b|on second thought|no[,.])", re.IGNORECASE)
 
 
-def json_text(reply: str) -> str | None:
-    """Return the JSON text in a reply, or None. Models often wrap it in a code fence or a sentence."""
-    fenced = _FENCE.search(reply)
-    for candidate in (reply, fenced[1] if fenced else "", reply[reply.find("{") : reply.rfind("}") + 1]):
-        try:
-            check_nesting(json.loads(candidate, parse_constant=int))  # int refuses NaN, which JSON lacks.
-        except (ValueError, RecursionError, InputError):
-            continue
-        return candidate.strip()
-    return None
+class _Candidate(NamedTuple):
+    """Something in a reply that may be its answer."""
+
+    text: str
+    value: Json
+    lead_in: str
+    """The words just before it."""
+    end: int
+
+
+def is_json(text: str) -> bool:
+    try:
+        check_nesting(_DECODER.decode(text))
+    except (ValueError, RecursionError, InputError):
+        return False
+    return True
+
+
+def json_text(reply: str, *, cut_off: bool = False) -> str | None:
+    """Return the JSON text in a reply, or None. Models often wrap it in a code fence or a sentence.
+
+    A reply that was cut off must be nothing but JSON, since anything else may be a draft.
+    """
+    if is_json(reply):
+        return reply.strip()
+    if cut_off:
+        fenced = _FENCE.fullmatch(reply.strip())
+        return fenced[1].strip() if fenced and is_json(fenced[1]) else None
+    try:
+        chosen = _choose(list(_json_candidates(reply)), reply)
+    except (ValueError, RecursionError):
+        return None
+    return chosen.text if chosen and is_json(chosen.text) else None
 
 
 def json_value(reply: str) -> Json:
     text = json_text(reply)
     return None if text is None else json.loads(text)
+
+
+def label_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> str | None:
+    """Return the label that the reply gives on a line of its own, perhaps after a lead-in such as "Label:".
+
+    A label inside a sentence does not count, since "not positive" contains "positive".
+    """
+    by_form = {normalised(label): label for label in labels}
+    if (label := by_form.get(form := normalised(reply))) is not None:
+        may_go_on = cut_off and any(other != form and other.startswith(form) for other in by_form)
+        return None if may_go_on else label
+    if LABEL_FIELD in reply and (found := json_text(reply, cut_off=cut_off)):
+        value = json.loads(found)
+        if isinstance(value, dict) and LABEL_FIELD in value:
+            return by_form.get(normalised(as_text(value[LABEL_FIELD])))
+    candidates = list(_label_candidates(reply, by_form))
+    if not (chosen := _choose(candidates, reply)):
+        return None
+    on_first_line = "\n" not in reply[: candidates[0].end].strip()
+    if cut_off:
+        return chosen.text if on_first_line and "\n" in reply[candidates[0].end :] else None
+    if on_first_line or _NAMES_THE_ANSWER.search(chosen.lead_in):
+        return chosen.text
+    # Further down, a label may be only an alternative to one that the text has already named.
+    words = normalised(reply)
+    others = (form for form, label in by_form.items() if label != chosen.text)
+    return None if any(re.search(rf"(?<!\w){re.escape(form)}(?!\w)", words) for form in others) else chosen.text
+
+
+def read(reply: str, answer_field: str | None) -> Json:
+    """Return what counts as the answer: the reply's `answer_field`, or else its JSON object or list, or its text."""
+    value = json_value(reply) if "{" in reply or reply.lstrip()[:1] in "[`" else None
+    if answer_field and isinstance(value, dict) and answer_field in value:
+        return value[answer_field]
+    return value if isinstance(value, dict | list) else reply
 
 
 def normalised(answer: str) -> str:
@@ -45,64 +116,41 @@ def normalised(answer: str) -> str:
     return text
 
 
-def answer_of(reply: str, answer_field: str | None) -> tuple[str, bool]:
-    """Return a digest that is equal for replies with the same answer, and whether the answer is free text."""
-    value = json_value(reply) if "{" in reply or reply.lstrip()[:1] in "[`" else None
-    if answer_field and isinstance(value, dict) and answer_field in value:
-        value = value[answer_field]
-    elif not isinstance(value, dict | list):
-        value = reply
-    leaves: list[str] = []
-
-    def canonical(part: Json) -> Json:
-        if isinstance(part, dict):
-            return {key: canonical(item) for key, item in part.items()}
-        if isinstance(part, list):
-            return [canonical(item) for item in part]
-        leaves.append(normalised(as_text(part)))
-        return leaves[-1]
-
-    return digest(canonical(value))[:16], any(len(leaf) > _SHORT_ANSWER_CHARS for leaf in leaves)
+def _choose(candidates: Sequence[_Candidate], reply: str) -> _Candidate | None:
+    """Return the last candidate if it is called final or all of them agree, unless the reply then takes it back."""
+    if not candidates or _CORRECTS.search(reply[candidates[-1].end :]):
+        return None
+    last = candidates[-1]
+    if _NEGATES.search(" ".join(last.lead_in.split()[-3:])):
+        return None
+    return last if _FINAL.search(last.lead_in) or all(each.value == last.value for each in candidates) else None
 
 
-def label_of(reply: str, labels: Sequence[str]) -> str | None:
-    """Return the label that the reply gives, alone or on its first line, perhaps after a lead-in such as "Label:".
-
-    A label inside a sentence does not count, since "not positive" contains "positive".
-    """
-    by_form = {normalised(label): label for label in labels}
-    first_line = reply.strip().partition("\n")[0]
-    for candidate in (reply, first_line, first_line.partition(":")[2]):
-        if (label := by_form.get(normalised(candidate))) is not None:
-            return label
-    return None
-
-
-def score(reply: str, expected: Json, answer_field: str | None) -> float:
-    """Return 1 if the reply (or its `answer_field`, when it is JSON) is the expected answer, and 0 if not."""
-    value = json_value(reply)
-    wanted = json_value(expected) if isinstance(expected, str) and expected[:1] in "{[" else expected
-    if wanted is None:
-        wanted = expected
-    if answer_field and isinstance(value, dict) and answer_field in value:
-        if isinstance(wanted, dict) and answer_field in wanted:
-            wanted = wanted[answer_field]
-        return float(_same(value[answer_field], wanted) or _same(value[answer_field], expected))
-    return float(_same(reply, expected) or (isinstance(wanted, dict | list) and _same(value, wanted)))
+def _json_candidates(reply: str) -> Iterator[_Candidate]:
+    """Yield each fenced JSON value, and each object outside a fence. Raises `ValueError` at a broken object."""
+    position = last_end = 0
+    while found := _JSON_START.search(reply, position):
+        start = position = found.end()
+        try:
+            value, end = _DECODER.raw_decode(reply, start)
+        except ValueError:
+            if found["fence"]:
+                continue
+            raise
+        closed = _FENCE_END.match(reply, end) if found["fence"] else None
+        if closed or isinstance(value, dict | list):
+            last_sentence = re.split(r"[.!?,;]\s|\n", reply[last_end : found.start()].rstrip())[-1]
+            position = last_end = closed.end() if closed else end
+            yield _Candidate(reply[start:end], value, last_sentence, last_end)
 
 
-def _same(got: Json, wanted: Json) -> bool:
-    if isinstance(got, dict) and isinstance(wanted, dict):
-        return got.keys() == wanted.keys() and all(_same(got[key], wanted[key]) for key in got)
-    if isinstance(got, list) and isinstance(wanted, list):
-        return len(got) == len(wanted) and all(map(_same, got, wanted))
-    return normalised(as_text(got)) == normalised(as_text(wanted))
-
-
-def feedback_score(outcome: str | None, rating: int | None) -> float:
-    """Convert a feedback outcome or rating to a score from 0 to 1."""
-    if outcome in _OUTCOMES and rating is None:
-        return _OUTCOMES[outcome]
-    if outcome is None and type(rating) is int and 1 <= rating <= 5:
-        return (rating - 1) / 4
-    raise InputError("Feedback is either an outcome (success, corrected or failed) or a rating from 1 to 5.")
+def _label_candidates(reply: str, by_form: dict[str, str]) -> Iterator[_Candidate]:
+    heading = ""
+    for line in (line for line in re.finditer(r"[^\n]+", reply) if line[0].strip()):
+        before, _, after = line[0].partition(":")
+        for lead_in, text in ((heading, line[0]), (before, after)):
+            label = by_form.get(normalised(text)) or by_form.get(normalised(_MARKDOWN.sub("", text)))
+            if label is not None:
+                yield _Candidate(label, label, lead_in, line.end())
+                break
+        heading = before if ":" in line[0] and not after.strip(_WRAPPING + "\r") else ""

@@ -1,11 +1,12 @@
 """A task's attempts: for each model that was asked, its reply and a summary for the router."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from shunter.tasks.checks import answers
+from shunter.tasks.checks import scores
 from shunter.tasks.messages import say
 from shunter.tasks.outcome import Ending, Failure, Reply, Verdict
 from shunter.tasks.plans.plan import AttemptSummary
@@ -39,7 +40,7 @@ class Attempt:
         """Return the attempt scored against the expected answer, if there is one."""
         if expected is None or self.verdict is None:
             return self
-        return self.with_score(0 if self.failure else answers.score(self.text or "", expected, answer_field))
+        return self.with_score(0 if self.failure else scores.score(self.text or "", expected, answer_field))
 
 
 Attempts: TypeAlias = Mapping[str, Attempt]
@@ -57,7 +58,7 @@ def make_attempt(
     """Record a checked reply. A cut-off text is an answer only from the reference, as no better model is left."""
     reply, answer, free_text = verdict.reply, None, False
     if verdict.ending is Ending.ANSWERED or (is_reference and not verdict.failure):
-        answer, free_text = answers.answer_of(reply.as_text or "", answer_field)
+        answer, free_text = scores.answer_of(reply.as_text or "", answer_field)
     summary = AttemptSummary(model, answer, reply.usage.output, cost, _confidence(reply), free_text=free_text)
     failure = verdict.failure and Failure(verdict.failure.code, f"{model}: {verdict.failure.message}")
     if not keep_logprobs:
@@ -110,9 +111,19 @@ def from_json(data: Json) -> dict[str, Attempt]:
 
 
 def _confidence(reply: Reply) -> float | None:
-    """Return the reply's probability. A long reply's is scaled to a short length, or it would always be near 0."""
+    """Return the answer's probability. A long answer's is scaled to a short length, or it would always be near 0."""
     try:
-        logs = [min(0.0, float(token["logprob"])) for token in reply.logprobs["content"]]
-    except (KeyError, TypeError, ValueError):
+        logs = [min(0.0, float(token["logprob"])) for token in _answer_tokens(reply)]
+    except (KeyError, TypeError, ValueError, AttributeError):
         return None
     return math.exp(sum(logs) * min(1, _SHORT_REPLY_TOKENS / len(logs))) if logs else None
+
+
+def _answer_tokens(reply: Reply) -> list[Json]:
+    """Return the tokens that spell the answer, without any thinking or any JSON that wraps a label."""
+    tokens = reply.logprobs["content"]
+    texts, answer = [str(token.get("token") or "").lower() for token in tokens], (reply.text or "").lower()
+    if not answer or (start := "".join(texts).rfind(answer)) < 0:
+        return list(tokens)
+    spans = itertools.pairwise(itertools.accumulate(map(len, texts), initial=0))
+    return [token for token, span in zip(tokens, spans, strict=True) if span[1] > start and span[0] < start + len(answer)]

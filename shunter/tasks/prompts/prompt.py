@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shunter.tasks.checks.answers import LABEL_FIELD
 from shunter.tasks.messages import Message
-from shunter.tasks.model import TOOLS, Model
+from shunter.tasks.model import FEWEST_RESPONSES_TOKENS, JSON_OUTPUT, TOOLS, Model
 from shunter.tasks.money import Nanos, Usage
 from shunter.tasks.prompts.tokens import cautious_message_tokens, message_tokens, with_margin, without_margin
 from shunter.tasks.prompts.transcript import replayable
@@ -14,12 +15,16 @@ from shunter.tasks.request import JsonFormat, Request
 from shunter.tasks.text import Json
 from shunter.tasks.tools import Tool
 
-DEFAULT_MAX_TOKENS = 4096
-"""The output limit that is assumed when neither the request nor the config has one."""
+ASSUMED_OUTPUT_TOKENS = 4096
+"""The output that estimates assume for a call with no limit. No limit that Shunter chooses by itself is lower."""
 USUAL_OUTPUT_TOKENS = 256
 """The room that a request without `max_tokens` is taken to need."""
 SHORTEST_CACHED_TOKENS = 1024
 """Providers do not cache a prefix that is shorter than this."""
+
+_LABEL_WRAPPER_TOKENS = 16
+# With these, the user has asked for a reply that starts with the bare label.
+_BARE_LABEL_PARAMETERS = ("stop", "logit_bias", "top_logprobs")
 
 
 class CacheMarks(NamedTuple):
@@ -50,23 +55,27 @@ class Prompt:
     cache_marks: CacheMarks = NO_CACHE_MARKS
     cut: bool = False
     """Whether the history or the tool loop was shortened to fit the context window."""
+    labels: tuple[str, ...] = ()
+    """The labels that `format` enforces. The system prompt also lists them, so the format may be dropped."""
+    limit_is_ours: bool = False
+    """Whether Shunter chose `max_tokens`, rather than the user or the config."""
+    hidden_output: int = 0
+    """The tokens of thinking that the provider may bill beyond `max_tokens`."""
 
     def worst_cost(self, model: Model) -> Nanos:
-        output = self.max_tokens or DEFAULT_MAX_TOKENS
+        output = (self.max_tokens or ASSUMED_OUTPUT_TOKENS) + self.hidden_output
+        if "responses" in model.apis[:1]:
+            output = max(output, FEWEST_RESPONSES_TOKENS)
         costs_more = self.cache_marks != NO_CACHE_MARKS and model.prices.cache_write > model.prices.input
         written = self.most_input_tokens if costs_more else 0
         return model.prices.cost(Usage(self.most_input_tokens, output, cache_write=written))
 
-    def with_worst_case(self, model: Model) -> "Prompt":
-        """Return the prompt with an output limit, so that a budget can reserve its worst cost."""
-        if self.max_tokens is None and model.prices.output:
-            return self.capped(DEFAULT_MAX_TOKENS, "so that the call has a worst case")
-        return self
+    def noting(self, note: str, **changes: Json) -> "Prompt":
+        """Return the prompt with some fields changed, and a note about it for the ledger."""
+        return replace(self, adjustments=(*self.adjustments, note), **changes)
 
     def capped(self, max_tokens: int, why: str) -> "Prompt":
-        return replace(
-            self, max_tokens=max_tokens, adjustments=(*self.adjustments, f"set max_tokens to {max_tokens} {why}")
-        )
+        return self.noting(f"set max_tokens to {max_tokens} {why}", max_tokens=max_tokens)
 
 
 def output_room(request: Request, model: Model) -> int:
@@ -75,37 +84,42 @@ def output_room(request: Request, model: Model) -> int:
     return min(wanted, model.max_output_tokens or wanted)
 
 
-def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos, hidden_input: int = 0) -> Prompt:
+def fit(
+    request: Request,
+    history: Sequence[Message],
+    model: Model,
+    spent: Nanos,
+    hidden_input: int = 0,
+    *,
+    our_limit: int | None = None,
+    hidden_output: int = 0,
+) -> Prompt:
     """Build the prompt. `spent` is what the task's earlier calls took from its maximum cost.
 
-    `hidden_input` is the tokens that the provider is known to add.
+    `hidden_input` and `hidden_output` are the tokens that the provider is known to add. `our_limit` is the output limit
+    to use if neither the request nor the config has one. A call under a budget needs it, to have a worst case.
     """
-    kept, notes = history, []
-    if model.context_window and (history or request.steps):
-        room = without_margin(model.context_window - output_room(request, model)) - request.cautious_tokens
-        steps = steps_that_fit(request.steps, room)
-        kept = history_that_fits(history, room - cautious_message_tokens(steps))
-        if steps != request.steps:
-            notes.append("shortened the oldest tool results")
-        if len(kept) < len(history):
-            notes.append(f"left out the {len(history) - len(kept)} oldest messages")
-        if not set(map(id, kept)) <= set(map(id, history)):
-            notes.append("shortened the last turn")
-        request = replace(request, steps=steps)
+    request, kept, notes = _shortened(request, history, model)
     cut = bool(notes)
     tokens = request.tokens + message_tokens((*kept, *request.steps))
+    labels = request.labels if _can_enforce_labels(request, model) else ()
+    if labels:
+        request = replace(request, format=_label_format(labels))
     most_tokens = request.most_tokens(kept) + hidden_input
-    limit = request.max_tokens or model.max_output_tokens
+    given = request.max_tokens or model.max_output_tokens
+    limit = given or (our_limit if model.prices.output else None)
     ceilings = [model.max_output_tokens]
-    if model.context_window and (limit or model.context_window - tokens < DEFAULT_MAX_TOKENS):
+    if model.context_window and (limit or model.context_window - tokens < ASSUMED_OUTPUT_TOKENS):
         # Servers refuse a limit that overruns the window, and the count of the input is an estimate.
         ceilings.append(max(model.context_window - with_margin(tokens), output_room(request, model)))
     if request.constraints.max_cost is not None:
         affordable = model.prices.affordable_output(most_tokens, request.constraints.max_cost - spent)
-        ceilings += [None if affordable is None else max(1, affordable), limit or DEFAULT_MAX_TOKENS]
+        ceilings.append(None if affordable is None else max(1, affordable - hidden_output))
     limit = min((ceiling for ceiling in (limit, *ceilings) if ceiling is not None), default=None)
     if request.max_tokens and limit != request.max_tokens:
         notes.append(f"lowered max_tokens from {request.max_tokens} to {limit}")
+    elif not given and limit and limit == our_limit:
+        notes.append(f"set max_tokens to {limit} so that the call has a worst case")
 
     return Prompt(
         messages=(*request.preamble, *replayable((*kept, *request.turn, *request.steps), model)),
@@ -120,4 +134,40 @@ def fit(request: Request, history: Sequence[Message], model: Model, spent: Nanos
         tool_choice=request.tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,
         cut=cut,
+        labels=labels,
+        limit_is_ours=not given,
+        hidden_output=hidden_output,
     )
+
+
+def _shortened(request: Request, history: Sequence[Message], model: Model) -> tuple[Request, Sequence[Message], list[str]]:
+    """Shorten the tool loop and the history to fit the context window. Also return a note on each cut."""
+    if not model.context_window or not (history or request.steps):
+        return request, history, []
+    room = without_margin(model.context_window - output_room(request, model)) - request.cautious_tokens
+    steps = steps_that_fit(request.steps, room)
+    kept, notes = history_that_fits(history, room - cautious_message_tokens(steps)), []
+    if steps != request.steps:
+        notes.append("shortened the oldest tool results")
+    if len(kept) < len(history):
+        notes.append(f"left out the {len(history) - len(kept)} oldest messages")
+    if not set(map(id, kept)) <= set(map(id, history)):
+        notes.append("shortened the last turn")
+    return replace(request, steps=steps), kept, notes
+
+
+def _can_enforce_labels(request: Request, model: Model) -> bool:
+    """Whether the labels can be asked for as JSON, without getting in the way of anything else in the request."""
+    if not request.labels or JSON_OUTPUT not in model.capabilities:
+        return False
+    limit = min(filter(None, (request.max_tokens, model.max_output_tokens)), default=None)
+    # A local model is held to the bare label, so it needs no room for JSON.
+    fits = not limit or model.provider == "local" or limit >= _LABEL_WRAPPER_TOKENS + max(map(len, request.labels))
+    in_the_way = request.tools or not request.sampling.keys().isdisjoint(_BARE_LABEL_PARAMETERS)
+    return fits and not in_the_way and request.messages[-1].role != "assistant"
+
+
+def _label_format(labels: Sequence[str]) -> JsonFormat:
+    label = {"type": "string", "enum": list(labels)}
+    schema = {"type": "object", "properties": {LABEL_FIELD: label}, "required": [LABEL_FIELD]}
+    return JsonFormat(schema | {"additionalProperties": False}, LABEL_FIELD)

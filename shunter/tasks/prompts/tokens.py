@@ -58,6 +58,12 @@ def most_tokens(messages: Sequence[Message]) -> int:
     )
 
 
+def fewest_tokens(messages: Iterable[Message]) -> int:
+    """Return a number of tokens below which no tokenizer counts the messages' text."""
+    words = [word for message in messages for word in message.text.split()]
+    return max(len(words) * 4 // 5, text_tokens(" ".join(words)) // 3)
+
+
 def _all_text(message: Message) -> str:
     """Return all of a message that is billed as input, including its tool calls and signed thinking."""
     if not message.tool_calls:

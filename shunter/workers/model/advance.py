@@ -20,7 +20,7 @@ from shunter.storage.records import conversations, learning, scoring
 from shunter.storage.writes import Writes
 from shunter.tasks.messages import Message
 from shunter.tasks.money import Nanos
-from shunter.tasks.outcome import SLOW_PATTERN, Ending, Failure, Outcome, Reply, Verdict
+from shunter.tasks.outcome import MODEL_DOWN, SLOW_PATTERN, Ending, Failure, Outcome, Reply, Verdict
 from shunter.tasks.plans.attempts import Attempt, Attempts, make_attempt, no_reply, summaries_of
 from shunter.tasks.plans.plan import Plan, Step
 from shunter.tasks.plans.quality import loss_of
@@ -68,7 +68,7 @@ def skip_step(writes: Writes, config: Config, task: Task, step: Step) -> None:
     if step.action == "judge":
         _record_judgement(writes, config, task, step.model, -1, 0)
     else:
-        attempts = {**task.attempts, step.model: no_reply(step.model, Failure("model_down", f"{step.model} was down."))}
+        attempts = {**task.attempts, step.model: no_reply(step.model, Failure(MODEL_DOWN, f"{step.model} was down."))}
         continue_plan(writes, config, task, task.plan, attempts, may_move=True)
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shunter.providers.base import Fault, Remedy
 from shunter.storage.queue.pools import Pool
+from shunter.tasks.text import Json
 
 STRIKES = 5
 
@@ -35,6 +36,11 @@ class Breaker:
     """Whether its failures may be billed, as timeouts are."""
     code: str = ""
     message: str = ""
+    endpoints: list[Json] = field(default_factory=list)
+    """Each endpoint's own breaker, if the model has several. This one then only sums them up."""
+
+    def of_endpoint(self, number: int) -> "Breaker":
+        return Breaker(**self.endpoints[number]) if number < len(self.endpoints) else Breaker()
 
     @property
     def misconfigured(self) -> bool:

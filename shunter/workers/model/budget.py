@@ -15,6 +15,8 @@ from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
 from shunter.tasks.outcome import Failure
 from shunter.tasks.prompts.prompt import NO_CACHE_MARKS, Prompt
 from shunter.tasks.result import Blocker
+from shunter.workers.model.lengths import FIRST_LIMIT
+from shunter.workers.model.limits import ModelLimits
 
 _FEWEST_TOKENS = 16
 # With more than this share of a budget left, a task that it cannot pay for may just be a large one.
@@ -54,8 +56,7 @@ class Reserver:
         """
         if not paying:
             return Affordable(prompt)
-        prices, prompt = model.prices, prompt.with_worst_case(model)
-        worst = prompt.worst_cost(model)
+        prices, worst = model.prices, prompt.worst_cost(model)
         if not (short := [budget for budget in paying if budget.left < worst]):
             self._set_aside_in_a_row = 0
             return Affordable(prompt)
@@ -65,7 +66,7 @@ class Reserver:
             return self.reserve(writes, model, task, paying, replace(prompt, cache_marks=NO_CACHE_MARKS), usual_output)
         budget = min(short, key=lambda budget: budget.left)
         output = max(1, round(_FEWEST_TOKENS if usual_output is None else usual_output))
-        needed = prices.cost(Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output)))
+        needed = prices.cost(Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output) + prompt.hidden_output))
         writes.flush()  # The calls that this transaction has opened are in flight too.
         in_flight = budgets.in_flight(writes.connection, budget)
         if needed > budget.ceiling - budget.committed + in_flight:
@@ -76,7 +77,7 @@ class Reserver:
         if in_flight:
             return budget
         # Cap the output. The worst case is many times the usual cost, so the end of a budget would otherwise go unused.
-        affordable = prices.affordable_output(prompt.most_input_tokens, budget.left) or 1
+        affordable = max(1, (prices.affordable_output(prompt.most_input_tokens, budget.left) or 0) - prompt.hidden_output)
         self._set_aside_in_a_row = 0
         return Affordable(prompt.capped(affordable, "to stay within the budget"), capped_by_budget=True)
 
@@ -104,6 +105,21 @@ class Reserver:
                 lifecycle.postpone(writes, task.ref, _RETRY_S, task.retries)
                 return SetAside()
         return budget
+
+
+def awaiting_first_reply(
+    writes: Writes, limits: ModelLimits, model: Model, paying: Sequence[Budget], prompt: Prompt
+) -> Budget | None:
+    """Return a budget that is too small to risk another call before the model's first reply.
+
+    Some servers that speak OpenAI's format think beyond the output limit, and only a reply shows whether this one does.
+    """
+    if model.apis[:1] != ("chat",) or (prompt.max_tokens or FIRST_LIMIT) >= FIRST_LIMIT:
+        return None
+    writes.flush()
+    budget, in_flight = min(paying, key=lambda budget: budget.left), limits.in_flight()
+    at_risk = (in_flight + 1) * model.prices.cost(Usage(output=FIRST_LIMIT))
+    return budget if in_flight and at_risk > budget.left else None
 
 
 def _shortfall(budget: Budget, task: Task, needed: Nanos, spent: Nanos) -> Blocker:

@@ -8,6 +8,7 @@ from shunter.providers.limits import Allowance
 from shunter.storage.billing.ledger import Settlement
 from shunter.storage.queue.queues import Task
 from shunter.storage.queue.steps import StepPosition
+from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Failure, Verdict
 from shunter.tasks.plans.plan import Step
@@ -26,6 +27,10 @@ class Call:
     prompt: Prompt
     row: int
     """The id of its row in the ledger."""
+    endpoint: Model
+    """The model's settings at the endpoint that gets the call."""
+    endpoints: int = 1
+    """How many endpoints the model has."""
     started: float = 0
     """When it was claimed, on the database's clock."""
     expected_output: float = 0
@@ -37,6 +42,8 @@ class Call:
     """Whether it sends a tiny prompt of our own instead of the task's, to see if the provider answers at all."""
     capped_by_budget: bool = False
     """Whether its output is capped at what is left of a budget."""
+    limit_may_grow: bool = False
+    """Whether its output limit is a guess of Shunter's, which a reply that reaches it will raise."""
 
     @property
     def streams(self) -> bool:

@@ -127,19 +127,19 @@ class Claimer:
         room: CallCounts,
         this_round: _Round,
     ) -> None:
-        connection, leases, model = writes.connection, self._context.leases, self._live.model
+        connection, leases = writes.connection, self._context.leases
         locked = budgets.lock_for(connection, tasks, limits.now, config.daily_budget)
         for task in tasks:
             if not task.interactive and (len(this_round.claimed) >= room.any or task.batch in this_round.skipped):
                 continue
-            if limits.wait_s or not leases.take_slot(self._queue, task):
+            if not (endpoint := limits.endpoint_for(task)) or not leases.take_slot(self._queue, task):
                 return
             this_round.slots_taken.append(task)
             prepared: Call | ToolRun | Failure | SetAside | Budget = CRASHED
             if task.crashes < CRASHES_TO_FAIL:
-                prepared = self._live.preparer.prepare(writes, config, model, task, limits, locked, next(call_ids))
+                prepared = self._live.preparer.prepare(writes, config, task, limits, endpoint, locked, next(call_ids))
             if isinstance(prepared, Call):
-                limits.note_start(prepared)
+                endpoint.note_start(limits.now, prepared)
             if isinstance(prepared, Call | ToolRun):
                 this_round.claimed.append(replace(prepared, task=lifecycle.claim(writes, task, self._context.lease_s)))
                 continue

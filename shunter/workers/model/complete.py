@@ -35,6 +35,8 @@ class Completer:
         """Settle the calls and move their tasks on. Return, for each, whether this worker still had its lease."""
         context, (config, model, _) = self._context, self._live.current()
         refs = [report.call.task.ref for report in reports]
+        for report in reports:
+            self._live.preparer.learn(report)  # Before the commit, since that frees budget for further calls.
         try:
             with context.database.write() as connection:
                 with lifecycle.lock(connection, refs) as writes:
@@ -55,8 +57,6 @@ class Completer:
         except UnavailableError as error:
             self._warn("holding replies until the database is back", cause=str(error))
             raise
-        for report in reports:
-            self._live.preparer.learn(report)
         context.leases.release(refs)
         context.publisher.tokens(model.name, new_tokens)
         limits.log_outage()

@@ -10,27 +10,46 @@ from shunter.storage.queue import lifecycle, queues
 from shunter.storage.queue.pools import Pool
 from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
+from shunter.tasks.outcome import MODEL_DOWN, Failure
 from shunter.tasks.plans.attempts import summaries_of
 from shunter.tasks.plans.plan import Plan
 from shunter.tasks.states import model_queue
 from shunter.workers.model.advance import continue_plan, skip_step
-from shunter.workers.model.breaker import down
+from shunter.workers.model.breaker import Breaker, down
 
 _LIMIT = 500
 
 
 def fail_over(connection: sa.Connection, config: Config, pool_by_model: Mapping[str, Pool]) -> None:
-    """Move the tasks that may leave a model which is down, except while the model needs one of them as a probe."""
+    """Move the tasks that may leave a model which is down, except while the model needs one of them as a probe.
+
+    A task whose caller is waiting fails if it has nowhere to go.
+    """
     down_models = down(pool_by_model)
     for model, breaker in down_models.items():
         if (now := pool_by_model[model].now) >= breaker.probe_at or model not in config.models:
             continue
+        with Writes(connection) as writes:
+            for task in queues.lock_next(connection, model_queue(model), _LIMIT, interactive=True):
+                if task.request.fail_fast and down_models.keys() >= set(task.options):
+                    _give_up(writes, config, task, model, breaker)
         with Writes(connection) as writes:
             for task in queues.lock_next(connection, model_queue(model), _LIMIT, free_to_move=True):
                 options = [name for name in task.options if name in config.models and name not in down_models]
                 waited = breaker.waited_out(now, task.batch_size, task.deadline, config.outage_wait_s)
                 if may_leave(model, options, config.policy.reference_among([*options, model]), (), waited=waited):
                     _move(writes, config, task, model, options)
+
+
+def _give_up(writes: Writes, config: Config, task: Task, model: str, breaker: Breaker) -> None:
+    """Fail a task whose caller is waiting and whose models are all down, unless it has an answer to serve already."""
+    assert task.plan
+    summaries = summaries_of(task.attempts)
+    if (step := task.plan.next(summaries)).action == "judge" or (summaries and task.plan.audits(summaries)):
+        skip_step(writes, config, task, step)
+    else:
+        message = f"{model} is down, and no other model can take the task. Its last error: {breaker.message}"
+        lifecycle.fail(writes, task, Failure(MODEL_DOWN, message), model=model)
 
 
 def _move(writes: Writes, config: Config, task: Task, model: str, options: list[str]) -> None:

@@ -1,5 +1,6 @@
-"""A model's breaker, rate limit and count of tokens, locked for one transaction."""
+"""A model's endpoints, with their breakers and rate limits, and its count of tokens, locked for one transaction."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -8,68 +9,91 @@ import sqlalchemy as sa
 from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.providers.base import Remedy
+from shunter.storage.billing import ledger
 from shunter.storage.queue import pools
+from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
 from shunter.tasks.model import Model
+from shunter.tasks.states import model_queue
 from shunter.workers.model import tokens
-from shunter.workers.model.breaker import Breaker, strikes_for
-from shunter.workers.model.calls import Call, Report
-from shunter.workers.model.throttle import Throttle, amounts
+from shunter.workers.model.breaker import Breaker
+from shunter.workers.model.calls import Report
+from shunter.workers.model.endpoints import Endpoint, overall_breaker, overall_throttle
+from shunter.workers.model.throttle import Throttle
 
 
 def limit_group(config: Config, model: Model) -> list[Model]:
-    """Return the models that share a model's rate limit, including itself."""
-    others = (other for other in config.models.values() if other.name != model.name)
+    """Return the settings of every model that shares an endpoint's rate limit, starting with its own."""
+    others = (each for other in config.models.values() if other.name != model.name for each in other.each_endpoint)
     same_upstream = (other for other in others if other.upstream == model.upstream)
     return [model, *(other for other in same_upstream if other.limit_key == model.limit_key)]
 
 
 class ModelLimits:
     def __init__(self, connection: sa.Connection, config: Config, model: Model) -> None:
-        self._connection, self._model, self._group = connection, model, limit_group(config, model)
+        self._connection, self._config, self.model = connection, config, model
         self.pool = pool = pools.lock(connection, model.name, with_limit=True)
-        self.now, self.breaker, self._throttle = pool.now, Breaker(**pool.breaker), Throttle(**pool.throttle)
-        rpms, tpms = [m.rpm for m in self._group if m.rpm], [m.tpm for m in self._group if m.tpm]
-        configured = {"requests": rpms, "tokens": tpms}
-        self._throttle.set_limits(self.now, {meter: min(limits) for meter, limits in configured.items() if limits}, {})
+        self.now, self._breaker_before = pool.now, Breaker(**pool.breaker)
+        if model.endpoints:
+            self._endpoints = self._lock_endpoints()
+        else:
+            throttle = Throttle(**pool.throttle)
+            in_flight = self.in_flight() if throttle.width else 0
+            self._endpoints = [Endpoint(model, 0, Breaker(**pool.breaker), throttle, in_flight, alone=True)]
+        for endpoint in self._endpoints:
+            group = limit_group(config, endpoint.model)
+            given = {"requests": [m.rpm for m in group if m.rpm], "tokens": [m.tpm for m in group if m.tpm]}
+            endpoint.throttle.set_limits(self.now, {meter: min(each) for meter, each in given.items() if each}, {})
 
     @property
     def down(self) -> bool:
-        return self.breaker.down_since is not None
-
-    @property
-    def wait_s(self) -> float:
-        """The time until the rate limit lets another call start."""
-        return self._throttle.wait_s(self.now)
+        return all(endpoint.down for endpoint in self._endpoints)
 
     def room(self) -> float:
-        """Return how many calls the breaker and the rate limit allow to start now."""
-        in_flight = self._in_flight() if self._throttle.width else 0
-        return min(self._throttle.room(self.now, in_flight), self.breaker.room(self.now))
+        """Return how many calls the breakers and the rate limits allow to start now."""
+        return sum(endpoint.room(self.now) for endpoint in self._endpoints)
 
-    def note_start(self, call: Call) -> None:
-        self._throttle.spend(self.now, amounts(1, call.prompt.input_tokens, call.expected_output))
-        if call.probe:
-            self.breaker.probing(self.now)
+    def endpoint_for(self, task: Task) -> Endpoint | None:
+        """Return the endpoint for a task's next call: the least loaded one with room. Return None if none has room."""
+        free = [endpoint for endpoint in self._endpoints if endpoint.room(self.now) >= 1]
+        if len(free) <= 1:
+            return free[0] if free else None
+        # Among equals, a conversation or a tool loop stays with the endpoint that has its prefix cached.
+        conversation = task.request.conversation
+        home = zlib.crc32(ascii(conversation).encode()) if conversation else task.ref.task
+
+        def unsuitability(endpoint: Endpoint) -> tuple[int, float, int]:
+            # A probe that is due goes first. But a task that has just failed avoids the endpoints that are failing,
+            # and nobody who waits for a reply is used to probe one that times out.
+            careful = task.retries or (task.interactive and endpoint.breaker.billed)
+            health = endpoint.breaker.strikes if careful else -endpoint.down
+            return health, endpoint.load, (endpoint.number - home) % len(self._endpoints)
+
+        return min(free, key=unsuitability)
+
+    def in_flight(self) -> int:
+        """Count the running calls of the models that share this one's rate limit."""
+        return pools.in_flight(self._connection, [each.name for each in limit_group(self._config, self.model)])
 
     def note_ends(self, reports: Sequence[Report]) -> None:
         refused = any(report.fault and report.fault.remedy is Remedy.WAIT for report in reports)
-        in_flight = self._in_flight() + len(reports) if refused else 0
-        for report in reports:
-            self._update_throttle(report, in_flight)
-            self._update_breaker(report)
+        for endpoint in self._endpoints:
+            own = [report for report in reports if endpoint.alone or report.call.endpoint.connection == endpoint.model.connection]
+            others = self.in_flight() if refused and endpoint.alone else endpoint.in_flight
+            for report in own:
+                endpoint.note_end(self.now, report, others + len(own))
 
     def save(self, writes: Writes, *, used: int = 0, unused: int = 0, issue: bool = True) -> int:
         """Store what has changed, including the tokens that were spent. Return how many new tokens to send."""
-        before = self.pool
+        before, first = self.pool, self._endpoints[0]
         demand = pools.Demand()
         if issue or unused:
             writes.flush()
             demand = pools.demand(self._connection, before)
         wasted = before.wasted_tokens - used + (unused if demand.waiting.any else 0)
         pool = before._replace(
-            breaker=asdict(self.breaker),
-            throttle=asdict(self._throttle),
+            breaker=asdict(first.breaker if first.alone else overall_breaker(self._endpoints)),
+            throttle=asdict(first.throttle if first.alone else overall_throttle(self._endpoints, self.now)),
             tokens=max(0, before.tokens - used - unused),
             wasted_tokens=max(0, min(wasted, tokens.size_of(before))),
         )
@@ -79,39 +103,31 @@ class ModelLimits:
             writes.update(pools.SAVE, {"name": pool.model, **columns})
         if pool.throttle != before.throttle:
             writes.update(pools.SAVE_THROTTLE, {"name": pool.throttle_key, "state": pool.throttle})
+        for endpoint in () if first.alone else self._endpoints:
+            writes.update(pools.SAVE_THROTTLE, {"name": endpoint.model.limit_key, "state": asdict(endpoint.throttle)})
         return new_tokens
 
     def log_outage(self) -> None:
         """Log the start or the end of an outage. Call this after the commit."""
-        was_down, model = self.pool.breaker.get("confirmed"), self._model.name
-        if self.breaker.confirmed and not was_down:
-            event = "the account is paused" if self.breaker.account else "the model is down"
-            log.warning(f"{event}; its tasks wait or move, and it is probed", model=model, code=self.breaker.code)
-        elif was_down and not self.breaker.confirmed:
-            log.warning("the model is back", model=model)
+        for endpoint in self._endpoints:
+            breaker, before = endpoint.breaker, self._breaker_before
+            was_down = (before if endpoint.alone else before.of_endpoint(endpoint.number)).confirmed
+            subject, fields = "the model", {"model": self.model.name}
+            if not endpoint.alone:
+                subject, fields = "an endpoint", fields | {"endpoint": str(endpoint.number + 1)}
+            if breaker.confirmed and not was_down:
+                event = "the account is paused" if breaker.account else f"{subject} is down"
+                log.warning(f"{event}; its tasks wait or move, and it is probed", **fields, code=breaker.code)
+            elif was_down and not breaker.confirmed:
+                log.warning(f"{subject} is back", **fields)
 
-    def _in_flight(self) -> int:
-        return pools.in_flight(self._connection, [model.name for model in self._group])
-
-    def _update_throttle(self, report: Report, in_flight: int) -> None:
-        now, call, fault, throttle = self.now, report.call, report.fault, self._throttle
-        throttle.set_limits(now, throttle.configured, report.allowance.limits)
-        if report.allowance.wait_s and not (fault and fault.wait_s):
-            throttle.close(now, report.allowance.wait_s)
-        if not (fault and fault.maybe_billed):
-            surplus = report.usage.input - call.prompt.input_tokens, report.usage.output - call.expected_output
-            throttle.spend(now, amounts(0, *surplus))
-        if fault is None:
-            throttle.accepted()
-        elif fault.remedy is Remedy.WAIT:
-            throttle.refused(now, call.started, fault.wait_s, in_flight)
-
-    def _update_breaker(self, report: Report) -> None:
-        call, fault = report.call, report.fault
-        if fault is None or fault.remedy not in (Remedy.RETRY, Remedy.ACCOUNT):
-            self.breaker.responded(self.now, call.started, answered=fault is None)
-        # A task's own short deadline says nothing about the model.
-        elif fault.code != "timeout" or call.prompt.timeout_s >= self._model.timeout_s:
-            self.breaker.failed(self.now, call.started, fault, strikes_for(fault, call.task.retries))
-            if call.probe and fault.wait_s:
-                self.breaker.hold_off(self.now, fault.wait_s)
+    def _lock_endpoints(self) -> list[Endpoint]:
+        """Lock each endpoint's rate limit. Other models may share one, so the locks are taken in a fixed order."""
+        models = self.model.endpoints
+        keys = sorted({model.limit_key for model in models})
+        throttles = {key: Throttle(**pools.lock_throttle(self._connection, key)[1]) for key in keys}
+        busy = ledger.open_by_endpoint(self._connection, model_queue(self.model.name))
+        return [
+            Endpoint(model, n, self._breaker_before.of_endpoint(n), throttles[model.limit_key], busy.get(n, 0), False)
+            for n, model in enumerate(models)
+        ]

@@ -1,7 +1,7 @@
-"""A worker's model and its provider, kept up to date as the config changes."""
+"""A worker's model and its providers, kept up to date as the config changes."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 from shunter.config.loading import Config
@@ -22,7 +22,7 @@ class LiveModel:
         """Raises `ConfigError` if the model cannot be called."""
         self._context, self._slots_for, self._lock = context, slots_for, threading.Lock()
         self._configured, self.preparer = model, Preparer()
-        self._use(model, provider_for(model))
+        self._use(model, list(map(provider_for, model.each_endpoint)))
 
     @property
     def model(self) -> Model:
@@ -33,7 +33,17 @@ class LiveModel:
         return self._slots_for(self.model)
 
     def current(self) -> tuple[Config, Model, Provider]:
-        return self._context.config.current, *self._in_use
+        """Return the config, the model, and the provider of its first endpoint."""
+        model, providers = self._in_use
+        return self._context.config.current, model, providers[0]
+
+    def provider_at(self, endpoint: Model) -> Provider:
+        """Return an endpoint's provider, even if the endpoint has left the config since its call was claimed."""
+        model, providers = self._in_use
+        for each, provider in zip(model.each_endpoint, providers, strict=True):
+            if each is endpoint or each.connection == endpoint.connection:
+                return provider
+        return provider_for(endpoint)
 
     def follow_config(self) -> None:
         """Apply the model's new settings, if it has any. Calls in flight keep the settings that they started with."""
@@ -43,7 +53,7 @@ class LiveModel:
                 return
             same_connection = model.connection == self.model.connection
             try:
-                self._use(model, self._in_use[1] if same_connection else provider_for(model))
+                self._use(model, list(map(self.provider_at, model.each_endpoint)))
                 self.preparer = self.preparer if same_connection else Preparer()
             except ConfigError as error:
                 log.warning(
@@ -51,10 +61,11 @@ class LiveModel:
                 )
             self._configured = model
 
-    def _use(self, model: Model, provider: Provider) -> None:
+    def _use(self, model: Model, providers: Sequence[Provider]) -> None:
         """Switch to the given settings, and record whether they work. Only a model's worker has the key to check."""
         try:
-            provider.prepare()
+            for provider in providers:
+                provider.prepare()
         except ConfigError as error:
             with self._context.database.write() as connection:
                 controls.note_refusal(connection, model.name, str(error))
@@ -69,4 +80,4 @@ class LiveModel:
                 breaker = Breaker()
             columns = {"throttle": model.limit_key, "breaker": asdict(breaker), "settings": model.to_json()}
             pools.save(connection, model.name, **columns)
-        self._in_use = model, provider
+        self._in_use = model, providers

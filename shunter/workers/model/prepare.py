@@ -10,17 +10,19 @@ from shunter.storage.queue import lifecycle
 from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
 from shunter.tasks.messages import say
-from shunter.tasks.model import Model
-from shunter.tasks.outcome import Failure
+from shunter.tasks.model import Model, most_expensive
+from shunter.tasks.outcome import Failure, Verdict
 from shunter.tasks.plans.attempts import judge_request, summaries_of
 from shunter.tasks.plans.plan import Plan, Step
-from shunter.tasks.prompts.prompt import USUAL_OUTPUT_TOKENS, fit
+from shunter.tasks.prompts.prompt import Prompt, fit
 from shunter.tasks.request import Request
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
 from shunter.workers.hydration import Hydrated, hydrate
-from shunter.workers.model.budget import Affordable, Reserver, SetAside
+from shunter.workers.model.budget import Affordable, Reserver, SetAside, awaiting_first_reply
 from shunter.workers.model.caching import CacheMarker
 from shunter.workers.model.calls import Call, Report, ToolRun
+from shunter.workers.model.endpoints import Endpoint
+from shunter.workers.model.lengths import HIGHEST_LIMIT, Lengths
 from shunter.workers.model.limits import ModelLimits
 from shunter.workers.model.retry import REFUSALS_BEFORE_A_PING
 
@@ -30,48 +32,46 @@ _OVER_BUDGET = Failure("over_budget", "Its earlier calls have left too little of
 
 
 class Preparer:
-    """Prepares one model's calls, and remembers the token counts that its replies have shown."""
+    """Prepares one model's calls, and remembers what its replies have shown."""
 
     def __init__(self) -> None:
-        self._reserver, self._cache_marker = Reserver(), CacheMarker()
-        self._usual_output: float | None = None
-        self._hidden_input = 0
-        """Tokens that the provider has billed beyond our bound, as for a gateway's own system prompt."""
+        self._reserver, self._cache_marker, self._lengths = Reserver(), CacheMarker(), Lengths()
+        self._billed_tier: str | None = None
+        """The last reply's service tier. An account may have a default tier that the config does not show."""
 
     def learn(self, report: Report) -> None:
-        """Update the usual output length and the hidden input from a call that has ended."""
-        if not report.fault and not report.call.ping:
-            output, usual = report.usage.output, self._usual_output
-            self._usual_output = output if usual is None else usual + (output - usual) / 20
-            bound = report.call.prompt.most_input_tokens - report.call.hidden_input
-            self._hidden_input = max(self._hidden_input, report.usage.input - bound)
+        self._lengths.learn(report)
+        if isinstance(report.outcome, Verdict):
+            self._billed_tier = report.outcome.reply.tier
 
     def prepare(
         self,
         writes: Writes,
         config: Config,
-        model: Model,
         task: Task,
         limits: ModelLimits,
+        endpoint: Endpoint,
         locked: LockedBudgets,
         call_id: int,
     ) -> Call | ToolRun | Failure | SetAside | Budget:
         """Return a locked task's next call or tool run, or why it has none, or the budget that it must wait for."""
         assert task.plan
-        plan, step = task.plan, task.plan.next(summaries_of(task.attempts))
-        ping = limits.breaker.wants_ping if limits.down else task.refusals >= REFUSALS_BEFORE_A_PING
+        plan, step, lengths = task.plan, task.plan.next(summaries_of(task.attempts)), self._lengths
+        tiers = (endpoint.model.tier, self._billed_tier)
+        model = most_expensive(endpoint.model.priced(limits.now, tier) for tier in tiers)
+        ping = endpoint.breaker.wants_ping if endpoint.down else task.refusals >= REFUSALS_BEFORE_A_PING
         if isinstance(hydrated := hydrate(writes.connection, config, task), Failure):
             return hydrated
         if hydrated.waiting:
             timeouts = (config.tools[name].timeout_s for name in task.request.granted if name in config.tools)
             return ToolRun(task, hydrated.waiting, max([DEFAULT_TIMEOUT_S, *timeouts]))
         hydrated = Hydrated(_PING) if ping else for_step(model, hydrated, task, plan, step)
+        paying, tree = locked.paying_for(task), locked.of_trees.get(task.paying_task)
         try:
-            prompt = fit(hydrated.request, hydrated.history, model, task.spent, self._hidden_input)
+            prompt, limit_may_grow = self._fit(hydrated, model, limits.model, task, budgeted=bool(paying))
         except Exception as error:
             # If this error escaped, the task would block its queue for good.
             return Failure("internal_error", f"The call could not be prepared: {describe(error)}")
-        paying, tree = locked.paying_for(task), locked.of_trees.get(task.paying_task)
         if (max_cost := task.request.constraints.max_cost) is not None:
             if task.spent + prompt.worst_cost(model) > max_cost:
                 return _OVER_BUDGET
@@ -81,7 +81,9 @@ class Preparer:
         prompt = self._cache_marker.mark(prompt, hydrated) if model.provider == "anthropic" else prompt
         if task.deadline is not None:
             prompt = replace(prompt, timeout_s=min(prompt.timeout_s, max(0, task.deadline - limits.now) + 1))
-        reserved = self._reserver.reserve(writes, model, task, paying, prompt, self._usual_output)
+        if paying and lengths.mean is None and (wait := awaiting_first_reply(writes, limits, model, paying, prompt)):
+            return wait
+        reserved = self._reserver.reserve(writes, model, task, paying, prompt, lengths.mean)
         if not isinstance(reserved, Affordable):
             return reserved
 
@@ -89,21 +91,45 @@ class Preparer:
         if tree:
             paying.append(tree)
         worst = prompt.worst_cost(model)
-        ledger.open_call(writes, call_id, task.ref.task, model, worst, purpose, paying, root=task.root)
-        usual = USUAL_OUTPUT_TOKENS if self._usual_output is None else self._usual_output
+        number = None if endpoint.alone else endpoint.number
+        ledger.open_call(writes, call_id, task.ref.task, model, worst, purpose, paying, root=task.root, endpoint=number)
         return Call(
             task=task,
             step=step,
             request=hydrated.request,
-            prompt=prompt,
+            prompt=prompt if endpoint.alone else prompt.noting(f"sent to endpoint {endpoint.number + 1}"),
             row=call_id,
+            endpoint=endpoint.model,
+            endpoints=len(limits.model.each_endpoint),
             started=limits.now,
-            expected_output=min(usual, prompt.max_tokens or usual),
-            hidden_input=self._hidden_input,
-            probe=limits.down,
+            expected_output=min(lengths.usual, prompt.max_tokens or lengths.usual),
+            hidden_input=lengths.hidden_input,
+            probe=endpoint.down,
             ping=ping,
             capped_by_budget=reserved.capped_by_budget,
+            limit_may_grow=limit_may_grow,
         )
+
+    def _fit(self, hydrated: Hydrated, at: Model, model: Model, task: Task, *, budgeted: bool) -> tuple[Prompt, bool]:
+        """Build the prompt for the endpoint `at`. Also return whether a later call could have a higher output limit."""
+        request, lengths = hydrated.request, self._lengths
+        limited = budgeted or request.constraints.max_cost is not None
+        our_limit = lengths.limit if limited and not request.max_tokens else None
+        if request.thinking_is_extra:
+            our_limit = (request.max_tokens or 0) + (lengths.limit if lengths.thinks else 0)
+            request = replace(request, max_tokens=our_limit)
+        # Signed thinking belongs to the model, whichever of its endpoints wrote it.
+        fitted = replace(model, prices=at.prices) if at is not model else model
+        prompt = fit(
+            request,
+            hydrated.history,
+            fitted,
+            task.spent,
+            lengths.hidden_input,
+            our_limit=our_limit,
+            hidden_output=lengths.hidden_output,
+        )
+        return prompt, our_limit is not None and prompt.max_tokens == our_limit < HIGHEST_LIMIT
 
 
 def purpose_of(task: Task, step: Step) -> str:

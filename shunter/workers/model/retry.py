@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from shunter.providers.base import Fault, Remedy
-from shunter.tasks.outcome import Ending, Verdict
+from shunter.tasks.outcome import INCOMPLETE, Ending, Reply, Verdict
 from shunter.workers.model.calls import Call
 from shunter.workers.model.throttle import LONGEST_WAIT_S
 
@@ -12,6 +12,8 @@ ATTEMPTS_A_MODEL = 4
 ATTEMPTS_WITH_NO_OTHER_MODEL = 6
 MODELS_A_TASK = 3
 REFUSALS_BEFORE_A_PING = 6
+
+_NEARLY = 0.9
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,10 @@ def next_step(call: Call, outcome: Verdict | Fault, rng: random.Random) -> Retry
             return GiveUp()
     elif call.capped_by_budget and outcome.ending is Ending.CUT_OFF:
         return Retry(0, task.retries)  # With a larger budget it would not have been cut off.
+    elif outcome.ending is Ending.CUT_OFF and _needs_a_higher_limit(call, outcome.reply):
+        return Retry(0, task.retries)
+    elif outcome.failure and outcome.failure.code == INCOMPLETE and not task.retries:
+        return Retry(_backoff_s(0, rng), 1)
     elif not outcome.failure:
         return None
     elif outcome.ending is Ending.REFUSED or (task.steps and call.request.tool_choice == "none"):
@@ -55,12 +61,21 @@ def next_step(call: Call, outcome: Verdict | Fault, rng: random.Random) -> Retry
     return GiveUp() if last_model else Reroute()
 
 
+def _needs_a_higher_limit(call: Call, reply: Reply) -> bool:
+    """Whether a reply was cut off by a limit that Shunter guessed, and not by the user's or the model's own."""
+    if not call.limit_may_grow or reply.usage.output < _NEARLY * (call.prompt.max_tokens or 0):
+        return False
+    return not call.request.thinking_is_extra or bool(reply.usage.reasoning or reply.thinking)
+
+
 def _retry_same_model(call: Call, fault: Fault, rng: random.Random) -> Retry | None:
     task, retry_after_s = call.task, min(fault.wait_s or 0, LONGEST_WAIT_S)
     if fault.remedy is Remedy.WAIT:
         if task.refusals + 1 >= REFUSALS_BEFORE_A_PING and task.retries >= ATTEMPTS_A_MODEL:
             return None
-        return Retry(retry_after_s or rng.uniform(0.5, 2), task.retries, task.refusals + 1)
+        # The endpoint now takes no calls for a while, and another may take this one at once.
+        wait_s = 0 if call.endpoints > 1 else retry_after_s or rng.uniform(0.5, 2)
+        return Retry(wait_s, task.retries, task.refusals + 1)
     if fault.remedy is Remedy.MOVE:
         return None
     # A call that may have been billed counts against a maximum cost, which only the router can plan for.
@@ -69,9 +84,12 @@ def _retry_same_model(call: Call, fault: Fault, rng: random.Random) -> Retry | N
     if fault.remedy is Remedy.ADJUST or call.probe:
         return Retry(0, task.retries)
     free_and_only_choice = not task.options and not fault.maybe_billed
-    if task.retries + 1 >= (ATTEMPTS_WITH_NO_OTHER_MODEL if free_and_only_choice else ATTEMPTS_A_MODEL):
+    attempts = ATTEMPTS_WITH_NO_OTHER_MODEL if free_and_only_choice else ATTEMPTS_A_MODEL
+    if task.retries + 1 >= attempts + call.endpoints - 1:
         return None
-    return Retry(max(retry_after_s, _backoff_s(task.retries, rng)), task.retries + 1)
+    if (rounds := task.retries + 1 - call.endpoints) < 0:
+        return Retry(0, task.retries + 1)  # Each other endpoint gets one attempt before the task backs off.
+    return Retry(max(retry_after_s, _backoff_s(rounds, rng)), task.retries + 1)
 
 
 def _backoff_s(retries: int, rng: random.Random) -> float:

@@ -13,6 +13,7 @@ from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import to_usd
+from shunter.tasks.outcome import Verdict
 from shunter.tasks.text import Json
 from shunter.workers.context import Context
 from shunter.workers.model.calls import Call, Report, ToolRun
@@ -30,7 +31,7 @@ _STORE_AGAIN_S = 1
 class ModelWorker:
     def __init__(self, context: Context, model: Model, slots_for: Callable[[Model], Slots], streamer: Streamer) -> None:
         """Raises `ConfigError` if the model cannot be called."""
-        self._context, self._streamer = context, streamer
+        self._context, self._streamer, self._has_warned = context, streamer, False
         self.live = LiveModel(context, model, slots_for)
         self._claims = Batcher(Claimer(context, self.live).claim)
         self._completions = Batcher(Completer(context, self.live).complete)
@@ -46,7 +47,7 @@ class ModelWorker:
             if isinstance(claimed, ToolRun):
                 run_tools(self._context, self.live.model.name, claimed)
                 return {"task": task_id(claimed.task.ref.task), "tools": len(claimed.waiting)}
-            report = self._call(*self.live.current(), claimed)
+            report = self._call(claimed)
             had_lease = self._complete(report)
         finally:
             self._context.leases.release([claimed.task.ref])
@@ -54,13 +55,13 @@ class ModelWorker:
             self._streamer.finish(report)
         return self._log_call(report, had_lease)
 
-    def _call(self, config: Config, model: Model, provider: Provider, call: Call) -> Report:
+    def _call(self, call: Call) -> Report:
         """Send the request, and check the reply. No connection to the database is held meanwhile."""
-        name = call.request.check
+        config, provider, name = self._context.config.current, self.live.provider_at(call.endpoint), call.request.check
         # The check is loaded only when it runs, so that a missing check fails the task without losing the reply.
         check = (lambda text: config.check(name)(text)) if name else None
         emit = self._streamer.emitter(call) if call.streams else None
-        return Report(call, *call_provider(provider, model, call.request, call.prompt, check, emit))
+        return Report(call, *call_provider(provider, call.endpoint, call.request, call.prompt, check, emit))
 
     def _complete(self, report: Report) -> bool:
         """Store the call's cost, and move its task on. Return False if the lease had expired."""
@@ -86,4 +87,7 @@ class ModelWorker:
         log.info("called" if had_lease else "called, but the lease had passed", **summary, seconds=round(seconds, 3))
         if settlement.failure:
             log.debug("cause", task=summary["task"], message=settlement.failure.message)
+        elif isinstance(report.outcome, Verdict) and report.outcome.reply.warning and not self._has_warned:
+            self._has_warned = True
+            log.warning(report.outcome.reply.warning, task=summary["task"], model=self.live.model.name)
         return summary

@@ -8,8 +8,9 @@ from shunter.providers.base import CallResult, Fault, Provider, Remedy
 from shunter.providers.events import Emit
 from shunter.providers.limits import Allowance
 from shunter.storage.billing.ledger import Settlement
+from shunter.tasks.checks.replies import check_reply
 from shunter.tasks.model import Model
-from shunter.tasks.outcome import Ending, Failure, Reply, Verdict, check_reply
+from shunter.tasks.outcome import Ending, Failure, Reply, Verdict
 from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.request import Request
 
@@ -26,7 +27,7 @@ def call_provider(
 
     This never raises, because an error that escaped would cause the call to be made, and paid for, again.
     """
-    started = time.monotonic()
+    sent_at, started = time.time(), time.monotonic()
     try:
         result = provider.call(prompt, emit)
     except Exception as error:
@@ -35,13 +36,13 @@ def call_provider(
     outcome, notes = result.outcome, result.adjustments
     if isinstance(outcome, Reply):
         verdict = checked_reply(request, outcome, check)
-        cost = model.prices.cost(outcome.usage)
+        cost = model.priced(sent_at, outcome.tier or model.tier).prices.cost(outcome.usage)
         return (
             verdict,
             Settlement(verdict.ending, cost, latency_s, notes, outcome.usage, verdict.failure),
             result.allowance,
         )
-    ending, cost = (Ending.UNKNOWN, prompt.worst_cost(model)) if outcome.maybe_billed else (Ending.ERROR, 0)
+    ending, cost = (Ending.UNKNOWN, prompt.worst_cost(model.priced(sent_at, model.tier))) if outcome.maybe_billed else (Ending.ERROR, 0)
     return (
         outcome,
         Settlement(ending, cost, latency_s, notes, None, Failure(outcome.code, outcome.message)),

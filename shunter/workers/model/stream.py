@@ -7,6 +7,8 @@ from collections.abc import Callable
 from shunter.storage.database import Database
 from shunter.storage.records import chunks
 from shunter.storage.records.chunks import Chunk
+from shunter.tasks.checks.replies import wording_of
+from shunter.tasks.checks.thinking import without_thinking
 from shunter.tasks.outcome import Verdict
 from shunter.workers.model.calls import Call, Report
 from shunter.workers.runtime.ticker import UNTIL_WOKEN_S, Ticker
@@ -35,7 +37,7 @@ class Streamer:
                 self._add(Chunk(call.task.ref.task, call.row, length, text))
                 length += len(text)
 
-        return emit
+        return without_thinking(emit, wording_of(call.request))
 
     def finish(self, report: Report) -> None:
         """Tell readers that the stream is the task's answer, though other models may still be measured on it."""

@@ -24,12 +24,14 @@ from shunter.tasks.model import Model
 from shunter.tasks.money import discounted
 from shunter.tasks.plans.schedule import Schedule
 from shunter.tasks.prompts.prompt import USUAL_OUTPUT_TOKENS
+from shunter.workers.model.lengths import RECENT_REPLIES, limit_after
 from shunter.workers.model.throttle import Throttle, amounts
 from shunter.workers.provider_batches.rows import CHUNK, batched_call, key_of
 from shunter.workers.snapshots import LatestSnapshot
 
 # Well under every provider's limit. Several provider batches come back sooner than one, and each fits in memory.
 _MOST_ROWS = 10_000
+_LONGEST_KEY = key_of("-" * 40, 10**12)
 _QUIET_S, _LONGEST_GATHERING_S = 0.4, 30
 _USUAL_LATENCY_S = 10
 _MOST_SUBMISSIONS_A_CALL = 2
@@ -138,14 +140,17 @@ class Assembler:
         # Provider batches hold at most half of what is unspent. The rest pays for live calls, and for a lost batch.
         halves = ((budget.left - reserved) / 2 for budget, reserved in zip(paying, in_flight, strict=True))
         spare = min(halves, default=math.inf)
+        our_limit = limit_after(ledger.recent_outputs(connection, model.name, RECENT_REPLIES)) if paying else None
         for task in tasks:
-            task_id, batched = task.ref.task, batched_call(connection, config, model, task, budgeted=bool(paying))
-            size = 0
-            if batched:
-                longest_key = key_of("-" * 40, 10**12)
-                size = len(draft.batch_client.line(longest_key, provider.body_for(batched.prompt))) + 1
-            if batched is None or task.retries >= _MOST_SUBMISSIONS_A_CALL or size > draft.batch_client.max_bytes:
+            task_id, batched = task.ref.task, batched_call(connection, config, model, task, our_limit)
+            out = batched and provider.outgoing(batched.prompt)
+            size = len(draft.batch_client.line(_LONGEST_KEY, out.body)) + 1 if out else 0
+            if not (batched and out) or task.retries >= _MOST_SUBMISSIONS_A_CALL or size > draft.batch_client.max_bytes:
                 live.append(task_id)
+                continue
+            draft.api = draft.api or out.wire.name
+            if out.wire.name != draft.api:
+                draft.full = True  # A provider batch is for one API, so the task waits for the next.
                 continue
             worst = discounted(batched.prompt.worst_cost(model))
             over_budget = worst > spare
@@ -183,6 +188,7 @@ class _Draft:
     tokens: int = 0
     size: int = 0
     full: bool = False
+    api: str | None = None
 
     def add_if_fits(self, tokens: int, size: int) -> bool:
         first_row = self.alone and not self.rows and tokens <= (self.model.batch_tokens or tokens)

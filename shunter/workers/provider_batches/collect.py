@@ -26,7 +26,7 @@ from shunter.tasks.prompts.prompt import Prompt
 from shunter.workers.model.advance import advance
 from shunter.workers.model.calls import Call
 from shunter.workers.model.send import checked_reply
-from shunter.workers.provider_batches.rows import CHUNK, BatchedCall, batched_call, key_of
+from shunter.workers.provider_batches.rows import CHUNK, BatchedCall, key_of, rebuilt_call
 
 Outcomes = Mapping[str, Response | None]
 
@@ -74,7 +74,8 @@ class Collector:
                         if batched.task.ref not in writes.locked:
                             raise UnavailableError("A task changed while its provider batch was being read.")
                         lifecycle.unhold(writes, batched.task.ref)
-                        ended = Call(batched.task, batched.step, batched.request, batched.prompt, call.id)
+                        guessed = bool(call.budget_keys) and batched.prompt.limit_is_ours
+                        ended = Call(batched.task, batched.step, batched.request, batched.prompt, call.id, self._model, limit_may_grow=guessed)
                         advance(writes, self._config, ended, outcome, settlement, self._rng)
                     elif (outcome is None and again) or (
                         isinstance(outcome, Fault) and outcome.remedy in _WORTH_RETRYING
@@ -89,12 +90,9 @@ class Collector:
 
     def _batched_calls(self, connection: sa.Connection, calls: Sequence[Row]) -> dict[int, BatchedCall]:
         """Rebuild the call of each task that is still in the provider batch."""
-        budgeted = {call.task_id: bool(call.budget_keys) for call in calls}
-        tasks = queues.by_id(connection, provider_batches.still_in(connection, self._id, budgeted, lock=False))
-        found = (
-            batched_call(connection, self._config, self._model, task, budgeted=budgeted[task.ref.task])
-            for task in tasks
-        )
+        by_task = {call.task_id: call for call in calls}
+        tasks = queues.by_id(connection, provider_batches.still_in(connection, self._id, by_task, lock=False))
+        found = (rebuilt_call(connection, self._config, self._model, task, by_task[task.ref.task]) for task in tasks)
         return {batched.task.ref.task: batched for batched in found if batched}
 
     def _end(

@@ -5,6 +5,7 @@ Between two steps a provider batch holds no worker, and any worker may take the 
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -35,8 +36,12 @@ class BatchPoller:
     def __init__(
         self, database: Database, lease_s: float, current: Callable[[], tuple[Config, Model, Provider]]
     ) -> None:
-        self._database, self._lease_s, self._current = database, lease_s, current
+        self._database, self._lease_s, self._in_use = database, lease_s, current
         self._assembler, self._polling = Assembler(database, lease_s), threading.Lock()
+
+    def _current(self) -> tuple[Config, Model, Provider]:
+        config, model, provider = self._in_use()
+        return config, model.priced(time.time(), None), provider  # The discount is off the standard tier's prices.
 
     def poll(self, stopping: threading.Event) -> None:
         """Take every step that is due, unless another thread is already doing that."""
@@ -93,7 +98,7 @@ def settings_for_collecting(connection: sa.Connection, config: Config, name: str
         if model is None:
             raise ConfigError("Its address is not known.")
         if successor:
-            model = replace(successor, name=name, upstream=model.upstream, prices=model.prices, batch_api=False)
+            model = replace(successor, name=name, upstream=model.upstream, prices=model.prices, price_list=None, batch_api=False)
         (provider := provider_for(model)).prepare()
     except ConfigError as error:
         raise ConfigError(

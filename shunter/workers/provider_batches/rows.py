@@ -6,7 +6,9 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.storage.queue.queues import Task
+from shunter.storage.sql import Row
 from shunter.tasks.model import Model
+from shunter.tasks.money import BATCH_SHARE
 from shunter.tasks.outcome import Failure
 from shunter.tasks.plans.attempts import summaries_of
 from shunter.tasks.plans.plan import Step
@@ -28,7 +30,7 @@ class BatchedCall(NamedTuple):
 
 
 def batched_call(
-    connection: sa.Connection, config: Config, model: Model, task: Task, *, budgeted: bool
+    connection: sa.Connection, config: Config, model: Model, task: Task, our_limit: int | None
 ) -> BatchedCall | None:
     """Build a task's call, or return None if that fails. The task then runs live, where the cause is reported."""
     assert task.plan
@@ -37,12 +39,19 @@ def batched_call(
             return None
         step = task.plan.next(summaries_of(task.attempts))
         request = for_step(model, hydrated, task, task.plan, step).request
-        prompt = fit(request, (), model, 0)
+        prompt = fit(request, (), model, 0, our_limit=our_limit)
     except (LookupError, TypeError, ValueError, AttributeError):
         return None
-    if budgeted:
-        prompt = prompt.with_worst_case(model)
     return BatchedCall(task, step, request, prompt, purpose_of(task, step))
+
+
+def rebuilt_call(connection: sa.Connection, config: Config, model: Model, task: Task, call: Row) -> BatchedCall | None:
+    """Build a call again from its row in the ledger. Under a budget, its output limit is what its reservation buys."""
+    unlimited = batched_call(connection, config, model, task, None)
+    if not (unlimited and call.budget_keys and unlimited.prompt.limit_is_ours):
+        return unlimited
+    limit = model.prices.affordable_output(unlimited.prompt.most_input_tokens, round(call.reserved / BATCH_SHARE))
+    return batched_call(connection, config, model, task, limit or 1)
 
 
 def key_of(tag: str, call: int) -> str:

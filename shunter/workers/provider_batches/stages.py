@@ -5,6 +5,7 @@ batch that is found in that status is searched for at the provider, for a minute
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,7 +24,7 @@ from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
 from shunter.workers.provider_batches.assemble import Assembler
 from shunter.workers.provider_batches.collect import Collector
-from shunter.workers.provider_batches.rows import CHUNK, batched_call, key_of
+from shunter.workers.provider_batches.rows import CHUNK, key_of, rebuilt_call
 
 _SHORTEST_POLL_S, _LONGEST_POLL_S = 0.3, 30
 _CANCEL_S = 600
@@ -110,7 +111,8 @@ class ProviderBatchRun:
             self._set(status=Status.READY, file=file)
 
     def _create(self) -> float | None:
-        lines = [] if self.batch.file else self._lines()
+        # Of a file that is already uploaded, one line is enough to show which API it is for.
+        lines = list(itertools.islice(self._each_line(), 1)) if self.batch.file else self._lines()
         self._set(status=Status.CREATING, sent_at=Now(), missed_at=None)
         with self._handle_refusal():
             try:
@@ -233,19 +235,21 @@ class ProviderBatchRun:
 
     def _lines(self) -> list[bytes]:
         """Build the provider batch's input, one line for each call, and store the number of rows."""
+        lines = list(self._each_line())
+        self._set(rows=len(lines))
+        return lines
+
+    def _each_line(self) -> Iterator[bytes]:
         with self._database.read() as connection:
-            calls, lines = provider_batches.open_calls(connection, self.batch.id), []
+            calls = provider_batches.open_calls(connection, self.batch.id)
         for start in range(0, len(calls), CHUNK):
             chunk = {call.task_id: call for call in calls[start : start + CHUNK]}
             with self._database.read() as connection:
-                for task in queues.by_id(connection, chunk):
-                    call = chunk[task.ref.task]
-                    budgeted = bool(call.budget_keys)
-                    if batched := batched_call(connection, self._config, self._model, task, budgeted=budgeted):
-                        body = self._provider.body_for(batched.prompt)
-                        lines.append(self._client.line(key_of(self.batch.tag, call.id), body))
-        self._set(rows=len(lines))
-        return lines
+                tasks = queues.by_id(connection, chunk)
+                rebuilt = [rebuilt_call(connection, self._config, self._model, t, chunk[t.ref.task]) for t in tasks]
+            for batched in filter(None, rebuilt):
+                key = key_of(self.batch.tag, chunk[batched.task.ref.task].id)
+                yield self._client.line(key, self._provider.outgoing(batched.prompt).body)
 
     def _pause_s(self) -> float:
         """Return the time until the next poll. It grows with the provider batch's age, except during a recall."""

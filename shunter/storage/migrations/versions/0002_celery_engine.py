@@ -1,4 +1,4 @@
-"""Replace special ranks with named phases, and add each pool's token count and Celery producers' requests."""
+"""Replace special ranks with named phases, and add pools' token counts, calls' endpoints and Celery's requests."""
 
 from typing import Any
 
@@ -38,6 +38,7 @@ def upgrade() -> None:
     op.add_column("pools", sa.Column("tokens", sa.Integer(), nullable=False, server_default="0"))
     op.add_column("pools", sa.Column("wasted_tokens", sa.Integer(), nullable=False, server_default="0"))
     op.add_column("pools", sa.Column("settings", sa.Text()))
+    op.add_column("calls", sa.Column("endpoint", sa.Integer()))
 
     op.create_table(
         "celery_requests",

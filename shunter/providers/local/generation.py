@@ -1,15 +1,17 @@
-"""A Hugging Face chat model, run inside the worker with transformers."""
+"""Generating a reply with transformers. Only the child process imports this."""
 
-import threading
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import jinja2
+import torch
+import transformers
 
 from shunter.providers import quirks
 from shunter.providers.base import CallResult, Fault, Remedy
 from shunter.providers.events import Emit
-from shunter.tasks.errors import ConfigError
 from shunter.tasks.messages import alternating
-from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Reply
 from shunter.tasks.prompts.prompt import Prompt
@@ -18,49 +20,29 @@ from shunter.tasks.text import well_formed
 _PARAMETERS = ("temperature", "top_p", "top_k", "seed", "stop")
 _DEFAULT_MAX_TOKENS = 512
 
-# One generation already uses every core, and torch's random seed belongs to the whole process.
-_GENERATING = threading.Lock()
 
-
-class LocalProvider:
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._tokenizer: Any = None
-        self._network: Any = None
-
-    def prepare(self) -> None:
-        if self._network is not None:
-            return
-        name, upstream = self._model.name, self._model.upstream
-        try:
-            import torch
-            import transformers
-        except ImportError:
-            raise ConfigError(
-                f"The model {name!r} needs Shunter's 'local' extra; run: pip install torch transformers"
-            ) from None
+class LoadedModel:
+    def __init__(self, upstream: str) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         gpu = torch.cuda.is_available()
-        try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(upstream)
-            # Most processors are far slower in half precision.
-            network = transformers.AutoModelForCausalLM.from_pretrained(upstream, dtype="auto" if gpu else "float32")
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"Cannot load {upstream} for the model {name!r}: {str(error).splitlines()[0]}") from None
+        self._upstream = upstream
+        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(upstream)
         if not self._tokenizer.chat_template:
-            raise ConfigError(f"{upstream} has no chat template; the model {name!r} needs a chat model.")
+            raise ValueError("it has no chat template, so it is not a chat model.")
+        # Most processors are far slower in half precision.
+        network: Any = transformers.AutoModelForCausalLM.from_pretrained(upstream, dtype="auto" if gpu else "float32")
         self._network = network.to("cuda" if gpu else "cpu").eval()
+        self._thinks = "<think>" in str(self._tokenizer.chat_template)
 
-    def call(self, prompt: Prompt, emit: Emit | None = None) -> CallResult:
-        prompt = quirks.format_in_words(quirks.adapt(prompt, _PARAMETERS))
-        with _GENERATING:
-            return CallResult(self._generate(prompt, emit), prompt.adjustments)
+    def call(self, prompt: Prompt, emit: Emit | None) -> CallResult:
+        prompt = quirks.with_parameters(prompt, _PARAMETERS)
+        # Holding a model to the labels from its first token would leave it no room to think.
+        labels = () if self._thinks else prompt.labels
+        prompt = prompt if labels else quirks.format_in_words(prompt)
+        return CallResult(self._generate(prompt, labels, emit), prompt.adjustments)
 
-    def _generate(self, prompt: Prompt, emit: Emit | None) -> Reply | Fault:
-        import jinja2
-        import torch
-
+    def _generate(self, prompt: Prompt, labels: Sequence[str], emit: Emit | None) -> Reply | Fault:
         if prompt.tools or any(message.images or message.tool_calls for message in prompt.messages):
             return Fault(Remedy.MOVE, "rejected", "A local model takes no images and no tools.")
         system, turns = alternating(prompt.messages)
@@ -77,7 +59,7 @@ class LocalProvider:
         if length >= window:
             return Fault(Remedy.MOVE, "too_long", f"The prompt has {length:,} tokens; the window is {window:,}.")
 
-        limit = min(prompt.max_tokens or _DEFAULT_MAX_TOKENS, window - length)
+        limit = min(prompt.max_tokens or (window if self._thinks else _DEFAULT_MAX_TOKENS), window - length)
         stops = prompt.sampling.get("stop") or None
         options = {k: v for k, v in prompt.sampling.items() if k in ("temperature", "top_p", "top_k")}
         sampled = bool(options) and options.get("temperature") != 0
@@ -92,6 +74,7 @@ class LocalProvider:
                 max_new_tokens=limit,
                 max_time=prompt.timeout_s,
                 stop_strings=stops,
+                prefix_allowed_tokens_fn=_only(labels, self._tokenizer, length) if labels else None,
                 # A stop string is generated before it is detected, so streaming would leak it.
                 streamer=_streamer(self._tokenizer, emit) if emit and not stops else None,
                 tokenizer=self._tokenizer,
@@ -103,13 +86,24 @@ class LocalProvider:
         for stop in stops or ():
             text = text.partition(stop)[0]
         ended = text != whole or tokens[-1] in self._tokenizer.all_special_ids or len(tokens) < limit
-        return Reply(text.strip(), "stop" if ended else "length", Usage(length, len(tokens)), self._model.upstream)
+        return Reply(text.strip(), "stop" if ended else "length", Usage(length, len(tokens)), self._upstream)
+
+
+def _only(labels: Sequence[str], tokenizer: Any, start: int) -> Callable[[int, Any], list[int]]:
+    """Return a function that gives the tokens with which a reply can go on and still be one of the labels."""
+    end = tokenizer.eos_token_id
+    spellings = [[*tokenizer.encode(well_formed(label), add_special_tokens=False), end] for label in labels]
+
+    def allowed(_row: int, tokens: Any) -> list[int]:
+        written = tokens[start:].tolist()
+        place = len(written)
+        return [each[place] for each in spellings if each[:place] == written and place < len(each)] or [end]
+
+    return allowed
 
 
 def _streamer(tokenizer: Any, emit: Emit) -> Any:
     """Return a streamer that holds white space back until a word follows, since the final reply is stripped."""
-    import transformers
-
     pending_space: str | None = None
 
     def take(text: str, stream_end: bool = False) -> None:

@@ -1,0 +1,68 @@
+"""Separating the thinking that some servers put in a reply's text, between tags, from the answer."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shunter.tasks.checks.answers import is_json
+
+_THINK, _END_THINK = "<think>", "</think>"
+_CLOSING_TAGS = {
+    _THINK: _END_THINK,
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<reasoning>": "</reasoning>",
+    "[THINK]": "[/THINK]",
+}
+_OPENING = re.compile(rf"\s*({'|'.join(map(re.escape, _CLOSING_TAGS))})")
+
+
+class Split(NamedTuple):
+    thinking: str
+    answer: str
+
+
+def split(text: str, prompt: str = "") -> Split:
+    """Split a reply into its thinking and its answer. Thinking that is never closed leaves no answer.
+
+    A tag that `prompt` mentions was asked for, and so is part of the answer. A leading `<think>` is always thinking.
+    """
+    thoughts, start = [], 0
+    while (opening := _OPENING.match(text, start)) and _is_thinking(opening[1], prompt):
+        closing = _CLOSING_TAGS[opening[1]]
+        end = text.find(closing, opening.end())
+        thoughts.append(text[opening.end() : end if end >= 0 else None])
+        start = end + len(closing) if end >= 0 else len(text)
+    # Some chat templates write the opening tag themselves, so that the reply has only the closing one.
+    if not thoughts and _END_THINK in text and _THINK not in text and "think>" not in prompt and not is_json(text):
+        thought, _, answer = text.partition(_END_THINK)
+        return Split(thought.strip(), answer.lstrip())
+    return Split("\n\n".join(thoughts).strip(), text[start:].lstrip() if thoughts else text)
+
+
+def without_thinking(emit: Callable[[str], None], prompt: str = "") -> Callable[[str], None]:
+    """Wrap a stream's callback, so that it gets only the pieces of the answer."""
+    pending: str | None = ""
+    closing = None
+
+    def take(piece: str) -> None:
+        nonlocal pending, closing
+        if pending is None:
+            emit(piece)
+            return
+        pending += piece
+        if closing and closing not in pending[-len(piece) - len(closing) :]:
+            return
+        answer = split(pending, prompt).answer
+        last_tag = max(_CLOSING_TAGS, key=pending.rfind)
+        unclosed = not answer and pending.rfind(last_tag) > pending.rfind(_CLOSING_TAGS[last_tag])
+        closing = _CLOSING_TAGS[last_tag] if unclosed else None
+        if not any(tag.startswith(answer.lstrip()) for tag in _CLOSING_TAGS):
+            pending = None
+            emit(answer)
+
+    return take
+
+
+def _is_thinking(tag: str, prompt: str) -> bool:
+    return tag == _THINK or tag not in prompt

@@ -1,0 +1,55 @@
+"""What a model's replies have shown about their length, and the output limit that follows from it.
+
+A budget must reserve each call's worst case, so every call under one needs a limit. A high limit holds up other calls,
+and a low one cuts thinking off. The limit therefore starts high, and then follows the longest recent reply.
+"""
+
+import collections
+from collections.abc import Collection
+
+from shunter.tasks.outcome import Verdict
+from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS, USUAL_OUTPUT_TOKENS
+from shunter.workers.model.calls import Report
+
+FIRST_LIMIT = 32_000
+HIGHEST_LIMIT = 128_000
+RECENT_REPLIES = 200
+
+_REPLIES_TO_LEARN_FROM = 8
+_HEADROOM = 4
+
+
+def limit_after(outputs: Collection[int]) -> int:
+    """Return the output limit for a model whose recent replies had these numbers of tokens."""
+    floor = FIRST_LIMIT if len(outputs) < _REPLIES_TO_LEARN_FROM else ASSUMED_OUTPUT_TOKENS
+    return min(HIGHEST_LIMIT, max(floor, _HEADROOM * max(outputs, default=0)))
+
+
+class Lengths:
+    """One worker's memory of one model's replies."""
+
+    def __init__(self) -> None:
+        self._recent = collections.deque[int](maxlen=RECENT_REPLIES)
+        self.limit = FIRST_LIMIT
+        self.mean: float | None = None
+        self.thinks = False
+        self.hidden_input = 0
+        """Tokens that the provider has billed beyond our bound, as for a gateway's own system prompt."""
+        self.hidden_output = 0
+        """Tokens to reserve beyond the limit, for a provider whose limit does not cover thinking."""
+
+    @property
+    def usual(self) -> float:
+        return USUAL_OUTPUT_TOKENS if self.mean is None else self.mean
+
+    def learn(self, report: Report) -> None:
+        call, usage = report.call, report.usage
+        if not isinstance(report.outcome, Verdict) or call.ping:
+            return
+        self._recent.append(usage.output)
+        self.limit = limit_after(self._recent)
+        self.mean = usage.output if self.mean is None else self.mean + (usage.output - self.mean) / 20
+        self.thinks |= bool(usage.reasoning or report.outcome.reply.thinking)
+        self.hidden_input = max(self.hidden_input, usage.input - call.prompt.most_input_tokens + call.hidden_input)
+        if usage.reasoning and call.prompt.max_tokens and usage.output > call.prompt.max_tokens:
+            self.hidden_output = max(self.hidden_output, 2 * usage.reasoning)
