@@ -161,7 +161,9 @@ class Connections:
         except (exceptions.TimeoutError, TimeoutError):
             return Fault(Remedy.RETRY, "timeout", f"No full reply within {timeout_s:g} s.", maybe_billed=True)
         except (exceptions.HTTPError, OSError) as error:
-            if isinstance(next(iter(error.args), None), ssl.SSLCertVerificationError) or "WRONG_VERSION_NUMBER" in str(error):
+            if isinstance(next(iter(error.args), None), ssl.SSLCertVerificationError) or "WRONG_VERSION_NUMBER" in str(
+                error
+            ):
                 return Fault(Remedy.ACCOUNT, "tls", f"No secure connection to {_address(url)}: {error}")
             message = f"The connection to {_address(url)} broke ({type(error).__name__})."
             return Fault(Remedy.RETRY, "connection_lost", message, maybe_billed=True)

@@ -1,6 +1,6 @@
 """The models that Shunter suggests, and those that their providers have retired.
 
-The dates are from the providers' SDKs. `tests/providers/test_lineup.py` fails when a newer SDK disagrees.
+The dates are from the providers' SDKs. `tests/providers/test_current_models.py` fails when a newer SDK disagrees.
 """
 
 import re
@@ -33,7 +33,10 @@ _RETIREMENTS = {
         (r"gpt-5(-mini|-nano)?|o3", date(2026, 12, 11)),
         (r"gpt-4\.1-nano|o4-mini|o3-mini|o1|gpt-4o-2024-05-13|gpt-4(-turbo)?|gpt-3\.5-turbo", date(2026, 10, 23)),
         (r"gpt-4\.1(-mini)?|gpt-4o(-mini)?", date(2027, 1, 14)),
-        (r"gpt-5(\.[123])?-chat|gpt-5\.1-codex|gpt-4o(-mini)?-(search|audio)-preview|chatgpt-4o|o1-(mini|preview)", None),
+        (
+            r"gpt-5(\.[123])?-chat|gpt-5\.1-codex|gpt-4o(-mini)?-(search|audio)-preview|chatgpt-4o|o1-(mini|preview)",
+            None,
+        ),
     ),
     "anthropic": (
         (r"claude-opus-4-5", date(2027, 1, 22)),
@@ -58,5 +61,7 @@ def retirement(model: Model, today: date | None = None) -> Retirement | None:
             past = day is None or day <= (today or datetime.now(UTC).date())
             when = "is retired" if day is None else f"{'was' if past else 'will be'} retired on {day}"
             starter = STARTERS[model.provider]
-            return Retirement(past, f"{model.upstream} {when}. Current models include {starter.fast} and {starter.strong}.")
+            return Retirement(
+                past, f"{model.upstream} {when}. Current models include {starter.fast} and {starter.strong}."
+            )
     return None

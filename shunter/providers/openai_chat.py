@@ -21,7 +21,9 @@ _DEFAULT_URL = "https://api.openai.com/v1"
 _SEALED = ("reasoning_content", "reasoning_details")
 # Any other reason, such as "abort", means that the reply is not whole. Some servers give no reason at all.
 _FINISH: dict[str, Finish] = {
-    **dict.fromkeys(("", "stop", "tool_calls", "function_call", "stop_sequence", "end_turn", "eos", "eos_token"), "stop"),
+    **dict.fromkeys(
+        ("", "stop", "tool_calls", "function_call", "stop_sequence", "end_turn", "eos", "eos_token"), "stop"
+    ),
     **dict.fromkeys(("length", "model_length", "max_tokens"), "length"),
     "content_filter": "content_filter",
 }

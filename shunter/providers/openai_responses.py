@@ -192,5 +192,7 @@ WIRE = replace(
     suits=suits,
     extra_body=extra_body,
     seal=seal,
-    wrong_api=re.compile(r"not supported (with|in) the Responses API|only supported in /?v1/chat|api\.responses\.write"),
+    wrong_api=re.compile(
+        r"not supported (with|in) the Responses API|only supported in /?v1/chat|api\.responses\.write"
+    ),
 )

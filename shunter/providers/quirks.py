@@ -94,7 +94,9 @@ def refused_by(fault: Fault, prompt: Prompt, body: Json, worked: Collection[str]
         by_value = {name for name in names if name in prompt.sampling and (name in worked or _is_by_value(name, text))}
         return frozenset(_with_value(name, prompt.sampling[name]) if name in by_value else name for name in names)
     limit = _our_limit(prompt, body)
-    if limit > ASSUMED_OUTPUT_TOKENS and (fault.code == "too_long" or _ABOUT_THE_LIMIT.search(text) or str(limit) in text):
+    if limit > ASSUMED_OUTPUT_TOKENS and (
+        fault.code == "too_long" or _ABOUT_THE_LIMIT.search(text) or str(limit) in text
+    ):
         return frozenset({_limit_quirk(prompt, next(lower for lower in _LOWER_LIMITS if lower < limit))})
     if fault.code == "rejected" and prompt.labels and prompt.format and "format" not in worked:
         return frozenset({_labels_quirk(prompt)})  # The server may not know schemas, and not say so.

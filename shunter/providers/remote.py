@@ -110,7 +110,9 @@ class RemoteProvider:
         """Classify an error, and learn from it if the same call can work in another form."""
         fault, learned = self._fault(response), frozenset[str]()
         is_fallback = out.wire is not self._wires[0]
-        if len(self._wires) > 1 and (out.wire.wrong_api.search(fault.message) or (is_fallback and response.status == 404)):
+        if len(self._wires) > 1 and (
+            out.wire.wrong_api.search(fault.message) or (is_fallback and response.status == 404)
+        ):
             learned = frozenset({out.wire.name}) - out.refused
         if not learned and fault.remedy is Remedy.MOVE:
             learned = quirks.refused_by(fault, out.sent, out.body, self._quirks.worked(out.shape)) - out.refused

@@ -35,7 +35,11 @@ def _closed(schema: Json) -> Json:
         if describes_object(part):
             fields, required = part.get("properties", {}), set(part.get("required", ()))
             is_open = part.get("additionalProperties", not fields) is not False
-            if is_open or required - fields.keys() or not all(_may_be_empty(fields[n]) for n in fields.keys() - required):
+            if (
+                is_open
+                or required - fields.keys()
+                or not all(_may_be_empty(fields[n]) for n in fields.keys() - required)
+            ):
                 return None
             part |= {"additionalProperties": False, "required": list(fields)}
         part.pop("default", None)

@@ -25,7 +25,15 @@ class Tenant:
     def __init__(self, deployment: Deployment, key: ApiKey) -> None:
         self.deployment, self.key = deployment, key
 
-    def submit(self, prompt: str | None, fields: Mapping[str, Json], trace: str | None, *, stream: bool = False, fail_fast: bool = False) -> str:
+    def submit(
+        self,
+        prompt: str | None,
+        fields: Mapping[str, Json],
+        trace: str | None,
+        *,
+        stream: bool = False,
+        fail_fast: bool = False,
+    ) -> str:
         return self.deployment.tasks.submit(prompt, fields, self.key, trace, stream=stream, fail_fast=fail_fast)
 
     def submit_batch(self, rows: FileOrRows, options: BatchOptions) -> str:

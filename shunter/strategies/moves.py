@@ -8,7 +8,13 @@ from shunter.tasks.messages import Message, say
 from shunter.tasks.outcome import Failure
 from shunter.tasks.plans.approach import Approach, Child, Subtask
 from shunter.tasks.prompts.material import SHORT_PROMPT_TOKENS, Survey, prompt_of
-from shunter.tasks.prompts.tokens import abridged, cautious_message_tokens, cautious_tokens, message_tokens, without_margin
+from shunter.tasks.prompts.tokens import (
+    abridged,
+    cautious_message_tokens,
+    cautious_tokens,
+    message_tokens,
+    without_margin,
+)
 from shunter.tasks.request import Request
 from shunter.tasks.tools import FILE_TOOLS
 
@@ -98,7 +104,9 @@ class Brief:
 
         That subtask also has the user's system prompt, schema, tools and output limit.
         """
-        fixed = replace(self.request.without_files(), messages=()).tokens + message_tokens([Message("user", self.request.images)])
+        fixed = replace(self.request.without_files(), messages=()).tokens + message_tokens(
+            [Message("user", self.request.images)]
+        )
         extra_output = max(0, min(self.request.max_tokens or 0, self.large.window // 2) - self.large.output)
         fits = self.left_beside_task(self.large) - fixed - without_margin(extra_output)
         affordable = self.affordable_bytes / 4 - fixed - cautious_tokens(self.task(self.large)) - _OVERHEAD_TOKENS

@@ -1,15 +1,11 @@
 """How a call ended: its reply, or its failure."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, TypeAlias
 
-from shunter.tasks.checks import answers, patterns, schemas
-from shunter.tasks.errors import quoted
 from shunter.tasks.money import Usage
-from shunter.tasks.request import Request
 from shunter.tasks.text import Json, fields_of
 from shunter.tasks.tools import ToolCall
 

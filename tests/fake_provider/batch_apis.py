@@ -168,7 +168,14 @@ class BatchApis:
         pairs = [(line["custom_id"], line["body"]) for line in lines]
         return self._as_openai(
             self._add(
-                "openai", "batch_", pairs, 50_000, tag=body.get("metadata"), file=body["input_file_id"], headers=headers, endpoint=body["endpoint"]
+                "openai",
+                "batch_",
+                pairs,
+                50_000,
+                tag=body.get("metadata"),
+                file=body["input_file_id"],
+                headers=headers,
+                endpoint=body["endpoint"],
             )
         )
 

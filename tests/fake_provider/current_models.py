@@ -25,7 +25,11 @@ def _unsupported(name, what="parameter"):
 def _openai(model, body, effort, effort_name):
     if effort in ("none", "minimal") and ALWAYS_REASONS.match(model):
         supported = "Supported values are: 'low', 'medium', 'high', and 'xhigh'."
-        yield 400, f"Unsupported value: '{effort}' is not supported with this model. {supported}", {"param": effort_name}
+        yield (
+            400,
+            f"Unsupported value: '{effort}' is not supported with this model. {supported}",
+            {"param": effort_name},
+        )
     if effort != "none":
         yield from (_unsupported(name) for name in ("temperature", "top_p") if name in body)
 
@@ -56,7 +60,11 @@ def _claude(model, body):
     family, older = version[1], (version[2], version[3]) <= ("4", "5")
     thinking, most = body.get("thinking", {}).get("type"), 64_000 if older else 128_000
     if body["max_tokens"] > most:
-        yield 400, f"max_tokens: {body['max_tokens']} > {most}, which is the maximum allowed number of output tokens", {}
+        yield (
+            400,
+            f"max_tokens: {body['max_tokens']} > {most}, which is the maximum allowed number of output tokens",
+            {},
+        )
     if older and (thinking == "adaptive" or "effort" in body.get("output_config", {})):
         yield 400, "This model does not support the effort parameter.", {}
     if thinking == "enabled" and not 1024 <= body["thinking"]["budget_tokens"] < body["max_tokens"]:

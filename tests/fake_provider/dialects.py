@@ -187,7 +187,9 @@ class Responses(OpenAI):
         require(0 <= body.get("temperature", 1) <= 2 and body.get("max_output_tokens", 16) >= 16, "a value's range")
         if (wanted := body.get("text", {}).get("format", {})).get("type") == "json_schema":
             check_schema(wanted)
-        require(body.get("tools") or body.keys().isdisjoint(("tools", "tool_choice", "parallel_tool_calls")), "no tools")
+        require(
+            body.get("tools") or body.keys().isdisjoint(("tools", "tool_choice", "parallel_tool_calls")), "no tools"
+        )
         wish = body.get("tool_choice", "auto")
         require(all(isinstance(tool["strict"], bool) for tool in body.get("tools", ())), "strict")
         check_tools(
@@ -252,7 +254,10 @@ class Responses(OpenAI):
         }
         head = {"id": "resp_1", "object": "response", "created_at": 1, "model": model, "error": None}
         echoed = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
-        ending = {"status": "incomplete" if reason else "completed", "incomplete_details": reason and {"reason": reason}}
+        ending = {
+            "status": "incomplete" if reason else "completed",
+            "incomplete_details": reason and {"reason": reason},
+        }
         return head | echoed | ending | {"output": items, "usage": say.usage or usage}
 
 
@@ -328,7 +333,9 @@ class Anthropic:
                 ids.add(use["id"])
             for block in of.get("thinking", ()):
                 own = signature(model, block["thinking"], context_of(model, body, place))
-                require(block["signature"] == own, "another model's thinking, or it is bound to a different conversation")
+                require(
+                    block["signature"] == own, "another model's thinking, or it is bound to a different conversation"
+                )
                 only(block, ("type", "thinking", "signature"))
             turns += [("tool", block["content"]) for block in results]
             if len(results) < len(message["content"]):
@@ -403,7 +410,18 @@ class Gemini:
         for content in body["contents"]:
             require(content["role"] in ("user", "model") and content["parts"], "role or parts")
             for part in content["parts"]:
-                only(part, ("text", "inlineData", "fileData", "functionCall", "functionResponse", "thoughtSignature", "thought"))
+                only(
+                    part,
+                    (
+                        "text",
+                        "inlineData",
+                        "fileData",
+                        "functionCall",
+                        "functionResponse",
+                        "thoughtSignature",
+                        "thought",
+                    ),
+                )
                 require(len(part.keys() - {"thoughtSignature", "thought"}) == 1 and all(part.values()), "an empty part")
             calls = [part for part in content["parts"] if "functionCall" in part]
             results = [part["functionResponse"] for part in content["parts"] if "functionResponse" in part]
@@ -420,14 +438,18 @@ class Gemini:
             turns += [("tool", next(iter(result["response"].values()))) for result in results]
             if not results:
                 unsigned &= content["role"] != "user"
-                text = "\n\n".join(part["text"] for part in content["parts"] if "text" in part and "thought" not in part)
+                text = "\n\n".join(
+                    part["text"] for part in content["parts"] if "text" in part and "thought" not in part
+                )
                 turns.append(("user" if content["role"] == "user" else "assistant", text))
         require(turns and not waiting, "no contents, or no response to a function call")
         require(not unsigned, "a function call of the present turn is missing its thought signature")
         return "".join(part["text"] for part in body.get("systemInstruction", {}).get("parts", ())), turns
 
     def reply(self, model, say, request=None):
-        candidate = {"finishReason": {"stop": "STOP", "length": "MAX_TOKENS", "refused": "SAFETY"}.get(say.finish, say.finish)}
+        candidate = {
+            "finishReason": {"stop": "STOP", "length": "MAX_TOKENS", "refused": "SAFETY"}.get(say.finish, say.finish)
+        }
         calls = [{"functionCall": {"name": name, "args": arguments}} for name, arguments in say.calls]
         for call in calls[:1]:
             call["thoughtSignature"] = signature(model, *say.calls[0])

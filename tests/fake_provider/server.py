@@ -153,7 +153,9 @@ class FakeProvider:
             if body.get("stream") or path.endswith("alt=sse"):
                 return Events(list(streams.ALL[provider](dialect.reply(seen.model, answer, body), body)), answer)
             return Raw(
-                200, dialect.reply(seen.model, answer, body), {"x-request-id": f"req_{len(self.seen)}", **answer.headers}
+                200,
+                dialect.reply(seen.model, answer, body),
+                {"x-request-id": f"req_{len(self.seen)}", **answer.headers},
             )
         return answer
 

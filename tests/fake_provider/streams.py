@@ -41,7 +41,9 @@ def responses(reply, request):
     numbers = itertools.count()
 
     def event(kind, **fields):
-        return f"event: response.{kind}\n{data({'type': f'response.{kind}', 'sequence_number': next(numbers), **fields})}"
+        return (
+            f"event: response.{kind}\n{data({'type': f'response.{kind}', 'sequence_number': next(numbers), **fields})}"
+        )
 
     yield event("created", response=reply | {"status": "in_progress", "output": [], "usage": None})
     for index, item in enumerate(reply["output"]):
@@ -49,7 +51,9 @@ def responses(reply, request):
         for number, part in enumerate(item.get("content", ())):
             place = {"item_id": item["id"], "output_index": index, "content_index": number}
             yield event("content_part.added", **place, part=part | ({"text": ""} if "text" in part else {}))
-            yield from (event("output_text.delta", **place, delta=word, logprobs=[]) for word in words(part.get("text")))
+            yield from (
+                event("output_text.delta", **place, delta=word, logprobs=[]) for word in words(part.get("text"))
+            )
         yield event("output_item.done", output_index=index, item=item)
     yield event(reply["status"], response=reply)
 

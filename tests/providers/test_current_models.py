@@ -48,7 +48,9 @@ def hosted(provider, name, **settings):
         ("gemini", "gemini-3.8-flash", "none", "'thinkingLevel': 'LOW'"),
     ],
 )
-def test_an_effort_reaches_the_model_or_becomes_the_nearest_that_it_takes(connect, fake_provider, provider, name, effort, sent):
+def test_an_effort_reaches_the_model_or_becomes_the_nearest_that_it_takes(
+    connect, fake_provider, provider, name, effort, sent
+):
     settled(connect(provider, model=name), reasoning_effort=effort, temperature=0)
     assert sent in str(fake_provider.seen[0].body)
 
@@ -93,7 +95,10 @@ def test_a_temperature_that_is_refused_beside_reasoning_is_still_sent_without_it
 
 def test_a_parameter_that_has_worked_is_dropped_only_for_the_value_that_was_refused(connect, fake_provider):
     refusal = Raw(400, ALL["openai"].error(400, "Unknown token in stop"))
-    fake_provider.respond, call = lambda seen: refusal if seen.body.get("stop") == ["?"] else echo(seen), connect("openai")
+    fake_provider.respond, call = (
+        lambda seen: refusal if seen.body.get("stop") == ["?"] else echo(seen),
+        connect("openai"),
+    )
     assert [settled(call, stop=stop).adjustments for stop in ".?!"] == [(), ("dropped stop",), ()]
 
 
@@ -128,7 +133,9 @@ def test_a_server_without_schemas_still_takes_labels(connect, fake_provider, wor
     refusal = Raw(400, ALL["openai"].error(400, words))
     fake_provider.respond = lambda seen: refusal if "response_format" in seen.body else Say("happy")
     call = connect("openai")
-    assert settled(call, labels="happy,angry").outcome.text == call("Other", labels="happy,angry").outcome.text == "happy"
+    assert (
+        settled(call, labels="happy,angry").outcome.text == call("Other", labels="happy,angry").outcome.text == "happy"
+    )
     assert "JSON" not in fake_provider.seen[-1].system
 
 
@@ -158,7 +165,9 @@ def test_the_retirement_dates_agree_with_the_sdks():
         for names, day in re.findall(r'- ("[^:]*): Announced shutdown date: ([\d-]+)', source)
         for name in re.findall(r'"(gpt-(?:4o|4\.1|5|5\.\d)(?:-mini|-nano)?|o\d(?:-mini)?)"', names)
     } | {
-        ("anthropic", name): datetime.strptime(re.sub(r"(?<=\d)[a-z]{2}", "", day), "%B %d, %Y").replace(tzinfo=UTC).date()
+        ("anthropic", name): datetime.strptime(re.sub(r"(?<=\d)[a-z]{2}", "", day), "%B %d, %Y")
+        .replace(tzinfo=UTC)
+        .date()
         for name, day in anthropic.resources.messages.DEPRECATED_MODELS.items()
     }
     assert len(announced) > 10

@@ -53,14 +53,19 @@ def test_a_call_matches_the_sdks(connect, fake_provider):
     fields = {"schema": Review.model_json_schema(), "max_tokens": 30, "reasoning_effort": "low", "tools": [WEATHER]}
     connect("responses")(messages=with_image(), system="Be brief.", **fields)
     client = openai.OpenAI(api_key=KEY, base_url=fake_provider.base_url("openai"), _strict_response_validation=True)
-    parts = [{"type": "input_text", "text": "What is this?"}, {"type": "input_image", "image_url": PIXEL, "detail": "auto"}]
+    parts = [
+        {"type": "input_text", "text": "What is this?"},
+        {"type": "input_image", "image_url": PIXEL, "detail": "auto"},
+    ]
     reply = client.responses.create(
         model="small-1",
         input=[
             {"type": "message", "role": "system", "content": "Be brief."},
             {"type": "message", "role": "user", "content": parts},
         ],
-        text={"format": {"type": "json_schema", "name": "reply", "schema": to_strict_json_schema(Review), "strict": True}},
+        text={
+            "format": {"type": "json_schema", "name": "reply", "schema": to_strict_json_schema(Review), "strict": True}
+        },
         tools=[{"type": "function", "strict": False, **WEATHER["function"]}],
         reasoning={"effort": "low", "summary": "auto"},
         max_output_tokens=30,
@@ -130,7 +135,9 @@ def test_commentary_is_not_part_of_the_answer(connect, fake_provider):
 
 def loop_after(call, reply):
     origin = Origin("small", call.model.identity, reply.sealed)
-    return Message("assistant", ("",), tool_calls=reply.tool_calls, origin=origin), tool_result(reply.tool_calls[0], "Sun")
+    return Message("assistant", ("",), tool_calls=reply.tool_calls, origin=origin), tool_result(
+        reply.tool_calls[0], "Sun"
+    )
 
 
 def test_reasoning_items_go_back_in_a_tool_loop_but_only_to_their_own_account(connect, fake_provider):

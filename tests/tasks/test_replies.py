@@ -1,13 +1,13 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from shunter.tasks.checks import thinking
-from shunter.tasks.plans.attempts import make_attempt
 
+from shunter.tasks.checks import thinking
+from shunter.tasks.checks.replies import check_reply
 from shunter.tasks.checks.scores import score
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Ending, Reply
-from shunter.tasks.checks.replies import check_reply
+from shunter.tasks.plans.attempts import make_attempt
 from tests.support.values import request
 
 STARS = {"type": "object", "properties": {"stars": {"type": "integer", "maximum": 5}}, "required": ["stars"]}

@@ -32,7 +32,7 @@ def check_reply(request: Request, reply: Reply, check: Callable[[str], object] |
 
 
 def wording_of(request: Request) -> str:
-    """Return the text in which a request may ask for tags such as `<thinking>`. Labels and JSON leave no room for any."""
+    """Return the text in which a request may ask for tags such as `<thinking>`. Labels and JSON allow no tags."""
     if request.labels or request.format:
         return ""
     return "\n".join(message.text for message in (*request.preamble, *request.turn, *request.steps))
@@ -67,7 +67,9 @@ def _check_tool_calls(request: Request, reply: Reply) -> Verdict:
     if isinstance(request.tool_choice, dict):
         wanted = request.tool_choice["function"]["name"]
         if other := next((call.name for call in reply.tool_calls if call.name != wanted), None):
-            return _failed(reply, Ending.INVALID, f"The model called {quoted(other)}, but tool_choice names {wanted!r}.")
+            return _failed(
+                reply, Ending.INVALID, f"The model called {quoted(other)}, but tool_choice names {wanted!r}."
+            )
     return Verdict(Ending.ANSWERED, replace(reply, finish="tool_calls"))
 
 

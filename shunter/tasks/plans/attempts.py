@@ -126,4 +126,6 @@ def _answer_tokens(reply: Reply) -> list[Json]:
     if not answer or (start := "".join(texts).rfind(answer)) < 0:
         return list(tokens)
     spans = itertools.pairwise(itertools.accumulate(map(len, texts), initial=0))
-    return [token for token, span in zip(tokens, spans, strict=True) if span[1] > start and span[0] < start + len(answer)]
+    return [
+        token for token, span in zip(tokens, spans, strict=True) if span[1] > start and span[0] < start + len(answer)
+    ]

@@ -140,7 +140,9 @@ def fit(
     )
 
 
-def _shortened(request: Request, history: Sequence[Message], model: Model) -> tuple[Request, Sequence[Message], list[str]]:
+def _shortened(
+    request: Request, history: Sequence[Message], model: Model
+) -> tuple[Request, Sequence[Message], list[str]]:
     """Shorten the tool loop and the history to fit the context window. Also return a note on each cut."""
     if not model.context_window or not (history or request.steps):
         return request, history, []

@@ -66,7 +66,9 @@ class Reserver:
             return self.reserve(writes, model, task, paying, replace(prompt, cache_marks=NO_CACHE_MARKS), usual_output)
         budget = min(short, key=lambda budget: budget.left)
         output = max(1, round(_FEWEST_TOKENS if usual_output is None else usual_output))
-        needed = prices.cost(Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output) + prompt.hidden_output))
+        needed = prices.cost(
+            Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output) + prompt.hidden_output)
+        )
         writes.flush()  # The calls that this transaction has opened are in flight too.
         in_flight = budgets.in_flight(writes.connection, budget)
         if needed > budget.ceiling - budget.committed + in_flight:
@@ -77,7 +79,9 @@ class Reserver:
         if in_flight:
             return budget
         # Cap the output. The worst case is many times the usual cost, so the end of a budget would otherwise go unused.
-        affordable = max(1, (prices.affordable_output(prompt.most_input_tokens, budget.left) or 0) - prompt.hidden_output)
+        affordable = max(
+            1, (prices.affordable_output(prompt.most_input_tokens, budget.left) or 0) - prompt.hidden_output
+        )
         self._set_aside_in_a_row = 0
         return Affordable(prompt.capped(affordable, "to stay within the budget"), capped_by_budget=True)
 

@@ -78,7 +78,11 @@ class ModelLimits:
     def note_ends(self, reports: Sequence[Report]) -> None:
         refused = any(report.fault and report.fault.remedy is Remedy.WAIT for report in reports)
         for endpoint in self._endpoints:
-            own = [report for report in reports if endpoint.alone or report.call.endpoint.connection == endpoint.model.connection]
+            own = [
+                report
+                for report in reports
+                if endpoint.alone or report.call.endpoint.connection == endpoint.model.connection
+            ]
             others = self.in_flight() if refused and endpoint.alone else endpoint.in_flight
             for report in own:
                 endpoint.note_end(self.now, report, others + len(own))

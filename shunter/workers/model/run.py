@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable
 
 from shunter import tracing
-from shunter.config.loading import Config
 from shunter.logs import describe, log
-from shunter.providers.base import Provider
 from shunter.storage.queue.pools import Slots
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id

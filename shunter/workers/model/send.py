@@ -42,7 +42,11 @@ def call_provider(
             Settlement(verdict.ending, cost, latency_s, notes, outcome.usage, verdict.failure),
             result.allowance,
         )
-    ending, cost = (Ending.UNKNOWN, prompt.worst_cost(model.priced(sent_at, model.tier))) if outcome.maybe_billed else (Ending.ERROR, 0)
+    ending, cost = (
+        (Ending.UNKNOWN, prompt.worst_cost(model.priced(sent_at, model.tier)))
+        if outcome.maybe_billed
+        else (Ending.ERROR, 0)
+    )
     return (
         outcome,
         Settlement(ending, cost, latency_s, notes, None, Failure(outcome.code, outcome.message)),

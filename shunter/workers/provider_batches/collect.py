@@ -75,7 +75,15 @@ class Collector:
                             raise UnavailableError("A task changed while its provider batch was being read.")
                         lifecycle.unhold(writes, batched.task.ref)
                         guessed = bool(call.budget_keys) and batched.prompt.limit_is_ours
-                        ended = Call(batched.task, batched.step, batched.request, batched.prompt, call.id, self._model, limit_may_grow=guessed)
+                        ended = Call(
+                            batched.task,
+                            batched.step,
+                            batched.request,
+                            batched.prompt,
+                            call.id,
+                            self._model,
+                            limit_may_grow=guessed,
+                        )
                         advance(writes, self._config, ended, outcome, settlement, self._rng)
                     elif (outcome is None and again) or (
                         isinstance(outcome, Fault) and outcome.remedy in _WORTH_RETRYING

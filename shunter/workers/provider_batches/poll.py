@@ -98,7 +98,9 @@ def settings_for_collecting(connection: sa.Connection, config: Config, name: str
         if model is None:
             raise ConfigError("Its address is not known.")
         if successor:
-            model = replace(successor, name=name, upstream=model.upstream, prices=model.prices, price_list=None, batch_api=False)
+            model = replace(
+                successor, name=name, upstream=model.upstream, prices=model.prices, price_list=None, batch_api=False
+            )
         (provider := provider_for(model)).prepare()
     except ConfigError as error:
         raise ConfigError(

@@ -42,7 +42,10 @@ def test_endpoints_fill_to_their_own_concurrency_and_the_faster_takes_the_rest(p
         until(lambda: client.report(batch).succeeded == 37)
         slow.open()
         assert {row.result.model for row in client.results(batch)} == {"small"}
-    assert (len(fake_provider.seen), collections.Counter(seen.model for seen in second.seen)) == (3, {"my-deployment": 37})
+    assert (len(fake_provider.seen), collections.Counter(seen.model for seen in second.seen)) == (
+        3,
+        {"my-deployment": 37},
+    )
 
 
 def test_requests_that_come_one_at_a_time_use_both_and_a_conversation_stays_at_one(pair, fake_provider, second):
@@ -109,5 +112,8 @@ def test_openais_key_is_not_sent_to_another_endpoints_server(project, monkeypatc
     endpoints = [{}, {"base_url": "https://example.com/v1", "model": "my-deployment"}]
     project.configure({"m": {"provider": "openai", "model": "gpt-6-luna", "endpoints": endpoints}})
     model = load_config(project.folder / "shunter.yaml").models["m"]
-    assert [(each.api_key_env, each.apis[0]) for each in model.endpoints] == [("OPENAI_API_KEY", "responses"), (None, "chat")]
+    assert [(each.api_key_env, each.apis[0]) for each in model.endpoints] == [
+        ("OPENAI_API_KEY", "responses"),
+        (None, "chat"),
+    ]
     assert (model.concurrency, model.endpoints[1].prices) == (32, model.prices)

@@ -70,7 +70,10 @@ def test_a_users_own_limit_stands_and_the_message_names_thinking(project, client
     [
         ("openai", {"prompt_tokens": 100, "completion_tokens": 1010, "total_tokens": 1110}),
         ("openai", {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 1110}),
-        ("openai", {"prompt_tokens": 100, "completion_tokens": 10, "completion_tokens_details": {"reasoning_tokens": 1000}}),
+        (
+            "openai",
+            {"prompt_tokens": 100, "completion_tokens": 10, "completion_tokens_details": {"reasoning_tokens": 1000}},
+        ),
         ("responses", {"input_tokens": 100, "output_tokens": 1010}),
         ("anthropic", {"input_tokens": 100, "output_tokens": 1010}),
         ("gemini", {"promptTokenCount": 100, "candidatesTokenCount": 10, "thoughtsTokenCount": 1000}),
@@ -145,10 +148,16 @@ def test_thinking_and_a_truncated_prompt_show_in_the_results(project, client, fa
     assert (receipt.truncated, "counted 2,048 tokens of about 8,404" in long["shunter"]["warning"]) == (1, True)
 
 
-@pytest.mark.parametrize("text", ["<think>Perhaps not.</think>\n\nA wren sings", "Perhaps not.</think>\n\nA wren sings"])
+@pytest.mark.parametrize(
+    "text", ["<think>Perhaps not.</think>\n\nA wren sings", "Perhaps not.</think>\n\nA wren sings"]
+)
 def test_a_stream_ends_well_whichever_tags_its_thinking_has(site, fake_provider, text):
     fake_provider.respond = lambda seen: Say(text)
-    stream = site().openai().chat.completions.create(model="small", messages=[{"role": "user", "content": "Hi"}], stream=True)
+    stream = (
+        site()
+        .openai()
+        .chat.completions.create(model="small", messages=[{"role": "user", "content": "Hi"}], stream=True)
+    )
     said = "".join(chunk.choices[0].delta.content or "" for chunk in stream)
     # With no opening tag, nothing shows that the first words are thinking until they have been sent.
     assert said == "A wren sings" if "<think>" in text else said.endswith("A wren sings")
