@@ -131,7 +131,7 @@ def _quality(quality: Quality) -> list[tuple[str, str]]:
     verdict = {"missed": ": MISSED", "doubtful": ": it may have been missed"}.get(quality.verdict, "")
     meaning = {
         "labels": f"it is the score on expected answers, relative to that of {against}",
-        "agreement": f"it is agreement with {against}, which is stricter than being right as often",
+        "agreement": f"it is agreement with {against}: a different answer counts as a miss, even if it is right",
     }
     return [
         ("Quality", f"{quality.estimate:.3f} ({interval}), for a target of {quality.target:g}{verdict}"),

@@ -77,7 +77,10 @@ def workload_key(name: str, basis: Basis, reference: str) -> str:
 def goal_of(
     policy: Policy, workload: Workload, quality: float | None, batch: int, size: tuple[float, float] | None
 ) -> Goal:
-    """Return a batch's goal. `size` is (tasks, labelled tasks); with none, the batch is never over half done."""
+    """Return a batch's goal. `size` is (tasks, labelled tasks).
+
+    Interactive tasks have no size, so assume that at least as many more will come as have been seen.
+    """
     target = policy.target(quality, workload.basis)
     if size is None:
         done = workload.tracker(batch).quality_estimate.tasks

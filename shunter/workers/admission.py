@@ -51,7 +51,7 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
             # A routed batch starts slowly, or its first hundreds of tasks would all be planned with nothing learned.
             room = min(room, _FIRST_ROUTED_WINDOW + batch.learned // 4 - live)
         if not set(batch.models) <= set(down):
-            # Tasks that can only wait for a model which is down do not count, so other models' rows go on.
+            # Tasks that are stuck on a model which is down do not use up the window, so other rows can enter.
             room += min(_MOST_PINNED, pinned.get(batch.id, 0))
         if batch.sample:
             room = min(room, _left_of_pilot(connection, batch, busy=live > 0))
@@ -82,7 +82,7 @@ def _left_of_pilot(connection: sa.Connection, batch: Row, *, busy: bool) -> int:
 
 
 def _left_of_wave(connection: sa.Connection, batch: int, wave: float, room: int) -> int:
-    """Return the room that is left in an overnight batch's wave.
+    """Return how many more rows may start now, in a batch that sends its rows to batch APIs in waves.
 
     A row counts against the wave until the learner has seen it. Rows that have already begun go on whatever its size.
     """

@@ -30,7 +30,7 @@ from shunter.workers.webhooks import WebhookSender
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S, _IDLE_PAUSE_S = 0.02, 0.1, 0.25
 _SIDE_WORK_EVERY_S, _REPAIR_EVERY_S, _TIDY_EVERY_S = 0.3, 1.0, 15.0
-# If repairs are this late, the database was down or this process was frozen.
+# If `_repair` runs this many seconds late, assume an outage, and give the workers time to renew their leases.
 _ABSENCE_S = 3.0
 
 
@@ -58,7 +58,10 @@ class Dispatcher:
         return pause_s
 
     def _admit(self, config: Config) -> float:
-        """Admit tasks to the queues, and send those that wait for the router or the orchestrator. Return a pause."""
+        """Admit tasks to the queues, and send a message for each that waits for the router or the orchestrator.
+
+        Return the seconds until the next round.
+        """
         batch_apis = [name for name, model in config.models.items() if model.batch_api]
         try:
             with self._database.write() as connection:
@@ -73,7 +76,7 @@ class Dispatcher:
         self._publisher.classify([ref for queue, ref in unsent if queue == CLASSIFY])
         for ref in (ref for queue, ref in unsent if queue == ORCHESTRATE):
             self._publisher.send("shunter.orchestrate", CLASSIFY, ref)
-        # Routing is far cheaper per task in full messages, so the pause adapts to fill a quarter of the window.
+        # Routing many tasks in one message takes less CPU, so adjust the pause until a round sends `window / 4` tasks.
         pause_s = self._pause_s * min(1.5, window / 4 / len(unsent) if unsent else math.inf)
         self._pause_s = min(_LONGEST_PAUSE_S, max(_SHORTEST_PAUSE_S, pause_s))
         return self._pause_s
@@ -95,7 +98,11 @@ class Dispatcher:
             self._publisher.send("shunter.webhook", CLASSIFY, delivery)
 
     def _repair(self, config: Config) -> None:
-        """Take back expired leases, end what is cancelled or late, and make up for lost messages."""
+        """Do the work that is due once a second.
+
+        Take back expired leases, move tasks off models that are down, end what is cancelled or late, resize the pools,
+        replace lost messages, send producers their results, and wake the learner.
+        """
         began = time.monotonic()
         with self._database.write() as connection:
             # After an outage or a freeze of this process, every lease looks expired. Give workers time to renew.

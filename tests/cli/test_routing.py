@@ -39,7 +39,7 @@ def test_with_no_labels_the_audit_alone_holds_agreement_and_disagreements_can_be
     )
     assert receipt["reference_cost_usd"] == pytest.approx(400 * 0.0013)
     assert sum(answer(line) == "right." for line in learning.lines()) >= 360
-    assert "stricter than being right" in learning.shunter("report", "batch_1").out
+    assert "a different answer counts as a miss" in learning.shunter("report", "batch_1").out
 
     both = {number(s) for s in fake_provider.seen if s.model == "large-1"} & {
         number(s) for s in fake_provider.seen if s.model == "small-1"

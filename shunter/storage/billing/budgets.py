@@ -1,4 +1,4 @@
-"""Budgets of batches, days, API keys and task trees.
+"""Budgets of batches, days, API keys, and tasks with their subtasks.
 
 A budget's committed amount is what has been spent, plus the worst-case cost of each call in flight. `ledger.open_call`
 reserves that cost while the budget is locked, and `ledger.settle` gives back the unused part.
@@ -105,7 +105,10 @@ def recount_key(connection: sa.Connection, owner: int) -> None:
 
 
 def _lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, Budget]:
-    """Lock task trees' running totals. They have no ceiling, since each child checks its own limit against them."""
+    """Lock the total that each root task and its subtasks have spent.
+
+    It has no ceiling here: `Preparer.prepare` compares it with the task's maximum cost.
+    """
     spends = {root: _spend.where(calls.c.task_id == root) for root in sorted(roots)}
     return {root: _lock_budget(connection, _tree_budget(root), None, 0, spent) for root, spent in spends.items()}
 
@@ -184,7 +187,7 @@ def _lock_budget(
         row = connection.execute(_lock, {"name": key}).one()
     committed = row.committed
     if row.ceiling != ceiling:
-        # Calls that were made with no budget count too. The ledger alone would miss those that were pruned.
+        # The stored total misses calls from before the budget was set, and the ledger misses pruned calls.
         committed = max(committed, connection.execute(spent).scalar_one())
         changes = {"ceiling": ceiling, "committed": committed, "refused_at": None}
         connection.execute(budgets.update().where(budgets.c.key == key).values(changes))

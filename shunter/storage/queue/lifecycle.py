@@ -1,7 +1,7 @@
 """Every change of a task's state that a worker makes, in the order in which they happen.
 
 Each change raises the epoch. A worker first locks its tasks, with `lock` or through `queues.py`, which shows whether
-its references are stale. The dispatcher's changes are in `dispatch.py`.
+their epochs are still current. The dispatcher's changes are in `dispatch.py`.
 """
 
 from collections.abc import Collection, Sequence
@@ -86,7 +86,7 @@ def create(
 
 
 def lock(connection: sa.Connection, refs: Collection[TaskRef]) -> Writes:
-    """Lock tasks in order to change them. The result's `locked` holds the references that are not stale."""
+    """Lock tasks in order to change them. The result's `locked` holds those whose epoch is still current."""
     rows = connection.execute(_lock, {"ids": [ref.task for ref in refs]}).all()
     return Writes(connection, rows[0].now if rows else None, {TaskRef(row.id, row.epoch) for row in rows} & set(refs))
 

@@ -1,9 +1,9 @@
 """A plan: the models that a task may ask, and when it stops. The router makes it, and workers follow it.
 
-A plan first asks its stages, which are cheap models. Their replies select an exit, such as "agree" or "differ", and
-each exit has a chance of escalating to the reference. Where cheap replies are doubtful that chance is 1, which makes a
-cascade. Elsewhere it is small, which makes an audit. Either way, a task that escalates gets the reference's answer, and
-the cheap replies are measured against it.
+A plan first asks its stages, which are cheap models. Their replies fall into one case, called an exit, such as "agree"
+or "differ". Each exit has a probability of escalating, which means also asking the reference. At 1, the cheap reply is
+never used. Below 1 it is trusted, and a random sample is audited. A task that escalates gets the reference's answer,
+and the cheap replies are measured against it.
 """
 
 from collections.abc import Mapping
@@ -76,6 +76,7 @@ class Exit(NamedTuple):
     error: float
     """The standard error of `loss`."""
     variance: float
+    """How much the loss varies from task to task."""
     base: float
     slope: float
     """Once the served reply's own score is known, the loss is expected to be base + slope * score."""
@@ -92,17 +93,20 @@ class Plan:
     stages: tuple[str, ...] = ()
     """The cheap models, in the order they are asked. The last one's reply is served unless the task escalates."""
     gate: Gate = "check"
+    """What chooses the exit: the last reply's checks, its confidence, or the stages' agreement."""
     exits: Mapping[str, Exit] = field(default_factory=dict)
     draw: float = 0
     """A random number from 0 to 1. The task escalates if it is below the `escalation` of its exit."""
     mean_escalation: float = 1
+    """The chance of escalating, before the exit is known."""
     shadows: tuple[str, ...] = ()
     """Models that are also asked if the task escalates, only to measure them."""
     judge: str | None = None
     basis: Basis = "unmeasured"
+    """What quality is measured by: expected answers, or agreement with the reference."""
     target: float | None = None
     measurable: bool = False
-    """Whether escalating reveals the loss. When the basis is labels, that needs an expected answer."""
+    """Whether asking the reference shows how much worse the cheap reply was. With labels, the row must have one."""
     reference_tokens: float | None = None
     """The reference's expected output tokens, to estimate what it would have cost."""
     answer_first: bool = False
@@ -131,6 +135,10 @@ class Plan:
         return self.exits.get(exit_of(self.stages, self.gate, summaries) or FAILED)
 
     def escalates(self, summaries: Summaries) -> bool:
+        """Whether to ask the reference. If not, the last cheap reply is accepted.
+
+        `routing/learning/planner.py` sets the probabilities.
+        """
         taken = self.exit_taken(summaries)
         return taken is None or self.draw < taken.escalation
 

@@ -1,6 +1,6 @@
-"""Moving a task on after a call: retry, escalate to the plan's next stage, accept the reply, or fail.
+"""Moving a task on after a call: retry, queue it for the plan's next model, accept the reply, or fail.
 
-Each call is a checkpoint. The task must be locked, and its reference must not be stale.
+Progress is stored after every call. The caller must have locked the task, and checked that its epoch is still current.
 """
 
 import random
@@ -140,7 +140,7 @@ def _attempt(
 
 
 def _judge_score(outcome: Verdict | Fault) -> float:
-    """Return 1 for a judge's yes, 0 for any other reply, and -1 for no reply. A rambling judge passes nothing."""
+    """Return 1 if the judge's reply starts with yes, 0 for any other reply, and -1 for no reply."""
     if not isinstance(outcome, Verdict):
         return -1
     return 1.0 if re.match(r"\W*yes\b", outcome.reply.text or "", re.IGNORECASE) else 0.0

@@ -17,7 +17,7 @@ from shunter.tasks.prompts.prompt import NO_CACHE_MARKS, Prompt
 from shunter.tasks.result import Blocker
 
 _FEWEST_TOKENS = 16
-# With more than this share of a budget left, a task that it cannot pay for may just be a large one.
+# If more than this share of a budget is left, smaller tasks may still fit, so try them before pausing the batch.
 _WORTH_USING = 0.05
 _MOST_SET_ASIDE_IN_A_ROW = 20
 _RETRY_S = 2
@@ -49,8 +49,8 @@ class Reserver:
     ) -> Affordable | SetAside | Failure | Budget:
         """Fit a call into the locked budgets in `paying`. The caller then charges them, with `ledger.open_call`.
 
-        Return the prompt to send, with its output capped if need be. If it does not fit, return what became of the
-        task, or the budget that it must wait for.
+        Return `Affordable` to send the call, `SetAside` if the task has left the queue for now, a `Failure` if the
+        caller must fail it, or the `Budget` that it must wait for.
         """
         if not paying:
             return Affordable(prompt)
@@ -66,7 +66,7 @@ class Reserver:
         budget = min(short, key=lambda budget: budget.left)
         output = max(1, round(_FEWEST_TOKENS if usual_output is None else usual_output))
         needed = prices.cost(Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output)))
-        writes.flush()  # The calls that this transaction has opened are in flight too.
+        writes.flush()  # Write this transaction's new ledger rows, so that the next query counts them.
         in_flight = budgets.in_flight(writes.connection, budget)
         if needed > budget.ceiling - budget.committed + in_flight:
             return self._refuse(writes, task, budget, needed, budget.committed - in_flight)

@@ -80,8 +80,9 @@ class Claimer:
                     if tasks:
                         self._claim_each(writes, config, limits, tasks, call_ids, room, this_round)
                     unclaimed = tokens - len(this_round.claimed)
-                    # The dispatcher replaces unused tokens, because replacing them here would be a busy loop. A claim
-                    # sends new tokens only while the pool recovers from wasted ones.
+                    # The dispatcher replaces unused tokens, because replacing them here would be a busy loop. Each
+                    # token that claimed nothing while tasks waited lowers the number that are sent. So if this round
+                    # used all of its tokens, send more at once, to get back to full speed.
                     recovering = not unclaimed and limits.pool.wasted_tokens > 0
                     unused = 0 if this_round.passed_over and may_continue else unclaimed
                     new_tokens = limits.save(writes, used=len(this_round.claimed), unused=unused, issue=recovering)

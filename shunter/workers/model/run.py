@@ -1,4 +1,7 @@
-"""A call's whole life: claim, hydrate, call, complete. Each `shunter.call` task runs it once."""
+"""A call's whole life: claim a task, load its prompt and history, call the model, and store the result.
+
+Each `shunter.call` task runs this once.
+"""
 
 import math
 import time
@@ -37,7 +40,7 @@ class ModelWorker:
 
     def run(self) -> Json:
         """Make the model's most urgent call, if there is room for it. Return a summary for Celery's events."""
-        # The claim takes a lease, hydrates the prompt, reserves its cost and commits its row in the ledger.
+        # The claim takes a lease, loads the prompt, reserves its cost and commits its row in the ledger.
         claimed = self._claims.submit(None)
         if claimed is None:
             return None
@@ -73,7 +76,7 @@ class ModelWorker:
             except Exception as error:
                 if report.unstorable:
                     raise
-                # If the lease were left to expire, the call would be made, and paid for, again and again.
+                # Store a failure instead. Otherwise the lease would expire, and the call would be paid for again.
                 report = report.as_unstorable(describe(error))
 
     def _log_call(self, report: Report, had_lease: bool) -> Json:

@@ -1,8 +1,8 @@
 """How many `shunter.call` messages a model's queue should have.
 
-Such a message is a token: it names no task, and claims the best one that waits when it runs. There is one for each
-call that could start now. Whoever makes a call ready, or frees a slot, sends what is missing. SQL counts the tokens
-that are out, and the dispatcher corrects that count from the length of the broker's queue.
+Such a message is a token: it names no task, and the worker that receives it claims the most urgent waiting one. There
+is one for each call that could start now. Whoever makes a call ready, or frees a slot, sends what is missing. SQL
+counts the tokens that are out, and the dispatcher corrects that count from the length of the broker's queue.
 """
 
 from collections.abc import Iterable
@@ -44,7 +44,7 @@ def missing(pool: Pool, demand: Demand) -> int:
 
 
 def issue(connection: sa.Connection, model: str) -> int:
-    """Count the tokens that the model lacks as sent, and return their number. Send them after the commit."""
+    """Add the missing tokens to the pool's count, and return how many. The caller sends them after the commit."""
     pool = pools.lock(connection, model, with_limit=False)
     if count := missing(pool, pools.demand(connection, pool)):
         pools.save(connection, model, tokens=pool.tokens + count)

@@ -103,7 +103,7 @@ class Collector:
         """Return a call's outcome, or None if it has no result, together with its cost."""
         key = key_of(self._tag, call.id)
         if (response := outcomes.get(key)) is None:
-            # The provider lists each row that it did not run. A row that it leaves out may or may not have been billed.
+            # A key whose value is None was not run, and costs nothing. A missing key may have been billed.
             unknown = maybe_billed and key not in outcomes
             ending, cost = (Ending.UNKNOWN, call.reserved) if unknown else (Ending.ERROR, 0)
             return None, Settlement(ending, cost, None, _NOTES, None, missing)

@@ -39,7 +39,10 @@ class LeaseLostError(Exception):
 
 
 class ProviderBatchRun:
-    """One turn at a leased provider batch. Each step returns the seconds to wait, or None to take the next at once."""
+    """Advances one provider batch while this worker holds its lease.
+
+    Each step returns the seconds to wait, or None to take the next step at once.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class ProviderBatchRun:
             provider_batches.change(connection, self.batch, wait_s or 0, epoch=self.batch.epoch + 1)
 
     def _recall_if_late(self) -> None:
-        """Start to recall the provider batch if none of its tasks can wait for it any more."""
+        """If no task can wait any longer, set `recall_by`: the time at which they go on without the provider batch."""
         with self._database.read() as connection:
             schedules = provider_batches.schedules_of(connection, self.batch.id)
         if any(schedule and schedule.waits for schedule in schedules):
@@ -94,7 +97,7 @@ class ProviderBatchRun:
             self._set(recall_by=Now() + cancel_s)
 
     def _abandon_if_overdue(self) -> None:
-        """Let the tasks go on without an overdue provider batch. Poll it first, in case its results are ready."""
+        """Let the tasks go on without an overdue provider batch. Call this after collecting any results."""
         forgotten = self.batch.now > self.batch.created_at + _FORGOTTEN_AFTER_S
         if self.batch.status != Status.DONE and (forgotten or self.batch.now > (self.batch.recall_by or math.inf)):
             with self._database.write() as connection:
@@ -208,8 +211,8 @@ class ProviderBatchRun:
     def _handle_refusal(self) -> Iterator[None]:
         """Withdraw the provider batch if the provider refuses it for good.
 
-        After a lasting rate limit its tasks are gathered again. Otherwise they run live, where a bad key or request is
-        dealt with.
+        If the cause is a rate limit that has not passed, its tasks wait for a new provider batch. Otherwise they run
+        live, where a bad key or request is dealt with.
         """
         try:
             yield
