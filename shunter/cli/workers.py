@@ -22,7 +22,7 @@ _health_option = click.option(
 @click.argument("role", type=click.Choice(["router", "learner", "model"]))
 @click.argument("name", required=False)
 @click.option(
-    "--concurrency", type=click.IntRange(1, 5000), metavar="N", help="The most calls at once in this process."
+    "--concurrency", type=click.IntRange(1, 5000), metavar="N", help="The calls at once that this process starts with."
 )
 @_health_option
 @click.option("--supervised", is_flag=True, hidden=True)

@@ -70,7 +70,7 @@ def set_penalties(forecaster: Forecaster, sample: Forecast, tracker: LossTracker
     # The quality estimate is noisier than the loss tracker, but the tracker is optimistic. Their mean works best.
     tracked = tracker.project(forecaster, tracker.activity)[0]
     allowance = slack + tracked - max((quality_estimate.loss + tracked) / 2, quality_estimate.faulted or -math.inf)
-    # An early audit firms up the final estimate as much as a late one, and comes while much can still be changed.
+    # Favour audits near the start. They narrow the final estimate as much as late ones, and can still steer the batch.
     early = min(_EARLY_AUDITS, max(1, goal.tasks / (quality_estimate.tasks + 1)))
 
     low, high = map(math.log, _PENALTY_RANGE)
@@ -107,8 +107,9 @@ def note_penalty(tracker: LossTracker, goal: Goal, penalties: Penalties | None, 
 def _safety(tracker: LossTracker, log_penalty: float) -> float:
     """Return the safety margin, in standard errors, that is worth having at a given penalty.
 
-    A fixed margin would make up for every unlucky audit at any cost, and late in a batch that cost is steep. If missing
-    the target is equally bad throughout, the normal density at the margin should be proportional to the penalty.
+    The margin is smaller when quality costs more than its average so far in this batch, and larger when it costs less.
+    A fixed one would make up for every unlucky audit at any cost, and late in a batch that cost is steep. The formula
+    keeps the normal density at the margin proportional to the penalty, which makes a miss equally bad throughout.
     """
     tasks, total = tracker.log_penalties.tolist()
     return SAFETY - min(2, max(-1, log_penalty - total / tasks)) / SAFETY if tasks else SAFETY

@@ -100,7 +100,7 @@ def _reopen_trees(
 ) -> int:
     """Reopen the tasks in `scope` that match `which`, and return their number.
 
-    A parent goes on from its last round. Children with no answer run again, whatever their round.
+    A split task resumes at its latest round of subtasks. Subtasks with no answer run again, even from earlier rounds.
     """
     sibling, parents = tasks.alias("sibling"), tasks.c.material.is_not(None)
     is_sibling = sibling.c.parent_id == tasks.c.parent_id

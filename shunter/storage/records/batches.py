@@ -223,8 +223,8 @@ def _reusable_tasks(connection: sa.Connection, source: str, rows: Sequence[Check
 def _is_reusable(task: Row, source: str) -> bool:
     """Whether a row of the given file may share a stored task.
 
-    A bad reply is never reused for another file. Its own file keeps it, so an edited file pays only for the edited
-    rows.
+    A cut-off or rejected reply is reused only by the file that paid for it, so that editing other rows does not pay
+    for it again.
     """
     if task.state in UNFINISHED or (task.state, task.ending) == (State.SUCCEEDED, Ending.ANSWERED):
         return True

@@ -1,9 +1,9 @@
 """A plan: the models that a task may ask, and when it stops. The router makes it, and workers follow it.
 
 A plan first asks its stages, which are cheap models. Their replies fall into one case, called an exit, such as "agree"
-or "differ". Each exit has a probability of escalating, which means also asking the reference. At 1, the cheap reply is
-never used. Below 1 it is trusted, and a random sample is audited. A task that escalates gets the reference's answer,
-and the cheap replies are measured against it.
+or "differ". Each exit has a probability of escalating, which means also asking the reference. If that probability
+is 1, the reference always answers. Otherwise the cheap reply is accepted, except on that share of tasks, which are
+audited. A task that escalates gets the reference's answer, and the cheap replies are measured against it.
 """
 
 from collections.abc import Mapping

@@ -34,11 +34,11 @@ class SetAside:
     """The task has left the queue for now, so those behind it may go on."""
 
 
-class Reserver:
+class BudgetCheck:
     def __init__(self) -> None:
         self._set_aside_in_a_row = 0
 
-    def reserve(
+    def fit(
         self,
         writes: Writes,
         model: Model,
@@ -62,7 +62,7 @@ class Reserver:
 
         if prompt.cache_marks != NO_CACHE_MARKS:
             # Writing to the prompt cache costs extra, so try without it.
-            return self.reserve(writes, model, task, paying, replace(prompt, cache_marks=NO_CACHE_MARKS), usual_output)
+            return self.fit(writes, model, task, paying, replace(prompt, cache_marks=NO_CACHE_MARKS), usual_output)
         budget = min(short, key=lambda budget: budget.left)
         output = max(1, round(_FEWEST_TOKENS if usual_output is None else usual_output))
         needed = prices.cost(Usage(prompt.most_input_tokens, min(output, prompt.max_tokens or output)))
@@ -71,7 +71,8 @@ class Reserver:
         if needed > budget.ceiling - budget.committed + in_flight:
             return self._refuse(writes, task, budget, needed, budget.committed - in_flight)
         if in_flight and budget.owner and not task.batch:
-            lifecycle.postpone(writes, task.ref, _SETTLES_IN_S, task.retries)  # So other keys' tasks can pass it.
+            # This API key's budget is tied up in running calls. Postpone the task, so that it blocks no other key's.
+            lifecycle.postpone(writes, task.ref, _SETTLES_IN_S, task.retries)
             return SetAside()
         if in_flight:
             return budget

@@ -80,9 +80,8 @@ class Claimer:
                     if tasks:
                         self._claim_each(writes, config, limits, tasks, call_ids, room, this_round)
                     unclaimed = tokens - len(this_round.claimed)
-                    # The dispatcher replaces unused tokens, because replacing them here would be a busy loop. Each
-                    # token that claimed nothing while tasks waited lowers the number that are sent. So if this round
-                    # used all of its tokens, send more at once, to get back to full speed.
+                    # Wasted tokens reduce how many are sent (see `tokens.py`). If this round used every token, there is
+                    # room again, so send more now. Unused ones are left to the dispatcher, to avoid a busy loop.
                     recovering = not unclaimed and limits.pool.wasted_tokens > 0
                     unused = 0 if this_round.passed_over and may_continue else unclaimed
                     new_tokens = limits.save(writes, used=len(this_round.claimed), unused=unused, issue=recovering)

@@ -18,7 +18,7 @@ from shunter.tasks.prompts.prompt import USUAL_OUTPUT_TOKENS, fit
 from shunter.tasks.request import Request
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
 from shunter.workers.hydration import Hydrated, hydrate
-from shunter.workers.model.budget import Affordable, Reserver, SetAside
+from shunter.workers.model.budget import Affordable, BudgetCheck, SetAside
 from shunter.workers.model.caching import CacheMarker
 from shunter.workers.model.calls import Call, Report, ToolRun
 from shunter.workers.model.limits import ModelLimits
@@ -33,10 +33,10 @@ class Preparer:
     """Prepares one model's calls, and remembers the token counts that its replies have shown."""
 
     def __init__(self) -> None:
-        self._reserver, self._cache_marker = Reserver(), CacheMarker()
+        self._budget_check, self._cache_marker = BudgetCheck(), CacheMarker()
         self._usual_output: float | None = None
         self._hidden_input = 0
-        """Tokens that the provider has billed beyond our bound, as for a gateway's own system prompt."""
+        """The most by which billed input has exceeded our worst case, as when a gateway adds a system prompt."""
 
     def learn(self, report: Report) -> None:
         """Update the usual output length and the hidden input from a call that has ended."""
@@ -81,11 +81,11 @@ class Preparer:
         prompt = self._cache_marker.mark(prompt, hydrated) if model.provider == "anthropic" else prompt
         if task.deadline is not None:
             prompt = replace(prompt, timeout_s=min(prompt.timeout_s, max(0, task.deadline - limits.now) + 1))
-        reserved = self._reserver.reserve(writes, model, task, paying, prompt, self._usual_output)
-        if not isinstance(reserved, Affordable):
-            return reserved
+        fitted = self._budget_check.fit(writes, model, task, paying, prompt, self._usual_output)
+        if not isinstance(fitted, Affordable):
+            return fitted
 
-        prompt, purpose = reserved.prompt, "probe" if ping else purpose_of(task, step)
+        prompt, purpose = fitted.prompt, "probe" if ping else purpose_of(task, step)
         if tree:
             paying.append(tree)
         worst = prompt.worst_cost(model)
@@ -102,7 +102,7 @@ class Preparer:
             hidden_input=self._hidden_input,
             probe=limits.down,
             ping=ping,
-            capped_by_budget=reserved.capped_by_budget,
+            capped_by_budget=fitted.capped_by_budget,
         )
 
 

@@ -37,7 +37,8 @@ def missing(pool: Pool, demand: Demand) -> int:
             max(min(demand.waiting.any, free.any), min(demand.waiting.interactive, free.interactive)),
             Throttle(**pool.throttle).room(pool.now, demand.running.any),
             breaker.room(pool.now),
-            # Only a claim finds out that a budget is short or a worker is full. Such claims waste their tokens.
+            # Budgets and a worker's free slots cannot be seen here. So send one token fewer for each that claimed
+            # nothing, but allow at least one.
             max(1, size + 1 - pool.wasted_tokens),
         )
     return max(0, int(ready) - pool.tokens)

@@ -148,7 +148,8 @@ class ProviderBatchRun:
         """Ask the provider about the batch, and collect its results if it has ended."""
         remote, outcomes = self._fetch()
         if not remote.ended:
-            # A batch that only looks like ours may be someone else's, so it is never cancelled.
+            # `sure` is false for a batch that was matched only by its size and time, after an interrupted `create`.
+            # It may be someone else's, so it is never cancelled.
             if self.batch.recall_by is not None and self.batch.sure and not self.batch.cancelled:
                 self._client.cancel(remote.id)
                 self._set(cancelled=True)
