@@ -44,7 +44,7 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     system, turns = alternating(prompt.messages)
     config = {_PARAMETER_NAMES[name]: value for name, value in prompt.sampling.items() if name in _PARAMETER_NAMES}
     if effort := prompt.sampling.get("reasoning_effort"):
-        config["thinkingConfig"] = {"thinkingLevel": _LEVELS.get(effort, effort).upper(), "includeThoughts": True}
+        config["thinkingConfig"] = {"thinkingLevel": str(_LEVELS.get(effort, effort)).upper(), "includeThoughts": True}
     if prompt.max_tokens:
         config["maxOutputTokens"] = prompt.max_tokens
     if prompt.format and prompt.tools:

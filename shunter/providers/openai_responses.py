@@ -35,7 +35,7 @@ def suits(model: Model, prompt: Prompt) -> bool:
 
 def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     items = [item for message in prompt.messages for item in _items(message, model)]
-    body = {"model": model.upstream, "input": items, "store": False} | _renamed(prompt.sampling)
+    body: Json = {"model": model.upstream, "input": items, "store": False} | _renamed(prompt.sampling)
     # A summary is asked for only beside an effort, since a model that does not reason may refuse it.
     if body.get("reasoning", {}).get("effort", "none") != "none" and quirks.SUMMARY not in refused:
         body["reasoning"]["summary"] = "auto"

@@ -22,7 +22,7 @@ def create_batches(connect, fake_provider):
     def make(name):
         provider = provider_for(model := connect(name).model)
         batch_client = batch_client_for(provider)
-        lines = [batch_client.line("row-1", provider.body_for(fit(request("Hi", max_tokens=9), [], model, 0)))]
+        lines = [batch_client.line("row-1", provider.outgoing(fit(request("Hi", max_tokens=9), [], model, 0)).body)]
         jobs = [batch_client.create(tag, lines, batch_client.upload(tag, lines)) for tag in ("tag", "b", "c")]
         assert batch_client.find("tag", time.time(), 1)[-1] == jobs[0]
         assert batch_client.find("other", time.time(), 2) == []

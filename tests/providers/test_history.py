@@ -56,7 +56,7 @@ def test_signed_thinking_goes_back_unchanged_to_its_own_model_alone(connect, fak
     steps = [Message.from_stored(asking.to_stored()), *(tool_result(each, "Sunny") for each in reply.tool_calls)]
     again = call if taker == "itself" else connect(maker if taker == "a sibling" else taker, model="other")
     assert isinstance(again(tools=[WEATHER], steps=tuple(steps)).outcome, Reply)
-    seal = reply.sealed[0].get("signature") or reply.sealed[0]["thoughtSignature"]
+    seal = reply.sealed[0].get("signature") or reply.sealed[1]["thoughtSignature"]
     assert (seal in json.dumps(fake_provider.seen[1].body)) == (taker == "itself")
     assert fake_provider.seen[1].results == ["Sunny", "Sunny"]
 

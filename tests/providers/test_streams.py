@@ -64,7 +64,11 @@ def test_the_sdks_read_the_fake_providers_streams_and_ask_for_them_as_we_do(conn
     )
     client = genai.Client(api_key=KEY, http_options={"base_url": fake_provider.url, "api_version": "v1beta"})
     chunks = list(client.models.generate_content_stream(model="small-1", contents="Hi"))
-    assert (chunks[0].text, chunks[-1].usage_metadata.candidates_token_count) == ("Grüße", 10)
+    assert chunks[0].candidates[0].content.parts[0].thought
+    assert (next(chunk.text for chunk in chunks if chunk.text), chunks[-1].usage_metadata.candidates_token_count) == (
+        "Grüße",
+        10,
+    )
     for provider in ("openai", "anthropic", "gemini"):
         connect(provider)("Hi", max_tokens=9, emit=print)
     sent = [(seen.path, seen.body.get("stream")) for seen in fake_provider.seen]

@@ -7,8 +7,9 @@ import pytest
 
 from shunter import InputError
 from shunter.tasks.checks import patterns, schemas
+from shunter.tasks.checks.replies import check_reply
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import Ending, Reply, check_reply
+from shunter.tasks.outcome import Ending, Reply
 from shunter.tasks.request import JsonFormat, Request
 
 SENTENCE = "The quick brown fox jumps over the lazy dog again and again today."

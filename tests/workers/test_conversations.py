@@ -65,7 +65,7 @@ def test_a_signed_tool_loop_stays_on_its_model(project, client, fake_provider, k
         answered = ask(client, messages=messages, tools=[WEATHER], **name)
         assert (answered.model, ask(client, "Hello", **name).model) == ("large", "small")
     assert "signed thinking" in answered.reason
-    assert len(fake_provider.seen[1].body["contents"][1]["parts"][0]["thoughtSignature"]) == 44
+    assert len(fake_provider.seen[1].body["contents"][1]["parts"][1]["thoughtSignature"]) == 44
 
 
 def test_results_must_answer_the_open_calls_and_a_new_question_may_leave_them(client, fake_provider):

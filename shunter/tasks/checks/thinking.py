@@ -43,20 +43,19 @@ def split(text: str, prompt: str = "") -> Split:
 def without_thinking(emit: Callable[[str], None], prompt: str = "") -> Callable[[str], None]:
     """Wrap a stream's callback, so that it gets only the pieces of the answer."""
     pending: str | None = ""
-    closing = None
+    inside_tags, closing_tags = False, tuple(_CLOSING_TAGS.values())
 
     def take(piece: str) -> None:
-        nonlocal pending, closing
+        nonlocal pending, inside_tags
         if pending is None:
             emit(piece)
             return
         pending += piece
-        if closing and closing not in pending[-len(piece) - len(closing) :]:
+        # Splitting again after every piece of a long thought would take quadratic time.
+        if inside_tags and not any(tag in pending[-len(piece) - len(tag) :] for tag in closing_tags):
             return
         answer = split(pending, prompt).answer
-        last_tag = max(_CLOSING_TAGS, key=pending.rfind)
-        unclosed = not answer and pending.rfind(last_tag) > pending.rfind(_CLOSING_TAGS[last_tag])
-        closing = _CLOSING_TAGS[last_tag] if unclosed else None
+        inside_tags = bool(pending) and not answer and not pending.rstrip().endswith(closing_tags)
         if not any(tag.startswith(answer.lstrip()) for tag in _CLOSING_TAGS):
             pending = None
             emit(answer)

@@ -34,7 +34,7 @@ class Lengths:
         self.mean: float | None = None
         self.thinks = False
         self.hidden_input = 0
-        """Tokens that the provider has billed beyond our bound, as for a gateway's own system prompt."""
+        """The most by which billed input has exceeded our worst case, as when a gateway adds a system prompt."""
         self.hidden_output = 0
         """Tokens to reserve beyond the limit, for a provider whose limit does not cover thinking."""
 

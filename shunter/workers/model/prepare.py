@@ -18,7 +18,7 @@ from shunter.tasks.prompts.prompt import Prompt, fit
 from shunter.tasks.request import Request
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
 from shunter.workers.hydration import Hydrated, hydrate
-from shunter.workers.model.budget import Affordable, Reserver, SetAside, awaiting_first_reply
+from shunter.workers.model.budget import Affordable, BudgetCheck, SetAside, awaiting_first_reply
 from shunter.workers.model.caching import CacheMarker
 from shunter.workers.model.calls import Call, Report, ToolRun
 from shunter.workers.model.endpoints import Endpoint
@@ -35,7 +35,7 @@ class Preparer:
     """Prepares one model's calls, and remembers what its replies have shown."""
 
     def __init__(self) -> None:
-        self._reserver, self._cache_marker, self._lengths = Reserver(), CacheMarker(), Lengths()
+        self._budget_check, self._cache_marker, self._lengths = BudgetCheck(), CacheMarker(), Lengths()
         self._billed_tier: str | None = None
         """The last reply's service tier. An account may have a default tier that the config does not show."""
 
@@ -83,11 +83,11 @@ class Preparer:
             prompt = replace(prompt, timeout_s=min(prompt.timeout_s, max(0, task.deadline - limits.now) + 1))
         if paying and lengths.mean is None and (wait := awaiting_first_reply(writes, limits, model, paying, prompt)):
             return wait
-        reserved = self._reserver.reserve(writes, model, task, paying, prompt, lengths.mean)
-        if not isinstance(reserved, Affordable):
-            return reserved
+        fitted = self._budget_check.fit(writes, model, task, paying, prompt, lengths.mean)
+        if not isinstance(fitted, Affordable):
+            return fitted
 
-        prompt, purpose = reserved.prompt, "probe" if ping else purpose_of(task, step)
+        prompt, purpose = fitted.prompt, "probe" if ping else purpose_of(task, step)
         if tree:
             paying.append(tree)
         worst = prompt.worst_cost(model)
@@ -106,7 +106,7 @@ class Preparer:
             hidden_input=lengths.hidden_input,
             probe=endpoint.down,
             ping=ping,
-            capped_by_budget=reserved.capped_by_budget,
+            capped_by_budget=fitted.capped_by_budget,
             limit_may_grow=limit_may_grow,
         )
 
@@ -119,11 +119,11 @@ class Preparer:
             our_limit = (request.max_tokens or 0) + (lengths.limit if lengths.thinks else 0)
             request = replace(request, max_tokens=our_limit)
         # Signed thinking belongs to the model, whichever of its endpoints wrote it.
-        fitted = replace(model, prices=at.prices) if at is not model else model
+        priced = replace(model, prices=at.prices) if at is not model else model
         prompt = fit(
             request,
             hydrated.history,
-            fitted,
+            priced,
             task.spent,
             lengths.hidden_input,
             our_limit=our_limit,

@@ -36,7 +36,7 @@ def pair(any_database, second, monkeypatch):
 
 
 def test_endpoints_fill_to_their_own_concurrency_and_the_faster_takes_the_rest(pair, fake_provider, second):
-    client, slow = pair({"concurrency": 3}, {"concurrency": 2, "model": "my-deployment"}), Latch(fake_provider)
+    client, slow = pair({"concurrency": 3}, {"concurrency": 2, "model": "my-deployment"}), Latch(fake_provider, after=0)
     with client.workers():
         batch = client.submit_batch(rows(40))
         until(lambda: client.report(batch).succeeded == 37)
