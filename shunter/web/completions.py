@@ -17,7 +17,6 @@ from shunter.files.result_lines import about, completion
 from shunter.files.rows import openai_body
 from shunter.intake.remote import set_fields
 from shunter.services.watcher import Chunk, StoppingError, Updates
-from shunter.tasks.checks import thinking
 from shunter.tasks.errors import UnknownModelError, quoted
 from shunter.tasks.model import AUTO
 from shunter.tasks.outcome import Ending, Reply
@@ -203,8 +202,6 @@ class _Stream:
             event.reply,
             "".join(self._sent),
         )
-        if reply and reply.thinking:
-            sent = thinking.split(sent).answer  # Thinking with no opening tag is recognised only once it is out.
         # The stored reply can be shorter than what was streamed, since text after its JSON is dropped.
         fits = reply and ((reply.text or "").startswith(sent) or sent.startswith(reply.text or "\0"))
         if api_error or not reply or not fits:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from shunter.tasks.checks.answers import is_json
 
-_THINK, _END_THINK = "<think>", "</think>"
+THINK, END_THINK = "<think>", "</think>"
 _CLOSING_TAGS = {
-    _THINK: _END_THINK,
+    THINK: END_THINK,
     "<thinking>": "</thinking>",
     "<thought>": "</thought>",
     "<reasoning>": "</reasoning>",
@@ -34,8 +34,8 @@ def split(text: str, prompt: str = "") -> Split:
         thoughts.append(text[opening.end() : end if end >= 0 else None])
         start = end + len(closing) if end >= 0 else len(text)
     # Some chat templates write the opening tag themselves, so that the reply has only the closing one.
-    if not thoughts and _END_THINK in text and _THINK not in text and "think>" not in prompt and not is_json(text):
-        thought, _, answer = text.partition(_END_THINK)
+    if not thoughts and END_THINK in text and THINK not in text and "think>" not in prompt and not is_json(text):
+        thought, _, answer = text.partition(END_THINK)
         return Split(thought.strip(), answer.lstrip())
     return Split("\n\n".join(thoughts).strip(), text[start:].lstrip() if thoughts else text)
 
@@ -64,4 +64,4 @@ def without_thinking(emit: Callable[[str], None], prompt: str = "") -> Callable[
 
 
 def _is_thinking(tag: str, prompt: str) -> bool:
-    return tag == _THINK or tag not in prompt
+    return tag == THINK or tag not in prompt

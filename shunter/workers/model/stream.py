@@ -8,7 +8,7 @@ from shunter.storage.database import Database
 from shunter.storage.records import chunks
 from shunter.storage.records.chunks import Chunk
 from shunter.tasks.checks.replies import wording_of
-from shunter.tasks.checks.thinking import without_thinking
+from shunter.tasks.checks.thinking import END_THINK, THINK, without_thinking
 from shunter.tasks.outcome import Verdict
 from shunter.workers.model.calls import Call, Report
 from shunter.workers.runtime.ticker import UNTIL_WOKEN_S, Ticker
@@ -21,14 +21,19 @@ class Streamer:
         self._database = database
         self._lock = threading.Lock()
         self._unsent: dict[int, Chunk] = {}
+        self._omit_opening_tag: set[str] = set()
+        """The models whose thinking has come with only a closing tag. Their text is held back until that tag."""
         self.ticker = Ticker("the stream", self._flush)
 
     def emitter(self, call: Call) -> Callable[[str], None]:
         """Return the function that the provider calls with each new piece of the reply's text."""
-        length, muted = 0, False
+        length, muted, tail, wording = 0, False, "", wording_of(call.request)
 
         def emit(text: str) -> None:
-            nonlocal length, muted
+            nonlocal length, muted, tail
+            tail = tail[-len(END_THINK) :] + text
+            if END_THINK in tail and "think>" not in wording:
+                self._omit_opening_tag.add(call.endpoint.name)
             if call.request.format and not length:
                 # JSON inside a code fence or a sentence is extracted before it is served, so it is not streamed.
                 text = text.lstrip()
@@ -37,7 +42,10 @@ class Streamer:
                 self._add(Chunk(call.task.ref.task, call.row, length, text))
                 length += len(text)
 
-        return without_thinking(emit, wording_of(call.request))
+        take = without_thinking(emit, wording)
+        if call.endpoint.name in self._omit_opening_tag:
+            take(THINK)
+        return take
 
     def finish(self, report: Report) -> None:
         """Tell readers that the stream is the task's answer, though other models may still be measured on it."""

@@ -1,7 +1,9 @@
 """Models that think, through the real queues."""
 
+import contextlib
 import json
 
+import openai
 import pytest
 
 from tests.fake_provider.dialects import ALL
@@ -50,12 +52,12 @@ def test_no_default_limit_cuts_thinking_off(project, client, fake_provider, prov
 @pytest.mark.parametrize("deadline", [None, "1h"], ids=["live", "batch API"])
 def test_a_reply_that_outgrows_our_limit_is_asked_for_again(project, client, fake_provider, deadline):
     project.configure({"small": project.model("small", concurrency=1, batch_api=True)})
-    client.run(rows(8), budget=5)
-    fake_provider.respond = thinker(6000)
-    receipt = client.run([{"prompt": "A hard one"}], budget=5, deadline=deadline)
+    with client.workers():
+        list(client.results(client.submit_batch(rows(8), budget=5)))
+        fake_provider.respond = thinker(6000)
+        (row,) = client.results(client.submit_batch([{"prompt": "A hard one"}], budget=5, deadline=deadline))
     first, *_, last = fake_provider.seen[8:]
-    assert (receipt.succeeded, last.limit > 6000) == (1, True)
-    assert first.limit == (4096 if deadline else 32_000)
+    assert (row.result.text, first.limit, last.limit > 6000) == ("Wren", 4096, True)
 
 
 def test_a_users_own_limit_stands_and_the_message_names_thinking(project, client, fake_provider):
@@ -148,19 +150,26 @@ def test_thinking_and_a_truncated_prompt_show_in_the_results(project, client, fa
     assert (receipt.truncated, "counted 2,048 tokens of about 8,404" in long["shunter"]["warning"]) == (1, True)
 
 
-@pytest.mark.parametrize(
-    "text", ["<think>Perhaps not.</think>\n\nA wren sings", "Perhaps not.</think>\n\nA wren sings"]
-)
-def test_a_stream_ends_well_whichever_tags_its_thinking_has(site, fake_provider, text):
-    fake_provider.respond = lambda seen: Say(text)
-    stream = (
-        site()
-        .openai()
-        .chat.completions.create(model="small", messages=[{"role": "user", "content": "Hi"}], stream=True)
+def streamed(server):
+    stream = server.openai().chat.completions.create(
+        model="small", messages=[{"role": "user", "content": "Hi"}], stream=True
     )
-    said = "".join(chunk.choices[0].delta.content or "" for chunk in stream)
-    # With no opening tag, nothing shows that the first words are thinking until they have been sent.
-    assert said == "A wren sings" if "<think>" in text else said.endswith("A wren sings")
+    return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+
+def test_a_stream_leaves_out_thinking(site, fake_provider):
+    fake_provider.respond = lambda seen: Say("<think>Perhaps not.</think>\n\nA wren sings")
+    assert streamed(site()) == "A wren sings"
+
+
+def test_thinking_with_no_opening_tag_spoils_at_most_the_first_stream(site, fake_provider):
+    fake_provider.respond, server = lambda seen: Say("Perhaps not.</think>\n\nA wren sings"), site()
+    # Nothing shows that the first words are thinking until they have been sent.
+    with contextlib.suppress(openai.APIError):
+        assert streamed(server) == "A wren sings"
+    assert [streamed(server) for _ in range(3)] == ["A wren sings"] * 3
+    fake_provider.respond = lambda seen: Say("No thinking this time")
+    assert streamed(server) == "No thinking this time"
 
 
 def test_content_that_is_streamed_as_lists_of_parts_is_read(project, client, fake_provider):
