@@ -21,13 +21,19 @@ from shunter.tasks.result import (
 )
 from shunter.tasks.text import brief, counted, duration
 
+_STARTS_FROM = {
+    True: " The router starts from what earlier work taught it, and checks that again.",
+    False: " No earlier work matches, so the router starts from nothing; --job NAME keeps what it learns across edits.",
+    None: "",
+}
+_FIELDS_SHOWN, _MODELS_SHOWN = 8, 3
+
 
 def submission(stored: Submission) -> str:
     left = stored.rows - stored.reused
-    if not stored.reused:
-        return f"{stored.batch}: {counted(left, 'row')} to run."
-    kept = f"{stored.reused:,} already done and not paid for again"
-    return f"{stored.batch}: {counted(stored.rows, 'row')}, {kept}, {left:,} to run."
+    kept = f"{counted(stored.rows, 'row')}, {stored.reused:,} already done and not paid for again, {left:,}"
+    start = _STARTS_FROM[stored.learned] if left else ""
+    return f"{stored.batch}: {kept if stored.reused else counted(left, 'row')} to run.{start}"
 
 
 def receipt(report: Receipt) -> str:
@@ -50,12 +56,12 @@ def receipt(report: Receipt) -> str:
         lines.append(("", f"{unconfirmed} of it is the worst case of calls whose end is unknown"))
     if extras := [f"{name} {format_usd(usd)}" for name, usd in sorted(report.spend_usd.items()) if name != "answer"]:
         lines.append(("", f"that includes {', '.join(extras)}"))
-    lines += _quality(report.quality)
+    lines += _quality(report.quality) + _fields(report)
     if report.mean_score is not None:
         scored = f"{counted(report.scored, 'row')} with an expected answer or feedback"
         lines.append(("Score", f"{report.mean_score:.1%} on {scored}"))
     if report.mean_score == 0 and report.quality.estimate is None:
-        lines.append(("", "a reply must be just the expected answer; see --labels, or routing.answer for JSON"))
+        lines.append(("", "a reply must be just the expected answer; see --labels, --regex or --compare"))
     if len(report.plans) > 1:
         lines.append(("Plans", "; ".join(f"{name} {rows:,}" for name, rows in list(report.plans.items())[:5])))
     if report.models:
@@ -87,10 +93,12 @@ def troubles(report: Receipt) -> list[tuple[str, str]]:
 
 def estimate(cost: CostEstimate) -> str:
     grounds = "from earlier runs of this workload" if cost.learned else "if routing saves nothing; try --sample"
+    narrow = "" if cost.learned else "; --sample or --max-tokens narrows it"
     cheapest, best, worst = map(format_usd, (cost.cheapest_cost_usd, cost.reference_cost_usd, cost.worst_cost_usd))
     lines = [
         ("Estimate", f"{format_usd(cost.cost_usd)} {grounds}"),
-        ("Range", f"{cheapest} on the cheapest model, {best} on the reference"),
+        ("Range", f"{format_usd(cost.low_cost_usd)} to {format_usd(cost.high_cost_usd)}{narrow}"),
+        ("One model", f"{cheapest} on the cheapest, {best} on the reference"),
         ("Worst case", f"{worst} if every row asks every model, and every reply reaches its token limit"),
     ]
     if cost.no_model_fits:
@@ -131,7 +139,7 @@ def _quality(quality: Quality) -> list[tuple[str, str]]:
     if quality.estimate is None:
         return [("Quality", "unmeasured: the router had no choice, or nothing to measure by")]
     interval = f"95% interval {quality.low:.3f} to {quality.high:.3f}"
-    against = " or ".join(quality.against)
+    against, judges = " or ".join(quality.against), " and ".join(quality.judges)
     grounds = f"{counted(quality.rows, 'routed row')}, with {quality.compared:,} checked against {against}"
     verdict = {"missed": ": MISSED", "doubtful": ": it may have been missed"}.get(quality.verdict, "")
     meaning = {
@@ -142,7 +150,19 @@ def _quality(quality: Quality) -> list[tuple[str, str]]:
         ("Quality", f"{quality.estimate:.3f} ({interval}), for a target of {quality.target:g}{verdict}"),
         ("", meaning[quality.basis]),
         ("", f"it rests on {grounds}"),
+        *([("", "a row scores the share of its fields that are right")] if quality.measure == "fields" else []),
+        *([("", f"free text was judged by {judges}, so this rests on a model's opinion")] if judges else []),
     ]
+
+
+def _fields(report: Receipt) -> list[tuple[str, str]]:
+    """Return the lines on each field's agreement, for the cheap models that answered most."""
+    lines: list[tuple[str, str]] = []
+    for model in sorted(report.quality.fields, key=lambda name: -report.models.get(name, 0))[:_MODELS_SHOWN]:
+        shares = [f"{brief(path)} {share:.0%}" for path, share in report.quality.fields[model].items()]
+        more = f", and {len(shares) - _FIELDS_SHOWN:,} more" if len(shares) > _FIELDS_SHOWN else ""
+        lines.append(("" if lines else "Fields", f"{model} agrees on {', '.join(shares[:_FIELDS_SHOWN])}{more}"))
+    return lines
 
 
 def decision(routed: Decision) -> str:

@@ -10,6 +10,7 @@ from shunter.tasks.errors import InputError
 from shunter.tasks.text import Json, counted
 
 if TYPE_CHECKING:
+    from shunter.tasks.checks.comparison import Measure
     from shunter.tasks.plans.plan import Basis
 
 _CURVE = (0.8, 0.9, 0.95, 0.98, 1.0)
@@ -21,6 +22,10 @@ _WIDTH, _HEIGHT = 61, 16
 @click.option("--prices", required=True, metavar="FILE", help="Each model's input_per_mtok and output_per_mtok.")
 @click.option("--quality", type=click.FloatRange(0, 1), metavar="Q", help="The quality to hold.")
 @click.option("--signal", type=click.Choice(["labels", "agreement"]), default="labels", help="What measures quality.")
+@click.option("--compare", metavar="A,B.C", help="The JSON fields that count. By default, all do.")
+@click.option(
+    "--measure", type=click.Choice(["rows", "fields"]), default="rows", help="Count right rows, or right fields."
+)
 @click.option("--reference", metavar="NAME", help="By default, the model with the highest score.")
 @click.option("--labelled", type=click.IntRange(1), metavar="N", help="Give the router labels for only N rows.")
 @click.option("--orders", type=click.IntRange(1), default=3, metavar="N", help="How many random orders to run.")
@@ -32,6 +37,8 @@ def replay(
     prices: str,
     quality: float | None,
     signal: "Basis",
+    compare: str | None,
+    measure: "Measure",
     reference: str | None,
     labelled: int | None,
     orders: int,
@@ -47,8 +54,11 @@ def replay(
     from shunter.routing.replay.run import replay as replay_table
     from shunter.routing.replay.tables import read_table
     from shunter.routing.situation import DEFAULT_QUALITY
+    from shunter.tasks.checks.comparison import Comparison
+    from shunter.tasks.options import parameters
 
-    recorded, has_answers = read_table(file, prices, reference)
+    comparison = Comparison(parameters.read_optional("compare", compare) or (), measure)
+    recorded, has_answers = read_table(file, prices, reference, comparison)
     if signal == "agreement" and not has_answers:
         raise InputError(f"{file} records no answers, so agreement cannot be measured on it.")
     target = DEFAULT_QUALITY[signal] if quality is None else quality
@@ -64,6 +74,8 @@ def replay(
         "rows": len(recorded.results),
         "reference": recorded.reference,
         "signal": signal,
+        "measure": measure,
+        "judged": signal == "agreement" and any(each.judge_cost for row in recorded.results for each in row.values()),
         "target": target,
         **mean,
         "held": sum(run.quality() >= target for run in runs),
@@ -85,6 +97,8 @@ def replay(
     ]
     show(table([("", "cost", "quality"), *lines], "  "))
     show(f"\nThe target of {target:g} held in {result['held']} of {counted(orders, 'order')}.")
+    if result["judged"]:
+        show("The recorded scores judged the free text. That judge is perfect, and real ones are not.")
     if curve:
         show(f"\n{_plot(result['curve'], result['models'])}")
     return OK

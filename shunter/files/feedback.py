@@ -8,8 +8,8 @@ from shunter.files import csv_rows, json_rows
 from shunter.files.rows import folded, is_empty
 from shunter.files.source import File, open_source
 from shunter.files.write import write_table
-from shunter.tasks.checks.scores import feedback_score
 from shunter.tasks.errors import InputError, ShunterError
+from shunter.tasks.feedback import feedback_score
 from shunter.tasks.ids import number_of, task_id
 from shunter.tasks.plans.attempts import Attempts
 from shunter.tasks.request import Request

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shunter.files.rows import Row
+from shunter.tasks.checks.patterns import group_name
 from shunter.tasks.text import Json
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number"}
@@ -14,6 +15,8 @@ class Layout:
     """The input's columns, each with the JSON type of its values."""
     reply_fields: dict[str, str]
     """The top-level fields of the rows' schemas, each with its JSON type."""
+    regex: str | None = None
+    """The pattern whose first group is the answer, if it has a group."""
 
 
 class LayoutBuilder:
@@ -30,8 +33,9 @@ class LayoutBuilder:
             type_name = type_name if type_name in _JSON_TYPES.values() else "string"
             self._reply_fields[name] = _wider(self._reply_fields.get(name), type_name) or "string"
 
-    def build(self) -> Layout:
-        return Layout({name: type_name or "string" for name, type_name in self._inputs.items()}, self._reply_fields)
+    def build(self, regex: str | None) -> Layout:
+        inputs = {name: type_name or "string" for name, type_name in self._inputs.items()}
+        return Layout(inputs, self._reply_fields, regex if regex and group_name(regex) else None)
 
 
 def json_type(value: Json) -> str | None:

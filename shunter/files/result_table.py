@@ -8,7 +8,7 @@ from typing import IO
 
 from shunter.files.layout import Layout, json_type
 from shunter.files.result_lines import failure_of
-from shunter.tasks.checks import answers
+from shunter.tasks.checks import answers, patterns
 from shunter.tasks.result import RowResult
 from shunter.tasks.text import Json, as_text, fold, well_formed
 
@@ -32,6 +32,7 @@ def columns(layout: Layout) -> list[tuple[str, str]]:
         *inputs,
         *_RESULT_COLUMNS,
         *((unique(name, "response"), type_name) for name, type_name in layout.reply_fields.items()),
+        *([(unique(patterns.group_name(layout.regex) or "", "response"), "string")] if layout.regex else ()),
     ]
 
 
@@ -53,6 +54,7 @@ def cells(layout: Layout, row: RowResult) -> list[Json]:
         result.cost_usd,
         error,
         *(_typed(reply_fields.get(name), type_name) for name, type_name in layout.reply_fields.items()),
+        *([result.text and patterns.first_group(layout.regex, result.text)] if layout.regex else ()),
     ]
 
 

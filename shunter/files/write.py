@@ -57,7 +57,7 @@ def write_results(out: File, layout: Layout, rows: Iterable[RowResult]) -> None:
         elif suffix == ".csv":
             _write_csv(stream, [name for name, _ in columns], table)
         else:
-            stream.writelines(map(result_line, rows))
+            stream.writelines(result_line(row, layout.regex) for row in rows)
 
 
 def write_table(out: File, names: Sequence[str], rows: Iterable[Sequence[Json]]) -> None:

@@ -15,13 +15,15 @@ from typing import NamedTuple
 from shunter.files.layout import Layout, LayoutBuilder
 from shunter.files.rows import Row, Rows
 from shunter.files.source import FileOrRows, open_source, origin_of, reporting_full_disk
-from shunter.intake.options import BatchOptions, make_builder
+from shunter.intake.options import BatchOptions, comparison_of, make_builder
+from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.errors import BadRowsError, InputError, quoted
 from shunter.tasks.limits import TOO_LONG
 from shunter.tasks.model import Model
+from shunter.tasks.options import parameters
 from shunter.tasks.options.builder import RequestBuilder
 from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions
-from shunter.tasks.text import Json, counted, digest
+from shunter.tasks.text import Json, counted, digest, fold
 
 _PROBLEMS_SHOWN = 10
 _CHARS_AT_ONCE = 8_000_000
@@ -48,8 +50,9 @@ class CheckedFile:
     """Every file that was read."""
     fingerprint: str
     """A digest that is equal for files that make the same batch."""
-    workload_name: str
-    """A digest that is equal for files of the same workload."""
+    workload_names: tuple[str, ...]
+    """A digest that is equal for files of the same workload, and then any that an earlier release gave it."""
+    comparison: Comparison
     routed: bool
     """Whether the router has a choice for some row."""
     open_ended: bool
@@ -81,6 +84,7 @@ def check_file(
 ) -> Iterator[CheckedFile]:
     """Read and check every row of a file. Raises `BadRowsError`, unless `skip_invalid` lets the good rows run."""
     builder = make_builder(models, options, permissions)
+    comparison, job = comparison_of(options, builder), parameters.read_optional("job", options.get("job"))
     encoding, skip_invalid = options.get("encoding"), options.get("skip_invalid")
     # An empty name gives a database on disk that the system removes even after a crash.
     with reporting_full_disk(), contextlib.closing(sqlite3.connect("")) as scratch:
@@ -101,7 +105,7 @@ def check_file(
                             bad_rows.append((record.place, str(error)))
                         if record.problem == TOO_LONG and not skip_invalid:
                             break
-                layout = checker.layout.build()
+                layout = checker.layout.build(builder.regex)
                 warnings += rows.warnings(layout.inputs)
         except InputError as error:
             raise BadRowsError(str(error)) from None
@@ -119,7 +123,10 @@ def check_file(
             source=origin,
             inputs=tuple(origin_of(path) for path in inputs if isinstance(path, str | os.PathLike)),
             fingerprint=checker.fingerprint.hexdigest()[:32],
-            workload_name=_workload_name(builder, options.get("template"), origin, checker.smallest_key),
+            workload_names=_workload_names(
+                builder, options.get("template"), job, comparison, [origin, checker.smallest_key]
+            ),
+            comparison=comparison,
             routed=checker.routed,
             open_ended=checker.open_ended,
             total=checker.total,
@@ -211,13 +218,20 @@ class _Checker:
         return key
 
 
-def _workload_name(builder: RequestBuilder, template: str | None, origin: str, smallest_key: str) -> str:
-    """Return the digest that names a file's workload.
+def _workload_names(
+    builder: RequestBuilder, template: str | None, job: str | None, comparison: Comparison, file: Json
+) -> tuple[str, ...]:
+    """Return the digest that names a file's workload, and the one from release 0.1.0, in which white space counted.
 
-    Without a template, nothing shows that two files' prompts are alike, so each file is its own workload. Its smallest
-    row key tells an edit from a replacement: two versions have the same one with a chance equal to the share of rows
-    that they have in common.
+    Without a job or a template, nothing shows that two files' prompts are alike, so each `file` is its own workload. It
+    is known by its path and its smallest row key, which tells an edit from a replacement: two versions have the same
+    key with a chance equal to the share of rows that they have in common.
     """
+    # What is learned under one comparison says little about another.
+    measured_by = [setting for setting in (comparison.to_json(), builder.multi_label) if setting]
+    if job:
+        return (digest("job", fold(job), *measured_by),)
     examples = [message.to_json() for message in builder.examples]
-    schema = builder.format and builder.format.schema
-    return digest(template or [origin, smallest_key], builder.system, schema, builder.labels, examples)
+    rest = (builder.format and builder.format.schema, builder.labels, examples, *measured_by)
+    squeezed = ["".join(text.split()) if text else None for text in (template, builder.system)]
+    return digest(squeezed[0] or file, squeezed[1], *rest), digest(template or file, builder.system, *rest)

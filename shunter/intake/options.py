@@ -10,7 +10,9 @@ from typing import TypedDict, cast
 from shunter.files.rows import Rows, folded, is_empty
 from shunter.files.source import File, json_line, open_source, read_text
 from shunter.tasks.checks import answers
-from shunter.tasks.errors import InputError, suggestion
+from shunter.tasks.checks.comparison import MEASURES, Comparison, Measure
+from shunter.tasks.checks.schemas import SchemaNode
+from shunter.tasks.errors import InputError, quoted, suggestion
 from shunter.tasks.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nesting
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import AUTO, Model, find_route
@@ -21,7 +23,7 @@ from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.request import JsonFormat, Request
 from shunter.tasks.text import Json, as_text, fold
 
-_CHECKS = ("schema", "labels", "regex", "check")
+_CHECKS = ("schema", "labels", "multi_label", "regex", "check")
 _AGENT_OPTIONS = ("tools", "max_steps", "strategy", "workspace")
 _RUN_OPTIONS = ("priority", "deadline", "idempotency_key", "webhook")
 _ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
@@ -32,6 +34,7 @@ class _SharedOptions(TypedDict, total=False):
     system: str | None
     schema: File | Mapping[str, Json] | None
     labels: str | Sequence[str] | None
+    multi_label: bool
     regex: str | None
     check: str | None
     max_tokens: int | None
@@ -46,6 +49,10 @@ class BatchOptions(RunArguments, _SharedOptions, total=False):
     """The options of `run` and `submit`. None is the same as absent."""
 
     quality: float | None
+    compare: str | Sequence[str] | None
+    measure: str | None
+    rubric: str | None
+    job: str | None
     template: str | None
     examples: File | None
     keep_duplicates: bool
@@ -98,6 +105,8 @@ def make_builder(
         raise InputError("A request cannot name a file.")
     if schema is not None and labels is not None:
         raise InputError("Give labels or a schema, not both; a schema can hold the labels as an 'enum'.")
+    if options.get("multi_label") and labels is None:
+        raise InputError("--multi-label needs --labels, to say which labels there are.")
     if model is not None and fold(model) != AUTO:
         model = find_route(models, model)
     try:
@@ -121,12 +130,35 @@ def make_builder(
         system=options.get("system"),
         format=None if schema is None else _format(schema),
         labels=() if labels is None else _labels(labels),
+        multi_label=bool(options.get("multi_label")),
         examples=() if examples is None else _examples(examples, template, models),
         max_tokens=parameters.read_optional("max_tokens", max_tokens),
     )
     if agent_options:
         builder.request({"prompt": "?"})  # Report a bad option here, once, rather than for each row.
     return builder
+
+
+def comparison_of(options: BatchOptions, builder: RequestBuilder) -> Comparison:
+    """Check the options that say how a batch's answers are compared."""
+    fields = parameters.read_optional("compare", options.get("compare")) or ()
+    measure = fold(parameters.read_optional("measure", options.get("measure")) or "rows")
+    if measure not in MEASURES:
+        raise InputError(f"'measure' must be {' or '.join(MEASURES)}, not {quoted(measure)}.")
+    if fields and builder.labels and not builder.multi_label:
+        raise InputError("--compare names fields of JSON, but with --labels the answer is one label.")
+    schema = (
+        {"properties": dict.fromkeys(builder.labels, True)}
+        if builder.labels
+        else builder.format and builder.format.schema
+    )
+    for path in fields:
+        try:
+            SchemaNode.of(schema).check_path(path)
+        except InputError as error:
+            raise InputError(f"--compare {path}: {error}.") from None
+    rubric = (parameters.read_optional("rubric", options.get("rubric")) or "").strip()
+    return Comparison(tuple(sorted(fields)), cast("Measure", measure), rubric or None)
 
 
 def interactive_task(

@@ -16,9 +16,9 @@ from shunter.routing.learning.words import terms_of
 from shunter.routing.learning.workload import Workload
 from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Policy
+from shunter.tasks.checks.judging import JUDGE_TEXT_CHARS
 from shunter.tasks.money import Usage, to_usd
-from shunter.tasks.plans.attempts import JUDGE_TEXT_CHARS
-from shunter.tasks.plans.decision import Candidate, Decision
+from shunter.tasks.plans.decision import Candidate, Decision, workload_key
 from shunter.tasks.plans.plan import Basis, Exit, Plan
 from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS
 from shunter.tasks.text import digest
@@ -68,10 +68,6 @@ def decide(policy: Policy, shortlists: Sequence[Shortlist], workloads: Workloads
             reason = _reason(task, plan, goal, guessed)
             decisions[n] = _learned_decision(policy, task, plan, options, reason, key, requests[index].sketch)
     return [decisions[n] for n in range(len(shortlists))]
-
-
-def workload_key(name: str, basis: Basis, reference: str) -> str:
-    return digest(name, basis, reference)
 
 
 def goal_of(
@@ -185,7 +181,7 @@ def _plan_request(policy: Policy, task: Shortlist, basis: Basis) -> PlanRequest:
     if may_judge and max_calls > 2 * len(others):
         judge = policy.judge if policy.judge in task.fitting else task.reference
     measurable = basis == "agreement" or task.situation.will_be_scored
-    return PlanRequest(_sketch(task), measurable, frozenset(task.fitting), max_calls, judge)
+    return PlanRequest(_sketch(task), measurable, frozenset(task.fitting), max_calls, judge, task.situation.measure)
 
 
 def _cheapest(task: Shortlist) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shunter.routing.rules import Rules
+from shunter.tasks.checks.comparison import Measure
 from shunter.tasks.messages import Message
 from shunter.tasks.model import Model, most_expensive
 from shunter.tasks.money import BATCH_SHARE, Nanos
@@ -92,6 +93,7 @@ class Situation:
     outages: Mapping[str, bool] = field(default_factory=dict)
     """The models that are down, each with whether the task has waited long enough for it."""
     quality: float | None = None
+    measure: Measure = "rows"
     cached_prefix: CachedPrefix | None = None
     subtask: Subtask | None = None
     approach: Approach | None = None

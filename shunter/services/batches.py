@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from shunter.files.source import File, FileOrRows
 from shunter.files.write import check_output
-from shunter.intake.batch import check_file
+from shunter.intake.batch import CheckedFile, check_file
 from shunter.intake.options import BatchOptions
 from shunter.services.base import Service
-from shunter.storage.records import batches
+from shunter.storage.records import batches, learning
 from shunter.storage.reports import batch_reports
 from shunter.tasks.ids import batch_id, number_of
 from shunter.tasks.options import parameters
@@ -73,7 +73,9 @@ class BatchService(Service):
             config.check(check)
         with check_file(rows, config.models, options, permissions) as file:
             file = replace(file, fingerprint=digest(file.fingerprint, salt)) if salt else file
-            batch = batches.store(self._database, file, run_options, quality, config.answer_field, sample)
+            earlier = self._earlier_workload(file)
+            name = earlier or file.workload_names[0]
+            batch = batches.store(self._database, file, name, run_options, quality, config.answer_field, sample)
         warnings = [*self._config.warnings, *file.warnings]
         with self._database.write() as connection:
             early_check.repeat(connection, batch)
@@ -89,7 +91,8 @@ class BatchService(Service):
             )
         if others and done < file.total and not self._deployment.settings.broker_url:
             warnings.append(f"The workers will also run what was submitted earlier: {others}.")
-        return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings)), file.models
+        learned = bool(earlier) if file.routed and config.policy.audit and not config.policy.weights else None
+        return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings), learned), file.models
 
     def estimate(self, rows: FileOrRows, options: BatchOptions) -> tuple[CostEstimate, tuple[str, ...]]:
         """Return what the rows would cost, and any warnings about them. Nothing is stored."""
@@ -98,7 +101,14 @@ class BatchService(Service):
         with check_file(rows, self._config.models, options, self._config.permissions) as file:
             unpaid = batches.unpaid(self._database, file)
             quality = parameters.read_optional("quality", options.get("quality"))
-            cost = estimate(self._config, self._database, file, unpaid, quality)
+            cost = estimate(
+                self._config,
+                self._database,
+                file,
+                self._earlier_workload(file) or file.workload_names[0],
+                unpaid,
+                quality,
+            )
         warnings = [*self._config.warnings, *file.warnings]
         if file.open_ended:
             warnings.append(
@@ -111,6 +121,10 @@ class BatchService(Service):
         from shunter.services.estimates import project
 
         return project(self._config, self._database, number_of("batch", batch))
+
+    def _earlier_workload(self, file: CheckedFile) -> str | None:
+        with self._database.read() as connection:
+            return learning.find_workload(connection, file.workload_names, self._config.models)
 
     def _run_in_foreground(
         self,

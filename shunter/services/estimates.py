@@ -3,11 +3,12 @@
 import collections
 import math
 from collections.abc import Iterable
+from typing import get_args
 
 from shunter.config.loading import Config
 from shunter.intake.batch import CheckedFile, CheckedRow
 from shunter.routing.constraints import NoModelFitsError
-from shunter.routing.decide import goal_of, workload_key
+from shunter.routing.decide import goal_of
 from shunter.routing.learning.evidence import Arm
 from shunter.routing.learning.workload import Workload
 from shunter.routing.profiles import Snapshot
@@ -16,57 +17,79 @@ from shunter.routing.situation import Situation
 from shunter.storage.database import Database
 from shunter.storage.records import learning
 from shunter.storage.reports import batch_reports
+from shunter.tasks.checks.judging import JUDGE_TEXT_CHARS, judge_request
 from shunter.tasks.ids import batch_id
 from shunter.tasks.model import Model
-from shunter.tasks.money import Nanos, to_usd
-from shunter.tasks.plans.attempts import JUDGE_TEXT_CHARS, judge_request
-from shunter.tasks.prompts.prompt import fit
+from shunter.tasks.money import BATCH_SHARE, Nanos, Usage, to_usd
+from shunter.tasks.plans.decision import workload_key
+from shunter.tasks.plans.plan import Basis
+from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS, fit
+from shunter.tasks.prompts.tokens import fewest_tokens
 from shunter.tasks.request import Request
 from shunter.tasks.result import CostEstimate, Level, Projection
 from shunter.workers.classifier import question, wants_classifying
 from shunter.workers.snapshots import LatestSnapshot, LatestWorkloads
 
 _LEVELS = (0.8, 0.9, 0.95, 0.98, 0.99)
+# The top of the range allows for routing that only adds to the cost, and for longer replies than before.
+_MOST_OVERHEAD, _MOST_CHANGE = 0.25, 1.5
 
 
 def estimate(
-    config: Config, database: Database, file: CheckedFile, rows: Iterable[CheckedRow], quality: float | None
+    config: Config, database: Database, file: CheckedFile, name: str, rows: Iterable[CheckedRow], quality: float | None
 ) -> CostEstimate:
-    """Estimate a file's cost with no call. `rows` are those of its rows that are not paid for yet."""
+    """Estimate a file's cost with no call. `name` is its workload's, and `rows` are those not paid for yet."""
     policy = config.policy
     with database.read() as connection:
-        snapshot = LatestSnapshot().refresh(connection)
+        snapshot, cache = LatestSnapshot().refresh(connection), LatestWorkloads()
+        keys = {
+            (basis, model): workload_key(name, basis, model) for basis in get_args(Basis) for model in policy.models
+        }
+        workloads = {pair: found for pair, key in keys.items() if (found := cache.get(connection, key))}
+    billed = {model: found for (_, model), found in workloads.items() if found.reference_tokens is not None}
     free_to_route: collections.Counter[str] = collections.Counter()
-    count = labelled = unfit = on_reference = on_cheapest = worst = 0
+    count = labelled = unfit = on_reference = on_cheapest = low = high = worst = 0
     for row in rows:
-        request = Request.from_json(row.request)
         count += 1
         if row.expected is not None:
             labelled += 1
         try:
-            task = shortlist(policy, Situation(request), snapshot)
+            task = shortlist(policy, Situation(Request.from_json(row.request)), snapshot)
         except NoModelFitsError:
             unfit += 1
             continue
-        on_reference += task.fitting[task.reference].cost
+        usual, most = _reference_costs(task, billed.get(task.reference))
+        on_reference += usual
         if len(task.fitting) > 1:
-            free_to_route[task.reference] += task.fitting[task.reference].cost
-        on_cheapest += min(option.cost for option in task.fitting.values())
+            free_to_route[task.reference] += usual
+        on_cheapest += min(usual, *(option.cost for option in task.fitting.values()))
+        least = Usage(fewest_tokens(task.situation.request.turn), 1)
+        low += min(option.model.prices.times(BATCH_SHARE).cost(least) for option in task.fitting.values())
+        high += round(most * (1 + _MOST_OVERHEAD)) if len(task.fitting) > 1 else most
         worst += _worst_cost(config, task)
 
     basis, savings = policy.basis(count, labelled), []
-    learns = basis != "unmeasured" and not policy.weights
     for reference, cost in free_to_route.items():
-        if not (learns and cost):
-            continue
-        with database.read() as connection:
-            workload = LatestWorkloads().get(connection, workload_key(file.workload_name, basis, reference))
-        if workload:
+        if cost and basis != "unmeasured" and not policy.weights and (workload := workloads.get((basis, reference))):
             workload.use(policy.models)
             goal = goal_of(policy, workload, quality, -1, (count * cost / on_reference, labelled * cost / on_reference))
             savings.append(cost * (1 - workload.outlook(-1, goal).cost / workload.reference_cost))
-    figures = map(to_usd, (round(on_reference - sum(savings)), on_cheapest, on_reference, worst))
-    return CostEstimate(file.total, count, unfit, bool(savings), *figures)
+    figures = (round(on_reference - sum(savings)), on_cheapest, on_reference, max(worst, high), low, high)
+    return CostEstimate(file.total, count, unfit, bool(savings), *map(to_usd, figures))
+
+
+def _reference_costs(task: Shortlist, workload: Workload | None) -> tuple[Nanos, Nanos]:
+    """Return a row's usual cost on its reference, and a cost that the mean of such rows should stay under."""
+    request, guess = task.situation.request, task.fitting[task.reference]
+    limit = min(filter(None, (request.max_tokens, guess.model.max_output_tokens)), default=None)
+    if workload and workload.reference_tokens is not None:
+        usage = Usage(task.features.tokens, round(min(workload.reference_tokens, limit or math.inf)))
+        usual = round(guess.model.prices.cost(usage) * workload.billing)
+        return usual, round(usual * _MOST_CHANGE)
+    # Nothing shows yet how long the replies are, and a model may think at length before a one-word answer.
+    return guess.cost, max(
+        guess.cost, guess.model.prices.cost(Usage(request.most_tokens(), limit or ASSUMED_OUTPUT_TOKENS))
+    )
 
 
 def _worst_cost(config: Config, task: Shortlist) -> Nanos:
@@ -75,8 +98,8 @@ def _worst_cost(config: Config, task: Shortlist) -> Nanos:
     calls = [(request, option.model) for option in task.fitting.values()]
     if judge and not request.labels:
         longest = "." * min(JUDGE_TEXT_CHARS, 4 * (request.max_tokens or JUDGE_TEXT_CHARS))
-        model = task.fitting[judge if judge in task.fitting else task.reference].model
-        calls += [(judge_request(request, longest, longest), model)] * (len(task.fitting) - 1)
+        judges = [task.fitting[name].model for name in {judge, task.reference} if name in task.fitting]
+        calls += [(judge_request(request, longest, longest), model) for model in judges] * (len(task.fitting) - 1)
     if config.classifier and wants_classifying(task, config.classifier):
         calls.append((question(request.messages), config.classifier))
     cost = sum(fit(asked, (), model, 0).worst_cost(model) for asked, model in calls)

@@ -5,8 +5,8 @@ from shunter.files.source import File
 from shunter.services.base import Service
 from shunter.storage.records import scoring
 from shunter.storage.reports import batch_reports, results
-from shunter.tasks.checks.scores import feedback_score
 from shunter.tasks.errors import InputError
+from shunter.tasks.feedback import feedback_score
 from shunter.tasks.ids import number_of, task_id
 
 
@@ -23,8 +23,9 @@ class FeedbackService(Service):
         labels, field = read_labels(file), self._config.answer_field
         with self._database.write() as connection:
             for label in sorted(labels, key=lambda label: label.task):
+                comparison = scoring.comparison_of(connection, label.task).or_field(field)
                 if not scoring.rescore(
-                    connection, label.task, score=label.score, expected=label.expected, answer_field=field
+                    connection, label.task, score=label.score, expected=label.expected, comparison=comparison
                 ):
                     raise InputError(f"{label.place}: {task_id(label.task)} does not exist or has no answer to judge.")
         return len(labels)

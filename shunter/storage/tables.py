@@ -66,6 +66,7 @@ batches = Table(
     Column("loaded", sa.Integer, nullable=False),
     Column("skipped", sa.Integer, nullable=False),
     Column("quality", sa.Double),
+    Column("comparison", JsonText),
     Column("kind", sa.Text, nullable=False, key="workload_name"),
     Column("routed", sa.Boolean, nullable=False),
     Column("models", JsonText, nullable=False),

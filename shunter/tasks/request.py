@@ -54,6 +54,8 @@ class Request:
     """Parameters under OpenAI's names, as checked by `parameters.py`."""
     format: JsonFormat | None = None
     labels: tuple[str, ...] = ()
+    multi_label: bool = False
+    """Whether the answer is any number of the labels, rather than exactly one."""
     regex: str | None = None
     check: str | None = None
     """The name of a check function in the config."""

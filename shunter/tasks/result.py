@@ -1,7 +1,7 @@
 """What users get back: a task's result and explanation, and a batch's progress and receipt."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal, TypeAlias
 
 from shunter.tasks.money import Usage
@@ -136,6 +136,8 @@ class Submission:
     """Rows that already had their result."""
     skipped: int
     warnings: tuple[str, ...]
+    learned: bool | None = None
+    """Whether the router starts from what earlier work taught it. None if it has nothing to learn."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +200,12 @@ class Quality:
     """The rows on which a cheap reply was compared with the reference's."""
     against: tuple[str, ...] = ()
     """The reference and, for rows that may not go there, the best model that they may use."""
+    measure: str = "rows"
+    """Whether a row scores 1 only if all of its fields are right (`rows`), or the share that are (`fields`)."""
+    judges: tuple[str, ...] = ()
+    """The models whose opinion of free text the estimate rests on."""
+    fields: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """For each cheap model, how often each field of its replies agreed with the reference's."""
 
     @property
     def verdict(self) -> Literal["unmeasured", "held", "doubtful", "missed"]:
@@ -272,6 +280,9 @@ class CostEstimate:
     cheapest_cost_usd: float
     reference_cost_usd: float
     worst_cost_usd: float
+    low_cost_usd: float = 0
+    high_cost_usd: float = 0
+    """The bill should lie between these two."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -115,10 +115,9 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
         if not (request.format or request.labels or request.regex or request.check):
             reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
     verdict = Verdict(Ending.CUT_OFF if move.child.cut_off else Ending.ANSWERED, reply)
-    attempt = make_attempt(
-        result.model, verdict, task.spent, config.answer_field, is_reference=True, keep_logprobs=True
-    )
-    attempts = {result.model: attempt.scored(task.expected, config.answer_field)}
+    comparison = task.comparison.or_field(config.answer_field)
+    attempt = make_attempt(result.model, verdict, task.spent, request, comparison, is_reference=True)
+    attempts = {result.model: attempt.scored(task.expected, request, comparison)}
     accept(writes, config, task, task.plan, attempts, result.model)
 
 

@@ -150,6 +150,7 @@ class Router:
                     spent=task.spent,
                     will_be_scored=task.expected is not None,
                     quality=task.quality,
+                    measure=task.comparison.measure,
                     outages=_outages(config, pool_by_model, task),
                     cached_prefix=hydration.cached_prefix,
                     subtask=task.subtask,

@@ -100,17 +100,6 @@ def test_identical_rows_are_paid_for_once_unless_they_are_samples(project, fake_
     assert len(fake_provider.seen) == 3
 
 
-def test_free_text_is_measured_by_a_judge_whose_cost_is_counted(learning, fake_provider):
-    fake_provider.respond = lambda seen: Say(
-        "Yes" if "<candidate>" in seen.prompt else f"As {seen.model} sees it, " + "la " * 40
-    )
-    receipt = learning.run(rows(300)).json
-    judged = sum("<candidate>" in seen.prompt for seen in fake_provider.seen)
-    assert receipt["spend_usd"]["judge"] == pytest.approx(judged * 0.0013)
-    assert receipt["quality"]["compared"] == judged > 10
-    assert receipt["models"]["small"] > 150
-
-
 def test_a_cascade_learns_to_accept_a_sure_reply(project, fake_provider):
     def respond(seen):
         unsure = seen.model == "small-1" and number(seen) % 3 == 0

@@ -35,7 +35,10 @@ def synthetic_table(prices, chance, rows=2000, seed=0):
         results.append(
             {
                 name: Recorded(
-                    "right" if right[name] else f"wrong{rng.randrange(4)}", 5, m.prices.cost(Usage(300, 5)), right[name]
+                    AttemptSummary(
+                        name, "right" if right[name] else f"wrong{rng.randrange(4)}", 5, m.prices.cost(Usage(300, 5))
+                    ),
+                    right[name],
                 )
                 for name, m in models.items()
             }

@@ -13,6 +13,7 @@ from shunter.storage.queue import dispatch, lifecycle, queues
 from shunter.storage.records import batches
 from shunter.storage.tables import tasks
 from shunter.storage.writes import Writes
+from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.money import Usage
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import Ending, Reply, Verdict
@@ -24,7 +25,12 @@ POLICY = Policy(MODELS, "large", audit=False)
 (DECISION,) = decide(POLICY, [shortlist(POLICY, Situation(request()), Snapshot())], {}.get, random.Random(0))
 ANSWER = {
     "small": make_attempt(
-        "small", Verdict(Ending.ANSWERED, Reply("Wren", "stop", Usage(1, 1), "s")), 0, None, is_reference=True
+        "small",
+        Verdict(Ending.ANSWERED, Reply("Wren", "stop", Usage(1, 1), "s")),
+        0,
+        request(),
+        Comparison(),
+        is_reference=True,
     )
 }
 
@@ -45,7 +51,7 @@ class Store:
 
     def batch(self, rows, **run_options):
         with check_file(rows, MODELS, {}) as file:
-            return batches.store(self.database, file, RunOptions(**run_options), None, None)
+            return batches.store(self.database, file, file.workload_names[0], RunOptions(**run_options), None, None)
 
     def admitted(self, window=10):
         self.do(admission.admit, window)

@@ -3,9 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from shunter.tasks.checks.scores import answer_of
+from shunter.tasks.checks.comparison import Comparison, digests, read_answer
 from shunter.tasks.plans.plan import AttemptSummary, Exit, Plan
 from shunter.tasks.plans.quality import QualityEstimate, estimate_quality
+from tests.support.values import request
 
 
 def exit_with(escalation, loss=0.0):
@@ -85,7 +86,8 @@ def test_the_quality_estimate_finds_the_true_loss_however_wrong_the_prediction()
     ],
 )
 def test_answers_are_compared_without_case_space_or_fences(one, other, same):
-    assert (answer_of(one, "answer") == answer_of(other, "answer")) == same
+    first, second = (digests(read_answer(reply, request(), Comparison(("answer",)))) for reply in (one, other))
+    assert (first == second) == same
 
 
 def test_known_faults_are_a_floor_under_the_audits_estimate_and_are_not_added_to_it():

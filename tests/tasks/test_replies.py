@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shunter.tasks.checks import thinking
+from shunter.tasks.checks.comparison import Comparison, score
 from shunter.tasks.checks.replies import check_reply
-from shunter.tasks.checks.scores import score
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Ending, Reply
 from shunter.tasks.plans.attempts import make_attempt
@@ -56,7 +56,7 @@ def test_a_reply_is_an_answer_only_if_it_is_what_was_asked_for(asked, text, fini
     ],
 )
 def test_scoring_forgives_form_but_not_content(reply, expected, field, points):
-    assert score(reply, expected, field) == points
+    assert score(reply, expected, request(), Comparison().or_field(field)) == points
 
 
 MOOD = {"schema": {"type": "object", "properties": {"mood": {"enum": ["happy", "angry"]}}, "required": ["mood"]}}
@@ -138,4 +138,6 @@ def test_a_labels_confidence_leaves_out_the_json_around_it():
     tokens = [('{"', -9), ("label", -9), ('":"', -9), ("hap", -0.1), ("py", 0), ('"}', -9)]
     logprobs = {"content": [{"token": token, "logprob": logprob} for token, logprob in tokens]}
     verdict = check_reply(request(**LABELS), Reply('{"label":"happy"}', "stop", Usage(), "m", logprobs=logprobs))
-    assert make_attempt("m", verdict, 0, None, is_reference=False).summary.confidence == pytest.approx(0.905, abs=0.001)
+    assert make_attempt(
+        "m", verdict, 0, request(), Comparison(), is_reference=False
+    ).summary.confidence == pytest.approx(0.905, abs=0.001)

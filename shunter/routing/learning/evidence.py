@@ -215,6 +215,11 @@ class Evidence:
             if excess is not None and _update_cusum(state, excess) > alarm:
                 yield model
 
+    def loosen(self, comparisons: int) -> None:
+        """Make what is known of each plan weigh no more than this many observations."""
+        for regressions in (self.losses, self.shares, self.scores):
+            regressions.fade(np.minimum(1, comparisons / np.maximum(1, regressions.counts)))
+
     def forget(self, model: str) -> None:
         number = self.models.index(model)
         kept = np.array([model not in arm.stages for arm, _ in self.heads], float)

@@ -12,8 +12,10 @@ import numpy as np
 from shunter.routing.learning import pacing
 from shunter.routing.learning.evidence import Sketch
 from shunter.routing.learning.forecast import Forecast, Penalties
+from shunter.routing.learning.judges import JudgeRecord, choose_judges
 from shunter.routing.learning.pacing import Goal, Pace
 from shunter.routing.learning.workload import Workload
+from shunter.tasks.checks.comparison import Measure
 from shunter.tasks.plans.plan import EXITS, Exit, Plan
 
 CALIBRATION = 400
@@ -34,6 +36,7 @@ class PlanRequest(NamedTuple):
     """The models that may be asked besides the reference, or None for all."""
     max_calls: float = math.inf
     judge: str | None = None
+    measure: Measure = "rows"
 
 
 class Option(NamedTuple):
@@ -90,14 +93,22 @@ class Planner:
             m for m, chance in chances if rng.random() < chance and (request.usable is None or m in request.usable)
         ]
         reference, reference_tokens = workload.evidence.reference, float(forecast.model_lengths[n, 0])
+        rng.shuffle(shadows)  # Only the first is judged.
+        record = workload.judge_records.get(request.judge or "", JudgeRecord())
+        judge, trial_judge = choose_judges(request.judge, reference, record, rng)
+        alone = Plan(
+            reference,
+            judge=judge,
+            trial_judge=trial_judge,
+            measure=request.measure,
+            basis=workload.basis,
+            measurable=request.measurable,
+        )
         paced = self._pace.penalties is not None
         cheap = paced and workload.evidence.arms and not (self._calibrating and request.measurable)
         best = int(self._penalised_cost[n].argmin()) if cheap else None
         if best is None or self._penalised_cost[n, best] >= forecast.model_costs[n, 0]:
-            fitting = _shadows_that_fit(request, (), shadows)
-            return Plan(
-                reference, shadows=fitting, judge=request.judge, basis=workload.basis, measurable=request.measurable
-            )
+            return replace(alone, shadows=_shadows_that_fit(request, (), shadows))
 
         arm = workload.evidence.arms[best]
         heads = {name: workload.evidence.heads[arm, name] for name in EXITS[arm.gate]}
@@ -108,17 +119,14 @@ class Planner:
             for name, h in heads.items()
         }
         stays = sum(forecast.share.item(n, h) * (1 - exits[name].escalation) for name, h in heads.items())
-        return Plan(
-            reference=reference,
+        return replace(
+            alone,
             stages=arm.stages,
             gate=arm.gate,
             exits=exits,
             draw=rng.random(),
             mean_escalation=1 - stays,
             shadows=_shadows_that_fit(request, arm.stages, shadows),
-            judge=request.judge,
-            basis=workload.basis,
-            measurable=request.measurable,
             reference_tokens=reference_tokens,
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from shunter.routing.learning.evidence import Arm
 from shunter.routing.learning.forecast import Penalties
+from shunter.routing.learning.judges import JudgeRecord
 from shunter.routing.learning.loss_tracker import LossTracker
 from shunter.routing.learning.pacing import Pace
 from shunter.routing.learning.workload import Workload
@@ -35,6 +36,7 @@ def pack(workload: Workload) -> bytes:
         "accounts": [
             [batch, t.quality_estimate, t.unmeasurable, t.saved, t.banked] for batch, t in workload.trackers.items()
         ],
+        "judges": workload.judge_records,
         "paces": [[batch, pace.penalties, pace.shadows] for batch, pace in workload.paces.items()],
     }
     arrays: dict[str, Any] = {name: getattr(part, field) for name, (part, field) in _arrays(workload).items()}
@@ -61,6 +63,7 @@ def unpack(data: bytes) -> Workload:
         workload.paces = {
             batch: Pace(penalties and Penalties(*penalties), shadows) for batch, penalties, shadows in header["paces"]
         }
+        workload.judge_records = {name: JudgeRecord(*counts) for name, counts in header.get("judges", {}).items()}
         for name, (part, field) in _arrays(workload).items():
             setattr(part, field, stored[name])
     except (zlib.error, zipfile.BadZipFile, KeyError, TypeError) as error:

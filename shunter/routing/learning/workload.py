@@ -7,6 +7,7 @@ import numpy as np
 from shunter.routing.learning import pacing
 from shunter.routing.learning.evidence import FEATURES, Arm, Evidence, Observation
 from shunter.routing.learning.forecast import Forecast, Forecaster
+from shunter.routing.learning.judges import JudgeRecord
 from shunter.routing.learning.loss_tracker import LossTracker
 from shunter.routing.learning.pacing import Goal, Outlook, Pace
 from shunter.routing.learning.words import Floats
@@ -18,6 +19,8 @@ from shunter.tasks.plans.quality import estimate_quality, loss_of, unanswered
 _RECENT_TASKS = 200
 _PAIRED_MODELS = 4
 _TRACKERS_KEPT = 100
+_FEW_REPLIES = 10
+_EARLIER_COMPARISONS = 60
 
 
 class Workload:
@@ -27,6 +30,7 @@ class Workload:
         self.trackers: dict[int, LossTracker] = {}
         """By batch. Tasks outside any batch share the number 0."""
         self.paces: dict[int, Pace] = {}
+        self.judge_records: dict[str, JudgeRecord] = {}
         self.recent = np.zeros((0, 1, FEATURES))
         """The features of the latest tasks, which stand for those to come."""
         self.recent_tokens = np.zeros(0)
@@ -65,9 +69,13 @@ class Workload:
         features, signatures = self.evidence.describe([observation.sketch for observation in observations])
         tokens = np.array([observation.sketch.tokens for observation in observations], float)
         reference_costs = self.forecaster.forecast(features, tokens).model_costs[:, 0]
+        if batch and batch not in self.trackers:
+            # The template or a model may have changed since the last batch, so its audits must be able to win.
+            self.evidence.loosen(_EARLIER_COMPARISONS)
         tracker = self.trackers[batch] = self.tracker(batch)
         for n, observation in enumerate(observations):
             self._track(tracker, observation, features[n], reference_costs.item(n))
+            self.note_verdicts(observation)
         self.evidence.learn(observations, reference_costs, features, signatures)
         for model in {model for observation in observations for model in self.evidence.drifted(observation)}:
             for affected in self.trackers.values():
@@ -80,10 +88,24 @@ class Workload:
             del self.trackers[oldest]
             self.paces.pop(oldest, None)
 
+    def note_verdicts(self, observation: Observation) -> None:
+        """Check a cheaper judge against the reference, where both have given a verdict."""
+        if (judge := observation.plan.trial_judge) and observation.before is None:
+            for each in observation.summaries.values():
+                if each.judged is not None and each.judged_on_trial is not None and each.judged_on_trial >= 0:
+                    record = self.judge_records.get(judge, JudgeRecord())
+                    self.judge_records[judge] = record.noting(each.judged, each.judged_on_trial)
+
     @property
     def reference_cost(self) -> float:
         """The forecast cost of a typical task on the reference."""
         return float(self._sample().model_costs[:, 0].mean())
+
+    @property
+    def reference_tokens(self) -> float | None:
+        """The mean length of the reference's replies, or None if there have been too few."""
+        lengths = self.evidence.lengths
+        return float(lengths.xy[0, 0, 0] / lengths.xx[0, 0, 0]) if lengths.xx[0, 0, 0] >= _FEW_REPLIES else None
 
     @property
     def billing(self) -> float:

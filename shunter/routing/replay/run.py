@@ -3,15 +3,17 @@
 import collections
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shunter.routing.learning.evidence import Observation, Sketch
 from shunter.routing.learning.pacing import Goal
 from shunter.routing.learning.planner import Planner, PlanRequest
 from shunter.routing.learning.workload import Workload
+from shunter.tasks.checks.comparison import Measure
 from shunter.tasks.model import Model
 from shunter.tasks.plans.plan import AttemptSummary, Basis
+from shunter.tasks.plans.quality import agreement
 
 DELAY = 32
 """This many tasks are planned together, and nothing is learned from them until all have ended."""
@@ -20,10 +22,18 @@ DELAY = 32
 class Recorded(NamedTuple):
     """What one model did on one prompt. The router sees it only after paying for the call."""
 
-    answer: str
-    output_tokens: int
-    cost: int
+    summary: AttemptSummary
     score: float
+    as_good: bool = True
+    """What a perfect judge says of its free text: whether its recorded score is at least the reference's."""
+    judge_cost: int = 0
+
+    @property
+    def cost(self) -> int:
+        return self.summary.cost
+
+    def judged(self) -> AttemptSummary:
+        return replace(self.summary, judged=float(self.as_good), cost=self.cost + self.judge_cost)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +42,12 @@ class Table:
     reference: str
     sketches: Sequence[Sketch]
     results: Sequence[Mapping[str, Recorded]]
+    measure: Measure = "rows"
 
     def merit(self, row: int, model: str, basis: Basis) -> float:
-        """Return a reply's score under labels. Under agreement, return 1 if it equals the reference's and 0 if not."""
-        results = self.results[row]
-        return results[model].score if basis == "labels" else results[model].answer == results[self.reference].answer
+        """Return a reply's score: against the expected answer under labels, and otherwise against the reference's."""
+        own, reference = self.results[row][model], self.results[row][self.reference]
+        return own.score if basis == "labels" else agreement(own.judged(), reference.summary, self.measure) or 0
 
 
 @dataclass(slots=True)
@@ -71,16 +82,19 @@ def replay(
     workload.use(table.models)
     for start in range(0, len(order), DELAY):
         rows = order[start : start + DELAY]
-        requests = [PlanRequest(table.sketches[row], start + n < measurable) for n, row in enumerate(rows)]
+        requests = [
+            PlanRequest(table.sketches[row], start + n < measurable, judge=table.reference, measure=table.measure)
+            for n, row in enumerate(rows)
+        ]
         planner = Planner(workload, 1, goal, requests)
         observations = []
         for n, row in enumerate(rows):
             plan, results = planner.plan(n, rng), table.results[row]
             summaries: dict[str, AttemptSummary] = {}
-            while (step := plan.next(summaries)).action == "ask":
-                answer, output_tokens, cost, score = results[step.model]
-                known_score = score if basis == "labels" and plan.measurable else None
-                summaries[step.model] = AttemptSummary(step.model, answer, output_tokens, cost, score=known_score)
+            while (step := plan.next(summaries)).action != "serve":
+                result = results[step.model]
+                known_score = result.score if basis == "labels" and plan.measurable else None
+                summaries[step.model] = result.judged() if step.judge else replace(result.summary, score=known_score)
             run.costs.append(sum(summary.cost for summary in summaries.values()))
             run.merits.append(table.merit(row, step.model, basis))
             run.reference_costs.append(results[table.reference].cost)

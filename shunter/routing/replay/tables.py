@@ -1,7 +1,9 @@
 """Reading a table of recorded results and its prices."""
 
 import json
+from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
+from typing import NamedTuple
 
 from shunter.files import json_rows
 from shunter.files.source import File, open_source, read_text
@@ -9,46 +11,63 @@ from shunter.routing.features import shortened
 from shunter.routing.learning.evidence import Sketch
 from shunter.routing.learning.words import terms_of
 from shunter.routing.replay.run import Recorded, Table
-from shunter.tasks.checks.answers import normalised
+from shunter.tasks.checks.answers import is_json, normalised
+from shunter.tasks.checks.comparison import WHOLE_ANSWER, Answer, Comparison, Field, read_answer, score
+from shunter.tasks.checks.judging import request_for
 from shunter.tasks.errors import InputError
+from shunter.tasks.messages import say
 from shunter.tasks.model import Model, find_model
 from shunter.tasks.money import Prices, Usage
+from shunter.tasks.plans.attempts import summarised
+from shunter.tasks.plans.plan import AttemptSummary
 from shunter.tasks.prompts.tokens import text_tokens
+from shunter.tasks.request import Request
 from shunter.tasks.text import Json, as_text
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, InvalidOperation, RecursionError, OverflowError)
 
 
-def read_table(table: File, prices: File, reference: str | None) -> tuple[Table, bool]:
+_VERDICT_TOKENS = 8
+
+
+class _Row(NamedTuple):
+    request: Request
+    tokens: int
+    results: dict[str, Recorded]
+    answers: dict[str, Answer]
+    recorded_scores: dict[str, float]
+
+
+def read_table(
+    table: File, prices: File, reference: str | None, comparison: Comparison = WHOLE_ANSWER
+) -> tuple[Table, bool]:
     """Return the table, and whether it records answers. The reference defaults to the highest-scoring model."""
     models = _models(prices)
-    sketches, results, answered = [], [], False
+    rows, answered = [], False
     with open_source(table) as source:
         for record in json_rows.records(source):
             if record.problem:
                 raise InputError(f"{source.name}, {record.place}: {record.problem}.")
-            row = record.fields
             try:
-                tokens = int(row.get("input_tokens") or text_tokens(row["prompt"]))
-                sketches.append(Sketch(terms_of(shortened(row["prompt"])), tokens))
-                results.append(
-                    {name: _recorded(model, tokens, row["outcomes"][name]) for name, model in models.items()}
-                )
+                rows.append(_row(record.fields, models, comparison))
             except _MALFORMED as error:
                 raise InputError(
                     f"{source.name}, {record.place}: a row needs 'prompt', and under 'outcomes' the 'score' and "
                     f"'output_tokens' of each model in {prices} (the problem is {error})."
                 ) from None
-            answered = answered or any("answer" in row["outcomes"][name] for name in models)
-    if not results:
+            answered = answered or any({"answer", "reply"} & record.fields["outcomes"][name].keys() for name in models)
+    if not rows:
         raise InputError(f"{table} has no rows.")
-    best = max(
-        models, key=lambda name: (sum(row[name].score for row in results), sum(row[name].cost for row in results))
-    )
-    chosen = find_model(models, reference or best).name
-    if not any(row[chosen].score for row in results):
-        raise InputError(f"{table}: the reference, {chosen}, scores 0 on every row, so nothing can be relative to it.")
-    return Table(models, chosen, sketches, results), answered
+    totals = {name: sum(row.recorded_scores[name] for row in rows) for name in models}
+    best = max(models, key=lambda name: (totals[name], sum(row.results[name].cost for row in rows)))
+    chosen = find_model(models, reference or best)
+    if not any(row.results[chosen.name].score for row in rows):
+        raise InputError(
+            f"{table}: the reference, {chosen.name}, scores 0 on every row, so nothing can be relative to it."
+        )
+    sketches = [Sketch(terms_of(shortened(row.request.messages[0].text)), row.tokens) for row in rows]
+    results = [_with_verdicts(row, chosen, comparison) for row in rows]
+    return Table(models, chosen.name, sketches, results, comparison.measure), answered
 
 
 def _models(prices: File) -> dict[str, Model]:
@@ -66,10 +85,43 @@ def _models(prices: File) -> dict[str, Model]:
     return models
 
 
-def _recorded(model: Model, input_tokens: int, outcome: Json) -> Recorded:
-    output_tokens, score = int(outcome["output_tokens"]), float(outcome["score"])
-    if not 0 <= score <= 1 or min(input_tokens, output_tokens) < 0:
-        raise ValueError("a score outside 0 to 1, or a negative count")
-    # A missing answer agrees with no other.
-    answer = normalised(as_text(outcome.get("answer"))) or f"\0{model.name}"
-    return Recorded(answer, output_tokens, model.prices.cost(Usage(input_tokens, output_tokens)), score)
+def _row(row: Json, models: Mapping[str, Model], comparison: Comparison) -> _Row:
+    tokens = int(row.get("input_tokens") or text_tokens(row["prompt"]))
+    parsed = _Row(Request((say("user", row["prompt"].strip()),)), tokens, {}, {}, {})
+    for name, model in models.items():
+        outcome = row["outcomes"][name]
+        output_tokens, merit = int(outcome["output_tokens"]), float(outcome["score"])
+        if not 0 <= merit <= 1 or min(tokens, output_tokens) < 0:
+            raise ValueError("a score outside 0 to 1, or a negative count")
+        text = as_text(outcome.get("answer"))
+        if "answer" not in outcome and outcome.get("reply"):
+            answer = read_answer(outcome["reply"], parsed.request, comparison)
+        elif _is_object(text):
+            answer = read_answer(text, parsed.request, comparison)
+        else:
+            # A plain answer is compared exactly, and a missing one agrees with no other.
+            answer = {"": Field(text, normalised(text) or f"\0{name}")}
+        if _is_object(as_text(row.get("expected"))):
+            label_score = score(text, row["expected"], parsed.request, comparison) if text else 0
+        else:
+            label_score = float(merit == 1) if _is_object(text) and comparison.measure == "rows" else merit
+        summary = AttemptSummary(name, None, output_tokens, model.prices.cost(Usage(tokens, output_tokens)))
+        parsed.results[name] = Recorded(summarised(summary, answer), label_score)
+        parsed.answers[name], parsed.recorded_scores[name] = answer, merit
+    return parsed
+
+
+def _is_object(text: str) -> bool:
+    return text.lstrip().startswith("{") and is_json(text)
+
+
+def _with_verdicts(row: _Row, reference: Model, comparison: Comparison) -> dict[str, Recorded]:
+    """Add what a judge would say of each reply that needs one, and what the reference would charge for saying it."""
+    results, wanted = dict(row.results), row.answers[reference.name]
+    for name, result in row.results.items():
+        if result.summary.match(row.results[reference.name].summary).reworded:
+            asked = request_for(row.request, row.answers[name], wanted, comparison.rubric, candidate_first=True)
+            as_good = row.recorded_scores[name] >= row.recorded_scores[reference.name]
+            cost = reference.prices.cost(Usage(asked.tokens, _VERDICT_TOKENS))
+            results[name] = result._replace(as_good=as_good, judge_cost=cost)
+    return results

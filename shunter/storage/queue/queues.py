@@ -20,6 +20,7 @@ from shunter.storage.tables import (
     tasks,
     tenant,
 )
+from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import Failure
 from shunter.tasks.plans import attempts as attempt_codec
@@ -41,7 +42,7 @@ _fields = Packed(
     sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
     (batches.c.foreground_until > Now()).label("in_foreground"),
     *requests.c["expected", "subject"],
-    *batches.c["quality", "workload_name", "task_count", "labelled", "sample", "budget"],
+    *batches.c["quality", "workload_name", "task_count", "labelled", "sample", "budget", "comparison"],
     sa.func.coalesce(tasks.c.ends_at, batches.c.ends_at).label("deadline"),
     sa.select(total(calls.c.cost))
     .where(calls.c.task_id == sa.func.coalesce(tasks.c.root_id, tasks.c.id))
@@ -77,6 +78,7 @@ class Task:
     request: Request
     expected: Json
     quality: float | None
+    comparison: Comparison
     spent: Nanos
     """What the task's whole tree has cost so far."""
     retries: int
@@ -189,6 +191,7 @@ def _task(stored: Row) -> Task:
         request=Request.from_json(stored[1]),
         expected=row.expected,
         quality=row.quality,
+        comparison=Comparison.from_json(row.comparison),
         spent=row.spent,
         retries=row.retries,
         refusals=row.refusals,

@@ -16,12 +16,13 @@ from shunter.storage.queue import dispatch, lifecycle, reopening
 from shunter.storage.records import scoring
 from shunter.storage.sql import Now, Row, among
 from shunter.storage.tables import batch_rows, batches, idempotency, is_active, requests, tasks
+from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.errors import InputError
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Ending
 from shunter.tasks.result import Blocker
 from shunter.tasks.states import UNFINISHED, State
-from shunter.tasks.text import digest
+from shunter.tasks.text import Json, digest
 
 _CHUNK = 1000
 _state = tasks.c["id", "key", "state", "ending", "error_code"]
@@ -37,6 +38,7 @@ _same_requests = (
 def store(
     database: Database,
     file: CheckedFile,
+    workload_name: str,
     run_options: RunOptions,
     quality: float | None,
     answer_field: str | None,
@@ -66,7 +68,7 @@ def store(
                 layout=asdict(file.layout),
                 total=file.total,
                 loaded=0,
-                workload_name=file.workload_name,
+                workload_name=workload_name,
                 routed=file.routed,
                 models=[],
                 task_count=0,
@@ -81,7 +83,17 @@ def store(
             )
         batch, inputs = connection.execute(sa.select(batches.c.id, batches.c.inputs).where(is_this_file)).one()
         inputs = sorted({*inputs, *file.inputs})
-        changes = {"quality": quality, "skipped": file.skipped, "sample": sample, "models": sorted(file.models)}
+        changes: dict[str, Json] = {
+            "quality": quality,
+            "skipped": file.skipped,
+            "sample": sample,
+            "models": sorted(file.models),
+        }
+        changes |= {
+            "workload_name": workload_name,
+            "comparison": file.comparison.to_json(),
+            "layout": asdict(file.layout),
+        }
         connection.execute(batches.update().where(is_this_file).values(inputs=inputs, **changes))
         if key:
             _bind_idempotency_key(connection, "batch", key, batch)
@@ -95,7 +107,9 @@ def store(
                 reopening.resume(connection, batch, run_options, all_new=created == file.total and ends_at is None)
                 return int(batch)
             rows = file.rows(loaded, _CHUNK)
-            created += _store_rows(connection, batch, file.source, rows, run_options, answer_field)
+            created += _store_rows(
+                connection, batch, file.source, rows, run_options, file.comparison.or_field(answer_field)
+            )
             connection.execute(batches.update().where(is_this_file).values(loaded=loaded + len(rows)))
 
 
@@ -173,13 +187,13 @@ def _store_rows(
     source: str,
     rows: Sequence[CheckedRow],
     run_options: RunOptions,
-    answer_field: str | None,
+    comparison: Comparison,
 ) -> int:
     """Store some of a file's rows, and return the number of tasks that had to be created."""
     shared = _reusable_tasks(connection, source, rows)
     for row in rows:
         if (task := shared.get(row.key)) and row.expected not in (None, task.expected) and not row.repeat:
-            scoring.rescore(connection, task.id, expected=row.expected, answer_field=answer_field)
+            scoring.rescore(connection, task.id, expected=row.expected, comparison=comparison)
 
     new_rows = [row for row in rows if row.key not in shared and not row.repeat]
     fresh = [lifecycle.NewTask(row.request, row.expected, row.key, row.subject) for row in new_rows]

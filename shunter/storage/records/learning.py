@@ -12,6 +12,7 @@ from shunter.storage.sql import Now, Packed, Row, among, total
 from shunter.storage.tables import batches, leases, observations, outcomes, snapshots, tasks, tenant, workloads
 from shunter.storage.writes import Writes
 from shunter.tasks.outcome import Outcome
+from shunter.tasks.plans.decision import workload_key
 from shunter.tasks.plans.plan import AttemptSummary, Plan, Summaries
 from shunter.tasks.text import Json
 
@@ -152,6 +153,15 @@ def workload_after(connection: sa.Connection, key: str, version: int) -> tuple[i
 
 def workload_keys(connection: sa.Connection) -> Sequence[str]:
     return connection.scalars(sa.select(workloads.c.key)).all()
+
+
+def find_workload(connection: sa.Connection, names: Sequence[str], models: Collection[str]) -> str | None:
+    """Return the first of the names under which cheap models have been measured against one of the models."""
+    known = {key.partition("/")[0] for key in workload_keys(connection)}
+    for name in names:
+        if any(workload_key(name, basis, model) in known for basis in ("labels", "agreement") for model in models):
+            return name
+    return None
 
 
 def index_size(connection: sa.Connection) -> int:

@@ -7,8 +7,9 @@ import sqlalchemy as sa
 from shunter.storage.database import Database
 from shunter.storage.records import learning
 from shunter.storage.reports import results
-from shunter.storage.tables import batch_rows, quality_estimates, requests, tasks
+from shunter.storage.tables import batch_rows, batches, quality_estimates, requests, tasks
 from shunter.storage.writes import Writes
+from shunter.tasks.checks.comparison import WHOLE_ANSWER, Comparison
 from shunter.tasks.outcome import Outcome
 from shunter.tasks.plans import attempts as attempt_codec
 from shunter.tasks.plans.attempts import Attempts, summaries_of
@@ -26,19 +27,27 @@ def record_quality_estimate(writes: Writes, task: int, plan: Plan, summaries: Su
     writes.insert(quality_estimates, columns | estimate_quality(plan, summaries)._asdict())
 
 
+def comparison_of(connection: sa.Connection, task: int) -> Comparison:
+    return Comparison.from_json(
+        connection.scalar(sa.select(batches.c.comparison).join(tasks).where(tasks.c.id == task))
+    )
+
+
 def rescore(
     connection: sa.Connection,
     task: int,
     *,
     score: float | None = None,
     expected: Json = None,
-    answer_field: str | None = None,
+    comparison: Comparison = WHOLE_ANSWER,
 ) -> bool:
     """Score a task's answer, or all of its replies against an expected answer. Return False if it has no answer."""
     if expected is not None:
         connection.execute(requests.update().where(requests.c.task_id == task).values(expected=expected))
-    answered = sa.select(tasks).where(tasks.c.id == task, tasks.c.state == State.SUCCEEDED)
-    row = connection.execute(answered.with_for_update(key_share=True)).first()
+    answered = (
+        sa.select(tasks, requests.c.request).join(requests).where(tasks.c.id == task, tasks.c.state == State.SUCCEEDED)
+    )
+    row = connection.execute(answered.with_for_update(of=tasks, key_share=True)).first()
     if row is None:
         return False
     plan, before = Plan.from_json(row.plan), attempt_codec.from_json(row.attempt_log)
@@ -46,7 +55,8 @@ def rescore(
         served = before[row.model].summary.answer
         after = {m: each.with_score(score) if each.summary.answer == served else each for m, each in before.items()}
     else:
-        after = {model: each.scored(expected, answer_field) for model, each in before.items()}
+        request = Request.from_json(row.request)
+        after = {model: each.scored(expected, request, comparison) for model, each in before.items()}
     changes = {"score": after[row.model].summary.score, "attempt_log": attempt_codec.to_json(after)}
     connection.execute(tasks.update().where(tasks.c.id == task).values(changes))
     connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id == task))

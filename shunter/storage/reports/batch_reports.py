@@ -21,15 +21,20 @@ from shunter.storage.tables import (
     quality_estimates,
     tasks,
 )
+from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.errors import NotFoundError
 from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.money import to_usd
 from shunter.tasks.outcome import PROMPT_TRUNCATED, Ending
-from shunter.tasks.plans.quality import QualityEstimate
+from shunter.tasks.plans import attempts
+from shunter.tasks.plans.attempts import summaries_of
+from shunter.tasks.plans.plan import Plan
+from shunter.tasks.plans.quality import QualityEstimate, field_agreement
 from shunter.tasks.result import BatchState, BatchSummary, Blocker, FailureGroup, Progress, Quality, Receipt
 from shunter.tasks.states import UNFINISHED, State
 
 _PACE_TASKS, _PACE_WINDOW_S = 2000, 600
+_ROWS_FOR_FIELDS = 2000
 
 _flags = is_active.label("active"), (batches.c.ends_at <= Now()).label("ended"), Now().label("now")
 _find = sa.select(batches, *_flags).where(batches.c.id == sa.bindparam("batch"))
@@ -216,7 +221,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         routing_saving_usd=round(to_usd(reference_cost - discount) - current.cost_usd, 9),
         discount_usd=to_usd(discount),
         at_providers=current.at_providers,
-        quality=_quality(connection, batch, row.quality),
+        quality=_quality(connection, batch, row.quality, Comparison.from_json(row.comparison)),
         scored=scored,
         mean_score=mean_score,
         models=dict(connection.execute(models.order_by(by_count, tasks.c.model)).all()),
@@ -249,7 +254,7 @@ def _select_rows(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
     return sa.select(*columns).select_from(batch_rows.join(tasks)).where(batch_rows.c.batch_id == batch)
 
 
-def _quality(connection: sa.Connection, batch: int, requested_target: float | None) -> Quality:
+def _quality(connection: sa.Connection, batch: int, requested_target: float | None, comparison: Comparison) -> Quality:
     """Estimate a batch's quality. If its rows were measured on two bases, as reused rows may be, use the commoner."""
     copies = (
         sa.select(batch_rows.c.task_id, sa.func.count().label("rows"))
@@ -279,7 +284,25 @@ def _quality(connection: sa.Connection, batch: int, requested_target: float | No
     estimate, low, high = (min(value, 1) if basis == "agreement" else value for value in totals.quality())
     references = _select_estimates(batch, quality_estimates.c.reference).where(has_basis).distinct()
     names = tuple(sorted(connection.scalars(references)))
-    return Quality(estimate, low, high, basis, target, round(totals.tasks), round(totals.compared), names)
+    judges = _select_calls(batch, calls.c.model).where(calls.c.purpose == "judge").distinct().order_by(calls.c.model)
+    compared = _select_estimates(batch, tasks.c.plan, tasks.c.attempt_log).join(
+        tasks, tasks.c.id == batch_rows.c.task_id
+    )
+    sample = connection.execute(compared.where(quality_estimates.c.compared > 0).limit(_ROWS_FOR_FIELDS))
+    fields = field_agreement((Plan.from_json(plan), summaries_of(attempts.from_json(log))) for plan, log in sample)
+    counts = round(totals.tasks), round(totals.compared)
+    return Quality(
+        estimate,
+        low,
+        high,
+        basis,
+        target,
+        *counts,
+        names,
+        comparison.measure,
+        tuple(connection.scalars(judges)),
+        fields,
+    )
 
 
 def _select_estimates(batch: int, *columns: sa.ColumnElement[Any]) -> Select:

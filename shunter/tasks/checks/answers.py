@@ -16,7 +16,12 @@ from shunter.tasks.text import Json, as_text
 
 LABEL_FIELD = "label"
 """The field that holds the label, when labels are enforced through a JSON schema."""
+LABELS_FIELD = "labels"
+"""The same for several labels."""
+NO_LABEL = "none"
 
+_LEAD_IN_CHARS = 100
+_LIST_LEAD_IN = re.compile(r"^\W*(labels?|tags?|answer|categories)\W*:\**", re.IGNORECASE)
 _DECODER = json.JSONDecoder(parse_constant=int)  # int refuses NaN, which JSON lacks.
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*?)```", re.DOTALL)
 _JSON_START = re.compile(r'(?P<fence>```(?:[\w+-]*[ \t]*\n)?\s*)|(?=(?:\[\s*)?\{\s*")')
@@ -97,11 +102,33 @@ def label_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> str
     return None if any(re.search(rf"(?<!\w){re.escape(form)}(?!\w)", words) for form in others) else chosen.text
 
 
-def read(reply: str, answer_field: str | None) -> Json:
-    """Return what counts as the answer: the reply's `answer_field`, or else its JSON object or list, or its text."""
-    value = json_value(reply) if "{" in reply or reply.lstrip()[:1] in "[`" else None
-    if answer_field and isinstance(value, dict) and answer_field in value:
-        return value[answer_field]
+def labels_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> list[str] | None:
+    """Return the labels that a reply lists, in the order of `labels`. Return None if it lists anything else."""
+    by_form = {normalised(label): label for label in labels}
+    value = json.loads(found) if (found := json_text(reply, cut_off=cut_off)) else None
+    listed = value.get(LABELS_FIELD) if isinstance(value, dict) else value
+    if isinstance(listed, list):
+        forms = [normalised(as_text(item)) for item in listed]
+    elif cut_off:
+        return None
+    elif normalised(reply) in by_form:
+        forms = [normalised(reply)]
+    else:
+        items = re.split(r"[,;|\n]", _LIST_LEAD_IN.sub("", reply).strip().strip("[]"))
+        forms = [normalised(_MARKDOWN.sub("", item)) for item in items if item.strip()]
+        if not forms:
+            return None
+        if forms == [NO_LABEL] and NO_LABEL not in by_form:
+            return []
+    if not set(forms) <= by_form.keys():
+        return None
+    return [label for form, label in by_form.items() if form in forms]
+
+
+def json_or_text(reply: str, *, wants_json: bool) -> Json:
+    """Return a reply's JSON object or list, or else its text. Unless JSON is wanted, it must be most of the reply."""
+    found = json_text(reply) if "{" in reply or reply.lstrip()[:1] in "[`" else None
+    value = json.loads(found) if found and (wants_json or 2 * len(found) >= len(reply) - _LEAD_IN_CHARS) else None
     return value if isinstance(value, dict | list) else reply
 
 

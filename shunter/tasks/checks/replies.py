@@ -7,6 +7,7 @@ from shunter.tasks.checks import answers, patterns, schemas, thinking
 from shunter.tasks.errors import quoted
 from shunter.tasks.outcome import INCOMPLETE, SLOW_PATTERN, Ending, Failure, Reply, Verdict
 from shunter.tasks.request import Request
+from shunter.tasks.text import as_text
 
 
 def check_reply(request: Request, reply: Reply, check: Callable[[str], object] | None = None) -> Verdict:
@@ -92,6 +93,10 @@ def _check_form(request: Request, reply: Reply) -> Verdict:
             problem = Ending.INVALID, f"The reply does not fit the schema at {violation}"
         else:
             return Verdict(Ending.ANSWERED, replace(reply, text=found))
+    elif request.multi_label:
+        if (labels := answers.labels_of(text, request.labels, cut_off=cut_off)) is not None:
+            return Verdict(Ending.ANSWERED, replace(reply, text=as_text(labels)))
+        problem = Ending.INVALID, f"The reply is not a list of the labels {', '.join(request.labels)}."
     elif request.labels:
         if (label := answers.label_of(text, request.labels, cut_off=cut_off)) is not None:
             return Verdict(Ending.ANSWERED, replace(reply, text=label))

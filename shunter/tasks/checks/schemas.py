@@ -1,14 +1,15 @@
-"""Checking JSON schemas, and validating replies against them."""
+"""Checking JSON schemas, looking into them, and validating replies against them."""
 
 import copy
 import functools
 import graphlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 from shunter.tasks.checks import patterns
-from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.errors import InputError, quoted, suggestion
 from shunter.tasks.text import Json
 
 _MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
@@ -18,6 +19,78 @@ _SCHEMA_KEYWORDS = (
     *("additionalItems", "unevaluatedItems", "unevaluatedProperties"),
 )
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+
+
+@dataclass(frozen=True, slots=True)
+class SchemaNode:
+    """What a schema says about one place in a value, with its references and alternatives followed."""
+
+    parts: tuple[Mapping[str, Json], ...]
+    targets: Mapping[str, Json]
+
+    @classmethod
+    def of(cls, schema: Json) -> "SchemaNode":
+        return cls((), {}) if schema is None else _root_node(json.dumps(schema))
+
+    @property
+    def properties(self) -> list[str]:
+        return [name for part in self.parts for name in part.get("properties", ())]
+
+    @property
+    def items(self) -> "SchemaNode":
+        return self._below(part.get("items") for part in self.parts)
+
+    @property
+    def is_set(self) -> bool:
+        return any(part.get("uniqueItems") for part in self.parts)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the value is one of a fixed set."""
+        return any("enum" in part or "const" in part for part in self.parts)
+
+    @property
+    def element(self) -> "SchemaNode":
+        """The node of a list's items, or this node if it is no list. A dotted path passes through lists."""
+        return items if (items := self.items).parts else self
+
+    def child(self, name: str) -> "SchemaNode":
+        return self._below(
+            part.get("properties", {}).get(name, part.get("additionalProperties")) for part in self.parts
+        )
+
+    def at(self, path: str) -> "SchemaNode":
+        name, rest = self._step(path)
+        node = self.element.child(name)
+        return node.at(rest) if rest else node
+
+    def check_path(self, path: str) -> None:
+        """Raise `InputError` unless the dotted path names a field. An object with no properties may have any."""
+        (name, rest), known = self._step(path), self.element.properties
+        is_open = not self.parts or any(map(describes_object, self.element.parts))
+        if name not in known and (known or not is_open):
+            raise InputError(f"the schema has no field {quoted(name)} {suggestion(name, known) if known else 'there'}")
+        if rest:
+            self.element.child(name).check_path(rest)
+
+    def _step(self, path: str) -> tuple[str, str]:
+        name, _, rest = (path, "", "") if path in self.element.properties else path.partition(".")
+        return name, rest
+
+    def _below(self, schemas: Iterable[Json]) -> "SchemaNode":
+        parts, waiting = {}, list(schemas)
+        while waiting:
+            if isinstance(part := waiting.pop(0), dict) and id(part) not in parts:
+                parts[id(part)] = part
+                waiting += [self.targets.get(part[key]) for key in _REFERENCES if key in part]
+                waiting += [inner for key in ("allOf", "anyOf", "oneOf") for inner in part.get(key, ())]
+        return SchemaNode(tuple(parts.values()), self.targets)
+
+
+@functools.lru_cache(maxsize=64)
+def _root_node(schema_text: str) -> SchemaNode:
+    schema = json.loads(schema_text)
+    return SchemaNode((), _reachable(schema)[1])._below([schema])
 
 
 def subschemas(schema: Json) -> Iterator[dict[str, Json]]:
@@ -32,7 +105,7 @@ def subschemas(schema: Json) -> Iterator[dict[str, Json]]:
         yield from subschemas(child)
 
 
-def describes_object(schema: dict[str, Json]) -> bool:
+def describes_object(schema: Mapping[str, Json]) -> bool:
     types = schema.get("type")
     return "properties" in schema or "object" in (types if isinstance(types, list) else [types])
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from shunter.tasks.checks.answers import NO_LABEL
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.messages import Message, parse_messages, say
 from shunter.tasks.model import AUTO, Model, find_model, find_route
@@ -28,6 +29,7 @@ class RequestBuilder:
     system: str | None = None
     format: JsonFormat | None = None
     labels: tuple[str, ...] = ()
+    multi_label: bool = False
     regex: str | None = None
     check: str | None = None
     examples: tuple[Message, ...] = ()
@@ -48,7 +50,12 @@ class RequestBuilder:
         messages = _messages(fields, continues="conversation" in values)
         leading = next(place for place, message in enumerate(messages) if message.role != "system")
         system = [self.system, values.get("system"), *(message.text for message in messages[:leading])]
-        if self.labels:
+        if self.multi_label:
+            system.append(
+                f"Reply with every one of these labels that applies, separated by commas, and nothing else. "
+                f"If no label applies, reply {NO_LABEL}. The labels: {', '.join(self.labels)}"
+            )
+        elif self.labels:
             system.append(f"Reply with exactly one of these labels and nothing else: {', '.join(self.labels)}")
         system_text = "\n\n".join(text for text in system if text and text.strip())
         model = self.model or values.get("model", AUTO)
@@ -60,6 +67,7 @@ class RequestBuilder:
             sampling={k: v for k, v in values.items() if k in parameters.SAMPLING or k in parameters.BOOKKEEPING},
             format=None if self.labels else self.format or values.get("response_format"),
             labels=self.labels,
+            multi_label=self.multi_label,
             regex=self.regex,
             check=self.check,
             constraints=self._constraints(values),

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shunter.tasks.plans.approach import Approach
-from shunter.tasks.plans.plan import Plan
+from shunter.tasks.plans.plan import Basis, Plan
 from shunter.tasks.states import ORCHESTRATE, model_queue
-from shunter.tasks.text import Json, fields_of, lists_as_tuples
+from shunter.tasks.text import Json, digest, fields_of, lists_as_tuples
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,10 @@ class BatchInfo(NamedTuple):
     tasks: int
     labelled: int
     pilot: bool = False
+
+
+def workload_key(name: str, basis: Basis, reference: str) -> str:
+    return digest(name, basis, reference)
 
 
 @dataclass(frozen=True, slots=True)

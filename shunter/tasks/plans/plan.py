@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from shunter.tasks.checks.comparison import FREE_TEXT, Digests, Match, Measure, match
 from shunter.tasks.text import Json, fields_of, lists_as_tuples
 
 Gate: TypeAlias = Literal["check", "agreement", "confidence"]
@@ -50,9 +51,21 @@ class AttemptSummary:
     score: float | None = None
     """From an expected answer or from feedback."""
     free_text: bool = False
-    """Whether the answer is free text, which two good replies would word differently."""
+    """Whether the answer has free text, which two good replies would word differently."""
     judged: float | None = None
     """The judge's verdict: 1 if the reply is as good as the reference's, 0 if not, and -1 if the judge failed."""
+    judged_on_trial: float | None = None
+    """The same from a cheaper judge that is being checked."""
+    fields: Digests | None = None
+    """None for an answer that is a single value."""
+
+    def match(self, wanted: "AttemptSummary") -> Match:
+        if self.answer == wanted.answer:
+            return match(wanted._digests(), wanted._digests())
+        return match(self._digests(), wanted._digests())
+
+    def _digests(self) -> Digests:
+        return {"": f"{FREE_TEXT if self.free_text else ''}{self.answer}"} if self.fields is None else self.fields
 
     def to_json(self) -> Json:
         return _as_stored(fields_of(self))
@@ -85,6 +98,8 @@ class Exit(NamedTuple):
 class Step(NamedTuple):
     action: Literal["ask", "judge", "serve"]
     model: str
+    """The model whose reply is asked for, judged or served."""
+    judge: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +117,9 @@ class Plan:
     shadows: tuple[str, ...] = ()
     """Models that are also asked if the task escalates, only to measure them."""
     judge: str | None = None
+    trial_judge: str | None = None
+    """A cheaper judge that is asked as well, to check it against `judge`."""
+    measure: Measure = "rows"
     basis: Basis = "unmeasured"
     """What quality is measured by: expected answers, or agreement with the reference."""
     target: float | None = None
@@ -129,6 +147,11 @@ class Plan:
         if self.gate == "check":
             return self.stages[0] if self.stages else self.reference
         return f"{' + '.join(self.stages)} if {'they agree' if self.gate == 'agreement' else 'sure'}"
+
+    @property
+    def judged_models(self) -> tuple[str, ...]:
+        """The models whose free text goes to the judge: the one that would be served, and a sample of one shadow."""
+        return self.stages[-1:] + self.shadows[:1]
 
     def exit_taken(self, summaries: Summaries) -> Exit | None:
         """Return the exit that the stages' replies select, or None if one of them is missing or failed."""
@@ -165,11 +188,19 @@ class Plan:
         if reference.answer is None:
             # The reference failed. After an audit the cheap reply is still served, but a doubtful one is not.
             return Step("serve", self.stages[-1] if self.audits(summaries) else self.reference)
-        if self.judge and reference.free_text and reference.score is None:
-            for other in summaries.values():
-                if other.answer not in (None, reference.answer) and other.judged is None:
-                    return Step("judge", other.model)
-        return Step("serve", self.reference)
+        return self._judging(summaries) or Step("serve", self.reference)
+
+    def _judging(self, summaries: Summaries) -> Step | None:
+        reference = summaries[self.reference]
+        if not self.judge or not reference.free_text or reference.score is not None:
+            return None
+        for other in (summaries[model] for model in self.judged_models if model in summaries):
+            if other.answer is not None and other.match(reference).needs_judge(self.measure):
+                if other.judged is None:
+                    return Step("judge", other.model, self.judge)
+                if self.trial_judge and other.judged >= 0 and other.judged_on_trial is None:
+                    return Step("judge", other.model, self.trial_judge)
+        return None
 
     def purpose(self, model: str, summaries: Summaries) -> str:
         """Return why the model is asked, as the ledger records it."""
@@ -209,7 +240,9 @@ def exit_of(stages: tuple[str, ...], gate: Gate, summaries: Summaries) -> str | 
         return None
     last = summaries[stages[-1]]
     if gate == "agreement":
-        return "agree" if summaries[stages[0]].answer == last.answer else "differ"
+        # Free text is left out, since two good replies would word it differently.
+        found = summaries[stages[0]].match(last)
+        return "agree" if not found.wrong and (found.right or not found.reworded) else "differ"
     if gate == "confidence":
         confidence = last.confidence or 0
         if confidence >= _SURE:

@@ -6,9 +6,11 @@ did not escalate. The sum is unbiased however poor the predictions are, and bett
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from shunter.tasks.plans.plan import Plan, Summaries
+from shunter.tasks.checks.comparison import Measure
+from shunter.tasks.plans.plan import AttemptSummary, Plan, Summaries
 
 _Z95 = 1.96
 
@@ -67,16 +69,51 @@ def loss_of(plan: Plan, summaries: Summaries, model: str) -> float | None:
     own, reference = summaries.get(model), summaries.get(plan.reference)
     if not own or not reference or own.output_tokens is None or reference.output_tokens is None:
         return None
+    if reference.free_text and reference.score is None and plan.judge and model not in plan.judged_models:
+        return None  # Only the losses that need no judge would be known, and those are not typical.
     if own.answer is not None and own.answer == reference.answer and plan.basis != "labels":
         return 0
     if reference.score is not None and own.score is not None:
         return reference.score - own.score
-    if plan.basis == "labels" or reference.answer is None:
+    if plan.basis == "labels" or (agreed := agreement(own, reference, plan.measure)) is None:
         return None
-    if own.answer is not None and reference.free_text:
-        return None if own.judged is None or own.judged < 0 else 1 - own.judged
     # A different answer counts as wrong. It loses nothing where feedback says that the reference's was wrong too.
-    return 1 if reference.score is None else reference.score
+    return (1 - agreed) * (1 if reference.score is None else reference.score)
+
+
+def agreement(own: AttemptSummary, reference: AttemptSummary, measure: Measure) -> float | None:
+    """Score a reply against the reference's. Return None if that has no answer, or if a judge's verdict is missing."""
+    if reference.answer is None:
+        return None
+    if own.answer is None:
+        return 0
+    found = own.match(reference)
+    if found.needs_judge(measure) and (own.judged is None or own.judged < 0):
+        return None
+    return found.score(measure, judged_right=own.judged == 1)
+
+
+def field_agreement(tasks: Iterable[tuple[Plan, Summaries]]) -> dict[str, dict[str, float]]:
+    """Return, for each cheap model, how often each field agreed with the reference's. The worst field is first."""
+    totals: dict[str, dict[str, tuple[float, float]]] = {}
+    for plan, summaries in tasks:
+        reference, taken = summaries.get(plan.reference), plan.exit_taken(summaries)
+        if not reference or reference.fields is None:
+            continue
+        weight = 1 / taken.escalation if taken else 1  # An audited task stands for those that were not audited.
+        for own in summaries.values():
+            if own is not reference and own.answer is not None:
+                found = own.match(reference)
+                results = dict.fromkeys(found.right, 1.0) | dict.fromkeys(found.wrong, 0.0)
+                if own.judged is not None and own.judged >= 0:
+                    results |= dict.fromkeys(found.reworded, own.judged)
+                for path, result in results.items():
+                    agreed, seen = totals.setdefault(own.model, {}).get(path, (0, 0))
+                    totals[own.model][path] = agreed + weight * result, seen + weight
+    shares = {
+        m: {path: round(agreed / seen, 4) for path, (agreed, seen) in t.items() if path} for m, t in totals.items()
+    }
+    return {model: dict(sorted(of.items(), key=lambda item: item[1])) for model, of in sorted(shares.items())}
 
 
 def unanswered(plan: Plan, summaries: Summaries) -> bool:

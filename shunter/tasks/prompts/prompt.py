@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from shunter.tasks.checks.answers import LABEL_FIELD
+from shunter.tasks.checks.answers import LABEL_FIELD, LABELS_FIELD
 from shunter.tasks.messages import Message
 from shunter.tasks.model import FEWEST_RESPONSES_TOKENS, JSON_OUTPUT, TOOLS, Model
 from shunter.tasks.money import Nanos, Usage
@@ -104,7 +104,7 @@ def fit(
     tokens = request.tokens + message_tokens((*kept, *request.steps))
     labels = request.labels if _can_enforce_labels(request, model) else ()
     if labels:
-        request = replace(request, format=_label_format(labels))
+        request = replace(request, format=_label_format(labels, several=request.multi_label))
     most_tokens = request.most_tokens(kept) + hidden_input
     given = request.max_tokens or model.max_output_tokens
     limit = given or (our_limit if model.prices.output else None)
@@ -163,13 +163,17 @@ def _can_enforce_labels(request: Request, model: Model) -> bool:
     if not request.labels or JSON_OUTPUT not in model.capabilities:
         return False
     limit = min(filter(None, (request.max_tokens, model.max_output_tokens)), default=None)
-    # A local model is held to the bare label, so it needs no room for JSON.
-    fits = not limit or model.provider == "local" or limit >= _LABEL_WRAPPER_TOKENS + max(map(len, request.labels))
+    longest = len(", ".join(request.labels)) if request.multi_label else max(map(len, request.labels))
+    fits = not limit or limit >= _LABEL_WRAPPER_TOKENS + longest
+    if model.provider == "local":
+        fits = not request.multi_label  # It can be held to one bare label, which needs no room for JSON.
     in_the_way = request.tools or not request.sampling.keys().isdisjoint(_BARE_LABEL_PARAMETERS)
     return fits and not in_the_way and request.messages[-1].role != "assistant"
 
 
-def _label_format(labels: Sequence[str]) -> JsonFormat:
+def _label_format(labels: Sequence[str], *, several: bool) -> JsonFormat:
     label = {"type": "string", "enum": list(labels)}
-    schema = {"type": "object", "properties": {LABEL_FIELD: label}, "required": [LABEL_FIELD]}
-    return JsonFormat(schema | {"additionalProperties": False}, LABEL_FIELD)
+    name, value = (LABELS_FIELD, {"type": "array", "items": label}) if several else (LABEL_FIELD, label)
+    return JsonFormat(
+        {"type": "object", "properties": {name: value}, "required": [name], "additionalProperties": False}, name
+    )

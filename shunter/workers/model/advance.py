@@ -4,7 +4,6 @@ Progress is stored after every call. The caller must have locked the task, and c
 """
 
 import random
-import re
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -18,6 +17,7 @@ from shunter.storage.queue.queues import Task
 from shunter.storage.queue.steps import StepPosition
 from shunter.storage.records import conversations, learning, scoring
 from shunter.storage.writes import Writes
+from shunter.tasks.checks import judging
 from shunter.tasks.messages import Message
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import MODEL_DOWN, SLOW_PATTERN, Ending, Failure, Outcome, Reply, Verdict
@@ -35,13 +35,13 @@ def advance(
     """Move a task on after one of its calls has ended, and report the outcome to the learner."""
     task, plan, model = call.task, call.task.plan, call.step.model
     assert plan
-    judging, action = call.step.action == "judge", next_step(call, outcome, rng)
+    is_judge, action = call.step.action == "judge", next_step(call, outcome, rng)
     # A judge or a shadow only measures, so it is not retried after a server error, unless its whole model is down.
-    optional = (judging or model in plan.shadows) and isinstance(outcome, Fault) and outcome.remedy is Remedy.RETRY
+    optional = (is_judge or model in plan.shadows) and isinstance(outcome, Fault) and outcome.remedy is Remedy.RETRY
     if isinstance(action, Retry) and (call.probe or not optional):
         lifecycle.postpone(writes, task.ref, action.wait_s, action.retries, action.refusals)
-    elif judging:
-        _record_judgement(writes, config, task, model, _judge_score(outcome), settlement.cost)
+    elif is_judge:
+        _record_judgement(writes, config, task, model, _judge_score(task, model, outcome), settlement.cost)
         return
     else:
         attempt = _attempt(config, task, plan, model, outcome, settlement)
@@ -82,10 +82,12 @@ def continue_plan(
     """
     if plan.judge not in config.models:
         plan = replace(plan, judge=None)
+    if plan.trial_judge not in config.models:
+        plan = replace(plan, trial_judge=None)
     while (step := plan.next(summaries_of(attempts))).action == "ask" and step.model not in config.models:
         attempts[step.model] = no_reply(step.model, Failure("not_found", f"{step.model} has left the config."))
     if step.action != "serve":
-        model = (plan.judge or "") if step.action == "judge" else step.model
+        model = step.judge or step.model
         lifecycle.forward(writes, task.ref, model, attempts)
         if task.can_wait and config.models[model].batch_api:
             lifecycle.hold(writes, task.ref)
@@ -130,26 +132,26 @@ def _attempt(
 ) -> Attempt:
     if isinstance(outcome, Fault):
         return no_reply(model, Failure(outcome.code, f"{model}: {outcome.message}"))
-    is_reference, keep_logprobs = model == plan.reference, bool(task.request.sampling.get("logprobs"))
-    attempt = make_attempt(
-        model, outcome, settlement.cost, config.answer_field, is_reference=is_reference, keep_logprobs=keep_logprobs
-    )
+    request, comparison = task.request, task.comparison.or_field(config.answer_field)
+    attempt = make_attempt(model, outcome, settlement.cost, request, comparison, is_reference=model == plan.reference)
     if outcome.reply.tool_calls and task.request.granted:
         return attempt  # A step of a tool loop is not yet an answer, so it gets no score.
-    return attempt.scored(task.expected, config.answer_field)
+    return attempt.scored(task.expected, request, comparison)
 
 
-def _judge_score(outcome: Verdict | Fault) -> float:
-    """Return 1 if the judge's reply starts with yes, 0 for any other reply, and -1 for no reply."""
+def _judge_score(task: Task, model: str, outcome: Verdict | Fault) -> float:
+    """Return 1 if the judge passed the model's reply, 0 if it said anything else, and -1 if it gave no reply."""
     if not isinstance(outcome, Verdict):
         return -1
-    return 1.0 if re.match(r"\W*yes\b", outcome.reply.text or "", re.IGNORECASE) else 0.0
+    verdict = None if outcome.failure else outcome.reply.text
+    return float(judging.is_as_good(verdict, candidate_first=judging.candidate_is_first(task.ref.task, model)))
 
 
 def _record_judgement(writes: Writes, config: Config, task: Task, model: str, score: float, cost: Nanos) -> None:
     assert task.plan
     candidate = task.attempts[model]
-    summary = replace(candidate.summary, judged=score, cost=candidate.summary.cost + cost)
+    summary = replace(candidate.summary, cost=candidate.summary.cost + cost)
+    summary = replace(summary, judged=score) if summary.judged is None else replace(summary, judged_on_trial=score)
     attempts = {**task.attempts, model: replace(candidate, summary=summary)}
     continue_plan(writes, config, task, task.plan, attempts, may_move=False)
 

@@ -9,10 +9,12 @@ from shunter.storage.billing.budgets import Budget, LockedBudgets
 from shunter.storage.queue import lifecycle
 from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
+from shunter.tasks.checks import judging
+from shunter.tasks.checks.comparison import read_answer
 from shunter.tasks.messages import say
 from shunter.tasks.model import Model, most_expensive
 from shunter.tasks.outcome import Failure, Verdict
-from shunter.tasks.plans.attempts import judge_request, summaries_of
+from shunter.tasks.plans.attempts import summaries_of
 from shunter.tasks.plans.plan import Plan, Step
 from shunter.tasks.prompts.prompt import Prompt, fit
 from shunter.tasks.request import Request
@@ -65,7 +67,7 @@ class Preparer:
         if hydrated.waiting:
             timeouts = (config.tools[name].timeout_s for name in task.request.granted if name in config.tools)
             return ToolRun(task, hydrated.waiting, max([DEFAULT_TIMEOUT_S, *timeouts]))
-        hydrated = Hydrated(_PING) if ping else for_step(model, hydrated, task, plan, step)
+        hydrated = Hydrated(_PING) if ping else for_step(config, model, hydrated, task, plan, step)
         paying, tree = locked.paying_for(task), locked.of_trees.get(task.paying_task)
         try:
             prompt, limit_may_grow = self._fit(hydrated, model, limits.model, task, budgeted=bool(paying))
@@ -138,12 +140,17 @@ def purpose_of(task: Task, step: Step) -> str:
     return "judge" if step.action == "judge" else task.plan.purpose(step.model, summaries_of(task.attempts))
 
 
-def for_step(model: Model, hydrated: Hydrated, task: Task, plan: Plan, step: Step) -> Hydrated:
+def for_step(config: Config, model: Model, hydrated: Hydrated, task: Task, plan: Plan, step: Step) -> Hydrated:
     """Adapt a request to the plan's step: a judge gets the judging prompt, and a cheap model is asked for logprobs."""
     request = hydrated.request
     if step.action == "judge":
-        replies = task.attempts[plan.reference].text or "", task.attempts[step.model].text or ""
-        return Hydrated(judge_request(replace(request, messages=(*hydrated.history[-2:], *request.messages)), *replies))
+        asked = replace(request, messages=(*hydrated.history[-2:], *request.messages))
+        comparison = task.comparison.or_field(config.answer_field)
+        candidate, reference = (
+            read_answer(task.attempts[name].text or "", request, comparison) for name in (step.model, plan.reference)
+        )
+        first = judging.candidate_is_first(task.ref.task, step.model)
+        return Hydrated(judging.request_for(asked, candidate, reference, comparison.rubric, candidate_first=first))
     if model.logprobs and step.model != plan.reference:
         return replace(hydrated, request=replace(request, sampling={**request.sampling, "logprobs": True}))
     return hydrated

@@ -38,7 +38,7 @@ def batched_call(
         if isinstance(hydrated := hydrate(connection, config, task), Failure):
             return None
         step = task.plan.next(summaries_of(task.attempts))
-        request = for_step(model, hydrated, task, task.plan, step).request
+        request = for_step(config, model, hydrated, task, task.plan, step).request
         prompt = fit(request, (), model, 0, our_limit=our_limit)
     except (LookupError, TypeError, ValueError, AttributeError):
         return None

@@ -1,4 +1,4 @@
-"""Replace special ranks with named phases, and add pools' token counts, calls' endpoints and Celery's requests."""
+"""Replace special ranks with named phases, add the table of Celery's requests, and add columns to other tables."""
 
 from typing import Any
 
@@ -39,6 +39,7 @@ def upgrade() -> None:
     op.add_column("pools", sa.Column("wasted_tokens", sa.Integer(), nullable=False, server_default="0"))
     op.add_column("pools", sa.Column("settings", sa.Text()))
     op.add_column("calls", sa.Column("endpoint", sa.Integer()))
+    op.add_column("batches", sa.Column("comparison", sa.Text()))
 
     op.create_table(
         "celery_requests",
