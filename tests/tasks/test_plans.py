@@ -60,7 +60,7 @@ def test_under_agreement_a_faulted_cheap_reply_counts_as_a_loss():
 
 def test_a_replys_score_never_changes_the_path():
     steps = {CASCADE.next({m: AttemptSummary(m, "x", 1, score=score) for m in "ab"}) for score in (0, 1, None)}
-    assert steps == {("serve", "b")}
+    assert steps == {("serve", "b", None)}
 
 
 def test_the_quality_estimate_finds_the_true_loss_however_wrong_the_prediction():

@@ -119,16 +119,16 @@ def read_answer(reply: str, request: Request, comparison: Comparison) -> Answer:
 def score(reply: str, expected: Json, request: Request, comparison: Comparison) -> float:
     """Score a reply against an expected answer. No judge is asked, so free text must have the same words."""
     text = as_text(expected)
-    if answers.normalised(reply) == answers.normalised(text):
+    given = read_answer(reply, request, comparison)
+    if answers.normalised(text) in (answers.normalised(reply), given.get("", _NULL).canonical):
         return 1
     if request.multi_label and answers.labels_of(text, request.labels) is None:
         return 0
-    given, wanted = read_answer(reply, request, comparison), _read_expected(text, request, comparison)
-    return match(digests(given), digests(wanted)).score(comparison.measure)
+    return match(digests(given), digests(_read_expected(text, request, comparison))).score(comparison.measure)
 
 
 def _read_expected(text: str, request: Request, comparison: Comparison) -> Answer:
-    """Read an expected answer like a reply. If only one field of an object counts, it may be just that field's value."""
+    """Read an expected answer like a reply. If only one field of an object counts, it may be just its value."""
     schema = SchemaNode.of(request.format and request.format.schema)
     if len(comparison.fields) == 1 and schema.properties:
         path, value = comparison.fields[0], answers.json_or_text(text, wants_json=False)
