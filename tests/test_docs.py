@@ -112,7 +112,7 @@ def test_the_nightly_script_runs(project):
     project.write("env", f'export PATH="{Path(sys.executable).parent}:$PATH"')
     project.fake_provider.respond = lambda seen: Say("happy")
     # A deadline at a time of day could pass while the test runs.
-    script = project.write("nightly.sh", block("how-to/nightly.md", "sh", 1).replace("07:30", "10h"))
+    script = project.write("nightly.sh", block("how-to/nightly.md", "sh", 2).replace("07:30", "10h"))
     project.executable = ["sh", script]
     project.shunter()
     (results,) = project.folder.glob("results-*.csv")

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import subprocess
 
 import celery
 import psycopg
@@ -174,12 +173,8 @@ def test_workers_wait_for_a_broker_that_is_away_and_status_says_so(distributed, 
 
 
 def test_every_connection_over_tls_verifies_the_certificate(project, tmp_path):
-    names = "-subj /CN=localhost -addext subjectAltName=DNS:localhost -keyout key.pem -out cert.pem"
-    subprocess.run(
-        f"openssl req -x509 -newkey rsa:2048 -nodes {names}".split(), cwd=tmp_path, check=True, capture_output=True
-    )
-    port, certificate = servers.free_port(), tmp_path / "cert.pem"
-    tls = ("--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", tmp_path / "key.pem")
+    port, (certificate, key) = servers.free_port(), servers.self_signed(tmp_path)
+    tls = ("--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key)
     with contextlib.ExitStack() as stack:
         stack.callback(servers.Redis(*map(str, tls), "--tls-auth-clients", "no").stop)
         url = f"rediss://localhost:{port}/0"

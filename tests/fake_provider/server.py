@@ -100,7 +100,7 @@ def echo(seen):
 
 
 class FakeProvider:
-    def __init__(self, respond=echo):
+    def __init__(self, respond=echo, tls=None):
         self.respond = respond
         self.seen = []
         self.refused = []
@@ -111,6 +111,9 @@ class FakeProvider:
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.fake_provider = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+            self.url = f"https://localhost:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def base_url(self, provider):

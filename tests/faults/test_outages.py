@@ -94,10 +94,10 @@ def test_an_empty_account_pauses_with_no_storm_and_goes_on_when_it_is_filled(any
 
 def test_a_run_does_not_wait_for_ever(client, fake_provider, monkeypatch):
     monkeypatch.setattr(foreground, "_SHORTEST_WAIT_S", 0)
-    monkeypatch.setattr(foreground, "_WAIT_A_ROW_S", 0)
+    monkeypatch.setattr(foreground, "_WAIT_PER_ROW_S", 0)
     fake_provider.respond = down("small")
     receipt = client.run(rows(9, model="small"))
-    assert (receipt.state, receipt.failed, receipt.status_messages[0].code) == ("paused", 0, "model_down")
+    assert (receipt.state, receipt.failed, receipt.why[0].code) == ("paused", 0, "model_down")
 
 
 def test_a_wrong_key_pauses_the_run_and_moves_nothing_to_a_more_expensive_model(any_database, fake_provider):

@@ -80,15 +80,15 @@ def test_rows_go_at_half_price_in_each_format_and_others_run_live(any_database, 
     receipt = client.run(mixed, deadline="10h")
     assert (all_answered(client, receipt), call_counts(fake_provider), len(fake_provider.batch_apis.jobs)) == (
         True,
-        {"batched": 16, "live": 6},
-        3,
+        {"batched": 17, "live": 5},
+        4,
     )
     assert (receipt.cost_usd, receipt.discount_usd, receipt.routing_saving_usd) == pytest.approx(
-        (14 * FULL_PRICE, 8 * FULL_PRICE, 0)
+        (13.5 * FULL_PRICE, 8.5 * FULL_PRICE, 0)
     )
     assert fake_provider.batch_apis.files == {}
     client.run(rows(2, model="openai", seed=1))
-    assert len(fake_provider.batch_apis.jobs) == 3
+    assert len(fake_provider.batch_apis.jobs) == 4
 
 
 @pytest.mark.parametrize("provider", FORMATS)
@@ -274,14 +274,14 @@ def test_a_cascade_goes_in_waves_and_the_sample_first(project, overnight, fake_p
 
 def test_the_smoke_test_passes_only_if_the_batch_apis_were_used(project, fake_provider):
     project.executable = [sys.executable, str(Path(__file__).parents[2] / "examples/smoke.py")]
-    names = ("openai:gpt-5-mini", "anthropic:claude-haiku-4-5", "gemini:gemini-2.5-flash")
+    names = ("openai:gpt-6-luna", "anthropic:claude-haiku-5-5", "gemini:gemini-3.5-flash-lite")
     key, urls = project.environment["FAKE_PROVIDER_KEY"], ("OPENAI", "ANTHROPIC", "GOOGLE_GEMINI")
-    for name, url in zip(FORMATS, urls, strict=True):
+    for name, url in zip(("openai", "anthropic", "gemini"), urls, strict=True):
         project.environment[f"{name.upper()}_API_KEY"] = key
         project.environment[f"{url}_BASE_URL"] = project.model(name, name)["base_url"]
     assert (project.shunter(*names).out.count("passed"), call_counts(fake_provider)) == (2, {"live": 6, "batched": 6})
     fake_provider.batch_apis.before = lambda step: (404, {}) if step == "create" else None
-    assert "batch: FAILED" in project.shunter("openai:gpt-5", status=1).out
+    assert "batch: FAILED" in project.shunter("openai:gpt-6.2-sol", status=1).out
 
 
 def test_the_schedule_sets_batch_api_use_wave_size_and_when_to_go_live():

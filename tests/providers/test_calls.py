@@ -1,5 +1,7 @@
+import contextlib
 import email.utils
 import socket
+import ssl
 import time
 
 import pytest
@@ -7,8 +9,8 @@ import pytest
 from shunter.providers.base import Remedy
 from shunter.tasks.money import Usage, to_usd
 from tests.fake_provider.dialects import ALL
-from tests.fake_provider.server import KEY, EndlessHeader, HangUp, Raw, Say, calling
-from tests.support.servers import free_port
+from tests.fake_provider.server import KEY, EndlessHeader, FakeProvider, HangUp, Raw, Say, calling
+from tests.support.servers import free_port, self_signed
 from tests.support.values import WEATHER, with_image
 
 every_provider = pytest.mark.parametrize("provider", ALL)
@@ -277,3 +279,14 @@ def test_connections_are_kept_alive_while_a_model_thinks(connect, monkeypatch):
     call = connect("openai")
     call()
     assert [bool(each.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)) for each in opened] == [True]
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_provider_is_called_only_if_its_certificate_is_trusted(connect, tmp_path, monkeypatch, trusted):
+    tls, (certificate, key) = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self_signed(tmp_path)
+    tls.load_cert_chain(certificate, key)
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate) if trusted else "")
+    with contextlib.closing(FakeProvider(tls=tls)) as server:
+        outcome = connect("openai", base_url=server.base_url("openai"))("Hi").outcome
+    assert outcome.text == "re: Hi" if trusted else "certificate" in outcome.message and not server.seen

@@ -56,6 +56,14 @@ def disk_full(pids, user=None):
         limit("unlimited")
 
 
+def self_signed(folder):
+    """Make a certificate for localhost, and return its file and its key's."""
+    names = "-subj /CN=localhost -addext subjectAltName=DNS:localhost -keyout key.pem -out cert.pem"
+    command = f"openssl req -x509 -newkey rsa:2048 -nodes {names}"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder / "cert.pem", folder / "key.pem"
+
+
 class Redis:
     def __init__(self, *options):
         self.port, self._options = free_port(), options

@@ -44,7 +44,7 @@ def lines(client, file):
 
 
 def test_a_script_for_openais_batch_api_runs_with_only_its_base_url_changed(project):
-    project.configure({"mini": project.model("small", model="gpt-5-mini")})
+    project.configure({"mini": project.model("small", model="gpt-6-luna")})
     site, server = served(project)
     project.executable = [sys.executable, str(Path(__file__).parents[2] / "examples/openai_batch.py")]
     out = project.shunter(OPENAI_BASE_URL=f"{site.url}/v1", OPENAI_API_KEY="sk-the-users-own").out

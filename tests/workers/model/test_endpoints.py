@@ -73,15 +73,15 @@ def test_each_endpoint_keeps_its_own_rate_limit(pair, fake_provider, second):
     assert (len(fake_provider.seen), len(second.seen)) == (1, 19)
 
 
-def test_an_endpoint_that_comes_back_is_used_again(pair, fake_provider, second, clock):
+def test_an_endpoint_that_comes_back_is_used_again(pair, fake_provider, second):
     fake_provider.respond = lambda seen: Raw(401, {})
     with (client := pair()).workers():
         list(client.results(client.submit_batch(rows(10))))
         fake_provider.respond, failed = echo, len(fake_provider.seen)
-        clock.advance(20)
-        for n in range(6):
-            client.result(client.submit(f"Later {n}"), timeout=30)
-    assert len(fake_provider.seen) - failed >= 3
+        until(lambda: client.result(client.submit("Later"), timeout=30).text and len(fake_provider.seen) - failed >= 3)
+        second.respond, served = lambda seen: Raw(503, {}), len(fake_provider.seen)
+        results = list(client.results(client.submit_batch(rows(8, seed=1))))
+    assert sum(row.result.text is not None for row in results) == len(fake_provider.seen) - served == 8
 
 
 @pytest.mark.parametrize("endpoints", [1, 2])
