@@ -18,6 +18,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 from shunter.routing.replay.baselines import Baselines
 from shunter.routing.replay.run import replay
 from shunter.routing.replay.tables import read_table
+from shunter.tasks.checks.comparison import Comparison
 from tests.fake_provider.recorded import Recorded
 from tests.support.project import scratch_project
 
@@ -27,12 +28,12 @@ def prices_of(path):
 
 
 @functools.cache
-def table(path):
-    return read_table(path, prices_of(path), None)[0]
+def table(path, measure="rows"):
+    return read_table(path, prices_of(path), None, Comparison(measure=measure))[0]
 
 
-def one_order(path, basis, quality, labelled, seed):
-    run = replay(table(path), basis, quality, seed, labelled=labelled)
+def one_order(path, basis, quality, labelled, seed, measure):
+    run = replay(table(path, measure), basis, quality, seed, labelled=labelled)
     _, low, high = run.interval
     early = run.cost(slice(100)), run.cost(slice(100, 200))
     return run.cost(), run.quality(), run.quality() >= quality, low <= run.quality() <= high, early
@@ -71,6 +72,7 @@ def main():
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--orders", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=2000)
+    parser.add_argument("--measure", default="rows")
     parser.add_argument("--queues", action="store_true")
     parser.add_argument("--deadline")
     arguments = parser.parse_args()
@@ -79,7 +81,9 @@ def main():
         for case in arguments.cases:
             path, basis, quality, *labelled = case.split(":")
             order = functools.partial(
-                functools.partial(through_queues, deadline=arguments.deadline) if arguments.queues else one_order,
+                functools.partial(through_queues, deadline=arguments.deadline)
+                if arguments.queues
+                else functools.partial(one_order, measure=arguments.measure),
                 path,
                 basis,
                 float(quality),
@@ -91,7 +95,7 @@ def main():
                 if arguments.queues
                 else "  rows 1-100 {:.2f}, 101-200 {:.2f}".format(*map(statistics.mean, zip(*early, strict=True)))
             )
-            mix = Baselines(table(path), basis).at(float(quality))["best random mix"].cost
+            mix = Baselines(table(path, arguments.measure), basis).at(float(quality))["best random mix"].cost
             print(
                 f"{case.rpartition('/')[2]:38} cost {statistics.mean(costs):.3f} "
                 f"({min(costs):.2f} to {max(costs):.2f}; random mix {mix:.2f})  "

@@ -47,7 +47,7 @@ def test_a_pilot_shows_which_field_differs_and_the_judge_is_spared_the_settled_r
     assert receipt["quality"]["fields"] == {
         "small": {"total": right / 50, "vendor": 1, "currency": 1, "due": 1, "note": 1}
     }
-    said = project.shunter("report", "batch_1").out
+    said = project.shunter("report", "batch_1", status=3).out
     assert (f"small agrees on total {right / 50:.0%}" in said, "a model's opinion" in said) == (True, True)
 
 
