@@ -22,8 +22,8 @@ from shunter.tasks.result import (
 from shunter.tasks.text import brief, counted, duration
 
 _STARTS_FROM = {
-    True: " The router starts from what earlier work taught it, and checks that again.",
-    False: " No earlier work matches, so the router starts from nothing; --job NAME keeps what it learns across edits.",
+    True: "\nThe router starts from what earlier work taught it, and checks that again.",
+    False: "\nNo earlier work matches, so the router starts from nothing. --job NAME keeps its learning across edits.",
     None: "",
 }
 _FIELDS_SHOWN, _MODELS_SHOWN = 8, 3
