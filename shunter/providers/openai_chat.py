@@ -74,6 +74,7 @@ def decode(body: Json) -> Reply:
         logprobs=choice.get("logprobs"),
         tool_calls=tuple(tool_call(c.get("id"), c["function"]["name"], c["function"].get("arguments")) for c in calls),
         sealed={"message": sealed, "calls": signatures} if calls and (sealed or any(signatures)) else None,
+        limit_skips_thinking=_usage(body.get("usage")).output > count(body.get("usage"), "completion_tokens"),
         thinking=thinking or None,
         stop_reason=reason if finish == "incomplete" else None,
         tier=tier_of(body),

@@ -83,9 +83,11 @@ def decode(body: Json) -> Reply:
     calls = [item for item in items if item["type"] == "function_call"]
     reasoning = [item for item in items if item["type"] == "reasoning"]
     messages = [item for item in items if item["type"] == "message"]
-    # Commentary is what a model says while it works. It is the reply's text only if nothing else is.
+    if finish == "stop" and any(item.get("status") == "incomplete" for item in (*messages, *calls)):
+        finish, reason = "incomplete", "incomplete"
+    # Commentary is what a model says while it works. It is kept only beside tool calls.
     final = [item for item in messages if item.get("phase") != "commentary"]
-    parts = [part for item in final or (messages if finish == "stop" else ()) for part in item["content"]]
+    parts = [part for item in final or (messages if calls else ()) for part in item["content"]]
     texts = [part for part in parts if part["type"] == "output_text"]
     logprobs = [token for part in texts for token in part.get("logprobs") or ()]
     thoughts = (part["text"] for item in reasoning for part in item.get("content") or item.get("summary") or ())

@@ -103,6 +103,12 @@ def refused_by(fault: Fault, prompt: Prompt, body: Json, worked: Collection[str]
     return frozenset()
 
 
+def labels_refused_by(fault: Fault, prompt: Prompt) -> frozenset[str]:
+    """Return the labels' schema if a server error names it. Some servers refuse a schema with status 500."""
+    named = prompt.labels and prompt.format and _ABOUT_FORMAT.search(fault.message.lower())
+    return frozenset({_labels_quirk(prompt)} if named else ())
+
+
 def adapt(prompt: Prompt, wire: Wire, refused: Collection[str]) -> Prompt:
     """Remove what the format does not have or the model refuses, and note each change in `adjustments`."""
     if not refused and not prompt.sampling:

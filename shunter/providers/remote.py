@@ -55,7 +55,7 @@ class RemoteProvider:
     def call(self, prompt: Prompt, emit: Emit | None = None) -> CallResult:
         out, events = self.outgoing(prompt, streamed=bool(emit)), None
         url = self._urls[out.wire.name]
-        if emit and "stream" not in out.refused and not _stops_to_apply(out):
+        if emit and "stream" not in out.refused and not self._stops_to_apply(out):
             url, wanted = out.wire.streamed(url)
             events = EventReader(out.wire.assembler(), emit)
             fields = {name: value for name, value in wanted.items() if name not in out.refused}
@@ -116,6 +116,8 @@ class RemoteProvider:
             learned = frozenset({out.wire.name}) - out.refused
         if not learned and fault.remedy is Remedy.MOVE:
             learned = quirks.refused_by(fault, out.sent, out.body, self._quirks.worked(out.shape)) - out.refused
+        elif not learned and fault.remedy is Remedy.RETRY:
+            learned = quirks.labels_refused_by(fault, out.sent) - out.refused
         if learned:
             self._quirks.note_refusal(out.shape, learned)
             return replace(fault, remedy=Remedy.ADJUST, code="parameter_refused")
@@ -140,7 +142,7 @@ class RemoteProvider:
             output = text_tokens(reply.as_text or "") + text_tokens(reply.thinking or "")
             reply = replace(reply, usage=Usage(out.sent.input_tokens, output))
             notes += ("estimated the usage, which the server left out",)
-        for stop in _stops_to_apply(out):
+        for stop in self._stops_to_apply(out):
             if stop in (reply.text or "") and reply.finish in ("stop", "length"):
                 reply = replace(reply, text=(reply.text or "").partition(stop)[0], finish="stop")
         return replace(
@@ -150,6 +152,13 @@ class RemoteProvider:
             sealed=reply.sealed and out.wire.seal(self.model, out.body, reply.sealed),
             warning=_truncation_warning(out.sent, reply.usage.input),
         ), notes
+
+    def _stops_to_apply(self, out: Outgoing) -> Sequence[str]:
+        """Return the stop sequences that Shunter must apply itself, because the format has none."""
+        if "stop" in out.wire.parameters:
+            return ()
+        stops = self.model.extra_body.get("stop", out.asked.sampling.get("stop")) or ()
+        return [stops] if isinstance(stops, str) else stops
 
     def _fault(self, response: Response) -> Fault:
         body = parsed(response.body)
@@ -179,11 +188,6 @@ def parsed(body: bytes) -> Json:
         return json.loads(body.decode("utf-8-sig", "replace"), strict=False, parse_constant=lambda _: None)
     except (ValueError, RecursionError):
         return None
-
-
-def _stops_to_apply(out: Outgoing) -> Sequence[str]:
-    """Return the stop sequences that Shunter must apply itself, because the format has none."""
-    return () if "stop" in out.wire.parameters else out.asked.sampling.get("stop", ())
 
 
 def _truncation_warning(prompt: Prompt, counted: int) -> str | None:

@@ -68,6 +68,10 @@ class Reply:
     tier: str | None = None
     """The service tier that the provider bills the call at."""
     warning: str | None = None
+    thinking_was_unmarked: bool = False
+    """Whether its text had thinking with no opening tag."""
+    limit_skips_thinking: bool = False
+    """Whether the server counted thinking apart from the output, so that its output limit may not cover it."""
 
     @property
     def as_text(self) -> str | None:

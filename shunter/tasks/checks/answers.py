@@ -21,6 +21,7 @@ LABELS_FIELD = "labels"
 NO_LABEL = "none"
 
 _LEAD_IN_CHARS = 100
+_SHORT_LABEL = 3
 _LIST_LEAD_IN = re.compile(r"^\W*(labels?|tags?|answer|categories)\W*:\**", re.IGNORECASE)
 _DECODER = json.JSONDecoder(parse_constant=int)  # int refuses NaN, which JSON lacks.
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*?)```", re.DOTALL)
@@ -31,8 +32,15 @@ _WRAPPING = " \"'`*“”‘’"
 _MARKDOWN = re.compile(r"^\s*(?:#{1,6}|[->])\s+|(?<!\w)_{1,2}(?=\w)|(?<=[^\W_])_{1,2}(?!\w)")
 _FINAL = re.compile(r"\bfinal\b", re.IGNORECASE)
 _NAMES_THE_ANSWER = re.compile(r"\b(answer|label|output|result|verdict|category|class(ification)?)\b", re.IGNORECASE)
-_NEGATES = re.compile(r"\b(not|no|never|neither|nor|except|unlike|wrong|incorrect|rejected|ruled)\b|n['’]t\b", re.I)
-_CORRECTS = re.compile(r"(^|[.!?\n])\W{0,8}(wait\b|actually\b|correction\b|on second thought|no[,.])", re.IGNORECASE)
+_NEGATES = re.compile(
+    r"\b(not|no|never|neither|nor|except|unlike(ly)?|wrong|incorrect|rejected|ruled|draft|example)\b|n['’]t\b", re.I
+)
+_CORRECTS = re.compile(
+    r"(^|[.!?\n])\W{0,8}((but )?wait\b|hmm|actually\b|correction\b|on (second thought|reflection)|no[,.])"
+    r"|\bfinal answer\W*(:|is\b)",
+    re.IGNORECASE,
+)
+_CLAUSE_END = re.compile(r"[.!?,;]\s|\n")
 
 
 class _Candidate(NamedTuple):
@@ -87,9 +95,10 @@ def label_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> str
     if LABEL_FIELD in reply and (found := json_text(reply, cut_off=cut_off)):
         value = json.loads(found)
         if isinstance(value, dict) and LABEL_FIELD in value:
-            return by_form.get(normalised(as_text(value[LABEL_FIELD])))
+            label = by_form.get(normalised(as_text(value[LABEL_FIELD])))
+            return None if _names_another(reply.rpartition(found)[2], label, labels) else label
     candidates = list(_label_candidates(reply, by_form))
-    if not (chosen := _choose(candidates, reply)):
+    if not (chosen := _choose(candidates, reply)) or _names_another(reply[chosen.end :], chosen.text, labels):
         return None
     on_first_line = "\n" not in reply[: candidates[0].end].strip()
     if cut_off:
@@ -97,9 +106,18 @@ def label_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> str
     if on_first_line or _NAMES_THE_ANSWER.search(chosen.lead_in):
         return chosen.text
     # Further down, a label may be only an alternative to one that the text has already named.
-    words = normalised(reply)
-    others = (form for form, label in by_form.items() if label != chosen.text)
-    return None if any(re.search(rf"(?<!\w){re.escape(form)}(?!\w)", words) for form in others) else chosen.text
+    return None if _names_another(reply, chosen.text, labels) else chosen.text
+
+
+def _names_another(text: str, chosen: str | None, labels: Sequence[str]) -> bool:
+    """Whether the text names a label other than the chosen one, without "not" before it."""
+    words = text.casefold()
+    for label in labels:
+        # A label as short as "a" or "no" is also an ordinary word, so it counts only at the end of a phrase.
+        after = r"(?!\w)" if len(label) > _SHORT_LABEL else r"(?! *\w)"
+        if label != chosen and re.search(rf"(?<!\w)(?<!not )(?<!n't ){re.escape(label.casefold())}{after}", words):
+            return True
+    return False
 
 
 def labels_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> list[str] | None:
@@ -148,7 +166,7 @@ def _choose(candidates: Sequence[_Candidate], reply: str) -> _Candidate | None:
     if not candidates or _CORRECTS.search(reply[candidates[-1].end :]):
         return None
     last = candidates[-1]
-    if _NEGATES.search(" ".join(last.lead_in.split()[-3:])):
+    if _NEGATES.search(_CLAUSE_END.split(last.lead_in)[-1]):
         return None
     return last if _FINAL.search(last.lead_in) or all(each.value == last.value for each in candidates) else None
 
@@ -161,12 +179,12 @@ def _json_candidates(reply: str) -> Iterator[_Candidate]:
         try:
             value, end = _DECODER.raw_decode(reply, start)
         except ValueError:
-            if found["fence"]:
+            if found["fence"] and reply[start : start + 1] not in ("{", "["):
                 continue
             raise
         closed = _FENCE_END.match(reply, end) if found["fence"] else None
         if closed or isinstance(value, dict | list):
-            last_sentence = re.split(r"[.!?,;]\s|\n", reply[last_end : found.start()].rstrip())[-1]
+            last_sentence = _CLAUSE_END.split(reply[last_end : found.start()].rstrip())[-1]
             position = last_end = closed.end() if closed else end
             yield _Candidate(reply[start:end], value, last_sentence, last_end)
 

@@ -12,9 +12,15 @@ from shunter.tasks.text import as_text
 
 def check_reply(request: Request, reply: Reply, check: Callable[[str], object] | None = None) -> Verdict:
     """Take any thinking out of the reply's text, and check that what is left is what the request asked for."""
-    thought, answer = thinking.split(reply.text or "", wording_of(request))
+    if request.labels or request.format:
+        thought, answer = thinking.split_strictly(reply.text or "")
+    else:
+        thought, answer = thinking.split(reply.text or "", wording_of(request))
     if answer != (reply.text or ""):
-        reply = replace(reply, text=answer or None, thinking=reply.thinking or thought or None)
+        unmarked = thinking.END_THINK in (reply.text or "") and thinking.THINK not in (reply.text or "")
+        reply = replace(
+            reply, text=answer or None, thinking=reply.thinking or thought or None, thinking_was_unmarked=unmarked
+        )
     if reply.finish == "incomplete":
         message = f"The provider ended the reply early, with the reason {quoted(reply.stop_reason)}."
         return Verdict(Ending.INVALID, reply, Failure(INCOMPLETE, message))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shunter.tasks.checks.answers import is_json
+from shunter.tasks.checks.answers import is_json, json_text
 
 THINK, END_THINK = "<think>", "</think>"
 _CLOSING_TAGS = {
@@ -14,12 +14,25 @@ _CLOSING_TAGS = {
     "<reasoning>": "</reasoning>",
     "[THINK]": "[/THINK]",
 }
-_OPENING = re.compile(rf"\s*({'|'.join(map(re.escape, _CLOSING_TAGS))})")
+_ANY_OPENING, _ANY_CLOSING = (re.compile("|".join(map(re.escape, t))) for t in (_CLOSING_TAGS, _CLOSING_TAGS.values()))
+_OPENING = re.compile(rf"\s*({_ANY_OPENING.pattern})")
+_LONE_END = re.compile(rf"(?:^|(?<=[.!?\n])) *{END_THINK}|{END_THINK}(?=\n\n)")
 
 
 class Split(NamedTuple):
     thinking: str
     answer: str
+
+
+def split_strictly(text: str) -> Split:
+    """Split a reply that should be only labels or JSON. Any tag in it marks thinking, wherever it stands."""
+    if json_text(text, cut_off=True):
+        return Split("", text)
+    start = max((found.end() for found in _ANY_CLOSING.finditer(text)), default=0)
+    if _ANY_OPENING.search(text, start):
+        start = len(text)
+    thought = _ANY_OPENING.sub("", _ANY_CLOSING.sub("", text[:start]))
+    return Split(thought.strip(), text[start:].lstrip() if start else text)
 
 
 def split(text: str, prompt: str = "") -> Split:
@@ -34,9 +47,11 @@ def split(text: str, prompt: str = "") -> Split:
         thoughts.append(text[opening.end() : end if end >= 0 else None])
         start = end + len(closing) if end >= 0 else len(text)
     # Some chat templates write the opening tag themselves, so that the reply has only the closing one.
-    if not thoughts and END_THINK in text and THINK not in text and "think>" not in prompt and not is_json(text):
-        thought, _, answer = text.partition(END_THINK)
-        return Split(thought.strip(), answer.lstrip())
+    # Inside a sentence or in code, it is only being talked about.
+    if not thoughts and THINK not in text and "think>" not in prompt and (end_tag := _LONE_END.search(text)):
+        thought = text[: end_tag.start()]
+        if thought.count("`") % 2 == 0 and not is_json(text):
+            return Split(thought.strip(), text[end_tag.end() :].lstrip())
     return Split("\n\n".join(thoughts).strip(), text[start:].lstrip() if thoughts else text)
 
 
@@ -64,4 +79,4 @@ def without_thinking(emit: Callable[[str], None], prompt: str = "") -> Callable[
 
 
 def _is_thinking(tag: str, prompt: str) -> bool:
-    return tag == THINK or tag not in prompt
+    return tag == THINK or ("reasoning" if tag == "<reasoning>" else tag) not in prompt

@@ -15,7 +15,6 @@ from shunter.tasks.money import Nanos, Usage, format_usd, to_usd
 from shunter.tasks.outcome import Failure
 from shunter.tasks.prompts.prompt import NO_CACHE_MARKS, Prompt
 from shunter.tasks.result import Blocker
-from shunter.workers.model.lengths import FIRST_LIMIT
 from shunter.workers.model.limits import ModelLimits
 
 _FEWEST_TOKENS = 16
@@ -111,18 +110,18 @@ class BudgetCheck:
         return budget
 
 
-def awaiting_first_reply(
-    writes: Writes, limits: ModelLimits, model: Model, paying: Sequence[Budget], prompt: Prompt
+def at_risk_from_thinking(
+    writes: Writes, limits: ModelLimits, model: Model, paying: Sequence[Budget], prompt: Prompt, thinking: int
 ) -> Budget | None:
-    """Return a budget that is too small to risk another call before the model's first reply.
+    """Return a budget that is too small to risk one more call at once, if each may think for `thinking` tokens.
 
     Some servers that speak OpenAI's format think beyond the output limit, and only a reply shows whether this one does.
     """
-    if model.apis[:1] != ("chat",) or (prompt.max_tokens or FIRST_LIMIT) >= FIRST_LIMIT:
+    if model.apis[:1] != ("chat",) or (prompt.max_tokens or thinking) >= thinking:
         return None
     writes.flush()
     budget, in_flight = min(paying, key=lambda budget: budget.left), limits.in_flight()
-    at_risk = (in_flight + 1) * model.prices.cost(Usage(output=FIRST_LIMIT))
+    at_risk = (in_flight + 1) * model.prices.cost(Usage(output=thinking))
     return budget if in_flight and at_risk > budget.left else None
 
 

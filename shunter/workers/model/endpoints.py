@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from shunter.providers.base import Remedy
+from shunter.providers.base import Fault, Remedy
 from shunter.tasks.model import Model
-from shunter.workers.model.breaker import Breaker, strikes_for
+from shunter.workers.model.breaker import STRIKES, Breaker, strikes_for
 from shunter.workers.model.calls import Call, Report
 from shunter.workers.model.throttle import Throttle, amounts
 
@@ -68,7 +68,12 @@ class Endpoint:
     def _update_breaker(self, now: float, report: Report) -> None:
         call, fault = report.call, report.fault
         if fault is None or fault.remedy not in (Remedy.RETRY, Remedy.ACCOUNT):
+            strikes, outcome = self.breaker.strikes, report.outcome
             self.breaker.responded(now, call.started, answered=fault is None)
+            bad = outcome.code == "rejected" if isinstance(outcome, Fault) else outcome.reply.finish == "incomplete"
+            if bad and not self.alone:
+                # The task may be the cause, so this never opens the breaker. But its retry goes to another endpoint.
+                self.breaker.strikes = min(STRIKES - 1, strikes + 1)
         # A task's own short deadline says nothing about the model.
         elif fault.code != "timeout" or call.prompt.timeout_s >= self.model.timeout_s:
             # A task's earlier attempts may have been at other endpoints, so here it counts as a first one.

@@ -5,8 +5,10 @@ and a low one cuts thinking off. The limit therefore starts high, and then follo
 """
 
 import collections
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from shunter.storage.billing.budgets import Budget
+from shunter.tasks.money import Prices
 from shunter.tasks.outcome import Verdict
 from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS, USUAL_OUTPUT_TOKENS
 from shunter.workers.model.calls import Report
@@ -17,11 +19,12 @@ RECENT_REPLIES = 200
 
 _REPLIES_TO_LEARN_FROM = 8
 _HEADROOM = 4
+_FIRST_CALLS_A_BUDGET = 10
 
 
-def limit_after(outputs: Collection[int]) -> int:
+def limit_after(outputs: Collection[int], first: int = FIRST_LIMIT) -> int:
     """Return the output limit for a model whose recent replies had these numbers of tokens."""
-    floor = FIRST_LIMIT if len(outputs) < _REPLIES_TO_LEARN_FROM else ASSUMED_OUTPUT_TOKENS
+    floor = max(first, ASSUMED_OUTPUT_TOKENS) if len(outputs) < _REPLIES_TO_LEARN_FROM else ASSUMED_OUTPUT_TOKENS
     return min(HIGHEST_LIMIT, max(floor, _HEADROOM * max(outputs, default=0)))
 
 
@@ -32,7 +35,7 @@ class Lengths:
         self._recent = collections.deque[int](maxlen=RECENT_REPLIES)
         self.limit = FIRST_LIMIT
         self.mean: float | None = None
-        self.thinks = False
+        self.thinks = self._limit_skips_thinking = False
         self.hidden_input = 0
         """The most by which billed input has exceeded our worst case, as when a gateway adds a system prompt."""
         self.hidden_output = 0
@@ -42,6 +45,16 @@ class Lengths:
     def usual(self) -> float:
         return USUAL_OUTPUT_TOKENS if self.mean is None else self.mean
 
+    @property
+    def beyond_the_limit(self) -> int:
+        """The most tokens that a reply may be expected to think, if the output limit might not hold that back."""
+        return self.limit if self.mean is None or self._limit_skips_thinking else 0
+
+    def limit_under(self, paying: Sequence[Budget], prices: Prices) -> int:
+        """Return the limit under some budgets. A call whose end is unknown costs its worst case, so keep it low."""
+        affordable = (prices.affordable_output(0, budget.ceiling // _FIRST_CALLS_A_BUDGET) for budget in paying)
+        return limit_after(self._recent, min([FIRST_LIMIT, *(tokens for tokens in affordable if tokens is not None)]))
+
     def learn(self, report: Report) -> None:
         call, usage = report.call, report.usage
         if not isinstance(report.outcome, Verdict) or call.ping:
@@ -50,6 +63,7 @@ class Lengths:
         self.limit = limit_after(self._recent)
         self.mean = usage.output if self.mean is None else self.mean + (usage.output - self.mean) / 20
         self.thinks |= bool(usage.reasoning or report.outcome.reply.thinking)
+        self._limit_skips_thinking |= report.outcome.reply.limit_skips_thinking
         self.hidden_input = max(self.hidden_input, usage.input - call.prompt.most_input_tokens + call.hidden_input)
         if usage.reasoning and call.prompt.max_tokens and usage.output > call.prompt.max_tokens:
             self.hidden_output = max(self.hidden_output, 2 * usage.reasoning)

@@ -1,5 +1,6 @@
 """Preparing a call: hydrate the task's prompt, reserve its worst-case cost, and add its row to the ledger."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from shunter.config.loading import Config
@@ -20,7 +21,7 @@ from shunter.tasks.prompts.prompt import Prompt, fit
 from shunter.tasks.request import Request
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
 from shunter.workers.hydration import Hydrated, hydrate
-from shunter.workers.model.budget import Affordable, BudgetCheck, SetAside, awaiting_first_reply
+from shunter.workers.model.budget import Affordable, BudgetCheck, SetAside, at_risk_from_thinking
 from shunter.workers.model.caching import CacheMarker
 from shunter.workers.model.calls import Call, Report, ToolRun
 from shunter.workers.model.endpoints import Endpoint
@@ -70,7 +71,7 @@ class Preparer:
         hydrated = Hydrated(_PING) if ping else for_step(config, model, hydrated, task, plan, step)
         paying, tree = locked.paying_for(task), locked.of_trees.get(task.paying_task)
         try:
-            prompt, limit_may_grow = self._fit(hydrated, model, limits.model, task, budgeted=bool(paying))
+            prompt, limit_may_grow = self._fit(hydrated, model, limits.model, task, paying)
         except Exception as error:
             # If this error escaped, the task would block its queue for good.
             return Failure("internal_error", f"The call could not be prepared: {describe(error)}")
@@ -83,7 +84,7 @@ class Preparer:
         prompt = self._cache_marker.mark(prompt, hydrated) if model.provider == "anthropic" else prompt
         if task.deadline is not None:
             prompt = replace(prompt, timeout_s=min(prompt.timeout_s, max(0, task.deadline - limits.now) + 1))
-        if paying and lengths.mean is None and (wait := awaiting_first_reply(writes, limits, model, paying, prompt)):
+        if paying and (wait := at_risk_from_thinking(writes, limits, model, paying, prompt, lengths.beyond_the_limit)):
             return wait
         fitted = self._budget_check.fit(writes, model, task, paying, prompt, lengths.mean)
         if not isinstance(fitted, Affordable):
@@ -112,11 +113,13 @@ class Preparer:
             limit_may_grow=limit_may_grow,
         )
 
-    def _fit(self, hydrated: Hydrated, at: Model, model: Model, task: Task, *, budgeted: bool) -> tuple[Prompt, bool]:
+    def _fit(
+        self, hydrated: Hydrated, at: Model, model: Model, task: Task, paying: Sequence[Budget]
+    ) -> tuple[Prompt, bool]:
         """Build the prompt for the endpoint `at`. Also return whether a later call could have a higher output limit."""
         request, lengths = hydrated.request, self._lengths
-        limited = budgeted or request.constraints.max_cost is not None
-        our_limit = lengths.limit if limited and not request.max_tokens else None
+        limited = paying or request.constraints.max_cost is not None
+        our_limit = lengths.limit_under(paying, at.prices) if limited and not request.max_tokens else None
         if request.thinking_is_extra:
             our_limit = (request.max_tokens or 0) + (lengths.limit if lengths.thinks else 0)
             request = replace(request, max_tokens=our_limit)

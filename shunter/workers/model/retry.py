@@ -14,6 +14,7 @@ MODELS_A_TASK = 3
 REFUSALS_BEFORE_A_PING = 6
 
 _NEARLY = 0.9
+_ATTEMPTS_WHILE_A_CALLER_WAITS, _CALLERS_PATIENCE_S = 3, 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +49,6 @@ def next_step(call: Call, outcome: Verdict | Fault, rng: random.Random) -> Retry
             return retry
         if outcome.remedy is Remedy.ACCOUNT:
             return GiveUp()
-    elif call.capped_by_budget and outcome.ending is Ending.CUT_OFF:
-        return Retry(0, task.retries)  # With a larger budget it would not have been cut off.
     elif outcome.ending is Ending.CUT_OFF and _needs_a_higher_limit(call, outcome.reply):
         return Retry(0, task.retries)
     elif outcome.failure and outcome.failure.code == INCOMPLETE and not task.retries:
@@ -62,9 +61,11 @@ def next_step(call: Call, outcome: Verdict | Fault, rng: random.Random) -> Retry
 
 
 def _needs_a_higher_limit(call: Call, reply: Reply) -> bool:
-    """Whether a reply was cut off by a limit that Shunter guessed, and not by the user's or the model's own."""
-    if not call.limit_may_grow or reply.usage.output < _NEARLY * (call.prompt.max_tokens or 0):
+    """Whether a reply was cut off by a budget or a guess of Shunter's, and not by the user's or the model's limit."""
+    if reply.usage.output < _NEARLY * (call.prompt.max_tokens or 0):
         return False
+    if call.capped_by_budget or not call.limit_may_grow:
+        return call.capped_by_budget
     return not call.request.thinking_is_extra or bool(reply.usage.reasoning or reply.thinking)
 
 
@@ -77,7 +78,8 @@ def _retry_same_model(call: Call, fault: Fault, rng: random.Random) -> Retry | N
         wait_s = 0 if call.endpoints > 1 else retry_after_s or rng.uniform(0.5, 2)
         return Retry(wait_s, task.retries, task.refusals + 1)
     if fault.remedy is Remedy.MOVE:
-        return None
+        # The cause may lie with the endpoint, such as a deployment that is being changed.
+        return Retry(0, task.retries + 1) if fault.code == "rejected" and task.retries + 1 < call.endpoints else None
     # A call that may have been billed counts against a maximum cost, which only the router can plan for.
     if fault.maybe_billed and task.request.constraints.max_cost is not None:
         return None
@@ -85,6 +87,8 @@ def _retry_same_model(call: Call, fault: Fault, rng: random.Random) -> Retry | N
         return Retry(0, task.retries)
     free_and_only_choice = not task.options and not fault.maybe_billed
     attempts = ATTEMPTS_WITH_NO_OTHER_MODEL if free_and_only_choice else ATTEMPTS_A_MODEL
+    if task.request.fail_fast and fault.code != "unreachable":  # That soon opens the breaker, which says more.
+        attempts = _ATTEMPTS_WHILE_A_CALLER_WAITS if retry_after_s <= _CALLERS_PATIENCE_S else 1
     if task.retries + 1 >= attempts + call.endpoints - 1:
         return None
     if (rounds := task.retries + 1 - call.endpoints) < 0:

@@ -8,7 +8,7 @@ from shunter.storage.database import Database
 from shunter.storage.records import chunks
 from shunter.storage.records.chunks import Chunk
 from shunter.tasks.checks.replies import wording_of
-from shunter.tasks.checks.thinking import END_THINK, THINK, without_thinking
+from shunter.tasks.checks.thinking import THINK, without_thinking
 from shunter.tasks.outcome import Verdict
 from shunter.workers.model.calls import Call, Report
 from shunter.workers.runtime.ticker import UNTIL_WOKEN_S, Ticker
@@ -27,13 +27,10 @@ class Streamer:
 
     def emitter(self, call: Call) -> Callable[[str], None]:
         """Return the function that the provider calls with each new piece of the reply's text."""
-        length, muted, tail, wording = 0, False, "", wording_of(call.request)
+        length, muted = 0, False
 
         def emit(text: str) -> None:
-            nonlocal length, muted, tail
-            tail = tail[-len(END_THINK) :] + text
-            if END_THINK in tail and "think>" not in wording:
-                self._omit_opening_tag.add(call.endpoint.name)
+            nonlocal length, muted
             if call.request.format and not length:
                 # JSON inside a code fence or a sentence is extracted before it is served, so it is not streamed.
                 text = text.lstrip()
@@ -42,7 +39,7 @@ class Streamer:
                 self._add(Chunk(call.task.ref.task, call.row, length, text))
                 length += len(text)
 
-        take = without_thinking(emit, wording)
+        take = without_thinking(emit, wording_of(call.request))
         if call.endpoint.name in self._omit_opening_tag:
             take(THINK)
         return take
@@ -50,6 +47,8 @@ class Streamer:
     def finish(self, report: Report) -> None:
         """Tell readers that the stream is the task's answer, though other models may still be measured on it."""
         call, outcome = report.call, report.outcome
+        if isinstance(outcome, Verdict) and outcome.reply.thinking_was_unmarked:
+            self._omit_opening_tag.add(call.endpoint.name)
         from_reference = call.task.plan and call.task.plan.reference == call.step.model
         if call.streams and from_reference and isinstance(outcome, Verdict) and not outcome.failure:
             self._add(Chunk(call.task.ref.task, call.row, len(outcome.reply.text or ""), "", outcome.reply))

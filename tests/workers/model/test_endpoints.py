@@ -8,7 +8,7 @@ import pytest
 from shunter import Client, ConfigError
 from shunter.config.loading import load_config
 from tests.fake_provider.latch import Latch
-from tests.fake_provider.server import FakeProvider, Raw, echo
+from tests.fake_provider.server import FakeProvider, Raw, Say, echo
 from tests.support.project import rows
 from tests.support.servers import free_port, until
 
@@ -66,6 +66,18 @@ def test_trouble_at_one_endpoint_moves_the_work_to_the_other(pair, fake_provider
     receipt = client.run(rows(60))
     assert (receipt.succeeded, len(second.seen), receipt.outages) == (60, 60, {})
     assert len(fake_provider.seen) < 15
+
+
+@pytest.mark.parametrize("trouble", [Raw(400, {"error": {"message": "Not ready"}}), Say("Half", "abort")])
+def test_a_row_that_one_endpoint_spoils_is_answered_by_the_other(pair, fake_provider, trouble):
+    fake_provider.respond = lambda seen: trouble
+    assert pair().run(rows(30)).succeeded == 30
+
+
+def test_a_waiting_caller_is_not_kept_through_a_long_series_of_retries(project, site, fake_provider):
+    fake_provider.respond = lambda seen: Raw(503, {})
+    site().post("/v1/chat/completions", {"model": "small", "messages": [{"role": "user", "content": "Hi"}]}, status=502)
+    assert len(fake_provider.seen) == 3
 
 
 def test_each_endpoint_keeps_its_own_rate_limit(pair, fake_provider, second):

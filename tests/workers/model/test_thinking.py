@@ -1,6 +1,7 @@
 """Models that think, through the real queues."""
 
 import contextlib
+import itertools
 import json
 
 import openai
@@ -88,6 +89,42 @@ def test_a_budget_holds_however_thinking_is_reported(project, client, fake_provi
     receipt = client.run(rows(40), budget=0.1, max_tokens=20 if usage.get("completion_tokens") == 10 else 1010)
     assert receipt.cost_usd == pytest.approx(len(fake_provider.seen) * 0.01545)
     assert (receipt.state, 0.05 < receipt.cost_usd <= 0.1) == ("paused", True)
+
+
+def test_a_budget_is_passed_by_one_reply_at_most_when_thinking_grows_beyond_the_limit(project, client, fake_provider):
+    project.configure({"small": project.model("small", concurrency=16, **PRICES)})
+    thinking = itertools.chain([100], itertools.repeat(3000))
+    fake_provider.respond = lambda seen: Say(
+        "Wren", usage={"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110 + next(thinking)}
+    )
+    assert client.run(rows(40), budget=0.1, max_tokens=200).cost_usd < 0.1 + 0.046
+
+
+def test_two_garbled_replies_do_not_use_up_a_budget(project, client, fake_provider):
+    project.configure({"small": project.model("small", **PRICES)})
+    replies = itertools.chain([Raw(200, {"oops": 1})] * 2, itertools.repeat(Say("Wren")))
+    fake_provider.respond = lambda seen: next(replies)
+    assert client.run(rows(100), budget=1).succeeded == 100
+
+
+def test_a_reply_that_the_server_cuts_off_by_its_own_cap_is_paid_for_once(project, client, fake_provider):
+    project.configure({"small": project.model("small", **PRICES)})
+    fake_provider.respond = lambda seen: Say("A wr", "length", (100, 200))
+    assert (client.run(rows(5), budget=0.05).cut_off, len(fake_provider.seen)) == (5, 5)
+
+
+def test_labels_work_on_a_server_that_refuses_a_schema_with_status_500(project, client, fake_provider):
+    project.configure({"small": project.model("small")})
+    refusal = Raw(500, {"error": {"message": "response_format json_schema is not supported"}})
+    fake_provider.respond = lambda seen: refusal if "response_format" in seen.body else Say("happy")
+    assert client.run(rows(5), labels="happy,angry").succeeded == 5
+
+
+def test_stop_in_extra_body_applies_in_the_responses_api(project, client, fake_provider):
+    project.configure({"small": project.model("small", "responses", extra_body={"stop": ["END"]})})
+    fake_provider.respond = lambda seen: Say("a END b")
+    with client.workers():
+        assert ask(client, "Hi").text == "a "
 
 
 def forecaster(seen):
