@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shunter.routing.learning.index import Signatures, TaskIndex, signature
+from shunter.routing.learning.old_index import Signatures, TaskIndex, signature
 from shunter.routing.learning.regression import Regressions
 from shunter.routing.learning.words import Floats, Terms, WordModel
 from shunter.tasks.plans.plan import EXITS, FAILED, Gate, Plan, Summaries, exit_of

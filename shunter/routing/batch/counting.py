@@ -1,0 +1,39 @@
+"""The audit's exact test, where each answer either agrees with the reference's or does not.
+
+The rows are ranked from safest to riskiest, and then each is audited with the same chance. So, going down the ranking,
+each wrong answer is found with that chance. If more than the allowed number had been missed, it is unlikely that only a
+few would have been found by then. The rows are kept up to the point where the audit has found more than those few.
+"""
+
+import math
+
+import numpy as np
+from scipy.special import betainc
+
+from shunter.routing.learning.rows import Ints
+
+
+def tolerated(allowed: float, rate: float, alpha: float) -> int:
+    """Return how many wrong answers the audit may find among the kept rows. It is -1 if even none would prove nothing."""
+    misses = math.floor(allowed + 1e-9) + 1
+    if misses < 1:
+        return -1
+    found = np.arange(math.ceil(misses * rate / (1 - rate)) + 1)
+    return int((_chance_of_finding_at_most(found, misses, rate) <= alpha).sum()) - 1
+
+
+def largest_safe_cut(wrong: Ints, count: int, allowed: float, rate: float, alpha: float) -> int:
+    """Return how many of `count` rows may keep their answers. `wrong` has the places of the wrong answers found."""
+    most = tolerated(allowed, rate, alpha)
+    return 0 if most < 0 else count if len(wrong) <= most else int(np.sort(wrong)[most])
+
+
+def most_missed(found: int, count: int, rate: float, alpha: float) -> int:
+    """Return an upper bound on the wrong answers left among `count` rows, in which the audit found `found`."""
+    return int((_chance_of_finding_at_most(found, np.arange(1, count + 1), rate) > alpha).sum())
+
+
+def _chance_of_finding_at_most(found: Ints | int, misses: Ints | int, rate: float) -> np.ndarray:
+    """The negative binomial distribution: how many wrong answers are found before the given number have been missed."""
+    chances: np.ndarray = betainc(misses, np.add(found, 1), 1 - rate)
+    return chances

@@ -1,0 +1,308 @@
+"""The risk model: which of a row's answers is best so far, and how much worse than the reference's it is likely to be.
+
+Cheap models are asked in a fixed order, the cascade. A row's depth is how many of them it has passed. Its candidates
+are their answers, and the student's. For each depth, a logistic regression gives each candidate's chance of being right.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shunter.routing.learning import hints, logistic, student
+from shunter.routing.learning.hints import Hints
+from shunter.routing.learning.logistic import Logistic, logit
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Flags, Floats, Ints, Rows
+from shunter.routing.learning.student import Student
+from shunter.routing.learning.text import Prompts
+
+STUDENT = -1
+"""In place of a model's column, for an answer that is the student's."""
+NOBODY = -2
+
+_USUAL_TOKENS = 256
+_HABIT_PRIOR = 2.0
+_WEAK = 6.0
+_REP = 1.0
+_LD = 10.0
+
+
+class Assessment(NamedTuple):
+    """By row."""
+
+    depth: Ints
+    source: Ints
+    """The column of the model with the best answer, or `STUDENT`, or `NOBODY` if there is no answer."""
+    answer: Ints
+    chance: Floats
+    """That the answer is right."""
+    if_right: Floats
+    if_wrong: Floats
+    """The reference's chance of being right, if the answer is and if it is not. Under agreement both are 1."""
+    length: Floats
+    """The reference's expected output tokens."""
+
+    @property
+    def risk(self) -> Floats:
+        """The expected loss: the reference's score minus the answer's."""
+        return self.chance * (self.if_right - 1) + (1 - self.chance) * self.if_wrong
+
+    def take(self, which: Ints | Flags) -> "Assessment":
+        return Assessment(*(column[which] for column in self))
+
+
+class _Reading(NamedTuple):
+    """Rows, with what the text models make of their prompts."""
+
+    rows: Rows
+    hints: Floats
+    scores: Floats | None
+    taught: Flags
+    """Whether the row is among the counts in `RiskModel.habits`."""
+
+    def take(self, which: Flags) -> "_Reading":
+        scores = None if self.scores is None else self.scores[which]
+        return _Reading(self.rows.take(which), self.hints[which], scores, self.taught[which])
+
+
+class _Candidates(NamedTuple):
+    """By row and candidate."""
+
+    source: Ints
+    answer: Ints
+    x: Floats
+
+
+class _Depth(NamedTuple):
+    right: Logistic
+    if_right: Logistic | None
+    if_wrong: Logistic | None
+    length: Floats
+
+
+@dataclass(slots=True)
+class RiskModel:
+    cascade: tuple[int, ...]
+    hints: Hints
+    student: Student | None
+    habits: list[Floats]
+    """For each model of the cascade, by its label and then the reference's: how often they came together."""
+    centres: Floats
+    """The mean log length of each model's replies, and then of the prompts."""
+    common: tuple[Ints, Floats]
+    """The answers that cheap models have given, and how often."""
+    depths: dict[int, _Depth]
+
+    def assess(self, rows: Rows, prompts: Prompts) -> Assessment:
+        scores = self.student.scores(prompts) if self.student else None
+        return self._assess(_Reading(rows, self.hints.read(prompts.words), scores, np.zeros(len(rows), bool)))
+
+    def depth_of(self, rows: Rows) -> Ints:
+        passed = (rows.asked | ~rows.usable)[:, list(self.cascade)]
+        depth: Ints = passed.cumprod(axis=1).sum(axis=1)
+        return depth
+
+    def _assess(self, reading: _Reading, depth: Ints | None = None) -> Assessment:
+        depth = self.depth_of(reading.rows) if depth is None else depth
+        count = len(depth)
+        found = Assessment(depth, np.full(count, NOBODY), np.zeros(count, np.int64), *np.ones((4, count)))
+        for level in np.unique(depth).tolist():
+            here, fitted = depth == level, self.depths[level]
+            part = reading.take(here)
+            candidates = self._candidates(part, level)
+            best, chance = _best(candidates, fitted.right)
+            each = np.arange(len(best))
+            answer = candidates.answer[each, best]
+            found.source[here] = np.where(answer == NO_ANSWER, NOBODY, candidates.source[best])
+            found.answer[here], found.chance[here] = answer, chance
+            x = self._row_features(part, level, chance)
+            if fitted.if_right and fitted.if_wrong:
+                found.if_right[here], found.if_wrong[here] = fitted.if_right.predict(x), fitted.if_wrong.predict(x)
+            found.length[here] = np.exp((x @ fitted.length).clip(0, 12))
+        return found
+
+    def _lengths(self, rows: Rows, depth: int) -> Floats:
+        columns = list(self.cascade[:depth])
+        return np.nan_to_num(np.log(rows.length[:, columns] + 10) - self.centres[columns]).clip(-3, 3)
+
+    def _prompt_features(self, reading: _Reading) -> Floats:
+        size = (np.log(reading.rows.tokens + 10) - self.centres[-1]).clip(-2, 2)
+        return np.column_stack([size, reading.hints * (8, 8, 2, 4)])
+
+    def _row_features(self, reading: _Reading, depth: int, chance: Floats) -> Floats:
+        parts = np.ones(len(chance)), logit(chance) / 2, self._prompt_features(reading), self._lengths(reading.rows, depth)
+        return np.column_stack(parts)
+
+    def _candidates(self, reading: _Reading, depth: int) -> _Candidates:
+        rows, columns = reading.rows, list(self.cascade[:depth])
+        given, lengths = rows.answer[:, columns], self._lengths(rows, depth)
+        answer, source = given, columns
+        if self.student and reading.scores is not None:
+            habits = self._habit_scores(reading, depth)
+            picks = [reading.scores.argmax(axis=1), *([(habits + 2 * reading.scores).argmax(axis=1)] if depth else [])]
+            answer = np.column_stack([given, *(self.student.labels[pick] for pick in picks)])
+            source = [*columns, *[STUDENT] * len(picks)]
+        elif not depth:
+            answer, source = np.zeros((len(rows), 1), np.int64), [NOBODY]
+        votes = (answer[:, :, None] == given[:, None, :]).astype(float)
+        silent = (given == NO_ANSWER).sum(axis=1)[:, None] + np.zeros(answer.shape)
+        sureness = np.nan_to_num(logit(rows.confidence[:, columns]) / 2 - 1.5)
+        known, counts = self.common
+        frequency = _look_up(known, counts, answer, 0) + 1
+        shared = np.column_stack([self._prompt_features(reading), lengths])
+        features = [
+            np.ones(answer.shape),
+            *votes.transpose(2, 0, 1),
+            ((2 * votes - 1) * sureness[:, None, :]).sum(axis=2),
+            silent,
+            (votes * lengths[:, None, :]).sum(axis=2) / np.maximum(1, votes.sum(axis=2)),
+            (np.log(frequency) - np.log(counts + 1) @ counts / max(1, counts.sum())) / 2,
+            *np.broadcast_to(shared.T[:, :, None], (shared.shape[1], *answer.shape)),
+        ]
+        if self.student and reading.scores is not None:
+            place = _look_up(self.student.labels, np.arange(len(self.student.labels)), answer, -1)
+            for scores, scale in ((reading.scores, 2), (habits, 0.5)):
+                scores = np.column_stack([scores, np.minimum(scores.min(axis=1), -1)])
+                own, ranked = np.take_along_axis(scores, place, axis=1), np.sort(scores, axis=1)
+                margin = own - np.where(own == ranked[:, -1:], ranked[:, -2:-1], ranked[:, -1:])
+                features += [scale * own, scale * margin]
+        features.append(np.broadcast_to(rows.repaired[:, None] * _REP, answer.shape))
+        return _Candidates(np.array(source), answer, np.stack(features, axis=2))
+
+    def _habit_scores(self, reading: _Reading, depth: int) -> Floats:
+        """Return the log chance of each label being the reference's, from what it was when the models said the same."""
+        assert self.student
+        rows, labels = reading.rows, self.student.labels
+        places = np.arange(len(labels))
+        own = reading.taught[:, None] & (rows.answer[:, [REFERENCE]] == labels)
+        scores = np.zeros(own.shape)
+        for column, counts in zip(self.cascade[:depth], self.habits, strict=False):
+            said = _look_up(labels, places, rows.answer[:, column], -1)
+            prior = _HABIT_PRIOR * ((said[:, None] == places) + 1 / len(labels))
+            together = counts[said] - own + prior
+            scores += np.where(said[:, None] < 0, 0, np.log(together / together.sum(axis=1, keepdims=True)))
+        return scores / max(1, depth) ** 0.5
+
+
+class Fitted(NamedTuple):
+    model: RiskModel
+    assessment: Assessment
+    """Of the rows that it learned from. Their text features were made without their own results."""
+    reading: _Reading
+
+    def at_depth(self, depth: int, which: Flags) -> Assessment:
+        """Assess some of those rows as they were at an earlier depth."""
+        return self.model._assess(self.reading.take(which), np.full(which.sum(), depth))  # noqa: SLF001
+
+
+def fit(rows: Rows, prompts: Prompts, cascade: tuple[int, ...], *, labelled: bool, closed: bool) -> Fitted:
+    """Fit the risk model. With `closed` answers, it has a student."""
+    taught = rows.has_reference
+    trained = student.train(prompts, rows.answer[:, REFERENCE], taught) if closed else None
+    learned, own_hints = hints.learn(prompts.words, _hint_targets(rows, cascade))
+    logs = np.log(np.column_stack([rows.length, rows.tokens]) + 10)
+    centres = np.nansum(logs, axis=0) / np.maximum(1, (~np.isnan(logs)).sum(axis=0))
+    given = rows.answer[:, list(cascade[:1])]
+    known, counts = np.unique(given[given != NO_ANSWER], return_counts=True)
+    model = RiskModel(cascade, learned, trained and trained[0], [], centres, (known, counts.astype(float)), {})
+    if model.student:
+        labels = model.student.labels
+        places = _look_up(labels, np.arange(len(labels)), rows.answer[taught], -1)
+        for column in cascade:
+            together = np.zeros((len(labels) + 1, len(labels) + 1))
+            np.add.at(together, (places[:, column], places[:, REFERENCE]), 1)
+            model.habits.append(together[:, :-1])
+    reading, depth = _Reading(rows, own_hints, trained and trained[1], taught), model.depth_of(rows)
+
+    # Rows reach the reference mostly when a later cheap model has disagreed. So an earlier depth also learns from the
+    # rows that went on but stopped short of the reference, with the later depth's chances in place of their results.
+    later_answer, later_chance = np.zeros((len(rows), 1), np.int64), np.full((len(rows), 1), np.nan)
+    for level in reversed(range(len(cascade) + 1)):
+        here = depth >= level
+        part = reading.take(here)
+        candidates = model._candidates(part, level)  # noqa: SLF001
+        merit = _merits(part.rows, candidates)
+        same = candidates.answer[:, :, None] == later_answer[here][:, None, :]
+        target = np.where(np.isnan(merit), (same * later_chance[here][:, None, :]).max(axis=2), merit)
+        repeats = (candidates.answer[:, :, None] == candidates.answer[:, None, :]).sum(axis=2)
+        use = ~np.isnan(target) & (candidates.answer != NO_ANSWER)
+        weights = (part.rows.weight[:, None] / repeats)[use]
+        right = logistic.fit(candidates.x[use], target[use], weights, *_priors(level, candidates.x.shape[2], model))
+        later_answer, later_chance = np.zeros((len(rows), candidates.answer.shape[1]), np.int64), np.full((len(rows), candidates.answer.shape[1]), np.nan)
+        later_answer[here], later_chance[here] = candidates.answer, right.predict(candidates.x)
+
+        best, chance = _best(candidates, right)
+        x, served = model._row_features(part, level, chance), merit[np.arange(len(best)), best]  # noqa: SLF001
+        served = np.where(chance > 0, served, 0)
+        model.depths[level] = _Depth(right, *_fit_reference(part.rows, x, served, labelled), _fit_length(part.rows, x))
+    return Fitted(model, model._assess(reading), reading)  # noqa: SLF001
+
+
+def _priors(depth: int, width: int, model: RiskModel) -> tuple[Floats, Floats]:
+    """Return the coefficients' prior means and precisions: each vote for a candidate makes it more likely."""
+    prior, stiffness = np.zeros(width), np.full(width, np.nan)
+    prior[: depth + 2] = -0.5 - depth / 2, *[1.7] * depth, 0.5
+    stiffness[: depth + 2] = 0.3, *[1.0] * depth, 2.0
+    stiffness[[depth + 5, depth + 8, *range(depth + 10, 2 * depth + 10)]] = _WEAK
+    if model.student:
+        prior[-4], stiffness[-5:-1] = (0.5 if depth else 1), 2.0
+    stiffness[-1] = 1
+    return prior, stiffness
+
+
+def _hint_targets(rows: Rows, cascade: tuple[int, ...]) -> Floats:
+    """Return what is learned from the words: the first cheap model's loss, its disagreement, and the reference's length."""
+    targets = np.full((len(rows), 3), np.nan)
+    targets[:, 2] = np.log(rows.length[:, REFERENCE] + 10)
+    if cascade:
+        targets[:, 0] = 1 - rows.merit[:, cascade[0]]
+    if len(cascade) > 1:
+        first, second = (rows.answer[:, column] for column in cascade[:2])
+        targets[:, 1] = np.where(rows.asked[:, list(cascade[:2])].all(axis=1), first != second, np.nan)
+    return targets
+
+
+def _merits(rows: Rows, candidates: _Candidates) -> Floats:
+    by_truth = np.where(rows.truth[:, None] == NO_ANSWER, np.nan, candidates.answer == rows.truth[:, None])
+    return np.where(candidates.source > 0, rows.merit[:, candidates.source.clip(0)], by_truth)
+
+
+def _best(candidates: _Candidates, right: Logistic) -> tuple[Ints, Floats]:
+    """Return each row's best candidate and its chance. Of equal answers, a model's is preferred to the student's."""
+    chances = np.where(candidates.answer == NO_ANSWER, 0, right.predict(candidates.x))
+    return chances.argmax(axis=1), chances.max(axis=1)
+
+
+def _fit_reference(rows: Rows, x: Floats, served: Floats, labelled: bool) -> tuple[Logistic | None, Logistic | None]:
+    if not labelled:
+        return None, None
+    known = ~np.isnan(rows.merit[:, REFERENCE] + served)
+    stiffness, fits = np.array([0.5, 2, *[np.nan] * (x.shape[1] - 2)]), []
+    for start, weights in ((2.0, served), (0.0, 1 - served)):
+        prior = np.array([start, 0.5, *[0] * (x.shape[1] - 2)])
+        fits.append(logistic.fit(x[known], rows.merit[known, REFERENCE], (rows.weight * weights)[known], prior, stiffness))
+    return fits[0], fits[1]
+
+
+def _fit_length(rows: Rows, x: Floats) -> Floats:
+    """Fit the log of the reference's output tokens, and shift it so that the predictions add up to the real total."""
+    known = ~np.isnan(rows.length[:, REFERENCE])
+    if not known.any():
+        return np.log(_USUAL_TOKENS) * np.eye(x.shape[1])[0]
+    x, tokens = x[known], rows.length[known, REFERENCE] + 1
+    damping = np.diag([1e-6, *[_LD] * (x.shape[1] - 1)])
+    coefficients: Floats = np.log(tokens.mean()) * np.eye(x.shape[1])[0]
+    for _ in range(6):
+        mean = np.exp(x @ coefficients) / tokens.mean()
+        step = np.linalg.solve((x.T * mean) @ x + damping, x.T @ (tokens / tokens.mean() - mean) - damping @ coefficients)
+        coefficients += step / max(1, np.abs(step).max())
+    coefficients[0] += np.log(tokens.sum() / np.exp(x @ coefficients).sum())
+    return coefficients
+
+
+def _look_up(keys: Ints, values: Floats | Ints, wanted: Ints, default: int) -> Ints:
+    """Return the value of each wanted key. `keys` are in ascending order."""
+    if not len(keys):
+        return np.full(wanted.shape, default)
+    place = np.searchsorted(keys, wanted).clip(0, len(keys) - 1)
+    return np.where(keys[place] == wanted, values[place], default)
