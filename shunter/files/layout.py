@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from shunter.files.rows import Row
 from shunter.tasks.checks.patterns import group_name
+from shunter.tasks.checks.schemas import SchemaNode
 from shunter.tasks.text import Json
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number"}
@@ -23,13 +24,17 @@ class LayoutBuilder:
     def __init__(self) -> None:
         self._inputs: dict[str, str | None] = {}
         self._reply_fields: dict[str, str] = {}
+        self._schema: Json = None
 
     def add(self, row: Row) -> None:
         for name, value in row.fields.items():
             self._inputs[name] = _wider(self._inputs.get(name), json_type(value))
         schema = row.request.format and row.request.format.schema
-        for name, field in (schema or {}).get("properties", {}).items():
-            type_name = field.get("type") if isinstance(field, dict) else None
+        if schema is self._schema:
+            return
+        self._schema, root = schema, SchemaNode.of(schema)
+        for name in root.properties:
+            type_name = next((part.get("type") for part in root.child(name).parts[:1]), None)
             type_name = type_name if type_name in _JSON_TYPES.values() else "string"
             self._reply_fields[name] = _wider(self._reply_fields.get(name), type_name) or "string"
 

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from shunter.files.layout import Layout, LayoutBuilder
 from shunter.files.rows import Row, Rows
 from shunter.files.source import FileOrRows, open_source, origin_of, reporting_full_disk
-from shunter.intake.options import BatchOptions, comparison_of, make_builder
+from shunter.intake.options import BatchOptions, check_labels_listed, comparison_of, make_builder
+from shunter.tasks.checks import patterns
 from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.errors import BadRowsError, InputError, quoted
 from shunter.tasks.limits import TOO_LONG
@@ -52,6 +53,7 @@ class CheckedFile:
     """A digest that is equal for files that make the same batch."""
     workload_names: tuple[str, ...]
     """A digest that is equal for files of the same workload, and then any that an earlier release gave it."""
+    has_job: bool
     comparison: Comparison
     routed: bool
     """Whether the router has a choice for some row."""
@@ -109,6 +111,8 @@ def check_file(
                 warnings += rows.warnings(layout.inputs)
         except InputError as error:
             raise BadRowsError(str(error)) from None
+        if builder.regex and patterns.has_optional_group(builder.regex):
+            warnings.append("The first group of --regex is taken as the answer. If it is not one, write it as (?:...).")
         problems = [f"{source.name}, {place}: {cause}" for place, cause in bad_rows]
         if bad_count > len(problems):
             problems.append(f"{source.name}: {counted(bad_count - len(problems), 'more bad row')}")
@@ -126,6 +130,7 @@ def check_file(
             workload_names=_workload_names(
                 builder, options.get("template"), job, comparison, [origin, checker.smallest_key]
             ),
+            has_job=bool(job),
             comparison=comparison,
             routed=checker.routed,
             open_ended=checker.open_ended,
@@ -161,6 +166,7 @@ class _Checker:
         )
 
     def add(self, row: Row, place: str) -> None:
+        check_labels_listed(row.expected, self._builder)
         request = row.request.to_json()
         chain, key = self._key(row, request)
         # Most rows have a new id and start a new chain, so that this one insert is all they need.

@@ -134,9 +134,20 @@ def make_builder(
         examples=() if examples is None else _examples(examples, template, models),
         max_tokens=parameters.read_optional("max_tokens", max_tokens),
     )
+    for example in (message for message in builder.examples if message.role == "assistant"):
+        try:
+            check_labels_listed(example.text, builder)
+        except InputError as error:
+            raise InputError(f"{examples}: {error}.") from None
     if agent_options:
         builder.request({"prompt": "?"})  # Report a bad option here, once, rather than for each row.
     return builder
+
+
+def check_labels_listed(answer: Json, builder: RequestBuilder) -> None:
+    """Raise `InputError` if a row's or an example's answer should be a list of the labels, and is not."""
+    if builder.multi_label and answer is not None and answers.labels_of(as_text(answer), builder.labels) is None:
+        raise InputError(f"{quoted(answer)} is not a list of the labels; separate them with commas, or write none")
 
 
 def comparison_of(options: BatchOptions, builder: RequestBuilder) -> Comparison:

@@ -59,6 +59,8 @@ def estimate(
             unfit += 1
             continue
         usual, most = _reference_costs(task, billed.get(task.reference))
+        if file.has_job:
+            most = max(most, _reference_costs(task, None)[1])  # The template may have changed, and the replies with it.
         on_reference += usual
         if len(task.fitting) > 1:
             free_to_route[task.reference] += usual

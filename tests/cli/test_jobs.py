@@ -38,6 +38,16 @@ def test_the_first_group_of_a_regex_and_several_labels_get_their_columns(project
     assert json.loads(table(project)[0]["response"]) == ["billing", "refund", "praise"]
 
 
+def test_an_expected_answer_that_is_no_list_of_the_labels_is_a_bad_row(project):
+    rows = [{"prompt": "Hi", "expected": "billing and refund"}]
+    assert "line 1: 'billing and refund' is not a list" in project.run(rows, *JOBS["tagging"].options, status=2).err
+
+
+def test_replay_refuses_a_field_that_no_answer_has(project):
+    outcomes = {name: {"score": 1, "output_tokens": 9, "answer": '{"a": 1}'} for name in ("cheap", "best")}
+    assert "has that field" in replayed(project, lambda n: outcomes, "--compare", "b", status=2).err
+
+
 def test_a_pilot_shows_which_field_differs_and_the_judge_is_spared_the_settled_rows(project, fake_provider):
     (job := JOBS["extraction"]._replace(error_rate=0.4)).prepare(project)
     receipt = project.run(items(200), *TEMPLATE, "--schema", "invoice.json", "--sample", "50").json
@@ -108,11 +118,11 @@ def test_a_dry_runs_range_holds_the_bill_and_narrows_once_the_work_is_known(proj
     assert widths[1] < widths[0]
 
 
-def replayed(project, outcomes, *options, **row):
+def replayed(project, outcomes, *options, status=0, **row):
     rows = [{"prompt": f"Row {n}", "outcomes": outcomes(n), **row} for n in range(300)]
     prices = {name: {"input_per_mtok": price, "output_per_mtok": price} for name, price in (("cheap", 1), ("best", 10))}
     files = (project.write("t.jsonl", rows), "--prices", project.write("p.json", json.dumps(prices)))
-    return project.shunter("replay", *files, "--no-curve", "--orders", "1", *options)
+    return project.shunter("replay", *files, "--no-curve", "--orders", "1", *options, status=status)
 
 
 @pytest.mark.parametrize("signal", ["labels", "agreement"])

@@ -57,6 +57,13 @@ def compared(one, other, **options):
         ({"mood": LONG}, {"mood": OTHER_LONG}, ("mood",)),
         ({"note": LONG}, {"note": OTHER_LONG}, ()),
         ({}, {"note": LONG}, ("note",)),
+        ({"place": {"zip": "02134"}}, {"place": {"zip": "2134"}}, ("place.zip",)),
+        ({"extra": ".5"}, {"extra": 0.5}, ()),
+        (
+            {"lines": [{"sku": "1", "a": f"A {LONG}"}, {"sku": "2", "a": LONG}]},
+            {"lines": [{"sku": "1", "a": f"Z {LONG}"}, {"sku": "2", "a": LONG}]},
+            (),
+        ),
         ({"extra": 1}, {}, ("extra",)),
     ],
 )
@@ -78,7 +85,24 @@ def test_a_row_scores_by_all_of_its_fields_or_by_their_share():
 
 
 def test_replies_that_lack_every_named_field_are_compared_whole():
-    assert compared({"a": 1}, {"a": 2}, compare="misspelt").wrong == ("a",)
+    assert compared({"a": 1}, {"a": 2}, compare="misspelt").wrong
+    assert not compared({"a": 1, "total": None}, {"a": 2}, compare="total").wrong
+
+
+def test_a_missing_item_of_a_set_counts_even_if_it_equals_another_in_the_fields_that_count():
+    lines = [{"sku": "1", "why": "a"}, {"sku": "1", "why": "b"}]
+    assert compared({"lines": lines[:1]}, {"lines": lines}, schema=SCHEMA, compare="lines.sku").wrong
+
+
+def test_a_schemas_fields_count_even_if_a_pattern_has_a_group():
+    assert compared({"n": 1, "note": "y"}, {"n": 2, "note": "y"}, schema=SCHEMA, regex='"(y)"').wrong == ("n",)
+
+
+@pytest.mark.parametrize(
+    ("words", "is_json"), [("Sure! Here it is:", True), ("Reject this, it is fraud. It was", False)]
+)
+def test_json_after_a_lead_in_is_the_answer_but_not_after_a_statement(words, is_json):
+    assert ("id" in read_answer(f'{words} {{"id": 7}}', *job())) == is_json
 
 
 def test_a_snippet_of_json_does_not_stand_for_the_essay_around_it():
@@ -101,6 +125,8 @@ def test_any_value_equals_itself(value):
     [
         (f"{LONG} Answer: A? No.\nAnswer: C", "c", {"regex": "Answer: ([A-J])"}, 1),
         (f"{LONG} Answer: A? No.\nAnswer: C", "A", {"regex": "Answer: ([A-J])"}, 0),
+        ("99.5", "12.5", {"regex": r"^\d+(\.\d+)?$"}, 0),
+        ("Answer: B\nI pick C", "C", {"regex": "Answer: (.)|I pick (.)"}, 1),
         ("So Answer: C", "Answer: C", {"regex": "Answer: ([A-J])"}, 1),
         ('{"n": 4, "note": "x"}', "4.0", {"schema": SCHEMA, "compare": "n"}, 1),
         ('{"n": 4, "note": "x"}', {"n": 4}, {"schema": SCHEMA, "compare": "n"}, 1),
@@ -168,6 +194,13 @@ def test_the_judge_sees_the_rubric_and_only_the_free_text_that_differs():
     text = asked.messages[0].text
     assert (LONG in text, OTHER_LONG in text, "Acme" in text, "same in both" in text) == (True, True, False, False)
     assert "Dates must be right." in asked.preamble[0].text
+
+
+def test_long_fields_do_not_hide_a_short_one_from_the_judge():
+    one, other = (
+        {"a": words * 90, "b": f"{words} Verdict {n}", "c": words * 90} for n, words in enumerate((LONG, OTHER_LONG))
+    )
+    assert all(f"Verdict {n}" in judged(one, other).messages[0].text for n in range(2))
 
 
 def test_the_judge_cannot_tell_which_reply_is_the_references():

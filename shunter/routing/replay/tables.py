@@ -12,7 +12,7 @@ from shunter.routing.learning.evidence import Sketch
 from shunter.routing.learning.words import terms_of
 from shunter.routing.replay.run import Recorded, Table
 from shunter.tasks.checks.answers import is_json, normalised
-from shunter.tasks.checks.comparison import WHOLE_ANSWER, Answer, Comparison, Field, read_answer, score
+from shunter.tasks.checks.comparison import UNNAMED, WHOLE_ANSWER, Answer, Comparison, Field, read_answer, score
 from shunter.tasks.checks.judging import request_for
 from shunter.tasks.errors import InputError
 from shunter.tasks.messages import say
@@ -43,7 +43,7 @@ def read_table(
 ) -> tuple[Table, bool]:
     """Return the table, and whether it records answers. The reference defaults to the highest-scoring model."""
     models = _models(prices)
-    rows, answered = [], False
+    rows, answered, objects = [], False, list[str]()
     with open_source(table) as source:
         for record in json_rows.records(source):
             if record.problem:
@@ -55,9 +55,14 @@ def read_table(
                     f"{source.name}, {record.place}: a row needs 'prompt', and under 'outcomes' the 'score' and "
                     f"'output_tokens' of each model in {prices} (the problem is {error})."
                 ) from None
+            texts = (as_text(record.fields["outcomes"][name].get("answer")) for name in models)
+            objects += filter(_is_object, texts if comparison.fields else ())
             answered = answered or any({"answer", "reply"} & record.fields["outcomes"][name].keys() for name in models)
     if not rows:
         raise InputError(f"{table} has no rows.")
+    for path in comparison.fields:
+        if all(read_answer(text, rows[0].request, Comparison((path,))).keys() == {UNNAMED} for text in objects):
+            raise InputError(f"--compare {path}: no answer in {table} has that field.")
     totals = {name: sum(row.recorded_scores[name] for row in rows) for name in models}
     best = max(models, key=lambda name: (totals[name], sum(row.results[name].cost for row in rows)))
     chosen = find_model(models, reference or best)

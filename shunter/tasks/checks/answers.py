@@ -20,14 +20,14 @@ LABELS_FIELD = "labels"
 """The same for several labels."""
 NO_LABEL = "none"
 
-_LEAD_IN_CHARS = 100
+_LEAD_IN = re.compile(r"(?:(?:\w+[!,] )?[^.!?:\n]{0,80}:)?\s*(?:```\w*\s*```\s*)?")
 _SHORT_LABEL = 3
 _LIST_LEAD_IN = re.compile(r"^\W*(labels?|tags?|answer|categories)\W*:\**", re.IGNORECASE)
 _DECODER = json.JSONDecoder(parse_constant=int)  # int refuses NaN, which JSON lacks.
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*?)```", re.DOTALL)
 _JSON_START = re.compile(r'(?P<fence>```(?:[\w+-]*[ \t]*\n)?\s*)|(?=(?:\[\s*)?\{\s*")')
 _FENCE_END = re.compile(r"\s*```")
-_NUMBER = re.compile(r"[-+]?([0-9]+|[0-9]{1,3}(,[0-9]{3})+)(\.[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?(([0-9]+|[0-9]{1,3}(,[0-9]{3})+)(\.[0-9]+)?|\.[0-9]+)")
 _WRAPPING = " \"'`*“”‘’"
 _MARKDOWN = re.compile(r"^\s*(?:#{1,6}|[->])\s+|(?<!\w)_{1,2}(?=\w)|(?<=[^\W_])_{1,2}(?!\w)")
 _FINAL = re.compile(r"\bfinal\b", re.IGNORECASE)
@@ -146,7 +146,12 @@ def labels_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> li
 def json_or_text(reply: str, *, wants_json: bool) -> Json:
     """Return a reply's JSON object or list, or else its text. Unless JSON is wanted, it must be most of the reply."""
     found = json_text(reply) if "{" in reply or reply.lstrip()[:1] in "[`" else None
-    value = json.loads(found) if found and (wants_json or 2 * len(found) >= len(reply) - _LEAD_IN_CHARS) else None
+    around = found and reply.replace(found, "", 1)
+    value = (
+        json.loads(found)
+        if found and (wants_json or len(found) >= len(around or "") or _LEAD_IN.fullmatch(around or ""))
+        else None
+    )
     return value if isinstance(value, dict | list) else reply
 
 
@@ -155,8 +160,8 @@ def normalised(answer: str) -> str:
     fenced = _FENCE.fullmatch(answer.strip())
     text = " ".join(unicodedata.normalize("NFKC", fenced[1] if fenced else answer).casefold().split())
     text = text.lstrip(_WRAPPING).rstrip(_WRAPPING + ".!。") or text
-    if _NUMBER.fullmatch(text):
-        number = f"{Decimal(text.replace(',', '')):f}"
+    if _NUMBER.fullmatch(signed := text.replace("\N{MINUS SIGN}", "-")):
+        number = f"{Decimal(signed.replace(',', '')):f}"
         return number.rstrip("0").rstrip(".") if "." in number else number
     return text
 

@@ -4,6 +4,7 @@ An answer is read as fields, each named by its dotted path. An answer that is no
 """
 
 import json
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -21,6 +22,7 @@ Digests: TypeAlias = Mapping[str, str]
 """Each field's digest. It is empty for null, and starts with `FREE_TEXT` for free text."""
 FREE_TEXT = "~"
 
+UNNAMED = "(none of the compared fields)"
 _SHORT_ANSWER_CHARS, _SHORT_ANSWER_WORDS = 60, 6
 
 
@@ -80,6 +82,8 @@ class Match(NamedTuple):
 
 def match(given: Digests, wanted: Digests) -> Match:
     right, wrong, reworded = [], [], []
+    if (UNNAMED in given) != (UNNAMED in wanted):
+        given, wanted = ({path: value for path, value in each.items() if path != UNNAMED} for each in (given, wanted))
     filled = [path for path, value in given.items() if value]
     parents = {parent for path in filled for parent in _parents(path)}
     for path in dict.fromkeys([*wanted, *filled]):
@@ -111,8 +115,12 @@ def read_answer(reply: str, request: Request, comparison: Comparison) -> Answer:
     value = answers.json_or_text(reply, wants_json=bool(request.format or named))
     if isinstance(value, dict | list) and named and (found := _fields(value, schema, "", named)):
         return _unwrapped(found, named)
-    if request.regex and (group := patterns.first_group(request.regex, reply)) is not None:
-        value, schema = answers.json_or_text(group, wants_json=False), SchemaNode.of(None)
+    if isinstance(value, dict) and named:
+        # If the other answer lacks them too, the names may be misspelt. The two are then compared whole.
+        whole = {path: field.canonical for path, field in _fields(value, schema, "", ()).items() if field.canonical}
+        return {UNNAMED: Field(value, whole)}
+    if request.regex and not request.format and (group := patterns.first_group(request.regex, reply)) is not None:
+        value = answers.json_or_text(group, wants_json=False)
     return _fields(value, schema, "", ())
 
 
@@ -121,6 +129,10 @@ def score(reply: str, expected: Json, request: Request, comparison: Comparison) 
     text = as_text(expected)
     given = read_answer(reply, request, comparison)
     if answers.normalised(text) in (answers.normalised(reply), given.get("", _NULL).canonical):
+        return 1
+    if request.regex and answers.normalised(text) == answers.normalised(
+        patterns.last_match(request.regex, reply) or reply
+    ):
         return 1
     if request.multi_label and answers.labels_of(text, request.labels) is None:
         return 0
@@ -134,7 +146,9 @@ def _read_expected(text: str, request: Request, comparison: Comparison) -> Answe
         path, value = comparison.fields[0], answers.json_or_text(text, wants_json=False)
         if isinstance(value, list) or (isinstance(value, dict) and value.keys().isdisjoint(schema.properties)):
             return _unwrapped(_fields(value, schema.at(path), path, ()), comparison.fields)
-    return read_answer(text, request, comparison)
+        if isinstance(value, str):
+            return _unwrapped(_fields(value, schema.at(path), path, ()), comparison.fields)
+    return read_answer(text, replace(request, regex=None), comparison)
 
 
 def _label_fields(chosen: Sequence[str], request: Request, comparison: Comparison) -> Answer:
@@ -165,6 +179,10 @@ def _fields(value: Json, schema: SchemaNode, path: str, named: Sequence[str]) ->
     if not counts:
         return {}
     canonical = answers.normalised(f"{Decimal(str(value or 0)):f}" if type(value) is float else as_text(value))
+    if isinstance(value, str) and schema.is_text:
+        canonical = (
+            " ".join(unicodedata.normalize("NFC", value).casefold().split()).removesuffix(".") or value
+        )  # "02134" is not 2134.
     is_long = len(canonical) > _SHORT_ANSWER_CHARS or canonical.count(" ") >= _SHORT_ANSWER_WORDS
     return {path: Field(value, canonical, is_long and not schema.is_closed)}
 
@@ -173,8 +191,8 @@ def _columns(items: Iterable[Answer], *, as_set: bool) -> dict[str, Field]:
     """Turn a list's items into one field for each path inside them, such as `lines.price`."""
     filled = [{path: field for path, field in item.items() if field.canonical is not None} for item in items]
     if as_set:
-        by_content = {json.dumps(sorted((path, field.canonical) for path, field in i.items())): i for i in filled}
-        filled = [by_content[content] for content in sorted(by_content)]
+        # Free text comes last in the sort key, so that rewording it does not reorder the items.
+        filled.sort(key=lambda item: sorted((f.free_text, path, json.dumps(f.canonical)) for path, f in item.items()))
     columns: dict[str, list[tuple[int, Field]]] = {}
     for place, item in enumerate(filled):
         for path, field in item.items():

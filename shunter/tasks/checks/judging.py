@@ -55,10 +55,14 @@ def is_as_good(verdict: str | None, *, candidate_first: bool) -> bool:
 
 
 def _shown(answer: Answer, paths: Sequence[str]) -> str:
-    return as_text(answer[""].value if list(paths) == [""] else {path: answer[path].value for path in paths})
+    """Return the fields as text. Each gets its share of the room, so that a long one cannot push another out."""
+    if list(paths) == [""]:
+        return as_text(answer[""].value)
+    room = JUDGE_TEXT_CHARS // len(paths)
+    return "\n".join(f"{path}: {_start_and_end(as_text(answer[path].value), room - len(path) - 3)}" for path in paths)
 
 
-def _start_and_end(text: str) -> str:
+def _start_and_end(text: str, chars: int = JUDGE_TEXT_CHARS) -> str:
     """Shorten a long text to its start and its end, since the question may be at either."""
-    half = JUDGE_TEXT_CHARS // 2
-    return text if len(text) <= JUDGE_TEXT_CHARS else f"{text[: half - 1]}\n{text[-half:]}"
+    half = max(2, chars // 2)
+    return text if len(text) <= chars else f"{text[: half - 1]}\n{text[-half:]}"

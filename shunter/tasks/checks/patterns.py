@@ -27,11 +27,22 @@ def group_name(pattern: str) -> str | None:
 
 
 def first_group(pattern: str, text: str) -> str | None:
-    """Return the first group of the last match, since a reply may try other answers before its final one."""
-    if not regex.compile(pattern).groups:
-        return None
+    """Return the first group that took part in the last match. A reply may try other answers before its final one."""
+    found = _last(pattern, text) if regex.compile(pattern).groups else None
+    return next((group for group in found.groups() if group is not None), None) if found else None
+
+
+def last_match(pattern: str, text: str) -> str | None:
+    return found[0] if (found := _last(pattern, text)) else None
+
+
+def has_optional_group(pattern: str) -> bool:
+    """Whether a group may be there only to be repeated or left out, rather than to mark the answer."""
+    return bool(regex.compile(pattern).groups and regex.search(r"(?<!\\)\)[?*+{]", pattern) and "(?:" not in pattern)
+
+
+def _last(pattern: str, text: str) -> "regex.Match[str] | None":
     try:
-        groups = [found[1] for found in regex.finditer(pattern, text, timeout=_TIME_LIMIT_S, concurrent=True)]
+        return [None, *regex.finditer(pattern, text, timeout=_TIME_LIMIT_S, concurrent=True)][-1]
     except TimeoutError:
         return None
-    return next((group for group in reversed(groups) if group is not None), None)

@@ -50,9 +50,19 @@ class SchemaNode:
         return any("enum" in part or "const" in part for part in self.parts)
 
     @property
+    def is_text(self) -> bool:
+        """Whether the value is a string, and may not be a number."""
+        listed = [part["type"] for part in self.parts if "type" in part]
+        types = {name for each in listed for name in (each if isinstance(each, list) else [each])}
+        return types - {"null"} == {"string"}
+
+    @property
     def element(self) -> "SchemaNode":
         """The node of a list's items, or this node if it is no list. A dotted path passes through lists."""
-        return items if (items := self.items).parts else self
+        node, passed = self, []
+        while (items := node.items).parts and items not in passed:
+            passed.append(node := items)
+        return node
 
     def child(self, name: str) -> "SchemaNode":
         return self._below(
