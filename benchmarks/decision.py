@@ -13,11 +13,11 @@ import sys
 import time
 
 import numpy as np
-
-from shunter.routing.decide import decide
 from shunter.routing.learning.evidence import Observation
 from shunter.routing.learning.index import CAPACITY
 from shunter.routing.learning.pacing import Goal
+
+from shunter.routing.decide import decide
 from shunter.routing.learning.serialization import pack
 from shunter.routing.learning.workload import Workload
 from shunter.routing.profiles import Snapshot

@@ -51,6 +51,7 @@ _BATCH_FLAGS = (
     click.option("--measure", metavar="rows|fields", help="Count wholly right rows (the default), or right fields."),
     click.option("--rubric", metavar="TEXT", help="What the judge of free text is to look for."),
     click.option("--job", metavar="NAME", help="Batches of one job share what is learned, whatever their template."),
+    click.option("--ask-labels", type=int, metavar="N", help="Hold real accuracy, by asking you for up to N labels."),
     click.option("--keep-duplicates", is_flag=True, help="Give identical rows a reply each, as samples."),
     click.option("--skip-invalid", is_flag=True, help="Leave out bad rows, and run the rest."),
     click.option("--encoding", metavar="NAME", help="The file's encoding, if the guess is wrong."),

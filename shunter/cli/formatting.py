@@ -1,6 +1,7 @@
 """Receipts, estimates, decisions and explanations as text for the terminal."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
@@ -27,6 +28,7 @@ _STARTS_FROM = {
     None: "",
 }
 _FIELDS_SHOWN, _MODELS_SHOWN = 8, 3
+_FEWEST_MISSES, _FARES_BADLY = 2, 0.25
 
 
 def submission(stored: Submission) -> str:
@@ -39,7 +41,9 @@ def submission(stored: Submission) -> str:
 def receipt(report: Receipt) -> str:
     counts = [f"{report.succeeded:,} succeeded", f"{report.failed:,} failed"]
     counts += [f"{n:,} {word}" for n, word in ((report.cancelled, "cancelled"), (report.expired, "expired")) if n]
-    if unfinished := report.unfinished:
+    if report.provisional:
+        counts.append(f"{report.provisional:,} provisional")
+    if unfinished := report.unfinished - report.provisional:
         counts.append(f"{unfinished:,} not finished")
     if report.skipped:
         counts.append(f"{counted(report.skipped, 'bad row')} skipped")
@@ -56,7 +60,7 @@ def receipt(report: Receipt) -> str:
         lines.append(("", f"{unconfirmed} of it is the worst case of calls whose end is unknown"))
     if extras := [f"{name} {format_usd(usd)}" for name, usd in sorted(report.spend_usd.items()) if name != "answer"]:
         lines.append(("", f"that includes {', '.join(extras)}"))
-    lines += _quality(report.quality) + _fields(report)
+    lines += _quality(report.quality) + _fields(report) + _labels(report.quality)
     if report.mean_score is not None:
         scored = f"{counted(report.scored, 'row')} with an expected answer or feedback"
         lines.append(("Score", f"{report.mean_score:.1%} on {scored}"))
@@ -141,7 +145,12 @@ def _quality(quality: Quality) -> list[tuple[str, str]]:
     interval = f"95% interval {quality.low:.3f} to {quality.high:.3f}"
     against, judges = " or ".join(quality.against), " and ".join(quality.judges)
     grounds = f"{counted(quality.rows, 'routed row')}, with {quality.compared:,} checked against {against}"
-    verdict = {"missed": ": MISSED", "doubtful": ": it may have been missed"}.get(quality.verdict, "")
+    verdict = {"missed": ": MISSED", "doubtful": ": it may have been missed"}.get(quality.verdict, ": not certified")
+    if quality.certified:
+        interval, verdict = (
+            f"at least {math.floor(1000 * (quality.low or 0) + 1e-6) / 1000:.3f}, with 95% confidence",
+            ": certified",
+        )
     meaning = {
         "labels": f"it is the score on expected answers, relative to that of {against}",
         "agreement": f"it is agreement with {against}: a different answer counts as a miss, even if it is right",
@@ -162,6 +171,25 @@ def _fields(report: Receipt) -> list[tuple[str, str]]:
         shares = [f"{brief(path)} {share:.0%}" for path, share in report.quality.fields[model].items()]
         more = f", and {len(shares) - _FIELDS_SHOWN:,} more" if len(shares) > _FIELDS_SHOWN else ""
         lines.append(("" if lines else "Fields", f"{model} agrees on {', '.join(shares[:_FIELDS_SHOWN])}{more}"))
+    return lines
+
+
+def _labels(quality: Quality) -> list[tuple[str, str]]:
+    """Return the lines on each label's agreement, and on a cheap model that the labels show to be the better one."""
+    ranked = sorted(quality.labels.items(), key=lambda item: item[1][0] / item[1][1])
+    shown = [f"{brief(label, 30)} {agreed} of {rows}" for label, (agreed, rows) in ranked[:_FIELDS_SHOWN]]
+    more = f", and {len(ranked) - _FIELDS_SHOWN:,} more" if len(ranked) > _FIELDS_SHOWN else ""
+    lines = [("Labels", f"audited rows that agree: {', '.join(shown)}{more}")] if shown else []
+    for label, (agreed, rows) in ranked[:_MODELS_SHOWN]:
+        if rows - agreed >= _FEWEST_MISSES and agreed / rows < (quality.target or 0) - _FARES_BADLY:
+            lines.append(
+                ("Warning", f"{brief(label, 30)} fares badly: only {agreed} of its {rows} audited rows got it")
+            )
+    for model, (wins, losses) in quality.head_to_head.items():
+        if wins - losses > 2 * (wins + losses) ** 0.5:
+            lines.append(
+                ("Note", f"{model} beats the reference on your labels: {wins} rows to {losses} where they differ")
+            )
     return lines
 
 

@@ -34,11 +34,13 @@ class ProgressLine:
         pilot_done = bool(self._sample) and progress.state == "paused" and not progress.why
         state = "finished" if pilot_done else progress.state
         ended = state in ("finished", "cancelled", "expired") or (state == "paused" and bool(progress.why))
-        self._bar.update(self._task, total=total, completed=progress.done)
+        self._bar.update(self._task, total=total, completed=progress.done + progress.provisional)
 
         parts = [f"{progress.done:,}/{total:,} done", f"{format_usd(progress.cost_usd)} spent"]
         if progress.failed:
             parts.insert(1, f"{progress.failed:,} failed")
+        if progress.provisional:
+            parts.insert(1, f"{progress.provisional:,} provisional")
         if progress.at_providers:
             parts.append(f"{progress.at_providers:,} at providers")
         if state not in ("running", "finished"):

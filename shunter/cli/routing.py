@@ -28,6 +28,9 @@ _WIDTH, _HEIGHT = 61, 16
 )
 @click.option("--reference", metavar="NAME", help="By default, the model with the highest score.")
 @click.option("--labelled", type=click.IntRange(1), metavar="N", help="Give the router labels for only N rows.")
+@click.option(
+    "--ask-labels", type=click.IntRange(20), metavar="N", help="Give it only N labels, on rows that it picks."
+)
 @click.option("--orders", type=click.IntRange(1), default=3, metavar="N", help="How many random orders to run.")
 @click.option("--seed", type=int, default=0, metavar="N", help="The seed of the first order.")
 @click.option("--curve/--no-curve", default=True, help="Also run one order at each of several targets.")
@@ -41,6 +44,7 @@ def replay(
     measure: "Measure",
     reference: str | None,
     labelled: int | None,
+    ask_labels: int | None,
     orders: int,
     seed: int,
     curve: bool,
@@ -62,14 +66,21 @@ def replay(
     if signal == "agreement" and not has_answers:
         raise InputError(f"{file} records no answers, so agreement cannot be measured on it.")
     target = DEFAULT_QUALITY[signal] if quality is None else quality
-    runs = [replay_table(recorded, signal, target, seed + n, labelled=labelled) for n in range(orders)]
-    others = [(q, replay_table(recorded, signal, q, seed, labelled=labelled)) for q in _CURVE if curve and q != target]
+    runs = [
+        replay_table(recorded, signal, target, seed + n, labelled=labelled, ask_labels=ask_labels or 0)
+        for n in range(orders)
+    ]
+    others = [
+        (q, replay_table(recorded, signal, q, seed, labelled=labelled, ask_labels=ask_labels or 0))
+        for q in _CURVE
+        if curve and q != target
+    ]
     baselines = Baselines(recorded, signal)
     mean = {
-        "cost": statistics.mean(run.cost() for run in runs),
-        "quality": statistics.mean(run.quality() for run in runs),
+        "cost": statistics.mean(run.cost for run in runs),
+        "quality": statistics.mean(run.quality for run in runs),
     }
-    points = [{"target": q, "cost": run.cost(), "quality": run.quality()} for q, run in others]
+    points = [{"target": q, "cost": run.cost, "quality": run.quality} for q, run in others]
     result: Json = {
         "rows": len(recorded.results),
         "reference": recorded.reference,
@@ -78,10 +89,9 @@ def replay(
         "judged": signal == "agreement" and any(each.judge_cost for row in recorded.results for each in row.values()),
         "target": target,
         **mean,
-        "held": sum(run.quality() >= target for run in runs),
+        "held": sum(run.quality >= target for run in runs),
         "orders": [
-            {"cost": run.cost(), "quality": run.quality(), "low": run.interval[1], "high": run.interval[2]}
-            for run in runs
+            {"cost": run.cost, "quality": run.quality, "low": run.interval[1], "high": run.interval[2]} for run in runs
         ],
         "baselines": {name: point._asdict() for name, point in baselines.at(target).items()},
         "models": {name: point._asdict() for name, point in baselines.models.items()},

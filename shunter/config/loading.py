@@ -155,6 +155,7 @@ def _from_file(path: Path) -> Config:
         rules=load_rules(rules_path, models) if rules_path else Rules(),
         weights=weights if routing.policy == "weights" else None,
         audit=routing.audit,
+        student=routing.student,
         judge=judge,
         sensitivity=file.strategies.sensitivity,
     )

@@ -147,6 +147,7 @@ class RoutingSection(Section):
     policy: Annotated[Literal["learned", "weights"], BeforeValidator(lambda name: fold(str(name)))] = "learned"
     weights: WeightsSection = WeightsSection()
     audit: bool = True
+    student: bool = True
     judge: bool | str = True
     classifier: str | None = None
     outage_wait_s: Annotated[Number, Field(ge=0, le=10**9)] | None = None

@@ -1,7 +1,7 @@
 """The spreadsheet in which a person gives the right answers for rows on which models disagreed."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shunter.files import csv_rows, json_rows
@@ -11,8 +11,6 @@ from shunter.files.write import write_table
 from shunter.tasks.errors import InputError, ShunterError
 from shunter.tasks.feedback import feedback_score
 from shunter.tasks.ids import number_of, task_id
-from shunter.tasks.plans.attempts import Attempts
-from shunter.tasks.request import Request
 from shunter.tasks.text import Json, as_text, fold
 
 _COLUMNS = ("expected", "outcome", "rating")
@@ -25,20 +23,37 @@ class Label(NamedTuple):
     score: float | None
 
 
-def write_disagreements(
-    out: File, models: Sequence[str], rows: Iterable[tuple[int, str, Request, Json, Attempts]]
-) -> int:
+class Disagreement(NamedTuple):
+    task: int
+    id: str
+    prompt: str
+    replies: Mapping[str, str | None]
+    served: str
+    at_random: bool
+    """Whether the reference was asked by chance, so that the row stands for others."""
+    expected: Json
+
+
+def write_disagreements(out: File, models: Sequence[str], rows: Iterable[Disagreement]) -> int:
     """Write a CSV with each task's prompt and replies and a column to fill in. Return the number of rows."""
     written = 0
 
     def cells() -> Iterator[list[Json]]:
         nonlocal written
-        for task, row_id, request, expected, attempts in rows:
+        for row in rows:
             written += 1
-            replies = [attempts[model].text if model in attempts else None for model in models]
-            yield [task_id(task), row_id, request.messages[-1].text, *replies, expected]
+            yield [
+                task_id(row.task),
+                row.id,
+                row.prompt,
+                *map(row.replies.get, models),
+                row.expected,
+                row.served,
+                row.at_random,
+            ]
 
-    write_table(out, ["task", "id", "prompt", *(f"reply of {model}" for model in models), "expected"], cells())
+    replies = (f"reply of {model}" for model in models)
+    write_table(out, ["task", "id", "prompt", *replies, "expected", "served", "at random"], cells())
     return written
 
 

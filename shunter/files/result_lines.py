@@ -23,6 +23,8 @@ def failure_of(result: Result) -> Failure | None:
 def about(result: Result) -> dict[str, Json]:
     """Return the `shunter` object that goes beside a reply in OpenAI's format."""
     facts = {"task": result.task, "model": result.model, "cost_usd": result.cost_usd, "reason": result.reason}
+    if result.provisional:
+        facts["provisional"] = True
     return facts | ({"warning": result.reply.warning} if result.reply and result.reply.warning else {})
 
 

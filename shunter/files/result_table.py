@@ -45,6 +45,8 @@ def cells(layout: Layout, row: RowResult) -> list[Json]:
         error = f"cut_off: The reply stops at its token limit.{used}"
     elif not failure and result.reply and result.reply.warning:
         error = f"warning: {result.reply.warning}"
+    elif result.provisional:
+        error = "provisional: The batch has not closed, and may yet replace this answer."
     parsed = answers.json_value(result.text) if layout.reply_fields and result.text else None
     reply_fields = parsed if isinstance(parsed, dict) else {}
     return [

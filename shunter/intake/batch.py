@@ -18,6 +18,7 @@ from shunter.files.source import FileOrRows, open_source, origin_of, reporting_f
 from shunter.intake.options import BatchOptions, check_labels_listed, comparison_of, make_builder
 from shunter.tasks.checks import patterns
 from shunter.tasks.checks.comparison import Comparison
+from shunter.tasks.checks.schemas import SchemaNode
 from shunter.tasks.errors import BadRowsError, InputError, quoted
 from shunter.tasks.limits import TOO_LONG
 from shunter.tasks.model import Model
@@ -42,6 +43,15 @@ class CheckedRow(NamedTuple):
     subject: str | None
     repeat: bool
     """Whether an earlier row of the file has the same key, so that its reply is reused."""
+    key_if_routed: str | None
+    """For a row that names a model, the key that it would have if it did not."""
+
+    @property
+    def suits_waves(self) -> bool:
+        """Whether the batch router may hold the row: it is one call, and may be answered again by another model."""
+        limits = self.request.get("constraints", {})
+        is_plain = self.request.keys().isdisjoint(("conversation", "tools", "granted", "strategy", "workspace"))
+        return is_plain and limits.keys().isdisjoint(("max_cost", "max_latency_s")) and not self.key_if_routed
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +69,9 @@ class CheckedFile:
     """Whether the router has a choice for some row."""
     open_ended: bool
     """Whether some row may take many calls, in a tool loop or through subtasks."""
+    closed: bool
+    """Whether every answer comes from one closed set, so that a student can give it."""
+    labelled: int
     total: int
     skipped: int
     layout: Layout
@@ -134,6 +147,9 @@ def check_file(
             comparison=comparison,
             routed=checker.routed,
             open_ended=checker.open_ended,
+            closed=not (builder.regex or builder.check)
+            and bool(builder.labels or SchemaNode.of(builder.format and builder.format.schema).is_finite()),
+            labelled=checker.labelled,
             total=checker.total,
             skipped=bad_count,
             layout=layout,
@@ -153,7 +169,7 @@ class _Checker:
             self._scope = [self._scope, builder.permissions.owner]  # An API key never gets another's replies.
         self._keep_duplicates = options.get("keep_duplicates")
         self.routed = self.open_ended = False
-        self.total = 0
+        self.total = self.labelled = 0
         self.smallest_key = "~"
         self.fingerprint = hashlib.sha256()
         self.layout = LayoutBuilder()
@@ -178,6 +194,7 @@ class _Checker:
             key = key if repeat else self._next_key(chain, key)
             self._insert(row, place, request, None, key, repeat=repeat)
         self.total += 1
+        self.labelled += row.expected is not None
         self.smallest_key = min(self.smallest_key, key)
         self.layout.add(row)
         self.open_ended |= bool(row.request.granted or row.request.strategy)
@@ -192,8 +209,11 @@ class _Checker:
         self.routed = self.routed or len(reachable) > 1
 
     def _insert(self, row: Row, place: str, request: Json, chain: str | None, key: str, *, repeat: bool) -> bool:
-        data = _ENCODER.encode([row.id, key, request, row.expected, row.fields, row.subject, repeat])
-        values = self.total, _ENCODER.encode(row.id), chain, place, data
+        data, if_routed = _ENCODER.encode([row.id, key, request, row.expected, row.fields, row.subject, repeat]), None
+        if row.request.model in self._builder.models:
+            routed = {name: value for name, value in request.items() if name != "model"}
+            if_routed = digest(routed, self._scope, None) if chain else key
+        values = self.total, _ENCODER.encode(row.id), chain, place, f"{data[:-1]},{_ENCODER.encode(if_routed)}]"
         if new := self._scratch.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?)", values).rowcount:
             self.fingerprint.update(data.encode())
         return bool(new)

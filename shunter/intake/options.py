@@ -53,6 +53,7 @@ class BatchOptions(RunArguments, _SharedOptions, total=False):
     measure: str | None
     rubric: str | None
     job: str | None
+    ask_labels: int | None
     template: str | None
     examples: File | None
     keep_duplicates: bool

@@ -1,4 +1,4 @@
-"""The routing decision: a fixed model where there is nothing to learn, and otherwise a plan from the learned router."""
+"""A task's routing decision: the batch router's wave, a fixed model, or a plan from the online router."""
 
 import functools
 import math
@@ -9,17 +9,17 @@ from dataclasses import replace
 
 from shunter.routing.estimates import weighted_scores
 from shunter.routing.features import routing_text, shortened
-from shunter.routing.learning.evidence import Sketch
-from shunter.routing.learning.pacing import Goal
-from shunter.routing.learning.planner import SMALLEST_BATCH, Option, Planner, PlanRequest
-from shunter.routing.learning.words import terms_of
+from shunter.routing.learning.text import Terms, terms_of
 from shunter.routing.learning.workload import Workload
+from shunter.routing.online import Forecasters, Goal, Option, Planner, PlanRequest
 from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Policy
 from shunter.tasks.checks.judging import JUDGE_TEXT_CHARS
+from shunter.tasks.limits import SMALLEST_BATCH
 from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.plans.decision import Candidate, Decision, workload_key
-from shunter.tasks.plans.plan import Basis, Exit, Plan
+from shunter.tasks.plans.plan import Basis, Exit, Plan, Purpose
+from shunter.tasks.plans.quality import QualityEstimate
 from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS
 from shunter.tasks.text import digest
 
@@ -27,18 +27,31 @@ Workloads = Callable[[str], Workload | None]
 """Looks up what has been learned about a workload, by its key."""
 
 _ALTERNATIVES = 3
+_WAVE_REASONS: dict[Purpose | None, str] = {
+    "pilot": "It is in the pilot, so {reference} answers it, and cheaper models are measured beside that.",
+    "answer": "The batch router asks {model}. A cheap answer stands unless it proves too risky.",
+    "repair": "It is among the batch's riskiest rows for their cost, so {reference} answers it.",
+    "audit": "It was drawn at random for the audit, so {reference} answers it.",
+    None: "The student answers it with no call, unless that proves too risky.",
+}
 _INTERACTIVE_HORIZON = 200
 # An interactive task that looks easy gets `_FIRST_GUESS`, until its workload has this many comparisons.
 _FIRST_COMPARISONS = 20
 _FIRST_GUESS = Exit(escalation=0.25, loss=0.1, error=0.1, variance=0.1, base=0.5, slope=-0.5)
 
 
-def decide(policy: Policy, shortlists: Sequence[Shortlist], workloads: Workloads, rng: random.Random) -> list[Decision]:
+def decide(
+    policy: Policy,
+    shortlists: Sequence[Shortlist],
+    workloads: Workloads,
+    rng: random.Random,
+    forecasters: Forecasters | None = None,
+) -> list[Decision]:
     """Return a decision for each task. Tasks of the same workload and batch are planned together."""
     decisions: dict[int, Decision] = {}
     groups: dict[tuple[str, int], list[int]] = {}
     for n, task in enumerate(shortlists):
-        if decision := _without_learning(policy, task):
+        if decision := _in_wave(policy, task) or _without_learning(policy, task):
             decisions[n] = decision
         else:
             key, batch_info = _task_workload_key(task, _basis(policy, task)), task.situation.batch_info
@@ -48,12 +61,14 @@ def decide(policy: Policy, shortlists: Sequence[Shortlist], workloads: Workloads
         first = shortlists[members[0]]
         basis, batch_info = _basis(policy, first), first.situation.batch_info
         workload = workloads(key) or Workload(first.reference, basis)
-        workload.use(policy.models)
-        size = (batch_info.tasks, batch_info.labelled) if batch_info else None
-        goal = goal_of(policy, workload, first.situation.quality, batch, size)
+        so_far = workload.estimates.get(batch, QualityEstimate())
+        # Interactive tasks have no total, so assume that at least as many more will come as have been seen.
+        total = batch_info.tasks if batch_info else so_far.tasks + max(_INTERACTIVE_HORIZON, so_far.tasks)
+        goal = Goal(policy.target(first.situation.quality, basis), total)
         requests = [_plan_request(policy, shortlists[n], basis) for n in members]
-        planner = Planner(workload, batch, goal, requests, pilot=bool(batch_info and batch_info.pilot))
-        cold_start = not batch_info and workload.tracker(0).quality_estimate.compared < _FIRST_COMPARISONS
+        forecaster = (forecasters or Forecasters()).get(key, workload, policy.models, goal.quality)
+        planner = Planner(workload, forecaster, batch, goal, requests, pilot=bool(batch_info and batch_info.pilot))
+        cold_start = not batch_info and so_far.compared < _FIRST_COMPARISONS
         for index, n in enumerate(members):
             task = shortlists[n]
             plan = replace(planner.plan(index, rng), target=goal.quality, answer_first=task.situation.request.stream)
@@ -62,26 +77,30 @@ def decide(policy: Policy, shortlists: Sequence[Shortlist], workloads: Workloads
                 exits = {"passed": _FIRST_GUESS}
                 plan = replace(plan, stages=(cheapest,), gate="check", exits=exits, draw=rng.random(), shadows=())
                 plan = replace(plan, mean_escalation=_FIRST_GUESS.escalation)
-            options = planner.options(index)
+            options = planner.options(index, plan)
             if guessed and plan.stages:
                 options = [_as_guessed(option, task) if option.name == plan.name else option for option in options]
             reason = _reason(task, plan, goal, guessed)
-            decisions[n] = _learned_decision(policy, task, plan, options, reason, key, requests[index].sketch)
+            decisions[n] = _learned_decision(policy, task, plan, options, reason, key, requests[index].terms)
     return [decisions[n] for n in range(len(shortlists))]
 
 
-def goal_of(
-    policy: Policy, workload: Workload, quality: float | None, batch: int, size: tuple[float, float] | None
-) -> Goal:
-    """Return a batch's goal. `size` is (tasks, labelled tasks).
-
-    Interactive tasks have no size, so assume that at least as many more will come as have been seen.
-    """
-    target = policy.target(quality, workload.basis)
-    if size is None:
-        done = workload.tracker(batch).quality_estimate.tasks
-        return Goal(target, done + max(_INTERACTIVE_HORIZON, done))
-    return Goal(target, size[0], size[0] - size[1] if workload.basis == "labels" else 0)
+def _in_wave(policy: Policy, task: Shortlist) -> Decision | None:
+    """Return the calls that the batch router has asked for, unless a rule or a failure takes the task away from it."""
+    wave, situation = task.situation.wave, task.situation
+    if not wave or situation.failed_models or task.route in policy.models or task.reference != wave.reference:
+        return None
+    judge, trial_judge = (name if name in task.fitting else None for name in (wave.judge, wave.trial_judge))
+    asks = tuple(name for name in wave.asks if name in task.fitting)
+    plan = replace(wave, asks=asks, judge=wave.judge and (judge or wave.reference), trial_judge=trial_judge)
+    reason = _WAVE_REASONS[wave.purpose if asks else None].format(model=plan.name, reference=plan.reference)
+    candidates = _candidates(task, {plan.name: 1})
+    if not asks:
+        candidates.append(Candidate(plan.name, plan.name, 1, None, 0, 0, None, 1))
+    key = _task_workload_key(task, wave.basis, in_waves=True)
+    return _decision(
+        policy, task, plan, candidates, f"{task.route_reason}. {reason}" if task.route_reason else reason, 1, key, None
+    )
 
 
 def fixed(
@@ -93,14 +112,19 @@ def fixed(
     scores: dict[str, float] | None = None,
 ) -> Decision:
     """Return the decision to ask one model, with no audit or escalation."""
-    scores = scores or {model: 1}
+    key = _task_workload_key(task, "unmeasured", model)
+    return _decision(
+        policy, task, Plan(model), _candidates(task, scores or {model: 1}), reason, confidence, key, _terms(task)
+    )
+
+
+def _candidates(task: Shortlist, scores: dict[str, float]) -> list[Candidate]:
     candidates = []
     for name, estimate in task.fitting.items():
         score, cost = round(scores.get(name, 0), 4), to_usd(estimate.cost)
         latency, success = estimate.median_latency_s, estimate.success_rate
         candidates.append(Candidate(name, name, score, estimate.quality, estimate.scored, cost, latency, success))
-    key = _task_workload_key(task, "unmeasured", model)
-    return _decision(policy, task, Plan(model), candidates, reason, confidence, key, _sketch(task))
+    return candidates
 
 
 def _without_learning(policy: Policy, task: Shortlist) -> Decision | None:
@@ -143,22 +167,24 @@ def _basis(policy: Policy, task: Shortlist) -> Basis:
     return policy.basis(1, task.situation.will_be_scored)
 
 
-def _task_workload_key(task: Shortlist, basis: Basis, reference: str | None = None) -> str:
+def _task_workload_key(task: Shortlist, basis: Basis, reference: str | None = None, *, in_waves: bool = False) -> str:
+    """Return the key of the task's workload. What follows a slash marks one that starts as a copy of the shared one."""
     request, batch_info = task.situation.request, task.situation.batch_info
     if batch_info:
         key = workload_key(batch_info.name, basis, reference or task.reference)
     else:
         shared = {name: value for name, value in request.to_json().items() if name in ("preamble", "format", "labels")}
         key = digest(shared, task.features.category, basis, reference or task.reference)
-    return f"{key}/{tenant}" if (tenant := task.situation.tenant) else key
+    key = f"{key}/{tenant}" if (tenant := task.situation.tenant) else key
+    return f"{key}/online" if batch_info and not in_waves else key
 
 
-def _sketch(task: Shortlist) -> Sketch:
+def _terms(task: Shortlist) -> Terms:
     situation = task.situation
     text = shortened(situation.subject) if situation.subject else routing_text(situation.request, situation.history)
     if situation.classified:
         text += f" _{situation.classified.category} _{situation.classified.hard}"
-    return Sketch(terms_of(text), task.features.tokens)
+    return terms_of(text)
 
 
 def _plan_request(policy: Policy, task: Shortlist, basis: Basis) -> PlanRequest:
@@ -181,7 +207,15 @@ def _plan_request(policy: Policy, task: Shortlist, basis: Basis) -> PlanRequest:
     if may_judge and max_calls > 2 * len(others):
         judge = policy.judge if policy.judge in task.fitting else task.reference
     measurable = basis == "agreement" or task.situation.will_be_scored
-    return PlanRequest(_sketch(task), measurable, frozenset(task.fitting), max_calls, judge, task.situation.measure)
+    return PlanRequest(
+        _terms(task),
+        task.features.tokens,
+        measurable,
+        frozenset(task.fitting),
+        max_calls,
+        judge,
+        task.situation.measure,
+    )
 
 
 def _cheapest(task: Shortlist) -> str:
@@ -193,10 +227,9 @@ def _cheapest(task: Shortlist) -> str:
 
 def _as_guessed(option: Option, task: Shortlist) -> Option:
     """Replace an option's forecast with the figures of `_FIRST_GUESS`."""
-    reference_cost, stays = task.fitting[task.reference].cost or 1, 1 - _FIRST_GUESS.escalation
+    reference_cost, stays = task.fitting[task.reference].cost, 1 - _FIRST_GUESS.escalation
     cost = task.fitting[option.model].cost + _FIRST_GUESS.escalation * reference_cost
     return option._replace(
-        penalised_cost=cost / reference_cost,
         cost=cost,
         loss=stays * _FIRST_GUESS.loss,
         error=stays * _FIRST_GUESS.error,
@@ -223,15 +256,16 @@ def _reason(task: Shortlist, plan: Plan, goal: Goal, guessed: bool) -> str:
 
 
 def _learned_decision(
-    policy: Policy, task: Shortlist, plan: Plan, options: list[Option], reason: str, key: str, sketch: Sketch
+    policy: Policy, task: Shortlist, plan: Plan, options: list[Option], reason: str, key: str, terms: Terms
 ) -> Decision:
     chosen = next(option for option in options if option.name == plan.name)
-    others = sorted((option for option in options if option is not chosen), key=lambda option: option.penalised_cost)
+    others = sorted((option for option in options if option is not chosen), key=lambda option: option.cost)
+    reference_cost = next(option.cost for option in options if option.name == plan.reference)
     candidates = [
         Candidate(
             option.model,
             option.name,
-            round(1 - option.penalised_cost, 4),
+            round(1 - option.cost / reference_cost, 4),
             round(1 - option.loss, 4) if option.measured or option.model == plan.reference else None,
             option.measured,
             to_usd(round(option.cost)),
@@ -242,7 +276,7 @@ def _learned_decision(
     ]
     tolerated = 1 - policy.target(task.situation.quality, plan.basis)
     confidence = statistics.NormalDist(chosen.loss, chosen.error + 1e-9).cdf(tolerated + 1e-6)
-    return _decision(policy, task, plan, candidates, reason, confidence, key, sketch)
+    return _decision(policy, task, plan, candidates, reason, confidence, key, terms)
 
 
 def _decision(
@@ -253,7 +287,7 @@ def _decision(
     reason: str,
     confidence: float,
     key: str,
-    sketch: Sketch,
+    terms: Terms | None,
 ) -> Decision:
     classified = task.situation.classified
     if classified and classified.reason:
@@ -273,7 +307,7 @@ def _decision(
         ruled_out=tuple(task.ruled_out.items()),
         features=task.features,
         workload=key,
-        terms=sketch.terms.tobytes(),
+        terms=b"" if terms is None else terms.tobytes(),
         options=(*task.fitting, *task.avoided),
         avoided=task.avoided,
         approach=task.approach,

@@ -11,7 +11,7 @@ from shunter.tasks.model import Model, most_expensive
 from shunter.tasks.money import BATCH_SHARE, Nanos
 from shunter.tasks.plans.approach import Approach, Subtask
 from shunter.tasks.plans.decision import BatchInfo
-from shunter.tasks.plans.plan import Basis
+from shunter.tasks.plans.plan import Basis, Plan
 from shunter.tasks.request import Request
 
 DEFAULT_QUALITY: dict[Basis, float] = {"labels": 0.98, "agreement": 0.9, "unmeasured": 0.9}
@@ -36,6 +36,7 @@ class Policy:
     weights: Weights | None = None
     """If set, fixed weights replace the learned router."""
     audit: bool = True
+    student: bool = True
     judge: str | None = None
     sensitivity: float = 0.5
 
@@ -82,6 +83,8 @@ class Situation:
     request: Request
     batch_info: BatchInfo | None = None
     """None for a task outside any batch."""
+    wave: Plan | None = None
+    """What the batch router has asked for, if it holds the task."""
     subject: str | None = None
     """The part of the prompt that is the row's own, where the rest is a template."""
     history: tuple[Message, ...] = ()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from shunter.config.loading import Config
 from shunter.files.source import File, FileOrRows
 from shunter.files.write import check_output
 from shunter.intake.batch import CheckedFile, check_file
@@ -12,6 +13,8 @@ from shunter.services.base import Service
 from shunter.storage.records import batches, learning
 from shunter.storage.reports import batch_reports
 from shunter.tasks.ids import batch_id, number_of
+from shunter.tasks.limits import SMALLEST_BATCH
+from shunter.tasks.model import STUDENT_NAME
 from shunter.tasks.options import parameters
 from shunter.tasks.options.permissions import ApiKey
 from shunter.tasks.options.run_options import RunOptions
@@ -68,14 +71,15 @@ class BatchService(Service):
         config = self._config
         permissions = config.permissions.for_key(key)
         quality = parameters.read_optional("quality", options.get("quality"))
+        ask_labels = parameters.read_optional("ask_labels", options.get("ask_labels"))
         run_options = RunOptions.read(options, permissions)
         if check := options.get("check"):
             config.check(check)
         with check_file(rows, config.models, options, permissions) as file:
             file = replace(file, fingerprint=digest(file.fingerprint, salt)) if salt else file
             earlier = self._earlier_workload(file)
-            name = earlier or file.workload_names[0]
-            batch = batches.store(self._database, file, name, run_options, quality, config.answer_field, sample)
+            routing = _routing(config, file, earlier or file.workload_names[0], quality, ask_labels)
+            batch = batches.store(self._database, file, routing, run_options, sample)
         warnings = [*self._config.warnings, *file.warnings]
         with self._database.write() as connection:
             early_check.repeat(connection, batch)
@@ -91,7 +95,7 @@ class BatchService(Service):
             )
         if others and done < file.total and not self._deployment.settings.broker_url:
             warnings.append(f"The workers will also run what was submitted earlier: {others}.")
-        learned = bool(earlier) if file.routed and config.policy.audit and not config.policy.weights else None
+        learned = bool(earlier) if routing.in_waves else None
         return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings), learned), file.models
 
     def estimate(self, rows: FileOrRows, options: BatchOptions) -> tuple[CostEstimate, tuple[str, ...]]:
@@ -135,7 +139,7 @@ class BatchService(Service):
         *,
         finished_only: bool = False,
     ) -> Receipt:
-        if submission.reused < submission.rows:
+        if submission.reused < submission.rows or self._deployment.reports.progress(submission.batch).state == "paused":
             from shunter.services.supervision.foreground import run_in_foreground
 
             batch = number_of("batch", submission.batch)
@@ -143,3 +147,16 @@ class BatchService(Service):
         if out is not None:
             self._deployment.reports.write(submission.batch, out, finished_only=finished_only)
         return self._deployment.reports.receipt(submission.batch)
+
+
+def _routing(
+    config: Config, file: CheckedFile, name: str, quality: float | None, ask_labels: int | None
+) -> batches.Routing:
+    policy = config.policy
+    # With one model, a student changes who answers, so the user must have asked for a quality.
+    has_target = file.routed or quality is not None or policy.quality is not None
+    student = file.closed and policy.student and has_target and STUDENT_NAME not in policy.models
+    measured = ask_labels or policy.basis(file.total, file.labelled) != "unmeasured"
+    in_waves = bool(measured and (file.routed or student) and not policy.weights and file.total >= SMALLEST_BATCH)
+    upstreams = {model.name: model.upstream for model in config.models.values() if not model.extra_body}
+    return batches.Routing(name, quality, config.answer_field, in_waves, student, ask_labels, upstreams)

@@ -5,17 +5,19 @@ import math
 from collections.abc import Iterable
 from typing import get_args
 
+import numpy as np
+
 from shunter.config.loading import Config
 from shunter.intake.batch import CheckedFile, CheckedRow
 from shunter.routing.constraints import NoModelFitsError
-from shunter.routing.decide import goal_of
-from shunter.routing.learning.evidence import Arm
+from shunter.routing.learning.choice import choose, losses_of
+from shunter.routing.learning.rows import REFERENCE, mean_costs, rates_of
+from shunter.routing.learning.value import audit_share, usable_allowance
 from shunter.routing.learning.workload import Workload
 from shunter.routing.profiles import Snapshot
 from shunter.routing.shortlist import Shortlist, shortlist
-from shunter.routing.situation import Situation
+from shunter.routing.situation import Policy, Situation
 from shunter.storage.database import Database
-from shunter.storage.records import learning
 from shunter.storage.reports import batch_reports
 from shunter.tasks.checks.judging import JUDGE_TEXT_CHARS, judge_request
 from shunter.tasks.ids import batch_id
@@ -45,7 +47,11 @@ def estimate(
         keys = {
             (basis, model): workload_key(name, basis, model) for basis in get_args(Basis) for model in policy.models
         }
-        workloads = {pair: found for pair, key in keys.items() if (found := cache.get(connection, key))}
+        workloads = {
+            pair: found
+            for pair, key in keys.items()
+            if (found := cache.get(connection, key) or cache.get(connection, f"{key}/online"))
+        }
     billed = {model: found for (_, model), found in workloads.items() if found.reference_tokens is not None}
     free_to_route: collections.Counter[str] = collections.Counter()
     count = labelled = unfit = on_reference = on_cheapest = low = high = worst = 0
@@ -72,10 +78,10 @@ def estimate(
 
     basis, savings = policy.basis(count, labelled), []
     for reference, cost in free_to_route.items():
-        if cost and basis != "unmeasured" and not policy.weights and (workload := workloads.get((basis, reference))):
-            workload.use(policy.models)
-            goal = goal_of(policy, workload, quality, -1, (count * cost / on_reference, labelled * cost / on_reference))
-            savings.append(cost * (1 - workload.outlook(-1, goal).cost / workload.reference_cost))
+        workload = workloads.get((basis, reference)) if basis != "unmeasured" and not policy.weights else None
+        if cost and workload and len(workload.known):
+            relative, _ = _outlook(workload, policy, policy.target(quality, basis), count * cost / on_reference)
+            savings.append(cost * (1 - relative))
     figures = (round(on_reference - sum(savings)), on_cheapest, on_reference, max(worst, high), low, high)
     return CostEstimate(file.total, count, unfit, bool(savings), *map(to_usd, figures))
 
@@ -86,7 +92,10 @@ def _reference_costs(task: Shortlist, workload: Workload | None) -> tuple[Nanos,
     limit = min(filter(None, (request.max_tokens, guess.model.max_output_tokens)), default=None)
     if workload and workload.reference_tokens is not None:
         usage = Usage(task.features.tokens, round(min(workload.reference_tokens, limit or math.inf)))
-        usual = round(guess.model.prices.cost(usage) * workload.billing)
+        usual = round(
+            guess.model.prices.cost(usage)
+            * workload.billing(rates_of([workload.reference], {workload.reference: guess.model}))
+        )
         return usual, round(usual * _MOST_CHANGE)
     # Nothing shows yet how long the replies are, and a model may think at length before a one-word answer.
     return guess.cost, max(
@@ -115,35 +124,41 @@ def project(config: Config, database: Database, batch: int) -> Projection:
     """
     policy = config.policy
     with database.read() as connection:
-        size, parts = learning.batch_sizes(connection, [batch])[batch], batch_reports.parts(connection, batch)
+        size, parts = batch_reports.find(connection, batch), batch_reports.parts(connection, batch)
         workloads = {key: LatestWorkloads().get(connection, key) for key in parts}
         snapshot, progress = LatestSnapshot().refresh(connection), batch_reports.progress(connection, batch)
-    left, sampled = max(0, size.task_count - size.learned), max(1, size.learned)
-    measured = {key: workload for key, workload in workloads.items() if workload and workload.basis != "unmeasured"}
+    done = sum(count for count, _ in parts.values())
+    left, sampled = max(0, size.task_count - done), max(1, done)
+    measured = {key: each for key, each in workloads.items() if each and each.basis != "unmeasured" and len(each.known)}
     # With nothing to choose, the rest of a part costs what its pilot did.
     plain_cost = sum(cost for key, (_, cost) in parts.items() if key not in measured) * left / sampled
     if not measured:
         level = Level(None, progress.cost_usd + to_usd(round(plain_cost)), None)
-        return Projection(batch_id(batch), size.learned, left, "unmeasured", (level,), None)
+        return Projection(batch_id(batch), done, left, "unmeasured", (level,), None)
 
     basis, levels = policy.basis(size.task_count, size.labelled), []
     for quality in sorted({*_LEVELS, policy.target(size.quality, basis)}):
         cost, calls = plain_cost, collections.defaultdict[str, float](float)
         for key, workload in measured.items():
-            workload.use(policy.models)
-            share = parts[key][0] / sampled
-            outlook = workload.outlook(
-                batch, goal_of(policy, workload, quality, batch, (size.task_count * share, size.labelled * share))
-            )
-            # The planner works with estimated tokens. `billing` corrects that by what the pilot was billed.
-            cost += left * share * outlook.cost * workload.billing
-            for name, each in zip(workload.evidence.models, outlook.calls.tolist(), strict=True):
+            share, rates = parts[key][0] / sampled, rates_of(workload.rows.models, policy.models)
+            relative, calls_a_row = _outlook(workload, policy, quality, size.task_count * share)
+            # The router works with estimated tokens. `billing` corrects that by what the pilot was billed.
+            cost += left * share * relative * mean_costs(workload.rows, rates)[REFERENCE] * workload.billing(rates)
+            for name, each in calls_a_row.items():
                 calls[name] += left * share * each
         seconds = max(calls[name] * _seconds_per_call(model, snapshot) for name, model in policy.models.items())
         levels.append(Level(quality, progress.cost_usd + to_usd(round(cost)), seconds))
-    return Projection(
-        batch_id(batch), size.learned, left, basis, tuple(levels), max(map(_resolution, measured.values()))
-    )
+    return Projection(batch_id(batch), done, left, basis, tuple(levels), max(map(_resolution, measured.values())))
+
+
+def _outlook(workload: Workload, policy: Policy, quality: float, rows: float) -> tuple[float, dict[str, float]]:
+    """Return a row's expected cost relative to the reference's, audit included, and its calls to each model."""
+    names, allowed = workload.rows.models, (1 - quality) * rows
+    costs = mean_costs(workload.rows, rates_of(names, policy.models))
+    choice = choose(workload.known, costs, usable_allowance(allowed, rows) / rows)
+    audited = audit_share(allowed, rows) * (1 - choice.repairs)
+    calls = {names[model]: 1.0 for model in choice.cascade} | {workload.reference: choice.repairs + audited}
+    return choice.cost + audited, calls
 
 
 def _seconds_per_call(model: Model, snapshot: Snapshot) -> float:
@@ -152,7 +167,5 @@ def _seconds_per_call(model: Model, snapshot: Snapshot) -> float:
 
 def _resolution(workload: Workload) -> float:
     """The smallest difference in quality that the pilot can measure: half the width of a 95% interval."""
-    losses = workload.evidence.losses
-    singles = [workload.evidence.heads[Arm((name,), "check"), "passed"] for name in workload.evidence.models[1:]]
-    errors = [math.sqrt((losses.yy[h] + 1) / (losses.counts[h] + 2) ** 2) for h in singles if losses.counts[h] >= 1]
-    return 1.96 * min(errors, default=0.5)
+    errors = losses_of(workload.known, np.ones(len(workload.rows.models)))[1]
+    return 1.96 * float(min(errors[1:], default=0.5))

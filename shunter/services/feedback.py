@@ -8,6 +8,7 @@ from shunter.storage.reports import batch_reports, results
 from shunter.tasks.errors import InputError
 from shunter.tasks.feedback import feedback_score
 from shunter.tasks.ids import number_of, task_id
+from shunter.tasks.model import STUDENT_NAME
 
 
 class FeedbackService(Service):
@@ -25,7 +26,12 @@ class FeedbackService(Service):
             for label in sorted(labels, key=lambda label: label.task):
                 comparison = scoring.comparison_of(connection, label.task).or_field(field)
                 if not scoring.rescore(
-                    connection, label.task, score=label.score, expected=label.expected, comparison=comparison
+                    connection,
+                    label.task,
+                    score=label.score,
+                    expected=label.expected,
+                    comparison=comparison,
+                    corrects=label.expected is not None,
                 ):
                     raise InputError(f"{label.place}: {task_id(label.task)} does not exist or has no answer to judge.")
         return len(labels)
@@ -34,5 +40,7 @@ class FeedbackService(Service):
         self._deployment.reports.check_destination(batch, out)
         number = number_of("batch", batch)
         with self._database.read() as connection:
-            models = batch_reports.models_asked(connection, number)
+            models = list(batch_reports.models_asked(connection, number))
+            if batch_reports.find(connection, number).student:
+                models.append(STUDENT_NAME)
         return write_disagreements(out, models, scoring.disagreements(self._database, number))

@@ -30,9 +30,8 @@ def _forget_pruned(database: Database) -> None:
             latest, packed = LatestSnapshot(), {}
             snapshot, version = latest.refresh(connection), latest.newest_version + 1
             if workload := LatestWorkloads().get(connection, key):
-                index = workload.evidence.index
-                remembered = len(index)
-                index.keep(pruning.existing(connection, index.tasks.tolist()))
-                packed = {key: (pack(workload), len(index))} if len(index) < remembered else {}
+                remembered = len(workload.rows)
+                workload.keep(pruning.existing(connection, workload.rows.task.tolist()))
+                packed = {key: (pack(workload), len(workload.rows))} if len(workload.rows) < remembered else {}
             learning.publish(connection, version, replace(snapshot, version=version).to_bytes(), ())
             learning.publish_workloads(connection, version, packed, (), {})

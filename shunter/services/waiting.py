@@ -36,7 +36,11 @@ def watch(
             if progress:
                 on_progress(progress)
                 last_active = last_active if progress.state == "paused" else started
-                if stopped or progress.done == progress.total or started > last_active + max_paused_s:
+                if (
+                    stopped
+                    or progress.state in ("finished", "cancelled", "expired")
+                    or started > last_active + max_paused_s
+                ):
                     return
                 # Counting a large batch takes a while, and must not take the database from the workers.
                 next_report = started + max(_REPORT_EVERY_S, 20 * (time.monotonic() - started))

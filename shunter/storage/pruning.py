@@ -108,8 +108,9 @@ def _remove_batch(connection: sa.Connection, batch: int) -> None:
     """Remove a batch that has no rows left. Each task that it shares passes to the newest batch that uses it."""
     root = sa.func.coalesce(tasks.c.root_id, tasks.c.id)
     next_batch = sa.select(sa.func.max(batch_rows.c.batch_id)).where(batch_rows.c.task_id == root).scalar_subquery()
-    connection.execute(tasks.update().where(tasks.c.batch_id == batch).values(batch_id=next_batch))
+    connection.execute(tasks.update().where(tasks.c.batch_id == batch).values(batch_id=next_batch, in_waves=None))
     connection.execute(idempotency.delete().where(idempotency.c.kind == "batch", idempotency.c.target == batch))
     budgets.drop(connection, batch)
     uploads.forget_batch(connection, batch)
+    connection.execute(tables.batch_waves.delete().where(tables.batch_waves.c.batch_id == batch))
     connection.execute(batches.delete().where(batches.c.id == batch))

@@ -69,6 +69,9 @@ batches = Table(
     Column("comparison", JsonText),
     Column("kind", sa.Text, nullable=False, key="workload_name"),
     Column("routed", sa.Boolean, nullable=False),
+    # Whether a student may answer its rows, and how many labels its audit may ask for.
+    Column("student", sa.Boolean),
+    Column("ask_labels", sa.Integer),
     Column("models", JsonText, nullable=False),
     # Counts of the tasks that were created for this batch: all, those with labels, and those that the learner has seen.
     Column("made", sa.Integer, key="task_count", nullable=False),
@@ -151,6 +154,10 @@ tasks = Table(
     Column("work", sa.Text, key="workload"),
     Column("terms", sa.LargeBinary),
     Column("tokens", sa.Integer),
+    # True while the batch router holds the task, and false once a rule or a failure has taken it away.
+    Column("in_waves", sa.Boolean),
+    # The plan that the batch router last gave it, before the task's own constraints are applied.
+    Column("wave", JsonText),
     Column("plan", JsonText),
     Column("visits", JsonText, key="attempt_log"),
     Column("ending", sa.Text),
@@ -160,6 +167,8 @@ tasks = Table(
     Column("error_code", sa.Text),
     Column("error", JsonText),
     Column("score", sa.Double),
+    # The answer that a person has given in place of the reply.
+    Column("correction", JsonText),
     Column("reference_cost", sa.BigInteger),
     Column("created_at", sa.Double, nullable=False),
     Column("finished_at", sa.Double),
@@ -175,14 +184,35 @@ tasks = Table(
     sqlite_autoincrement=True,
 )
 
+# The batch router's state for one batch.
+batch_waves = Table(
+    "batch_waves",
+    metadata,
+    Column("batch_id", Id, ForeignKey("batches.id"), primary_key=True, autoincrement=False),
+    # Every decision raises it, so that only one of two learners can make the next.
+    Column("number", sa.Integer, nullable=False),
+    # Its progress and its latest wave, and whether all of that wave's rows have been told.
+    Column("data", sa.LargeBinary),
+    Column("issued", sa.Boolean, nullable=False),
+    Column("closed", sa.Boolean, nullable=False),
+    Column("certificate", JsonText),
+    Column("to_label", JsonText),
+    # When its latest wave began to wait for the batch APIs, and the seconds that earlier such waves took.
+    Column("waiting_since", sa.Double),
+    Column("wave_s", JsonText, nullable=False),
+)
+
 is_pending = one_of(tasks.c.state, State.PENDING)
 is_held = is_pending & one_of(tasks.c.phase, Phase.HELD)
+is_waiting = is_pending & one_of(tasks.c.phase, Phase.WAITING)
 is_live = one_of(tasks.c.state, *LIVE)
 is_unfinished = one_of(tasks.c.state, *UNFINISHED)
 is_queued = one_of(tasks.c.state, State.QUEUED)
 is_running = one_of(tasks.c.state, State.RUNNING)
 is_scheduled = one_of(tasks.c.state, State.SCHEDULED)
 is_finished = tasks.c.finished_at.is_not(None)
+is_provisional = is_unfinished & tasks.c.in_waves.is_(True) & tasks.c.reply.is_not(None)
+has_answer = (tasks.c.state == State.SUCCEEDED) | is_provisional
 is_turn = tasks.c.conversation.is_not(None)
 is_child = tasks.c.root_id.is_not(None)
 awaits_webhook = is_finished & tasks.c.webhook.is_not(None) & tasks.c.notified.is_(None)
@@ -194,6 +224,9 @@ is_active = (
     & (batches.c.ends_at.is_(None) | (batches.c.ends_at > Now()))
     & (batches.c.submitted | (batches.c.foreground_until > Now()))
 )
+has_open_waves = sa.exists().where(batch_waves.c.batch_id == batches.c.id, ~batch_waves.c.closed).correlate(
+    batches
+) | sa.exists().where(tasks.c.batch_id == batches.c.id, is_waiting).correlate(batches)
 
 tenant = sa.select(keys.c.id).where(keys.c.id == tasks.c.owner, ~keys.c.operator).scalar_subquery().label("tenant")
 """A task's API key, unless that is an operator's. A tenant's scores count only for its own tasks."""

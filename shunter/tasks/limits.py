@@ -3,6 +3,8 @@
 from shunter.tasks.errors import InputError
 from shunter.tasks.text import Json
 
+SMALLEST_BATCH = 20
+"""A smaller batch runs on the reference, since it could not save enough to pay for measuring."""
 MAX_ROW_CHARS = 32_000_000
 MAX_NESTING = 64
 MAX_NAME_CHARS = 200

@@ -13,6 +13,9 @@ from shunter.tasks.text import Json, digest, fold
 
 ProviderName: TypeAlias = Literal["openai", "anthropic", "gemini", "local"]
 
+STUDENT_NAME = "student"
+PERSON_NAME = "person"
+"""In place of a model's name, for an answer of the student and for one that a person has corrected."""
 AUTO = "auto"
 MAX_CONCURRENCY = 5000
 FEWEST_RESPONSES_TOKENS = 16

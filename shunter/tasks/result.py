@@ -1,6 +1,6 @@
 """What users get back: a task's result and explanation, and a batch's progress and receipt."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal, TypeAlias
 
@@ -23,6 +23,8 @@ class Result:
     """The last reply, even if it failed its check."""
     error: Failure | None
     finished_at: float | None
+    provisional: bool = False
+    """Whether the batch has not closed yet, and may still replace this answer with a better one."""
 
     @property
     def text(self) -> str | None:
@@ -179,6 +181,8 @@ class Progress:
     """How many of the waiting rows are at a provider's batch API."""
     cost_usd: float
     why: tuple[Blocker, ...] = ()
+    provisional: int = 0
+    """How many of the unfinished rows have an answer that the batch router may still replace."""
 
     @property
     def done(self) -> int:
@@ -206,6 +210,12 @@ class Quality:
     """The models whose opinion of free text the estimate rests on."""
     fields: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """For each cheap model, how often each field of its replies agreed with the reference's."""
+    certified: bool = False
+    """Whether the audit has proved, with 95% confidence, that the batch meets its target."""
+    labels: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each label that the reference gave in the audit: on how many rows the final answer agrees, of how many."""
+    head_to_head: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each cheap model, by labels: on how many rows only it was right, and on how many only the reference."""
 
     @property
     def verdict(self) -> Literal["unmeasured", "held", "doubtful", "missed"]:
@@ -261,6 +271,8 @@ class Receipt:
     why: tuple[Blocker, ...]
     truncated: int = 0
     """Rows that succeeded although the server read only part of their prompt."""
+    provisional: int = 0
+    """Unfinished rows that have an answer, which the batch router may still replace."""
 
     @property
     def unfinished(self) -> int:

@@ -26,6 +26,8 @@ class Phase(StrEnum):
     """A budget could not pay for it, so it is admitted after all other rows."""
     HELD = "held"
     """It waits for a provider's batch API, and is not admitted at all."""
+    WAITING = "waiting"
+    """It waits for the batch router to ask for it in a wave, or to make its provisional answer final."""
 
 
 ADMISSION_ORDER = (Phase.UNDER_WAY, Phase.FRESH, Phase.SET_ASIDE)

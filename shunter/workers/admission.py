@@ -5,7 +5,7 @@ queue grows long and an interactive task never stands behind a whole batch.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -47,6 +47,12 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
             continue
         live = live_counts.get(batch.id, 0)
         room = window - live
+        if batch.in_waves:
+            # The batch router chooses the rows, and has them admitted as fast as the pools take them.
+            room += min(_MOST_PINNED, pinned.get(batch.id, 0)) if not set(batch.models) <= set(down) else 0
+            phases = (Phase.UNDER_WAY, Phase.SET_ASIDE) if batch.sample else ADMISSION_ORDER
+            _admit_rows(connection, batch, room, phases)
+            continue
         if batch.routed and not batch.sample:
             # A routed batch starts slowly, or its first hundreds of tasks would all be planned with nothing learned.
             room = min(room, _FIRST_ROUTED_WINDOW + batch.learned // 4 - live)
@@ -56,7 +62,7 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
         if batch.sample:
             room = min(room, _left_of_pilot(connection, batch, busy=live > 0))
         schedule = schedules.of(batch)
-        if schedule and schedule.uses_batch_api and not set(batch.models).isdisjoint(batch_apis):
+        if schedule and schedule.waits and not set(batch.models).isdisjoint(batch_apis):
             room = _left_of_wave(connection, batch.id, schedule.wave - live, window - live)
         if room > 0:
             admitted = _admit_rows(connection, batch, room)
@@ -64,9 +70,9 @@ def admit(connection: sa.Connection, window: int, down: Collection[str] = (), ba
                 dispatch.adopt(connection, batch.id)
 
 
-def _admit_rows(connection: sa.Connection, batch: Row, room: int) -> int:
+def _admit_rows(connection: sa.Connection, batch: Row, room: int, phases: Sequence[Phase] = ADMISSION_ORDER) -> int:
     admitted = 0
-    for phase in ADMISSION_ORDER:
+    for phase in phases:
         if getattr(batch, phase) and admitted < room:
             admitted += dispatch.admit_rows(connection, batch.id, batch.priority, phase, room - admitted)
     return admitted

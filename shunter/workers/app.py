@@ -115,6 +115,10 @@ def make_worker_app(settings: Settings) -> celery.Celery:
     def learn() -> None:
         app.runtime.learner.learn_after_cooldown(app.runtime.stopping)
 
+    @step("shunter.wave")
+    def wave() -> None:
+        app.runtime.wave_planner.advance()
+
     @step("shunter.orchestrate")
     def orchestrate(ref: list[int]) -> None:
         app.runtime.orchestrator.move(TaskRef(*ref))

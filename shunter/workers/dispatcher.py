@@ -11,12 +11,12 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.logs import log
-from shunter.storage.queue import dispatch, pools, provider_batches, stopping
+from shunter.storage.queue import dispatch, pools, provider_batches, stopping, waves
 from shunter.storage.queue.pools import Pool
 from shunter.storage.records import chunks, learning
 from shunter.storage.reports import counters
 from shunter.tasks.ids import task_id
-from shunter.tasks.states import CLASSIFY, ORCHESTRATE, model_queue
+from shunter.tasks.states import CLASSIFY, LEARN, ORCHESTRATE, model_queue
 from shunter.workers import admission
 from shunter.workers.autoscaler import Autoscaler
 from shunter.workers.context import Context
@@ -32,6 +32,7 @@ _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S, _IDLE_PAUSE_S = 0.02, 0.1, 0.25
 _SIDE_WORK_EVERY_S, _REPAIR_EVERY_S, _TIDY_EVERY_S = 0.3, 1.0, 15.0
 # If `_repair` runs this many seconds late, assume an outage, and give the workers time to renew their leases.
 _ABSENCE_S = 3.0
+_MOST_LEARN_MESSAGES = 3
 
 
 class Dispatcher:
@@ -71,8 +72,11 @@ class Dispatcher:
                 window = admission.window_size(config, pool_by_model)
                 admission.admit(connection, window, [*down(pool_by_model), *stopped], batch_apis)
                 unsent = [] if self._publisher.broker_is_away else dispatch.unsent(connection, self._context.lease_s)
+                wave_is_due = bool(waves.due(connection))
         except sa.exc.IntegrityError:
             return _SHORTEST_PAUSE_S  # Another dispatcher started a turn of the same conversation.
+        if wave_is_due and self._publisher.queue_length(LEARN) in range(_MOST_LEARN_MESSAGES):
+            self._publisher.send("shunter.wave", LEARN)
         self._publisher.classify([ref for queue, ref in unsent if queue == CLASSIFY])
         for ref in (ref for queue, ref in unsent if queue == ORCHESTRATE):
             self._publisher.send("shunter.orchestrate", CLASSIFY, ref)

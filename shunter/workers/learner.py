@@ -10,30 +10,22 @@ from dataclasses import replace
 import numpy as np
 
 from shunter import tracing
-from shunter.config.live import LiveConfig
 from shunter.logs import describe, log
-from shunter.routing.decide import goal_of
-from shunter.routing.learning.evidence import Observation, Sketch
 from shunter.routing.learning.serialization import pack
-from shunter.routing.learning.workload import Workload
-from shunter.routing.situation import Policy
+from shunter.routing.learning.workload import Observation, Workload
 from shunter.storage.database import Database
-from shunter.storage.queue import schedules
 from shunter.storage.records import learning
 from shunter.storage.records.learning import StoredObservation
-from shunter.storage.sql import Row
 from shunter.tasks.ids import task_id
 from shunter.workers.snapshots import LatestSnapshot, LatestWorkloads
 
 _OUTCOMES_AT_ONCE = 2000
-# Observations are learned in small steps, because each step computes its features from what was known before it.
-_OBSERVATIONS_A_STEP = 64
 _INTERACTIVE_COOLDOWN_S = 1
 
 
 class Learner:
-    def __init__(self, database: Database, config: LiveConfig, lease_s: float) -> None:
-        self._database, self._config, self._lease_s = database, config, lease_s
+    def __init__(self, database: Database, lease_s: float) -> None:
+        self._database, self._lease_s = database, lease_s
         self._workloads = LatestWorkloads()
         self._name = uuid.uuid4().hex
         self._latest = LatestSnapshot()
@@ -78,12 +70,11 @@ class Learner:
                 return 0
             keys = {observation.workload for observation in observations.values()}
             known = {key: self._workloads.get(connection, key) for key in keys}
-            sizes = learning.batch_sizes(connection, {observation.batch for observation in observations.values()})
         version = self._latest.newest_version + 1
         snapshot = replace(before.learn(list(outcomes.values())), version=version)
         learned = collections.Counter(each.batch for each in observations.values() if each.before is None)
-        workloads = self._learn_workloads(known, list(observations.values()), sizes, learned)
-        packed = {key: (pack(workload), len(workload.evidence.index)) for key, workload in workloads.items()}
+        workloads = self._learn_workloads(known, list(observations.values()))
+        packed = {key: (pack(workload), len(workload.rows)) for key, workload in workloads.items()}
         with self._database.write() as connection:
             has_lease = learning.hold_lease(connection, self._name, self._lease_s)
             if not has_lease or max(learning.versions(connection), default=0) != version - 1:
@@ -96,7 +87,7 @@ class Learner:
         for key, workload in workloads.items():
             self._workloads.put(key, version, workload)
         cooldown_s = _cooldown_s(sum(entries for _, entries in packed.values()))
-        if observations and not sizes:
+        if observations and not any(each.batch for each in observations.values()):
             # Only interactive tasks ended. No batch waits to learn from them, and their callers want an idle process.
             cooldown_s = max(cooldown_s, _INTERACTIVE_COOLDOWN_S)
         self._cooldown_until = time.monotonic() + cooldown_s
@@ -110,10 +101,7 @@ class Learner:
         self,
         known: Mapping[str, Workload | None],
         observations: Sequence[StoredObservation],
-        sizes: Mapping[int, Row],
-        learned: Mapping[int, int],
     ) -> dict[str, Workload]:
-        policy = self._config.current.policy
         groups: dict[tuple[str, int], list[StoredObservation]] = {}
         for observation in observations:
             groups.setdefault((observation.workload, observation.batch), []).append(observation)
@@ -121,7 +109,7 @@ class Learner:
         for (key, batch), group in groups.items():
             workload = workloads.pop(key, None) or Workload(group[0].plan.reference, group[0].plan.basis)
             try:
-                _update_workload(workload, policy, batch, group, sizes.get(batch), learned[batch])
+                workload.learn(batch, list(map(_observation, group)))
                 workloads[key] = workload
             except Exception as error:
                 # If this error escaped, one bad observation would stop all learning for good.
@@ -131,35 +119,10 @@ class Learner:
 
 
 def _cooldown_s(entries: int) -> float:
-    """Return the pause between two publications, which grows with the index to about 6 s when it is full.
-
-    A workload is published whole, and the more it holds, the less a few new tasks add.
-    """
-    return 0.1 + min(1, max(0, entries - 3000) / 2000) + entries / 20_000
-
-
-def _update_workload(
-    workload: Workload,
-    policy: Policy,
-    batch: int,
-    observations: Sequence[StoredObservation],
-    row: Row | None,
-    newly_learned: int,
-) -> None:
-    schedule = schedules.of(row) if row else None
-    workload.use((policy.at_batch_prices() if schedule and schedule.uses_batch_api else policy).models)
-    for start in range(0, len(observations), _OBSERVATIONS_A_STEP):
-        workload.learn(batch, [_observation(stored) for stored in observations[start : start + _OBSERVATIONS_A_STEP]])
-    if workload.basis == "unmeasured":
-        return
-    size, quality = None, None
-    if row is not None:
-        # Rules, named models and constraints put some of a batch's tasks in other workloads.
-        share = min(1, workload.tracker(batch).quality_estimate.tasks / max(1, row.learned + newly_learned))
-        size, quality = (row.task_count * share, row.labelled * share), row.quality
-    workload.repace(batch, goal_of(policy, workload, quality, batch, size))
+    """Return the pause between two publications. A workload is published whole, so it grows with the examples."""
+    return 0.1 + min(2, entries / 3000)
 
 
 def _observation(stored: StoredObservation) -> Observation:
-    sketch = Sketch(np.frombuffer(stored.terms, np.uint16), stored.tokens)
-    return Observation(stored.task, sketch, stored.plan, stored.summaries, stored.before)
+    terms = np.frombuffer(stored.terms, np.uint16)
+    return Observation(stored.task, terms, stored.tokens, stored.plan, stored.summaries, stored.before)

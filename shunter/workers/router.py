@@ -14,6 +14,7 @@ from shunter.logs import describe, log
 from shunter.routing.constraints import NoModelFitsError
 from shunter.routing.decide import decide, fixed
 from shunter.routing.learning.workload import Workload
+from shunter.routing.online import Forecasters
 from shunter.routing.profiles import Snapshot
 from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Classified, Policy, Situation
@@ -27,6 +28,7 @@ from shunter.workers.classifier import Classifier, wants_classifying
 from shunter.workers.context import Context
 from shunter.workers.hydration import hydrate
 from shunter.workers.model import tokens
+from shunter.workers.model.advance import continue_plan
 from shunter.workers.model.breaker import down
 from shunter.workers.runtime.batcher import Batcher
 from shunter.workers.snapshots import LatestSnapshot, LatestWorkloads, sensitivity_shift_for
@@ -39,6 +41,7 @@ class Router:
         self._context, self._database, self._config = context, context.database, context.config
         self._wake_dispatcher, self._messages = wake_dispatcher, Batcher(self._route_messages)
         self._latest, self._workloads = LatestSnapshot(), LatestWorkloads()
+        self._forecasters = Forecasters()
         self._rng, self._lock = random.Random(), threading.Lock()
         self._interactive_workloads, self._refreshed_at = collections.deque[str](maxlen=_INTERACTIVE_WORKLOADS), 0
         first = context.config.first
@@ -70,10 +73,9 @@ class Router:
                 self._latest.refresh(connection)
                 if (version := self._latest.newest_version) == self._refreshed_at:
                     return
-                workloads = [self._workloads.get(connection, key) for key in self._interactive_workloads]
-            for workload in filter(None, workloads):
-                workload.use(self._policy().models)
-                workload.forecaster  # noqa: B018 (reading the property builds and caches it)
+                workloads = {key: self._workloads.get(connection, key) for key in self._interactive_workloads}
+            for key, workload in workloads.items():
+                self._forecasters.refresh(key, workload, self._policy().models)
             self._refreshed_at = version
 
     def _route_messages(self, messages: Sequence[Sequence[TaskRef]]) -> list[bool]:
@@ -105,6 +107,14 @@ class Router:
                     case Failure() as failure:
                         _trace(task, failure, seconds)
                         lifecycle.fail(writes, task, failure)
+                    case Decision() as decision if decision.plan.purpose:
+                        lifecycle.route(writes, task, decision, _trace(task, decision, seconds))
+                        routed = replace(
+                            task, plan=decision.plan, reference=decision.reference, category=decision.features.category
+                        )
+                        continue_plan(
+                            writes, self._config.current, routed, decision.plan, dict(task.attempts), may_move=True
+                        )
                     case Decision() as decision:
                         lifecycle.route(writes, task, decision, _trace(task, decision, seconds))
                         if task.can_wait and decision.queue in batch_api_queues:
@@ -144,6 +154,7 @@ class Router:
                 situation = Situation(
                     request=hydration.request,
                     batch_info=task.batch_info,
+                    wave=task.wave,
                     subject=task.subject,
                     history=hydration.history,
                     failed_models=task.failed_models,
@@ -151,7 +162,7 @@ class Router:
                     will_be_scored=task.expected is not None,
                     quality=task.quality,
                     measure=task.comparison.measure,
-                    outages=_outages(config, pool_by_model, task),
+                    outages={} if task.wave and not task.failed_models else _outages(config, pool_by_model, task),
                     cached_prefix=hydration.cached_prefix,
                     subtask=task.subtask,
                     approach=task.approach,
@@ -167,7 +178,12 @@ class Router:
                 continue
             if not isinstance(shortlisted, Shortlist):
                 decisions[task.ref] = shortlisted
-            elif task.ref in classified or not classifier or not wants_classifying(shortlisted, classifier.model):
+            elif (
+                task.ref in classified
+                or task.wave
+                or not classifier
+                or not wants_classifying(shortlisted, classifier.model)
+            ):
                 shortlists[task.ref] = shortlisted
         for ref, decision in zip(shortlists, self._decide(policy, shortlists), strict=True):
             decisions[ref] = decision
@@ -208,7 +224,7 @@ class Router:
                 return self._workloads.get(connection, key)
 
         try:
-            return decide(policy, list(shortlists.values()), workload, self._rng)
+            return decide(policy, list(shortlists.values()), workload, self._rng, self._forecasters)
         except Exception as error:
             return [_fallback(policy, ref, task, error) for ref, task in shortlists.items()]
 

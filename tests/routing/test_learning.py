@@ -4,13 +4,13 @@ import random
 import statistics
 
 import pytest
-
-from shunter.routing.learning import index
 from shunter.routing.learning.evidence import Observation, Sketch
 from shunter.routing.learning.pacing import Goal
 from shunter.routing.learning.planner import Planner, PlanRequest
-from shunter.routing.learning.serialization import pack, unpack
 from shunter.routing.learning.words import terms_of
+
+from shunter.routing.learning import index
+from shunter.routing.learning.serialization import pack, unpack
 from shunter.routing.learning.workload import Workload
 from shunter.routing.replay.baselines import Baselines
 from shunter.routing.replay.run import Recorded, Table, replay

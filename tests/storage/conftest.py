@@ -51,7 +51,9 @@ class Store:
 
     def batch(self, rows, **run_options):
         with check_file(rows, MODELS, {}) as file:
-            return batches.store(self.database, file, file.workload_names[0], RunOptions(**run_options), None, None)
+            return batches.store(
+                self.database, file, batches.Routing(file.workload_names[0]), RunOptions(**run_options)
+            )
 
     def admitted(self, window=10):
         self.do(admission.admit, window)

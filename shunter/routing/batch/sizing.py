@@ -20,11 +20,10 @@ class Look(NamedTuple):
     alpha: float
 
 
-def looks(rate: float) -> tuple[Look, Look]:
+def looks(rate: float, *, once: bool = False) -> tuple[Look, ...]:
     """Return an audit's first look, and the larger one that may follow it. They share the 5% chance of error."""
-    return Look(rate, 0.045), Look(1 - (1 - rate) ** _MORE, 0.005)
+    return (Look(rate, 0.05),) if once else (Look(rate, 0.045), Look(1 - (1 - rate) ** 3, 0.005))
 
-_MORE = 3
 
 class Sizer(NamedTuple):
     frame: Frame
@@ -44,7 +43,7 @@ class Sizer(NamedTuple):
             scales = np.exp(np.sqrt(1 / (errors_seen + 2) + 1 / (max(0, at_stake) * rate + 1)) * _SCENARIOS)
             first, second = looks(rate)
             expected.append(np.minimum(self.costs(first, scales), self.costs(second, scales**0.7)).mean())
-        return float(min(_MOST, rates[np.argmin(expected)] * _BOOST))
+        return float(rates[np.argmin(expected)])
 
     def costs(self, look: Look, scales: Floats) -> Floats:
         """Return what the audit and the repairs would cost, if it found each of these multiples of the predicted loss."""
@@ -61,5 +60,3 @@ class Sizer(NamedTuple):
         reached = np.logical_and.accumulate(safe | (cuts == 0), axis=1).sum(axis=1) - 1
         costs: Floats = self.cost.sum() - (1 - rate) * before(self.cost, cuts)[reached]
         return costs + self.judge_cost * rate * len(self.cost)
-
-_BOOST = 1

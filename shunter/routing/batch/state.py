@@ -1,57 +1,106 @@
 """What the batch router is given, what it asks for, and what it keeps between two waves."""
 
-from dataclasses import dataclass
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from shunter.routing.batch.betting import Frame
-from shunter.routing.learning.rows import REFERENCE, Flags, Floats, Ints, Rows, Texts
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Flags, Floats, Ints, Rows, mean_costs
 from shunter.routing.learning.text import Prompts
+from shunter.routing.learning.value import usable_allowance
+from shunter.tasks.plans.certificate import Certificate
+from shunter.tasks.plans.plan import Purpose
+
+SAMPLE_ROWS = 20_000
+"""The router learns from this many of a batch's rows at most, so that a larger batch takes little more learning."""
+
+_PAST_ROWS = 150
 
 
-@dataclass(frozen=True, slots=True)
+class Labels(NamedTuple):
+    """Expected answers for some of the rows."""
+
+    answer: Ints
+    """`NO_ANSWER` for a row with no label."""
+    score: Floats
+    """By row and model."""
+    wanted: int = 0
+    """How many labels the router may ask for. If none, those that are there are taken to be a random sample."""
+
+
+@dataclass(frozen=True)
 class Batch:
-    """A batch's routed rows, in random order."""
+    """A batch's routed rows, in random order, with their replies so far."""
 
     rows: Rows
-    texts: Texts
+    prompts: Callable[[Ints], Prompts]
+    """Fetches some rows' prompts, which are too large to keep in memory for a whole batch."""
     copies: Floats
     """How many rows of the file share the row's answer."""
+    routed: Flags
+    """Whether the row's rules and constraints have been applied. Until then, it may yet leave the batch router."""
     rates: Floats
-    """By model: the price of an input token and of an output token."""
     quality: float
     labelled: bool = False
     """Whether `rows.merit` is by expected answers. If not, it is agreement with the reference."""
+    labels: Labels | None = None
+    """Set if the target is accuracy, but too few rows have labels to learn from."""
+    by_fields: bool = False
     closed: bool = False
     """Whether a student may answer."""
     judge_cost: float = 0
     """The mean cost of judging one reply, which is zero without free text."""
     past: tuple[Rows, Prompts] | None = None
     """Examples from the job's earlier batches."""
-    hurried: bool = False
-    """Whether a wave takes hours, so that there is time for only a few."""
+    spare_waves: float = math.inf
+    """How many waves there is time for, if they wait for the providers' batch APIs."""
 
-    @property
+    @functools.cached_property
     def open(self) -> Flags:
-        """The rows that the reference may still be asked about."""
+        """The rows that the reference has not been asked about."""
         unasked: Flags = ~self.rows.asked[:, REFERENCE]
         return unasked
 
-    def mean_costs(self) -> Floats:
-        """Return each model's mean cost of a row. One that has not replied yet is taken to write as much as the others."""
-        lengths = self.rows.length[:SAMPLE_ROWS]
-        if self.past:
-            lengths = self.rows.take(slice(SAMPLE_ROWS)).plus(self.past[0]).length
-        totals, counts = np.nansum(lengths, axis=0), (~np.isnan(lengths)).sum(axis=0)
-        means = np.where(counts > 0, totals / np.maximum(1, counts), (totals[1:].sum() + 100) / (counts[1:].sum() + 1))
-        costs: Floats = self.rates[:, 0] * self.rows.tokens.mean() + self.rates[:, 1] * means + 1
-        costs[REFERENCE] += 10  # Among free models, the reference counts as the most expensive.
-        return costs
+    @functools.cached_property
+    def examples(self) -> Rows:
+        """The rows to learn from: a sample of the batch, and then the earlier ones, which together weigh little."""
+        sample = self.rows.take(slice(SAMPLE_ROWS))
+        if not self.past:
+            return sample
+        rows = sample.plus(self.past[0])
+        rows.weight[len(sample) :] *= min(1, _PAST_ROWS / max(1, self.past[0].weight @ self.past[0].has_reference))
+        return rows
 
+    @functools.cached_property
+    def known(self) -> Rows:
+        """The examples that are a fair sample, and have the reference's answer."""
+        known = self.examples.take(self.examples.piloted & self.examples.has_reference)
+        known.weight[:] = np.maximum(known.weight, 0.5)
+        return known
 
-SAMPLE_ROWS = 20_000
-"""The router learns from this many of a batch's rows at most, so that its work grows slowly with the batch."""
+    @functools.cached_property
+    def costs(self) -> Floats:
+        return mean_costs(self.examples, self.rates)
+
+    @property
+    def allowed_share(self) -> float:
+        """The share of rows that may be lost, after the audit's margin."""
+        count = float(self.copies.sum())
+        return usable_allowance((1 - self.quality) * count, count) / count
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether each row's loss is 0 or 1, so that the audit's test can simply count."""
+        return not (self.labelled or self.labels or self.by_fields)
+
+    @property
+    def given_labels(self) -> Flags | None:
+        """The rows that are kept for the audit, if only some rows came with labels."""
+        return self.labels.answer != NO_ANSWER if self.labels and not self.labels.wanted else None
 
 
 class Ask(NamedTuple):
@@ -59,36 +108,54 @@ class Ask(NamedTuple):
 
     rows: Ints
     models: tuple[int, ...]
-    purpose: Literal["pilot", "answer", "repair", "audit"]
+    purpose: Purpose
     judged: tuple[int, ...] = ()
     """The models whose free text is then judged against the reference's."""
+    waits: bool = False
+    """Whether the calls may wait for a batch API."""
+
+
+class Answers(NamedTuple):
+    """The best answers so far for some rows."""
+
+    rows: Ints
+    source: Ints
+    answer: Ints
+
+
+@dataclass(slots=True)
+class Wave:
+    asks: list[Ask] = field(default_factory=list)
+    answers: Answers | None = None
+    to_label: Ints | None = None
+    """The rows that a person must label before the batch can go on."""
 
 
 @dataclass(slots=True)
 class Audit:
-    """All that was fixed before the audit was drawn, and the draw."""
+    """All that was fixed before the audit was drawn, and the draw. The arrays list the rows from the safest."""
 
-    rows: Ints
-    """The rows of the frame, safest first."""
+    task: Ints
     source: Ints
     answer: Ints
-    """Their answers, and whose those are."""
-    frame: Frame
-    allowed: float
-    """The loss that the rows outside the frame allow."""
+    """The row's answer, and whose that is."""
     cost: Floats
-    rate: float
+    frame: Frame
     keys: Floats
     """A row is audited at any rate above its key."""
+    label_keys: Floats
+    rate: float
+    allowed: float
+    """The loss that the rows outside the frame allow."""
     looks: int = 1
 
 
 @dataclass(slots=True)
 class Progress:
-    stage: Literal["pilot", "answers", "audit", "repairs", "closed"] = "pilot"
-    waves: int = 0
-    """The waves of this stage so far."""
-    pilot_rows: int = 0
-    cascade: tuple[int, ...] = ()
+    stage: Literal["pilot", "answers", "audit", "closed"] = "pilot"
+    pilot_waves: int = 0
+    cascade: tuple[str, ...] = ()
+    cheap_waves: int = 0
     repair_waves: int = 0
     audit: Audit | None = None
+    certificate: Certificate = field(default_factory=Certificate)

@@ -1,200 +1,219 @@
-"""The batch router's one decision: given all the replies so far, which calls make up the next wave."""
+"""The batch router's one decision: given all the replies so far, which calls make up the next wave.
+
+A batch goes through a pilot, cheap answers, a few waves of repairs that teach the risk model, and then the audit.
+"""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from shunter.routing.batch import betting, counting, pilot, sizing
-from shunter.routing.batch.betting import Findings, Frame
-from shunter.routing.batch.state import SAMPLE_ROWS, Ask, Audit, Batch, Progress
-from shunter.routing.batch.value import Opinion, Outlook, outlook, usable_allowance
+from shunter.routing.batch import pilot
+from shunter.routing.batch.audit import Auditor, begin_audit
+from shunter.routing.batch.state import SAMPLE_ROWS, Answers, Ask, Batch, Progress, Wave
 from shunter.routing.learning import risk
-from shunter.routing.learning.risk import NOBODY, STUDENT, Assessment
+from shunter.routing.learning.choice import choose, losses_of
+from shunter.routing.learning.risk import Assessment, Fitted, merits_of
 from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Ints
-from shunter.routing.learning.text import Prompts
+from shunter.routing.learning.value import Opinion, Outlook, outlook, usable_allowance
+from shunter.tasks.limits import SMALLEST_BATCH
 
-_LONGEST_CASCADE = 3
-_SHARE = 0.25
-_WAVES, _STUDENT_WAVES = 2, 10
-_EXTRA = 0
-_WEIGHTED = 0.5
-_KNOWN, _NEW, _GAIN = 0.4, 8, 0.01
-_GROW=2
-_SPOT=.05
-DEBUG=0
-_STOP=.05
-_FIRST, _SFIRST, _BLOCK, _CRED = 99, 99, 0.25, 0.05
-_SSHARE=.3
+_ROWS_AT_ONCE = 4000
+_MOST_CHEAP_WAVES = 3
+_LEAST_GAIN = 0.003
+_FEWEST_COMPARISONS = 10
+# A wave that teaches the risk model repairs this share of the rows that seem to need it, since repairs cannot be taken
+# back. There are more such waves when they also teach a student, and most when the student has no model beside it.
+_SHARE_OF_NEED = 0.25
+_REPAIR_WAVES, _WAVES_WITH_A_STUDENT, _WAVES_FOR_A_STUDENT_ALONE = 2, 4, 14
+# A risk model that has learned mostly from risky rows overrates the risk of the others.
+_OVERRATING = 1.5
+_WAVES_TO_FINISH = 2
+_WORTH_WAITING_FOR = 0.03
 
 
-class Planner:
+class View(NamedTuple):
+    """Some open rows as the risk model sees them."""
+
+    rows: Ints
+    now: Assessment
+    copies: Floats
+    cost: Floats
+    """Of each row on the reference."""
+    allowed: float
+
+    @property
+    def ranking(self) -> Ints:
+        """The places of the rows from the safest to the riskiest for its cost. Those with no answer come last."""
+        keys = np.where(self.now.answer == NO_ANSWER, np.inf, self.now.risk * self.copies / self.cost)
+        return np.argsort(keys, kind="stable")
+
+    @property
+    def answers(self) -> Answers:
+        return Answers(self.rows, self.now.source, self.now.answer)
+
+    def outlook(self, opinion: Opinion | None = None, ask_cost: Floats | float = 0) -> Outlook:
+        return outlook(self.now, self.copies, self.cost, self.allowed, opinion, ask_cost)
+
+
+def next_wave(batch: Batch, progress: Progress, rng: np.random.Generator) -> Wave:
+    """Return the next wave, and update `progress`. Its stage is "closed" once no more calls are needed."""
+    if progress.stage == "pilot":
+        if asks := pilot.next_asks(batch, progress.pilot_waves):
+            progress.pilot_waves += 1
+            return Wave(asks)
+        cascade = choose(batch.known, batch.costs, batch.allowed_share).cascade if len(batch.rows) else ()
+        progress.stage, progress.cascade = "answers", tuple(batch.rows.models[model] for model in cascade)
+    if progress.stage == "answers" and batch.open.any():
+        wave = _Answering(batch, progress, rng).next_wave()
+        asked = np.concatenate([np.zeros(0, int), *(ask.rows for ask in wave.asks)])
+        if len(unrouted := np.setdiff1d(np.flatnonzero(~batch.routed), asked)):
+            wave.asks.append(Ask(unrouted, (), "answer"))
+        if wave.asks:
+            return wave
+        return replace(Auditor(batch, progress).next_wave(), answers=wave.answers)
+    return Auditor(batch, progress).next_wave()
+
+
+class _Answering:
     def __init__(self, batch: Batch, progress: Progress, rng: np.random.Generator) -> None:
-        self.batch, self.progress, self.rng = batch, progress, rng
-        self.costs = batch.mean_costs()
+        self._batch, self._progress, self._rng = batch, progress, rng
+        models = batch.rows.models
+        self._cascade = tuple(models.index(name, 1) for name in progress.cascade if name in models[1:])
 
-    def next_wave(self) -> list[Ask]:
-        batch, progress = self.batch, self.progress
-        if progress.stage == "pilot":
-            if len(batch.rows) >= pilot.SMALLEST_BATCH and (ask := pilot.next_asks(batch, progress.pilot_rows, progress.waves)):
-                progress.waves, progress.pilot_rows = progress.waves + 1, max(progress.pilot_rows, len(ask.rows))
-                return [ask]
-            first = pilot.first_model(batch, progress.pilot_rows)
-            progress.stage, progress.cascade = "answers", first
-        if progress.stage == "answers":
-            if (audit := progress.audit) and (not self.uncommitted().any() or self.hits_left() < 0):
-                progress.stage = "audit"
-                return self.after_audit()
-            if not batch.open.any():
-                progress.stage = "closed"
-                return []
-            if not progress.cascade and not batch.closed:
-                return [Ask(np.flatnonzero(batch.open), (REFERENCE,), "answer")]
-            if progress.cascade and not batch.past and len(rest := np.flatnonzero(batch.open & ~batch.rows.asked[:, progress.cascade[0]])):
-                return [Ask(rest, progress.cascade[:1], "answer")]
-            self.fit()
-            if asks := self.cheap_wave():
-                return asks
-            repairs = self.repair_wave()
-            if repairs and (batch.labelled or progress.repair_waves <= (_SFIRST if not progress.cascade else _FIRST)):
-                return repairs
-            return repairs + self.start_audit(last=not repairs)
-        return self.after_audit()
+    def next_wave(self) -> Wave:
+        batch = self._batch
+        has_student = batch.closed and len(batch.rows) >= SMALLEST_BATCH
+        has_answers = (batch.rows.answer[batch.open] != NO_ANSWER).any()
+        if not (self._cascade or has_student or has_answers):
+            return Wave([Ask(np.flatnonzero(batch.open), (REFERENCE,), "answer", waits=True)])
+        if asks := self._first_answers():
+            return Wave(asks)
+        if not self._cascade and has_answers:  # They were given for another target, or by an earlier release.
+            self._cascade = (int((batch.rows.answer[batch.open] != NO_ANSWER).sum(axis=0).argmax()),)
+        sample = self._sample
+        rated = sample.now.answer != NO_ANSWER
+        self._note_loss(float(sample.now.risk[rated].mean()) if rated.any() else 0)
+        if asks := self._second_opinions() or self._repairs():
+            return Wave(asks, sample.answers)
+        if not batch.routed.all():
+            return Wave([], sample.answers)
+        return self._audit()
 
-    def uncommitted(self):
-        free = self.batch.open
-        if self.progress.audit:
-            free[self.progress.audit.rows] = False
-        return free
-
-    def hits_left(self):
-        audit, batch = self.progress.audit, self.batch
-        drawn = audit.keys < audit.rate
-        hits = (self.merits(audit.rows[drawn], audit.source[drawn], audit.answer[drawn]) < 1).sum()
-        return counting.tolerated((1 - batch.quality) * batch.copies.sum(), *sizing.looks(audit.rate)[0]) - hits
-
-    def fit(self) -> None:
-        batch = self.batch
-        rows, prompts = batch.rows, batch.texts(np.arange(len(batch.rows)))
-        self.fitted = risk.fit(rows, prompts, self.progress.cascade, labelled=batch.labelled, closed=batch.closed)
-        self.open = np.flatnonzero(self.uncommitted())
-        self.now = self.fitted.assessment.take(self.open)
-        self.repair_cost = batch.rates[REFERENCE, 0] * rows.tokens[self.open] + batch.rates[REFERENCE, 1] * self.now.length + 11
-        self.copies = batch.copies[self.open]
-        best = self.now.chance * self.now.if_right + (1 - self.now.chance) * self.now.if_wrong
-        self.fixed = (1 - batch.quality) * float(np.nan_to_num(rows.merit[~batch.open, REFERENCE]) @ batch.copies[~batch.open])
-        self.allowed = usable_allowance(self.fixed + (1 - batch.quality) * best @ self.copies, len(self.open))
-        if self.progress.audit:
-            self.allowed = (self.hits_left() + 0.5) / self.progress.audit.rate
-        else:
-            self.allowed /= 1 - _CRED
-        self.plain = outlook(self.now, self.copies, self.repair_cost, self.allowed)
-
-    def cheap_wave(self) -> list[Ask]:
-        batch, progress, cascade = self.batch, self.progress, self.progress.cascade
-        if not cascade or batch.judge_cost:
+    def _first_answers(self) -> list[Ask]:
+        batch = self._batch
+        if not self._cascade or self._progress.cheap_waves:
             return []
-        piloted = (np.arange(len(batch.rows)) < progress.pilot_rows) & batch.rows.has_reference
-        options: list[tuple[Outlook, int]] = []
-        others = [m for m in range(1, len(self.costs)) if m not in cascade] if len(cascade) < _LONGEST_CASCADE else []
-        for depth, model in [*enumerate(cascade), *((len(cascade), m) for m in others)][1:]:
-            known = piloted & ~np.isnan(batch.rows.merit[:, [*cascade[:depth], model]]).any(axis=1)
-            if known.sum() < 10:
-                continue
-            before, rows = self.fitted.at_depth(depth, known), batch.rows.take(known)
-            merit = np.where(before.source > 0, rows.merit[np.arange(len(rows)), before.source.clip(0)], before.answer == rows.truth)
-            opinion = Opinion.measured(before.answer, merit, rows.answer[:, model], rows.merit[:, model])
-            here = (self.now.depth == depth) & batch.rows.usable[self.open, model]
-            cost = self.costs[model] * (self.repair_cost / self.repair_cost.mean()) ** 0.7
-            share = self.costs[model] / self.costs[REFERENCE]
-            cost = cost * (_KNOWN + _NEW * share) * (1.5 if depth > 1 else 1)
-            options.append((outlook(self.now, self.copies, self.repair_cost, self.allowed, opinion, np.where(here, cost, 1e18)), model))
-        if not options:
-            return []
-        if DEBUG: print([(m, round(o.cost/self.plain.cost,3), o.ask.sum()) for o,m in options], (self.costs/self.costs[0]).round(3), (~np.isnan(batch.rows.merit)).sum(0))
-        best, model = min(options, key=lambda option: option[0].cost)
-        if best.cost > self.plain.cost - (0.002 if model in cascade[:2] or len(cascade) < 2 else _GAIN) * self.costs[REFERENCE] * len(batch.rows) or not best.ask.any():
-            return []
-        if model not in cascade:
-            progress.cascade = (*cascade, model)
-        return [Ask(self.open[best.ask], (model,), "answer")]
+        first, self._progress.cheap_waves = self._cascade[0], 1
+        loss = float(losses_of(batch.known, batch.costs)[0][first])
+        self._note_loss(loss)
+        wanted = batch.open & batch.rows.usable[:, first] & ~batch.rows.asked[:, first]
+        if batch.closed and batch.past and self._fitted.model.student:
+            # The student that the job's earlier batches have taught answers alone where it is sure.
+            wanted[self._everything.rows[self._everything.now.risk < max(loss, 1 - batch.quality) / 3]] = False
+        return [self._cheap_ask(np.flatnonzero(wanted), first)] if wanted.any() else []
 
-    def repair_wave(self) -> list[Ask]:
-        batch, progress = self.batch, self.progress
-        done = int((~batch.open).sum())
-        order = self.ranking()
-        risk = np.where(self.now.answer == NO_ANSWER, 1e6, self.now.risk * self.copies)[order]
-        need = len(order) - int(np.searchsorted(np.maximum.accumulate(risk.cumsum()), self.allowed))
-        size = int(min(_SHARE * need, _GROW * done + 50))
-        if batch.closed and not progress.cascade:
-            size = int(min(_SSHARE * need, 0.5 * done + 50))
-        most = _STUDENT_WAVES if batch.closed and not progress.cascade else _WAVES + _EXTRA * batch.closed
-        if batch.judge_cost or progress.repair_waves >= most or size < max(10, _STOP * done):
+    def _second_opinions(self) -> list[Ask]:
+        """Ask a second cheap model about the rows where its agreeing or differing is worth its price."""
+        batch, progress = self._batch, self._progress
+        if not self._cascade or batch.judge_cost or progress.cheap_waves >= _MOST_CHEAP_WAVES:
+            return []
+        first, examples, options = self._cascade[0], batch.examples, {}
+        for model in self._cascade[1:] or [m for m in range(1, len(batch.costs)) if m != first]:
+            known = examples.piloted & ~np.isnan(examples.merit[:, [first, model]]).any(axis=1)
+            if known.sum() >= _FEWEST_COMPARISONS:
+                before, rows = self._fitted.at_depth(1, known), examples.take(known)
+                merit = np.nan_to_num(merits_of(rows, np.arange(len(rows)), before.source, before.answer))
+                options[model] = Opinion.measured(before.answer, merit, rows.answer[:, model], rows.merit[:, model])
+        costs = {model: self._with_opinion(self._sample, model, opinion).cost for model, opinion in options.items()}
+        model = min(costs, key=costs.__getitem__, default=None)
+        if model is None or costs[model] > self._sample.outlook().cost - _LEAST_GAIN * self._sample.cost.sum():
+            return []
+        rows = self._everything.rows[self._with_opinion(self._everything, model, options[model]).ask]
+        progress.cascade, progress.cheap_waves = (
+            (batch.rows.models[first], batch.rows.models[model]),
+            progress.cheap_waves + 1,
+        )
+        return [self._cheap_ask(rows, model)] if len(rows) else []
+
+    def _with_opinion(self, view: View, model: int, opinion: Opinion) -> Outlook:
+        batch = self._batch
+        may_ask = (view.now.depth == 1) & batch.rows.usable[view.rows, model] & ~batch.rows.asked[view.rows, model]
+        # The pilot measures an opinion's worth only roughly. So a nearly free one is favoured, and a dear one is not.
+        doubt = 0.4 + 8 * batch.costs[model] / batch.costs[REFERENCE]
+        cost = doubt * batch.costs[model] * (view.cost / view.cost.mean()) ** 0.7
+        return view.outlook(opinion, np.where(may_ask, cost, 1e18))
+
+    def _repairs(self) -> list[Ask]:
+        """Send the riskiest rows to the reference, to learn from them before the ranking is fixed."""
+        batch, progress, view = self._batch, self._progress, self._sample
+        alone = not self._cascade
+        most = _WAVES_FOR_A_STUDENT_ALONE if alone else _WAVES_WITH_A_STUDENT if batch.closed else _REPAIR_WAVES
+        spare = min(most - progress.repair_waves, batch.spare_waves - _WAVES_TO_FINISH - 0.5 * (not alone))
+        order, done = view.ranking, int((~batch.open[:SAMPLE_ROWS]).sum())
+        risks = np.where(view.now.answer == NO_ANSWER, 1e6, view.now.risk * view.copies)[order]
+        need = len(order) - np.searchsorted(np.maximum.accumulate(risks.cumsum()), _OVERRATING * view.allowed)
+        size = int(min(_SHARE_OF_NEED * need, (0.5 if alone else 2) * done + 50))
+        if alone and spare < _WAVES_WITH_A_STUDENT and progress.repair_waves < _WAVES_WITH_A_STUDENT:
+            size = int(min(_SHARE_OF_NEED * need, 4 * done + 200))
+        rows = view.rows[order[len(order) - size :]]
+        if batch.given_labels is not None:
+            rows = rows[~batch.given_labels[rows]]
+        if batch.judge_cost or (batch.labels and not alone) or spare < 1 or len(rows) < max(10, done / 25):
             return []
         progress.repair_waves += 1
-        spot = self.rng.permutation(order[:-size])[: int(size * _SPOT * batch.closed * (not progress.cascade))]
-        return [Ask(self.open[order[-size:]], (REFERENCE,), "repair"), Ask(self.open[spot], (REFERENCE,), "audit")]
+        return [Ask(rows, (REFERENCE,), "repair", waits=len(rows) > _WORTH_WAITING_FOR * len(batch.rows))]
 
-    def ranking(self) -> Ints:
-        return np.argsort(np.where(self.now.answer == NO_ANSWER, np.inf, self.now.risk * self.copies / self.repair_cost), kind="stable")
+    def _audit(self) -> Wave:
+        batch, view = self._batch, self._everything
+        order = view.ranking
+        order = order[view.now.answer[order] != NO_ANSWER]
+        self._progress.stage = "audit"
+        kept = ~view.outlook().repair[order]
+        self._progress.audit = begin_audit(
+            batch, view.rows[order], view.now.take(order), view.cost[order], kept, self._rng
+        )
+        return Wave([], view.answers)
 
-    def start_audit(self, last) -> list[Ask]:
-        batch, progress = self.batch, self.progress
-        order = self.ranking()
-        order = order[self.now.answer[order] != NO_ANSWER]
-        now, copies, cost, rows = self.now.take(order), self.copies[order], self.repair_cost[order], self.open[order]
-        expected = now.chance * now.if_right + (1 - now.chance) * now.if_wrong
-        variance = now.chance * now.if_right * (1 - now.if_right) + (1 - now.chance) * now.if_wrong * (1 - now.if_wrong)
-        if batch.labelled:
-            own = self.merits(rows, now.source, now.answer)
-            expected = own * now.if_right + (1 - own) * now.if_wrong
-            loss, most, least = expected - own, 1 - own, 0
-        else:
-            loss, most, least, variance = now.risk, np.ones(len(rows)), 1, now.risk * (1 - now.risk)
-        kept, slack = ~self.plain.repair[order], 1 - batch.quality
-        frame = Frame(copies, loss * copies, most * copies, variance * copies**2, slack * expected * copies, slack * least * copies)
-        seen = progress.pilot_rows * float(variance[kept].sum()) / len(rows)
-        old = progress.audit
-        rate = old.rate if old else sizing.Sizer(frame, cost, batch.judge_cost, self.fixed, not batch.labelled).best_rate(seen)
-        keys = -np.expm1(-self.rng.exponential(size=len(rows)) / copies)
-        n = len(rows) if last else min(int(np.searchsorted(frame.loss.cumsum(), _BLOCK * self.allowed)), int(0.7 * kept.sum()))
-        join = (lambda a, b: np.concatenate([a, b[:n]])) if old else (lambda a, b: b[:n])
-        o = old or Audit(None, None, None, [None] * 6, 0, None, 0, None)
-        progress.audit = Audit(join(o.rows, rows), join(o.source, now.source), join(o.answer, now.answer), Frame(*map(join, o.frame, frame)), 0, join(o.cost, cost), rate, join(o.keys, keys))
-        progress.audit.allowed = self.fixed if batch.labelled else (1 - batch.quality) * batch.copies.sum() - progress.audit.frame.allowance.sum()
-        if last:
-            progress.stage = "audit"
-        return self.audit_asks(np.flatnonzero((progress.audit.keys < rate) & batch.open[progress.audit.rows])) or [Ask(rows[:0], (0,), "audit")]
+    def _cheap_ask(self, rows: Ints, model: int) -> Ask:
+        batch = self._batch
+        share = batch.costs[model] / batch.costs[REFERENCE] * len(rows) / len(batch.rows)
+        return Ask(
+            rows, (model,), "answer", waits=share > _WORTH_WAITING_FOR and batch.spare_waves > _WAVES_TO_FINISH + 1
+        )
 
-    def audit_asks(self, places: Ints) -> list[Ask]:
-        audit = self.progress.audit
-        return [Ask(audit.rows[places[audit.source[places] == s]], (REFERENCE,), "audit", (s,) if s > 0 else ()) for s in np.unique(audit.source[places]).tolist()]
+    def _note_loss(self, loss: float) -> None:
+        self._progress.certificate = replace(self._progress.certificate, loss=loss, error=loss / 4, most_loss=None)
 
-    def merits(self, rows: Ints, source: Ints, answer: Ints) -> Floats:
-        table = self.batch.rows
-        return np.where(source > 0, table.merit[rows, source.clip(0)], answer == table.truth[rows])
+    @functools.cached_property
+    def _fitted(self) -> Fitted:
+        batch = self._batch
+        prompts = batch.prompts(np.arange(min(SAMPLE_ROWS, len(batch.rows))))
+        prompts = prompts.plus(batch.past[1]) if batch.past else prompts
+        return risk.fit(batch.examples, prompts, self._cascade, labelled=batch.labelled, closed=batch.closed)
 
-    def after_audit(self) -> list[Ask]:
-        batch, progress, audit = self.batch, self.progress, self.progress.audit
-        if progress.stage != "audit":
-            progress.stage = "closed"
-            return []
-        cut, cost, looks = 0, audit.cost, sizing.looks(audit.rate)
-        for rate, alpha in looks[: audit.looks]:
-            places = np.argsort(audit.keys)[: (audit.keys < rate).sum()]
-            rows = audit.rows[places]
-            best = batch.rows.merit[rows, REFERENCE]
-            loss = (best - self.merits(rows, audit.source[places], audit.answer[places])) * batch.copies[rows]
-            findings = Findings(places, loss, (1 - batch.quality) * best * batch.copies[rows])
-            if batch.labelled:
-                cut = max(cut, betting.largest_safe_cut(audit.frame, findings, len(places), audit.allowed, alpha))
-            else:
-                cut = max(cut, counting.largest_safe_cut(places[loss > 0], len(cost), audit.allowed + audit.frame.allowance.sum(), rate, alpha))
-        undrawn = batch.open[audit.rows]
-        if audit.looks < len(looks) and cut < len(cost):
-            near = places < max(cut, 0.8 * len(cost))
-            scale = (loss[near] - audit.frame.loss[places][near]).sum() / (audit.frame.variance[places][near].sum() + 2) + 1
-            scales = np.maximum(0, scale) * np.exp(np.array([-1, 0, 1]) / np.sqrt(1 + np.abs(loss[near]).sum()))
-            more = sizing.Sizer(audit.frame, cost, batch.judge_cost, audit.allowed, not batch.labelled).costs(looks[1], scales).mean()
-            if more < cost[~undrawn].sum() + (cost * undrawn)[cut:].sum() + batch.judge_cost * len(places):
-                audit.looks += 1
-                return self.audit_asks(np.flatnonzero((audit.keys < looks[1].rate) & undrawn))
-        progress.stage = "repairs"
-        return [Ask(np.append(audit.rows[cut:][undrawn[cut:]], np.flatnonzero(self.uncommitted())), (REFERENCE,), "repair")]
+    @functools.cached_property
+    def _sample(self) -> View:
+        rows = np.flatnonzero(self._batch.open[:SAMPLE_ROWS])
+        if not len(rows):
+            return self._everything
+        return self._view(rows, self._fitted.assessment.take(rows), min(SAMPLE_ROWS, len(self._batch.rows)))
+
+    @functools.cached_property
+    def _everything(self) -> View:
+        batch, rows = self._batch, np.flatnonzero(self._batch.open)
+        parts, rest = [self._fitted.assessment.take(rows[rows < SAMPLE_ROWS])], rows[rows >= SAMPLE_ROWS]
+        for chunk in (rest[start : start + _ROWS_AT_ONCE] for start in range(0, len(rest), _ROWS_AT_ONCE)):
+            parts.append(self._fitted.model.assess(batch.rows.take(chunk), batch.prompts(chunk)))
+        return self._view(rows, Assessment(*map(np.concatenate, zip(*parts, strict=True))), len(batch.rows))
+
+    def _view(self, rows: Ints, now: Assessment, among: int) -> View:
+        """`rows` are the open ones among the batch's first rows, and get those rows' share of what may be lost."""
+        batch, copies = self._batch, self._batch.copies[rows]
+        cost = batch.rates[REFERENCE, 0] * batch.rows.tokens[rows] + batch.rates[REFERENCE, 1] * now.length + 11
+        merit = np.nan_to_num(batch.rows.merit[:among, REFERENCE]) @ batch.copies[:among] + now.reference_merit @ copies
+        scale = len(batch.rows) / among
+        return View(
+            rows, now, copies, cost, usable_allowance((1 - batch.quality) * merit * scale, len(rows) * scale) / scale
+        )

@@ -44,7 +44,9 @@ def fit(x: Floats, y: Floats, weights: Floats, prior: Floats, stiffness: Floats)
                 break
         chance = sigmoid(x @ beta)
         likelihood = weights @ (y * np.log(chance) + (1 - y) * np.log(1 - chance))
-        evidence = 2 * likelihood - precision @ (beta - prior) ** 2 + np.log(precision).sum() - np.linalg.slogdet(hessian)[1]
+        evidence = (
+            2 * likelihood - precision @ (beta - prior) ** 2 + np.log(precision).sum() - np.linalg.slogdet(hessian)[1]
+        )
         if evidence > best_evidence:
             best, best_evidence = Logistic(beta, np.linalg.inv(hessian)), evidence
     assert best

@@ -22,9 +22,7 @@ NOBODY = -2
 
 _USUAL_TOKENS = 256
 _HABIT_PRIOR = 2.0
-_WEAK = 6.0
-_REP = 1.0
-_LD = 10.0
+_LENGTH_DAMPING = 10.0
 
 
 class Assessment(NamedTuple):
@@ -46,6 +44,10 @@ class Assessment(NamedTuple):
     def risk(self) -> Floats:
         """The expected loss: the reference's score minus the answer's."""
         return self.chance * (self.if_right - 1) + (1 - self.chance) * self.if_wrong
+
+    @property
+    def reference_merit(self) -> Floats:
+        return self.chance * self.if_right + (1 - self.chance) * self.if_wrong
 
     def take(self, which: Ints | Flags) -> "Assessment":
         return Assessment(*(column[which] for column in self))
@@ -95,27 +97,27 @@ class RiskModel:
 
     def assess(self, rows: Rows, prompts: Prompts) -> Assessment:
         scores = self.student.scores(prompts) if self.student else None
-        return self._assess(_Reading(rows, self.hints.read(prompts.words), scores, np.zeros(len(rows), bool)))
+        return self.assess_reading(_Reading(rows, self.hints.read(prompts.words), scores, np.zeros(len(rows), bool)))
 
     def depth_of(self, rows: Rows) -> Ints:
         passed = (rows.asked | ~rows.usable)[:, list(self.cascade)]
         depth: Ints = passed.cumprod(axis=1).sum(axis=1)
         return depth
 
-    def _assess(self, reading: _Reading, depth: Ints | None = None) -> Assessment:
+    def assess_reading(self, reading: _Reading, depth: Ints | None = None) -> Assessment:
         depth = self.depth_of(reading.rows) if depth is None else depth
         count = len(depth)
         found = Assessment(depth, np.full(count, NOBODY), np.zeros(count, np.int64), *np.ones((4, count)))
         for level in np.unique(depth).tolist():
             here, fitted = depth == level, self.depths[level]
             part = reading.take(here)
-            candidates = self._candidates(part, level)
+            candidates = self.candidates(part, level)
             best, chance = _best(candidates, fitted.right)
             each = np.arange(len(best))
             answer = candidates.answer[each, best]
             found.source[here] = np.where(answer == NO_ANSWER, NOBODY, candidates.source[best])
             found.answer[here], found.chance[here] = answer, chance
-            x = self._row_features(part, level, chance)
+            x = self.row_features(part, level, chance)
             if fitted.if_right and fitted.if_wrong:
                 found.if_right[here], found.if_wrong[here] = fitted.if_right.predict(x), fitted.if_wrong.predict(x)
             found.length[here] = np.exp((x @ fitted.length).clip(0, 12))
@@ -129,11 +131,16 @@ class RiskModel:
         size = (np.log(reading.rows.tokens + 10) - self.centres[-1]).clip(-2, 2)
         return np.column_stack([size, reading.hints * (8, 8, 2, 4)])
 
-    def _row_features(self, reading: _Reading, depth: int, chance: Floats) -> Floats:
-        parts = np.ones(len(chance)), logit(chance) / 2, self._prompt_features(reading), self._lengths(reading.rows, depth)
+    def row_features(self, reading: _Reading, depth: int, chance: Floats) -> Floats:
+        parts = (
+            np.ones(len(chance)),
+            logit(chance) / 2,
+            self._prompt_features(reading),
+            self._lengths(reading.rows, depth),
+        )
         return np.column_stack(parts)
 
-    def _candidates(self, reading: _Reading, depth: int) -> _Candidates:
+    def candidates(self, reading: _Reading, depth: int) -> _Candidates:
         rows, columns = reading.rows, list(self.cascade[:depth])
         given, lengths = rows.answer[:, columns], self._lengths(rows, depth)
         answer, source = given, columns
@@ -166,7 +173,6 @@ class RiskModel:
                 own, ranked = np.take_along_axis(scores, place, axis=1), np.sort(scores, axis=1)
                 margin = own - np.where(own == ranked[:, -1:], ranked[:, -2:-1], ranked[:, -1:])
                 features += [scale * own, scale * margin]
-        features.append(np.broadcast_to(rows.repaired[:, None] * _REP, answer.shape))
         return _Candidates(np.array(source), answer, np.stack(features, axis=2))
 
     def _habit_scores(self, reading: _Reading, depth: int) -> Floats:
@@ -192,12 +198,12 @@ class Fitted(NamedTuple):
 
     def at_depth(self, depth: int, which: Flags) -> Assessment:
         """Assess some of those rows as they were at an earlier depth."""
-        return self.model._assess(self.reading.take(which), np.full(which.sum(), depth))  # noqa: SLF001
+        return self.model.assess_reading(self.reading.take(which), np.full(which.sum(), depth))
 
 
 def fit(rows: Rows, prompts: Prompts, cascade: tuple[int, ...], *, labelled: bool, closed: bool) -> Fitted:
     """Fit the risk model. With `closed` answers, it has a student."""
-    taught = rows.has_reference
+    taught = rows.answer[:, REFERENCE] > NO_ANSWER
     trained = student.train(prompts, rows.answer[:, REFERENCE], taught) if closed else None
     learned, own_hints = hints.learn(prompts.words, _hint_targets(rows, cascade))
     logs = np.log(np.column_stack([rows.length, rows.tokens]) + 10)
@@ -220,22 +226,23 @@ def fit(rows: Rows, prompts: Prompts, cascade: tuple[int, ...], *, labelled: boo
     for level in reversed(range(len(cascade) + 1)):
         here = depth >= level
         part = reading.take(here)
-        candidates = model._candidates(part, level)  # noqa: SLF001
-        merit = _merits(part.rows, candidates)
+        candidates = model.candidates(part, level)
+        merit = merits_of(part.rows, np.arange(len(part.rows))[:, None], candidates.source, candidates.answer)
         same = candidates.answer[:, :, None] == later_answer[here][:, None, :]
         target = np.where(np.isnan(merit), (same * later_chance[here][:, None, :]).max(axis=2), merit)
         repeats = (candidates.answer[:, :, None] == candidates.answer[:, None, :]).sum(axis=2)
         use = ~np.isnan(target) & (candidates.answer != NO_ANSWER)
         weights = (part.rows.weight[:, None] / repeats)[use]
         right = logistic.fit(candidates.x[use], target[use], weights, *_priors(level, candidates.x.shape[2], model))
-        later_answer, later_chance = np.zeros((len(rows), candidates.answer.shape[1]), np.int64), np.full((len(rows), candidates.answer.shape[1]), np.nan)
+        shape = len(rows), candidates.answer.shape[1]
+        later_answer, later_chance = np.zeros(shape, np.int64), np.full(shape, np.nan)
         later_answer[here], later_chance[here] = candidates.answer, right.predict(candidates.x)
 
         best, chance = _best(candidates, right)
-        x, served = model._row_features(part, level, chance), merit[np.arange(len(best)), best]  # noqa: SLF001
+        x, served = model.row_features(part, level, chance), merit[np.arange(len(best)), best]
         served = np.where(chance > 0, served, 0)
         model.depths[level] = _Depth(right, *_fit_reference(part.rows, x, served, labelled), _fit_length(part.rows, x))
-    return Fitted(model, model._assess(reading), reading)  # noqa: SLF001
+    return Fitted(model, model.assess_reading(reading), reading)
 
 
 def _priors(depth: int, width: int, model: RiskModel) -> tuple[Floats, Floats]:
@@ -243,10 +250,10 @@ def _priors(depth: int, width: int, model: RiskModel) -> tuple[Floats, Floats]:
     prior, stiffness = np.zeros(width), np.full(width, np.nan)
     prior[: depth + 2] = -0.5 - depth / 2, *[1.7] * depth, 0.5
     stiffness[: depth + 2] = 0.3, *[1.0] * depth, 2.0
-    stiffness[[depth + 5, depth + 8, *range(depth + 10, 2 * depth + 10)]] = _WEAK
+    # The sizes of the prompt and the replies also predict cost. Shrinking them only here would distort the ranking.
+    stiffness[[depth + 5, depth + 8, *range(depth + 10, 2 * depth + 10)]] = 6.0
     if model.student:
-        prior[-4], stiffness[-5:-1] = (0.5 if depth else 1), 2.0
-    stiffness[-1] = 1
+        prior[-3], stiffness[-4:] = (0.5 if depth else 1), 2.0
     return prior, stiffness
 
 
@@ -262,9 +269,11 @@ def _hint_targets(rows: Rows, cascade: tuple[int, ...]) -> Floats:
     return targets
 
 
-def _merits(rows: Rows, candidates: _Candidates) -> Floats:
-    by_truth = np.where(rows.truth[:, None] == NO_ANSWER, np.nan, candidates.answer == rows.truth[:, None])
-    return np.where(candidates.source > 0, rows.merit[:, candidates.source.clip(0)], by_truth)
+def merits_of(rows: Rows, which: Ints, source: Ints, answer: Ints) -> Floats:
+    """Return the merit of an answer for each of some rows. It is NaN where that is unknown."""
+    truth = rows.truth[which]
+    by_truth = np.where(truth == NO_ANSWER, np.nan, answer == truth)
+    return np.where(source > 0, rows.merit[which, source.clip(0)], by_truth)
 
 
 def _best(candidates: _Candidates, right: Logistic) -> tuple[Ints, Floats]:
@@ -280,21 +289,25 @@ def _fit_reference(rows: Rows, x: Floats, served: Floats, labelled: bool) -> tup
     stiffness, fits = np.array([0.5, 2, *[np.nan] * (x.shape[1] - 2)]), []
     for start, weights in ((2.0, served), (0.0, 1 - served)):
         prior = np.array([start, 0.5, *[0] * (x.shape[1] - 2)])
-        fits.append(logistic.fit(x[known], rows.merit[known, REFERENCE], (rows.weight * weights)[known], prior, stiffness))
+        fits.append(
+            logistic.fit(x[known], rows.merit[known, REFERENCE], (rows.weight * weights)[known], prior, stiffness)
+        )
     return fits[0], fits[1]
 
 
 def _fit_length(rows: Rows, x: Floats) -> Floats:
-    """Fit the log of the reference's output tokens, and shift it so that the predictions add up to the real total."""
+    """Fit the reference's output tokens, by Poisson regression."""
     known = ~np.isnan(rows.length[:, REFERENCE])
     if not known.any():
         return np.log(_USUAL_TOKENS) * np.eye(x.shape[1])[0]
     x, tokens = x[known], rows.length[known, REFERENCE] + 1
-    damping = np.diag([1e-6, *[_LD] * (x.shape[1] - 1)])
+    damping = np.diag([1e-6, *[_LENGTH_DAMPING] * (x.shape[1] - 1)])
     coefficients: Floats = np.log(tokens.mean()) * np.eye(x.shape[1])[0]
     for _ in range(6):
         mean = np.exp(x @ coefficients) / tokens.mean()
-        step = np.linalg.solve((x.T * mean) @ x + damping, x.T @ (tokens / tokens.mean() - mean) - damping @ coefficients)
+        step = np.linalg.solve(
+            (x.T * mean) @ x + damping, x.T @ (tokens / tokens.mean() - mean) - damping @ coefficients
+        )
         coefficients += step / max(1, np.abs(step).max())
     coefficients[0] += np.log(tokens.sum() / np.exp(x @ coefficients).sum())
     return coefficients

@@ -1,14 +1,20 @@
 """Tasks as columns of numbers: what each model replied, and how good that was. All learning works on these."""
 
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-Floats: TypeAlias = npt.NDArray[np.floating]
-Ints: TypeAlias = npt.NDArray[np.integer]
+from shunter.tasks.checks.comparison import FREE_TEXT
+from shunter.tasks.model import Model
+from shunter.tasks.plans.plan import AttemptSummary, Plan, Summaries
+from shunter.tasks.plans.quality import judged_agreement
+
+Floats: TypeAlias = npt.NDArray[Any]
+Ints: TypeAlias = npt.NDArray[Any]
 Flags: TypeAlias = npt.NDArray[np.bool_]
 
 REFERENCE = 0
@@ -21,13 +27,14 @@ class Rows:
     """The arrays are indexed by row, and those from `usable` on also by model."""
 
     models: tuple[str, ...]
+    task: Ints
     tokens: Floats
     weight: Floats
     """How much a row counts in learning. Rows of earlier batches count less."""
     truth: Ints
     """The right answer: the expected one under labels, and otherwise the reference's."""
-    repaired: Flags
-    """Whether the row went to the reference because it looked risky, rather than by chance."""
+    piloted: Flags
+    """Whether the row went to the reference whatever its replies were. Only such rows are a fair sample."""
     usable: Flags
     asked: Flags
     answer: Ints
@@ -43,10 +50,11 @@ class Rows:
         shape = count, len(models)
         return cls(
             models=tuple(models),
+            task=np.zeros(count, np.int64),
             tokens=np.zeros(count, np.float32),
             weight=np.ones(count, np.float32),
             truth=np.zeros(count, np.int64),
-            repaired=np.zeros(count, bool),
+            piloted=np.zeros(count, bool),
             usable=np.ones(shape, bool),
             asked=np.zeros(shape, bool),
             answer=np.zeros(shape, np.int64),
@@ -59,7 +67,7 @@ class Rows:
         return len(self.tokens)
 
     @property
-    def arrays(self) -> dict[str, npt.NDArray[np.generic]]:
+    def arrays(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
 
     @property
@@ -67,8 +75,21 @@ class Rows:
         answered: Flags = self.answer[:, REFERENCE] != NO_ANSWER
         return answered
 
+    def note(self, row: int, plan: Plan, summaries: Summaries, *, labelled: bool) -> None:
+        """Fill in a row from its task's replies. If `labelled`, their merits are their scores."""
+        reference = summaries.get(plan.reference)
+        for column, model in enumerate((plan.reference, *self.models[1:])):
+            if own := summaries.get(model):
+                self.asked[row, column], self.answer[row, column] = True, answer_number(own)
+                self.length[row, column] = np.nan if own.output_tokens is None else own.output_tokens
+                self.confidence[row, column] = np.nan if own.confidence is None else own.confidence
+                merit = own.score if labelled else judged_agreement(plan, own, reference)
+                self.merit[row, column] = np.nan if merit is None or own.output_tokens is None else merit
+        if not labelled:
+            self.truth[row] = self.answer[row, REFERENCE]
+
     def take(self, which: Ints | Flags | slice) -> "Rows":
-        return replace(self, **{name: array[which] for name, array in self.arrays.items()})  # type: ignore[arg-type]
+        return replace(self, **{name: array[which] for name, array in self.arrays.items()})
 
     def plus(self, other: "Rows") -> "Rows":
         """Append other rows. Their columns are matched by the models' names, and any for other models are dropped."""
@@ -81,8 +102,31 @@ class Rows:
             else:
                 array[:, mine] = other.arrays[name][:, theirs]
         joined = {name: np.concatenate([array, more.arrays[name]]) for name, array in self.arrays.items()}
-        return replace(self, **joined)  # type: ignore[arg-type]
+        return replace(self, **joined)
 
 
-Texts: TypeAlias = Callable[[Ints], Sequence[str]]
-"""Fetches the prompts of some rows. They are too large to keep in memory for a whole batch."""
+def answer_number(summary: AttemptSummary) -> int:
+    """Return a number that is equal for replies which agree. Free text is left out, unless it is all that there is."""
+    if summary.answer is None:
+        return NO_ANSWER
+    closed = {path: each for path, each in (summary.fields or {}).items() if each and not each.startswith(FREE_TEXT)}
+    text = repr(sorted(closed.items())) if summary.free_text and closed else summary.answer
+    return zlib.crc32(text.encode(errors="replace")) + 1
+
+
+def mean_costs(rows: Rows, rates: Floats) -> Floats:
+    """Return each model's mean cost of a row. `rates` has its prices of an input token and an output token.
+
+    A model that has not replied yet is taken to write as much as the cheap ones that have.
+    """
+    totals, counts = np.nansum(rows.length, axis=0), (~np.isnan(rows.length)).sum(axis=0)
+    lengths = np.where(counts > 0, totals / np.maximum(1, counts), (totals[1:].sum() + 100) / (counts[1:].sum() + 1))
+    costs: Floats = rates[:, 0] * (rows.tokens.mean() if len(rows) else 100) + rates[:, 1] * lengths + 1
+    costs[REFERENCE] += 10  # Among free models, the reference counts as the most expensive.
+    return costs
+
+
+def rates_of(names: Sequence[str], models: Mapping[str, Model]) -> Floats:
+    """Return the models' prices of an input token and an output token. One that has left the config is priced out."""
+    prices = [models[name].prices if name in models else None for name in names]
+    return np.array([(p.input * 1000, p.output * 1000) if p else (1e12, 1e12) for p in prices], float)

@@ -1,85 +1,88 @@
-"""Storing a workload as bytes. It uses only JSON and plain arrays, so that nothing in the database can run as code."""
+"""Storing what was learned as bytes. It uses only JSON and plain arrays, so that nothing stored can run as code."""
 
 import io
 import json
 import zipfile
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from shunter.routing.learning.evidence import Arm
-from shunter.routing.learning.forecast import Penalties
 from shunter.routing.learning.judges import JudgeRecord
-from shunter.routing.learning.loss_tracker import LossTracker
-from shunter.routing.learning.pacing import Pace
-from shunter.routing.learning.workload import Workload
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Rows
+from shunter.routing.learning.text import Prompts, flags
+from shunter.routing.learning.workload import CAPACITY, Workload
 from shunter.tasks.plans.quality import QualityEstimate
+from shunter.tasks.text import Json
 
-_FORMAT = 1
-# Arrays are stored under their attribute's name, except for these.
-_STORED_NAMES = {
-    "reference_bills": "top_bills",
-    "variances": "doubts",
-    "log_penalties": "log_prices",
-    "by_exit": "kinds",
-}
+_FORMAT = 2
 
 
-def pack(workload: Workload) -> bytes:
-    evidence = workload.evidence
-    header = {
-        "format": _FORMAT,
-        "basis": workload.basis,
-        "models": evidence.models,
-        "arms": evidence.arms,
-        "accounts": [
-            [batch, t.quality_estimate, t.unmeasurable, t.saved, t.banked] for batch, t in workload.trackers.items()
-        ],
-        "judges": workload.judge_records,
-        "paces": [[batch, pace.penalties, pace.shadows] for batch, pace in workload.paces.items()],
-    }
-    arrays: dict[str, Any] = {name: getattr(part, field) for name, (part, field) in _arrays(workload).items()}
+def to_bytes(header: Json, arrays: Mapping[str, Any]) -> bytes:
     buffer = io.BytesIO()
     np.savez(buffer, head=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
     return zlib.compress(buffer.getbuffer(), 1)
 
 
+def from_bytes(data: bytes) -> tuple[Json, Mapping[str, Any]]:
+    stored = np.load(io.BytesIO(zlib.decompress(data)), allow_pickle=False)
+    return json.loads(stored["head"].tobytes()), stored
+
+
+def pack(workload: Workload) -> bytes:
+    header = {
+        "format": _FORMAT,
+        "basis": workload.basis,
+        "models": workload.rows.models,
+        "changes": workload.changes,
+        "estimates": list(workload.estimates.items()),
+        "judges": workload.judge_records,
+        "texts": list(workload.texts.items()),
+    }
+    arrays = workload.rows.arrays | {"reference_bill": workload.reference_bill}
+    for name, matrix in workload.prompts._asdict().items():
+        arrays |= {f"{name}.columns": matrix.indices, f"{name}.ends": matrix.indptr}
+    return to_bytes(header, arrays)
+
+
 def unpack(data: bytes) -> Workload:
-    """Load a stored workload. Raises `ValueError` if the data is damaged or of another format."""
+    """Load a stored workload. Raises `ValueError` if the data is damaged or of an unknown format."""
     try:
-        stored = np.load(io.BytesIO(zlib.decompress(data)), allow_pickle=False)
-        header = json.loads(stored["head"].tobytes())
+        header, stored = from_bytes(data)
+        workload = Workload(header["models"][0], header["basis"])
+        if header["format"] == 1:
+            return _from_first_format(workload, header, stored)
         if header["format"] != _FORMAT:
             raise ValueError(f"the format {header['format']} is unknown")
-        workload = Workload(header["models"][0], header["basis"])
-        workload.evidence.models = header["models"]
-        for stages, gate in header["arms"]:
-            workload.evidence.add_arm(Arm(tuple(stages), gate))
-        for batch, quality_estimate, *totals in header["accounts"]:
-            tracker = workload.trackers[batch] = LossTracker()
-            tracker.quality_estimate = QualityEstimate(*quality_estimate)
-            tracker.unmeasurable, tracker.saved, tracker.banked = totals
-        workload.paces = {
-            batch: Pace(penalties and Penalties(*penalties), shadows) for batch, penalties, shadows in header["paces"]
-        }
-        workload.judge_records = {name: JudgeRecord(*counts) for name, counts in header.get("judges", {}).items()}
-        for name, (part, field) in _arrays(workload).items():
-            setattr(part, field, stored[name])
+        workload.rows = Rows(tuple(header["models"]), **{name: stored[name] for name in workload.rows.arrays})
+        widths = ((name, matrix.shape[1]) for name, matrix in workload.prompts._asdict().items())
+        workload.prompts = Prompts(*(flags(stored[f"{name}.columns"], stored[f"{name}.ends"], n) for name, n in widths))
+        workload.changes, workload.reference_bill = header["changes"], stored["reference_bill"]
+        workload.estimates = {batch: QualityEstimate(*terms) for batch, terms in header["estimates"]}
+        workload.texts = dict(header["texts"])
+        workload.judge_records = {name: JudgeRecord(*counts) for name, counts in header["judges"].items()}
     except (zlib.error, zipfile.BadZipFile, KeyError, TypeError) as error:
         raise ValueError("the data is damaged") from error
     return workload
 
 
-def _arrays(workload: Workload) -> dict[str, tuple[object, str]]:
-    """Map the stored name of each of the workload's arrays to the object and attribute that hold it."""
-    evidence = workload.evidence
-    parts: dict[str, object] = {"work": workload, "evidence": evidence}
-    parts |= {name: getattr(evidence, name) for name in ("words", "index", "losses", "shares", "scores", "lengths")}
-    parts |= {f"account{batch}": tracker for batch, tracker in workload.trackers.items()}
-    return {
-        f"{name}.{_STORED_NAMES.get(field, field)}": (part, field)
-        for name, part in parts.items()
-        for field, value in vars(part).items()
-        if isinstance(value, np.ndarray)
-    }
+def _from_first_format(workload: Workload, header: Json, stored: Mapping[str, Any]) -> Workload:
+    """Carry over what release 0.1.0 had learned: each model's loss on each task, and its usual length."""
+    losses, tasks = stored["index.losses"].astype(np.float32), stored["index.tasks"]
+    measured = ~np.isnan(losses).all(axis=1)
+    order = np.argsort(measured, kind="stable")[-CAPACITY:]
+    losses, rows = losses[order], Rows.blank(header["models"], len(order))
+    rows.task[:], rows.piloted[:] = tasks[order], True
+    losses[measured[order], REFERENCE] = 0
+    rows.asked[:], rows.merit[:] = ~np.isnan(losses), (1 - losses).clip(0, 1)
+    # The answers were not kept. Two wrong ones are taken to be the same on every other task.
+    wrong = 2 + np.arange(len(rows.models)) * (rows.task[:, None] % 2)
+    rows.answer[:] = np.where(rows.asked, np.where(losses > 0, wrong, 1), NO_ANSWER)
+    rows.truth[:] = rows.answer[:, REFERENCE]
+    counts, totals = stored["lengths.xx"][:, 0, 0], stored["lengths.xy"][:, 0, 0]
+    rows.length[:] = np.where(rows.asked, totals / np.maximum(counts, 1e-9), np.nan)
+    rows.tokens[:] = stored["work.recent_tokens"].sum() / max(1, len(stored["work.recent_tokens"]))
+    workload.remember(rows, Prompts.of_terms([np.zeros(0, np.uint16)] * len(rows)))
+    workload.estimates = {batch: QualityEstimate(*terms) for batch, terms, *_ in header["accounts"]}
+    return workload

@@ -1,163 +1,132 @@
-"""One workload: its evidence, and each batch's loss tracker and pace. Nothing is shared with other workloads."""
+"""One workload's memory: its latest tasks with their replies. Nothing is shared with other workloads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from shunter.routing.learning import pacing
-from shunter.routing.learning.evidence import FEATURES, Arm, Evidence, Observation
-from shunter.routing.learning.forecast import Forecast, Forecaster
 from shunter.routing.learning.judges import JudgeRecord
-from shunter.routing.learning.loss_tracker import LossTracker
-from shunter.routing.learning.pacing import Goal, Outlook, Pace
-from shunter.routing.learning.words import Floats
-from shunter.tasks.model import Model
-from shunter.tasks.money import Usage
-from shunter.tasks.plans.plan import Basis, exit_of
-from shunter.tasks.plans.quality import estimate_quality, loss_of, unanswered
+from shunter.routing.learning.rows import REFERENCE, Floats, Rows
+from shunter.routing.learning.text import Prompts, Terms
+from shunter.tasks.plans.plan import Basis, Plan, Summaries
+from shunter.tasks.plans.quality import QualityEstimate, estimate_quality, loss_of, unanswered
 
-_RECENT_TASKS = 200
-_PAIRED_MODELS = 4
-_TRACKERS_KEPT = 100
+CAPACITY = 4000
+_HALF_LIFE = 1000
+_ESTIMATES_KEPT = 100
 _FEW_REPLIES = 10
-_EARLIER_COMPARISONS = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """A task that the online router planned, and that has finished."""
+
+    task: int
+    terms: Terms
+    tokens: int
+    plan: Plan
+    summaries: Summaries
+    before: Summaries | None = None
+    """The earlier summaries, if this revises a task that was already learned from, as feedback does."""
 
 
 class Workload:
     def __init__(self, reference: str, basis: Basis) -> None:
         self.basis = basis
-        self.evidence = Evidence(reference)
-        self.trackers: dict[int, LossTracker] = {}
-        """By batch. Tasks outside any batch share the number 0."""
-        self.paces: dict[int, Pace] = {}
+        self.rows, self.prompts = Rows.blank((reference,), 0), Prompts.of_terms([])
+        self.changes = 0
+        """How many tasks it has learned from in all."""
+        self.estimates: dict[int, QualityEstimate] = {}
+        """The online router's quality so far, by batch. Tasks outside any batch share the number 0."""
         self.judge_records: dict[str, JudgeRecord] = {}
-        self.recent = np.zeros((0, 1, FEATURES))
-        """The features of the latest tasks, which stand for those to come."""
-        self.recent_tokens = np.zeros(0)
-        self.reference_bills = np.zeros(2)
-        """What the reference has billed, and what the same calls would cost by their estimated input tokens."""
-        self._models: Mapping[str, Model] = {}
-        self._forecaster: Forecaster | None = None
-
-    def use(self, models: Mapping[str, Model]) -> None:
-        """Set the models that may be asked, at their present prices. New ones start with no evidence."""
-        if models == self._models:
-            return
-        self._models, self._forecaster = models, None
-        by_price = sorted(models.values(), key=lambda model: model.prices.input + model.prices.output)
-        for model in by_price:
-            self.evidence.admit(model.name, gives_confidence=model.logprobs)
-        if self.basis != "unmeasured":
-            cheap = [model.name for model in by_price if model.name != self.evidence.reference]
-            self.evidence.add_pairs(cheap[:_PAIRED_MODELS])
-        blank = np.zeros((len(self.recent), len(self.evidence.models) - self.recent.shape[1], FEATURES))
-        blank[:, :, :2] = self.recent[:, :1, :2]
-        self.recent = np.concatenate([self.recent, blank], axis=1)
-        for tracker in self.trackers.values():
-            tracker.widen(len(self.evidence.heads))
+        self.texts: dict[int, str] = {}
+        """The text of each answer that a student may give."""
+        self.reference_bill = np.zeros(2)
+        """What the reference has billed, and for how many replies."""
 
     @property
-    def forecaster(self) -> Forecaster:
-        if self._forecaster is None:
-            self._forecaster = Forecaster(self.evidence, self._models, labelled=self.basis == "labels")
-        return self._forecaster
-
-    def tracker(self, batch: int) -> LossTracker:
-        return self.trackers.get(batch) or LossTracker(len(self.evidence.heads))
-
-    def learn(self, batch: int, observations: Sequence[Observation]) -> None:
-        features, signatures = self.evidence.describe([observation.sketch for observation in observations])
-        tokens = np.array([observation.sketch.tokens for observation in observations], float)
-        reference_costs = self.forecaster.forecast(features, tokens).model_costs[:, 0]
-        if batch and batch not in self.trackers:
-            # The template or a model may have changed since the last batch, so its audits must be able to win.
-            self.evidence.loosen(_EARLIER_COMPARISONS)
-        tracker = self.trackers[batch] = self.tracker(batch)
-        for n, observation in enumerate(observations):
-            self._track(tracker, observation, features[n], reference_costs.item(n))
-            self.note_verdicts(observation)
-        self.evidence.learn(observations, reference_costs, features, signatures)
-        for model in {model for observation in observations for model in self.evidence.drifted(observation)}:
-            for affected in self.trackers.values():
-                affected.restart(self.forecaster)
-            self.evidence.forget(model)
-        self._forecaster = None
-        self.recent = np.concatenate([self.recent, features])[-_RECENT_TASKS:]
-        self.recent_tokens = np.concatenate([self.recent_tokens, tokens])[-_RECENT_TASKS:]
-        for oldest in sorted(self.trackers.keys() - {0, batch})[:-_TRACKERS_KEPT]:
-            del self.trackers[oldest]
-            self.paces.pop(oldest, None)
-
-    def note_verdicts(self, observation: Observation) -> None:
-        """Check a cheaper judge against the reference, where both have given a verdict."""
-        if (judge := observation.plan.trial_judge) and observation.before is None:
-            for each in observation.summaries.values():
-                if each.judged is not None and each.judged_on_trial is not None and each.judged_on_trial >= 0:
-                    record = self.judge_records.get(judge, JudgeRecord())
-                    self.judge_records[judge] = record.noting(each.judged, each.judged_on_trial)
+    def reference(self) -> str:
+        return self.rows.models[REFERENCE]
 
     @property
-    def reference_cost(self) -> float:
-        """The forecast cost of a typical task on the reference."""
-        return float(self._sample().model_costs[:, 0].mean())
+    def known(self) -> Rows:
+        """The examples that are a fair sample, and have the reference's answer."""
+        return self.rows.take(self.rows.piloted & self.rows.has_reference)
+
+    def billing(self, rates: Floats) -> float:
+        """Return the ratio of what the reference has billed to what estimated tokens predict."""
+        replied = ~np.isnan(self.rows.length[:, REFERENCE])
+        if not replied.any() or not self.reference_bill[1]:
+            return 1
+        predicted = rates[REFERENCE] @ (self.rows.tokens[replied].mean(), self.rows.length[replied, REFERENCE].mean())
+        return float((self.reference_bill[0] / self.reference_bill[1] + 1) / (predicted + 1))
 
     @property
     def reference_tokens(self) -> float | None:
         """The mean length of the reference's replies, or None if there have been too few."""
-        lengths = self.evidence.lengths
-        return float(lengths.xy[0, 0, 0] / lengths.xx[0, 0, 0]) if lengths.xx[0, 0, 0] >= _FEW_REPLIES else None
+        lengths = self.rows.length[:, REFERENCE]
+        return float(np.nanmean(lengths)) if (~np.isnan(lengths)).sum() >= _FEW_REPLIES else None
 
-    @property
-    def billing(self) -> float:
-        """The ratio of what the reference has billed to what estimated tokens predict."""
-        return float((self.reference_bills[0] + 1) / (self.reference_bills[1] + 1))
+    def learn(self, batch: int, observations: Sequence[Observation]) -> None:
+        models = dict.fromkeys(model for each in observations for model in each.summaries if model != self.reference)
+        rows = Rows.blank((self.reference, *models), len(observations))
+        estimate = self.estimates.pop(batch, QualityEstimate())
+        for row, each in enumerate(observations):
+            _note(rows, row, each)
+            estimate = estimate.plus(estimate_quality(each.plan, each.summaries))
+            if each.before is None:
+                self.note_task(each.plan, each.summaries)
+            else:
+                estimate = estimate.plus(estimate_quality(each.plan, each.before), -1)
+        self.estimates[batch] = estimate
+        for oldest in [number for number in self.estimates if number][:-_ESTIMATES_KEPT]:
+            del self.estimates[oldest]
+        self.rows.weight[:] *= 0.5 ** (len(observations) / _HALF_LIFE)
+        last = {each.task: row for row, each in enumerate(observations) if not unanswered(each.plan, each.summaries)}
+        usable = np.array(sorted(last.values()), int)
+        self.remember(rows.take(usable), Prompts.of_terms([observations[row].terms for row in usable]))
 
-    def outlook(self, batch: int, goal: Goal) -> Outlook:
-        return pacing.set_penalties(self.forecaster, self._sample(), self.tracker(batch), goal)
+    def remember(self, rows: Rows, prompts: Prompts) -> None:
+        """Add examples, in place of any of the same tasks. Beyond its capacity, it forgets the oldest."""
+        kept = np.flatnonzero(~np.isin(self.rows.task, rows.task))
+        blank = Rows.blank((self.reference, *dict.fromkeys((*self.rows.models[1:], *rows.models[1:]))), 0)
+        self.rows = blank.plus(self.rows.take(kept)).plus(rows).take(slice(-CAPACITY, None))
+        self.prompts = self.prompts.take(kept).plus(prompts).take(slice(-CAPACITY, None))
+        self.changes += len(rows)
 
-    def repace(self, batch: int, goal: Goal) -> None:
-        """Set a batch's penalties and shadows from the current evidence."""
-        sample, tracker = self._sample(), self.tracker(batch)
-        penalties = pacing.set_penalties(self.forecaster, sample, tracker, goal).penalties
-        pacing.note_penalty(tracker, goal, penalties, float(sample.model_costs[:, 0].mean()))
-        labelled = self.basis == "labels"
-        shadows = pacing.set_shadows(
-            self.evidence, self.forecaster, sample, penalties, tracker, goal, labelled=labelled
-        )
-        self.paces[batch] = Pace(penalties, shadows)
+    def keep(self, tasks: Collection[int]) -> None:
+        kept = np.flatnonzero(np.isin(self.rows.task, list(tasks)))
+        self.rows, self.prompts = self.rows.take(kept), self.prompts.take(kept)
 
-    def _sample(self) -> Forecast:
-        return self.forecaster.forecast(self.recent, self.recent_tokens)
+    def note_task(self, plan: Plan, summaries: Summaries) -> None:
+        """Note what the reference billed, and check a cheaper judge wherever both it and the reference gave a verdict."""
+        if (reference := summaries.get(plan.reference)) and reference.output_tokens is not None:
+            self.reference_bill = 0.999 * self.reference_bill + (reference.cost, 1)
+        self.judge_records = checked_judges(self.judge_records, [(plan, summaries)])
 
-    def _track(self, tracker: LossTracker, observation: Observation, features: Floats, reference_cost: float) -> None:
-        plan, summaries = observation.plan, observation.summaries
-        reference = summaries.get(plan.reference)
-        if unanswered(plan, summaries):
-            return
-        tracker.quality_estimate = tracker.quality_estimate.plus(estimate_quality(plan, summaries))
-        if observation.before is None:
-            if reference and reference.output_tokens is not None:
-                usage = Usage(observation.sketch.tokens, reference.output_tokens)
-                model = self._models.get(plan.reference)
-                self.reference_bills += (reference.cost, model.prices.cost(usage) if model else reference.cost)
-            if not plan.measurable:
-                tracker.unmeasurable += 1
-            spent = sum(summary.cost for summary in summaries.values())
-            tracker.saved += (reference.cost if reference else reference_cost) - spent
-        else:
-            tracker.quality_estimate = tracker.quality_estimate.plus(estimate_quality(plan, observation.before), -1)
-        name = exit_of(plan.stages, plan.gate, summaries) or ""
-        head = self.evidence.heads.get((Arm(plan.stages, plan.gate), name))
-        if head is None or plan.basis == "unmeasured":
-            return
-        taken, served = plan.exits[name], plan.stages[-1]
-        loss = loss_of(plan, summaries, served)
-        if observation.before is not None:
-            if loss is not None and (earlier := loss_of(plan, observation.before, served)) is not None:
-                tracker.revise(head, name, taken, loss - earlier)
-            return
-        score = summaries[served].score if self.basis == "labels" else 1
-        if score is None:
-            score = (taken.loss - taken.base) / taken.slope if taken.slope else 1
-        task_features = np.append(features[self.evidence.models.index(served)], score - 1)
-        tracker.note(head, name, taken, task_features, stayed=not reference or reference.answer is None, loss=loss)
+
+def checked_judges(records: dict[str, JudgeRecord], tasks: Iterable[tuple[Plan, Summaries]]) -> dict[str, JudgeRecord]:
+    records = dict(records)
+    for plan, summaries in tasks:
+        for each in summaries.values():
+            if plan.trial_judge and each.judged is not None and each.judged_on_trial in (0, 1):
+                record = records.get(plan.trial_judge, JudgeRecord())
+                records[plan.trial_judge] = record.noting(each.judged, each.judged_on_trial or 0)
+    return records
+
+
+def _note(rows: Rows, row: int, observation: Observation) -> None:
+    plan, summaries = observation.plan, observation.summaries
+    rows.task[row], rows.tokens[row] = observation.task, observation.tokens
+    rows.piloted[row] = all(plan.draw < taken.escalation for taken in plan.exits.values())
+    rows.note(row, plan, summaries, labelled=plan.basis == "labels")
+    for column, model in enumerate(rows.models):
+        # Feedback says more than agreement does, and says it also of an answer that was not audited.
+        if (
+            column
+            and plan.basis == "agreement"
+            and model in summaries
+            and (score := summaries[model].score) is not None
+        ):
+            loss = loss_of(plan, summaries, model)
+            rows.merit[row, column] = score if loss is None else min(1, 1 - loss)

@@ -1,22 +1,21 @@
-"""The router's own learning and planning, run over a table of recorded results."""
+"""The batch router, run over a table of recorded results."""
 
 import collections
-import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from shunter.routing.learning.evidence import Observation, Sketch
-from shunter.routing.learning.pacing import Goal
-from shunter.routing.learning.planner import Planner, PlanRequest
-from shunter.routing.learning.workload import Workload
-from shunter.tasks.checks.comparison import Measure
-from shunter.tasks.model import Model
-from shunter.tasks.plans.plan import AttemptSummary, Basis
-from shunter.tasks.plans.quality import agreement
+import numpy as np
 
-DELAY = 32
-"""This many tasks are planned together, and nothing is learned from them until all have ended."""
+from shunter.routing.batch.state import Ask, Batch, Labels, Progress
+from shunter.routing.batch.waves import next_wave
+from shunter.routing.learning.risk import STUDENT
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Ints, Rows, answer_number, rates_of
+from shunter.routing.learning.text import Prompts
+from shunter.tasks.checks.comparison import Measure
+from shunter.tasks.model import STUDENT_NAME, Model
+from shunter.tasks.plans.plan import AttemptSummary, Basis, Plan
+from shunter.tasks.plans.quality import agreement
 
 
 class Recorded(NamedTuple):
@@ -40,9 +39,14 @@ class Recorded(NamedTuple):
 class Table:
     models: Mapping[str, Model]
     reference: str
-    sketches: Sequence[Sketch]
+    prompts: Prompts
+    tokens: Floats
     results: Sequence[Mapping[str, Recorded]]
+    expected: Ints
+    """Each row's expected answer, as `answer_number` gives it."""
     measure: Measure = "rows"
+    closed: bool = False
+    """Whether the answers come from a closed set, so that a student can learn them."""
 
     def merit(self, row: int, model: str, basis: Basis) -> float:
         """Return a reply's score: against the expected answer under labels, and otherwise against the reference's."""
@@ -50,61 +54,120 @@ class Table:
         return own.score if basis == "labels" else agreement(own.judged(), reference.summary, self.measure) or 0
 
 
-@dataclass(slots=True)
-class Run:
-    """One pass over a table. The lists have an entry for each row, in the order in which they ran."""
+class Run(NamedTuple):
+    """One pass over a table. Cost and quality are relative to the reference alone."""
 
-    costs: list[int] = field(default_factory=list)
-    merits: list[float] = field(default_factory=list)
-    reference_costs: list[int] = field(default_factory=list)
-    reference_merits: list[float] = field(default_factory=list)
-    plans: collections.Counter[str] = field(default_factory=collections.Counter)
-    interval: tuple[float, float, float] = (0, 0, 0)
-    """The receipt's estimate of quality, and the ends of its 95% interval."""
-
-    def cost(self, rows: slice = slice(None)) -> float:
-        return sum(self.costs[rows]) / (sum(self.reference_costs[rows]) or 1)
-
-    def quality(self, rows: slice = slice(None)) -> float:
-        return sum(self.merits[rows]) / (sum(self.reference_merits[rows]) or 1)
+    cost: float
+    quality: float
+    interval: tuple[float, float, float]
+    """The receipt's estimate of quality, and the ends of its interval."""
+    models: Mapping[str, int]
+    spend: Mapping[str, float]
+    waves: int
 
 
 def replay(
-    table: Table, basis: Basis, quality: float, seed: int, *, labelled: int | None = None, shuffle: bool = True
+    table: Table, basis: Basis, quality: float, seed: int, *, labelled: int | None = None, ask_labels: int = 0
 ) -> Run:
-    """Route a table from a cold start. If `labelled` is given, only that many rows have a label, and they run first."""
-    rng, order = random.Random(seed), list(range(len(table.results)))
-    if shuffle:
-        rng.shuffle(order)
-    measurable = len(order) if labelled is None or basis != "labels" else min(labelled, len(order))
-    goal = Goal(quality, len(order), len(order) - measurable)
-    workload, run, next_pace = Workload(table.reference, basis), Run(), 0
-    workload.use(table.models)
-    for start in range(0, len(order), DELAY):
-        rows = order[start : start + DELAY]
-        requests = [
-            PlanRequest(table.sketches[row], start + n < measurable, judge=table.reference, measure=table.measure)
-            for n, row in enumerate(rows)
-        ]
-        planner = Planner(workload, 1, goal, requests)
-        observations = []
-        for n, row in enumerate(rows):
-            plan, results = planner.plan(n, rng), table.results[row]
-            summaries: dict[str, AttemptSummary] = {}
-            while (step := plan.next(summaries)).action != "serve":
-                result = results[step.model]
-                known_score = result.score if basis == "labels" and plan.measurable else None
-                summaries[step.model] = result.judged() if step.judge else replace(result.summary, score=known_score)
-            run.costs.append(sum(summary.cost for summary in summaries.values()))
-            run.merits.append(table.merit(row, step.model, basis))
-            run.reference_costs.append(results[table.reference].cost)
-            run.reference_merits.append(table.merit(row, table.reference, basis))
-            run.plans[plan.name] += 1
-            observations.append(Observation(row, table.sketches[row], plan, summaries))
-        workload.learn(1, observations)
-        # The real learner sets the pace after every message. Doing so here would take most of the time.
-        if start >= next_pace or 1 not in workload.paces:
-            workload.repace(1, goal)
-            next_pace = start + min(start, len(order) - start, 3200) // 25
-    run.interval = workload.tracker(1).quality_estimate.quality()
-    return run
+    """Route a table from a cold start. Under labels, only `labelled` rows may have one, or `ask_labels` of its choice."""
+    rng = np.random.default_rng(seed)
+    run = _Replay(table, rng.permutation(len(table.results)), basis, labelled, ask_labels)
+    progress, waves = Progress(), 0
+    while progress.stage != "closed":
+        wave = next_wave(run.batch(quality), progress, rng)
+        waves += bool(wave.asks)
+        if wave.answers:
+            run.source[wave.answers.rows], run.answer[wave.answers.rows] = wave.answers.source, wave.answers.answer
+        for ask in wave.asks:
+            run.call(ask)
+        if wave.to_label is not None:
+            run.label(wave.to_label)
+
+    names, rows, merit = run.rows.models, run.rows, 0.0
+    served = np.where(rows.has_reference, REFERENCE, run.source)
+    truth = (
+        table.expected[run.order]
+        if basis == "labels"
+        else [answer_number(each[table.reference].summary) for each in run.results]
+    )
+    for row, source in enumerate(served.tolist()):
+        merit += run.answer[row] == truth[row] if source < 0 else table.merit(run.order[row], names[source], basis)
+    best = sum(table.merit(row, table.reference, basis) for row in range(len(rows))) or 1
+    bill = sum(results[table.reference].cost for results in table.results) or 1
+    certificate = progress.certificate
+    losses = certificate.losses(int((served != REFERENCE).sum()), own=True)
+    estimate, high, low = (1 - loss / len(rows) / certificate.reference_merit for loss in losses)
+    models = collections.Counter(STUDENT_NAME if source == STUDENT else names[source] for source in served.tolist())
+    spend = {purpose: cost / bill for purpose, cost in run.spend.items()}
+    return Run(sum(spend.values()), float(merit / best), (estimate, max(low, quality), high), models, spend, waves)
+
+
+class _Replay:
+    """Plays the models' part: it reveals a recorded reply when the router pays for it."""
+
+    def __init__(self, table: Table, order: Ints, basis: Basis, labelled: int | None, ask_labels: int) -> None:
+        self.table, self.order, self.results = table, order, [table.results[row] for row in order]
+        self.rows = Rows.blank(
+            (table.reference, *(name for name in table.models if name != table.reference)), len(order)
+        )
+        self.rows.task[:], self.rows.tokens[:] = order, table.tokens[order]
+        self.source, self.answer = np.zeros(len(order), int), np.zeros(len(order), np.int64)
+        self.spend = collections.Counter[str]()
+        self._seen: list[dict[str, AttemptSummary]] = [{} for _ in order]
+        self._judged: list[int] = []
+        self._labels = None
+        self._labelled = basis == "labels" and not ask_labels and (labelled is None or labelled >= len(order))
+        if self._labelled:
+            self.rows.truth[:] = table.expected[order]
+        elif basis == "labels":
+            scores = np.array([[results[name].score for name in self.rows.models] for results in self.results])
+            self._labels, self._scores = (
+                Labels(np.zeros(len(order), np.int64), np.full(scores.shape, np.nan), ask_labels),
+                scores,
+            )
+            self.label(np.arange(0 if ask_labels else labelled or 0))
+
+    def batch(self, quality: float) -> Batch:
+        table, count = self.table, len(self.rows)
+        return Batch(
+            rows=self.rows,
+            prompts=lambda rows: table.prompts.take(self.order[rows]),
+            copies=np.ones(count),
+            routed=np.ones(count, bool),
+            rates=rates_of(self.rows.models, table.models),
+            quality=quality,
+            labelled=self._labelled,
+            labels=self._labels,
+            by_fields=table.measure == "fields",
+            closed=table.closed,
+            judge_cost=float(np.mean(self._judged)) if self._judged else 0,
+        )
+
+    def label(self, rows: Ints) -> None:
+        assert self._labels
+        self._labels.answer[rows] = np.maximum(NO_ANSWER + 1, self.table.expected[self.order[rows]])
+        self._labels.score[rows] = self._scores[rows]
+
+    def call(self, ask: Ask) -> None:
+        table, names = self.table, self.rows.models
+        asked, judged = (tuple(names[column] for column in columns) for columns in (ask.models, ask.judged))
+        plan = Plan(
+            table.reference,
+            judge=table.reference,
+            measure=table.measure,
+            purpose=ask.purpose,
+            asks=asked,
+            judged=judged,
+        )
+        self.rows.piloted[ask.rows] |= ask.purpose == "pilot"
+        for row in ask.rows.tolist():
+            seen = self._seen[row]
+            while (step := plan.next(seen)).action in ("ask", "judge"):
+                result = self.results[row][step.model]
+                if step.judge:
+                    seen[step.model] = result.judged()
+                    self._judged.append(result.judge_cost)
+                else:
+                    seen[step.model] = replace(result.summary, score=result.score if self._labelled else None)
+                self.spend["judge" if step.judge else ask.purpose] += result.judge_cost if step.judge else result.cost
+            self.rows.note(row, plan, seen, labelled=self._labelled)

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
+import numpy as np
+
 from shunter.files import json_rows
 from shunter.files.source import File, open_source, read_text
 from shunter.routing.features import shortened
-from shunter.routing.learning.evidence import Sketch
-from shunter.routing.learning.words import terms_of
+from shunter.routing.learning.rows import answer_number
+from shunter.routing.learning.text import Prompts
 from shunter.routing.replay.run import Recorded, Table
 from shunter.tasks.checks.answers import is_json, normalised
 from shunter.tasks.checks.comparison import UNNAMED, WHOLE_ANSWER, Answer, Comparison, Field, read_answer, score
@@ -28,18 +30,20 @@ _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, InvalidOperation,
 
 
 _VERDICT_TOKENS = 8
+_MOST_LABELS = 200
 
 
 class _Row(NamedTuple):
     request: Request
     tokens: int
+    expected: int
     results: dict[str, Recorded]
     answers: dict[str, Answer]
     recorded_scores: dict[str, float]
 
 
 def read_table(
-    table: File, prices: File, reference: str | None, comparison: Comparison = WHOLE_ANSWER
+    table: File, prices: File, reference: str | None, comparison: Comparison = WHOLE_ANSWER, *, student: bool = True
 ) -> tuple[Table, bool]:
     """Return the table, and whether it records answers. The reference defaults to the highest-scoring model."""
     models = _models(prices)
@@ -70,9 +74,17 @@ def read_table(
         raise InputError(
             f"{table}: the reference, {chosen.name}, scores 0 on every row, so nothing can be relative to it."
         )
-    sketches = [Sketch(terms_of(shortened(row.request.messages[0].text)), row.tokens) for row in rows]
     results = [_with_verdicts(row, chosen, comparison) for row in rows]
-    return Table(models, chosen.name, sketches, results, comparison.measure), answered
+    given = {result.summary.answer for row in results for result in row.values() if not result.summary.free_text}
+    # A table does not say whether its task listed the labels, so a few different answers are taken to mean that it did.
+    closed = (
+        student
+        and 1 < len(given) <= min(_MOST_LABELS, len(rows) / 10)
+        and not any(r.judge_cost for row in results for r in row.values())
+    )
+    prompts = Prompts.of_texts([shortened(row.request.messages[0].text) for row in rows], with_grams=closed)
+    tokens, expected = np.array([row.tokens for row in rows], float), np.array([row.expected for row in rows])
+    return Table(models, chosen.name, prompts, tokens, results, expected, comparison.measure, closed), answered
 
 
 def _models(prices: File) -> dict[str, Model]:
@@ -92,7 +104,8 @@ def _models(prices: File) -> dict[str, Model]:
 
 def _row(row: Json, models: Mapping[str, Model], comparison: Comparison) -> _Row:
     tokens = int(row.get("input_tokens") or text_tokens(row["prompt"]))
-    parsed = _Row(Request((say("user", row["prompt"].strip()),)), tokens, {}, {}, {})
+    wanted = summarised(AttemptSummary("", None), {"": Field(None, normalised(as_text(row.get("expected"))))})
+    parsed = _Row(Request((say("user", row["prompt"].strip()),)), tokens, answer_number(wanted), {}, {}, {})
     for name, model in models.items():
         outcome = row["outcomes"][name]
         output_tokens, merit = int(outcome["output_tokens"]), float(outcome["score"])
@@ -111,7 +124,9 @@ def _row(row: Json, models: Mapping[str, Model], comparison: Comparison) -> _Row
         else:
             label_score = float(merit == 1) if _is_object(text) and comparison.measure == "rows" else merit
         summary = AttemptSummary(name, None, output_tokens, model.prices.cost(Usage(tokens, output_tokens)))
-        parsed.results[name] = Recorded(summarised(summary, answer), label_score)
+        # An empty answer would have failed the task's check.
+        is_empty = "answer" in outcome and not text.strip()
+        parsed.results[name] = Recorded(summary if is_empty else summarised(summary, answer), label_score)
         parsed.answers[name], parsed.recorded_scores[name] = answer, merit
     return parsed
 
@@ -123,6 +138,8 @@ def _is_object(text: str) -> bool:
 def _with_verdicts(row: _Row, reference: Model, comparison: Comparison) -> dict[str, Recorded]:
     """Add what a judge would say of each reply that needs one, and what the reference would charge for saying it."""
     results, wanted = dict(row.results), row.answers[reference.name]
+    if (own := results[reference.name]).summary.answer is None:
+        results[reference.name] = own._replace(summary=summarised(own.summary, wanted))
     for name, result in row.results.items():
         if result.summary.match(row.results[reference.name].summary).reworded:
             asked = request_for(row.request, row.answers[name], wanted, comparison.rubric, candidate_first=True)

@@ -13,6 +13,7 @@ from shunter.storage.sql import Now, Row, Select, among, chosen_by, one_of
 from shunter.storage.tables import (
     batch_rows,
     batches,
+    has_open_waves,
     is_active,
     is_child,
     is_finished,
@@ -24,6 +25,7 @@ from shunter.storage.tables import (
     is_scheduled,
     is_turn,
     is_unfinished,
+    is_waiting,
     observations,
     requests,
     tasks,
@@ -90,6 +92,7 @@ _lock_active_batches = _active_batches.add_columns(
         for phase in ADMISSION_ORDER
     ),
     *schedules.COLUMNS,
+    has_open_waves.label("in_waves"),
 ).with_for_update(key_share=True, skip_locked=True)
 _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group_by(tasks.c.batch_id)
 _pinned_counts = _live_counts.where(
@@ -161,7 +164,8 @@ def finish_pilot(connection: sa.Connection, batch: int) -> None:
 def finish_if_done(connection: sa.Connection, batch: int) -> bool:
     """Mark a batch as finished if all of its rows have ended, and return whether they have."""
     waiting = sa.select(batch_rows.c.task_id).join(tasks).where(batch_rows.c.batch_id == batch, is_unfinished)
-    if done := connection.scalar(waiting.limit(1)) is None:
+    in_waves = connection.scalar(sa.select(has_open_waves).select_from(batches).where(batches.c.id == batch))
+    if done := not in_waves and connection.scalar(waiting.limit(1)) is None:
         unmarked = batches.update().where(batches.c.id == batch, batches.c.finished_at.is_(None))
         connection.execute(unmarked.values(finished_at=Now()))
     return done
@@ -217,7 +221,7 @@ def reroute_from_removed_models(connection: sa.Connection, models: Collection[st
     ids = connection.scalars(_select(is_live, tasks.c.state != State.RUNNING, tasks.c.queue.not_in(known))).all()
     _update_in_chunks(connection, _enqueue.values(queue=CLASSIFY, retries=0), ids)
     if parked:
-        pending = _select(is_pending, tasks.c.queue.not_in(known), tasks.c.provider_batch_id.is_(None))
+        pending = _select(is_pending, ~is_waiting, tasks.c.queue.not_in(known), tasks.c.provider_batch_id.is_(None))
         phase = sa.case((is_held, Phase.UNDER_WAY), else_=tasks.c.phase)
         ids = connection.scalars(pending).all()
         _update_in_chunks(connection, _move.values(queue=CLASSIFY, retries=0, phase=phase), ids)

@@ -44,6 +44,7 @@ class NewTask(NamedTuple):
     expected: Json = None
     key: str | None = None
     subject: str | None = None
+    in_waves: bool = False
 
 
 def create(
@@ -71,6 +72,8 @@ def create(
             "id": task_id,
             "key": task.key,
             "rank": int((task.key or "0")[:7], 16) + (16**7 if task.expected is None else 0),
+            "phase": (Phase.WAITING if task.in_waves else Phase.FRESH).value,
+            "in_waves": task.in_waves or None,
             "conversation": task.request.get("conversation"),
             **columns,
         }
@@ -111,7 +114,6 @@ def route(writes: Writes, task: Task, decision: Decision, trace: str | None = No
     enqueue(writes, task.ref, decision.queue)
     writes.change_task(
         task.ref,
-        model=decision.model,
         reason=decision.reason,
         reference=decision.reference,
         category=decision.features.category,
@@ -119,13 +121,16 @@ def route(writes: Writes, task: Task, decision: Decision, trace: str | None = No
         terms=decision.terms,
         tokens=decision.features.tokens,
         plan=decision.plan.to_json(),
-        attempt_log=None,
         options=decision.options if len(decision.options) > 1 else None,
         approach=approach and approach.to_json(),
         explored=approach.explores if approach and approach.chosen else None,
         trace=task.trace or trace,
         routed_at=writes.now,
     )
+    if not decision.plan.purpose:
+        writes.change_task(task.ref, model=decision.model, attempt_log=None)
+        if task.wave:
+            writes.change_task(task.ref, in_waves=False)
     if decision.avoided:
         writes.change_task(task.ref, avoided=decision.avoided[0])
     record = {"task_id": task.ref.task, "decision": decision.to_json(), "created_at": writes.now}
@@ -147,17 +152,20 @@ def release(writes: Writes, ref: TaskRef, resend_s: float) -> None:
 
 def succeed(writes: Writes, ref: TaskRef, model: str, attempts: Attempts, reference_cost: Nanos) -> None:
     """running → succeeded, with the reply of the given model."""
-    writes.change_task(
-        ref,
-        state=State.SUCCEEDED,
-        due_at=None,
-        finished_at=writes.now,
-        model=model,
-        score=attempts[model].summary.score,
-        attempt_log=attempt_codec.to_json(attempts),
-        reference_cost=reference_cost,
-        **_outcome_columns(None, attempts[model].verdict),
-    )
+    ended = {"state": State.SUCCEEDED, "due_at": None, "finished_at": writes.now}
+    writes.change_task(ref, **ended, **answer_columns(model, attempts, reference_cost))
+
+
+def await_wave(writes: Writes, ref: TaskRef, attempts: Attempts) -> None:
+    """running → pending, until the batch router asks for the task again or makes its provisional answer final."""
+    log = attempt_codec.to_json(attempts) or None
+    writes.change_task(ref, state=State.PENDING, due_at=None, phase=Phase.WAITING, attempt_log=log)
+
+
+def answer_columns(model: str, attempts: Attempts, reference_cost: Nanos) -> dict[str, Any]:
+    """Return the columns that make a model's reply the task's answer."""
+    answer = {"model": model, "score": attempts[model].summary.score, "attempt_log": attempt_codec.to_json(attempts)}
+    return answer | {"reference_cost": reference_cost} | _outcome_columns(None, attempts[model].verdict)
 
 
 def forward(writes: Writes, ref: TaskRef, model: str, attempts: Attempts) -> None:
@@ -231,6 +239,8 @@ def divert(writes: Writes, ref: TaskRef, down_model: str) -> None:
 def replan(writes: Writes, ref: TaskRef, down_model: str, plan: Plan, reason: str) -> None:
     """Store a plan that avoids a model which is down, for a task with paid replies. A change of state must follow."""
     writes.change_task(ref, avoided=down_model, plan=plan.to_json(), reason=reason)
+    if not plan.purpose:
+        writes.change_task(ref, wave=None, in_waves=None)
 
 
 def fail(

@@ -36,7 +36,7 @@ from shunter.tasks.text import Json
 _fields = Packed(
     *tasks.c["id", "epoch", "retries", "failed_models", "reference", "category", "plan", "attempt_log", "batch_id"],
     *tasks.c["error_code", "error", "crashes", "options", "phase", "root_id", "subtask", "approach", "steps"],
-    *tasks.c["owner", "trace", "refusals"],
+    *tasks.c["owner", "trace", "refusals", "wave", "in_waves"],
     tenant,
     *schedules.COLUMNS,
     sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
@@ -90,6 +90,8 @@ class Task:
     category: str
     subject: str | None
     batch_info: BatchInfo | None
+    wave: Plan | None
+    """What the batch router has asked for, if it holds the task."""
     plan: Plan | None
     attempts: Attempts
     options: tuple[str, ...]
@@ -122,8 +124,8 @@ class Task:
     @property
     def can_wait(self) -> bool:
         """Whether the task may wait for a batch API, if its model has one."""
-        uses_batch_api = self.schedule is not None and self.schedule.uses_batch_api
-        return uses_batch_api and self.root is None and self.request.can_wait
+        uses_batch_api = self.schedule is not None and self.schedule.waits
+        return uses_batch_api and (self.wave is None or self.wave.waits) and self.root is None and self.request.can_wait
 
     @property
     def interactive(self) -> bool:
@@ -201,6 +203,7 @@ def _task(stored: Row) -> Task:
         category=row.category or "",
         subject=row.subject,
         batch_info=batch_info,
+        wave=Plan.from_json(row.wave) if row.wave and row.in_waves else None,
         plan=row.plan and Plan.from_json(row.plan),
         attempts=attempt_codec.from_json(row.attempt_log),
         options=tuple(row.options or ()),

@@ -4,6 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from shunter.storage.queue import waves
 from shunter.storage.sql import Now, one_of
 from shunter.storage.tables import batch_rows, batches, is_turn, is_unfinished, quality_estimates, requests, tasks
 from shunter.tasks.options.run_options import RunOptions
@@ -89,6 +90,7 @@ def _reopen_batch(
     own = tasks.c.id.in_(_tasks_of(batch))
     reopened_count = connection.execute(sa.select(sa.func.count()).where(own, which, ~_stopped)).scalar_one()
     _reopen_trees(connection, own, which, {"batch_id": batch})
+    waves.reopen_answers(connection, batch)
     has_unfinished = connection.scalar(sa.select(tasks.c.id).where(own, is_unfinished).limit(1)) is not None
     learned = sa.case((batches.c.learned > reopened_count, batches.c.learned - reopened_count), else_=0)
     finished_at = None if has_unfinished else sa.func.coalesce(batches.c.finished_at, Now())
@@ -128,8 +130,10 @@ def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: d
     reopen = reopen.values(phase=sa.case((tasks.c.phase == Phase.HELD, Phase.UNDER_WAY), else_=tasks.c.phase))
     reopen = reopen.values(cleared | changes | {"failed_models": None, "notified": None})
     reopen = reopen.values(earlier_reply=sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply))
-    reroute = reopen.where(which).values(queue=CLASSIFY, avoided=None)
-    return connection.execute(reopen.where(which, _stopped)).rowcount + connection.execute(reroute).rowcount
+    reroute = reopen.values(queue=CLASSIFY, avoided=None)
+    afresh = reroute.values(in_waves=True, phase=Phase.WAITING, attempt_log=None)
+    updates = reopen.where(which, _stopped), afresh.where(which, tasks.c.in_waves.is_not(None)), reroute.where(which)
+    return sum(connection.execute(update).rowcount for update in updates)
 
 
 def _set_max_tokens(connection: sa.Connection, scope: sa.ColumnElement[bool], max_tokens: int) -> None:

@@ -21,3 +21,7 @@ COLUMNS = tuple(field.label(f"schedule_{name}") for name, field in zip(Schedule.
 def of(row: Row) -> Schedule | None:
     """Return the row's schedule, or None for a batch with no deadline, a pilot or a cancelled batch."""
     return None if row.schedule_deadline is None else Schedule(*(getattr(row, column.name) for column in COLUMNS))
+
+
+def find(connection: sa.Connection, batch: int) -> Schedule | None:
+    return of(connection.execute(sa.select(*COLUMNS).where(batches.c.id == batch)).one())

@@ -5,9 +5,18 @@ A call in flight is left to finish, since its reply is paid for. A provider batc
 
 import sqlalchemy as sa
 
-from shunter.storage.queue import dispatch
+from shunter.storage.queue import dispatch, waves
 from shunter.storage.sql import Now
-from shunter.storage.tables import batches, is_active, is_live, is_pending, is_running, is_unfinished, tasks
+from shunter.storage.tables import (
+    batches,
+    is_active,
+    is_live,
+    is_pending,
+    is_provisional,
+    is_running,
+    is_unfinished,
+    tasks,
+)
 from shunter.tasks.outcome import CANCELLED, EXPIRED
 from shunter.tasks.states import State
 
@@ -48,7 +57,8 @@ def sweep(connection: sa.Connection) -> bool:
             dispatch.adopt(connection, other)
     for batch, state in ended:
         own = tasks.c.batch_id == batch
-        counts.append(_end(connection, own & is_pending, State(state)))
+        counts.append(waves.finalise(connection, batch, _LIMIT, only_waiting=False))
+        counts.append(_end(connection, own & is_pending & ~is_provisional, State(state)))
         own_task = sa.select(tasks.c.id).where(own).limit(1)
         if not any(connection.scalar(own_task.where(unfinished)) for unfinished in (is_pending, is_live)):
             connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now(), pause=None))

@@ -3,25 +3,30 @@
 A row whose request is already stored shares that task, so it is not paid for twice.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
 from shunter.intake.batch import CheckedFile, CheckedRow
 from shunter.storage import bulk
 from shunter.storage.database import Database, insert_if_absent
-from shunter.storage.queue import dispatch, lifecycle, reopening
+from shunter.storage.queue import dispatch, lifecycle, reopening, waves
 from shunter.storage.records import scoring
 from shunter.storage.sql import Now, Row, among
-from shunter.storage.tables import batch_rows, batches, idempotency, is_active, requests, tasks
+from shunter.storage.tables import batch_rows, batches, calls, idempotency, is_active, requests, tasks
+from shunter.storage.writes import Writes
 from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.errors import InputError
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Ending
+from shunter.tasks.plans import attempts
+from shunter.tasks.plans.certificate import Certificate
+from shunter.tasks.plans.plan import Plan
+from shunter.tasks.request import Request
 from shunter.tasks.result import Blocker
-from shunter.tasks.states import UNFINISHED, State
+from shunter.tasks.states import UNFINISHED, State, TaskRef
 from shunter.tasks.text import Json, digest
 
 _CHUNK = 1000
@@ -33,16 +38,28 @@ _same_requests = (
     .order_by(tasks.c.ending.is_not_distinct_from(Ending.ANSWERED), tasks.c.id)
     .with_for_update(of=tasks, read=True, key_share=True)  # Keeps `prune` from deleting them.
 )
+_replies_when_routed = (
+    sa.select(tasks.c.key, calls.c.model, calls.c.upstream, tasks.c.attempt_log)
+    .join(calls, calls.c.task_id == tasks.c.id)
+    .where(among(tasks.c.key, "keys"), calls.c.ending == Ending.ANSWERED)
+)
+
+
+class Routing(NamedTuple):
+    """How a batch is to be routed and measured."""
+
+    workload_name: str
+    quality: float | None = None
+    answer_field: str | None = None
+    in_waves: bool = False
+    student: bool = False
+    ask_labels: int | None = None
+    upstreams: Mapping[str, str] = {}
+    """The models whose earlier replies a row that names them may reuse, each with its provider's name for it."""
 
 
 def store(
-    database: Database,
-    file: CheckedFile,
-    workload_name: str,
-    run_options: RunOptions,
-    quality: float | None,
-    answer_field: str | None,
-    sample: int | None = None,
+    database: Database, file: CheckedFile, routing: Routing, run_options: RunOptions, sample: int | None = None
 ) -> int:
     """Store a checked file as a batch, and return its id. It does not start until `release` or `take_over`.
 
@@ -68,7 +85,7 @@ def store(
                 layout=asdict(file.layout),
                 total=file.total,
                 loaded=0,
-                workload_name=workload_name,
+                workload_name=routing.workload_name,
                 routed=file.routed,
                 models=[],
                 task_count=0,
@@ -81,19 +98,11 @@ def store(
                 passed_early_check=False,
                 created_at=Now(),
             )
-        batch, inputs = connection.execute(sa.select(batches.c.id, batches.c.inputs).where(is_this_file)).one()
-        inputs = sorted({*inputs, *file.inputs})
-        changes: dict[str, Json] = {
-            "quality": quality,
-            "skipped": file.skipped,
-            "sample": sample,
-            "models": sorted(file.models),
-        }
-        changes |= {
-            "workload_name": workload_name,
-            "comparison": file.comparison.to_json(),
-            "layout": asdict(file.layout),
-        }
+        before = connection.execute(sa.select(batches).where(is_this_file)).one()
+        batch, inputs = before.id, sorted({*before.inputs, *file.inputs})
+        changes: dict[str, Json] = {"skipped": file.skipped, "sample": sample, "models": sorted(file.models)}
+        changes |= {"comparison": file.comparison.to_json(), "layout": asdict(file.layout)}
+        changes |= {name: getattr(routing, name) for name in ("quality", "workload_name", "student", "ask_labels")}
         connection.execute(batches.update().where(is_this_file).values(inputs=inputs, **changes))
         if key:
             _bind_idempotency_key(connection, "batch", key, batch)
@@ -104,11 +113,19 @@ def store(
             position = progress.with_for_update(key_share=True)
             batch, loaded, ends_at = connection.execute(position).one()
             if loaded == file.total:
+                if routing.in_waves and created < file.total:
+                    _raise_target(connection, before, file, routing)
                 reopening.resume(connection, batch, run_options, all_new=created == file.total and ends_at is None)
                 return int(batch)
             rows = file.rows(loaded, _CHUNK)
             created += _store_rows(
-                connection, batch, file.source, rows, run_options, file.comparison.or_field(answer_field)
+                connection,
+                batch,
+                file.source,
+                rows,
+                run_options,
+                routing,
+                file.comparison.or_field(routing.answer_field),
             )
             connection.execute(batches.update().where(is_this_file).values(loaded=loaded + len(rows)))
 
@@ -187,6 +204,7 @@ def _store_rows(
     source: str,
     rows: Sequence[CheckedRow],
     run_options: RunOptions,
+    routing: Routing,
     comparison: Comparison,
 ) -> int:
     """Store some of a file's rows, and return the number of tasks that had to be created."""
@@ -196,9 +214,15 @@ def _store_rows(
             scoring.rescore(connection, task.id, expected=row.expected, comparison=comparison)
 
     new_rows = [row for row in rows if row.key not in shared and not row.repeat]
-    fresh = [lifecycle.NewTask(row.request, row.expected, row.key, row.subject) for row in new_rows]
+    fresh = [
+        lifecycle.NewTask(row.request, row.expected, row.key, row.subject, routing.in_waves and row.suits_waves)
+        for row in new_rows
+    ]
     ids = {key: task.id for key, task in shared.items()}
     ids.update(zip((row.key for row in new_rows), lifecycle.create(connection, fresh, batch, run_options), strict=True))
+    reused = _reuse_replies(
+        connection, [(ids[row.key], row) for row in new_rows if row.key_if_routed], routing, comparison
+    )
     labelled = sum(task.expected is not None for task in fresh)
     counts = {"task_count": batches.c.task_count + len(fresh), "labelled": batches.c.labelled + labelled}
     connection.execute(batches.update().where(batches.c.id == batch).values(counts))
@@ -216,7 +240,48 @@ def _store_rows(
         for row in rows
     ]
     bulk.insert(connection, batch_rows, links, batch_id=batch)
-    return len(fresh)
+    return len(fresh) - reused
+
+
+def _reuse_replies(
+    connection: sa.Connection, new: Sequence[tuple[int, CheckedRow]], routing: Routing, comparison: Comparison
+) -> int:
+    """Answer new rows that name a model with its replies from when the same rows were routed. Return their number."""
+    earlier = connection.execute(_replies_when_routed, {"keys": [row.key_if_routed for _, row in new]}) if new else ()
+    logs = {(key, model): log for key, model, upstream, log in earlier if routing.upstreams.get(model) == upstream}
+    reused = 0
+    with Writes(connection) as writes:
+        for task, row in new:
+            model = row.request["model"]
+            attempt = attempts.from_json(logs.get((row.key_if_routed, model))).get(model)
+            if attempt and attempt.verdict and attempt.verdict.ending is Ending.ANSWERED:
+                attempt = attempts.reread(
+                    attempt.with_score(None), Request.from_json(row.request), comparison, row.expected
+                )
+                reason = f"The task asked for {model}, which had already replied to it."
+                writes.change_task(TaskRef(task, 0), plan=Plan(model).to_json(), reason=reason, category="")
+                lifecycle.succeed(writes, TaskRef(task, 0), model, {model: attempt}, 0)
+                reused += 1
+    return reused
+
+
+def _raise_target(connection: sa.Connection, before: Row, file: CheckedFile, routing: Routing) -> None:
+    """Have the batch router look at finished rows again, if more is now asked of them than they were routed for."""
+    state, quality = waves.state(connection, before.id), routing.quality
+    again = quality is not None and waves.take_in_lower_targets(connection, before.id, quality)
+    if state and state.certificate:
+        found, ask_labels = Certificate(**state.certificate), routing.ask_labels
+        # A target that is lower, or is left out, changes nothing for a batch that has been closed.
+        again |= quality is not None and quality > found.target if state.closed else quality != before.quality
+        again |= Comparison.from_json(before.comparison) != file.comparison or ask_labels not in (
+            None,
+            before.ask_labels,
+        )
+        again |= state.closed and (found.most_loss or 0) > (1 - found.target) * file.total + 1
+        if state.closed and not again:
+            connection.execute(batches.update().where(batches.c.id == before.id).values(ask_labels=before.ask_labels))
+    if again:
+        waves.restart(connection, before.id)
 
 
 def unpaid(database: Database, file: CheckedFile) -> Iterator[CheckedRow]:

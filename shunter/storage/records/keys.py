@@ -83,3 +83,7 @@ def _digest(secret: str) -> str:
 def _key(row: Row) -> ApiKey:
     tools, workspaces = tuple(row.grants["tools"]), tuple(row.grants["workspaces"])
     return ApiKey(row.id, row.name, row.operator, row.budget, tools, workspaces)
+
+
+def is_operator(connection: sa.Connection, key: int) -> bool:
+    return bool(connection.scalar(sa.select(keys.c.operator).where(keys.c.id == key)))

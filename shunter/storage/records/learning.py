@@ -7,7 +7,6 @@ import sqlalchemy as sa
 
 from shunter.storage import tables
 from shunter.storage.database import insert_if_absent
-from shunter.storage.queue import schedules
 from shunter.storage.sql import Now, Packed, Row, among, total
 from shunter.storage.tables import batches, leases, observations, outcomes, snapshots, tasks, tenant, workloads
 from shunter.storage.writes import Writes
@@ -101,12 +100,6 @@ def unconsumed(connection: sa.Connection, limit: int) -> tuple[dict[int, Outcome
     return outcome_by_id, {row.id: _to_observation(row, terms) for row, terms in finished}
 
 
-def batch_sizes(connection: sa.Connection, ids: Collection[int]) -> dict[int, Row]:
-    """Return each batch's `task_count`, `labelled` and `learned` counts, its target `quality` and its schedule."""
-    query = sa.select(*batches.c["id", "task_count", "labelled", "learned", "quality"], *schedules.COLUMNS)
-    return {row.id: row for row in connection.execute(query.where(batches.c.id.in_(ids)))}
-
-
 def publish(connection: sa.Connection, version: int, data: bytes, consumed: Sequence[int]) -> None:
     """Store a snapshot, and delete the outcomes that it consumed and the oldest snapshots."""
     connection.execute(snapshots.insert().values(version=version, data=data, created_at=Now()))
@@ -133,6 +126,17 @@ def publish_workloads(
     connection.execute(observations.delete().where(among(observations.c.id, "ids")), {"ids": consumed})
     for batch, count in sorted(learned.items()):
         connection.execute(batches.update().where(batches.c.id == batch).values(learned=batches.c.learned + count))
+
+
+def replace_workload(connection: sa.Connection, key: str, data: bytes, entries: int) -> None:
+    """Store a workload that the batch router has added to. The online router's learner writes under other keys."""
+    interrupt(connection)
+    newest = connection.scalar(sa.select(workloads.c.version).where(workloads.c.key == key)) or 0
+    publish_workloads(connection, max([newest + 1, *versions(connection)]), {key: (data, entries)}, (), {})
+
+
+def set_learned(connection: sa.Connection, batch: int, count: int) -> None:
+    connection.execute(batches.update().where(batches.c.id == batch).values(learned=max(0, count)))
 
 
 def versions(connection: sa.Connection) -> Sequence[int]:

@@ -4,20 +4,22 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
+from shunter.files.feedback import Disagreement
 from shunter.storage.database import Database
+from shunter.storage.queue import waves
 from shunter.storage.records import learning
 from shunter.storage.reports import results
-from shunter.storage.tables import batch_rows, batches, quality_estimates, requests, tasks
+from shunter.storage.tables import batch_rows, batches, has_answer, quality_estimates, requests, tasks
 from shunter.storage.writes import Writes
 from shunter.tasks.checks.comparison import WHOLE_ANSWER, Comparison
+from shunter.tasks.model import STUDENT_NAME
 from shunter.tasks.outcome import Outcome
 from shunter.tasks.plans import attempts as attempt_codec
-from shunter.tasks.plans.attempts import Attempts, summaries_of
+from shunter.tasks.plans.attempts import summaries_of
 from shunter.tasks.plans.plan import Plan, Summaries
 from shunter.tasks.plans.quality import estimate_quality
 from shunter.tasks.request import Request
-from shunter.tasks.states import State
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, as_text
 
 
 def record_quality_estimate(writes: Writes, task: int, plan: Plan, summaries: Summaries) -> None:
@@ -40,13 +42,15 @@ def rescore(
     score: float | None = None,
     expected: Json = None,
     comparison: Comparison = WHOLE_ANSWER,
+    corrects: bool = False,
 ) -> bool:
-    """Score a task's answer, or all of its replies against an expected answer. Return False if it has no answer."""
+    """Score a task's answer, or all of its replies against an expected answer. Return False if it has no answer.
+
+    If the expected answer `corrects`, it replaces a wrong one in the results.
+    """
     if expected is not None:
         connection.execute(requests.update().where(requests.c.task_id == task).values(expected=expected))
-    answered = (
-        sa.select(tasks, requests.c.request).join(requests).where(tasks.c.id == task, tasks.c.state == State.SUCCEEDED)
-    )
+    answered = sa.select(tasks, requests.c.request).join(requests).where(tasks.c.id == task, has_answer)
     row = connection.execute(answered.with_for_update(of=tasks, key_share=True)).first()
     if row is None:
         return False
@@ -57,27 +61,39 @@ def rescore(
     else:
         request = Request.from_json(row.request)
         after = {model: each.scored(expected, request, comparison) for model, each in before.items()}
-    changes = {"score": after[row.model].summary.score, "attempt_log": attempt_codec.to_json(after)}
+    changes: dict[str, Json] = {"score": after[row.model].summary.score, "attempt_log": attempt_codec.to_json(after)}
+    if corrects:
+        changes["correction"] = None if changes["score"] == 1 else as_text(expected)
     connection.execute(tasks.update().where(tasks.c.id == task).values(changes))
     connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id == task))
     with Writes(connection) as writes:
-        record_quality_estimate(writes, task, plan, summaries_of(after))
-        learning.observe(writes, task, plan, summaries_of(after), summaries_of(before))
+        if not row.in_waves and row.workload:
+            record_quality_estimate(writes, task, plan, summaries_of(after))
+            learning.observe(writes, task, plan, summaries_of(after), summaries_of(before))
         for model, each in after.items():
-            if each.summary.score != (previous := before[model].summary.score):
+            if model != STUDENT_NAME and each.summary.score != (previous := before[model].summary.score):
                 outcome = Outcome(task, model, row.category, None, score=each.summary.score, previous_score=previous)
                 learning.record(writes, outcome)
     return True
 
 
-def disagreements(database: Database, batch: int) -> Iterator[tuple[int, str, Request, Json, Attempts]]:
-    """Yield the task, row id, request, expected answer and attempts of each row whose models' answers differ."""
+def disagreements(database: Database, batch: int) -> Iterator[Disagreement]:
+    """Yield the rows that the batch's audit waits to have labelled, or else all whose models' answers differ."""
+    with database.read() as connection:
+        state = waves.state(connection, batch)
+    wanted = set(state.to_label or ()) if state else set()
     query = (
-        sa.select(batch_rows.c.custom_id, *tasks.c["id", "attempt_log"], *requests.c["request", "expected"])
+        sa.select(
+            batch_rows.c.custom_id, *tasks.c["id", "model", "plan", "attempt_log"], *requests.c["request", "expected"]
+        )
         .select_from(batch_rows.join(tasks).join(requests))
-        .where(~batch_rows.c.repeat, tasks.c.state == State.SUCCEEDED)
+        .where(~batch_rows.c.repeat, has_answer)
     )
     for row in results.in_input_order(database, batch, query):
         attempts = attempt_codec.from_json(row.attempt_log)
-        if len({each.summary.answer for each in attempts.values()} - {None}) > 1:
-            yield row.id, row.custom_id, Request.from_json(row.request), row.expected, attempts
+        if row.id in wanted if wanted else len({each.summary.answer for each in attempts.values()} - {None}) > 1:
+            replies = {model: attempt.text for model, attempt in attempts.items()}
+            prompt, purpose = Request.from_json(row.request).messages[-1].text, Plan.from_json(row.plan).purpose
+            yield Disagreement(
+                row.id, row.custom_id, prompt, replies, row.model, purpose in ("pilot", "audit"), row.expected
+            )

@@ -7,36 +7,38 @@ import sqlalchemy as sa
 
 from shunter.files.layout import Layout
 from shunter.storage.queue import provider_batches
+from shunter.storage.reports import quality_reports
 from shunter.storage.sql import Now, Row, Select, total
 from shunter.storage.tables import (
     batch_rows,
     batches,
     calls,
+    has_answer,
+    has_open_waves,
     is_active,
     is_child,
     is_finished,
     is_live,
     is_pending,
+    is_provisional,
     is_running,
-    quality_estimates,
     tasks,
 )
-from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.errors import NotFoundError
 from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.money import to_usd
 from shunter.tasks.outcome import PROMPT_TRUNCATED, Ending
-from shunter.tasks.plans import attempts
-from shunter.tasks.plans.attempts import summaries_of
-from shunter.tasks.plans.plan import Plan
-from shunter.tasks.plans.quality import QualityEstimate, field_agreement
-from shunter.tasks.result import BatchState, BatchSummary, Blocker, FailureGroup, Progress, Quality, Receipt
+from shunter.tasks.result import BatchState, BatchSummary, Blocker, FailureGroup, Progress, Receipt
 from shunter.tasks.states import UNFINISHED, State
 
 _PACE_TASKS, _PACE_WINDOW_S = 2000, 600
-_ROWS_FOR_FIELDS = 2000
 
-_flags = is_active.label("active"), (batches.c.ends_at <= Now()).label("ended"), Now().label("now")
+_flags = (
+    is_active.label("active"),
+    has_open_waves.label("in_waves"),
+    (batches.c.ends_at <= Now()).label("ended"),
+    Now().label("now"),
+)
 _find = sa.select(batches, *_flags).where(batches.c.id == sa.bindparam("batch"))
 _first_replies = (
     sa.select(tasks.c.id, tasks.c.ending, tasks.c.error)
@@ -146,6 +148,13 @@ def models_asked(connection: sa.Connection, batch: int) -> Sequence[str]:
     return connection.scalars(asked.distinct().order_by(calls.c.model)).all()
 
 
+def mean_judge_cost(connection: sa.Connection, batch: int) -> float:
+    """Return what judging one reply has cost so far, or 0 if none has been judged."""
+    judged = _select_calls(batch, total(calls.c.cost), sa.func.count(calls.c.model.distinct()), sa.func.count())
+    cost, judges, verdicts = connection.execute(judged.where(calls.c.purpose == "judge")).one()
+    return (cost + 1) * judges / verdicts if verdicts else 0
+
+
 def submitted_before(connection: sa.Connection, batch: int) -> Sequence[int]:
     """Return the other submitted batches that are active. Any worker will spend money on them too."""
     others = sa.select(batches.c.id).where(is_active, batches.c.submitted, batches.c.id != batch)
@@ -154,11 +163,12 @@ def submitted_before(connection: sa.Connection, batch: int) -> Sequence[int]:
 
 def progress(connection: sa.Connection, batch: int) -> Progress:
     row = find(connection, batch)
-    by_state = _select_rows(batch, tasks.c.state, sa.func.count()).group_by(tasks.c.state)
-    counts: dict[str, int] = dict(connection.execute(by_state).all())
+    by_state = _select_rows(batch, tasks.c.state, sa.func.count(), sa.func.count().filter(is_provisional))
+    found = connection.execute(by_state.group_by(tasks.c.state)).all()
+    counts: dict[str, int] = {state: count for state, count, _ in found}
     done, running = sum(n for state, n in counts.items() if state not in UNFINISHED), counts.get(State.RUNNING, 0)
     state = _unfinished_state(row)
-    if done == row.total:
+    if done == row.total and (row.finished_at or not row.in_waves):
         state = row.ends_as if counts.get(row.ends_as) else "finished"
     elif row.loaded < row.total:
         state = "loading"
@@ -176,12 +186,13 @@ def progress(connection: sa.Connection, batch: int) -> Progress:
         at_providers=sum(model.tasks for model in provider_batches.at_providers(connection, batch)),
         cost_usd=to_usd(_cost(connection, batch)),
         why=(Blocker(**row.pause),) if row.pause and state == "paused" else (),
+        provisional=sum(count for *_, count in found),
     )
 
 
 def receipt(connection: sa.Connection, batch: int) -> Receipt:
     current, row = progress(connection, batch), find(connection, batch)
-    succeeded = tasks.c.state == State.SUCCEEDED
+    succeeded = has_answer
     warned = sa.cast(tasks.c.reply, sa.Text).contains(f'"warning":"{PROMPT_TRUNCATED}')
     reference_cost, cut_off, truncated, scored, mean_score = connection.execute(
         _select_rows(
@@ -200,7 +211,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         .where(tasks.c.state == State.FAILED)
         .group_by(tasks.c.error_code)
     )
-    plans = _select_estimates(batch, quality_estimates.c.plan, sa.func.count()).group_by(quality_estimates.c.plan)
+    quality, plans = quality_reports.quality(connection, row)
     outages = _select_rows(batch, tasks.c.avoided, sa.func.count()).where(succeeded, tasks.c.avoided.is_not(None))
     spend = _select_calls(batch, calls.c.purpose, total(calls.c.cost))
     discount = connection.execute(_select_calls(batch, total(calls.c.discount))).scalar_one() if row.timed_at else 0
@@ -221,11 +232,11 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         routing_saving_usd=round(to_usd(reference_cost - discount) - current.cost_usd, 9),
         discount_usd=to_usd(discount),
         at_providers=current.at_providers,
-        quality=_quality(connection, batch, row.quality, Comparison.from_json(row.comparison)),
+        quality=quality,
         scored=scored,
         mean_score=mean_score,
         models=dict(connection.execute(models.order_by(by_count, tasks.c.model)).all()),
-        plans=dict(connection.execute(plans.order_by(by_count, quality_estimates.c.plan)).all()),
+        plans=plans,
         spend_usd={purpose: to_usd(cost) for purpose, cost in connection.execute(spend.group_by(calls.c.purpose))},
         failures=tuple(
             FailureGroup(code, rows, example, task_id(task))
@@ -234,6 +245,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         outages=dict(connection.execute(outages.group_by(tasks.c.avoided)).all()),
         why=current.why,
         truncated=truncated,
+        provisional=current.provisional,
     )
 
 
@@ -252,62 +264,6 @@ def _unfinished_state(row: Row) -> BatchState:
 
 def _select_rows(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
     return sa.select(*columns).select_from(batch_rows.join(tasks)).where(batch_rows.c.batch_id == batch)
-
-
-def _quality(connection: sa.Connection, batch: int, requested_target: float | None, comparison: Comparison) -> Quality:
-    """Estimate a batch's quality. If its rows were measured on two bases, as reused rows may be, use the commoner."""
-    copies = (
-        sa.select(batch_rows.c.task_id, sa.func.count().label("rows"))
-        .where(batch_rows.c.batch_id == batch)
-        .group_by(batch_rows.c.task_id)
-        .subquery()
-    )
-    # Identical rows share one reply, and so are right or wrong together.
-    copy_count = sa.cast(copies.c.rows, sa.Double)
-    squared = copy_count * copy_count
-    weights = {"variance": squared, "seen_variance": squared, "compared": sa.literal(1.0)}
-    weighted = (quality_estimates.c[name] * weights.get(name, copy_count) for name in QualityEstimate._fields)
-    sums = sa.select(quality_estimates.c.basis, *map(sa.func.sum, weighted))
-    sums = sums.select_from(copies.join(quality_estimates, quality_estimates.c.task_id == copies.c.task_id))
-    measured = sums.where(quality_estimates.c.basis != "unmeasured")
-    found = connection.execute(measured.group_by(quality_estimates.c.basis))
-    by_basis = {basis: QualityEstimate(*values) for basis, *values in found if values[0]}
-    if not by_basis:
-        return Quality()
-    basis, totals = max(by_basis.items(), key=lambda item: item[1].tasks)
-    if not totals.is_evidence:
-        return Quality()
-    # A pilot's rows, and reused ones, may have been planned for another target than the one asked for now.
-    has_basis = quality_estimates.c.basis == basis
-    planned = _select_estimates(batch, sa.func.min(quality_estimates.c.target)).where(has_basis)
-    target = connection.scalar(planned) if requested_target is None else requested_target
-    estimate, low, high = (min(value, 1) if basis == "agreement" else value for value in totals.quality())
-    references = _select_estimates(batch, quality_estimates.c.reference).where(has_basis).distinct()
-    names = tuple(sorted(connection.scalars(references)))
-    judges = _select_calls(batch, calls.c.model).where(calls.c.purpose == "judge").distinct().order_by(calls.c.model)
-    compared = _select_estimates(batch, tasks.c.plan, tasks.c.attempt_log).join(
-        tasks, tasks.c.id == batch_rows.c.task_id
-    )
-    sample = connection.execute(compared.where(quality_estimates.c.compared > 0).limit(_ROWS_FOR_FIELDS))
-    fields = field_agreement((Plan.from_json(plan), summaries_of(attempts.from_json(log))) for plan, log in sample)
-    counts = round(totals.tasks), round(totals.compared)
-    return Quality(
-        estimate,
-        low,
-        high,
-        basis,
-        target,
-        *counts,
-        names,
-        comparison.measure,
-        tuple(connection.scalars(judges)),
-        fields,
-    )
-
-
-def _select_estimates(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
-    own = batch_rows.join(quality_estimates, quality_estimates.c.task_id == batch_rows.c.task_id)
-    return sa.select(*columns).select_from(own).where(batch_rows.c.batch_id == batch, ~batch_rows.c.repeat)
 
 
 def _select_calls(batch: int, *columns: sa.ColumnElement[Any]) -> Select:

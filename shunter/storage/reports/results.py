@@ -1,6 +1,7 @@
 """Reading tasks back: their results, and the full explanation of one task."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import sqlalchemy as sa
@@ -8,9 +9,20 @@ import sqlalchemy as sa
 from shunter.storage.database import Database
 from shunter.storage.queue import steps, trees
 from shunter.storage.sql import Row, Select, among, total
-from shunter.storage.tables import batch_rows, batches, calls, decisions, is_child, is_finished, is_own_call, tasks
+from shunter.storage.tables import (
+    batch_rows,
+    batches,
+    calls,
+    decisions,
+    is_child,
+    is_finished,
+    is_own_call,
+    is_provisional,
+    tasks,
+)
 from shunter.tasks.errors import NotFoundError
 from shunter.tasks.ids import batch_id, task_id
+from shunter.tasks.model import PERSON_NAME
 from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.outcome import Ending, Failure, Reply
 from shunter.tasks.plans.decision import Decision
@@ -21,7 +33,7 @@ _PAGE = 500
 
 _root = sa.func.coalesce(tasks.c.root_id, tasks.c.id)
 _results = sa.select(
-    *tasks.c["id", "state", "model", "reason", "error_code", "error", "finished_at"],
+    *tasks.c["id", "state", "model", "reason", "error_code", "error", "finished_at", "correction"],
     sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply).label("reply"),
     sa.select(total(calls.c.cost))
     .where(is_own_call | (calls.c.task_id == tasks.c.id), calls.c.task_id == _root)
@@ -29,7 +41,9 @@ _results = sa.select(
     .label("cost"),
 )
 _one = _results.where(tasks.c.id == sa.bindparam("task"))
-_rows = _results.add_columns(*batch_rows.c["custom_id", "fields", "repeat"]).select_from(batch_rows.join(tasks))
+_rows = _results.add_columns(
+    *batch_rows.c["custom_id", "fields", "repeat"], is_provisional.label("provisional")
+).select_from(batch_rows.join(tasks))
 _is_unfinished = sa.select(tasks.c.id).where(tasks.c.id == sa.bindparam("task"), tasks.c.finished_at.is_(None))
 _unfinished = sa.select(tasks.c.id).where(among(tasks.c.id, "ids"), tasks.c.finished_at.is_(None))
 
@@ -123,18 +137,23 @@ def explanation(connection: sa.Connection, task: int) -> Explanation:
 
 
 def _row(row: Row) -> RowResult:
-    return RowResult(row.custom_id, row.fields, _result(row, paid=not row.repeat))
+    found = _result(row, paid=not row.repeat)
+    return RowResult(
+        row.custom_id, row.fields, replace(found, state=State.SUCCEEDED, provisional=True) if row.provisional else found
+    )
 
 
 def _result(row: Row, *, paid: bool = True) -> Result:
-    state = State(row.state)
+    state, reply = State(row.state), row.reply and Reply.from_json(row.reply)
+    if corrected := row.correction is not None and reply:
+        reply = Reply(row.correction, "stop", reply.usage, PERSON_NAME)
     return Result(
         task=task_id(row.id),
         state=state,
-        model=row.model,
+        model=PERSON_NAME if corrected else row.model,
         cost_usd=to_usd(row.cost) if paid else 0.0,
         reason=row.reason,
-        reply=row.reply and Reply.from_json(row.reply),
+        reply=reply,
         error=Failure(row.error_code, row.error) if row.error_code and row.finished_at else None,
         finished_at=row.finished_at,
     )

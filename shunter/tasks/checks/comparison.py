@@ -136,10 +136,10 @@ def score(reply: str, expected: Json, request: Request, comparison: Comparison) 
         return 1
     if request.multi_label and answers.labels_of(text, request.labels) is None:
         return 0
-    return match(digests(given), digests(_read_expected(text, request, comparison))).score(comparison.measure)
+    return match(digests(given), digests(read_expected(text, request, comparison))).score(comparison.measure)
 
 
-def _read_expected(text: str, request: Request, comparison: Comparison) -> Answer:
+def read_expected(text: str, request: Request, comparison: Comparison) -> Answer:
     """Read an expected answer like a reply. If only one field of an object counts, it may be just its value."""
     schema = SchemaNode.of(request.format and request.format.schema)
     if len(comparison.fields) == 1 and schema.properties:

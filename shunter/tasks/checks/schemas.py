@@ -18,6 +18,7 @@ _SCHEMA_KEYWORDS = (
     *("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames"),
     *("additionalItems", "unevaluatedItems", "unevaluatedProperties"),
 )
+_DEEPEST_FINITE = 4
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
@@ -63,6 +64,13 @@ class SchemaNode:
         while (items := node.items).parts and items not in passed:
             passed.append(node := items)
         return node
+
+    def is_finite(self, depth: int = 0) -> bool:
+        """Whether the value is made only of enums and booleans, perhaps inside objects and lists."""
+        if self.is_closed or any(part.get("type") == "boolean" for part in self.parts):
+            return True
+        inner = [self.items] if self.items.parts else [self.child(name) for name in self.properties]
+        return bool(inner) and depth < _DEEPEST_FINITE and all(node.is_finite(depth + 1) for node in inner)
 
     def child(self, name: str) -> "SchemaNode":
         return self._below(

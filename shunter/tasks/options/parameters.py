@@ -239,6 +239,7 @@ READERS: dict[str, Reader] = {
     "measure": _name,
     "rubric": _text,
     "job": _name,
+    "ask_labels": _integer(20, 10_000),
     "quality": _number(0, 1),
     "budget": _number(0, 10**9),
     "priority": _integer(-MAX_PRIORITY, MAX_PRIORITY),

@@ -59,6 +59,16 @@ def make_attempt(
     return Attempt(summary, Verdict(verdict.ending, reply, failure), failure)
 
 
+def reread(attempt: Attempt, request: Request, comparison: Comparison, expected: Json) -> Attempt:
+    """Read an attempt's answer by another comparison. A verdict on it is dropped if the answer is no longer the same."""
+    if attempt.summary.answer is None:
+        return attempt
+    summary = summarised(attempt.summary, read_answer(attempt.text or "", request, comparison))
+    if summary.answer != attempt.summary.answer:
+        summary = replace(summary, judged=None, judged_on_trial=None)
+    return replace(attempt, summary=summary).scored(expected, request, comparison)
+
+
 def no_reply(model: str, failure: Failure) -> Attempt:
     return Attempt(AttemptSummary(model, None), None, failure)
 

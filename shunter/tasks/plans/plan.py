@@ -4,6 +4,8 @@ A plan first asks its stages, which are cheap models. Their replies fall into on
 or "differ". Each exit has a probability of escalating, which means also asking the reference. If that probability
 is 1, the reference always answers. Otherwise the cheap reply is accepted, except on that share of tasks, which are
 audited. A task that escalates gets the reference's answer, and the cheap replies are measured against it.
+
+That is the online router's kind of plan. The batch router's just lists the calls of one wave, after which the row waits.
 """
 
 from collections.abc import Mapping
@@ -11,10 +13,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from shunter.tasks.checks.comparison import FREE_TEXT, Digests, Match, Measure, match
+from shunter.tasks.model import STUDENT_NAME
 from shunter.tasks.text import Json, fields_of, lists_as_tuples
 
 Gate: TypeAlias = Literal["check", "agreement", "confidence"]
 Basis: TypeAlias = Literal["labels", "agreement", "unmeasured"]
+Purpose: TypeAlias = Literal["pilot", "answer", "repair", "audit"]
 
 FAILED = "failed"
 """The exit for a stage whose reply failed its check. It always escalates."""
@@ -96,7 +100,7 @@ class Exit(NamedTuple):
 
 
 class Step(NamedTuple):
-    action: Literal["ask", "judge", "serve"]
+    action: Literal["ask", "judge", "serve", "wait"]
     model: str
     """The model whose reply is asked for, judged or served."""
     judge: str | None = None
@@ -129,6 +133,12 @@ class Plan:
     """The reference's expected output tokens, to estimate what it would have cost."""
     answer_first: bool = False
     """Whether the reply is streamed, so that calls which only measure must come after the answer."""
+    purpose: Purpose | None = None
+    """Set in a plan of the batch router, which uses `asks` and `judged` in place of stages and shadows."""
+    asks: tuple[str, ...] = ()
+    judged: tuple[str, ...] = ()
+    waits: bool = False
+    """Whether the wave has time to wait for a batch API."""
 
     @property
     def predetermined_model(self) -> str | None:
@@ -144,6 +154,8 @@ class Plan:
 
     @property
     def name(self) -> str:
+        if self.purpose:
+            return self.asks[-1] if self.asks else STUDENT_NAME
         if self.gate == "check":
             return self.stages[0] if self.stages else self.reference
         return f"{' + '.join(self.stages)} if {'they agree' if self.gate == 'agreement' else 'sure'}"
@@ -151,7 +163,7 @@ class Plan:
     @property
     def judged_models(self) -> tuple[str, ...]:
         """The models whose free text goes to the judge: the one that would be served, and a sample of one shadow."""
-        return self.stages[-1:] + self.shadows[:1]
+        return self.judged or self.stages[-1:] + self.shadows[:1]
 
     def exit_taken(self, summaries: Summaries) -> Exit | None:
         """Return the exit that the stages' replies select, or None if one of them is missing or failed."""
@@ -160,18 +172,22 @@ class Plan:
     def escalates(self, summaries: Summaries) -> bool:
         """Whether to ask the reference. If not, the last cheap reply is accepted.
 
-        `routing/learning/planner.py` sets the probabilities.
+        `routing/online.py` sets the probabilities.
         """
         taken = self.exit_taken(summaries)
         return taken is None or self.draw < taken.escalation
 
     def audits(self, summaries: Summaries) -> bool:
         """Whether the cheap reply was good enough to keep, so that escalating is only an audit."""
+        if self.purpose:
+            return self.purpose != "pilot" and any(each.answer is not None for each in summaries.values())
         taken = self.exit_taken(summaries)
         return taken is not None and taken.escalation < 1
 
     def next(self, summaries: Summaries) -> Step:
         """Return what to do next, given the attempts so far."""
+        if self.purpose:
+            return self._next_in_wave(summaries)
         if self.answer_first and self.reference not in summaries and self.predetermined_model == self.reference:
             return Step("ask", self.reference)
         for model in self.stages:
@@ -190,6 +206,16 @@ class Plan:
             return Step("serve", self.stages[-1] if self.audits(summaries) else self.reference)
         return self._judging(summaries) or Step("serve", self.reference)
 
+    def _next_in_wave(self, summaries: Summaries) -> Step:
+        """The reference's answer is final. A cheap one is provisional, and is kept if the reference gives none."""
+        for model in self.asks:
+            if model not in summaries:
+                return Step("ask", model)
+        reference = summaries.get(self.reference)
+        if reference and reference.answer is not None:
+            return self._judging(summaries) or Step("serve", self.reference)
+        return Step("serve" if self.reference in self.asks and not self.audits(summaries) else "wait", self.reference)
+
     def _judging(self, summaries: Summaries) -> Step | None:
         reference = summaries[self.reference]
         if not self.judge or not reference.free_text or reference.score is not None:
@@ -202,8 +228,12 @@ class Plan:
                     return Step("judge", other.model, self.trial_judge)
         return None
 
-    def purpose(self, model: str, summaries: Summaries) -> str:
+    def purpose_of(self, model: str, summaries: Summaries) -> str:
         """Return why the model is asked, as the ledger records it."""
+        if self.purpose == "pilot":
+            return "answer" if model == self.reference else "exploration"
+        if self.purpose:
+            return self.purpose
         if model in self.shadows:
             return "exploration"
         if self.reference in summaries and summaries[self.reference].answer is not None:
@@ -244,8 +274,11 @@ def exit_of(stages: tuple[str, ...], gate: Gate, summaries: Summaries) -> str | 
         found = summaries[stages[0]].match(last)
         return "agree" if not found.wrong and (found.right or not found.reworded) else "differ"
     if gate == "confidence":
-        confidence = last.confidence or 0
-        if confidence >= _SURE:
-            return "sure"
-        return "likely" if confidence >= _LIKELY else "unsure"
+        return exit_for_confidence(last.confidence or 0)
     return "passed"
+
+
+def exit_for_confidence(confidence: float) -> str:
+    if confidence >= _SURE:
+        return "sure"
+    return "likely" if confidence >= _LIKELY else "unsure"

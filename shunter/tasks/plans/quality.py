@@ -93,6 +93,17 @@ def agreement(own: AttemptSummary, reference: AttemptSummary, measure: Measure) 
     return found.score(measure, judged_right=own.judged == 1)
 
 
+def judged_agreement(plan: Plan, own: AttemptSummary, reference: AttemptSummary | None) -> float | None:
+    """Like `agreement`, but None for free text that the plan did not have judged.
+
+    Of such replies, only the results that need no judge would be known, and those are not typical.
+    """
+    if reference is None:
+        return None
+    is_left_out = own is not reference and own.model not in plan.judged_models and own.judged is None
+    return None if reference.free_text and is_left_out else agreement(own, reference, plan.measure)
+
+
 def field_agreement(tasks: Iterable[tuple[Plan, Summaries]]) -> dict[str, dict[str, float]]:
     """Return, for each cheap model, how often each field agreed with the reference's. The worst field is first."""
     totals: dict[str, dict[str, tuple[float, float]]] = {}
@@ -114,6 +125,18 @@ def field_agreement(tasks: Iterable[tuple[Plan, Summaries]]) -> dict[str, dict[s
         m: {path: round(agreed / seen, 4) for path, (agreed, seen) in t.items() if path} for m, t in totals.items()
     }
     return {model: dict(sorted(of.items(), key=lambda item: item[1])) for model, of in sorted(shares.items())}
+
+
+def head_to_head(tasks: Iterable[tuple[Plan, Summaries]]) -> dict[str, list[int]]:
+    """Count each cheap model's wins and losses against the reference, on rows that were chosen without its reply."""
+    counts: dict[str, list[int]] = {}
+    for plan, summaries in tasks:
+        reference = summaries.get(plan.reference)
+        if reference and reference.score is not None and plan.purpose != "repair":
+            for own in summaries.values():
+                if own.score is not None and own.score != reference.score:
+                    counts.setdefault(own.model, [0, 0])[own.score < reference.score] += 1
+    return counts
 
 
 def unanswered(plan: Plan, summaries: Summaries) -> bool:

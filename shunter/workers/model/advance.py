@@ -37,7 +37,11 @@ def advance(
     assert plan
     is_judge, action = call.step.action == "judge", next_step(call, outcome, rng)
     # A judge or a shadow only measures, so it is not retried after a server error, unless its whole model is down.
-    optional = (is_judge or model in plan.shadows) and isinstance(outcome, Fault) and outcome.remedy is Remedy.RETRY
+    optional = (
+        (is_judge or model in plan.shadows or (plan.purpose == "pilot" and model != plan.reference))
+        and isinstance(outcome, Fault)
+        and outcome.remedy is Remedy.RETRY
+    )
     if isinstance(action, Retry) and (call.probe or not optional):
         lifecycle.postpone(writes, task.ref, action.wait_s, action.retries, action.refusals)
     elif is_judge:
@@ -46,7 +50,12 @@ def advance(
     else:
         attempt = _attempt(config, task, plan, model, outcome, settlement)
         attempts = {**task.attempts, model: attempt}
-        refused = model == plan.reference and attempt.failure and attempt.failure.code == Ending.REFUSED
+        refused = (
+            model == plan.reference
+            and not (plan.purpose and plan.audits(summaries_of(task.attempts)))
+            and attempt.failure
+            and attempt.failure.code == Ending.REFUSED
+        )
         if refused or (isinstance(outcome, Verdict) and outcome.failure == SLOW_PATTERN):
             _fail(writes, task, plan, attempts, model)
         else:
@@ -86,7 +95,9 @@ def continue_plan(
         plan = replace(plan, trial_judge=None)
     while (step := plan.next(summaries_of(attempts))).action == "ask" and step.model not in config.models:
         attempts[step.model] = no_reply(step.model, Failure("not_found", f"{step.model} has left the config."))
-    if step.action != "serve":
+    if step.action == "wait":
+        _await_wave(writes, config, task, plan, attempts)
+    elif step.action != "serve":
         model = step.judge or step.model
         lifecycle.forward(writes, task.ref, model, attempts)
         if task.can_wait and config.models[model].batch_api:
@@ -118,13 +129,22 @@ def accept(writes: Writes, config: Config, task: Task, plan: Plan, attempts: Att
         conversations.append(connection, request.conversation, task_id, (*turn, *loop, message))
     elif message.origin:
         conversations.save_origin(connection, task_id, task.owner, message)
-    if not task.root:
+    if not task.root and not plan.purpose:
         scoring.record_quality_estimate(writes, task_id, plan, summaries_of(attempts))
         learning.observe(writes, task_id, plan, summaries_of(attempts))
     if plan.basis == "agreement":
-        for other in attempts.keys() - {plan.reference}:
+        for other in (attempts.keys() & config.models.keys()) - {plan.reference}:
             if (loss := loss_of(plan, summaries_of(attempts), other)) is not None:
                 learning.record(writes, Outcome(task_id, other, task.category, None, agreed=1 - loss))
+
+
+def _await_wave(writes: Writes, config: Config, task: Task, plan: Plan, attempts: Attempts) -> None:
+    """Hand a row back to the batch router. Its first good reply is its provisional answer until that picks another."""
+    lifecycle.await_wave(writes, task.ref, attempts)
+    answered = [model for model, attempt in attempts.items() if attempt.summary.answer is not None]
+    if len(answered) == 1 and answered[0] in plan.asks and (verdict := attempts[answered[0]].verdict):
+        cost = _reference_cost(writes.connection, config, task, plan, attempts, verdict.reply)
+        writes.change_task(task.ref, **lifecycle.answer_columns(answered[0], attempts, cost))
 
 
 def _attempt(
@@ -160,7 +180,7 @@ def _fail(writes: Writes, task: Task, plan: Plan, attempts: Attempts, model: str
     failure = attempts[model].failure
     assert failure
     lifecycle.fail(writes, task, failure, attempts[model].verdict, model=model)
-    if not task.root:
+    if not task.root and not plan.purpose:
         # The learner must count the task. If the reference was never asked, it is reported as giving no reply.
         summaries = {plan.reference: no_reply(plan.reference, failure).summary} | summaries_of(attempts)
         learning.observe(writes, task.ref.task, plan, summaries)

@@ -56,7 +56,7 @@ def _move(writes: Writes, config: Config, task: Task, model: str, options: list[
     """Move a task off a model that is down, without asking again for any reply that it has paid for."""
     assert task.plan
     plan, summaries = task.plan, summaries_of(task.attempts)
-    if not any(each.verdict for each in task.attempts.values()):
+    if not plan.purpose and not any(each.verdict for each in task.attempts.values()):
         lifecycle.divert(writes, task.ref, model)
     elif (step := plan.next(summaries)).action == "judge" or model != plan.reference or plan.audits(summaries):
         lifecycle.replan(writes, task.ref, model, plan, f"{model} is down, so the plan goes on without it.")

@@ -140,7 +140,7 @@ class Preparer:
 def purpose_of(task: Task, step: Step) -> str:
     """Return the purpose that the ledger records for a step's call."""
     assert task.plan
-    return "judge" if step.action == "judge" else task.plan.purpose(step.model, summaries_of(task.attempts))
+    return "judge" if step.action == "judge" else task.plan.purpose_of(step.model, summaries_of(task.attempts))
 
 
 def for_step(config: Config, model: Model, hydrated: Hydrated, task: Task, plan: Plan, step: Step) -> Hydrated:

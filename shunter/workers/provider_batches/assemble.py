@@ -86,7 +86,7 @@ class Assembler:
                 provider_batches.go_live(connection, batch)
                 schedule = None
         closed = not model.batch_api or time.monotonic() < self._live_until or pool.control.mode == "draining"
-        if closed or not (schedule and schedule.uses_batch_api):
+        if closed or not (schedule and schedule.waits):
             provider_batches.release_gathered(connection, model.name, batch)
             return False
         count, newest_s, oldest_s, routing = provider_batches.gathering_status(connection, model.name, batch)

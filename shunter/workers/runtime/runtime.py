@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from shunter.workers.learner import Learner
     from shunter.workers.orchestrator import Orchestrator
     from shunter.workers.router import Router
+    from shunter.workers.waves.plan import WavePlanner
 
 # Imported up front. On first use the process might be out of file descriptors, which would lose a paid reply.
 _NEEDED_FOR_CALLS = ("encodings.idna", "encodings.utf_8_sig", "jsonschema", "referencing.jsonschema")
@@ -58,7 +59,7 @@ class Runtime:
         self._setup_lock, self._count_lock, self._working, self._closed = threading.Lock(), threading.Lock(), 0, False
         self._reported: tuple[dict[str, Slots], bool] | None = None
 
-    # These three are imported late, since a model's worker has no use for FAISS.
+    # These four are imported late, since a model's worker has no use for FAISS.
     @functools.cached_property
     def router(self) -> "Router":
         from shunter.workers.router import Router
@@ -75,7 +76,13 @@ class Runtime:
     def learner(self) -> "Learner":
         from shunter.workers.learner import Learner
 
-        return Learner(self.context.database, self.context.config, self.context.lease_s)
+        return Learner(self.context.database, self.context.lease_s)
+
+    @functools.cached_property
+    def wave_planner(self) -> "WavePlanner":
+        from shunter.workers.waves.plan import WavePlanner
+
+        return WavePlanner(self.context)
 
     def model(self, name: str) -> ModelWorker:
         """Return the model's worker, which is made on first use. Raises `ShunterError` if it cannot be called."""
@@ -104,7 +111,7 @@ class Runtime:
             self._dispatcher = Ticker("the dispatcher", Dispatcher(self.context, self.webhooks).tick)
             _ = self.router, self.orchestrator
         if LEARN in queues:
-            _ = self.learner
+            _ = self.learner, self.wave_planner
 
     def start(self, queues: Callable[[], Collection[str]]) -> None:
         """Start the background threads. `queues` returns the worker's current queues, which an operator may change."""

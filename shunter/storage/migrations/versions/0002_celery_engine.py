@@ -1,4 +1,4 @@
-"""Replace special ranks with named phases, add the table of Celery's requests, and add columns to other tables."""
+"""Replace special ranks with named phases, add tables for Celery's requests and for waves, and add some columns."""
 
 from typing import Any
 
@@ -40,6 +40,25 @@ def upgrade() -> None:
     op.add_column("pools", sa.Column("settings", sa.Text()))
     op.add_column("calls", sa.Column("endpoint", sa.Integer()))
     op.add_column("batches", sa.Column("comparison", sa.Text()))
+    op.add_column("batches", sa.Column("student", sa.Boolean()))
+    op.add_column("batches", sa.Column("ask_labels", sa.Integer()))
+    op.add_column("tasks", sa.Column("in_waves", sa.Boolean()))
+    op.add_column("tasks", sa.Column("wave", sa.Text()))
+    op.add_column("tasks", sa.Column("correction", sa.Text()))
+    op.create_table(
+        "batch_waves",
+        sa.Column("batch_id", ID, autoincrement=False, nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("data", sa.LargeBinary()),
+        sa.Column("issued", sa.Boolean(), nullable=False),
+        sa.Column("closed", sa.Boolean(), nullable=False),
+        sa.Column("certificate", sa.Text()),
+        sa.Column("to_label", sa.Text()),
+        sa.Column("waiting_since", sa.Double()),
+        sa.Column("wave_s", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("batch_id", name="batch_waves_pk"),
+        sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="batch_waves_batch_id_fk"),
+    )
 
     op.create_table(
         "celery_requests",

@@ -4,6 +4,7 @@ All rests on one price: what the batch would pay to avoid one lost row. A row is
 more than the reference costs. The price is the lowest at which the rows that are kept lose no more than is allowed.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from shunter.routing.learning.risk import Assessment
 from shunter.routing.learning.rows import NO_ANSWER, Flags, Floats, Ints
 
-Z = 1.75
+_Z = 1.7
 _USUAL_PRICE = 3
 _PRIOR_ROWS = 8
 
@@ -42,7 +43,10 @@ class Opinion(NamedTuple):
         agrees = right * self.confirms_right + (1 - right) * self.confirms_wrong
         after_differing = np.maximum(right * (1 - self.confirms_right), (1 - right) * self.corrects) / (1 - agrees)
         chances = right * self.confirms_right / agrees, after_differing
-        return [(share, now._replace(chance=chance).risk) for share, chance in zip((agrees, 1 - agrees), chances, strict=True)]
+        return [
+            (share, now._replace(chance=chance).risk)
+            for share, chance in zip((agrees, 1 - agrees), chances, strict=True)
+        ]
 
 
 class Outlook(NamedTuple):
@@ -52,17 +56,33 @@ class Outlook(NamedTuple):
     repair: Flags
 
 
+def audit_share(allowed: float, rows: float) -> float:
+    """Return about the best share of a batch's rows to audit, if they may lose `allowed` together."""
+    return float(min(0.5, (_USUAL_PRICE * _Z * np.sqrt(max(0, allowed) * rows) / 2) ** (2 / 3) / rows))
+
+
 def usable_allowance(allowed: float, rows: float) -> float:
     """Return the loss that a batch can keep, after the margin that an audit of the best size leaves."""
     if allowed <= 0:
         return 0
-    share = min(0.5, (_USUAL_PRICE * Z * np.sqrt(allowed * rows) / 2) ** (2 / 3) / rows)
-    margin = Z * np.sqrt((1 - share) / share)
+    share = audit_share(allowed, rows)
+    margin = _Z * np.sqrt((1 - share) / share)
     return float((np.sqrt(margin**2 / 4 + allowed) - margin / 2) ** 2)
 
 
+def price_range(repair_cost: Floats) -> tuple[float, float]:
+    """Return the logs of the lowest and the highest price that are worth trying."""
+    usual = math.log(repair_cost.mean())
+    return usual - 5, usual + 7
+
+
 def outlook(
-    now: Assessment, copies: Floats, repair_cost: Floats, allowed: float, opinion: Opinion | None = None, ask_cost: Floats | float = 0
+    now: Assessment,
+    copies: Floats,
+    repair_cost: Floats,
+    allowed: float,
+    opinion: Opinion | None = None,
+    ask_cost: Floats | float = 0,
 ) -> Outlook:
     """Return the cheapest way to lose no more than `allowed`, if each row may also get the `opinion`."""
     risk = np.where(now.answer == NO_ANSWER, 1e6, now.risk * copies)
@@ -72,7 +92,9 @@ def outlook(
         repair = price * risk > repair_cost
         cost, loss, ask = repair_cost * repair, risk * ~repair, np.zeros(len(risk), bool)
         if outcomes:
-            cost_after = ask_cost + sum(share * repair_cost * (price * after > repair_cost) for share, after in outcomes)
+            cost_after = ask_cost + sum(
+                share * repair_cost * (price * after > repair_cost) for share, after in outcomes
+            )
             loss_after = sum(share * after * (price * after <= repair_cost) for share, after in outcomes)
             ask = cost_after + price * loss_after < cost + price * loss
             cost, loss = np.where(ask, cost_after, cost), np.where(ask, loss_after, loss)
@@ -80,7 +102,7 @@ def outlook(
         # Rows with equal risks change sides together, so the allowance that is left over is credited at this price.
         return total, Outlook(float(cost.sum()) + price * (total - allowed), price, ask, repair & ~ask)
 
-    low, high = np.log(repair_cost.mean() * np.array([0.01, 1000]))
+    low, high = price_range(repair_cost)
     for _ in range(14):
         middle = (low + high) / 2
         low, high = (middle, high) if at(np.exp(middle))[0] > allowed else (low, middle)

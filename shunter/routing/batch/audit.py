@@ -1,0 +1,229 @@
+"""The audit: it fixes the ranking, draws a random sample, and says how many of the riskiest rows must be repaired."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from shunter.routing.batch import betting, counting
+from shunter.routing.batch.betting import Findings, Frame
+from shunter.routing.batch.sizing import Look, Sizer, looks
+from shunter.routing.batch.state import Ask, Audit, Batch, Progress, Wave
+from shunter.routing.learning.risk import Assessment, merits_of
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Flags, Floats, Ints
+
+# With few labels, the test starts from these guesses: the reference's accuracy, and the real loss of a disagreement.
+_USUAL_ACCURACY, _USUAL_HARM = 0.8, 0.3
+_LABELS_FOR_DISAGREEMENTS = 0.6
+
+
+def begin_audit(
+    batch: Batch, rows: Ints, now: Assessment, cost: Floats, kept: Flags, rng: np.random.Generator
+) -> Audit:
+    """Fix the ranking and the answers of `rows`, which come safest first, and only then draw the audit."""
+    copies, slack, ones = batch.copies[rows], 1 - batch.quality, np.ones(len(rows))
+    others = np.ones(len(batch.rows), bool)
+    others[rows] = False
+    loss, most, variance, merit, least = now.risk, ones, now.risk * (1 - now.risk), ones, ones
+    allowed = slack * float(batch.copies[others].sum())
+    if batch.labelled:
+        own = np.nan_to_num(merits_of(batch.rows, rows, now.source, now.answer))
+        merit, least = own * now.if_right + (1 - own) * now.if_wrong, 0 * ones
+        loss, most = merit - own, 1 - own
+        variance = now.chance * now.if_right * (1 - now.if_right) + (1 - now.chance) * now.if_wrong * (1 - now.if_wrong)
+        allowed = slack * float(np.nan_to_num(batch.rows.merit[others, REFERENCE]) @ batch.copies[others])
+    elif batch.labels:
+        loss, variance, merit, least, allowed = _USUAL_HARM * now.risk, now.risk, _USUAL_ACCURACY * ones, 0 * ones, 0
+    frame = Frame(
+        copies, loss * copies, most * copies, variance * copies**2, slack * merit * copies, slack * least * copies
+    )
+
+    keys, rate = -np.expm1(-rng.exponential(size=len(rows)) / copies), 0.0
+    if (labelled := batch.given_labels) is not None:
+        rate = min(0.999, float(labelled[rows].mean())) if len(rows) else 0
+        keys = np.where(labelled[rows], rng.random(len(rows)) * rate, 1)
+    elif len(rows):
+        errors_seen = len(batch.known) * float(variance[kept].sum()) / len(rows)
+        rate = Sizer(frame, cost, batch.judge_cost, allowed, batch.is_counted).best_rate(errors_seen)
+    label_keys = np.zeros(len(rows) if batch.labels else 0)
+    if batch.labels and batch.labels.wanted and len(rows):
+        rate = min(rate, _LABELS_FOR_DISAGREEMENTS * batch.labels.wanted / (now.risk.sum() + 1))
+        # Rows that agree tell only how accurate the reference is, so just a share of them is labelled.
+        share = min(1, (1 - _LABELS_FOR_DISAGREEMENTS) * batch.labels.wanted / (rate * len(rows)))
+        label_keys = np.where(rng.random(len(rows)) < share, 1 / share, 0)
+        frame = frame._replace(least_allowance=frame.allowance * (1 - 1 / share))
+    frame = Frame(*(each.astype(np.float32) for each in frame))
+    return Audit(
+        batch.rows.task[rows], now.source, now.answer, cost.astype(np.float32), frame, keys, label_keys, rate, allowed
+    )
+
+
+class _Result(NamedTuple):
+    cut: int
+    look: Look
+    findings: Findings
+
+
+class Auditor:
+    def __init__(self, batch: Batch, progress: Progress) -> None:
+        self._batch, self._progress = batch, progress
+        if audit := progress.audit:
+            by_task = np.argsort(batch.rows.task)
+            found = by_task[np.searchsorted(batch.rows.task, audit.task, sorter=by_task).clip(0, len(by_task) - 1)]
+            # A row that has failed since the ranking was fixed is no longer among the batch's rows.
+            self._rows, self._present = found, batch.rows.task[found] == audit.task
+            self._open = self._present & batch.open[found]
+            self._stuck = self._present & ~self._open & ~batch.rows.has_reference[found]
+
+    def next_wave(self) -> Wave:
+        batch, audit = self._batch, self._progress.audit
+        if audit is None or not len(audit.task):
+            return self._finish(np.zeros(0, int), 0, 0, 0)
+        planned = looks(audit.rate, once=bool(batch.labels))
+        drawn = np.flatnonzero(self._open & (audit.keys < planned[audit.looks - 1].rate))
+        if len(drawn):
+            drawn, sources = drawn[np.argsort(audit.keys[drawn])], np.unique(audit.source[drawn]).tolist()
+            waits = batch.spare_waves > 1.5
+            by_source = (
+                (self._rows[drawn[audit.source[drawn] == source]], (source,) * (source > 0)) for source in sources
+            )
+            return Wave([Ask(rows, (REFERENCE,), "audit", judged, waits) for rows, judged in by_source])
+        if batch.labels and batch.labels.wanted and len(missing := self._unlabelled(audit, planned[0])):
+            return Wave(to_label=missing)
+
+        result = max((self._test(audit, look) for look in planned[: audit.looks]), key=lambda result: result.cut)
+        if audit.looks < len(planned) and self._is_worth_another_look(audit, result, planned[audit.looks]):
+            audit.looks += 1
+            return self.next_wave()
+        cut, (rate, alpha), findings = result
+        lost = findings.loss[findings.place < cut]
+        kept, odds = float(audit.frame.copies[:cut] @ self._open[:cut]), (1 - rate) / rate
+        most = audit.allowed + float(audit.frame.allowance.sum())
+        if batch.is_counted and cut == len(audit.task) and audit.looks == 1:
+            most = min(most, counting.most_missed(int((lost > 0).sum()), int(most) + 1, rate, alpha))
+        unfixed = float(audit.frame.copies[self._stuck].sum())
+        certificate = replace(
+            self._progress.certificate,
+            loss=float(lost.sum() * odds / max(1, kept)),
+            error=float(np.sqrt((lost @ lost + 1) * odds / rate) / max(1, kept)),
+            reference_merit=self._reference_merit(audit, findings),
+        )
+        self._progress.certificate = certificate
+        return self._finish(
+            np.flatnonzero(self._open[cut:])[::-1] + cut, kept + unfixed, min(most, kept) if cut else 0, unfixed, cut
+        )
+
+    def _finish(self, places: Ints, kept: float, most_loss: float, unfixed: float, cut: int = 0) -> Wave:
+        """Repair the rows past the cut, the riskiest first, and those with no answer. With none left, close the batch."""
+        batch, progress = self._batch, self._progress
+        outside = batch.open.copy()
+        if progress.audit and len(progress.audit.task):
+            outside[self._rows[self._present]] = False
+        if progress.audit:
+            most_loss = most_loss if cut else unfixed
+            progress.certificate = replace(progress.certificate, kept=kept, most_loss=most_loss)
+        repairs = self._rows[places] if len(places) else places
+        asks = [
+            Ask(np.flatnonzero(outside), (REFERENCE,), "answer", waits=True),
+            Ask(repairs, (REFERENCE,), "repair", waits=True),
+        ]
+        if not (asks := [ask for ask in asks if len(ask.rows)]):
+            progress.stage = "closed"
+            if not progress.audit:
+                progress.certificate = replace(progress.certificate, kept=0, most_loss=0)
+        return Wave(asks)
+
+    def _test(self, audit: Audit, look: Look) -> _Result:
+        batch, frame = self._batch, audit.frame
+        findings = self._findings(audit, look)
+        # A row whose repair failed keeps a cheap answer that may be wrong. A row that failed adds no allowance.
+        stuck = batch.copies[~batch.open & ~batch.rows.has_reference].sum()
+        allowed = audit.allowed - float(stuck + frame.allowance[~self._present].sum())
+        if batch.is_counted:
+            allowed += float(frame.allowance.sum(dtype=float)) + 1e-3
+            cut = counting.largest_safe_cut(findings.place[findings.loss > 0], len(audit.task), allowed, *look)
+        else:
+            size = max(1, round(look.rate * len(audit.task)))
+            cut = betting.largest_safe_cut(
+                frame, findings, size if batch.labels else len(findings.place), allowed, look.alpha
+            )
+        return _Result(cut, look, findings)
+
+    def _draws(self, audit: Audit, look: Look) -> tuple[Ints, Flags]:
+        """Return the audited places in the order drawn, and which of them need a label. They end where labels run out."""
+        places = np.flatnonzero(audit.keys < look.rate)
+        places = places[np.argsort(audit.keys[places])]
+        labels = self._batch.labels
+        if not (labels and labels.wanted):
+            return places, np.ones(len(places), bool)
+        differ = merits_of(self._batch.rows, self._rows[places], audit.source[places], audit.answer[places]) != 1
+        wanted = (differ | (audit.label_keys[places] > 0)) & self._batch.rows.has_reference[self._rows[places]]
+        within = wanted.cumsum() - wanted < labels.wanted
+        return places[within], wanted[within]
+
+    def _unlabelled(self, audit: Audit, look: Look) -> Ints:
+        assert self._batch.labels
+        places, wanted = self._draws(audit, look)
+        rows = self._rows[places[wanted & self._present[places]]]
+        missing: Ints = rows[self._batch.labels.answer[rows] == NO_ANSWER]
+        return missing
+
+    def _findings(self, audit: Audit, look: Look) -> Findings:
+        batch, frame = self._batch, audit.frame
+        places, has_label = self._draws(audit, look)
+        rows, source, answer = self._rows[places], audit.source[places], audit.answer[places]
+        own, best = merits_of(batch.rows, rows, source, answer), batch.rows.merit[rows, REFERENCE]
+        allowance = (1 - batch.quality) * best * frame.copies[places]
+        if labels := batch.labels:
+            agrees, best = own == 1, labels.score[rows, REFERENCE]
+            own = np.where(source > 0, labels.score[rows, source.clip(0)], answer == labels.answer[rows])
+            surprise = (1 - batch.quality) * best * frame.copies[places] - frame.allowance[places]
+            if labels.wanted:
+                surprise = np.where(agrees, np.where(has_label, surprise, 0) * audit.label_keys[places], surprise)
+                own, best = np.where(agrees, 0, own), np.where(agrees, 0, best)
+            allowance = frame.allowance[places] + surprise
+        # A result that is missing counts as the worst.
+        loss = np.where(self._present[places], (best - own) * frame.copies[places], np.nan)
+        unknown = np.isnan(loss + allowance)
+        return Findings(
+            places,
+            np.where(unknown, frame.most_loss[places], loss),
+            np.where(unknown, frame.least_allowance[places], allowance),
+        )
+
+    def _reference_merit(self, audit: Audit, findings: Findings) -> float:
+        batch = self._batch
+        if not (batch.labelled or batch.labels) or not len(findings.place) or batch.quality >= 1:
+            return 1
+        return float(
+            np.clip(findings.allowance.sum() / audit.frame.copies[findings.place].sum() / (1 - batch.quality), 0.05, 1)
+        )
+
+    def _is_worth_another_look(self, audit: Audit, result: _Result, look: Look) -> bool:
+        """Whether a larger audit should cost less than the repairs that this one calls for."""
+        batch, frame, (cut, first, findings) = self._batch, audit.frame, result
+        if not self._open[cut:].any() or self._progress.certificate.most_loss is not None or batch.spare_waves < 2:
+            return False
+        near = findings.place < max(cut, 0.8 * len(audit.task))
+        places, loss = findings.place[near], findings.loss[near]
+        scale = max(0, 1 + (loss - frame.loss[places]).sum() / (frame.variance[places].sum() + 2))
+        scales = scale * np.exp(np.array([-1, 0, 1]) / np.sqrt(1 + np.abs(loss).sum()))
+        larger = Sizer(frame, audit.cost, batch.judge_cost, audit.allowed, batch.is_counted).costs(look, scales).mean()
+        now = audit.cost.sum() - audit.cost[:cut] @ self._open[:cut] + batch.judge_cost * first.rate * len(audit.task)
+        return bool(larger < now)
+
+    def agreement_by_answer(self) -> dict[int, tuple[int, int]]:
+        """For each answer that the reference gave in the audit: on how many rows the final answer would agree, of how many."""
+        batch, audit = self._batch, self._progress.audit
+        if audit is None or not len(audit.task):
+            return {}
+        cut = len(audit.task) - int(self._open[::-1].argmax()) if self._open.any() else 0
+        places = np.flatnonzero(
+            self._present & (audit.keys < looks(audit.rate, once=bool(batch.labels))[audit.looks - 1].rate)
+        )
+        theirs = batch.rows.answer[self._rows[places], REFERENCE]
+        agrees = (places >= cut) | (audit.answer[places] == theirs)
+        return {
+            answer: (int(agrees[theirs == answer].sum()), int((theirs == answer).sum()))
+            for answer in set(theirs.tolist()) - {NO_ANSWER}
+        }

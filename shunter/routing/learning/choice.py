@@ -1,0 +1,71 @@
+"""Choosing the cheap models for a workload, from a fair sample of rows that all of them and the reference answered."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Rows
+
+NEARLY_AS_DEAR = 0.95
+"""A model that costs this share of the reference, or more, is not tried."""
+
+_PRIOR_ROWS, _PAIR_PRIOR_ROWS = 3, 25
+# The best of several noisy estimates is too good, so a model's price, which is certain, counts for a little more.
+_CAUTION = 1.2
+# Rows differ in risk, and the risk model will find some of that.
+_SPREAD = (0.6, 1, 1.4)
+
+
+class Choice(NamedTuple):
+    cascade: tuple[int, ...]
+    """One or two cheap models, the cheaper first. It is empty if none would save anything."""
+    cost: float
+    """Relative to the reference alone, with the repairs that the target needs."""
+    repairs: float
+    """The share of rows that go to the reference."""
+
+
+def losses_of(known: Rows, costs: Floats) -> tuple[Floats, Floats]:
+    """Return each model's mean loss and its standard error. With no evidence, a dearer model is taken to be better."""
+    losses = np.nan_to_num(known.merit[:, [REFERENCE]], nan=1) - known.merit
+    counts = known.weight @ ~np.isnan(losses) + _PRIOR_ROWS
+    prior = 0.12 - 0.07 * np.log10((costs / costs[REFERENCE]).clip(0.001, 1))
+    means = (known.weight @ np.nan_to_num(losses) + _PRIOR_ROWS * prior) / counts
+    squares = (known.weight @ np.nan_to_num(losses) ** 2 + _PRIOR_ROWS / 4) / counts
+    return means, np.sqrt(np.maximum(0.01, squares - means**2) / counts)
+
+
+def choose(known: Rows, costs: Floats, allowed_share: float) -> Choice:
+    """Return the cheapest cascade that loses no more than `allowed_share` of the rows."""
+    losses, costs = losses_of(known, costs)[0], costs / costs[REFERENCE]
+    measured = (~np.isnan(known.merit)).any(axis=0)
+    tried = [m for m in np.argsort(costs).tolist() if m and costs[m] < NEARLY_AS_DEAR and measured[m]]
+    repairs: dict[tuple[int, ...], float] = {(m,): repairs_needed([1], [losses[m]], allowed_share) for m in tried}
+    for pair in itertools.combinations(tried, 2):
+        both = known.take(~np.isnan(known.merit[:, list(pair)]).any(axis=1))
+        first, second = (both.answer[:, model] for model in pair)
+        if (agree := (first == second) & (first != NO_ANSWER)).any():
+            best = min(pair, key=lambda model: losses[model])
+            lost = (np.nan_to_num(both.merit[:, REFERENCE], nan=1) - both.merit[:, best])[agree].sum()
+            share = (agree.sum() + 0.5) / (len(both) + 1)
+            if_agreed = min(
+                losses[best], (lost + _PAIR_PRIOR_ROWS * 0.55 * losses[best]) / (agree.sum() + _PAIR_PRIOR_ROWS)
+            )
+            if_not = (losses[best] - share * if_agreed) / (1 - share)
+            repairs[pair] = repairs_needed([share, 1 - share], [if_agreed, if_not], allowed_share)
+    best_cost, cascade = min(
+        ((share + _CAUTION * costs[list(each)].sum(), each) for each, share in repairs.items()), default=(1, ())
+    )
+    if best_cost >= 1:
+        return Choice((), 1, 1)
+    return Choice(cascade, float(repairs[cascade] + costs[list(cascade)].sum()), repairs[cascade])
+
+
+def repairs_needed(shares: list[float], losses: list[float], allowed_share: float) -> float:
+    """Return the share of rows to repair, if they fall in groups with these shares and mean losses."""
+    risks = np.outer(np.clip(losses, 1e-4, 1), _SPREAD).ravel()
+    order = np.argsort(risks)
+    weights = np.repeat(shares, len(_SPREAD))[order] / len(_SPREAD)
+    lost, kept = (np.append(0, each.cumsum()) for each in (weights * risks[order], weights))
+    return 1 - float(np.interp(allowed_share, lost, kept))

@@ -1,0 +1,278 @@
+"""The online router, for tasks that cannot wait for a batch: it plans each one before any reply is there.
+
+It uses the same risk model as the batch router, and asks it about each way in which the cheap replies could turn out.
+It aims at the target, and corrects itself by its audits, but certifies nothing.
+"""
+
+import functools
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from shunter.routing.learning import risk
+from shunter.routing.learning.choice import NEARLY_AS_DEAR, choose, losses_of
+from shunter.routing.learning.judges import JudgeRecord, choose_judges
+from shunter.routing.learning.logistic import sigmoid
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Rows, mean_costs, rates_of
+from shunter.routing.learning.text import Prompts, Terms
+from shunter.routing.learning.value import price_range
+from shunter.routing.learning.workload import Workload
+from shunter.tasks.checks.comparison import Measure
+from shunter.tasks.limits import SMALLEST_BATCH
+from shunter.tasks.model import Model
+from shunter.tasks.plans.plan import EXITS, Exit, Gate, Plan, exit_for_confidence
+from shunter.tasks.plans.quality import QualityEstimate
+
+_FEWEST_COMPARISONS, _ENOUGH_COMPARISONS = 16, 60
+_RECENT_TASKS = 300
+_SAFETY = 1.5
+_CONFIDENCES = {"sure": 0.995, "likely": 0.9, "unsure": 0.5}
+_LEAST_AUDIT, _MOST_AUDIT = 0.03, 0.25
+_SHADOWS_LATER = 0.05
+_REFIT_AFTER = 0.1
+_FORECASTERS_KEPT = 16
+
+
+class Goal(NamedTuple):
+    quality: float
+    tasks: float
+    """The number of tasks in the whole batch."""
+
+
+class PlanRequest(NamedTuple):
+    """What the online router needs to know about a task."""
+
+    terms: Terms
+    tokens: int
+    measurable: bool = True
+    usable: frozenset[str] | None = None
+    """The models that may be asked besides the reference, or None for all."""
+    max_calls: float = math.inf
+    judge: str | None = None
+    measure: Measure = "rows"
+
+
+class Option(NamedTuple):
+    """A plan as the router saw it for one task."""
+
+    name: str
+    model: str
+    cost: float
+    loss: float
+    error: float
+    measured: int
+
+
+class Forecaster:
+    """A workload's risk model for one target. Fitting it takes a while, so it serves until the workload has grown."""
+
+    def __init__(self, workload: Workload, models: Mapping[str, Model], quality: float) -> None:
+        self.changes, self.models = workload.changes, models
+        names = (workload.reference, *(name for name in models if name != workload.reference))
+        self.rows = rows = Rows.blank(names, 0).plus(workload.rows)
+        self.rates = rates_of(names, models)
+        self.costs, known = mean_costs(rows, self.rates), rows.take(rows.piloted & rows.has_reference)
+        self.losses, self.errors = losses_of(known, self.costs)
+        self.measured = (~np.isnan(known.merit)).sum(axis=0)
+        known.merit[:, self.measured < _FEWEST_COMPARISONS] = np.nan
+        cascade = choose(known, self.costs, 0.8 * (1 - quality)).cascade
+        # The last model's reply is served, so the better one goes last.
+        self.cascade = tuple(sorted(cascade, key=lambda model: -self.losses[model]))
+        self.stages = tuple(names[model] for model in self.cascade)
+        is_confident = len(cascade) == 1 and models[self.stages[0]].logprobs
+        self.gate: Gate = "agreement" if len(cascade) > 1 else "confidence" if is_confident else "check"
+        if cascade:
+            self._model = risk.fit(
+                rows, workload.prompts, self.cascade, labelled=workload.basis == "labels", closed=False
+            ).model
+            self.shares = self._shares()
+            self.recent = self.forecast(
+                rows.tokens[-_RECENT_TASKS:], workload.prompts.take(slice(-_RECENT_TASKS, None))
+            )
+
+    def is_current(self, workload: Workload, models: Mapping[str, Model]) -> bool:
+        return models == self.models and 0 <= workload.changes - self.changes <= _REFIT_AFTER * len(self.rows)
+
+    def forecast(self, tokens: Floats, prompts: Prompts) -> risk.Assessment:
+        """Assess each task at each exit. The columns of the result are by task and then by exit."""
+        exits, columns = EXITS[self.gate], list(self.cascade)
+        rows, each = (
+            Rows.blank(self.rows.models, len(tokens) * len(exits)),
+            np.repeat(np.arange(len(tokens)), len(exits)),
+        )
+        usual = self._model.common[0][self._model.common[1].argmax()] if len(self._model.common[0]) else 1
+        rows.tokens[:], rows.asked[:, columns], rows.answer[:, columns] = tokens[each], True, usual
+        for place, name in enumerate(exits):
+            rows.confidence[place :: len(exits), columns[-1]] = _CONFIDENCES.get(name, np.nan)
+            rows.answer[place :: len(exits), columns[0]] += name == "differ"
+        found = self._model.assess(rows, prompts.take(each))
+        return risk.Assessment(*(column.reshape(len(tokens), len(exits)) for column in found))
+
+    def reference_costs(self, tokens: Floats, found: risk.Assessment) -> Floats:
+        costs: Floats = self.rates[REFERENCE, 0] * tokens[:, None] + self.rates[REFERENCE, 1] * found.length + 11
+        return costs
+
+    def _shares(self) -> Floats:
+        """Return how often each exit is taken."""
+        rows = self.rows.take((self.rows.answer[:, list(self.cascade)] != NO_ANSWER).all(axis=1))
+        first, last = rows.answer[:, self.cascade[0]], rows.answer[:, self.cascade[-1]]
+        taken = {
+            "check": ["passed"],
+            "agreement": np.where(first == last, "agree", "differ").tolist(),
+            "confidence": [exit_for_confidence(each) for each in np.nan_to_num(rows.confidence[:, self.cascade[-1]])],
+        }[self.gate]
+        counts = np.array([taken.count(name) + 0.5 for name in EXITS[self.gate]])
+        shares: Floats = counts / counts.sum()
+        return shares
+
+
+class Forecasters:
+    """A router's latest forecasters, by workload and target."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[str, float], Forecaster] = {}
+
+    def get(self, key: str, workload: Workload, models: Mapping[str, Model], quality: float) -> Forecaster:
+        found = self._latest.pop((key, quality), None)
+        self._latest[key, quality] = (
+            found if found and found.is_current(workload, models) else Forecaster(workload, models, quality)
+        )
+        for oldest in list(self._latest)[:-_FORECASTERS_KEPT]:
+            del self._latest[oldest]
+        return self._latest[key, quality]
+
+    def refresh(self, key: str, workload: Workload | None, models: Mapping[str, Model]) -> None:
+        for quality in [quality for each, quality in self._latest if each == key]:
+            if workload:
+                self.get(key, workload, models, quality)
+
+
+class Planner:
+    """Plans several tasks of one batch. Forecasting them together is much quicker than one by one."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        forecaster: Forecaster,
+        batch: int,
+        goal: Goal,
+        requests: Sequence[PlanRequest],
+        *,
+        pilot: bool = False,
+    ) -> None:
+        self._pilot = pilot
+        self._workload, self._forecaster, self._goal, self._requests = workload, forecaster, goal, requests
+        self._estimate = workload.estimates.get(batch, QualityEstimate())
+        self._audit = min(_MOST_AUDIT, max(_LEAST_AUDIT, 2.5 / math.sqrt(self._estimate.tasks + 1)))
+        if forecaster.cascade:
+            tokens = np.array([request.tokens for request in requests], float)
+            self._found = forecaster.forecast(tokens, Prompts.of_terms([request.terms for request in requests]))
+            self._costs = forecaster.reference_costs(tokens, self._found)
+            self._escalation = self._escalations(self._found, self._costs, self._price)
+
+    def plan(self, n: int, rng: random.Random) -> Plan:
+        request, forecaster, workload = self._requests[n], self._forecaster, self._workload
+        record = workload.judge_records.get(request.judge or "", JudgeRecord())
+        judge, trial_judge = choose_judges(request.judge, workload.reference, record, rng)
+        plan = Plan(
+            workload.reference,
+            judge=judge,
+            trial_judge=trial_judge,
+            measure=request.measure,
+            basis=workload.basis,
+            measurable=request.measurable,
+        )
+        stages = () if self._pilot else forecaster.stages
+        fits = (
+            stages and len(stages) < request.max_calls and (request.usable is None or request.usable.issuperset(stages))
+        )
+        if fits and self._cheap_cost(n) < self._costs[n] @ forecaster.shares:
+            found, exits = self._found, {}
+            for place, name in enumerate(EXITS[forecaster.gate]):
+                right, wrong, loss = (each.item(n, place) for each in (found.if_right, found.if_wrong, found.risk))
+                variance = max(0.01, abs(loss) * (1 - abs(loss)))
+                error = math.sqrt(variance / forecaster.measured[forecaster.cascade[-1]])
+                exits[name] = Exit(self._escalation.item(n, place), loss, error, variance, wrong, right - 1 - wrong)
+            mean, length = (float(each[n] @ forecaster.shares) for each in (self._escalation, found.length))
+            plan = replace(
+                plan,
+                stages=stages,
+                gate=forecaster.gate,
+                exits=exits,
+                draw=rng.random(),
+                mean_escalation=mean,
+                reference_tokens=length,
+            )
+        return replace(plan, shadows=self._shadows(request, plan.stages, rng))
+
+    def options(self, n: int, plan: Plan) -> list[Option]:
+        """Return a task's options: its plan, the reference alone, and each cheap model alone."""
+        forecaster, usable = self._forecaster, self._requests[n].usable
+        figures = zip(
+            forecaster.rows.models,
+            forecaster.costs.tolist(),
+            forecaster.losses.tolist(),
+            forecaster.errors.tolist(),
+            forecaster.measured.tolist(),
+            strict=True,
+        )
+        options = {name: Option(name, name, *rest) for name, *rest in figures if usable is None or name in usable}
+        options[plan.reference] = Option(plan.reference, plan.reference, forecaster.costs.item(REFERENCE), 0, 0, 0)
+        if plan.exits and plan.stages == forecaster.stages:
+            stays = forecaster.shares * (1 - self._escalation[n])
+            loss, error = (
+                float(stays @ [getattr(each, name) for each in plan.exits.values()]) for name in ("loss", "error")
+            )
+            measured = int(forecaster.measured[forecaster.cascade[-1]])
+            options[plan.name] = Option(plan.name, plan.stages[-1], self._cheap_cost(n), loss, error, measured)
+        return list(options.values())
+
+    def _cheap_cost(self, n: int) -> float:
+        forecaster = self._forecaster
+        return float(
+            forecaster.costs[list(forecaster.cascade)].sum()
+            + (self._escalation[n] * self._costs[n]) @ forecaster.shares
+        )
+
+    def _escalations(self, found: risk.Assessment, costs: Floats, price: float) -> Floats:
+        """Return each exit's chance of going to the reference. It rises smoothly, so that equal risks share the load."""
+        chances = sigmoid(10 * np.log(np.maximum(price * found.risk, 1e-9) / costs)).clip(self._audit, 1)
+        return np.where(chances > 0.95, 1, chances)
+
+    @functools.cached_property
+    def _price(self) -> float:
+        """The lowest price of a lost task at which the tasks to come should leave the batch above its target."""
+        forecaster, estimate, goal = self._forecaster, self._estimate, self._goal
+        left, slack = max(1, goal.tasks - estimate.tasks), (1 - goal.quality) * estimate.reference_mean
+        margin = _SAFETY * math.sqrt(estimate.total_variance + left * slack / 2 / self._audit)
+        allowed = min(1.5 * slack, (slack * max(goal.tasks, estimate.tasks) - estimate.lost - margin) / left)
+        costs = forecaster.reference_costs(forecaster.rows.tokens[-_RECENT_TASKS:], forecaster.recent)
+        (low, high), risks = price_range(costs), forecaster.recent.risk * forecaster.shares
+        for _ in range(10):
+            middle = (low + high) / 2
+            lost = (risks * (1 - self._escalations(forecaster.recent, costs, math.exp(middle)))).sum(axis=1).mean()
+            low, high = (middle, high) if lost > allowed else (low, middle)
+        return math.exp(high)
+
+    def _shadows(self, request: PlanRequest, stages: tuple[str, ...], rng: random.Random) -> tuple[str, ...]:
+        """Return the models that are also asked if the task reaches the reference: mostly those that are little known."""
+        forecaster = self._forecaster
+        if not request.measurable or self._goal.tasks < SMALLEST_BATCH:
+            return ()
+        shadows = []
+        for column, name in enumerate(forecaster.rows.models):
+            share = forecaster.costs[column] / forecaster.costs[REFERENCE]
+            may_ask = (
+                share < NEARLY_AS_DEAR and name not in stages and (request.usable is None or name in request.usable)
+            )
+            enough = _ENOUGH_COMPARISONS if forecaster.losses[column] < 0.6 else _FEWEST_COMPARISONS
+            if may_ask and (
+                self._pilot or forecaster.measured[column] < enough or rng.random() < _SHADOWS_LATER * (1 - share)
+            ):
+                shadows.append(name)
+        rng.shuffle(shadows)  # Only the first is judged.
+        return tuple(shadows[: int(min(len(shadows), max(0, request.max_calls - 1 - len(stages))))])

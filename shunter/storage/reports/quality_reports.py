@@ -1,0 +1,151 @@
+"""Reading a batch's quality back, from the batch router's certificates and the online router's estimates."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from shunter.storage.queue import waves
+from shunter.storage.sql import Row, Select
+from shunter.storage.tables import batch_rows, calls, has_answer, quality_estimates, tasks
+from shunter.tasks.checks.comparison import Comparison
+from shunter.tasks.plans import attempts
+from shunter.tasks.plans.attempts import summaries_of
+from shunter.tasks.plans.certificate import Certificate
+from shunter.tasks.plans.plan import Plan
+from shunter.tasks.plans.quality import QualityEstimate, field_agreement, head_to_head
+from shunter.tasks.result import Quality
+
+_ROWS_READ = 2000
+
+
+class _Part(NamedTuple):
+    """Rows of a batch that were measured together."""
+
+    basis: str
+    references: tuple[str, ...]
+    target: float
+    rows: float
+    compared: float
+    estimate: float
+    low: float
+    high: float
+
+
+def quality(connection: sa.Connection, batch: Row) -> tuple[Quality, dict[str, int]]:
+    """Return a batch's quality and its plans. If its rows were measured on two bases, the commoner is used."""
+    found = waves.certificates(connection, batch.id)
+    served = collections.defaultdict[int, dict[str, int]](dict)
+    in_waves = _select_rows(batch.id, tasks.c.batch_id, tasks.c.model, sa.func.count()).where(
+        tasks.c.in_waves, has_answer
+    )
+    for owner, model, count in connection.execute(in_waves.group_by(tasks.c.batch_id, tasks.c.model)):
+        served[owner][model] = count
+    certified = {
+        owner: _certified(found[owner], models, own=owner == batch.id)
+        for owner, models in served.items()
+        if owner in found
+    }
+    parts = [*certified.values(), *_estimated(connection, batch.id)]
+    own = found.get(batch.id, Certificate())
+    by_plan = _select_estimates(batch.id, quality_estimates.c.plan, sa.func.count()).group_by(quality_estimates.c.plan)
+    plans = dict(
+        (collections.Counter(own.plans) + collections.Counter(dict(connection.execute(by_plan).all()))).most_common()
+    )
+    if not parts:
+        return Quality(), plans
+
+    basis = max(parts, key=lambda part: sum(other.rows for other in parts if other.basis == part.basis)).basis
+    parts = [part for part in parts if part.basis == basis]
+    rows = sum(part.rows for part in parts)
+    estimate, low, high = (sum(part.rows * part[place] for part in parts) / rows for place in (-3, -2, -1))
+    scored = _select_rows(batch.id, tasks.c.plan, tasks.c.attempt_log).where(
+        tasks.c.score.is_not(None), ~batch_rows.c.repeat
+    )
+    scored = scored.where(tasks.c.model == tasks.c.reference)
+    by_labels = head_to_head(_read(connection, scored))
+    if basis == "labels" and not _any_right(connection, batch.id):
+        return Quality(), plans
+    # A pilot's rows, and reused ones, may have been planned for another target than the one asked for now.
+    target = min(part.target for part in parts) if batch.quality is None else batch.quality
+    is_proved = parts == [certified.get(batch.id)] and low >= target - 1e-9 and not own.assumes_typical_labels
+    judges = sa.select(calls.c.model).join(batch_rows, calls.c.task_id == batch_rows.c.task_id).distinct()
+    judges = judges.where(batch_rows.c.batch_id == batch.id, calls.c.purpose == "judge").order_by(calls.c.model)
+    compared = _select_estimates(batch.id, tasks.c.plan, tasks.c.attempt_log).join(
+        tasks, tasks.c.id == batch_rows.c.task_id
+    )
+    top = 1 if basis == "agreement" else max(1, high)
+    return Quality(
+        estimate=min(top, estimate),
+        low=min(top, low),
+        high=min(top, high),
+        basis=basis,
+        target=target,
+        rows=round(rows),
+        compared=round(sum(part.compared for part in parts)),
+        against=tuple(sorted({name for part in parts for name in part.references})),
+        measure=Comparison.from_json(batch.comparison).measure,
+        judges=tuple(connection.scalars(judges)),
+        fields=own.fields or field_agreement(_read(connection, compared.where(quality_estimates.c.compared > 0))),
+        certified=is_proved,
+        labels=own.labels,
+        head_to_head=by_labels,
+    ), plans
+
+
+def _certified(certificate: Certificate, served: Mapping[str, int], *, own: bool) -> _Part:
+    rows = sum(served.values())
+    cheap = rows - served.get(certificate.reference, 0)
+    estimate, high, low = (1 - loss / rows / certificate.reference_merit for loss in certificate.losses(cheap, own=own))
+    if own and certificate.basis == "labels" and certificate.most_loss is not None and cheap <= certificate.kept:
+        low = certificate.target  # The test proved the ratio itself, while `reference_merit` is only an estimate.
+    figures = max(0, estimate, low), max(0, low), max(high, low)
+    return _Part(
+        certificate.basis, (certificate.reference,), certificate.target, rows, certificate.compared * own, *figures
+    )
+
+
+def _estimated(connection: sa.Connection, batch: int) -> list[_Part]:
+    """Return the parts of the batch that the online router planned, one for each basis."""
+    copies = sa.select(batch_rows.c.task_id, sa.func.count().label("rows")).where(batch_rows.c.batch_id == batch)
+    counted = copies.group_by(batch_rows.c.task_id).subquery()
+    # Identical rows share one reply, and so are right or wrong together.
+    count = sa.cast(counted.c.rows, sa.Double)
+    weights = {"variance": count * count, "seen_variance": count * count, "compared": sa.literal(1.0)}
+    weighted = (quality_estimates.c[name] * weights.get(name, count) for name in QualityEstimate._fields)
+    sums = sa.select(quality_estimates.c.basis, sa.func.min(quality_estimates.c.target), *map(sa.func.sum, weighted))
+    sums = sums.select_from(counted.join(quality_estimates, quality_estimates.c.task_id == counted.c.task_id))
+    parts = []
+    for basis, target, *terms in connection.execute(
+        sums.where(quality_estimates.c.basis != "unmeasured").group_by(quality_estimates.c.basis)
+    ):
+        if (totals := QualityEstimate(*terms)).tasks and totals.is_evidence:
+            references = _select_estimates(batch, quality_estimates.c.reference).where(
+                quality_estimates.c.basis == basis
+            )
+            names = tuple(connection.scalars(references.distinct()))
+            parts.append(_Part(basis, names, target or 0, totals.tasks, totals.compared, *totals.quality()))
+    return parts
+
+
+def _any_right(connection: sa.Connection, batch: int) -> bool:
+    """Whether some answer matches its label, or none has been scored yet."""
+    best = connection.scalar(_select_rows(batch, sa.func.max(tasks.c.score)))
+    return best is None or best > 0
+
+
+def _read(connection: sa.Connection, query: Select) -> list[tuple[Plan, Any]]:
+    return [
+        (Plan.from_json(plan), summaries_of(attempts.from_json(log)))
+        for plan, log in connection.execute(query.limit(_ROWS_READ))
+    ]
+
+
+def _select_rows(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
+    return sa.select(*columns).select_from(batch_rows.join(tasks)).where(batch_rows.c.batch_id == batch)
+
+
+def _select_estimates(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
+    own = batch_rows.join(quality_estimates, quality_estimates.c.task_id == batch_rows.c.task_id)
+    return sa.select(*columns).select_from(own).where(batch_rows.c.batch_id == batch, ~batch_rows.c.repeat)

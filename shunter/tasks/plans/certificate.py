@@ -1,0 +1,47 @@
+"""What the batch router has found out about a batch's cheap answers. The receipt's quality is worked out from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from shunter.tasks.text import Json, fields_of
+
+
+@dataclass(frozen=True, slots=True)
+class Certificate:
+    reference: str = ""
+    basis: str = "agreement"
+    target: float = 0
+    loss: float = 0
+    """The estimated loss of one row that has a cheap answer."""
+    error: float = 0
+    """The standard error of `loss`."""
+    most_loss: float | None = None
+    """With 95% confidence, the `kept` rows lose no more than this together. It is None until the audit has ended."""
+    kept: float = 0
+    reference_merit: float = 1
+    """The reference's mean score, which under agreement is 1."""
+    assumes_typical_labels: bool = False
+    """Whether the audit is of the rows that came with labels, and not of rows that the router drew."""
+    compared: int = 0
+    fields: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    labels: Mapping[str, Json] = field(default_factory=dict)
+    """For each label that the reference gave in the audit: the rows whose final answer agrees, and all of them."""
+    plans: Mapping[str, int] = field(default_factory=dict)
+
+    def to_json(self) -> Json:
+        return fields_of(self)
+
+    def losses(self, cheap_rows: int, *, own: bool) -> tuple[float, float, float]:
+        """Return the estimated loss of some rows with cheap answers, and the least and the most that it may be.
+
+        They are either all of the batch's `own`, or some that another batch has reused and that are taken as typical.
+        """
+        loss = self.loss * cheap_rows
+        if self.most_loss is None:
+            most = float(cheap_rows)
+        elif own:
+            most = self.most_loss + max(0, cheap_rows - self.kept)  # A row that still awaits its repair may be wrong.
+        else:
+            most = self.most_loss * cheap_rows / max(1, self.kept)
+        most = min(most, cheap_rows)
+        return min(loss, most), min(loss, most) - 1.96 * self.error * cheap_rows, most

@@ -1,0 +1,207 @@
+"""Reading a batch's rows and replies from SQL into the arrays that the batch router works on."""
+
+import collections
+import functools
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from shunter.config.loading import Config
+from shunter.routing.batch.state import Batch, Labels
+from shunter.routing.features import routing_text, shortened
+from shunter.routing.learning.risk import NOBODY, STUDENT
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Ints, Rows, answer_number, rates_of
+from shunter.routing.learning.text import Prompts
+from shunter.routing.learning.workload import Workload
+from shunter.storage.database import Database
+from shunter.storage.queue import schedules, waves
+from shunter.storage.records import keys
+from shunter.storage.reports import batch_reports
+from shunter.storage.sql import Row
+from shunter.tasks.checks.comparison import Comparison, read_expected
+from shunter.tasks.model import STUDENT_NAME
+from shunter.tasks.plans.attempts import summarised
+from shunter.tasks.plans.decision import workload_key
+from shunter.tasks.plans.plan import AttemptSummary, Basis, Plan, Summaries
+from shunter.tasks.request import Request
+from shunter.tasks.text import Json, as_text
+from shunter.workers.snapshots import LatestWorkloads
+
+_NEARLY_ALL = 0.95
+_ROWS_A_QUERY = 2000
+_COMPARISONS_KEPT = 2000
+_USUAL_WAVE_S = 3 * 3600
+
+
+@dataclass(slots=True)
+class Loaded:
+    """A batch as the router needs it, and what else was seen on the way."""
+
+    batch: Batch
+    basis: Basis
+    key: str
+    workload: Workload
+    source: Ints
+    answer: Ints
+    """Each row's stored answer, and whose that is."""
+    texts: dict[int, str]
+    """The text of each answer that the student may give."""
+    compared: list[tuple[Plan, Summaries]] = field(default_factory=list)
+    """Rows of the pilot and the audit."""
+
+
+def load(database: Database, config: Config, row: Row, state: Row, models: tuple[str, ...]) -> Loaded:
+    """Read the batch in `row`, whose router is in `state`. `models` starts with its reference."""
+    policy, comparison = config.policy, Comparison.from_json(row.comparison).or_field(config.answer_field)
+    labelled = row.labelled >= _NEARLY_ALL * row.task_count and not row.ask_labels
+    basis: Basis = "labels" if row.ask_labels or policy.basis(row.task_count, row.labelled) == "labels" else "agreement"
+    with database.read() as connection:
+        key = workload_key(row.workload_name, "labels" if labelled else "agreement", models[REFERENCE])
+        key = f"{key}/{row.owner}" if row.owner and not keys.is_operator(connection, row.owner) else key
+        workload = LatestWorkloads().get(connection, key) or Workload(
+            models[REFERENCE], "labels" if labelled else "agreement"
+        )
+        repeats, schedule = waves.repeats(connection, row.id), schedules.find(connection, row.id)
+        judge_cost = batch_reports.mean_judge_cost(connection, row.id)
+
+    reader = _Reader(
+        database,
+        models,
+        row.total,
+        comparison,
+        dict(workload.texts),
+        labelled=labelled,
+        closed=bool(row.student),
+        with_scores=basis == "labels" and not labelled,
+    )
+    for stored, size in waves.rows(database, row.id):
+        reader.add(stored, size)
+    order = np.argsort(reader.order[: reader.count], kind="stable")
+    rows, reader.rows = reader.rows.take(order), Rows.blank(models, 0)
+
+    past = np.flatnonzero(~np.isin(workload.rows.task, rows.task))
+    earlier = workload.rows.take(past)
+    if row.student:
+        # The student must not learn an answer whose text is unknown. Negative numbers mark those.
+        unknown = ~np.isin(earlier.answer[:, REFERENCE], [NO_ANSWER, *reader.texts])
+        earlier.answer[unknown], earlier.truth[unknown] = (
+            -np.abs(earlier.answer[unknown]),
+            -np.abs(earlier.truth[unknown]),
+        )
+    spare_waves = math.inf
+    if schedule and schedule.waits and any(policy.models[name].batch_api for name in models if name in policy.models):
+        usual_s = min(_USUAL_WAVE_S, schedule.span_s / 4)
+        spare_waves = (schedule.deadline - schedule.now) / (np.mean(state.wave_s) if state.wave_s else usual_s)
+        policy = policy.at_batch_prices()
+    batch = Batch(
+        rows=rows,
+        prompts=functools.partial(_prompts, database, rows.task, bool(row.student)),
+        copies=1.0 + np.array([repeats.get(task, 0) for task in rows.task.tolist()]),
+        routed=reader.routed[order],
+        rates=rates_of(models, policy.models),
+        quality=policy.target(row.quality, basis),
+        labelled=labelled,
+        labels=Labels(reader.expected[order], reader.scores[order], row.ask_labels or 0)
+        if len(reader.scores)
+        else None,
+        by_fields=comparison.measure == "fields",
+        closed=bool(row.student),
+        judge_cost=judge_cost,
+        past=(earlier, workload.prompts.take(past)) if earlier.has_reference.any() else None,
+        spare_waves=float(spare_waves),
+    )
+    return Loaded(
+        batch, basis, key, workload, reader.source[order], reader.answer[order], reader.texts, reader.compared
+    )
+
+
+class _Reader:
+    def __init__(
+        self,
+        database: Database,
+        models: tuple[str, ...],
+        most: int,
+        comparison: Comparison,
+        texts: dict[int, str],
+        *,
+        labelled: bool,
+        closed: bool,
+        with_scores: bool,
+    ) -> None:
+        self._database, self._comparison, self._labelled, self._closed = database, comparison, labelled, closed
+        self._columns = collections.defaultdict(
+            lambda: NOBODY,
+            {name: n for n, name in enumerate(models)} | {STUDENT_NAME: STUDENT}
+            if closed
+            else {name: n for n, name in enumerate(models)},
+        )
+        self._request: Request | None = None
+        self.rows, self.count, self.texts = Rows.blank(models, most), 0, texts
+        self.order, self.routed = np.zeros(most, np.int64), np.zeros(most, bool)
+        self.source, self.answer = np.full(most, NOBODY, np.int8), np.zeros(most, np.int64)
+        self.expected, self.scores = (
+            np.zeros(most, np.int64),
+            np.full((most * with_scores, len(models)), np.nan, np.float32),
+        )
+        self.compared: list[tuple[Plan, Summaries]] = []
+
+    def add(self, stored: Json, size: int) -> None:
+        rows, n, models = self.rows, self.count, self.rows.models
+        self.count += 1
+        rows.task[n], rows.tokens[n] = stored.id, stored.tokens or size / 4
+        self.order[n], self.routed[n] = int(stored.key[:15], 16), stored.tokens is not None
+        if stored.tokens is not None:
+            rows.usable[n, 1:] = [name in (stored.options or ()) for name in models[1:]]
+        if stored.expected is not None:
+            self.expected[n] = self._expected_number(stored)
+        if self._labelled:
+            rows.truth[n] = self.expected[n]
+            rows.usable[n, 1:] &= stored.expected is not None
+        if not stored.attempt_log:
+            return
+        summaries = {each["seen"]["model"]: AttemptSummary.from_json(each["seen"]) for each in stored.attempt_log}
+        plan = (
+            replace(Plan.from_json(stored.plan), measure=self._comparison.measure)
+            if models[REFERENCE] in summaries
+            else Plan(models[REFERENCE])
+        )
+        rows.note(n, plan, summaries, labelled=self._labelled)
+        if served := summaries.get(stored.model):
+            self.source[n], self.answer[n] = self._columns[stored.model], answer_number(served)
+        if len(self.scores):
+            self.scores[n] = [
+                np.nan if (each := summaries.get(name)) is None or each.score is None else each.score for name in models
+            ]
+        if (answer := int(rows.answer[n, REFERENCE])) != NO_ANSWER:
+            rows.piloted[n] = plan.purpose == "pilot" or (plan.purpose is None and not plan.stages)
+            if self._closed and answer not in self.texts:
+                self.texts[answer] = next(
+                    each["reply"]["text"] for each in stored.attempt_log if each["seen"]["model"] == models[REFERENCE]
+                )
+            if plan.purpose in ("pilot", "audit") and len(summaries) > 1 and len(self.compared) < _COMPARISONS_KEPT:
+                self.compared.append((plan, summaries))
+
+    def _expected_number(self, stored: Json) -> int:
+        """Return the number of a row's expected answer. Only a student needs to know which answer that is."""
+        if not self._closed:
+            return NO_ANSWER + 1
+        if self._request is None:
+            with self._database.read() as connection:
+                self._request = Request.from_json(waves.requests_of(connection, [stored.id])[stored.id].request)
+        wanted = read_expected(as_text(stored.expected), self._request, self._comparison)
+        return answer_number(summarised(AttemptSummary("", None), wanted))
+
+
+def _prompts(database: Database, tasks: Ints, with_grams: bool, rows: Ints) -> Prompts:
+    prompts = Prompts.of_terms([])
+    for start in range(0, len(rows), _ROWS_A_QUERY):
+        ids = tasks[rows[start : start + _ROWS_A_QUERY]].tolist()
+        with database.read() as connection:
+            stored = waves.requests_of(connection, ids)
+        texts = [
+            shortened(each.subject) if each.subject else routing_text(Request.from_json(each.request))
+            for each in map(stored.__getitem__, ids)
+        ]
+        prompts = prompts.plus(Prompts.of_texts(texts, with_grams=with_grams))
+    return prompts
