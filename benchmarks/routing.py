@@ -20,7 +20,7 @@ from shunter.routing.replay.run import replay
 from shunter.routing.replay.tables import read_table
 from shunter.tasks.checks.comparison import Comparison
 from tests.fake_provider.recorded import Recorded
-from tests.support.project import scratch_project
+from tests.support.project import answer, scratch_project
 
 
 def prices_of(path):
@@ -32,11 +32,9 @@ def table(path, measure="rows"):
     return read_table(path, prices_of(path), None, Comparison(measure=measure))[0]
 
 
-def one_order(path, basis, quality, labelled, seed, measure):
-    run = replay(table(path, measure), basis, quality, seed, labelled=labelled)
-    _, low, high = run.interval
-    early = run.cost(slice(100)), run.cost(slice(100, 200))
-    return run.cost(), run.quality(), run.quality() >= quality, low <= run.quality() <= high, early
+def one_order(path, basis, quality, labelled, seed, measure, ask_labels):
+    run = replay(table(path, measure), basis, quality, seed, labelled=labelled, ask_labels=ask_labels)
+    return run.cost, run.quality, run.quality >= quality, run.interval[1] <= run.quality
 
 
 def through_queues(path, basis, quality, labelled, seed, deadline):
@@ -48,23 +46,19 @@ def through_queues(path, basis, quality, labelled, seed, deadline):
         tasks[labelled or len(tasks) :] = recorded.tasks(labelled=False)[labelled or len(tasks) :]
         # A batch's order comes from its rows' keys, which the scope changes.
         options = ("-o", "out.jsonl", "--json", "--quality", str(quality), "--scope", str(seed))
+        options += ("--labels", ",".join(recorded.label_replies())) if results.closed else ()
         options += ("--deadline", deadline) if deadline else ()
         receipt = project.start("run", project.write("in.jsonl", tasks), *options).finish(timeout_s=3600).json
         billed = float(recorded.bill(project.fake_provider.seen))
         assert abs((receipt["cost_usd"] - receipt["unconfirmed_cost_usd"]) / billed - 1) < 1e-3, (billed, receipt)
+        answers = [answer(line) for line in project.lines()]
         served = [line["shunter"]["model"] for line in project.lines()]
-    merits = [
-        sum(results.merit(n, model, basis) for n, model in enumerate(models))
-        for models in (served, [results.reference] * len(served))
-    ]
-    found, interval = merits[0] / merits[1], receipt["quality"]
-    return (
-        receipt["cost_usd"] / recorded.best_cost(),
-        found,
-        found >= quality,
-        interval["low"] <= found <= interval["high"],
-        None,
-    )
+    merit = 0
+    for n, (row, model, text) in enumerate(zip(recorded.rows, served, answers, strict=True)):
+        right = row["expected"] if basis == "labels" else row["outcomes"][results.reference]["answer"]
+        merit += text == right if model == "student" else results.merit(n, model, basis)
+    found = merit / sum(results.merit(n, results.reference, basis) for n in range(len(served)))
+    return receipt["cost_usd"] / recorded.best_cost(), found, found >= quality, receipt["quality"]["low"] <= found
 
 
 def main():
@@ -73,6 +67,7 @@ def main():
     parser.add_argument("--orders", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--measure", default="rows")
+    parser.add_argument("--ask-labels", type=int, default=0)
     parser.add_argument("--queues", action="store_true")
     parser.add_argument("--deadline")
     arguments = parser.parse_args()
@@ -83,24 +78,19 @@ def main():
             order = functools.partial(
                 functools.partial(through_queues, deadline=arguments.deadline)
                 if arguments.queues
-                else functools.partial(one_order, measure=arguments.measure),
+                else functools.partial(one_order, measure=arguments.measure, ask_labels=arguments.ask_labels),
                 path,
                 basis,
                 float(quality),
                 int(labelled[0]) if labelled else None,
             )
-            costs, qualities, held, covered, early = zip(*pool.map(order, seeds, 1), strict=True)
-            start = (
-                ""
-                if arguments.queues
-                else "  rows 1-100 {:.2f}, 101-200 {:.2f}".format(*map(statistics.mean, zip(*early, strict=True)))
-            )
+            costs, qualities, held, covered = zip(*pool.map(order, seeds, 1), strict=True)
             mix = Baselines(table(path, arguments.measure), basis).at(float(quality))["best random mix"].cost
             print(
                 f"{case.rpartition('/')[2]:38} cost {statistics.mean(costs):.3f} "
                 f"({min(costs):.2f} to {max(costs):.2f}; random mix {mix:.2f})  "
-                f"quality {statistics.mean(qualities):.4f}  held {sum(held)}  in the interval {sum(covered)}  "
-                f"of {len(seeds)}{start}",
+                f"quality {statistics.mean(qualities):.4f}  held {sum(held)}  above the bound {sum(covered)}  "
+                f"of {len(seeds)}",
                 flush=True,
             )
 

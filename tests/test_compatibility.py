@@ -87,7 +87,7 @@ def test_what_a_release_stored_opens_whole_and_is_not_paid_for_again(project, cl
     assert client._deployment.routing.profiles().profile("large").calls >= 30
     with client._deployment.database.read() as connection:
         workloads = [LatestWorkloads().get(connection, key) for key in learning.workload_keys(connection)]
-    assert sum(len(workload.evidence.index) for workload in workloads) == 32
+    assert sum(len(workload.rows) for workload in workloads) == 32
 
 
 def restore(dump, url):

@@ -17,7 +17,7 @@ class Recorded:
 
     def __init__(self, rows, prices):
         self.rows, self.prices = rows, prices
-        self._by_prompt = {}
+        self._by_prompt, self._bare = {}, False
         for row in rows:
             while row["prompt"] in self._by_prompt:
                 row["prompt"] += " "  # A repeated prompt has results of its own.
@@ -37,9 +37,14 @@ class Recorded:
         row = self._by_prompt[seen.prompt]
         outcome = row["outcomes"][seen.model]
         return Say(
-            json.dumps({"answer": outcome.get("answer")}),
+            outcome["answer"] if self._bare else json.dumps({"answer": outcome.get("answer")}),
             tokens=(row["input_tokens"], outcome["output_tokens"]),
         )
+
+    def label_replies(self):
+        """Have the models reply with bare labels from now on, and return the labels."""
+        self._bare, best = True, self.best
+        return sorted({row["outcomes"][best]["answer"] for row in self.rows})
 
     def tasks(self, labelled=True):
         return [{name: row[name] for name in ("id", "prompt", "expected")[: 2 + labelled]} for row in self.rows]

@@ -66,7 +66,7 @@ def next_asks(batch: Batch, waves: int) -> list[Ask]:
 
 def _with_one_judged(rows: Ints, models: list[int]) -> list[Ask]:
     """Ask all the models about each row. If the replies turn out to be free text, only one of them is judged."""
-    turns = [(model,) for model in models] or [()]
+    turns: list[tuple[int, ...]] = [(model,) for model in models] or [()]
     asks = (Ask(rows[n :: len(turns)], (*models, REFERENCE), "pilot", judged) for n, judged in enumerate(turns))
     return [ask for ask in asks if len(ask.rows)]
 

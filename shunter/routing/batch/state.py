@@ -72,7 +72,9 @@ class Batch:
         if not self.past:
             return sample
         rows = sample.plus(self.past[0])
-        rows.weight[len(sample) :] *= min(1, _PAST_ROWS / max(1, self.past[0].weight @ self.past[0].has_reference))
+        rows.weight[len(sample) :] *= min(
+            1, _PAST_ROWS / max(1, float(self.past[0].weight @ self.past[0].has_reference))
+        )
         return rows
 
     @functools.cached_property

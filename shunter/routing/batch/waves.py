@@ -127,15 +127,13 @@ class _Answering:
                 merit = np.nan_to_num(merits_of(rows, np.arange(len(rows)), before.source, before.answer))
                 options[model] = Opinion.measured(before.answer, merit, rows.answer[:, model], rows.merit[:, model])
         costs = {model: self._with_opinion(self._sample, model, opinion).cost for model, opinion in options.items()}
-        model = min(costs, key=costs.__getitem__, default=None)
-        if model is None or costs[model] > self._sample.outlook().cost - _LEAST_GAIN * self._sample.cost.sum():
+        best = min(costs, key=costs.__getitem__, default=None)
+        if best is None or costs[best] > self._sample.outlook().cost - _LEAST_GAIN * self._sample.cost.sum():
             return []
-        rows = self._everything.rows[self._with_opinion(self._everything, model, options[model]).ask]
-        progress.cascade, progress.cheap_waves = (
-            (batch.rows.models[first], batch.rows.models[model]),
-            progress.cheap_waves + 1,
-        )
-        return [self._cheap_ask(rows, model)] if len(rows) else []
+        wanted = self._everything.rows[self._with_opinion(self._everything, best, options[best]).ask]
+        progress.cascade = batch.rows.models[first], batch.rows.models[best]
+        progress.cheap_waves += 1
+        return [self._cheap_ask(wanted, best)] if len(wanted) else []
 
     def _with_opinion(self, view: View, model: int, opinion: Opinion) -> Outlook:
         batch = self._batch

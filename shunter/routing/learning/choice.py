@@ -39,11 +39,11 @@ def losses_of(known: Rows, costs: Floats) -> tuple[Floats, Floats]:
 def choose(known: Rows, costs: Floats, allowed_share: float) -> Choice:
     """Return the cheapest cascade that loses no more than `allowed_share` of the rows."""
     losses, costs = losses_of(known, costs)[0], costs / costs[REFERENCE]
-    measured = (~np.isnan(known.merit)).any(axis=0)
+    measured = (~np.isnan(known.merit)).sum(axis=0)
     tried = [m for m in np.argsort(costs).tolist() if m and costs[m] < NEARLY_AS_DEAR and measured[m]]
     repairs: dict[tuple[int, ...], float] = {(m,): repairs_needed([1], [losses[m]], allowed_share) for m in tried}
     for pair in itertools.combinations(tried, 2):
-        both = known.take(~np.isnan(known.merit[:, list(pair)]).any(axis=1))
+        both = known.take(~np.isnan(known.merit[:, list(pair)].sum(axis=1)))
         first, second = (both.answer[:, model] for model in pair)
         if (agree := (first == second) & (first != NO_ANSWER)).any():
             best = min(pair, key=lambda model: losses[model])

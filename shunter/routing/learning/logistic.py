@@ -24,7 +24,7 @@ def sigmoid(z: Floats) -> Floats:
 
 def logit(chance: Floats) -> Floats:
     clipped = np.clip(chance, 1e-3, 1 - 1e-3)
-    return np.log(clipped / (1 - clipped))
+    return np.asarray(np.log(clipped / (1 - clipped)))
 
 
 def fit(x: Floats, y: Floats, weights: Floats, prior: Floats, stiffness: Floats) -> Logistic:

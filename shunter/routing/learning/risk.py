@@ -43,11 +43,11 @@ class Assessment(NamedTuple):
     @property
     def risk(self) -> Floats:
         """The expected loss: the reference's score minus the answer's."""
-        return self.chance * (self.if_right - 1) + (1 - self.chance) * self.if_wrong
+        return np.asarray(self.chance * (self.if_right - 1) + (1 - self.chance) * self.if_wrong)
 
     @property
     def reference_merit(self) -> Floats:
-        return self.chance * self.if_right + (1 - self.chance) * self.if_wrong
+        return np.asarray(self.chance * self.if_right + (1 - self.chance) * self.if_wrong)
 
     def take(self, which: Ints | Flags) -> "Assessment":
         return Assessment(*(column[which] for column in self))
@@ -125,7 +125,7 @@ class RiskModel:
 
     def _lengths(self, rows: Rows, depth: int) -> Floats:
         columns = list(self.cascade[:depth])
-        return np.nan_to_num(np.log(rows.length[:, columns] + 10) - self.centres[columns]).clip(-3, 3)
+        return np.asarray(np.nan_to_num(np.log(rows.length[:, columns] + 10) - self.centres[columns]).clip(-3, 3))
 
     def _prompt_features(self, reading: _Reading) -> Floats:
         size = (np.log(reading.rows.tokens + 10) - self.centres[-1]).clip(-2, 2)
@@ -187,7 +187,7 @@ class RiskModel:
             prior = _HABIT_PRIOR * ((said[:, None] == places) + 1 / len(labels))
             together = counts[said] - own + prior
             scores += np.where(said[:, None] < 0, 0, np.log(together / together.sum(axis=1, keepdims=True)))
-        return scores / max(1, depth) ** 0.5
+        return np.asarray(scores / max(1, depth) ** 0.5)
 
 
 class Fitted(NamedTuple):
@@ -299,7 +299,7 @@ def _fit_length(rows: Rows, x: Floats) -> Floats:
     """Fit the reference's output tokens, by Poisson regression."""
     known = ~np.isnan(rows.length[:, REFERENCE])
     if not known.any():
-        return np.log(_USUAL_TOKENS) * np.eye(x.shape[1])[0]
+        return np.asarray(np.log(_USUAL_TOKENS) * np.eye(x.shape[1])[0])
     x, tokens = x[known], rows.length[known, REFERENCE] + 1
     damping = np.diag([1e-6, *[_LENGTH_DAMPING] * (x.shape[1] - 1)])
     coefficients: Floats = np.log(tokens.mean()) * np.eye(x.shape[1])[0]

@@ -101,7 +101,9 @@ class Rows:
                 array[:] = other.arrays[name]
             else:
                 array[:, mine] = other.arrays[name][:, theirs]
-        joined = {name: np.concatenate([array, more.arrays[name]]) for name, array in self.arrays.items()}
+        joined: dict[str, Any] = {
+            name: np.concatenate([array, more.arrays[name]]) for name, array in self.arrays.items()
+        }
         return replace(self, **joined)
 
 

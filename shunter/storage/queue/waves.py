@@ -57,7 +57,7 @@ def state(connection: sa.Connection, batch: int, *, lock: bool = False) -> Row |
 def is_current(connection: sa.Connection, batch: int, number: int) -> bool:
     """Whether the batch is still at this wave. If so, it stays there until the transaction ends."""
     query = sa.select(batch_waves.c.number).where(batch_waves.c.batch_id == batch).with_for_update()
-    return connection.scalar(query) == number
+    return bool(connection.scalar(query) == number)
 
 
 def begin(connection: sa.Connection, batch: int) -> None:

@@ -59,7 +59,7 @@ def quality(connection: sa.Connection, batch: Row) -> tuple[Quality, dict[str, i
     basis = max(parts, key=lambda part: sum(other.rows for other in parts if other.basis == part.basis)).basis
     parts = [part for part in parts if part.basis == basis]
     rows = sum(part.rows for part in parts)
-    estimate, low, high = (sum(part.rows * part[place] for part in parts) / rows for place in (-3, -2, -1))
+    estimate, low, high = (sum(part.rows * getattr(part, name) for part in parts) / rows for name in _Part._fields[-3:])
     scored = _select_rows(batch.id, tasks.c.plan, tasks.c.attempt_log).where(
         tasks.c.score.is_not(None), ~batch_rows.c.repeat
     )

@@ -1,0 +1,99 @@
+"""The online router and a workload's memory, on made-up tables. Every run is seeded."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shunter.routing.learning import hints
+from shunter.routing.learning import workload as memory
+from shunter.routing.learning.serialization import pack, unpack
+from shunter.routing.learning.text import Prompts
+from shunter.routing.learning.workload import Observation, Workload
+from shunter.routing.online import Forecasters, Goal, Planner, PlanRequest
+from shunter.tasks.plans.plan import AttemptSummary, Plan
+from tests.support.tables import by_topic, synthetic_table
+
+
+def routed(table, basis, quality, workload=None, rows=None):
+    """Route rows 32 at a time, and return each one's cost relative to the reference's, and its merit."""
+    workload, rng, forecasters, results = workload or Workload("best", basis), random.Random(0), Forecasters(), []
+    rows = rows or range(len(table.results))
+    for start in range(0, len(rows), 32):
+        some, observations = rows[start : start + 32], []
+        requests = [PlanRequest(table.prompts.words[[row]].indices, 300) for row in some]
+        forecaster = forecasters.get("", workload, table.models, quality)
+        planner = Planner(workload, forecaster, 1, Goal(quality, len(table.results)), requests)
+        for n, row in enumerate(some):
+            plan, seen, recorded = planner.plan(n, rng), {}, table.results[row]
+            while (step := plan.next(seen)).action == "ask":
+                seen[step.model] = replace(
+                    recorded[step.model].summary, score=recorded[step.model].score if basis == "labels" else None
+                )
+            results.append(
+                (sum(each.cost for each in seen.values()) / recorded["best"].cost, table.merit(row, step.model, basis))
+            )
+            observations.append(Observation(row, requests[n].terms, 300, plan, seen))
+        workload.learn(1, observations)
+    return np.array(results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("basis", ["labels", "agreement"])
+def test_the_cheap_model_gets_its_own_topic_and_the_target_holds(basis):
+    cost, quality = routed(synthetic_table({"cheap": 1, "best": 20}, by_topic), basis, 0.9).mean(axis=0)
+    assert (cost < 0.6, quality >= 0.9 * (0.98 if basis == "labels" else 1)) == (True, True), (cost, quality)
+
+
+@pytest.mark.slow
+def test_quality_recovers_within_500_tasks_of_the_cheap_model_turning_bad():
+    table = synthetic_table(
+        {"cheap": 1, "best": 20}, lambda name, _, row: 0.3 if name == "cheap" and row >= 2000 else 0.99, 4000
+    )
+    results = routed(table, "agreement", 0.95)
+    assert (results[1000:2000, 0].mean() < 0.3, results[2500:3000, 1].mean() >= 0.95) == (True, True), (
+        results[1000:2000, 0].mean(),
+        results[2500:3000, 1].mean(),
+    )
+
+
+def test_what_was_learned_plans_the_same_after_storage_and_damage_is_noticed():
+    table, workload = synthetic_table({"cheap": 1, "best": 20}, by_topic, 400), Workload("best", "agreement")
+    routed(table, "agreement", 0.8, workload, range(300))
+    data = pack(workload)
+    assert (
+        routed(table, "agreement", 0.8, unpack(data), range(300, 400))
+        == routed(table, "agreement", 0.8, workload, range(300, 400))
+    ).all()
+    with pytest.raises(ValueError, match="damaged"):
+        unpack(data[:-20])
+
+
+def observed(task, score=None, before=None):
+    summaries = {name: AttemptSummary(name, name, 5, score=score and score[name]) for name in ("cheap", "best")}
+    return Observation(
+        task, np.array([task], np.uint16), 10, Plan("best", shadows=("cheap",), basis="agreement"), summaries, before
+    )
+
+
+def test_a_revised_score_replaces_what_was_learned():
+    workload = Workload("best", "agreement")
+    workload.learn(0, [first := observed(1)])
+    assert workload.rows.merit.tolist() == [[1, 0]]
+    workload.learn(0, [observed(1, {"cheap": 1, "best": 0}, first.summaries)])
+    assert workload.rows.merit.tolist() == [[1, 1]]
+
+
+def test_a_workload_is_bounded_and_forgets_the_oldest(monkeypatch):
+    monkeypatch.setattr(memory, "CAPACITY", 3)
+    workload = Workload("best", "agreement")
+    workload.learn(0, [observed(task) for task in range(5)])
+    assert workload.rows.task.tolist() == workload.prompts.words.indices.tolist() == [2, 3, 4]
+
+
+def test_neighbours_tell_where_a_model_lost_without_a_rows_own_result():
+    texts = [f"{'heron wades slowly' if n % 2 else 'wren sings loudly'} {n}" for n in range(60)] + ["a lone puffin"]
+    losses = np.array([[n % 2] for n in range(60)] + [[1]], float)
+    _, own = hints.learn(Prompts.of_texts(texts, with_grams=False).words, losses)
+    assert (own[1:60:2, -1].mean() > 0.1 > -0.1 > own[:60:2, -1].mean(), own[-1, -1]) == (True, 0)

@@ -1,0 +1,40 @@
+"""Made-up tables of model results, whose best routing is known."""
+
+import random
+
+import numpy as np
+
+from shunter.routing.learning.rows import answer_number
+from shunter.routing.learning.text import Prompts
+from shunter.routing.replay.run import Recorded, Table
+from shunter.tasks.money import Usage
+from shunter.tasks.plans.plan import AttemptSummary
+from tests.support.values import model
+
+TEMPLATE = " ".join(f"instruction{n}" for n in range(20))
+
+
+def synthetic_table(prices, chance, rows=2000, *, closed=False):
+    """`chance(name, topic, row)` is that of a right answer, which is the row's topic. The last model is the reference."""
+    rng, models = random.Random(0), {name: model(name, price) for name, price in prices.items()}
+    texts, results, expected = [], [], []
+    for row in range(rows):
+        topic = rng.choice("ab")
+        texts.append(
+            f"{TEMPLATE} " + " ".join(f"{topic}{rng.randrange(40)} filler{rng.randrange(2000)}" for _ in range(6))
+        )
+        right = topic if closed else f"right{row}"
+        answers = {
+            name: right if rng.random() < chance(name, topic, row) else f"wrong{rng.randrange(4)}" for name in models
+        }
+        costs = {name: each.prices.cost(Usage(300, 5)) for name, each in models.items()}
+        results.append(
+            {m: Recorded(AttemptSummary(m, said, 5, costs[m]), said == right) for m, said in answers.items()}
+        )
+        expected.append(answer_number(AttemptSummary("", right)))
+    prompts = Prompts.of_texts(texts, with_grams=closed)
+    return Table(models, list(models)[-1], prompts, np.full(rows, 300.0), results, np.array(expected), closed=closed)
+
+
+def by_topic(name, topic, _row):
+    return 0.98 if name == "best" or topic == "a" else 0.5

@@ -1,0 +1,177 @@
+"""Routing a batch as a whole, through the real queues."""
+
+import collections
+import csv
+import re
+
+import pytest
+
+from shunter import Client
+from tests.fake_provider.latch import Latch
+from tests.fake_provider.server import Raw, Say
+from tests.support.project import rows
+
+pytestmark = pytest.mark.slow
+
+
+def number(seen):
+    return int(re.search(r"thing (\d+)", seen.prompt)[1])
+
+
+def wrong_every(step):
+    return lambda seen: Say("wrong" if seen.model == "small-1" and number(seen) % step == 0 else "right")
+
+
+def calls(fake_provider):
+    return collections.Counter((seen.model, number(seen)) for seen in fake_provider.seen)
+
+
+def share_right(client, receipt):
+    texts = [row.result.text for row in client.results(receipt.batch, wait=False)]
+    return texts.count("right") / len(texts)
+
+
+@pytest.fixture
+def routed(project, client, fake_provider):
+    project.configure(routing={})
+    fake_provider.respond = wrong_every(10)
+    return client
+
+
+def test_a_batch_is_certified_on_each_database_and_no_call_is_made_twice(any_database, fake_provider, monkeypatch):
+    any_database.configure(routing={})
+    monkeypatch.chdir(any_database.folder)
+    fake_provider.respond = wrong_every(25)
+    with Client(database_url=any_database.environment.get("SHUNTER_DATABASE_URL")) as client:
+        receipt = client.run(rows(400), quality=0.8)
+        assert (receipt.state, receipt.succeeded, receipt.quality.certified) == ("finished", 400, True)
+        assert share_right(client, receipt) >= 0.8 <= receipt.quality.low
+    assert (receipt.cost_usd < 0.6 * receipt.reference_cost_usd, max(calls(fake_provider).values())) == (True, 1)
+
+
+def test_a_higher_quality_upgrades_rows_and_the_same_or_a_lower_one_costs_nothing(routed, fake_provider):
+    first = routed.run(rows(400), quality=0.7)
+    paid = len(fake_provider.seen)
+    assert [routed.run(rows(400), quality=q).cost_usd for q in (0.7, 0.6, None)] == [first.cost_usd] * 3
+    again = routed.run(rows(400), quality=0.99)
+    assert (again.batch, again.quality.certified, again.quality.target) == (first.batch, True, 0.99)
+    assert (share_right(routed, again) >= 0.99, len(fake_provider.seen) > paid) == (True, True)
+    assert max(calls(fake_provider).values()) == 1
+
+
+def test_an_edited_file_pays_only_for_its_new_row_unless_it_asks_for_more(routed, fake_provider):
+    routed.run(rows(300), quality=0.7)
+    paid = len(fake_provider.seen)
+    receipt = routed.run(rows(301), quality=0.7)
+    assert (len(fake_provider.seen) - paid, receipt.quality.rows, receipt.quality.estimate > 0.7) == (1, 301, True)
+    assert share_right(routed, routed.run(rows(301), quality=0.99)) >= 0.99
+
+
+def test_naming_a_model_reuses_its_replies(routed, fake_provider):
+    routed.run(rows(200), quality=0.7)
+    receipt = routed.run(rows(200), model="large")
+    assert (receipt.models, max(calls(fake_provider).values())) == ({"large": 200}, 1)
+
+
+def test_a_budget_stops_a_batch_with_provisional_answers_and_more_money_certifies_it(routed, project):
+    receipt = routed.run(rows(400), "out.csv", quality=0.9, max_tokens=10, budget=0.12)
+    assert (receipt.state, receipt.provisional > 200, receipt.quality.certified) == ("paused", True, False)
+    assert receipt.quality.low == pytest.approx(receipt.models["large"] / sum(receipt.models.values()))
+    with (project.folder / "out.csv").open() as file:
+        table = [row for row in csv.DictReader(file) if row["error"].startswith("provisional")]
+    assert (len(table), {row["response"] for row in table}) == (receipt.provisional, {"right", "wrong"})
+    assert routed.run(rows(400), quality=0.9, max_tokens=10, budget=5).quality.certified
+
+
+def test_cancelling_keeps_the_provisional_answers_and_a_retry_goes_on_to_certify(routed, fake_provider):
+    latch, respond = Latch(fake_provider, after=0, respond=wrong_every(10)), wrong_every(10)
+    after_cheap_answers = lambda seen: seen.model == "large-1" and len(fake_provider.seen) > 300  # noqa: E731
+    fake_provider.respond = lambda seen: latch(seen) if after_cheap_answers(seen) else respond(seen)
+    with routed.workers():
+        batch = routed.submit_batch(rows(300), quality=0.8)
+        latch.wait_until_holding(1)
+        routed.cancel(batch)
+        latch.open()
+        assert {row.result.text for row in routed.results(batch)} == {"right", "wrong"}
+        assert (routed.report(batch).succeeded, routed.report(batch).quality.certified) == (300, False)
+        routed.retry(batch)
+        list(routed.results(batch))
+    assert routed.report(batch).quality.certified
+
+
+def test_a_reference_that_fails_in_the_audit_costs_no_answer_and_certifies_nothing(routed, fake_provider):
+    respond = wrong_every(10)
+    fake_provider.respond = lambda seen: (
+        Raw(400, {}) if seen.model == "large-1" and len(fake_provider.seen) > 300 else respond(seen)
+    )
+    receipt = routed.run(rows(300), quality=0.8)
+    assert (receipt.succeeded, receipt.quality.certified) == (300, False)
+    fake_provider.respond = respond
+    assert routed.run(rows(300), quality=0.8).quality.certified
+
+
+def test_a_kill_in_the_middle_of_a_wave_repeats_only_the_calls_in_flight(either, fake_provider):
+    either.configure(routing={})
+    latch = Latch(fake_provider, after=200, respond=wrong_every(25))
+    run = either.start("run", either.write("in.jsonl", rows(300)), "-o", "out.jsonl", "--quality", "0.8")
+    latch.wait_until_holding(4)
+    run.signal_all()
+    run.finish(-9)
+    latch.open()
+    assert either.run(rows(300), "--quality", "0.8").json["quality"]["certified"]
+    assert sum(count - 1 for count in calls(fake_provider).values()) <= len(latch.held)
+
+
+def birds(count, start=0):
+    return [{"kind": ("heron", "wren", "swift")[n % 3], "n": n} for n in range(start, start + count)]
+
+
+BIRDS = {"template": "Which bird is thing {n}? It looks like a {kind}.", "labels": "heron,wren,swift,dodo"}
+
+
+def name_the_bird(seen):
+    return Say(re.search(r"like a (\w+)", seen.prompt)[1])
+
+
+def test_a_student_answers_for_a_single_model_only_if_a_quality_is_set_and_serves_the_next_batch(
+    project, client, fake_provider
+):
+    project.configure({"large": project.model("large")}, routing={})
+    fake_provider.respond = name_the_bird
+    assert client.run(birds(30, 5000), **BIRDS).models == {"large": 30}
+    assert client.run(birds(30, 6000), model="large", quality=0.9, **BIRDS).models == {"large": 30}
+    first, second = (client.run(birds(500, start), quality=0.9, **BIRDS) for start in (0, 500))
+    assert all(row.result.text == row.fields["kind"] for row in client.results(first.batch))
+    assert (first.models["student"] > 300, first.quality.certified, second.cost_usd < first.cost_usd) == (
+        True,
+        True,
+        True,
+    )
+
+
+def test_the_receipt_warns_when_a_rare_label_is_lost(project, fake_provider):
+    project.configure(routing={})
+    is_dodo = lambda seen: seen.model == "large-1" and hash((number(seen), 1)) % 9 == 0  # noqa: E731
+    fake_provider.respond = lambda seen: Say("dodo") if is_dodo(seen) else name_the_bird(seen)
+    options = ("--template", BIRDS["template"], "--labels", BIRDS["labels"], "--quality", "0.8")
+    labels = project.run(birds(1500), *options).json["quality"]["labels"]
+    assert (labels["dodo"][0] < labels["dodo"][1] / 2, labels["wren"][0] == labels["wren"][1]) == (True, True)
+    assert "dodo fares badly" in project.shunter("report", "batch_1").out
+
+
+def test_labels_that_the_audit_asks_for_certify_accuracy_and_replace_wrong_answers(project, fake_provider):
+    project.configure(routing={})
+    fake_provider.respond = lambda seen: Say("wrong" if seen.model == "large-1" and number(seen) % 5 == 0 else "right")
+    options = ("--ask-labels", "100", "--quality", "0.85")
+    assert project.run(rows(800), *options, status=3).json["why"][0]["code"] == "labels"
+    project.shunter("disagreements", "batch_1", "-o", "ask.csv")
+    with (project.folder / "ask.csv").open() as file:
+        asked = list(csv.DictReader(file))
+    assert (0 < len(asked) <= 100, {row["served"] for row in asked}) == (True, {"large"})
+    project.write("told.csv", "task,expected\n" + "".join(f"{row['task']},right\n" for row in asked))
+    project.shunter("feedback", "--file", "told.csv")
+    quality = project.run(rows(800), *options).json["quality"]
+    assert (quality["basis"], quality["certified"]) == ("labels", True)
+    corrected = [line for line in project.lines() if line["shunter"]["model"] == "person"]
+    assert len(corrected) == sum(row["reply of large"] == "wrong" for row in asked) > 0
+    assert "small beats the reference" in project.shunter("report", "batch_1").out
