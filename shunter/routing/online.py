@@ -104,7 +104,7 @@ class Forecaster:
             Rows.blank(self.rows.models, len(tokens) * len(exits)),
             np.repeat(np.arange(len(tokens)), len(exits)),
         )
-        usual = self._model.common[0][self._model.common[1].argmax()] if len(self._model.common[0]) else 1
+        usual = self._model.typical_answer
         rows.tokens[:], rows.asked[:, columns], rows.answer[:, columns] = tokens[each], True, usual
         for place, name in enumerate(exits):
             rows.confidence[place :: len(exits), columns[-1]] = _CONFIDENCES.get(name, np.nan)

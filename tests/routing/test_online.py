@@ -93,7 +93,7 @@ def test_a_workload_is_bounded_and_forgets_the_oldest(monkeypatch):
 
 
 def test_neighbours_tell_where_a_model_lost_without_a_rows_own_result():
-    texts = [f"{'heron wades slowly' if n % 2 else 'wren sings loudly'} {n}" for n in range(60)] + ["a lone puffin"]
+    texts = [f"{'heron wades slowly' if n % 2 else 'wren sings loudly'} {n % 6}" for n in range(60)] + ["a lone puffin"]
     losses = np.array([[n % 2] for n in range(60)] + [[1]], float)
     _, own = hints.learn(Prompts.of_texts(texts, with_grams=False).words, losses)
     assert (own[1:60:2, -1].mean() > 0.1 > -0.1 > own[:60:2, -1].mean(), own[-1, -1]) == (True, 0)

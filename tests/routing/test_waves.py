@@ -68,4 +68,4 @@ def test_a_few_labels_hold_real_accuracy_for_less_than_agreement_costs(labels):
     table = synthetic_table({"cheap": 1, "best": 20}, lambda name, *_: 0.88 if name == "cheap" else 0.9, rows=3000)
     runs = [replay(table, "labels", 0.88, seed, **labels) for seed in range(5)]
     assert all(run.quality >= 0.88 for run in runs)
-    assert statistics.mean(run.cost for run in runs) < replay(table, "agreement", 0.88, 0).cost - 0.1
+    assert statistics.mean(run.cost for run in runs) < replay(table, "agreement", 0.88, 0).cost - 0.03

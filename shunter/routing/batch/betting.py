@@ -16,7 +16,7 @@ from shunter.routing.learning.rows import Flags, Floats, Ints
 _MOST_AT_STAKE = 0.95
 _AIM = 1.15
 _PRIOR_DRAWS = 200
-_CUTS, _CREDITS = 100, 9
+_CUTS, _HARMS = 200, 40
 
 
 class Frame(NamedTuple):
@@ -49,18 +49,16 @@ def before(values: Floats, cuts: Ints) -> Floats:
 def largest_safe_cut(frame: Frame, findings: Findings, size: int, allowed: float, alpha: float) -> int:
     """Return how many rows may keep their answers. `allowed` is the loss that rows outside the frame allow.
 
-    Audited rows get the reference's answers, so the loss that the audit finds is no longer a loss. To keep the claims
-    fixed in advance, each cut is tested with several amounts of such credit, and counts if the audit found that much.
+    Audited rows get the reference's answers. If that made them worse on the whole, as it does where a cheap model is
+    the better one, the cut must have passed a test that allows for as much.
     """
     count = len(frame.copies)
-    usual = max(0, allowed + frame.allowance.sum()) * min(1, size / max(1, count - size))
-    amounts = np.unique(np.floor(usual * np.linspace(-0.4, 1.2, _CREDITS)))
-    cuts, credits = (each.ravel() for each in np.meshgrid(np.unique(np.linspace(0, count, _CUTS).astype(int)), amounts))
-    order = np.lexsort((cuts, before(frame.loss.clip(0), cuts) - credits))
-    cuts, credits = cuts[order], credits[order]
-    proved = np.logical_and.accumulate(passes(frame, findings, size, cuts, allowed + credits, alpha))
+    harms = np.geomspace(1, count, _HARMS)
+    cuts = np.append(np.unique(np.linspace(0, count, _CUTS).astype(int)), np.full(_HARMS, count))
+    harms = np.append(np.zeros(len(cuts) - _HARMS), harms)
+    proved = np.logical_and.accumulate(passes(frame, findings, size, cuts, allowed - harms, alpha))
     found = (findings.place < cuts[:, None]) @ findings.loss
-    return int(cuts[proved & (found >= credits)].max(initial=0))
+    return int(cuts[proved & (found + harms >= 0)].max(initial=0))
 
 
 def passes(frame: Frame, findings: Findings, size: int, cuts: Ints, limits: Floats, alpha: float) -> Flags:

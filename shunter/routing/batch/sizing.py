@@ -56,7 +56,7 @@ class Sizer(NamedTuple):
             safe = loss * rate <= (most + 0.5 if most >= 0 else -1)
         else:
             spread = np.sqrt((variance + np.abs(allowed - loss) / 2) * (1 - rate) / rate)
-            safe = (loss * (1 - rate / 2) - _BETTING_MARGIN * ndtri(alpha) * spread <= allowed) & (rate * allowed > 3)
+            safe = (loss - _BETTING_MARGIN * ndtri(alpha) * spread <= allowed) & (rate * allowed > 3)
         reached = np.logical_and.accumulate(safe | (cuts == 0), axis=1).sum(axis=1) - 1
         costs: Floats = self.cost.sum() - (1 - rate) * before(self.cost, cuts)[reached]
         return costs + self.judge_cost * rate * len(self.cost)

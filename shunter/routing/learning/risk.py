@@ -99,6 +99,13 @@ class RiskModel:
         scores = self.student.scores(prompts) if self.student else None
         return self.assess_reading(_Reading(rows, self.hints.read(prompts.words), scores, np.zeros(len(rows), bool)))
 
+    @property
+    def typical_answer(self) -> int:
+        """An answer that cheap models give as often as they give most, to stand for a reply that has not come yet."""
+        answers, counts = self.common
+        order = np.argsort(counts, kind="stable")
+        return int(answers[order[np.searchsorted(counts[order].cumsum(), counts.sum() / 2)]]) if len(order) else 1
+
     def depth_of(self, rows: Rows) -> Ints:
         passed = (rows.asked | ~rows.usable)[:, list(self.cascade)]
         depth: Ints = passed.cumprod(axis=1).sum(axis=1)
