@@ -25,7 +25,10 @@ def synthetic_table(prices, chance, rows=2000, *, closed=False):
         )
         right = topic if closed else f"right{row}"
         answers = {
-            name: right if rng.random() < chance(name, topic, row) else f"wrong{rng.randrange(4)}-{0 if closed else row}" for name in models
+            name: right
+            if rng.random() < chance(name, topic, row)
+            else f"wrong{rng.randrange(4)}-{0 if closed else row}"
+            for name in models
         }
         costs = {name: each.prices.cost(Usage(300, 5)) for name, each in models.items()}
         results.append(

@@ -52,7 +52,6 @@ def begin_audit(
         share = min(1, (1 - _LABELS_FOR_DISAGREEMENTS) * batch.labels.wanted / (rate * len(rows)))
         label_keys = np.where(rng.random(len(rows)) < share, 1 / share, 0)
         frame = frame._replace(least_allowance=frame.allowance * (1 - 1 / share))
-    frame = Frame(*(each.astype(np.float32) for each in frame))
     return Audit(
         batch.rows.task[rows], now.source, now.answer, cost.astype(np.float32), frame, keys, label_keys, rate, allowed
     )
@@ -60,6 +59,8 @@ def begin_audit(
 
 class _Result(NamedTuple):
     cut: int
+    allowed: float
+    """What the rows before the cut may lose."""
     look: Look
     findings: Findings
 
@@ -95,10 +96,9 @@ class Auditor:
         if audit.looks < len(planned) and self._is_worth_another_look(audit, result, planned[audit.looks]):
             audit.looks += 1
             return self.next_wave()
-        cut, (rate, alpha), findings = result
+        cut, most, (rate, alpha), findings = result
         lost = findings.loss[findings.place < cut]
         kept, odds = float(audit.frame.copies[:cut] @ self._open[:cut]), (1 - rate) / rate
-        most = audit.allowed + float(audit.frame.allowance.sum())
         if batch.is_counted and cut == len(audit.task) and audit.looks == 1:
             most = min(most, counting.most_missed(int((lost > 0).sum()), int(most) + 1, rate, alpha))
         unfixed = float(audit.frame.copies[self._stuck].sum())
@@ -120,7 +120,7 @@ class Auditor:
         if progress.audit and len(progress.audit.task):
             outside[self._rows[self._present]] = False
         if progress.audit:
-            most_loss = most_loss if cut else unfixed
+            most_loss += unfixed
             progress.certificate = replace(progress.certificate, kept=kept, most_loss=most_loss)
         repairs = self._rows[places] if len(places) else places
         asks = [
@@ -139,15 +139,15 @@ class Auditor:
         # A row whose repair failed keeps a cheap answer that may be wrong. A row that failed adds no allowance.
         stuck = batch.copies[~batch.open & ~batch.rows.has_reference].sum()
         allowed = audit.allowed - float(stuck + frame.allowance[~self._present].sum())
+        in_all = allowed + float(frame.allowance.sum())
         if batch.is_counted:
-            allowed += float(frame.allowance.sum(dtype=float)) + 1e-3
-            cut = counting.largest_safe_cut(findings.place[findings.loss > 0], len(audit.task), allowed, *look)
+            cut = counting.largest_safe_cut(findings.place[findings.loss > 0], len(audit.task), in_all, *look)
         else:
             size = max(1, round(look.rate * len(audit.task)))
             cut = betting.largest_safe_cut(
                 frame, findings, size if batch.labels else len(findings.place), allowed, look.alpha
             )
-        return _Result(cut, look, findings)
+        return _Result(cut, in_all, look, findings)
 
     def _draws(self, audit: Audit, look: Look) -> tuple[Ints, Flags]:
         """Return the audited places in the order drawn, and which of them need a label. They end where labels run out."""
@@ -201,7 +201,7 @@ class Auditor:
 
     def _is_worth_another_look(self, audit: Audit, result: _Result, look: Look) -> bool:
         """Whether a larger audit should cost less than the repairs that this one calls for."""
-        batch, frame, (cut, first, findings) = self._batch, audit.frame, result
+        batch, frame, (cut, _, first, findings) = self._batch, audit.frame, result
         if not self._open[cut:].any() or self._progress.certificate.most_loss is not None or batch.spare_waves < 2:
             return False
         near = findings.place < max(cut, 0.8 * len(audit.task))

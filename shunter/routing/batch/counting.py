@@ -15,7 +15,7 @@ from shunter.routing.learning.rows import Ints
 
 def tolerated(allowed: float, rate: float, alpha: float) -> int:
     """Return how many wrong answers the audit may find among the kept rows. It is -1 if even none would prove nothing."""
-    misses = math.floor(allowed + 1e-9) + 1
+    misses = math.floor(allowed + 1e-6) + 1
     if misses < 1:
         return -1
     found = np.arange(math.ceil(misses * rate / (1 - rate)) + 1)

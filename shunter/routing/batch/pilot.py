@@ -24,6 +24,8 @@ def sample_asks(batch: Batch, size: int) -> list[Ask]:
 
 def next_asks(batch: Batch, waves: int) -> list[Ask]:
     """Return the pilot's next wave, or nothing if it is over. Each wave drops the models that have no hope."""
+    if not len(batch.rows):
+        return []
     count, costs = len(batch.rows), batch.costs / batch.costs[REFERENCE]
     judging, (losses, errors) = batch.judge_cost / batch.costs[REFERENCE], losses_of(batch.known, costs)
     best = choose(batch.known, costs, batch.allowed_share).cost
@@ -37,7 +39,7 @@ def next_asks(batch: Batch, waves: int) -> list[Ask]:
     size = goal if waves > 1 else (_FIRST_ROWS + goal) // 2 if waves else min(goal, _FIRST_ROWS)
     free = batch.open if batch.given_labels is None else batch.open & ~batch.given_labels
     rows = np.flatnonzero(free)[: max(0, size - done)]
-    if count < SMALLEST_BATCH or waves >= _WAVES:
+    if count < SMALLEST_BATCH or waves >= _WAVES or not batch.allowed_share:
         return []
     if not hopeful:
         first = np.flatnonzero(free)[: max(0, goal - done)]

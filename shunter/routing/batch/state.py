@@ -19,6 +19,8 @@ SAMPLE_ROWS = 20_000
 """The router learns from this many of a batch's rows at most, so that a larger batch takes little more learning."""
 
 _PAST_ROWS = 150
+_LEAST_PROVABLE = 3
+"""To prove that fewer rows than this are lost, an audit would need most of the rows."""
 
 
 class Labels(NamedTuple):
@@ -92,7 +94,8 @@ class Batch:
     def allowed_share(self) -> float:
         """The share of rows that may be lost, after the audit's margin."""
         count = float(self.copies.sum())
-        return usable_allowance((1 - self.quality) * count, count) / count
+        allowed = (1 - self.quality) * count
+        return usable_allowance(allowed, count) / count if allowed >= _LEAST_PROVABLE else 0
 
     @property
     def is_counted(self) -> bool:

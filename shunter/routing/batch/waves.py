@@ -63,7 +63,9 @@ def next_wave(batch: Batch, progress: Progress, rng: np.random.Generator) -> Wav
         if asks := pilot.next_asks(batch, progress.pilot_waves):
             progress.pilot_waves += 1
             return Wave(asks)
-        cascade = choose(batch.known, batch.costs, batch.allowed_share).cascade if len(batch.rows) else ()
+        cascade = (
+            choose(batch.known, batch.costs, batch.allowed_share).cascade if len(batch.rows) >= SMALLEST_BATCH else ()
+        )
         progress.stage, progress.cascade = "answers", tuple(batch.rows.models[model] for model in cascade)
     if progress.stage == "answers" and batch.open.any():
         wave = _Answering(batch, progress, rng).next_wave()
@@ -84,7 +86,7 @@ class _Answering:
 
     def next_wave(self) -> Wave:
         batch = self._batch
-        has_student = batch.closed and len(batch.rows) >= SMALLEST_BATCH
+        has_student = batch.closed and len(batch.rows) >= SMALLEST_BATCH and batch.allowed_share
         has_answers = (batch.rows.answer[batch.open] != NO_ANSWER).any()
         if not (self._cascade or has_student or has_answers):
             return Wave([Ask(np.flatnonzero(batch.open), (REFERENCE,), "answer", waits=True)])

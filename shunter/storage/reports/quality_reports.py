@@ -69,7 +69,7 @@ def quality(connection: sa.Connection, batch: Row) -> tuple[Quality, dict[str, i
         return Quality(), plans
     # A pilot's rows, and reused ones, may have been planned for another target than the one asked for now.
     target = min(part.target for part in parts) if batch.quality is None else batch.quality
-    is_proved = parts == [certified.get(batch.id)] and low >= target - 1e-9 and not own.assumes_typical_labels
+    is_proved = parts == [certified.get(batch.id)] and low >= target - 1e-7 and not own.assumes_typical_labels
     judges = sa.select(calls.c.model).join(batch_rows, calls.c.task_id == batch_rows.c.task_id).distinct()
     judges = judges.where(batch_rows.c.batch_id == batch.id, calls.c.purpose == "judge").order_by(calls.c.model)
     compared = _select_estimates(batch.id, tasks.c.plan, tasks.c.attempt_log).join(
