@@ -239,7 +239,7 @@ class Planner:
         )
 
     def _escalations(self, found: risk.Assessment, costs: Floats, price: float) -> Floats:
-        """Return each exit's chance of going to the reference. It rises smoothly, so that equal risks share the load."""
+        """Return each exit's chance of going to the reference. It rises smoothly, so that equal risks share."""
         chances = sigmoid(10 * np.log(np.maximum(price * found.risk, 1e-9) / costs)).clip(self._audit, 1)
         return np.where(chances > 0.95, 1, chances)
 
@@ -259,7 +259,7 @@ class Planner:
         return math.exp(high)
 
     def _shadows(self, request: PlanRequest, stages: tuple[str, ...], rng: random.Random) -> tuple[str, ...]:
-        """Return the models that are also asked if the task reaches the reference: mostly those that are little known."""
+        """Return the models that are also asked if the task reaches the reference: mostly little-known ones."""
         forecaster = self._forecaster
         if not request.measurable or self._goal.tasks < SMALLEST_BATCH:
             return ()

@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 
+from shunter.routing.batch import state, waves
 from shunter.routing.learning import risk
 from shunter.routing.replay.baselines import Baselines
 from shunter.routing.replay.run import replay
@@ -56,6 +57,13 @@ def test_a_sorted_file_whose_second_half_is_bad_still_meets_its_target():
         {"cheap": 1, "best": 20}, lambda name, _, row: 0.3 if name == "cheap" and row >= 1000 else 0.99
     )
     assert replay(table, "agreement", 0.9, 0).quality >= 0.9
+
+
+def test_a_batch_that_is_larger_than_the_learning_sample_is_routed_whole(monkeypatch):
+    for module in (state, waves):
+        monkeypatch.setattr(module, "SAMPLE_ROWS", 500)
+    run = replay(synthetic_table({"one": 1, "two": 1.5, "best": 20}, by_topic), "agreement", 0.9, 0)
+    assert (run.quality >= 0.9, run.cost < 0.6) == (True, True)
 
 
 def test_a_student_saves_with_a_single_model():

@@ -15,7 +15,7 @@ TEMPLATE = " ".join(f"instruction{n}" for n in range(20))
 
 
 def synthetic_table(prices, chance, rows=2000, *, closed=False):
-    """`chance(name, topic, row)` is that of a right answer, which is the row's topic. The last model is the reference."""
+    """`chance(name, topic, row)` is that of a right answer. The last model is the reference."""
     rng, models = random.Random(0), {name: model(name, price) for name, price in prices.items()}
     texts, results, expected = [], [], []
     for row in range(rows):

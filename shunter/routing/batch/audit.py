@@ -114,7 +114,7 @@ class Auditor:
         )
 
     def _finish(self, places: Ints, kept: float, most_loss: float, unfixed: float, cut: int = 0) -> Wave:
-        """Repair the rows past the cut, the riskiest first, and those with no answer. With none left, close the batch."""
+        """Repair the rows past the cut, the riskiest first, and those with no answer. Or else close the batch."""
         batch, progress = self._batch, self._progress
         outside = batch.open.copy()
         if progress.audit and len(progress.audit.task):
@@ -150,7 +150,7 @@ class Auditor:
         return _Result(cut, in_all, look, findings)
 
     def _draws(self, audit: Audit, look: Look) -> tuple[Ints, Flags]:
-        """Return the audited places in the order drawn, and which of them need a label. They end where labels run out."""
+        """Return the audited places in the order drawn, up to the last label allowed, and which need a label."""
         places = np.flatnonzero(audit.keys < look.rate)
         places = places[np.argsort(audit.keys[places])]
         labels = self._batch.labels
@@ -213,7 +213,7 @@ class Auditor:
         return bool(larger < now)
 
     def agreement_by_answer(self) -> dict[int, tuple[int, int]]:
-        """For each answer that the reference gave in the audit: on how many rows the final answer would agree, of how many."""
+        """Count, for each of the reference's answers in the audit, the rows whose final answer agrees, and all."""
         batch, audit = self._batch, self._progress.audit
         if audit is None or not len(audit.task):
             return {}

@@ -14,7 +14,7 @@ from shunter.routing.learning.rows import Ints
 
 
 def tolerated(allowed: float, rate: float, alpha: float) -> int:
-    """Return how many wrong answers the audit may find among the kept rows. It is -1 if even none would prove nothing."""
+    """Return how many wrong answers the audit may find among the kept rows. It is -1 if the audit is too small."""
     misses = math.floor(allowed + 1e-6) + 1
     if misses < 1:
         return -1

@@ -74,7 +74,7 @@ def _with_one_judged(rows: Ints, models: list[int]) -> list[Ask]:
 
 
 def _has_hope(model: int, models: list[int], costs: Floats, losses: Floats, errors: Floats, best: float) -> bool:
-    """Whether a model may yet be worth its price. One that is not nearly free must be able to beat every cheaper one."""
+    """Whether a model may yet be worth its price. Unless it is nearly free, it must rival every cheaper one."""
     at_best = losses[model] - errors[model]
     if costs[model] < _NEARLY_FREE:
         return bool(at_best < _HOPELESS_LOSS)

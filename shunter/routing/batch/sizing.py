@@ -1,4 +1,4 @@
-"""Choosing the share of rows to audit. A larger one costs more calls, but leaves a smaller margin, and so fewer repairs."""
+"""Choosing the share of rows to audit. A larger one costs more calls, but needs a smaller margin of repairs."""
 
 from typing import NamedTuple
 
@@ -46,7 +46,7 @@ class Sizer(NamedTuple):
         return float(rates[np.argmin(expected)])
 
     def costs(self, look: Look, scales: Floats) -> Floats:
-        """Return what the audit and the repairs would cost, if it found each of these multiples of the predicted loss."""
+        """Return what the audit and the repairs would cost, if the loss found were `scales` times the predicted."""
         frame, (rate, alpha) = self.frame, look
         cuts, allowed = np.linspace(0, len(self.cost), 300).astype(int), self.allowed + frame.allowance.sum()
         variance = before(frame.variance / frame.copies, cuts)

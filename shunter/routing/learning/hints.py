@@ -58,7 +58,7 @@ class Hints:
 
 
 def learn(words: sparse.csr_array, targets: Floats) -> tuple[Hints, Floats]:
-    """Learn the targets, which are NaN where unknown. Also return the rows' hints, each made without its own targets."""
+    """Learn the targets, which are NaN where unknown. Also return each row's hints, made without its targets."""
     rarities = np.minimum(_MOST_RARITY, rarity(words)).astype(np.float32)
     vectors, fold = weighted(words, rarities), np.arange(len(targets)) % _FOLDS
     weights, hints = np.zeros((BUCKETS, targets.shape[1]), np.float32), np.zeros(targets.shape)

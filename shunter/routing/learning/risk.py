@@ -1,7 +1,7 @@
 """The risk model: which of a row's answers is best so far, and how much worse than the reference's it is likely to be.
 
 Cheap models are asked in a fixed order, the cascade. A row's depth is how many of them it has passed. Its candidates
-are their answers, and the student's. For each depth, a logistic regression gives each candidate's chance of being right.
+are their answers, and the student's. For each depth, a logistic regression gives each one's chance of being right.
 """
 
 from dataclasses import dataclass
@@ -265,7 +265,7 @@ def _priors(depth: int, width: int, model: RiskModel) -> tuple[Floats, Floats]:
 
 
 def _hint_targets(rows: Rows, cascade: tuple[int, ...]) -> Floats:
-    """Return what is learned from the words: the first cheap model's loss, its disagreement, and the reference's length."""
+    """Return what the words predict: the first cheap model's loss, its disagreement, and the reference's length."""
     targets = np.full((len(rows), 3), np.nan)
     targets[:, 2] = np.log(rows.length[:, REFERENCE] + 10)
     if cascade:

@@ -1,4 +1,4 @@
-"""The student: a linear classifier that learns the reference's answers from the prompts, where they are a closed set."""
+"""The student: a linear classifier that learns the reference's labels from the prompts."""
 
 import warnings
 from dataclasses import dataclass

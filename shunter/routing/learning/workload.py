@@ -99,7 +99,7 @@ class Workload:
         self.rows, self.prompts = self.rows.take(kept), self.prompts.take(kept)
 
     def note_task(self, plan: Plan, summaries: Summaries) -> None:
-        """Note what the reference billed, and check a cheaper judge wherever both it and the reference gave a verdict."""
+        """Note what the reference billed, and check a cheaper judge against its verdicts."""
         if (reference := summaries.get(plan.reference)) and reference.output_tokens is not None:
             self.reference_bill = 0.999 * self.reference_bill + (reference.cost, 1)
         self.judge_records = checked_judges(self.judge_records, [(plan, summaries)])

@@ -67,11 +67,18 @@ class Run(NamedTuple):
 
 
 def replay(
-    table: Table, basis: Basis, quality: float, seed: int, *, labelled: int | None = None, ask_labels: int = 0
+    table: Table,
+    basis: Basis,
+    quality: float,
+    seed: int,
+    *,
+    labelled: int | None = None,
+    ask_labels: int = 0,
+    player: type["Player"] | None = None,
 ) -> Run:
-    """Route a table from a cold start. Under labels, only `labelled` rows may have one, or `ask_labels` of its choice."""
+    """Route a table from a cold start. Labels may be limited to `labelled` rows, or `ask_labels` picked ones."""
     rng = np.random.default_rng(seed)
-    run = _Replay(table, rng.permutation(len(table.results)), basis, labelled, ask_labels)
+    run = (player or Player)(table, rng.permutation(len(table.results)), basis, labelled, ask_labels)
     progress, waves = Progress(), 0
     while progress.stage != "closed":
         wave = next_wave(run.batch(quality), progress, rng)
@@ -102,7 +109,7 @@ def replay(
     return Run(sum(spend.values()), float(merit / best), (estimate, max(low, quality), high), models, spend, waves)
 
 
-class _Replay:
+class Player:
     """Plays the models' part: it reveals a recorded reply when the router pays for it."""
 
     def __init__(self, table: Table, order: Ints, basis: Basis, labelled: int | None, ask_labels: int) -> None:

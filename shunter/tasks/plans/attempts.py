@@ -60,7 +60,7 @@ def make_attempt(
 
 
 def reread(attempt: Attempt, request: Request, comparison: Comparison, expected: Json) -> Attempt:
-    """Read an attempt's answer by another comparison. A verdict on it is dropped if the answer is no longer the same."""
+    """Read an attempt's answer by another comparison. A verdict on it is dropped if that changes the answer."""
     if attempt.summary.answer is None:
         return attempt
     summary = summarised(attempt.summary, read_answer(attempt.text or "", request, comparison))

@@ -5,7 +5,7 @@ or "differ". Each exit has a probability of escalating, which means also asking 
 is 1, the reference always answers. Otherwise the cheap reply is accepted, except on that share of tasks, which are
 audited. A task that escalates gets the reference's answer, and the cheap replies are measured against it.
 
-That is the online router's kind of plan. The batch router's just lists the calls of one wave, after which the row waits.
+That is the online router's kind of plan. The batch router's just lists the calls of one wave.
 """
 
 from collections.abc import Mapping

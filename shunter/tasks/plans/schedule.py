@@ -32,7 +32,7 @@ class Schedule(NamedTuple):
 
     @property
     def wave(self) -> float:
-        """The most rows that may be under way at once. A large batch first sends a sample, for the early failure check."""
+        """The most rows that may be under way at once. A large batch first sends a sample, as an early check."""
         needs_check = not self.passed_early_check and self.task_count > 5 * _SAMPLE_ROWS
         is_early = self.learned < _SAMPLE_ROWS and self.now - self.started < self.span_s / 8
         return _SAMPLE_ROWS - self.learned if needs_check and is_early else math.inf

@@ -1,4 +1,4 @@
-"""Carrying out a wave that has been decided and stored. Each step may be repeated, so a crash in between does no harm."""
+"""Carrying out a wave that has been decided and stored. Each step may be repeated, so a crash does no harm."""
 
 import collections
 import contextlib

@@ -187,6 +187,7 @@ def _remembered(loaded: Loaded) -> tuple[bytes, int]:
 def _labels_wanted(batch: int, count: int) -> Blocker:
     return Blocker(
         "labels",
-        f"The audit needs the right answers of {counted(count, 'row')}. Run 'shunter disagreements {batch_id(batch)} -o "
-        "ask.csv', fill in its column 'expected', run 'shunter feedback --file ask.csv', and then run the batch again.",
+        f"The audit needs the right answers of {counted(count, 'row')}. "
+        f"Run 'shunter disagreements {batch_id(batch)} -o ask.csv', "
+        "fill in its column 'expected', run 'shunter feedback --file ask.csv', and then run the batch again.",
     )
