@@ -1,8 +1,8 @@
-"""Times routing decisions with a full index.
+"""Times the online router's decisions, once its memory is full.
 
     python -m benchmarks.decision TABLE.jsonl.gz
 
-The table gives the prompts and the models. Its rows are learned, and copied in the index until it is full.
+The table gives the prompts and the models, and the router first learns its rows.
 """
 
 import gzip
@@ -15,9 +15,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from shunter.routing.decide import decide
 from shunter.routing.learning.serialization import pack
 from shunter.routing.learning.workload import Observation, Workload
 from shunter.routing.online import Forecasters
+from shunter.routing.profiles import Snapshot
 from shunter.routing.replay.tables import read_table
 from shunter.routing.shortlist import shortlist
 from shunter.routing.situation import Policy, Situation
@@ -33,7 +35,7 @@ def main(path):
     everything = Plan(
         table.reference, shadows=tuple(set(table.models) - {table.reference}), basis="labels", measurable=True
     )
-    traces = [
+    observations = [
         Observation(
             n,
             table.prompts.words[[n]].indices,
@@ -43,10 +45,10 @@ def main(path):
         )
         for n, results in enumerate(table.results)
     ]
-    workload.learn(1, traces)
+    workload.learn(1, observations)
     print(f"{len(workload.rows):,} tasks remembered, in {len(pack(workload)) / 1e6:.1f} MB")
 
-    policy, kind, forecasters = (
+    policy, batch, forecasters = (
         Policy(table.models, table.reference, 0.95),
         BatchInfo(1, "", 10**5, 10**5),
         Forecasters(),
@@ -58,7 +60,7 @@ def main(path):
         for start in range(0, len(prompts) - together + 1, together):
             began = time.perf_counter()
             asked = (Request((say("user", prompt),)) for prompt in prompts[start : start + together])
-            tasks = [shortlist(policy, Situation(each, kind, will_be_scored=True), Snapshot()) for each in asked]
+            tasks = [shortlist(policy, Situation(each, batch, will_be_scored=True), Snapshot()) for each in asked]
             decide(policy, tasks, lambda _: workload, rng, forecasters)
             times.append((time.perf_counter() - began) * 1000 / together)
         print(f"{together:2} at once: median {np.median(times):.2f} ms a task, p99 {np.percentile(times, 99):.2f} ms")

@@ -12,7 +12,7 @@ import random
 import statistics
 from dataclasses import replace
 
-from benchmarks.routing import table
+from benchmarks.tables import table
 from shunter.routing.replay.run import Player, replay
 from shunter.tasks.money import BATCH_SHARE
 

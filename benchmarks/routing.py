@@ -4,7 +4,7 @@
 
 With --queues, each order is a `shunter run` against the fake provider instead, which takes a minute or more.
 With --deadline as well, every model has a batch API.
-Each table's prices are in the file beside it that ends in .prices.json.
+With --alone, the reference is the only model, so only the student can save anything.
 """
 
 import argparse
@@ -12,24 +12,15 @@ import functools
 import multiprocessing
 import os
 import statistics
+import tempfile
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+from benchmarks.tables import prices_of, table, with_one_model
 from shunter.routing.replay.baselines import Baselines
 from shunter.routing.replay.run import replay
-from shunter.routing.replay.tables import read_table
-from shunter.tasks.checks.comparison import Comparison
 from tests.fake_provider.recorded import Recorded
 from tests.support.project import answer, scratch_project
-
-
-def prices_of(path):
-    return f"{path.partition('.jsonl')[0]}.prices.json"
-
-
-@functools.cache
-def table(path, measure="rows"):
-    return read_table(path, prices_of(path), None, Comparison(measure=measure))[0]
 
 
 def one_order(path, basis, quality, labelled, seed, measure, ask_labels):
@@ -68,13 +59,15 @@ def main():
     parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--measure", default="rows")
     parser.add_argument("--ask-labels", type=int, default=0)
+    parser.add_argument("--alone", action="store_true")
     parser.add_argument("--queues", action="store_true")
     parser.add_argument("--deadline")
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.orders)
-    with multiprocessing.Pool() as pool:
+    with multiprocessing.Pool() as pool, tempfile.TemporaryDirectory() as folder:
         for case in arguments.cases:
             path, basis, quality, *labelled = case.split(":")
+            path = with_one_model(path, folder) if arguments.alone else path
             order = functools.partial(
                 functools.partial(through_queues, deadline=arguments.deadline)
                 if arguments.queues

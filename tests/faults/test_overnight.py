@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 import signal
 import sys
 import threading
@@ -256,20 +257,18 @@ def test_a_budget_holds_over_provider_batches(overnight, fake_provider):
     assert len(fake_provider.batch_apis.jobs) > 1
 
 
-def test_a_cascade_goes_in_waves_and_the_sample_first(project, overnight, fake_provider):
+def test_a_routed_batch_runs_its_pilot_live_and_its_large_waves_at_the_batch_api(project, overnight, fake_provider):
     client = overnight()
     project.configure(
         {name: project.model(name, batch_api=True) for name in ("small", "large")}, routing={"audit": True}
     )
     fake_provider.respond = lambda seen: Say("yes")
-    receipt = client.run(rows(200), deadline="10h", labels="yes,no")
-    assert (receipt.succeeded, call_counts(fake_provider).keys(), receipt.quality.estimate > 0.9) == (
-        200,
-        {"batched"},
-        True,
-    )
-    assert len(next(iter(fake_provider.batch_apis.jobs.values())).rows) <= 64
-    assert (receipt.discount_usd, receipt.routing_saving_usd > 0) == (pytest.approx(receipt.cost_usd), True)
+    receipt = client.run(rows(2000), deadline="12h", labels="yes,no")
+    live = {seen.prompt for seen in fake_provider.seen if not seen.batched}
+    assert (receipt.succeeded, receipt.quality.low >= 0.9) == (2000, True)
+    assert 0 < len(live) <= 60
+    assert receipt.discount_usd > 0.5 * receipt.cost_usd
+    assert receipt.routing_saving_usd > 0
 
 
 def test_the_smoke_test_passes_only_if_the_batch_apis_were_used(project, fake_provider):
@@ -284,24 +283,13 @@ def test_the_smoke_test_passes_only_if_the_batch_apis_were_used(project, fake_pr
     assert "batch: FAILED" in project.shunter("openai:gpt-6.2-sol", status=1).out
 
 
-def test_the_schedule_sets_batch_api_use_wave_size_and_when_to_go_live():
-    def at(hours, of=10, task_count=5000, learned=0):
-        return Schedule(hours * 3600, 0, of * 3600, False, True, True, task_count, learned)
+def test_the_schedule_sends_a_sample_first_and_says_when_to_go_live():
+    def at(hours, passed=True, task_count=5000, learned=0):
+        return Schedule(hours * 3600, 0, 10 * 3600, False, True, passed, task_count, learned)
 
-    assert [
-        at(0).uses_batch_api,
-        at(3).uses_batch_api,
-        at(0, of=2).uses_batch_api,
-        at(0, task_count=50_000).uses_batch_api,
-        at(0, of=2, learned=200).uses_batch_api,
-    ] == [
-        True,
-        False,
-        False,
-        False,
-        True,
-    ]
-    assert [at(0).wave, at(1, learned=1000).wave, at(5, learned=200).wave] == [64, 189, 4800]
+    assert [at(0, passed=False).wave, at(0, passed=False, learned=24).wave] == [64, 40]
+    unlimited = at(0), at(2, passed=False), at(0, passed=False, task_count=300)
+    assert [schedule.wave for schedule in unlimited] == [math.inf] * 3
     for seconds_per_call, hours in ((0, 8.8), (1, 5.6), (2, 4.8), (4, 1.4), (8, 8.8)):
         assert [at(hours + more).must_go_live(seconds_per_call) for more in (0, 0.11)] == [False, True]
 

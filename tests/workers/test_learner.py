@@ -1,8 +1,5 @@
 import pytest
 
-from shunter.config.live import LiveConfig
-from shunter.config.loading import Config
-from shunter.routing.situation import Policy
 from shunter.storage.queue import lifecycle
 from shunter.storage.records import learning
 from shunter.storage.tables import outcomes, snapshots
@@ -10,9 +7,7 @@ from shunter.storage.writes import Writes
 from shunter.tasks.outcome import Outcome
 from shunter.workers.learner import Learner
 from shunter.workers.snapshots import LatestSnapshot
-from tests.support.values import MODELS, request
-
-CONFIG = LiveConfig(Config(Policy(MODELS, "large")))
+from tests.support.values import request
 
 
 @pytest.fixture
@@ -32,7 +27,7 @@ def published(database):
 
 
 def test_only_the_learner_with_the_lease_learns_and_the_next_carries_on(database, record):
-    first, second = Learner(database, CONFIG, 1000), Learner(database, CONFIG, 1000)
+    first, second = Learner(database, 1000), Learner(database, 1000)
     record()
     first.learn()
     record()
@@ -46,7 +41,7 @@ def test_only_the_learner_with_the_lease_learns_and_the_next_carries_on(database
 
 
 def test_an_outcome_that_commits_late_with_a_lower_id_is_still_learned(database, record):
-    learner = Learner(database, CONFIG, 1000)
+    learner = Learner(database, 1000)
     record()
     learner.learn()
     record()
@@ -57,7 +52,7 @@ def test_an_outcome_that_commits_late_with_a_lower_id_is_still_learned(database,
 
 
 def test_a_damaged_snapshot_leaves_the_last_good_one_in_use(database, record):
-    learner = Learner(database, CONFIG, -1)
+    learner = Learner(database, -1)
     for _ in range(2):
         record()
         learner.learn()
@@ -65,5 +60,5 @@ def test_a_damaged_snapshot_leaves_the_last_good_one_in_use(database, record):
         connection.execute(snapshots.update().where(snapshots.c.version == 2).values(data=b"{}"))
     assert published(database) == (1, 1)
     record()
-    Learner(database, CONFIG, 1000).learn()
+    Learner(database, 1000).learn()
     assert published(database) == (3, 2)

@@ -66,6 +66,8 @@ class _Result(NamedTuple):
 
 
 class Auditor:
+    """Plans a batch's last waves: the audit's calls, and then the repairs that its test calls for."""
+
     def __init__(self, batch: Batch, progress: Progress) -> None:
         self._batch, self._progress = batch, progress
         if audit := progress.audit:
@@ -83,12 +85,11 @@ class Auditor:
         planned = looks(audit.rate, once=bool(batch.labels))
         drawn = np.flatnonzero(self._open & (audit.keys < planned[audit.looks - 1].rate))
         if len(drawn):
-            drawn, sources = drawn[np.argsort(audit.keys[drawn])], np.unique(audit.source[drawn]).tolist()
-            waits = batch.spare_waves > 1.5
-            by_source = (
-                (self._rows[drawn[audit.source[drawn] == source]], (source,) * (source > 0)) for source in sources
-            )
-            return Wave([Ask(rows, (REFERENCE,), "audit", judged, waits) for rows, judged in by_source])
+            drawn, asks = drawn[np.argsort(audit.keys[drawn])], []
+            for source in np.unique(audit.source[drawn]).tolist():
+                rows, judged = self._rows[drawn[audit.source[drawn] == source]], (source,) if source > REFERENCE else ()
+                asks.append(Ask(rows, (REFERENCE,), "audit", judged, waits=batch.spare_waves > 1.5))
+            return Wave(asks)
         if batch.labels and batch.labels.wanted and len(missing := self._unlabelled(audit, planned[0])):
             return Wave(to_label=missing)
 
@@ -110,10 +111,10 @@ class Auditor:
         )
         self._progress.certificate = certificate
         return self._finish(
-            np.flatnonzero(self._open[cut:])[::-1] + cut, kept + unfixed, min(most, kept) if cut else 0, unfixed, cut
+            np.flatnonzero(self._open[cut:])[::-1] + cut, kept + unfixed, min(most, kept) if cut else 0, unfixed
         )
 
-    def _finish(self, places: Ints, kept: float, most_loss: float, unfixed: float, cut: int = 0) -> Wave:
+    def _finish(self, places: Ints, kept: float, most_loss: float, unfixed: float) -> Wave:
         """Repair the rows past the cut, the riskiest first, and those with no answer. Or else close the batch."""
         batch, progress = self._batch, self._progress
         outside = batch.open.copy()
@@ -134,6 +135,7 @@ class Auditor:
         return Wave(asks)
 
     def _test(self, audit: Audit, look: Look) -> _Result:
+        """Find how many rows, from the safest, are proved fit to keep their answers."""
         batch, frame = self._batch, audit.frame
         findings = self._findings(audit, look)
         # A row whose repair failed keeps a cheap answer that may be wrong. A row that failed adds no allowance.
@@ -169,6 +171,7 @@ class Auditor:
         return missing
 
     def _findings(self, audit: Audit, look: Look) -> Findings:
+        """Return each audited row's loss, and what it adds to the loss that the target allows."""
         batch, frame = self._batch, audit.frame
         places, has_label = self._draws(audit, look)
         rows, source, answer = self._rows[places], audit.source[places], audit.answer[places]

@@ -21,12 +21,18 @@ from shunter.tasks.limits import SMALLEST_BATCH
 
 _ROWS_AT_ONCE = 4000
 _MOST_CHEAP_WAVES = 3
+# Two models that together cost less than this share of the reference are both asked about most rows. So the better one
+# goes first, since the risk model learns most about the first.
+_BOTH_ASKED = 0.2
 _LEAST_GAIN = 0.003
 _FEWEST_COMPARISONS = 10
 # A wave that teaches the risk model repairs this share of the rows that seem to need it, since repairs cannot be taken
 # back. There are more such waves when they also teach a student, and most when the student has no model beside it.
 _SHARE_OF_NEED = 0.25
 _REPAIR_WAVES, _WAVES_WITH_A_STUDENT, _WAVES_FOR_A_STUDENT_ALONE = 2, 4, 14
+# The wave is drawn at random from this many times the rows that seem to need it. The very riskiest would teach little
+# about the rows near the cut.
+_WIDTH_OF_DRAW = 1.5
 # A risk model that has learned mostly from risky rows overrates the risk of the others.
 _OVERRATING = 1.5
 _WAVES_TO_FINISH = 2
@@ -63,10 +69,7 @@ def next_wave(batch: Batch, progress: Progress, rng: np.random.Generator) -> Wav
         if asks := pilot.next_asks(batch, progress.pilot_waves):
             progress.pilot_waves += 1
             return Wave(asks)
-        cascade = (
-            choose(batch.known, batch.costs, batch.allowed_share).cascade if len(batch.rows) >= SMALLEST_BATCH else ()
-        )
-        progress.stage, progress.cascade = "answers", tuple(batch.rows.models[model] for model in cascade)
+        progress.stage, progress.cascade = "answers", _cascade(batch)
     if progress.stage == "answers" and batch.open.any():
         wave = _Answering(batch, progress, rng).next_wave()
         asked = np.concatenate([np.zeros(0, int), *(ask.rows for ask in wave.asks)])
@@ -78,7 +81,19 @@ def next_wave(batch: Batch, progress: Progress, rng: np.random.Generator) -> Wav
     return Auditor(batch, progress).next_wave()
 
 
+def _cascade(batch: Batch) -> tuple[str, ...]:
+    """Return the cheap models that the pilot speaks for, in the order of asking."""
+    if len(batch.rows) < SMALLEST_BATCH:
+        return ()
+    models = list(choose(batch.known, batch.costs, batch.allowed_share).cascade)
+    if batch.costs[models].sum() < _BOTH_ASKED * batch.costs[REFERENCE]:
+        models.sort(key=losses_of(batch.known, batch.costs)[0].__getitem__)
+    return tuple(batch.rows.models[model] for model in models)
+
+
 class _Answering:
+    """Plans the waves between the pilot and the audit: cheap answers, second opinions, and repairs that teach."""
+
     def __init__(self, batch: Batch, progress: Progress, rng: np.random.Generator) -> None:
         self._batch, self._progress, self._rng = batch, progress, rng
         models = batch.rows.models
@@ -146,7 +161,7 @@ class _Answering:
         return view.outlook(opinion, np.where(may_ask, cost, 1e18))
 
     def _repairs(self) -> list[Ask]:
-        """Send the riskiest rows to the reference, to learn from them before the ranking is fixed."""
+        """Send some risky rows to the reference, to learn from them before the ranking is fixed."""
         batch, progress, view = self._batch, self._progress, self._sample
         alone = not self._cascade
         most = _WAVES_FOR_A_STUDENT_ALONE if alone else _WAVES_WITH_A_STUDENT if batch.closed else _REPAIR_WAVES
@@ -157,7 +172,9 @@ class _Answering:
         size = int(min(_SHARE_OF_NEED * need, (0.5 if alone else 2) * done + 50))
         if alone and spare < _WAVES_WITH_A_STUDENT and progress.repair_waves < _WAVES_WITH_A_STUDENT:
             size = int(min(_SHARE_OF_NEED * need, 4 * done + 200))
-        rows = view.rows[order[len(order) - size :]]
+        # A student alone learns most from the rows that it is least sure of.
+        width = size if alone else int(_WIDTH_OF_DRAW * need)
+        rows = view.rows[self._rng.choice(order[::-1][:width], size, replace=False)]
         if batch.given_labels is not None:
             rows = rows[~batch.given_labels[rows]]
         if batch.judge_cost or (batch.labels and not alone) or spare < 1 or len(rows) < max(10, done / 25):

@@ -11,10 +11,12 @@ NEARLY_AS_DEAR = 0.95
 """A model that costs this share of the reference, or more, is not tried."""
 
 _PRIOR_ROWS, _PAIR_PRIOR_ROWS = 3, 25
-# The best of several noisy estimates is too good, so a model's price, which is certain, counts for a little more.
-_CAUTION = 1.2
+# The best of several noisy estimates is too good. So a price, which is certain, counts for this much more, up to a
+# share of the reference's price that is about the size of the noise.
+_CAUTION, _MOST_CAUTION = 1.5, 0.15
 # Rows differ in risk, and the risk model will find some of that.
-_SPREAD = (0.6, 1, 1.4)
+_SPREAD = (0.3, 0.9, 1.8)
+_LEAST_SAVING = 0.05
 
 
 class Choice(NamedTuple):
@@ -54,12 +56,16 @@ def choose(known: Rows, costs: Floats, allowed_share: float) -> Choice:
             )
             if_not = (losses[best] - share * if_agreed) / (1 - share)
             repairs[pair] = repairs_needed([share, 1 - share], [if_agreed, if_not], allowed_share)
-    best_cost, cascade = min(
-        ((share + _CAUTION * costs[list(each)].sum(), each) for each, share in repairs.items()), default=(1, ())
-    )
-    if best_cost >= 1:
+    prices = {cascade: float(costs[list(cascade)].sum()) for cascade in repairs}
+    cautious = {
+        cascade: repairs[cascade] + price + min(_CAUTION * price, _MOST_CAUTION)
+        for cascade, price in prices.items()
+        if repairs[cascade] + price < 1 - _LEAST_SAVING
+    }
+    if not cautious:
         return Choice((), 1, 1)
-    return Choice(cascade, float(repairs[cascade] + costs[list(cascade)].sum()), repairs[cascade])
+    cascade = min(cautious, key=cautious.__getitem__)
+    return Choice(cascade, repairs[cascade] + prices[cascade], repairs[cascade])
 
 
 def repairs_needed(shares: list[float], losses: list[float], allowed_share: float) -> float:

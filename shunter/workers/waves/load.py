@@ -1,6 +1,5 @@
 """Reading a batch's rows and replies from SQL into the arrays that the batch router works on."""
 
-import collections
 import functools
 import math
 from dataclasses import dataclass, field, replace
@@ -117,6 +116,8 @@ def load(database: Database, config: Config, row: Row, state: Row, models: tuple
 
 
 class _Reader:
+    """Fills the arrays from stored tasks, one at a time."""
+
     def __init__(
         self,
         database: Database,
@@ -130,20 +131,13 @@ class _Reader:
         with_scores: bool,
     ) -> None:
         self._database, self._comparison, self._labelled, self._closed = database, comparison, labelled, closed
-        self._columns = collections.defaultdict(
-            lambda: NOBODY,
-            {name: n for n, name in enumerate(models)} | {STUDENT_NAME: STUDENT}
-            if closed
-            else {name: n for n, name in enumerate(models)},
-        )
+        self._columns = {name: n for n, name in enumerate(models)} | ({STUDENT_NAME: STUDENT} if closed else {})
         self._request: Request | None = None
         self.rows, self.count, self.texts = Rows.blank(models, most), 0, texts
         self.order, self.routed = np.zeros(most, np.int64), np.zeros(most, bool)
         self.source, self.answer = np.full(most, NOBODY, np.int8), np.zeros(most, np.int64)
-        self.expected, self.scores = (
-            np.zeros(most, np.int64),
-            np.full((most * with_scores, len(models)), np.nan, np.float32),
-        )
+        self.expected = np.zeros(most, np.int64)
+        self.scores = np.full((most if with_scores else 0, len(models)), np.nan, np.float32)
         self.compared: list[tuple[Plan, Summaries]] = []
 
     def add(self, stored: Json, size: int) -> None:
@@ -168,7 +162,7 @@ class _Reader:
         )
         rows.note(n, plan, summaries, labelled=self._labelled)
         if served := summaries.get(stored.model):
-            self.source[n], self.answer[n] = self._columns[stored.model], answer_number(served)
+            self.source[n], self.answer[n] = self._columns.get(stored.model, NOBODY), answer_number(served)
         if len(self.scores):
             self.scores[n] = [
                 np.nan if (each := summaries.get(name)) is None or each.score is None else each.score for name in models

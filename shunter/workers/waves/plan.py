@@ -1,14 +1,13 @@
 """Planning a batch's next wave, once its last one has ended. Any number of learners may try it at once."""
 
 import collections
-import contextlib
 import threading
 from dataclasses import replace
 
 import numpy as np
 
 from shunter.config.loading import Config
-from shunter.logs import log
+from shunter.logs import describe, log
 from shunter.routing.batch import pilot, serialization
 from shunter.routing.batch.audit import Auditor
 from shunter.routing.batch.state import Answers, Progress, Wave
@@ -35,6 +34,8 @@ from shunter.workers.waves.load import Loaded, load
 
 
 class WavePlanner:
+    """Decides each wave in one transaction, and then issues it in steps that may be repeated."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._database = context, context.database
         self._lock = threading.Lock()
@@ -47,8 +48,13 @@ class WavePlanner:
             with self._database.read() as connection:
                 due = waves.due(connection)
             for batch in due:
-                with contextlib.suppress(SupersededError):
+                try:
                     self._advance(self._context.config.current, batch)
+                except SupersededError:
+                    pass
+                except Exception as error:
+                    # The batch stays due, so it is tried again. It must not hold up those behind it.
+                    log.error("the next wave cannot be planned", batch=batch_id(batch), cause=describe(error))
         finally:
             self._lock.release()
 
@@ -146,6 +152,8 @@ def _certificate(loaded: Loaded, progress: Progress) -> Certificate:
         plans[" + ".join(np.array(names)[models])] += count
     plans[STUDENT_NAME] += int((batch.open & ~batch.rows.asked.any(axis=1) & (loaded.answer != NO_ANSWER)).sum())
     plans[names[REFERENCE]] += int(batch.rows.has_reference.sum())
+    has_another = (batch.rows.answer[:, 1:] != NO_ANSWER).any(axis=1)
+    has_another |= np.isin(batch.rows.task, progress.audit.task if progress.audit else ())  # The student's answer.
     by_answer = Auditor(batch, progress).agreement_by_answer() if batch.closed and progress.stage == "closed" else {}
     return replace(
         progress.certificate,
@@ -153,15 +161,7 @@ def _certificate(loaded: Loaded, progress: Progress) -> Certificate:
         basis=loaded.basis,
         target=batch.quality,
         assumes_typical_labels=batch.given_labels is not None,
-        compared=int(
-            (
-                batch.rows.has_reference
-                & (
-                    (batch.rows.answer[:, 1:] != NO_ANSWER).any(axis=1)
-                    | np.isin(batch.rows.task, progress.audit.task if progress.audit else ())
-                )
-            ).sum()
-        ),
+        compared=int((batch.rows.has_reference & has_another).sum()),
         fields=field_agreement(loaded.compared),
         labels={loaded.texts[answer]: counts for answer, counts in by_answer.items()},
         plans={name: count for name, count in plans.most_common() if name and count},
