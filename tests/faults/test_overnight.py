@@ -287,7 +287,7 @@ def test_the_schedule_sends_a_sample_first_and_says_when_to_go_live():
     def at(hours, passed=True, task_count=5000, learned=0):
         return Schedule(hours * 3600, 0, 10 * 3600, False, True, passed, task_count, learned)
 
-    assert [at(0, passed=False).wave, at(0, passed=False, learned=24).wave] == [64, 40]
+    assert [at(0, passed=False).wave, at(0, passed=False, learned=24).wave] == [200, 176]
     unlimited = at(0), at(2, passed=False), at(0, passed=False, task_count=300)
     assert [schedule.wave for schedule in unlimited] == [math.inf] * 3
     for seconds_per_call, hours in ((0, 8.8), (1, 5.6), (2, 4.8), (4, 1.4), (8, 8.8)):

@@ -99,15 +99,16 @@ def test_cancelling_keeps_the_provisional_answers_and_a_retry_goes_on_to_certify
     assert routed.report(batch).quality.certified
 
 
-def test_a_reference_that_fails_in_the_audit_costs_no_answer_and_certifies_nothing(routed, fake_provider):
+@pytest.mark.parametrize("fields", [{}, {"expected": "right"}], ids=["agreement", "labels"])
+def test_a_reference_that_fails_in_the_audit_costs_no_answer_and_certifies_nothing(routed, fake_provider, fields):
     respond = wrong_every(10)
     fake_provider.respond = lambda seen: (
         Raw(400, {}) if seen.model == "large-1" and len(fake_provider.seen) > 300 else respond(seen)
     )
-    receipt = routed.run(rows(300), quality=0.8)
+    receipt = routed.run(rows(300, **fields), quality=0.8)
     assert (receipt.succeeded, receipt.quality.certified) == (300, False)
     fake_provider.respond = respond
-    assert routed.run(rows(300), quality=0.8).quality.certified
+    assert routed.run(rows(300, **fields), quality=0.8).quality.certified
 
 
 def test_a_kill_in_the_middle_of_a_wave_repeats_only_the_calls_in_flight(either, fake_provider):

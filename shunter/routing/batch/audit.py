@@ -81,6 +81,7 @@ class Auditor:
     def next_wave(self) -> Wave:
         batch, audit = self._batch, self._progress.audit
         if audit is None or not len(audit.task):
+            self._progress.certificate = replace(self._progress.certificate, passed=True)
             return self._finish(np.zeros(0, int), 0, 0, 0)
         planned = looks(audit.rate, once=bool(batch.labels))
         drawn = np.flatnonzero(self._open & (audit.keys < planned[audit.looks - 1].rate))
@@ -108,6 +109,7 @@ class Auditor:
             loss=float(lost.sum() * odds / max(1, kept)),
             error=float(np.sqrt((lost @ lost + 1) * odds / rate) / max(1, kept)),
             reference_merit=self._reference_merit(audit, findings),
+            passed=bool(cut) or not unfixed,
         )
         self._progress.certificate = certificate
         return self._finish(

@@ -273,11 +273,11 @@ def _raise_target(connection: sa.Connection, before: Row, file: CheckedFile, rou
         found, ask_labels = Certificate(**state.certificate), routing.ask_labels
         # A target that is lower, or is left out, changes nothing for a batch that has been closed.
         again |= quality is not None and quality > found.target if state.closed else quality != before.quality
-        again |= Comparison.from_json(before.comparison) != file.comparison or ask_labels not in (
-            None,
-            before.ask_labels,
-        )
-        again |= state.closed and (found.most_loss or 0) > (1 - found.target) * file.total + 1
+        again |= Comparison.from_json(before.comparison) != file.comparison
+        again |= ask_labels not in (None, before.ask_labels)
+        # The reference could not repair enough rows. Under labels, only the test itself shows that.
+        is_unproved = not found.passed or (found.most_loss or 0) > (1 - found.target) * file.total + 1
+        again |= state.closed and is_unproved
         if state.closed and not again:
             connection.execute(batches.update().where(batches.c.id == before.id).values(ask_labels=before.ask_labels))
     if again:

@@ -98,7 +98,8 @@ def _certified(certificate: Certificate, served: Mapping[str, int], *, own: bool
     rows = sum(served.values())
     cheap = rows - served.get(certificate.reference, 0)
     estimate, high, low = (1 - loss / rows / certificate.reference_merit for loss in certificate.losses(cheap, own=own))
-    if own and certificate.basis == "labels" and certificate.most_loss is not None and cheap <= certificate.kept:
+    is_proved = certificate.passed and certificate.most_loss is not None and cheap <= certificate.kept
+    if own and certificate.basis == "labels" and is_proved:
         low = certificate.target  # The test proved the ratio itself, while `reference_merit` is only an estimate.
     figures = max(0, estimate, low), max(0, low), max(high, low)
     return _Part(

@@ -18,6 +18,8 @@ class Certificate:
     most_loss: float | None = None
     """With 95% confidence, the `kept` rows lose no more than this together. It is None until the audit has ended."""
     kept: float = 0
+    passed: bool = False
+    """Whether the audit's test has passed for the `kept` rows. It can fail if the reference could not repair some."""
     reference_merit: float = 1
     """The reference's mean score, which under agreement is 1."""
     assumes_typical_labels: bool = False
