@@ -13,7 +13,7 @@ def embed(prompts, name):
     from transformers import AutoModel, AutoTokenizer
 
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
-    shared = len(os.path.commonprefix(prompts))
+    shared = len(os.path.commonprefix(prompts))  # noqa: RUF071
     order = np.argsort([len(prompt) for prompt in prompts])
     vectors = np.zeros((len(prompts), model.config.hidden_size), np.float32)
     for rows in np.array_split(order, len(prompts) // _AT_ONCE + 1):

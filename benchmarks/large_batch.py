@@ -95,7 +95,7 @@ def main():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as workers:
             workers.submit(submit, count).result()
             deployment, calls, cpu_s = Deployment(Settings.resolve()), 0, 0
-            config = types.SimpleNamespace(current=deployment.config)
+            config = types.SimpleNamespace(reload=lambda: deployment.config)
             planner = WavePlanner(types.SimpleNamespace(database=deployment.database, config=config))
             while True:
                 began = time.process_time()

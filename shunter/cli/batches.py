@@ -215,6 +215,9 @@ def pausing_on_interrupt(deployment: "Deployment", stored: Sequence[Submission],
             progress = deployment.reports.progress(stored[0].batch)
             done = f"{progress.done:,} of {progress.total:,} rows done"
             tell(f"{progress.batch} is paused with {done}. The same command resumes it.")
+            if progress.provisional:
+                answers = counted(progress.provisional, "provisional answer")
+                tell(f"'shunter results {progress.batch} -o FILE' writes those, and {answers}.")
             if progress.at_providers:
                 left = counted(progress.at_providers, "row")
                 tell(

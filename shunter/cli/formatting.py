@@ -60,7 +60,7 @@ def receipt(report: Receipt) -> str:
         lines.append(("", f"{unconfirmed} of it is the worst case of calls whose end is unknown"))
     if extras := [f"{name} {format_usd(usd)}" for name, usd in sorted(report.spend_usd.items()) if name != "answer"]:
         lines.append(("", f"that includes {', '.join(extras)}"))
-    lines += _quality(report.quality) + _fields(report) + _labels(report.quality)
+    lines += _quality(report.quality, is_over=report.state == "finished") + _fields(report) + _labels(report.quality)
     if report.mean_score is not None:
         scored = f"{counted(report.scored, 'row')} with an expected answer or feedback"
         lines.append(("Score", f"{report.mean_score:.1%} on {scored}"))
@@ -139,13 +139,15 @@ def too_few(projected: Projection) -> str | None:
     )
 
 
-def _quality(quality: Quality) -> list[tuple[str, str]]:
+def _quality(quality: Quality, *, is_over: bool) -> list[tuple[str, str]]:
     if quality.estimate is None:
         return [("Quality", "unmeasured: the router had no choice, or nothing to measure by")]
     interval = f"95% interval {quality.low:.3f} to {quality.high:.3f}"
     against, judges = " or ".join(quality.against), " and ".join(quality.judges)
     grounds = f"{counted(quality.rows, 'routed row')}, with {quality.compared:,} checked against {against}"
-    verdict = {"missed": ": MISSED", "doubtful": ": it may have been missed"}.get(quality.verdict, ": not certified")
+    misses = {"missed": ": MISSED", "doubtful": ": it may have been missed"} if is_over else {}
+    verdict = misses.get(quality.verdict, ": not certified")
+    unrepaired = f"{against} gave no answer for {counted(quality.unrepaired, 'row')}; the same command asks it again"
     if quality.certified:
         interval, verdict = (
             f"at least {math.floor(1000 * (quality.low or 0) + 1e-6) / 1000:.3f}, with 95% confidence",
@@ -159,6 +161,7 @@ def _quality(quality: Quality) -> list[tuple[str, str]]:
         ("Quality", f"{quality.estimate:.3f} ({interval}), for a target of {quality.target:g}{verdict}"),
         ("", meaning[quality.basis]),
         ("", f"it rests on {grounds}"),
+        *([("", unrepaired)] if quality.unrepaired and not quality.certified else []),
         *([("", "a row scores the share of its fields that are right")] if quality.measure == "fields" else []),
         *([("", f"free text was judged by {judges}, so this rests on a model's opinion")] if judges else []),
     ]
@@ -176,14 +179,17 @@ def _fields(report: Receipt) -> list[tuple[str, str]]:
 
 def _labels(quality: Quality) -> list[tuple[str, str]]:
     """Return the lines on each label's agreement, and on a cheap model that the labels show to be the better one."""
-    ranked = sorted(quality.labels.items(), key=lambda item: item[1][0] / item[1][1])
-    shown = [f"{brief(label, 30)} {agreed} of {rows}" for label, (agreed, rows) in ranked[:_FIELDS_SHOWN]]
+    audited = {label: counts for label, counts in quality.labels.items() if counts[1]}
+    ranked = sorted(audited.items(), key=lambda item: item[1][0] / item[1][1])
+    shown = [f"{brief(label, 60)} {agreed} of {rows}" for label, (agreed, rows) in ranked[:_FIELDS_SHOWN]]
     more = f", and {len(ranked) - _FIELDS_SHOWN:,} more" if len(ranked) > _FIELDS_SHOWN else ""
     lines = [("Labels", f"audited rows that agree: {', '.join(shown)}{more}")] if shown else []
+    if unseen := [label for label in quality.labels if label not in audited]:
+        lines.append(("", f"no audited row has {brief(', '.join(unseen), 100)}, so such rows may be getting lost"))
     for label, (agreed, rows) in ranked[:_MODELS_SHOWN]:
-        if rows - agreed >= _FEWEST_MISSES and agreed / rows < (quality.target or 0) - _FARES_BADLY:
+        if rows - agreed >= min(rows, _FEWEST_MISSES) and agreed / rows < (quality.target or 0) - _FARES_BADLY:
             lines.append(
-                ("Warning", f"{brief(label, 30)} fares badly: only {agreed} of its {rows} audited rows got it")
+                ("Warning", f"{brief(label, 60)} fares badly: only {agreed} of its {rows} audited rows got it")
             )
     for model, (wins, losses) in quality.head_to_head.items():
         if wins - losses > 2 * (wins + losses) ** 0.5:

@@ -32,7 +32,7 @@ _WIDTH, _HEIGHT = 61, 16
     "--ask-labels", type=click.IntRange(20), metavar="N", help="Give it only N labels, on rows that it picks."
 )
 @click.option("--orders", type=click.IntRange(1), default=3, metavar="N", help="How many random orders to run.")
-@click.option("--seed", type=int, default=0, metavar="N", help="The seed of the first order.")
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="The seed of the first order.")
 @click.option("--curve/--no-curve", default=True, help="Also run one order at each of several targets.")
 @json_option
 def replay(
@@ -61,6 +61,9 @@ def replay(
     from shunter.tasks.checks.comparison import Comparison
     from shunter.tasks.options import parameters
 
+    if ask_labels and (labelled or signal == "agreement"):
+        raise InputError("--ask-labels picks its own labels, so it cannot go with --labelled or --signal agreement.")
+    quality = parameters.read_optional("quality", quality)
     comparison = Comparison(parameters.read_optional("compare", compare) or (), measure)
     recorded, has_answers = read_table(file, prices, reference, comparison)
     if signal == "agreement" and not has_answers:

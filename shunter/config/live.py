@@ -24,6 +24,12 @@ class LiveConfig:
         self._reload_if_due()
         return self._config
 
+    def reload(self) -> Config:
+        """Return the config after checking its files at once, for a decision that cannot be taken back."""
+        with self._checking:
+            self._reload_if_changed()
+        return self._config
+
     @property
     def refusal(self) -> str | None:
         """Why the latest change to the files was refused, if it was."""

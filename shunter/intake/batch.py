@@ -71,6 +71,8 @@ class CheckedFile:
     """Whether some row may take many calls, in a tool loop or through subtasks."""
     closed: bool
     """Whether every answer comes from one closed set, so that a student can give it."""
+    has_fields: bool
+    """Whether an answer has several parts, of which only some may be compared."""
     labelled: int
     total: int
     skipped: int
@@ -147,8 +149,9 @@ def check_file(
             comparison=comparison,
             routed=checker.routed,
             open_ended=checker.open_ended,
-            closed=not (builder.regex or builder.check)
+            closed=not (builder.regex or builder.check or checker.has_min_quality)
             and bool(builder.labels or SchemaNode.of(builder.format and builder.format.schema).is_finite()),
+            has_fields=bool(builder.format or options.get("multi_label")),
             labelled=checker.labelled,
             total=checker.total,
             skipped=bad_count,
@@ -168,7 +171,7 @@ class _Checker:
         if builder.permissions.owner is not None:
             self._scope = [self._scope, builder.permissions.owner]  # An API key never gets another's replies.
         self._keep_duplicates = options.get("keep_duplicates")
-        self.routed = self.open_ended = False
+        self.routed = self.open_ended = self.has_min_quality = False
         self.total = self.labelled = 0
         self.smallest_key = "~"
         self.fingerprint = hashlib.sha256()
@@ -197,6 +200,7 @@ class _Checker:
         self.labelled += row.expected is not None
         self.smallest_key = min(self.smallest_key, key)
         self.layout.add(row)
+        self.has_min_quality |= bool(row.request.constraints.min_quality)
         self.open_ended |= bool(row.request.granted or row.request.strategy)
         if (route := (row.request.model, row.request.constraints.exclude_models)) not in self._seen_routes:
             self._seen_routes.add(route)

@@ -32,7 +32,7 @@ _WAVE_REASONS: dict[Purpose | None, str] = {
     "answer": "The batch router asks {model}. A cheap answer stands unless it proves too risky.",
     "repair": "It is among the batch's riskiest rows for their cost, so {reference} answers it.",
     "audit": "It was drawn at random for the audit, so {reference} answers it.",
-    None: "The student answers it with no call, unless that proves too risky.",
+    None: "The batch router keeps its best answer so far, and asks no model.",
 }
 _INTERACTIVE_HORIZON = 200
 # An interactive task that looks easy gets `_FIRST_GUESS`, until its workload has this many comparisons.

@@ -84,7 +84,8 @@ class BatchService(Service):
         with self._database.write() as connection:
             early_check.repeat(connection, batch)
         with self._database.read() as connection:
-            done = batch_reports.progress(connection, batch).done
+            progress = batch_reports.progress(connection, batch)
+            done = progress.done
             configured = {(model.name, model.upstream) for model in self._config.models.values()}
             removed = batch_reports.models_called(connection, batch) - configured
             others = ", ".join(map(batch_id, batch_reports.submitted_before(connection, batch)))
@@ -95,7 +96,7 @@ class BatchService(Service):
             )
         if others and done < file.total and not self._deployment.settings.broker_url:
             warnings.append(f"The workers will also run what was submitted earlier: {others}.")
-        learned = bool(earlier) if routing.in_waves else None
+        learned = bool(earlier) if routing.in_waves and not progress.provisional else None
         return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings), learned), file.models
 
     def estimate(self, rows: FileOrRows, options: BatchOptions) -> tuple[CostEstimate, tuple[str, ...]]:
@@ -155,7 +156,9 @@ def _routing(
     policy = config.policy
     # With one model, a student changes who answers, so the user must have asked for a quality.
     has_target = file.routed or quality is not None or policy.quality is not None
-    student = file.closed and policy.student and has_target and STUDENT_NAME not in policy.models
+    # The student learns only the fields that are compared, so it could not fill in the others.
+    is_partial = file.has_fields and bool(file.comparison.or_field(config.answer_field).fields)
+    student = file.closed and not is_partial and policy.student and has_target and STUDENT_NAME not in policy.models
     measured = ask_labels or policy.basis(file.total, file.labelled) != "unmeasured"
     in_waves = bool(measured and (file.routed or student) and not policy.weights and file.total >= SMALLEST_BATCH)
     upstreams = {model.name: model.upstream for model in config.models.values() if not model.extra_body}

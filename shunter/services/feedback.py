@@ -25,14 +25,18 @@ class FeedbackService(Service):
         with self._database.write() as connection:
             for label in sorted(labels, key=lambda label: label.task):
                 comparison = scoring.comparison_of(connection, label.task).or_field(field)
-                if not scoring.rescore(
-                    connection,
-                    label.task,
-                    score=label.score,
-                    expected=label.expected,
-                    comparison=comparison,
-                    corrects=label.expected is not None,
-                ):
+                try:
+                    has_answer = scoring.rescore(
+                        connection,
+                        label.task,
+                        comparison=comparison,
+                        score=label.score,
+                        expected=label.expected,
+                        corrects=label.expected is not None,
+                    )
+                except InputError as error:
+                    raise InputError(f"{label.place}: {error}") from None
+                if not has_answer:
                     raise InputError(f"{label.place}: {task_id(label.task)} does not exist or has no answer to judge.")
         return len(labels)
 

@@ -216,6 +216,8 @@ class Quality:
     """For each label that the reference gave in the audit: on how many rows the final answer agrees, of how many."""
     head_to_head: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """For each cheap model, by labels: on how many rows only it was right, and on how many only the reference."""
+    unrepaired: int = 0
+    """How many rows needed the reference's answer, and kept a cheap one because it gave none."""
 
     @property
     def verdict(self) -> Literal["unmeasured", "held", "doubtful", "missed"]:

@@ -108,7 +108,8 @@ def test_a_cascade_learns_to_accept_a_sure_reply(project, fake_provider):
     fake_provider.respond = respond
     project.configure({"small": project.model("small", logprobs=True), "large": project.model("large")}, routing={})
     receipt = project.run(rows(400, expected="right"), "--quality", "0.9").json
-    assert next(iter(receipt["plans"])) == "small if sure"
+    by_small = [n for n, line in enumerate(project.lines()) if line["shunter"]["model"] == "small"]
+    assert sum(n % 3 > 0 for n in by_small) > 150 > 4 * sum(n % 3 == 0 for n in by_small)
     assert receipt["mean_score"] >= 0.9
 
 
@@ -130,7 +131,7 @@ def test_an_outage_of_a_cheap_model_is_not_learned_as_bad_quality_and_fails_no_r
 
 def test_rows_fail_while_the_reference_does_and_are_routed_as_usual_once_it_is_fixed(learning, fake_provider):
     fake_provider.respond = lambda seen: Raw(400, {}) if seen.model == "large-1" else Say("right")
-    assert learning.run(rows(150), "--quality", "0.99", status=1).json["succeeded"] == 0
+    assert learning.run(rows(150), "--quality", "0.9", status=1).json["succeeded"] == 0
     fake_provider.respond = lambda seen: Say("right")
     assert learning.run(rows(150), "--quality", "0.7").json["models"]["small"] > 20
 
@@ -138,12 +139,12 @@ def test_rows_fail_while_the_reference_does_and_are_routed_as_usual_once_it_is_f
 def test_a_crash_between_two_calls_of_a_plan_repeats_neither_that_was_finished(learning, fake_provider):
     latch = Latch(fake_provider, after=0)
     fake_provider.respond = lambda seen: latch(seen) if seen.model == "large-1" else echo(seen)
-    run = learning.start("run", learning.write("in.jsonl", rows(4)), "--sample", "4")
+    run = learning.start("run", learning.write("in.jsonl", rows(24)), "--sample", "4")
     latch.wait_until_holding(4)
     run.signal_all()
     run.finish(-9)
     latch.open()
-    assert learning.run(rows(4)).json["succeeded"] == 4
+    assert learning.run(rows(24), "--sample", "4").json["succeeded"] == 4
     assert sum(seen.model == "small-1" for seen in fake_provider.seen) == 4
 
 

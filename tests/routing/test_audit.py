@@ -41,7 +41,8 @@ def test_betting_holds_with_wrong_predictions_gains_and_copies_and_still_keeps_r
     for _ in range(100):
         loss = copies * (2 * misplaced_losses(rng).clip(0, rng.random(ROWS)).clip(0, 0.5) - (rng.random(ROWS) < 0.005))
         drawn = np.argsort(rng.exponential(size=ROWS) / copies)[:250]
-        cuts.append(betting.largest_safe_cut(frame, Findings(drawn, loss[drawn], nothing[drawn]), 250, 30, 0.05))
+        findings = Findings(drawn, loss[drawn], nothing[drawn])
+        cuts.append(betting.largest_safe_cut(frame, findings, findings[:2], 250, 30, 0.05))
         loss[drawn] = 0
         misses += loss[: cuts[-1]].sum() > 30
     assert (misses <= 5, np.median(cuts) > 100) == (True, True), (misses, np.median(cuts))

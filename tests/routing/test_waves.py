@@ -1,11 +1,13 @@
 """The batch router on made-up tables. Every run is seeded."""
 
+import json
 import statistics
 
 import pytest
 
-from shunter.routing.batch import state, waves
+from shunter.routing.batch import serialization, state, waves
 from shunter.routing.learning import risk
+from shunter.routing.replay import run as replaying
 from shunter.routing.replay.baselines import Baselines
 from shunter.routing.replay.run import replay
 from tests.support.tables import by_topic, synthetic_table
@@ -77,3 +79,19 @@ def test_a_few_labels_hold_real_accuracy_for_less_than_agreement_costs(labels):
     runs = [replay(table, "labels", 0.88, seed, **labels) for seed in range(5)]
     assert all(run.quality >= 0.88 for run in runs)
     assert statistics.mean(run.cost for run in runs) < replay(table, "agreement", 0.88, 0).cost - 0.03
+
+
+@pytest.mark.parametrize("basis", ["labels", "agreement"])
+@pytest.mark.parametrize("price", [5, 200])
+def test_every_wave_can_be_stored_and_the_run_goes_on_the_same_from_there(monkeypatch, basis, price):
+    table = synthetic_table({"cheap": 1, "best": price}, by_topic, rows=600)
+    expected = replay(table, basis, 0.85, 0)
+
+    def through_storage(batch, progress, rng):
+        stored, wave, _ = serialization.unpack(serialization.pack(progress, waves.next_wave(batch, progress, rng), {}))
+        json.dumps(progress.certificate.to_json())
+        progress.audit, progress.cascade = stored.audit, stored.cascade
+        return wave
+
+    monkeypatch.setattr(replaying, "next_wave", through_storage)
+    assert replay(table, basis, 0.85, 0) == expected

@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import json
 import re
 
 import pytest
@@ -154,10 +155,11 @@ def test_the_receipt_warns_when_a_rare_label_is_lost(project, fake_provider):
     project.configure(routing={})
     is_dodo = lambda seen: seen.model == "large-1" and hash((number(seen), 1)) % 9 == 0  # noqa: E731
     fake_provider.respond = lambda seen: Say("dodo") if is_dodo(seen) else name_the_bird(seen)
-    options = ("--template", BIRDS["template"], "--labels", BIRDS["labels"], "--quality", "0.8")
+    options = ("--template", BIRDS["template"], "--labels", BIRDS["labels"] + ",moa", "--quality", "0.8")
     labels = project.run(birds(1500), *options).json["quality"]["labels"]
     assert (labels["dodo"][0] < labels["dodo"][1] / 2, labels["wren"][0] == labels["wren"][1]) == (True, True)
-    assert "dodo fares badly" in project.shunter("report", "batch_1").out
+    report = project.shunter("report", "batch_1").out
+    assert ("dodo fares badly" in report, "no audited row has moa," in report) == (True, True)
 
 
 def test_labels_that_the_audit_asks_for_certify_accuracy_and_replace_wrong_answers(project, fake_provider):
@@ -165,6 +167,8 @@ def test_labels_that_the_audit_asks_for_certify_accuracy_and_replace_wrong_answe
     fake_provider.respond = lambda seen: Say("wrong" if seen.model == "large-1" and number(seen) % 5 == 0 else "right")
     options = ("--ask-labels", "100", "--quality", "0.85")
     assert project.run(rows(800), *options, status=3).json["why"][0]["code"] == "labels"
+    assert project.run(rows(800), *options[2:], status=3).json["why"][0]["code"] == "labels"
+    assert ": not certified" in project.shunter("report", "batch_1").out
     project.shunter("disagreements", "batch_1", "-o", "ask.csv")
     with (project.folder / "ask.csv").open() as file:
         asked = list(csv.DictReader(file))
@@ -176,3 +180,54 @@ def test_labels_that_the_audit_asks_for_certify_accuracy_and_replace_wrong_answe
     corrected = [line for line in project.lines() if line["shunter"]["model"] == "person"]
     assert len(corrected) == sum(row["reply of large"] == "wrong" for row in asked) > 0
     assert "small beats the reference" in project.shunter("report", "batch_1").out
+
+
+def test_a_wave_that_cannot_be_planned_pauses_its_batch_and_says_why(routed, monkeypatch):
+    def broken(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("shunter.workers.waves.plan.next_wave", broken)
+        receipt = routed.run(rows(100), quality=0.7)
+    assert [(why.code, "MemoryError" in why.message) for why in receipt.why] == [("router", True)]
+    assert routed.run(rows(100), quality=0.7).quality.certified
+
+
+def test_answers_of_a_model_that_stood_in_for_the_reference_count_as_wrong_until_they_are_repaired(
+    routed, fake_provider
+):
+    fake_provider.respond = lambda seen: Raw(400, {}) if seen.model == "large-1" and number(seen) < 50 else Say("right")
+    first = routed.run(rows(100), quality=0.99)
+    assert (first.models, first.quality.certified, first.quality.low) == ({"large": 50, "small": 50}, False, 0.5)
+    fake_provider.respond = lambda seen: Say("right")
+    again = routed.run(rows(100), quality=0.99)
+    assert (again.models, again.quality.certified) == ({"large": 100}, True)
+
+
+def test_a_batch_that_has_only_its_pilots_answers_is_not_certified(project, fake_provider):
+    project.configure(routing={})
+    fake_provider.respond = wrong_every(10)
+    assert not project.run(rows(100), "--sample", "10").json["quality"]["certified"]
+
+
+def test_the_student_forgets_a_label_that_the_job_no_longer_allows(project, client, fake_provider):
+    project.configure({"large": project.model("large")}, routing={})
+    fake_provider.respond = name_the_bird
+    client.run(birds(200), quality=0.8, job="birds", **BIRDS)
+    fake_provider.respond = lambda seen: Say(name_the_bird(seen).text.replace("wren", "dodo"))
+    receipt = client.run(birds(200, 200), quality=0.5, job="birds", **BIRDS | {"labels": "heron,swift,dodo"})
+    assert {row.result.text for row in client.results(receipt.batch)} <= {"heron", "swift", "dodo"}
+    assert receipt.models["student"] > 50
+
+
+@pytest.mark.parametrize("options", [{"compare": "kind"}, {"min_quality": 0.5}])
+def test_no_student_answers_where_a_field_is_not_compared_or_a_model_must_be_proved(
+    project, client, fake_provider, options
+):
+    project.configure({"large": project.model("large")}, routing={})
+    fake_provider.respond = lambda seen: Say(
+        json.dumps({"kind": name_the_bird(seen).text, "odd": number(seen) % 2 > 0})
+    )
+    fields = {"kind": {"enum": ["heron", "wren", "swift"]}, "odd": {"type": "boolean"}}
+    options |= {"schema": {"type": "object", "properties": fields}, "template": BIRDS["template"]}
+    assert client.run(birds(150), quality=0.4, **options).models == {"large": 150}

@@ -81,7 +81,9 @@ class Auditor:
     def next_wave(self) -> Wave:
         batch, audit = self._batch, self._progress.audit
         if audit is None or not len(audit.task):
-            self._progress.certificate = replace(self._progress.certificate, passed=True)
+            self._progress.certificate = replace(
+                self._progress.certificate, passed=not batch.fallbacks, unrepaired=batch.fallbacks
+            )
             return self._finish(np.zeros(0, int), 0, 0, 0)
         planned = looks(audit.rate, once=bool(batch.labels))
         drawn = np.flatnonzero(self._open & (audit.keys < planned[audit.looks - 1].rate))
@@ -103,13 +105,14 @@ class Auditor:
         kept, odds = float(audit.frame.copies[:cut] @ self._open[:cut]), (1 - rate) / rate
         if batch.is_counted and cut == len(audit.task) and audit.looks == 1:
             most = min(most, counting.most_missed(int((lost > 0).sum()), int(most) + 1, rate, alpha))
-        unfixed = float(audit.frame.copies[self._stuck].sum())
+        unfixed = float(audit.frame.copies[self._stuck].sum()) + batch.fallbacks
         certificate = replace(
             self._progress.certificate,
             loss=float(lost.sum() * odds / max(1, kept)),
             error=float(np.sqrt((lost @ lost + 1) * odds / rate) / max(1, kept)),
             reference_merit=self._reference_merit(audit, findings),
             passed=bool(cut) or not unfixed,
+            unrepaired=round(unfixed),
         )
         self._progress.certificate = certificate
         return self._finish(
@@ -141,17 +144,24 @@ class Auditor:
         batch, frame = self._batch, audit.frame
         findings = self._findings(audit, look)
         # A row whose repair failed keeps a cheap answer that may be wrong. A row that failed adds no allowance.
-        stuck = batch.copies[~batch.open & ~batch.rows.has_reference].sum()
+        stuck = batch.copies[~batch.open & ~batch.rows.has_reference].sum() + batch.fallbacks
         allowed = audit.allowed - float(stuck + frame.allowance[~self._present].sum())
         in_all = allowed + float(frame.allowance.sum())
         if batch.is_counted:
             cut = counting.largest_safe_cut(findings.place[findings.loss > 0], len(audit.task), in_all, *look)
         else:
-            size = max(1, round(look.rate * len(audit.task)))
-            cut = betting.largest_safe_cut(
-                frame, findings, size if batch.labels else len(findings.place), allowed, look.alpha
-            )
+            size = max(1, round(look.rate * len(audit.task))) if batch.labels else len(findings.place)
+            cut = betting.largest_safe_cut(frame, findings, self._replaced(audit), size, allowed, look.alpha)
         return _Result(cut, in_all, look, findings)
+
+    def _replaced(self, audit: Audit) -> tuple[Ints, Floats]:
+        """Return every audited place so far, and the loss that its cheap answer had. If unknown, it is the least."""
+        look = looks(audit.rate, once=bool(self._batch.labels))[audit.looks - 1]
+        findings = self._findings(audit, look)
+        unlabelled = np.setdiff1d(np.flatnonzero(audit.keys < look.rate), findings.place)
+        rows, source, answer = self._rows[unlabelled], audit.source[unlabelled], audit.answer[unlabelled]
+        least = np.where(merits_of(self._batch.rows, rows, source, answer) == 1, 0, -audit.frame.copies[unlabelled])
+        return np.append(findings.place, unlabelled), np.append(findings.loss, least)
 
     def _draws(self, audit: Audit, look: Look) -> tuple[Ints, Flags]:
         """Return the audited places in the order drawn, up to the last label allowed, and which need a label."""

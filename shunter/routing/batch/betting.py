@@ -46,18 +46,20 @@ def before(values: Floats, cuts: Ints) -> Floats:
     return np.append(0, values.cumsum(dtype=float))[cuts]
 
 
-def largest_safe_cut(frame: Frame, findings: Findings, size: int, allowed: float, alpha: float) -> int:
+def largest_safe_cut(
+    frame: Frame, findings: Findings, replaced: tuple[Ints, Floats], size: int, allowed: float, alpha: float
+) -> int:
     """Return how many rows may keep their answers. `allowed` is the loss that rows outside the frame allow.
 
-    Audited rows get the reference's answers. If that made them worse on the whole, as it does where a cheap model is
-    the better one, the cut must have passed a test that allows for as much.
+    Audited rows get the reference's answers: `replaced` has their places and losses. If that made them worse on the
+    whole, as it does where a cheap model is the better one, the cut must have passed a test that allows for as much.
     """
     count = len(frame.copies)
     harms = np.geomspace(1, count, _HARMS)
     cuts = np.append(np.unique(np.linspace(0, count, _CUTS).astype(int)), np.full(_HARMS, count))
     harms = np.append(np.zeros(len(cuts) - _HARMS), harms)
     proved = np.logical_and.accumulate(passes(frame, findings, size, cuts, allowed - harms, alpha))
-    found = (findings.place < cuts[:, None]) @ findings.loss
+    found = (replaced[0] < cuts[:, None]) @ replaced[1]
     return int(cuts[proved & (found + harms >= 0)].max(initial=0))
 
 

@@ -56,6 +56,8 @@ class Batch:
     """Whether a student may answer."""
     judge_cost: float = 0
     """The mean cost of judging one reply, which is zero without free text."""
+    fallbacks: int = 0
+    """How many further rows another model has answered because the reference failed. They count as wrong."""
     past: tuple[Rows, Prompts] | None = None
     """Examples from the job's earlier batches."""
     spare_waves: float = math.inf

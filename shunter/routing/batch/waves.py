@@ -32,9 +32,10 @@ _SHARE_OF_NEED = 0.25
 _REPAIR_WAVES, _WAVES_WITH_A_STUDENT, _WAVES_FOR_A_STUDENT_ALONE = 2, 4, 14
 # The wave is drawn at random from this many times the rows that seem to need it. The very riskiest would teach little
 # about the rows near the cut.
-_WIDTH_OF_DRAW = 1.5
-# A risk model that has learned mostly from risky rows overrates the risk of the others.
-_OVERRATING = 1.5
+_WIDTH_OF_DRAW = 1.25
+# A risk model that has learned mostly from risky rows overrates the risk of the others. It does so more when
+# those were the rows that a student found hardest.
+_OVERRATING, _OVERRATING_ALONE = 1.5, 2
 _WAVES_TO_FINISH = 2
 _WORTH_WAITING_FOR = 0.03
 
@@ -166,18 +167,23 @@ class _Answering:
         alone = not self._cascade
         most = _WAVES_FOR_A_STUDENT_ALONE if alone else _WAVES_WITH_A_STUDENT if batch.closed else _REPAIR_WAVES
         spare = min(most - progress.repair_waves, batch.spare_waves - _WAVES_TO_FINISH - 0.5 * (not alone))
+        if batch.judge_cost or (batch.labels and not alone) or spare < 1 or not batch.open[:SAMPLE_ROWS].any():
+            return []
         order, done = view.ranking, int((~batch.open[:SAMPLE_ROWS]).sum())
         risks = np.where(view.now.answer == NO_ANSWER, 1e6, view.now.risk * view.copies)[order]
-        need = len(order) - np.searchsorted(np.maximum.accumulate(risks.cumsum()), _OVERRATING * view.allowed)
+        allowed = view.allowed * (_OVERRATING_ALONE if alone else _OVERRATING)
+        need = len(order) - np.searchsorted(np.maximum.accumulate(risks.cumsum()), allowed)
         size = int(min(_SHARE_OF_NEED * need, (0.5 if alone else 2) * done + 50))
         if alone and spare < _WAVES_WITH_A_STUDENT and progress.repair_waves < _WAVES_WITH_A_STUDENT:
             size = int(min(_SHARE_OF_NEED * need, 4 * done + 200))
-        # A student alone learns most from the rows that it is least sure of.
-        width = size if alone else int(_WIDTH_OF_DRAW * need)
-        rows = view.rows[self._rng.choice(order[::-1][:width], size, replace=False)]
+        if alone and self._fitted.model.student:
+            # A student alone learns most from the rows where its two best labels are closest.
+            rows = view.rows[np.argsort(self._fitted.margins[view.rows], kind="stable")[:size]]
+        else:
+            rows = view.rows[self._rng.choice(order[::-1][: int(_WIDTH_OF_DRAW * need)], size, replace=False)]
         if batch.given_labels is not None:
             rows = rows[~batch.given_labels[rows]]
-        if batch.judge_cost or (batch.labels and not alone) or spare < 1 or len(rows) < max(10, done / 25):
+        if len(rows) < max(10, done / 25):
             return []
         progress.repair_waves += 1
         return [Ask(rows, (REFERENCE,), "repair", waits=len(rows) > _WORTH_WAITING_FOR * len(batch.rows))]

@@ -203,6 +203,13 @@ class Fitted(NamedTuple):
     """Of the rows that it learned from. Their text features were made without their own results."""
     reading: _Reading
 
+    @property
+    def margins(self) -> Floats:
+        """For each of those rows, how far the student's best label is ahead of its second."""
+        assert self.reading.scores is not None
+        ranked = np.sort(self.reading.scores, axis=1)[:, -2:]
+        return np.asarray(ranked[:, -1] - ranked[:, 0])
+
     def at_depth(self, depth: int, which: Flags) -> Assessment:
         """Assess some of those rows as they were at an earlier depth."""
         return self.model.assess_reading(self.reading.take(which), np.full(which.sum(), depth))

@@ -21,7 +21,8 @@ _FORMAT = 2
 
 def to_bytes(header: Json, arrays: Mapping[str, Any]) -> bytes:
     buffer = io.BytesIO()
-    np.savez(buffer, head=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+    text = json.dumps(header, default=np.generic.item)  # NumPy's scalars are stored as Python's.
+    np.savez(buffer, head=np.frombuffer(text.encode(), np.uint8), **arrays)
     return zlib.compress(buffer.getbuffer(), 1)
 
 

@@ -52,7 +52,7 @@ def train(prompts: Prompts, answers: Ints, taught: Flags) -> tuple[Student, Floa
             weights[-1, np.bincount(y[fold != part]).argmax()] = 1
         else:
             with warnings.catch_warnings(action="ignore"):  # It warns of few examples, and of a rough fit.
-                svm = LinearSVC(C=2, dual=True, tol=0.1, random_state=0).fit(x[fold != part], y[fold != part])
+                svm = LinearSVC(C=1, dual=True, tol=0.1, random_state=0).fit(x[fold != part], y[fold != part])
             fitted = np.vstack([svm.coef_.T, svm.intercept_])
             weights[:, seen] = np.hstack([-fitted, fitted]) if len(seen) == 2 else fitted
         held_out[fold == part] = x[fold == part] @ weights[:-1] + weights[-1]

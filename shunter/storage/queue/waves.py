@@ -38,6 +38,8 @@ _due = sa.select(batches.c.id).where(is_active, _is_half_issued | (has_open_wave
 _row = Packed(*tasks.c["id", "key", "model", "tokens", "options", "plan", "attempt_log"], requests.c.expected)
 _unrouted_size = sa.case((tasks.c.tokens.is_(None), sa.func.length(sa.cast(requests.c.request, sa.Text))), else_=0)
 _holds = tasks.c.in_waves & (is_waiting | (tasks.c.state == State.SUCCEEDED))
+fell_back = tasks.c.in_waves.is_(False) & (tasks.c.failed_models.is_not(None) | tasks.c.avoided.is_not(None))
+"""Whether a row has left the batch router for another model, because the reference failed on it or was down."""
 _NEXT_EPOCH = {"epoch": tasks.c.epoch + 1}
 _ask = tasks.update().where(tasks.c.id == sa.bindparam("task"), is_waiting)
 _ask = _ask.values(phase=Phase.UNDER_WAY.value, queue=CLASSIFY, **_NEXT_EPOCH)
@@ -81,6 +83,13 @@ def repeats(connection: sa.Connection, batch: int) -> dict[int, int]:
     """Return, for the tasks that have any, how many further rows of the file share them."""
     query = sa.select(batch_rows.c.task_id, sa.func.count()).where(batch_rows.c.batch_id == batch, batch_rows.c.repeat)
     return dict(connection.execute(query.group_by(batch_rows.c.task_id)).all())
+
+
+def count_fallbacks(connection: sa.Connection, batch: int) -> int:
+    """Count the file's rows whose answer is, or will be, that of a model which stood in for the reference."""
+    rows = sa.select(sa.func.count()).select_from(batch_rows.join(tasks)).where(batch_rows.c.batch_id == batch)
+    rows = rows.where(tasks.c.batch_id == batch, fell_back, tasks.c.state != State.FAILED)
+    return connection.execute(rows).scalar_one()
 
 
 def requests_of(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Row]:
@@ -137,6 +146,10 @@ def take_in_lower_targets(connection: sa.Connection, batch: int, target: float) 
 def restart(connection: sa.Connection, batch: int) -> None:
     """Have the batch router start again from the replies that there are. It asks for none of them twice."""
     begin(connection, batch)
+    answered = tasks.c.id.in_(_tasks_of(batch)) & (tasks.c.batch_id == batch) & (tasks.c.state == State.SUCCEEDED)
+    connection.execute(
+        tasks.update().where(answered, fell_back).values(in_waves=True, failed_models=None, avoided=None)
+    )
     save(connection, batch, number=batch_waves.c.number + 1, issued=True, closed=False, data=None, to_label=None)
 
 

@@ -102,7 +102,8 @@ def store(
         batch, inputs = before.id, sorted({*before.inputs, *file.inputs})
         changes: dict[str, Json] = {"skipped": file.skipped, "sample": sample, "models": sorted(file.models)}
         changes |= {"comparison": file.comparison.to_json(), "layout": asdict(file.layout)}
-        changes |= {name: getattr(routing, name) for name in ("quality", "workload_name", "student", "ask_labels")}
+        changes |= {name: getattr(routing, name) for name in ("quality", "workload_name", "student")}
+        changes["ask_labels"] = routing.ask_labels or before.ask_labels  # Leaving it out does not change the measure.
         connection.execute(batches.update().where(is_this_file).values(inputs=inputs, **changes))
         if key:
             _bind_idempotency_key(connection, "batch", key, batch)
@@ -278,8 +279,6 @@ def _raise_target(connection: sa.Connection, before: Row, file: CheckedFile, rou
         # The reference could not repair enough rows. Under labels, only the test itself shows that.
         is_unproved = not found.passed or (found.most_loss or 0) > (1 - found.target) * file.total + 1
         again |= state.closed and is_unproved
-        if state.closed and not again:
-            connection.execute(batches.update().where(batches.c.id == before.id).values(ask_labels=before.ask_labels))
     if again:
         waves.restart(connection, before.id)
 

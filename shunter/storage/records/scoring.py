@@ -12,6 +12,7 @@ from shunter.storage.reports import results
 from shunter.storage.tables import batch_rows, batches, has_answer, quality_estimates, requests, tasks
 from shunter.storage.writes import Writes
 from shunter.tasks.checks.comparison import WHOLE_ANSWER, Comparison
+from shunter.tasks.checks.corrections import corrected
 from shunter.tasks.model import STUDENT_NAME
 from shunter.tasks.outcome import Outcome
 from shunter.tasks.plans import attempts as attempt_codec
@@ -46,7 +47,7 @@ def rescore(
 ) -> bool:
     """Score a task's answer, or all of its replies against an expected answer. Return False if it has no answer.
 
-    If the expected answer `corrects`, it replaces a wrong one in the results.
+    If the expected answer `corrects`, it replaces a wrong one in the results, and must be one that the task allows.
     """
     if expected is not None:
         connection.execute(requests.update().where(requests.c.task_id == task).values(expected=expected))
@@ -63,7 +64,8 @@ def rescore(
         after = {model: each.scored(expected, request, comparison) for model, each in before.items()}
     changes: dict[str, Json] = {"score": after[row.model].summary.score, "attempt_log": attempt_codec.to_json(after)}
     if corrects:
-        changes["correction"] = None if changes["score"] == 1 else as_text(expected)
+        is_right, reply = changes["score"] == 1, before[row.model].text or ""
+        changes["correction"] = None if is_right else corrected(reply, as_text(expected), request, comparison)
     connection.execute(tasks.update().where(tasks.c.id == task).values(changes))
     connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id == task))
     with Writes(connection) as writes:

@@ -38,7 +38,7 @@ def quality(connection: sa.Connection, batch: Row) -> tuple[Quality, dict[str, i
     found = waves.certificates(connection, batch.id)
     served = collections.defaultdict[int, dict[str, int]](dict)
     in_waves = _select_rows(batch.id, tasks.c.batch_id, tasks.c.model, sa.func.count()).where(
-        tasks.c.in_waves, has_answer
+        tasks.c.in_waves | waves.fell_back, has_answer
     )
     for owner, model, count in connection.execute(in_waves.group_by(tasks.c.batch_id, tasks.c.model)):
         served[owner][model] = count
@@ -70,6 +70,7 @@ def quality(connection: sa.Connection, batch: Row) -> tuple[Quality, dict[str, i
     # A pilot's rows, and reused ones, may have been planned for another target than the one asked for now.
     target = min(part.target for part in parts) if batch.quality is None else batch.quality
     is_proved = parts == [certified.get(batch.id)] and low >= target - 1e-7 and not own.assumes_typical_labels
+    is_proved = is_proved and not batch.in_waves  # The batch router has not closed it yet.
     judges = sa.select(calls.c.model).join(batch_rows, calls.c.task_id == batch_rows.c.task_id).distinct()
     judges = judges.where(batch_rows.c.batch_id == batch.id, calls.c.purpose == "judge").order_by(calls.c.model)
     compared = _select_estimates(batch.id, tasks.c.plan, tasks.c.attempt_log).join(
@@ -91,6 +92,7 @@ def quality(connection: sa.Connection, batch: Row) -> tuple[Quality, dict[str, i
         certified=is_proved,
         labels=own.labels,
         head_to_head=by_labels,
+        unrepaired=own.unrepaired,
     ), plans
 
 

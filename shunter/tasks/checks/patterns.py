@@ -32,6 +32,13 @@ def first_group(pattern: str, text: str) -> str | None:
     return next((group for group in found.groups() if group is not None), None) if found else None
 
 
+def with_first_group(pattern: str, text: str, value: str) -> str | None:
+    """Return the text with `value` in place of what `first_group` finds, or None if that finds nothing."""
+    found = _last(pattern, text)
+    spans = [span for span in found.regs[1:] if span[0] >= 0] if found else []
+    return text[: spans[0][0]] + value + text[spans[0][1] :] if spans else None
+
+
 def last_match(pattern: str, text: str) -> str | None:
     return found[0] if (found := _last(pattern, text)) else None
 

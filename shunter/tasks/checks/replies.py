@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from shunter.tasks.checks import answers, patterns, schemas, thinking
 from shunter.tasks.errors import quoted
+from shunter.tasks.money import Usage
 from shunter.tasks.outcome import INCOMPLETE, SLOW_PATTERN, Ending, Failure, Reply, Verdict
 from shunter.tasks.request import Request
 from shunter.tasks.text import as_text
@@ -36,6 +37,11 @@ def check_reply(request: Request, reply: Reply, check: Callable[[str], object] |
     if not verdict.failure and check and not check(text):
         return _failed(reply, Ending.INVALID, f"The reply fails the check {request.check!r}.")
     return verdict
+
+
+def check_text(request: Request, text: str) -> Verdict:
+    """Check an answer that no model gave, such as the student's or a person's."""
+    return check_reply(replace(request, tool_choice=None), Reply(text, "stop", Usage(), ""))
 
 
 def wording_of(request: Request) -> str:

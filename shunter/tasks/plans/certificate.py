@@ -20,6 +20,8 @@ class Certificate:
     kept: float = 0
     passed: bool = False
     """Whether the audit's test has passed for the `kept` rows. It can fail if the reference could not repair some."""
+    unrepaired: int = 0
+    """How many rows needed the reference's answer, and kept a cheap one because it gave none."""
     reference_merit: float = 1
     """The reference's mean score, which under agreement is 1."""
     assumes_typical_labels: bool = False

@@ -59,10 +59,10 @@ def _move(writes: Writes, config: Config, task: Task, model: str, options: list[
     if not plan.purpose and not any(each.verdict for each in task.attempts.values()):
         lifecycle.divert(writes, task.ref, model)
     elif (step := plan.next(summaries)).action == "judge" or model != plan.reference or plan.audits(summaries):
-        lifecycle.replan(writes, task.ref, model, plan, f"{model} is down, so the plan goes on without it.")
+        lifecycle.replan(writes, task, model, plan, f"{model} is down, so the plan goes on without it.")
         skip_step(writes, config, task, step)
     elif usable := [name for name in options if name not in summaries or summaries[name].answer is not None]:
         substitute = Plan(config.policy.reference_among(usable))
         reason = f"{model} is down, and {substitute.reference} is the best model left."
-        lifecycle.replan(writes, task.ref, model, substitute, reason)
+        lifecycle.replan(writes, task, model, substitute, reason)
         continue_plan(writes, config, task, substitute, dict(task.attempts), may_move=True)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from shunter.storage.records import keys
 from shunter.storage.reports import batch_reports
 from shunter.storage.sql import Row
 from shunter.tasks.checks.comparison import Comparison, read_expected
+from shunter.tasks.checks.replies import check_text
 from shunter.tasks.model import STUDENT_NAME
 from shunter.tasks.plans.attempts import summarised
 from shunter.tasks.plans.decision import workload_key
@@ -46,6 +48,8 @@ class Loaded:
     """Each row's stored answer, and whose that is."""
     texts: dict[int, str]
     """The text of each answer that the student may give."""
+    labels: Sequence[str]
+    """The labels that the task lists, if an answer is one of them."""
     compared: list[tuple[Plan, Summaries]] = field(default_factory=list)
     """Rows of the pilot and the audit."""
 
@@ -63,13 +67,13 @@ def load(database: Database, config: Config, row: Row, state: Row, models: tuple
         )
         repeats, schedule = waves.repeats(connection, row.id), schedules.find(connection, row.id)
         judge_cost = batch_reports.mean_judge_cost(connection, row.id)
+        fallbacks = waves.count_fallbacks(connection, row.id)
 
     reader = _Reader(
         database,
         models,
         row.total,
         comparison,
-        dict(workload.texts),
         labelled=labelled,
         closed=bool(row.student),
         with_scores=basis == "labels" and not labelled,
@@ -81,7 +85,14 @@ def load(database: Database, config: Config, row: Row, state: Row, models: tuple
 
     past = np.flatnonzero(~np.isin(workload.rows.task, rows.task))
     earlier = workload.rows.take(past)
-    if row.student:
+    labels: Sequence[str] = ()
+    if row.student and len(rows):
+        with database.read() as connection:
+            request = Request.from_json(waves.requests_of(connection, [task := int(rows.task[0])])[task].request)
+        # The job's labels or schema may have changed since its earlier batches.
+        verdicts = {answer: check_text(request, text) for answer, text in workload.texts.items()}
+        reader.texts = {n: each.reply.text or "" for n, each in verdicts.items() if not each.failure} | reader.texts
+        labels = () if request.multi_label else request.labels
         # The student must not learn an answer whose text is unknown. Negative numbers mark those.
         unknown = ~np.isin(earlier.answer[:, REFERENCE], [NO_ANSWER, *reader.texts])
         earlier.answer[unknown], earlier.truth[unknown] = (
@@ -107,11 +118,12 @@ def load(database: Database, config: Config, row: Row, state: Row, models: tuple
         by_fields=comparison.measure == "fields",
         closed=bool(row.student),
         judge_cost=judge_cost,
+        fallbacks=fallbacks,
         past=(earlier, workload.prompts.take(past)) if earlier.has_reference.any() else None,
         spare_waves=float(spare_waves),
     )
     return Loaded(
-        batch, basis, key, workload, reader.source[order], reader.answer[order], reader.texts, reader.compared
+        batch, basis, key, workload, reader.source[order], reader.answer[order], reader.texts, labels, reader.compared
     )
 
 
@@ -124,7 +136,6 @@ class _Reader:
         models: tuple[str, ...],
         most: int,
         comparison: Comparison,
-        texts: dict[int, str],
         *,
         labelled: bool,
         closed: bool,
@@ -133,7 +144,7 @@ class _Reader:
         self._database, self._comparison, self._labelled, self._closed = database, comparison, labelled, closed
         self._columns = {name: n for n, name in enumerate(models)} | ({STUDENT_NAME: STUDENT} if closed else {})
         self._request: Request | None = None
-        self.rows, self.count, self.texts = Rows.blank(models, most), 0, texts
+        self.rows, self.count, self.texts = Rows.blank(models, most), 0, dict[int, str]()
         self.order, self.routed = np.zeros(most, np.int64), np.zeros(most, bool)
         self.source, self.answer = np.full(most, NOBODY, np.int8), np.zeros(most, np.int64)
         self.expected = np.zeros(most, np.int64)

@@ -21,6 +21,7 @@ from shunter.storage.records import batches, learning
 from shunter.storage.reports import batch_reports
 from shunter.storage.sql import Row
 from shunter.tasks.checks.comparison import Comparison
+from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import batch_id
 from shunter.tasks.model import STUDENT_NAME
 from shunter.tasks.plans.certificate import Certificate
@@ -49,14 +50,22 @@ class WavePlanner:
                 due = waves.due(connection)
             for batch in due:
                 try:
-                    self._advance(self._context.config.current, batch)
+                    self._advance(self._context.config.reload(), batch)
                 except SupersededError:
                     pass
+                except UnavailableError:
+                    raise
                 except Exception as error:
-                    # The batch stays due, so it is tried again. It must not hold up those behind it.
-                    log.error("the next wave cannot be planned", batch=batch_id(batch), cause=describe(error))
+                    self._pause(batch, describe(error))
         finally:
             self._lock.release()
+
+    def _pause(self, batch: int, cause: str) -> None:
+        """Stop a batch whose wave cannot be planned. Otherwise it would wait for ever, and hold up those behind it."""
+        log.error("the next wave cannot be planned", batch=batch_id(batch), cause=cause)
+        message = f"The router could not plan the next wave: {cause}. No reply is lost. Run the batch again to retry."
+        with self._database.write() as connection:
+            batches.pause(connection, batch, Blocker("router", message))
 
     def _advance(self, config: Config, batch: int) -> None:
         with self._database.write() as connection:
@@ -155,15 +164,18 @@ def _certificate(loaded: Loaded, progress: Progress) -> Certificate:
     has_another = (batch.rows.answer[:, 1:] != NO_ANSWER).any(axis=1)
     has_another |= np.isin(batch.rows.task, progress.audit.task if progress.audit else ())  # The student's answer.
     by_answer = Auditor(batch, progress).agreement_by_answer() if batch.closed and progress.stage == "closed" else {}
+    by_label = dict.fromkeys(loaded.labels if by_answer else (), (0, 0))
+    by_label |= {loaded.texts[answer]: counts for answer, counts in by_answer.items()}
+    awaits_labels = batch.labels and batch.labels.wanted and progress.certificate.most_loss is None
     return replace(
         progress.certificate,
         reference=names[REFERENCE],
-        basis=loaded.basis,
+        basis="agreement" if awaits_labels else loaded.basis,
         target=batch.quality,
         assumes_typical_labels=batch.given_labels is not None,
         compared=int((batch.rows.has_reference & has_another).sum()),
         fields=field_agreement(loaded.compared),
-        labels={loaded.texts[answer]: counts for answer, counts in by_answer.items()},
+        labels=by_label,
         plans={name: count for name, count in plans.most_common() if name and count},
     )
 
