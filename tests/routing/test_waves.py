@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(("basis", "target"), [("labels", 0.95), ("agreement", 0.9)])
 def test_the_target_holds_for_less_than_any_random_mix_when_the_words_tell_the_risk(basis, target):
-    table = synthetic_table({"cheap": 1, "best": 20}, by_topic)
+    table = synthetic_table({"cheap": 1, "best": 20}, by_topic, rows=4000)
     runs = [replay(table, basis, target, seed) for seed in range(8)]
     assert sum(run.quality >= target for run in runs) >= 7
     assert statistics.mean(run.cost for run in runs) < Baselines(table, basis).at(target)["best random mix"].cost - 0.1

@@ -13,7 +13,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from shunter.storage.database import Database
-from shunter.storage.tables import batches, budgets, calls, is_live, quality_estimates, requests, tasks
+from shunter.storage.tables import batches, budgets, calls, is_live, requests, tasks
 from shunter.tasks.errors import UnavailableError
 from tests.fake_provider.random_faults import RandomFaults
 from tests.fake_provider.rate_limits import out_of_money
@@ -49,9 +49,10 @@ class Storm:
         project, groups = self._project, [group for size in at_once for group in self._round(size)]
         self._rows = rows(count)
         project.shunter("submit", project.write("in.jsonl", self._rows), "--budget", str(BUDGET_USD))
-        self._workers = [project.start(*command) for command in self._commands]
         url = project.environment.get("SHUNTER_DATABASE_URL")
         with contextlib.closing(Database.open(url, project.folder / ".shunter")) as self._database:
+            self._record_endings()
+            self._workers = [project.start(*command) for command in self._commands]
             for number, group in enumerate(groups, 1):
                 share = self.weather.slow_after = 0.6 * count * number / len(groups)
                 servers.until(lambda share=share: len(self.weather.prompts) >= share, "the next fault's turn", 300)
@@ -64,6 +65,17 @@ class Storm:
             for worker in self._workers:
                 worker.finish()
             return self._check()
+
+    def _record_endings(self):
+        """Have the database itself note each time that a task's time of ending is set."""
+        trigger = "CREATE TRIGGER ended AFTER UPDATE OF finished_at ON tasks FOR EACH ROW WHEN (NEW.finished_at > 0)"
+        note = "INSERT INTO endings VALUES (NEW.id);"
+        function = f"CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN {note} RETURN NULL; END$$"
+        on_sqlite, on_postgresql = [f"{trigger} BEGIN {note} END"], [function, f"{trigger} EXECUTE FUNCTION note()"]
+        with self._database.write() as connection:
+            connection.exec_driver_sql("CREATE TABLE endings (task bigint)")
+            for statement in on_sqlite if self._database.is_sqlite else on_postgresql:
+                connection.exec_driver_sql(statement)
 
     def _round(self, size):
         """A fault is its name, the part that it strikes, and what it does."""
@@ -197,9 +209,8 @@ class Storm:
         promises = {
             "every row has its own answer, from the model that is named": [(s["for"], s["by"]) for s in said]
             == [(row["prompt"], line["shunter"]["model"]) for row, line in zip(self._rows, lines, strict=True)],
-            "each task ended once": self._read(sa.select(batches.c.learned))
-            == self._read(sa.select(sa.func.count()).select_from(quality_estimates))
-            == [(count,)],
+            "each task ended once": self._read(sa.text("SELECT count(*), count(DISTINCT task) FROM endings"))
+            == [(count, count)],
             "the ledger has a row for every request": not weather.requests - recorded,
             "a ledger row with no request is one that a worker died or froze with": not recorded
             - weather.requests

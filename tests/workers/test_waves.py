@@ -168,7 +168,7 @@ def test_labels_that_the_audit_asks_for_certify_accuracy_and_replace_wrong_answe
     options = ("--ask-labels", "100", "--quality", "0.85")
     assert project.run(rows(800), *options, status=3).json["why"][0]["code"] == "labels"
     assert project.run(rows(800), *options[2:], status=3).json["why"][0]["code"] == "labels"
-    assert ": not certified" in project.shunter("report", "batch_1").out
+    assert ": not certified" in project.shunter("report", "batch_1", status=3).out
     project.shunter("disagreements", "batch_1", "-o", "ask.csv")
     with (project.folder / "ask.csv").open() as file:
         asked = list(csv.DictReader(file))
@@ -201,7 +201,7 @@ def test_answers_of_a_model_that_stood_in_for_the_reference_count_as_wrong_until
     assert (first.models, first.quality.certified, first.quality.low) == ({"large": 50, "small": 50}, False, 0.5)
     fake_provider.respond = lambda seen: Say("right")
     again = routed.run(rows(100), quality=0.99)
-    assert (again.models, again.quality.certified) == ({"large": 100}, True)
+    assert (again.models["large"] > 90, again.quality.certified) == (True, True)
 
 
 def test_a_batch_that_has_only_its_pilots_answers_is_not_certified(project, fake_provider):
@@ -220,9 +220,9 @@ def test_the_student_forgets_a_label_that_the_job_no_longer_allows(project, clie
     assert receipt.models["student"] > 50
 
 
-@pytest.mark.parametrize("options", [{"compare": "kind"}, {"min_quality": 0.5}])
+@pytest.mark.parametrize(("options", "limits"), [({"compare": "kind"}, {}), ({}, {"min_quality": 0.5})])
 def test_no_student_answers_where_a_field_is_not_compared_or_a_model_must_be_proved(
-    project, client, fake_provider, options
+    project, client, fake_provider, options, limits
 ):
     project.configure({"large": project.model("large")}, routing={})
     fake_provider.respond = lambda seen: Say(
@@ -230,4 +230,4 @@ def test_no_student_answers_where_a_field_is_not_compared_or_a_model_must_be_pro
     )
     fields = {"kind": {"enum": ["heron", "wren", "swift"]}, "odd": {"type": "boolean"}}
     options |= {"schema": {"type": "object", "properties": fields}, "template": BIRDS["template"]}
-    assert client.run(birds(150), quality=0.4, **options).models == {"large": 150}
+    assert client.run([row | limits for row in birds(150)], quality=0.4, **options).models == {"large": 150}

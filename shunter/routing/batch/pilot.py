@@ -3,7 +3,7 @@
 import numpy as np
 
 from shunter.routing.batch.state import Ask, Batch
-from shunter.routing.learning.choice import NEARLY_AS_DEAR, choose, losses_of, repairs_needed
+from shunter.routing.learning.choice import DEAR, NEARLY_AS_DEAR, choose, losses_of, repairs_needed
 from shunter.routing.learning.rows import REFERENCE, Floats, Ints
 from shunter.tasks.limits import SMALLEST_BATCH
 
@@ -11,7 +11,7 @@ _WAVES = 3
 _FIRST_ROWS, _MOST_ROWS = 16, 400
 # Trying models may cost the first share of the reference's bill, or the second share of the saving that is in sight.
 _EXPLORATION, _SHARE_OF_SAVING = 0.03, 0.1
-_NEARLY_FREE, _DEAR = 0.08, 0.3
+_NEARLY_FREE = 0.08
 _HOPELESS_LOSS = 0.75
 
 
@@ -32,8 +32,8 @@ def next_asks(batch: Batch, waves: int) -> list[Ask]:
     hopeful = [m for m in range(1, len(costs)) if costs[m] < NEARLY_AS_DEAR and batch.rows.usable[:, m].any()]
     if len(batch.known):
         hopeful = [model for model in hopeful if _has_hope(model, hopeful, costs, losses, errors, best)]
-    elif any(costs[model] < _DEAR for model in hopeful):
-        hopeful = [model for model in hopeful if costs[model] < _DEAR]
+    elif any(costs[model] < DEAR for model in hopeful):
+        hopeful = [model for model in hopeful if costs[model] < DEAR]
 
     goal, done = min(count // 2, int(np.clip(1.3 * count**0.5, _FIRST_ROWS, _MOST_ROWS))), batch.rows.piloted.sum()
     size = goal if waves > 1 else (_FIRST_ROWS + goal) // 2 if waves else min(goal, _FIRST_ROWS)
@@ -79,5 +79,5 @@ def _has_hope(model: int, models: list[int], costs: Floats, losses: Floats, erro
     if costs[model] < _NEARLY_FREE:
         return bool(at_best < _HOPELESS_LOSS)
     cheaper = [losses[other] for other in models if costs[other] < costs[model]]
-    room = best - _DEAR if best < 0.9 else best
+    room = best - DEAR if best < 0.9 else best
     return bool(costs[model] < room and at_best < min([_HOPELESS_LOSS, *cheaper]))

@@ -21,18 +21,15 @@ from shunter.tasks.limits import SMALLEST_BATCH
 
 _ROWS_AT_ONCE = 4000
 _MOST_CHEAP_WAVES = 3
-# Two models that together cost less than this share of the reference are both asked about most rows. So the better one
-# goes first, since the risk model learns most about the first.
-_BOTH_ASKED = 0.2
 _LEAST_GAIN = 0.003
 _FEWEST_COMPARISONS = 10
 # A wave that teaches the risk model repairs this share of the rows that seem to need it, since repairs cannot be taken
 # back. There are more such waves when they also teach a student, and most when the student has no model beside it.
 _SHARE_OF_NEED = 0.25
-_REPAIR_WAVES, _WAVES_WITH_A_STUDENT, _WAVES_FOR_A_STUDENT_ALONE = 2, 4, 14
+_REPAIR_WAVES, _WAVES_WITH_A_STUDENT, _WAVES_FOR_A_STUDENT_ALONE = 3, 4, 14
 # The wave is drawn at random from this many times the rows that seem to need it. The very riskiest would teach little
 # about the rows near the cut.
-_WIDTH_OF_DRAW = 1.25
+_WIDTH_OF_DRAW = 1.5
 # A risk model that has learned mostly from risky rows overrates the risk of the others. It does so more when
 # those were the rows that a student found hardest.
 _OVERRATING, _OVERRATING_ALONE = 1.5, 2
@@ -70,6 +67,9 @@ def next_wave(batch: Batch, progress: Progress, rng: np.random.Generator) -> Wav
         if asks := pilot.next_asks(batch, progress.pilot_waves):
             progress.pilot_waves += 1
             return Wave(asks)
+        if progress.pilot_waves and batch.open.all() and len(batch.rows):
+            # The reference has failed on the whole pilot, so there is nothing to measure cheap answers against.
+            return Wave([Ask(np.flatnonzero(batch.open), (REFERENCE,), "pilot")])
         progress.stage, progress.cascade = "answers", _cascade(batch)
     if progress.stage == "answers" and batch.open.any():
         wave = _Answering(batch, progress, rng).next_wave()
@@ -86,10 +86,7 @@ def _cascade(batch: Batch) -> tuple[str, ...]:
     """Return the cheap models that the pilot speaks for, in the order of asking."""
     if len(batch.rows) < SMALLEST_BATCH:
         return ()
-    models = list(choose(batch.known, batch.costs, batch.allowed_share).cascade)
-    if batch.costs[models].sum() < _BOTH_ASKED * batch.costs[REFERENCE]:
-        models.sort(key=losses_of(batch.known, batch.costs)[0].__getitem__)
-    return tuple(batch.rows.models[model] for model in models)
+    return tuple(batch.rows.models[model] for model in choose(batch.known, batch.costs, batch.allowed_share).cascade)
 
 
 class _Answering:

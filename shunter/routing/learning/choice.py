@@ -9,6 +9,7 @@ from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Rows
 
 NEARLY_AS_DEAR = 0.95
 """A model that costs this share of the reference, or more, is not tried."""
+DEAR = 0.3
 
 _PRIOR_ROWS, _PAIR_PRIOR_ROWS = 3, 25
 # The best of several noisy estimates is too good. So a price, which is certain, counts for this much more, up to a
@@ -40,9 +41,12 @@ def losses_of(known: Rows, costs: Floats) -> tuple[Floats, Floats]:
 
 def choose(known: Rows, costs: Floats, allowed_share: float) -> Choice:
     """Return the cheapest cascade that loses no more than `allowed_share` of the rows."""
-    losses, costs = losses_of(known, costs)[0], costs / costs[REFERENCE]
+    (losses, errors), costs = losses_of(known, costs), costs / costs[REFERENCE]
     measured = (~np.isnan(known.merit)).sum(axis=0)
     tried = [m for m in np.argsort(costs).tolist() if m and costs[m] < NEARLY_AS_DEAR and measured[m]]
+    # A dear model that fails wastes its whole price, so it must pay even if the sample has flattered it.
+    at_worst = {m: costs[m] + repairs_needed([1], [losses[m] + errors[m]], allowed_share) for m in tried}
+    tried = [m for m in tried if costs[m] < DEAR or at_worst[m] < 1]
     repairs: dict[tuple[int, ...], float] = {(m,): repairs_needed([1], [losses[m]], allowed_share) for m in tried}
     for pair in itertools.combinations(tried, 2):
         both = known.take(~np.isnan(known.merit[:, list(pair)].sum(axis=1)))

@@ -59,7 +59,8 @@ def advance(
         if refused or (isinstance(outcome, Verdict) and outcome.failure == SLOW_PATTERN):
             _fail(writes, task, plan, attempts, model)
         else:
-            may_move = model != plan.reference or isinstance(action, Reroute)
+            # No other model stands in for the reference in a pilot, which is there to measure them against it.
+            may_move = model != plan.reference or (isinstance(action, Reroute) and plan.purpose != "pilot")
             continue_plan(writes, config, task, plan, attempts, may_move=may_move)
         if isinstance(outcome, Verdict):
             answered, tokens = outcome.ending is Ending.ANSWERED, outcome.reply.usage.output

@@ -16,7 +16,7 @@ from shunter.routing.learning.judges import JudgeRecord
 from shunter.routing.learning.rows import NO_ANSWER, REFERENCE
 from shunter.routing.learning.serialization import pack
 from shunter.routing.learning.workload import CAPACITY, checked_judges
-from shunter.storage.queue import dispatch, waves
+from shunter.storage.queue import dispatch, pools, waves
 from shunter.storage.records import batches, learning
 from shunter.storage.reports import batch_reports
 from shunter.storage.sql import Row
@@ -28,10 +28,13 @@ from shunter.tasks.plans.certificate import Certificate
 from shunter.tasks.plans.plan import Plan
 from shunter.tasks.plans.quality import field_agreement
 from shunter.tasks.result import Blocker
+from shunter.tasks.states import model_queue
 from shunter.tasks.text import Json, counted
 from shunter.workers.context import Context
 from shunter.workers.waves.issue import Issuer, SupersededError
 from shunter.workers.waves.load import Loaded, load
+
+_WAIT_FOR_WORKERS_S = 15
 
 
 class WavePlanner:
@@ -73,6 +76,10 @@ class WavePlanner:
             # The state is read first. If another learner plans a wave after this, its number shows that.
             state, row = waves.state(connection, batch), batch_reports.find(connection, batch)
             if not state or not waves.due(connection, batch):
+                return
+            # A model that was added to the config just now would miss the pilot, if that began before its worker.
+            is_new = not state.number and state.now < row.created_at + _WAIT_FOR_WORKERS_S
+            if is_new and not set(map(model_queue, row.models)) <= set(pools.staffed(connection)):
                 return
         if state.issued:
             data = self._plan(config, row, state)
