@@ -22,8 +22,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
 
-from benchmarks.embeddings import embed
-from benchmarks.tables import rows_of, table, with_one_model
+from benchmarks.tables import table, with_one_model
 from shunter.routing.learning.rows import NO_ANSWER, answer_number
 
 _SAMPLE_SIZES = (1000, 2000, 4000)
@@ -115,8 +114,9 @@ def main():
             if arguments.rival == "bargain":
                 run, settings = functools.partial(run_bargain, path, quality), best_cascades(path, quality)
             else:
-                vectors = embed([row["prompt"] for row in rows_of(path)], arguments.embedder)
-                run = functools.partial(run_tracer, with_one_model(path, folder), quality, vectors)
+                path = with_one_model(path, folder)
+                vectors = table(path, embedder=arguments.embedder).prompts.embeddings.astype(np.float32)
+                run = functools.partial(run_tracer, path, quality, vectors)
                 settings = _SAMPLE_SIZES
             for setting in settings:
                 costs, qualities = np.array(pool.map(functools.partial(run, setting), range(arguments.orders), 1)).T

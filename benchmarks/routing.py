@@ -23,8 +23,8 @@ from tests.fake_provider.recorded import Recorded
 from tests.support.project import answer, scratch_project
 
 
-def one_order(path, basis, quality, labelled, seed, measure, ask_labels):
-    run = replay(table(path, measure), basis, quality, seed, labelled=labelled, ask_labels=ask_labels)
+def one_order(path, basis, quality, labelled, seed, measure, ask_labels, embedder):
+    run = replay(table(path, measure, embedder), basis, quality, seed, labelled=labelled, ask_labels=ask_labels)
     return run.cost, run.quality, run.quality >= quality, run.interval[1] <= run.quality
 
 
@@ -60,25 +60,30 @@ def main():
     parser.add_argument("--measure", default="rows")
     parser.add_argument("--ask-labels", type=int, default=0)
     parser.add_argument("--alone", action="store_true")
+    parser.add_argument("--embedder")
     parser.add_argument("--queues", action="store_true")
     parser.add_argument("--deadline")
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.orders)
-    with multiprocessing.Pool() as pool, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         for case in arguments.cases:
             path, basis, quality, *labelled = case.split(":")
             path = with_one_model(path, folder) if arguments.alone else path
             order = functools.partial(
                 functools.partial(through_queues, deadline=arguments.deadline)
                 if arguments.queues
-                else functools.partial(one_order, measure=arguments.measure, ask_labels=arguments.ask_labels),
+                else functools.partial(
+                    one_order, measure=arguments.measure, ask_labels=arguments.ask_labels, embedder=arguments.embedder
+                ),
                 path,
                 basis,
                 float(quality),
                 int(labelled[0]) if labelled else None,
             )
-            costs, qualities, held, covered = zip(*pool.map(order, seeds, 1), strict=True)
-            mix = Baselines(table(path, arguments.measure), basis).at(float(quality))["best random mix"].cost
+            recorded = table(path, arguments.measure, arguments.embedder)  # It is read once, for the whole pool.
+            with multiprocessing.get_context("fork").Pool() as pool:
+                costs, qualities, held, covered = zip(*pool.map(order, seeds, 1), strict=True)
+            mix = Baselines(recorded, basis).at(float(quality))["best random mix"].cost
             print(
                 f"{case.rpartition('/')[2]:38} cost {statistics.mean(costs):.3f} "
                 f"({min(costs):.2f} to {max(costs):.2f}; random mix {mix:.2f})  "

@@ -5,6 +5,7 @@ import gzip
 import json
 from pathlib import Path
 
+from shunter.providers.local.embedder import Embedder
 from shunter.routing.replay.tables import read_table
 from shunter.tasks.checks.comparison import Comparison
 
@@ -19,8 +20,9 @@ def rows_of(path):
 
 
 @functools.cache
-def table(path, measure="rows"):
-    return read_table(path, prices_of(path), None, Comparison(measure=measure))[0]
+def table(path, measure="rows", embedder=None):
+    embed = Embedder(embedder).embed if embedder else None
+    return read_table(path, prices_of(path), None, Comparison(measure=measure), embed=embed)[0]
 
 
 def with_one_model(path, folder):

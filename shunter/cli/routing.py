@@ -31,6 +31,7 @@ _WIDTH, _HEIGHT = 61, 16
 @click.option(
     "--ask-labels", type=click.IntRange(20), metavar="N", help="Give it only N labels, on rows that it picks."
 )
+@click.option("--embedder", metavar="NAME", help="A sentence embedder on Hugging Face, for the student.")
 @click.option("--orders", type=click.IntRange(1), default=3, metavar="N", help="How many random orders to run.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="The seed of the first order.")
 @click.option("--curve/--no-curve", default=True, help="Also run one order at each of several targets.")
@@ -45,6 +46,7 @@ def replay(
     reference: str | None,
     labelled: int | None,
     ask_labels: int | None,
+    embedder: str | None,
     orders: int,
     seed: int,
     curve: bool,
@@ -54,6 +56,7 @@ def replay(
 
     The router starts with no knowledge, and its audits and exploration count as cost. No model is called.
     """
+    from shunter.providers.local.embedder import Embedder
     from shunter.routing.replay.baselines import Baselines
     from shunter.routing.replay.run import replay as replay_table
     from shunter.routing.replay.tables import read_table
@@ -65,7 +68,9 @@ def replay(
         raise InputError("--ask-labels picks its own labels, so it cannot go with --labelled or --signal agreement.")
     quality = parameters.read_optional("quality", quality)
     comparison = Comparison(parameters.read_optional("compare", compare) or (), measure)
-    recorded, has_answers = read_table(file, prices, reference, comparison)
+    recorded, has_answers = read_table(
+        file, prices, reference, comparison, embed=Embedder(embedder).embed if embedder else None
+    )
     if signal == "agreement" and not has_answers:
         raise InputError(f"{file} records no answers, so agreement cannot be measured on it.")
     target = DEFAULT_QUALITY[signal] if quality is None else quality

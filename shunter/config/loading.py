@@ -156,6 +156,7 @@ def _from_file(path: Path) -> Config:
         weights=weights if routing.policy == "weights" else None,
         audit=routing.audit,
         student=routing.student,
+        embedder=routing.embedder,
         judge=judge,
         sensitivity=file.strategies.sensitivity,
     )

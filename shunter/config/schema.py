@@ -148,6 +148,7 @@ class RoutingSection(Section):
     weights: WeightsSection = WeightsSection()
     audit: bool = True
     student: bool = True
+    embedder: str | None = None
     judge: bool | str = True
     classifier: str | None = None
     outage_wait_s: Annotated[Number, Field(ge=0, le=10**9)] | None = None

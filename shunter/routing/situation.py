@@ -37,6 +37,7 @@ class Policy:
     """If set, fixed weights replace the learned router."""
     audit: bool = True
     student: bool = True
+    embedder: str | None = None
     judge: str | None = None
     sensitivity: float = 0.5
 

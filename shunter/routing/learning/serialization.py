@@ -41,8 +41,11 @@ def pack(workload: Workload) -> bytes:
         "judges": workload.judge_records,
         "texts": list(workload.texts.items()),
     }
-    arrays = workload.rows.arrays | {"reference_bill": workload.reference_bill}
-    for name, matrix in workload.prompts._asdict().items():
+    arrays = workload.rows.arrays | {
+        "reference_bill": workload.reference_bill,
+        "embeddings": workload.prompts.embeddings,
+    }
+    for name, matrix in (("words", workload.prompts.words), ("grams", workload.prompts.grams)):
         arrays |= {f"{name}.columns": matrix.indices, f"{name}.ends": matrix.indptr}
     return to_bytes(header, arrays)
 
@@ -57,8 +60,11 @@ def unpack(data: bytes) -> Workload:
         if header["format"] != _FORMAT:
             raise ValueError(f"the format {header['format']} is unknown")
         workload.rows = Rows(tuple(header["models"]), **{name: stored[name] for name in workload.rows.arrays})
-        widths = ((name, matrix.shape[1]) for name, matrix in workload.prompts._asdict().items())
-        workload.prompts = Prompts(*(flags(stored[f"{name}.columns"], stored[f"{name}.ends"], n) for name, n in widths))
+        words, grams = (
+            flags(stored[f"{name}.columns"], stored[f"{name}.ends"], getattr(workload.prompts, name).shape[1])
+            for name in ("words", "grams")
+        )
+        workload.prompts = Prompts(words, grams, stored["embeddings"])
         workload.changes, workload.reference_bill = header["changes"], stored["reference_bill"]
         workload.estimates = {batch: QualityEstimate(*terms) for batch, terms in header["estimates"]}
         workload.texts = dict(header["texts"])

@@ -19,13 +19,17 @@ class Student:
     labels: Ints
     """The answers that it can give, in ascending order."""
     rarities: tuple[Floats, Floats]
+    centre: Floats
+    """The mean embedding, which is taken off each prompt's."""
     used: Ints
     """The features that its examples have."""
     weights: Floats
 
     def scores(self, prompts: Prompts) -> Floats:
         """Return each label's score for each prompt, from about -1 for unlikely to 1 for certain."""
-        scores: Floats = _vectors(prompts, self.rarities)[:, self.used] @ self.weights[:-1] + self.weights[-1]
+        scores: Floats = (
+            _vectors(prompts, self.rarities, self.centre)[:, self.used] @ self.weights[:-1] + self.weights[-1]
+        )
         return scores
 
 
@@ -40,8 +44,9 @@ def train(prompts: Prompts, answers: Ints, taught: Flags) -> tuple[Student, Floa
     if len(examples) < FEWEST_EXAMPLES:
         return None
     rarities = rarity(prompts.words), rarity(prompts.grams)
-    x, y = _vectors(prompts.take(examples), rarities), np.searchsorted(labels, answers[examples])
-    used = np.flatnonzero(np.bincount(x.indices, x.data, x.shape[1]) > 0)
+    centre = prompts.embeddings.sum(axis=0, dtype=np.float32) / max(1, int(prompts.embeddings.any(axis=1).sum()))
+    x, y = _vectors(prompts.take(examples), rarities, centre), np.searchsorted(labels, answers[examples])
+    used = np.flatnonzero(np.bincount(x.indices, np.abs(x.data), x.shape[1]) > 0)
     x, fold = x[:, used], np.arange(len(y)) % _FOLDS
     x.indices, x.indptr = x.indices.astype(np.int32), x.indptr.astype(np.int32)
     mean, held_out = np.zeros((len(used) + 1, len(labels)), np.float32), np.zeros((len(y), len(labels)), np.float32)
@@ -57,12 +62,20 @@ def train(prompts: Prompts, answers: Ints, taught: Flags) -> tuple[Student, Floa
             weights[:, seen] = np.hstack([-fitted, fitted]) if len(seen) == 2 else fitted
         held_out[fold == part] = x[fold == part] @ weights[:-1] + weights[-1]
         mean += weights / _FOLDS
-    student = Student(labels, rarities, used, mean)
+    student = Student(labels, rarities, centre, used, mean)
     scores = student.scores(prompts)
     scores[examples] = held_out
     return student, scores
 
 
-def _vectors(prompts: Prompts, rarities: tuple[Floats, Floats]) -> sparse.csr_array:
-    parts = [weighted(part, rare) for part, rare in zip(prompts, rarities, strict=True)]
-    return sparse.hstack(parts, "csr") * np.float32(0.5**0.5)
+def _vectors(prompts: Prompts, rarities: tuple[Floats, Floats], centre: Floats) -> sparse.csr_array:
+    """Return unit vectors in which words and character sequences count equally, and any embedding as much as both."""
+    half = np.float32(0.5**0.5)
+    hashed = (
+        sparse.hstack([weighted(part, rare) for part, rare in zip(prompts[:2], rarities, strict=True)], "csr") * half
+    )
+    if not len(centre):
+        return hashed
+    centred = (prompts.embeddings - centre) * prompts.embeddings.any(axis=1, keepdims=True)
+    centred /= np.linalg.norm(centred, axis=1, keepdims=True) + 1e-9
+    return sparse.hstack([hashed, sparse.csr_array(centred)], "csr") * half

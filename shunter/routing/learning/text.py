@@ -24,6 +24,8 @@ class Prompts(NamedTuple):
 
     words: sparse.csr_array
     grams: sparse.csr_array
+    embeddings: Floats
+    """Also for the student. It has no columns without an embedder, and zeros for a prompt that was not embedded."""
 
     @classmethod
     def of_texts(cls, texts: Sequence[str], *, with_grams: bool) -> "Prompts":
@@ -34,13 +36,23 @@ class Prompts(NamedTuple):
     def of_terms(cls, terms: Sequence[Terms]) -> "Prompts":
         ends = np.cumsum([0, *map(len, terms)], dtype=np.int32)
         columns = np.concatenate([np.zeros(0, np.int32), *terms])
-        return cls(flags(columns, ends, BUCKETS), sparse.csr_array((len(terms), 1 << _GRAM_BITS), dtype=bool))
+        no_grams = sparse.csr_array((len(terms), 1 << _GRAM_BITS), dtype=bool)
+        return cls(flags(columns, ends, BUCKETS), no_grams, np.zeros((len(terms), 0), np.float16))
 
     def take(self, which: Ints | Flags | slice) -> "Prompts":
-        return Prompts(self.words[which], self.grams[which])
+        return Prompts(self.words[which], self.grams[which], self.embeddings[which])
 
     def plus(self, other: "Prompts") -> "Prompts":
-        return Prompts(*(sparse.vstack(pair, "csr") for pair in zip(self, other, strict=True)))
+        """Append other prompts. The embeddings keep their width, unless there are only the others'."""
+        width = self.embeddings.shape[1] if len(self.embeddings) else other.embeddings.shape[1]
+        words, grams = (sparse.vstack(pair, "csr") for pair in zip(self[:2], other[:2], strict=True))
+        return Prompts(words, grams, np.vstack([each.with_width(width).embeddings for each in (self, other)]))
+
+    def with_width(self, width: int) -> "Prompts":
+        """Return the prompts with embeddings of this width. Those of another width are of no use, and become zeros."""
+        if self.embeddings.shape[1] == width:
+            return self
+        return self._replace(embeddings=np.zeros((len(self.embeddings), width), np.float16))
 
 
 def terms_of(text: str) -> Terms:

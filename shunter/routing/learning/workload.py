@@ -91,7 +91,9 @@ class Workload:
         kept = np.flatnonzero(~np.isin(self.rows.task, rows.task))
         blank = Rows.blank((self.reference, *dict.fromkeys((*self.rows.models[1:], *rows.models[1:]))), 0)
         self.rows = blank.plus(self.rows.take(kept)).plus(rows).take(slice(-CAPACITY, None))
-        self.prompts = self.prompts.take(kept).plus(prompts).take(slice(-CAPACITY, None))
+        self.prompts = (
+            self.prompts.take(kept).with_width(prompts.embeddings.shape[1]).plus(prompts).take(slice(-CAPACITY, None))
+        )
         self.changes += len(rows)
 
     def keep(self, tasks: Collection[int]) -> None:

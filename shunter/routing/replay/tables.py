@@ -1,7 +1,8 @@
 """Reading a table of recorded results and its prices."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from shunter.files import json_rows
 from shunter.files.source import File, open_source, read_text
 from shunter.routing.features import shortened
-from shunter.routing.learning.rows import answer_number
+from shunter.routing.learning.rows import Floats, answer_number
 from shunter.routing.learning.text import Prompts
 from shunter.routing.replay.run import Recorded, Table
 from shunter.tasks.checks.answers import is_json, normalised
@@ -43,7 +44,12 @@ class _Row(NamedTuple):
 
 
 def read_table(
-    table: File, prices: File, reference: str | None, comparison: Comparison = WHOLE_ANSWER, *, student: bool = True
+    table: File,
+    prices: File,
+    reference: str | None,
+    comparison: Comparison = WHOLE_ANSWER,
+    *,
+    embed: Callable[[Sequence[str]], Floats] | None = None,
 ) -> tuple[Table, bool]:
     """Return the table, and whether it records answers. The reference defaults to the highest-scoring model."""
     models = _models(prices)
@@ -77,14 +83,21 @@ def read_table(
     results = [_with_verdicts(row, chosen, comparison) for row in rows]
     given = {result.summary.answer for row in results for result in row.values() if not result.summary.free_text}
     # A table does not say whether its task listed the labels, so a few different answers are taken to mean that it did.
-    closed = (
-        student
-        and 1 < len(given) <= min(_MOST_LABELS, len(rows) / 10)
-        and not any(r.judge_cost for row in results for r in row.values())
+    closed = 1 < len(given) <= min(_MOST_LABELS, len(rows) / 10) and not any(
+        r.judge_cost for row in results for r in row.values()
     )
-    prompts = Prompts.of_texts([shortened(row.request.messages[0].text) for row in rows], with_grams=closed)
+    prompts = _prompts([shortened(row.request.messages[0].text) for row in rows], closed, embed)
     tokens, expected = np.array([row.tokens for row in rows], float), np.array([row.expected for row in rows])
     return Table(models, chosen.name, prompts, tokens, results, expected, comparison.measure, closed), answered
+
+
+def _prompts(texts: Sequence[str], closed: bool, embed: Callable[[Sequence[str]], Floats] | None) -> Prompts:
+    prompts = Prompts.of_texts(texts, with_grams=closed)
+    if not (closed and embed):
+        return prompts
+    # A real batch knows its template. Here, it is the opening that all the prompts share.
+    template = os.path.commonprefix(texts)  # noqa: RUF071
+    return prompts._replace(embeddings=embed([text.removeprefix(template) for text in texts]))
 
 
 def _models(prices: File) -> dict[str, Model]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from shunter.config.loading import Config
+from shunter.providers.local.embedder import Embedder
 from shunter.routing.batch.state import Batch, Labels
 from shunter.routing.features import routing_text, shortened
 from shunter.routing.learning.risk import NOBODY, STUDENT
@@ -54,7 +55,9 @@ class Loaded:
     """Rows of the pilot and the audit."""
 
 
-def load(database: Database, config: Config, row: Row, state: Row, models: tuple[str, ...]) -> Loaded:
+def load(
+    database: Database, config: Config, row: Row, state: Row, models: tuple[str, ...], embedder: Embedder | None
+) -> Loaded:
     """Read the batch in `row`, whose router is in `state`. `models` starts with its reference."""
     policy, comparison = config.policy, Comparison.from_json(row.comparison).or_field(config.answer_field)
     labelled = row.labelled >= _NEARLY_ALL * row.task_count and not row.ask_labels
@@ -106,7 +109,7 @@ def load(database: Database, config: Config, row: Row, state: Row, models: tuple
         policy = policy.at_batch_prices()
     batch = Batch(
         rows=rows,
-        prompts=functools.partial(_prompts, database, rows.task, bool(row.student)),
+        prompts=functools.partial(_prompts, database, rows.task, bool(row.student), embedder if row.student else None),
         copies=1.0 + np.array([repeats.get(task, 0) for task in rows.task.tolist()]),
         routed=reader.routed[order],
         rates=rates_of(models, policy.models),
@@ -198,8 +201,8 @@ class _Reader:
         return answer_number(summarised(AttemptSummary("", None), wanted))
 
 
-def _prompts(database: Database, tasks: Ints, with_grams: bool, rows: Ints) -> Prompts:
-    prompts = Prompts.of_terms([])
+def _prompts(database: Database, tasks: Ints, with_grams: bool, embedder: Embedder | None, rows: Ints) -> Prompts:
+    prompts, all_texts = Prompts.of_terms([]), list[str]()
     for start in range(0, len(rows), _ROWS_A_QUERY):
         ids = tasks[rows[start : start + _ROWS_A_QUERY]].tolist()
         with database.read() as connection:
@@ -209,4 +212,5 @@ def _prompts(database: Database, tasks: Ints, with_grams: bool, rows: Ints) -> P
             for each in map(stored.__getitem__, ids)
         ]
         prompts = prompts.plus(Prompts.of_texts(texts, with_grams=with_grams))
-    return prompts
+        all_texts += texts if embedder else ()
+    return prompts._replace(embeddings=embedder.embed(all_texts)) if embedder and all_texts else prompts

@@ -1,6 +1,7 @@
 """Planning a batch's next wave, once its last one has ended. Any number of learners may try it at once."""
 
 import collections
+import functools
 import threading
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from shunter.config.loading import Config
 from shunter.logs import describe, log
+from shunter.providers.local.embedder import Embedder
 from shunter.routing.batch import pilot, serialization
 from shunter.routing.batch.audit import Auditor
 from shunter.routing.batch.state import Answers, Progress, Wave
@@ -42,7 +44,7 @@ class WavePlanner:
 
     def __init__(self, context: Context) -> None:
         self._context, self._database = context, context.database
-        self._lock = threading.Lock()
+        self._lock, self._embedder = threading.Lock(), functools.lru_cache(1)(Embedder)
 
     def advance(self) -> None:
         """Move on every batch that is due. One thread does so at a time, since a large batch takes much memory."""
@@ -102,7 +104,8 @@ class WavePlanner:
             reference = policy.reference_among([name for name in row.models if name in policy.models] or policy.models)
             models = (reference, *(name for name in row.models if name != reference))
             issuer.reread([stored.id for stored, _ in waves.rows(self._database, row.id) if stored.attempt_log])
-        loaded = load(self._database, config, row, state, models)
+        embedder = self._embedder(policy.embedder) if policy.embedder else None
+        loaded = load(self._database, config, row, state, models, embedder)
         batch, pilot_is_over = loaded.batch, False
         if row.sample and batch.open.any():
             with self._database.read() as connection:
