@@ -28,10 +28,11 @@ def next_asks(batch: Batch, waves: int) -> list[Ask]:
         return []
     count, costs = len(batch.rows), batch.costs / batch.costs[REFERENCE]
     judging, (losses, errors) = batch.judge_cost / batch.costs[REFERENCE], losses_of(batch.known, costs)
-    best = choose(batch.known, costs, batch.allowed_share).cost
+    leaders, best, _ = choose(batch.known, costs, batch.allowed_share)
     hopeful = [m for m in range(1, len(costs)) if costs[m] < NEARLY_AS_DEAR and batch.rows.usable[:, m].any()]
     if len(batch.known):
-        hopeful = [model for model in hopeful if _has_hope(model, hopeful, costs, losses, errors, best)]
+        # A model that leads on few rows may have been lucky, so it is always measured further.
+        hopeful = [m for m in hopeful if m in leaders or _has_hope(m, hopeful, costs, losses, errors, best)]
     elif any(costs[model] < DEAR for model in hopeful):
         hopeful = [model for model in hopeful if costs[model] < DEAR]
 
@@ -57,8 +58,12 @@ def next_asks(batch: Batch, waves: int) -> list[Ask]:
         for c, low in zip(costs, losses - errors, strict=True)
     ]
     chosen: list[int] = []
-    for model in sorted(hopeful, key=lambda model: hope[model]):
-        if (price := len(rows) * (costs[model] + judging)) <= left or not (chosen or waves):
+    for model in sorted(hopeful, key=lambda model: (model not in leaders, hope[model])):
+        if (
+            (price := len(rows) * (costs[model] + judging)) <= left
+            or not (chosen or waves)
+            or (model in leaders and not judging)
+        ):
             chosen.append(model)
             left -= price
     if not chosen:
