@@ -47,7 +47,7 @@ def test_the_example_config_loads(project):
 
 
 def test_the_example_rules_load(project):
-    project.write("rules.yml", block("reference/routing.md", "yaml"))
+    project.write("rules.yml", block("reference/routing.md", "yaml", 1))
     project.write("shunter.yaml", block("reference/configuration.md", "yaml") + "  rules: rules.yml\n")
     assert load_config(project.folder / "shunter.yaml").policy.rules.keywords[0].route == "local"
 
