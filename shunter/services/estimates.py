@@ -3,6 +3,7 @@
 import collections
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -136,8 +137,8 @@ def project(config: Config, database: Database, batch: int) -> Projection:
         level = Level(None, progress.cost_usd + to_usd(round(plain_cost)), None)
         return Projection(batch_id(batch), done, left, "unmeasured", (level,), None)
 
-    basis, levels = policy.basis(size.task_count, size.labelled), []
-    for quality in sorted({*_LEVELS, policy.target(size.quality, basis)}):
+    basis, levels = policy.basis(size.task_count, size.labelled), list[Level]()
+    for quality in sorted({*_LEVELS, policy.target(size.quality, basis)}, reverse=True):
         cost, calls = plain_cost, collections.defaultdict[str, float](float)
         for key, workload in measured.items():
             share, rates = parts[key][0] / sampled, rates_of(workload.rows.models, policy.models)
@@ -147,7 +148,11 @@ def project(config: Config, database: Database, batch: int) -> Projection:
             for name, each in calls_a_row.items():
                 calls[name] += left * share * each
         seconds = max(calls[name] * _seconds_per_call(model, snapshot) for name, model in policy.models.items())
-        levels.append(Level(quality, progress.cost_usd + to_usd(round(cost)), seconds))
+        level = Level(quality, progress.cost_usd + to_usd(round(cost)), seconds)
+        # What meets a higher target also meets this one, so this one cannot need more.
+        levels.insert(
+            0, replace(levels[0], quality=quality) if levels and levels[0].cost_usd < level.cost_usd else level
+        )
     return Projection(batch_id(batch), done, left, basis, tuple(levels), max(map(_resolution, measured.values())))
 
 
