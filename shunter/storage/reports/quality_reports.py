@@ -105,7 +105,7 @@ def _certified(certificate: Certificate, served: Mapping[str, int], *, own: bool
         low = certificate.target  # The test proved the ratio itself, while `reference_merit` is only an estimate.
     figures = max(0, estimate, low), max(0, low), max(high, low)
     return _Part(
-        certificate.basis, (certificate.reference,), certificate.target, rows, certificate.compared * own, *figures
+        certificate.basis, (certificate.reference,), certificate.target, rows, min(rows, certificate.compared), *figures
     )
 
 
