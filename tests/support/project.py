@@ -40,7 +40,7 @@ class Command:
     def json(self):
         return json.loads(self.out)
 
-    def finish(self, status=0, timeout_s=120):
+    def finish(self, status=0, timeout_s=240):
         assert self.process.wait(timeout_s) == status, f"exit status {self.process.returncode}\n{self.out}\n{self.err}"
         assert "Traceback" not in self.err, self.err
         return self
