@@ -5,9 +5,6 @@
 The table gives the prompts and the models, and the router first learns its rows.
 """
 
-import gzip
-import itertools
-import json
 import random
 import sys
 import time
@@ -15,12 +12,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from benchmarks import tables
 from shunter.routing.decide import decide
 from shunter.routing.learning.serialization import pack
 from shunter.routing.learning.workload import Observation, Workload
 from shunter.routing.online import Forecasters
 from shunter.routing.profiles import Snapshot
-from shunter.routing.replay.tables import read_table
 from shunter.routing.shortlist import shortlist
 from shunter.routing.situation import Policy, Situation
 from shunter.tasks.messages import say
@@ -30,7 +27,7 @@ from shunter.tasks.request import Request
 
 
 def main(path):
-    table, _ = read_table(path, f"{path.partition('.jsonl')[0]}.prices.json", None)
+    table = tables.table(path)
     workload, rng = Workload(table.reference, "labels"), random.Random(0)
     everything = Plan(
         table.reference, shadows=tuple(set(table.models) - {table.reference}), basis="labels", measurable=True
@@ -53,8 +50,7 @@ def main(path):
         BatchInfo(1, "", 10**5, 10**5),
         Forecasters(),
     )
-    with gzip.open(path, "rt") as lines:
-        prompts = [json.loads(line)["prompt"] for line in itertools.islice(lines, 2500)]
+    prompts = [row["prompt"] for row in tables.rows_of(path)[:2500]]
     for together in (1, 50):
         times = []
         for start in range(0, len(prompts) - together + 1, together):

@@ -58,14 +58,19 @@ class _Child:
 _CHILD = _Child()
 
 
+def require_extra(user: str) -> None:
+    """Raise `ConfigError`, naming what needs them, unless PyTorch and Transformers are installed."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise ConfigError(f"{user} needs Shunter's 'local' extra; run: pip install torch transformers")
+
+
 class LocalProvider:
     def __init__(self, model: Model) -> None:
         self._model = model
 
     def prepare(self) -> None:
         name = self._model.name
-        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-            raise ConfigError(f"The model {name!r} needs Shunter's 'local' extra; run: pip install torch transformers")
+        require_extra(f"The model {name!r}")
         if isinstance(outcome := _CHILD.ask(self._model, None, None).outcome, Fault):
             raise ConfigError(f"Cannot load {self._model.upstream} for the model {name!r}: {outcome.message}")
 

@@ -1,6 +1,5 @@
 """Sentence embeddings from a Hugging Face model. As with chat models, only a child process imports PyTorch."""
 
-import importlib.util
 import json
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
+from shunter.providers.local import require_extra
 from shunter.tasks.errors import ConfigError
 
 Vectors = npt.NDArray[np.float16]
@@ -34,8 +34,7 @@ class Embedder:
         return vectors
 
     def _from_child(self, texts: Sequence[str]) -> Vectors:
-        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-            raise ConfigError("An embedder needs Shunter's 'local' extra; run: pip install torch transformers")
+        require_extra("An embedder")
         command = [sys.executable, "-P", "-m", __name__, self.name]
         child = subprocess.run(command, input=json.dumps(texts).encode(), capture_output=True, check=False)
         if child.returncode:

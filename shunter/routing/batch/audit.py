@@ -154,9 +154,12 @@ class Auditor:
             cut = betting.largest_safe_cut(frame, findings, self._replaced(audit), size, allowed, look.alpha)
         return _Result(cut, in_all, look, findings)
 
+    def _latest_look(self, audit: Audit) -> Look:
+        return looks(audit.rate, once=bool(self._batch.labels))[audit.looks - 1]
+
     def _replaced(self, audit: Audit) -> tuple[Ints, Floats]:
         """Return every audited place so far, and the loss that its cheap answer had. If unknown, it is the least."""
-        look = looks(audit.rate, once=bool(self._batch.labels))[audit.looks - 1]
+        look = self._latest_look(audit)
         findings = self._findings(audit, look)
         unlabelled = np.setdiff1d(np.flatnonzero(audit.keys < look.rate), findings.place)
         rows, source, answer = self._rows[unlabelled], audit.source[unlabelled], audit.answer[unlabelled]
@@ -233,9 +236,7 @@ class Auditor:
         if audit is None or not len(audit.task):
             return {}
         cut = len(audit.task) - int(self._open[::-1].argmax()) if self._open.any() else 0
-        places = np.flatnonzero(
-            self._present & (audit.keys < looks(audit.rate, once=bool(batch.labels))[audit.looks - 1].rate)
-        )
+        places = np.flatnonzero(self._present & (audit.keys < self._latest_look(audit).rate))
         theirs = batch.rows.answer[self._rows[places], REFERENCE]
         agrees = (places >= cut) | (audit.answer[places] == theirs)
         return {

@@ -146,7 +146,7 @@ def take_in_lower_targets(connection: sa.Connection, batch: int, target: float) 
 def restart(connection: sa.Connection, batch: int) -> None:
     """Have the batch router start again from the replies that there are. It asks for none of them twice."""
     begin(connection, batch)
-    answered = tasks.c.id.in_(_tasks_of(batch)) & (tasks.c.batch_id == batch) & (tasks.c.state == State.SUCCEEDED)
+    answered = _belongs_to(batch) & (tasks.c.state == State.SUCCEEDED)
     connection.execute(
         tasks.update().where(answered, fell_back).values(in_waves=True, failed_models=None, avoided=None)
     )
@@ -156,7 +156,7 @@ def restart(connection: sa.Connection, batch: int) -> None:
 def reopen_answers(connection: sa.Connection, batch: int) -> None:
     """succeeded → waiting, for the rows with cheap answers, unless the batch router has closed the batch."""
     if (found := state(connection, batch)) and not found.closed:
-        own = tasks.c.id.in_(_tasks_of(batch)) & (tasks.c.batch_id == batch) & tasks.c.in_waves
+        own = _belongs_to(batch) & tasks.c.in_waves
         reference = found.certificate["reference"] if found.certificate else tasks.c.reference
         cheap = tasks.update().where(own, tasks.c.state == State.SUCCEEDED, tasks.c.model != reference)
         connection.execute(cheap.values(state=State.PENDING, phase=Phase.WAITING, finished_at=None, **_NEXT_EPOCH))
@@ -169,6 +169,10 @@ def certificates(connection: sa.Connection, batch: int) -> dict[int, Certificate
     ).all()
     query = sa.select(*batch_waves.c["batch_id", "certificate"]).where(batch_waves.c.batch_id.in_([batch, *owners]))
     return {owner: Certificate(**found) for owner, found in connection.execute(query) if found}
+
+
+def _belongs_to(batch: int) -> sa.ColumnElement[bool]:
+    return tasks.c.id.in_(_tasks_of(batch)) & (tasks.c.batch_id == batch)
 
 
 def _tasks_of(batch: int) -> sa.Select[int]:

@@ -90,8 +90,7 @@ def load(
     earlier = workload.rows.take(past)
     labels: Sequence[str] = ()
     if row.student and len(rows):
-        with database.read() as connection:
-            request = Request.from_json(waves.requests_of(connection, [task := int(rows.task[0])])[task].request)
+        request = reader.request(int(rows.task[0]))
         # The job's labels or schema may have changed since its earlier batches.
         verdicts = {answer: check_text(request, text) for answer, text in workload.texts.items()}
         reader.texts = {n: each.reply.text or "" for n, each in verdicts.items() if not each.failure} | reader.texts
@@ -190,14 +189,18 @@ class _Reader:
             if plan.purpose in ("pilot", "audit") and len(summaries) > 1 and len(self.compared) < _COMPARISONS_KEPT:
                 self.compared.append((plan, summaries))
 
+    def request(self, task: int) -> Request:
+        """Return a request with the batch's labels and schema. All rows share those, so only the first is fetched."""
+        if self._request is None:
+            with self._database.read() as connection:
+                self._request = Request.from_json(waves.requests_of(connection, [task])[task].request)
+        return self._request
+
     def _expected_number(self, stored: Json) -> int:
         """Return the number of a row's expected answer. Only a student needs to know which answer that is."""
         if not self._closed:
             return NO_ANSWER + 1
-        if self._request is None:
-            with self._database.read() as connection:
-                self._request = Request.from_json(waves.requests_of(connection, [stored.id])[stored.id].request)
-        wanted = read_expected(as_text(stored.expected), self._request, self._comparison)
+        wanted = read_expected(as_text(stored.expected), self.request(stored.id), self._comparison)
         return answer_number(summarised(AttemptSummary("", None), wanted))
 
 
