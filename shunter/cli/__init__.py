@@ -7,7 +7,7 @@ import sys
 import click
 
 from shunter import process, tracing
-from shunter.cli import batches, chat, control, inspection, operations, routing, setup, workers
+from shunter.cli import batches, chat, control, inspection, operations, reports, routing, setup, workers
 from shunter.cli.signals import interruptible
 from shunter.cli.terminal import BAD_USAGE, PAUSED, tell
 from shunter.tasks.errors import ShunterError
@@ -23,7 +23,7 @@ def shunter() -> None:
     """
 
 
-for module in (batches, chat, control, inspection, operations, routing, setup, workers):
+for module in (batches, chat, control, inspection, operations, reports, routing, setup, workers):
     for command in module.COMMANDS:
         shunter.add_command(command)
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shunter.cli import formatting
-from shunter.cli.batches import agent_flags
+from shunter.cli.flags import agent_flags
 from shunter.cli.terminal import OK, SOME_FAILED, json_option, open_deployment, show, show_json, tell
 from shunter.tasks.errors import InputError, ShunterError, suggestion
 from shunter.tasks.model import AUTO, find_route

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from shunter.cli.batches import OUT_HELP, pausing_on_interrupt, run_flags, show_receipt
+from shunter.cli.batches import pausing_on_interrupt
+from shunter.cli.flags import OUT_HELP, run_flags
 from shunter.cli.progress import ProgressLine
+from shunter.cli.reports import show_receipt
 from shunter.cli.terminal import OK, SOME_FAILED, json_option, open_deployment, show, show_json, table, tell
 from shunter.tasks.ids import is_task
 from shunter.tasks.text import counted

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shunter.cli import formatting
-from shunter.cli.batches import agent_flags
+from shunter.cli.flags import agent_flags
 from shunter.cli.terminal import OK, json_option, open_deployment, show, show_json, table, tell
 from shunter.tasks.model import Model
 from shunter.tasks.text import Json, counted

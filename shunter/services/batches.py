@@ -99,7 +99,7 @@ class BatchService(Service):
         learned = bool(earlier) if routing.in_waves and not progress.provisional else None
         return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings), learned), file.models
 
-    def estimate(self, rows: FileOrRows, options: BatchOptions) -> tuple[CostEstimate, tuple[str, ...]]:
+    def estimate(self, rows: FileOrRows, options: BatchOptions) -> CostEstimate:
         """Return what the rows would cost, and any warnings about them. Nothing is stored."""
         from shunter.services.estimates import estimate
 
@@ -119,7 +119,7 @@ class BatchService(Service):
             warnings.append(
                 "A row with tools or a strategy is counted as one call, and may make many; see --sample and --budget."
             )
-        return cost, tuple(warnings)
+        return replace(cost, warnings=tuple(warnings))
 
     def project(self, batch: str) -> Projection:
         """Project the cost and time of the rest of a batch from its pilot."""

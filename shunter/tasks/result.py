@@ -297,6 +297,9 @@ class CostEstimate:
     low_cost_usd: float = 0
     high_cost_usd: float = 0
     """The bill should lie between these two."""
+    first_prompt: tuple[tuple[str, str], ...] = ()
+    """The first row's prompt as it would be sent: each message's role and text, and then any schema."""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -320,6 +323,14 @@ class Projection:
     levels: tuple[Level, ...]
     resolution: float | None
     """The smallest difference in quality that the pilot can detect."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pilot:
+    """What a pilot did, and what the rest of its batch would cost."""
+
+    receipt: Receipt
+    projection: Projection
 
 
 @dataclass(frozen=True, slots=True)

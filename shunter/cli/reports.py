@@ -1,0 +1,116 @@
+"""The commands that follow a batch, and print its results and its receipt."""
+
+import dataclasses
+
+import click
+
+from shunter.cli import formatting
+from shunter.cli.flags import OUT_HELP
+from shunter.cli.progress import ProgressLine
+from shunter.cli.terminal import OK, PAUSED, SOME_FAILED, json_option, open_deployment, show, show_json, table, tell
+from shunter.tasks.money import format_usd
+from shunter.tasks.result import CostEstimate, Pilot, Progress, Receipt
+
+_LISTED = 20
+
+
+@click.command()
+@click.argument("batch", required=False)
+@json_option
+def status(batch: str | None, as_json: bool) -> int:
+    """Show how far a batch is, or the latest batches, and what blocks them."""
+    deployment = open_deployment()
+    found = [deployment.reports.progress(batch)] if batch else deployment.reports.latest(_LISTED)
+    general = () if batch else deployment.reports.blockers()
+    if as_json:
+        rows = [dataclasses.asdict(progress) for progress in found]
+        show_json(rows[0] if batch else {"batches": rows, "why": [dataclasses.asdict(why) for why in general]})
+        return OK
+    if found:
+        heading = ("batch", "state", "rows", "succeeded", "failed", "running", "waiting", "cost", "file")
+        show(table([heading, *map(_status_line, found)]))
+    else:
+        tell("There are no batches yet.")
+    shared = {why.code for why in general}
+    notes = [f"{progress.batch}: {why.message}" for progress in found for why in progress.why if why.code not in shared]
+    if notes := [why.message for why in general] + notes:
+        show("\n" + "\n".join(notes))
+    return OK
+
+
+@click.command()
+@click.argument("batch")
+@click.option("-o", "--out", required=True, metavar="FILE", help=OUT_HELP)
+@click.option("--wait", is_flag=True, help="Wait until the batch has ended or is paused.")
+@json_option
+def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
+    """Write a batch's results.
+
+    A row that has not finished has the error not_finished.
+    """
+    deployment = open_deployment()
+    deployment.reports.check_destination(batch, out)
+    if wait:
+        deployment.reports.wait(batch, ProgressLine())
+    # Read the receipt first, so that it cannot say "finished" when the file lacks the last results.
+    receipt = deployment.reports.receipt(batch)
+    deployment.reports.write(batch, out)
+    return show_receipt(receipt, as_json, stdout_is_taken=out == "-")
+
+
+@click.command()
+@click.argument("batch")
+@json_option
+def report(batch: str, as_json: bool) -> int:
+    """Print a batch's receipt."""
+    return show_receipt(open_deployment().reports.receipt(batch), as_json)
+
+
+def show_receipt(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) -> int:
+    """Print the receipt, and return the exit status that goes with it."""
+    if stdout_is_taken:
+        tell(formatting.receipt(receipt))
+    elif as_json:
+        show_json(dataclasses.asdict(receipt))
+        for heading, text in formatting.troubles(receipt):
+            tell(f"{heading}: {text}")
+    else:
+        show(formatting.receipt(receipt))
+    if receipt.state == "paused":
+        return PAUSED
+    return OK if receipt.succeeded == receipt.total else SOME_FAILED
+
+
+def _status_line(progress: Progress) -> tuple[str, ...]:
+    counts = (progress.total, progress.succeeded, progress.failed, progress.running, progress.waiting)
+    return (
+        progress.batch,
+        progress.state,
+        *(f"{count:,}" for count in counts),
+        format_usd(progress.cost_usd),
+        progress.source,
+    )
+
+
+def show_pilot(pilot: Pilot, as_json: bool, *, stdout_is_taken: bool = False) -> int:
+    receipt, projection = pilot.receipt, pilot.projection
+    if as_json and not stdout_is_taken:
+        show_json(dataclasses.asdict(receipt) | {"projection": dataclasses.asdict(projection)})
+    else:
+        (tell if stdout_is_taken else show)(f"{formatting.receipt(receipt)}\n\n{formatting.projection(projection)}")
+    if warning := formatting.too_few(projection):
+        tell(f"Warning: {warning}")
+    return SOME_FAILED if receipt.failed else OK
+
+
+def show_estimate(estimate: CostEstimate, as_json: bool) -> int:
+    for warning in estimate.warnings:
+        tell(f"Warning: {warning}")
+    if as_json:
+        show_json(dataclasses.asdict(estimate))
+    else:
+        show(formatting.estimate(estimate))
+    return OK
+
+
+COMMANDS = (status, results, report)
