@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator
-from typing import Self, Unpack
+from collections.abc import AsyncIterator, Callable
+from typing import Self, TypeVar, Unpack
 
-from shunter.client import Client
+from shunter.client import Client, FrameT, OnProgress
 from shunter.files.source import File, FileOrRows
 from shunter.intake.options import BatchOptions, TaskOptions
+from shunter.notebook import progress_display
 from shunter.services.watcher import Watcher
 from shunter.tasks.options.run_options import RunArguments
-from shunter.tasks.result import Receipt, Result, RowResult
+from shunter.tasks.result import CostEstimate, Pilot, Receipt, Result, RowResult
 from shunter.tasks.text import Json
 
+T = TypeVar("T")
 _PAGE = 500
 
 
@@ -39,16 +41,17 @@ class AsyncClient:
 
     async def run(self, rows: FileOrRows, out: File | None = None, **options: Unpack[BatchOptions]) -> Receipt:
         """Run a batch, as `Client.run` does. Cancelling the wait pauses the batch, as Ctrl-C does."""
-        cancelled = False
+        return await _until_cancelled(lambda check: self._client._run(rows, out, options, check))
 
-        def check(_progress: object) -> None:
-            if cancelled:
-                raise asyncio.CancelledError
+    async def map(self, frame: FrameT, *, progress: bool = True, **options: Unpack[BatchOptions]) -> FrameT:
+        display = progress_display() if progress else None
+        return await _until_cancelled(lambda check: self._client._map(frame, options, display, check))
 
-        try:
-            return await asyncio.to_thread(self._client._deployment.batches.run, rows, out, options, on_progress=check)
-        finally:
-            cancelled = True
+    async def estimate(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> CostEstimate:
+        return await asyncio.to_thread(self._client.estimate, rows, **options)
+
+    async def pilot(self, rows: FileOrRows, sample: int = 100, **options: Unpack[BatchOptions]) -> Pilot:
+        return await _until_cancelled(lambda check: self._client._pilot(rows, sample, options, check))
 
     async def result(self, task: str, *, wait: bool = True, timeout: float | None = None) -> Result:
         if wait and (found := await self._watcher.finished(task, timeout)):
@@ -63,7 +66,7 @@ class AsyncClient:
             for row in page:
                 yield row
 
-    async def report(self, batch: str) -> Receipt:
+    async def report(self, batch: str | None = None) -> Receipt:
         return await asyncio.to_thread(self._client.report, batch)
 
     async def cancel(self, name: str) -> None:
@@ -98,3 +101,17 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+async def _until_cancelled(run: Callable[[OnProgress], T]) -> T:
+    """Run a batch in a thread, and stop it at its next report of progress if the caller is cancelled."""
+    cancelled = False
+
+    def check(_progress: object) -> None:
+        if cancelled:
+            raise asyncio.CancelledError
+
+    try:
+        return await asyncio.to_thread(run, check)
+    finally:
+        cancelled = True

@@ -1,17 +1,24 @@
 """The Python interface."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Self, Unpack
+from typing import Self, TypeAlias, TypeVar, Unpack, cast
 
 from shunter.config.settings import Settings
-from shunter.files.source import File, FileOrRows
+from shunter.files.source import File, FileOrRows, Table, log_warning
 from shunter.intake.options import BatchOptions, TaskOptions
+from shunter.notebook import progress_display
+from shunter.progress import ProgressLine
 from shunter.services import Deployment
+from shunter.tasks.errors import InputError
+from shunter.tasks.options import parameters
 from shunter.tasks.options.run_options import RunArguments
-from shunter.tasks.result import Receipt, Result, RowResult
+from shunter.tasks.result import CostEstimate, Pilot, Progress, Receipt, Result, RowResult, Submission
 from shunter.tasks.text import Json
+
+FrameT = TypeVar("FrameT")
+OnProgress: TypeAlias = Callable[[Progress], None]
 
 
 class Client:
@@ -30,6 +37,7 @@ class Client:
         broker_url: str | None = None,
     ) -> None:
         self._deployment = Deployment(Settings.resolve(home, config, database_url, broker_url))
+        self._latest: str | None = None
 
     def submit(self, prompt: str | None = None, **fields: Unpack[TaskOptions]) -> str:
         """Enqueue one task and return its id. The keywords are a short row's fields, the checks and the run options."""
@@ -37,11 +45,28 @@ class Client:
 
     def submit_batch(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> str:
         """Check a file, or rows in memory, and enqueue them. The same rows again give the same batch id."""
-        return self._deployment.batches.submit(rows, options).batch
+        submission = self._deployment.batches.submit(_input(rows), options)
+        self._note(submission)
+        return submission.batch
 
     def run(self, rows: FileOrRows, out: File | None = None, **options: Unpack[BatchOptions]) -> Receipt:
         """Start workers, run the batch or resume it, and write its results to `out`."""
-        return self._deployment.batches.run(rows, out, options)
+        return self._run(rows, out, options, lambda _: None)
+
+    def map(self, frame: FrameT, *, progress: bool = True, **options: Unpack[BatchOptions]) -> FrameT:
+        """Return a data frame of pandas, polars or Arrow with the answers in new columns.
+
+        It runs the batch as `run` does. After an interrupt, the same call resumes it.
+        """
+        return self._map(frame, options, progress_display() if progress else None, lambda _: None)
+
+    def estimate(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> CostEstimate:
+        """Estimate what the rows would cost, and spend nothing."""
+        return self._deployment.batches.estimate(_input(rows), options)
+
+    def pilot(self, rows: FileOrRows, sample: int = 100, **options: Unpack[BatchOptions]) -> Pilot:
+        """Run `sample` random rows, and project the cost and time of the rest. The full run reuses them."""
+        return self._pilot(rows, sample, options, lambda _: None)
 
     def result(self, task: str, *, wait: bool = True, timeout: float | None = None) -> Result:
         """Return a task's result. Raises `TimeoutError` if it has not finished within `timeout` seconds."""
@@ -53,8 +78,10 @@ class Client:
             self._deployment.reports.wait(batch)
         return self._deployment.reports.rows(batch)
 
-    def report(self, batch: str) -> Receipt:
-        """Return a batch's receipt: its counts, its cost and its estimated quality."""
+    def report(self, batch: str | None = None) -> Receipt:
+        """Return a batch's receipt. By default, that is the batch that this client ran or submitted last."""
+        if (batch := batch or self._latest) is None:
+            raise InputError("This client has run no batch yet; give a batch's id.")
         return self._deployment.reports.receipt(batch)
 
     def cancel(self, name: str) -> None:
@@ -89,3 +116,48 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _note(self, submission: Submission) -> None:
+        self._latest = submission.batch
+        for warning in submission.warnings:
+            log_warning("Warning: %s", warning)
+
+    def _run(
+        self,
+        rows: FileOrRows,
+        out: File | None,
+        options: BatchOptions,
+        on_progress: OnProgress,
+        sample: int | None = None,
+    ) -> Receipt:
+        return self._deployment.batches.run(_input(rows), out, options, self._note, on_progress, sample)
+
+    def _pilot(self, rows: FileOrRows, sample: int, options: BatchOptions, on_progress: OnProgress) -> Pilot:
+        receipt = self._run(rows, None, options, on_progress, parameters.read("sample", sample))
+        return Pilot(receipt, self._deployment.batches.project(receipt.batch))
+
+    def _map(self, native: FrameT, options: BatchOptions, display: ProgressLine | None, check: OnProgress) -> FrameT:
+        from shunter.files.frames import Frame
+        from shunter.files.results.frame import with_answers
+
+        def on_progress(progress: Progress) -> None:
+            check(progress)
+            if display:
+                display(progress)
+
+        frame, reports = Frame(native), self._deployment.reports
+        receipt = self._run(frame, None, options, on_progress)
+        if display:
+            display.finish(receipt)
+        elif receipt.succeeded < receipt.total:
+            log_warning("Warning: %s of %s rows have no answer.", receipt.total - receipt.succeeded, receipt.total)
+        return cast("FrameT", with_answers(frame, reports.layout(receipt.batch), reports.rows(receipt.batch)))
+
+
+def _input(rows: FileOrRows) -> FileOrRows:
+    """Recognise a data frame, which as an iterable would give its columns and not its rows."""
+    if isinstance(rows, Table) or not hasattr(type(rows), "columns"):
+        return rows
+    from shunter.files.frames import Frame
+
+    return Frame(rows)

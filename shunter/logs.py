@@ -62,6 +62,7 @@ def configure(level: str) -> None:
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("shunter").setLevel(level.upper())
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It remarks on every flaw that it reads past.
     # A closed terminal must not stop the work.
     logging.raiseExceptions = False
 

@@ -9,20 +9,27 @@ import click
 
 from shunter.cli import formatting
 from shunter.cli.flags import OUT_HELP, batch_flags
-from shunter.cli.progress import ProgressLine
 from shunter.cli.reports import show_estimate, show_pilot, show_receipt
 from shunter.cli.signals import announce_stopping
 from shunter.cli.terminal import OK, PAUSED, json_option, open_deployment, show, show_json, tell
+from shunter.progress import ProgressLine
 from shunter.tasks.result import Pilot, Submission
 from shunter.tasks.text import counted
 
 if TYPE_CHECKING:
+    from shunter.files.source import FileOrRows
     from shunter.intake.options import BatchOptions
     from shunter.services import Deployment
 
 
+def _one_input(_context: click.Context, _argument: click.Parameter, given: tuple[str, ...]) -> "FileOrRows":
+    from shunter.files.source import Paths
+
+    return given[0] if len(given) == 1 else Paths(given)
+
+
 @click.command()
-@click.argument("file")
+@click.argument("file", nargs=-1, required=True, callback=_one_input)
 @click.option("-o", "--out", metavar="FILE", help=OUT_HELP)
 @batch_flags
 @click.option("--dry-run", is_flag=True, help="Estimate the cost, and spend nothing.")
@@ -30,11 +37,12 @@ if TYPE_CHECKING:
     "--sample", type=click.IntRange(1), metavar="N", help="Run a pilot on N random rows; the full run reuses it."
 )
 @json_option
-def run(file: str, out: str | None, dry_run: bool, sample: int | None, as_json: bool, **options: Any) -> int:
+def run(file: "FileOrRows", out: str | None, dry_run: bool, sample: int | None, as_json: bool, **options: Any) -> int:
     """Run a batch and write its results.
 
     It starts and stops its own workers. The same command again resumes, and pays only for rows that are
-    new, changed or unfinished. FILE is JSONL, CSV or Parquet, or - for stdin.
+    new, changed or unfinished. FILE is JSONL, CSV, a workbook or Parquet, or - for stdin. A folder, a glob
+    or several files give a row for each file.
     """
     if dry_run and sample:
         raise click.UsageError("Give --dry-run or --sample, not both.")
@@ -60,10 +68,10 @@ def run(file: str, out: str | None, dry_run: bool, sample: int | None, as_json: 
 
 
 @click.command()
-@click.argument("file")
+@click.argument("file", nargs=-1, required=True, callback=_one_input)
 @batch_flags
 @json_option
-def submit(file: str, as_json: bool, **options: Any) -> int:
+def submit(file: "FileOrRows", as_json: bool, **options: Any) -> int:
     """Enqueue a batch for workers that run elsewhere.
 
     It prints the batch's id. The same file again gives the same batch.

@@ -7,9 +7,9 @@ import click
 
 from shunter.cli.batches import pausing_on_interrupt
 from shunter.cli.flags import OUT_HELP, run_flags
-from shunter.cli.progress import ProgressLine
 from shunter.cli.reports import show_receipt
 from shunter.cli.terminal import OK, SOME_FAILED, json_option, open_deployment, show, show_json, table, tell
+from shunter.progress import ProgressLine
 from shunter.tasks.ids import is_task
 from shunter.tasks.text import counted
 

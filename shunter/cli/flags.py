@@ -21,9 +21,19 @@ _AGENT_FLAGS = (
 )
 _BATCH_FLAGS = (
     click.option("--template", metavar="TEXT", help="The prompt for each row, with {column} for its cells."),
+    click.option("--template-file", metavar="FILE", help="The same, from a file."),
     click.option("--system", metavar="TEXT", help="A system prompt for every row."),
+    click.option("--system-file", metavar="FILE", help="The same, from a file."),
+    click.option(
+        "--attach", metavar="COLUMN", multiple=True, help="A column of paths or URLs of images, PDFs or text files."
+    ),
+    click.option("--sheet", metavar="NAME", help="The worksheet to read."),
+    click.option("--column", metavar="NAME", help="The name of the answer's column. The default is response."),
     click.option("--schema", metavar="FILE", help="A JSON schema that every reply must fit."),
-    click.option("--labels", metavar="A,B,C", help="The only replies that are allowed."),
+    click.option(
+        "--labels", metavar="A,B,C", help='The only replies that are allowed. Put one with a comma in "quotes".'
+    ),
+    click.option("--labels-file", metavar="FILE", help="The same, from a list or a mapping to descriptions."),
     click.option("--multi-label", is_flag=True, help="Let a reply have any number of the labels."),
     click.option(
         "--regex", metavar="PATTERN", help="A pattern that every reply must match. Its first group is the answer."
@@ -53,7 +63,7 @@ _RUN_FLAGS = (
     click.option("--webhook", metavar="URL", help="A URL to notify when the batch ends or pauses."),
     click.option("--keep-going", is_flag=True, help="Do not pause when the early replies are mostly bad."),
 )
-OUT_HELP = "The results: .jsonl, .csv or .parquet, or - for stdout."
+OUT_HELP = "The results: .jsonl, .csv, .xlsx or .parquet, or - for stdout."
 
 
 def run_flags(command: F) -> F:

@@ -6,8 +6,8 @@ import click
 
 from shunter.cli import formatting
 from shunter.cli.flags import OUT_HELP
-from shunter.cli.progress import ProgressLine
 from shunter.cli.terminal import OK, PAUSED, SOME_FAILED, json_option, open_deployment, show, show_json, table, tell
+from shunter.progress import ProgressLine
 from shunter.tasks.money import format_usd
 from shunter.tasks.result import CostEstimate, Pilot, Progress, Receipt
 

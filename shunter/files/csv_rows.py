@@ -4,10 +4,11 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO
 
+from shunter.files import headers
 from shunter.files.encodings import undecodable
 from shunter.files.source import Record, Source
 from shunter.tasks.errors import InputError, quoted
@@ -17,7 +18,6 @@ from shunter.tasks.text import fold
 _SEPARATORS = ",;\t|"
 # In a file of one column, a comma is part of the text.
 _NO_SEPARATOR = "\uffff"
-_HEADER_WITHIN = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,59 +43,22 @@ def find_header(source: Source, wanted: Collection[str]) -> Header:
     for separator in declared[1] if declared else _SEPARATORS:
         reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
         filled = ((row, reader.line_num) for row in reader if any(map(str.strip, row)))
-        rows = list(itertools.islice(filled, _HEADER_WITHIN))
-        for index, (cells, line) in enumerate(rows):
-            names = {fold(cell) for cell in cells} - {""}
-            regular = index + 1 < len(rows) and all(len(row) == len(cells) for row, _ in rows[index + 1 :])
-            matches = len(names.intersection(wanted))
-            candidates.append(_Candidate(matches, names, cells, separator, line, index, regular))
+        candidates += headers.candidates(list(itertools.islice(filled, headers.WITHIN)), wanted, separator)
     if not candidates:
         raise InputError(f"{source.name} has no rows.")
-    chosen = _choose(source, candidates)
+    chosen = headers.choose(source, candidates, "line")
     cells, separator, line = chosen.cells, chosen.separator, chosen.line
     if len(cells) == 1:
         separator = _NO_SEPARATOR
     padded = separator != "\t" and f"{separator} " in sample.split("\n")[line - 1]
-    columns = _column_names(source, line, cells, wanted)
+    columns = headers.column_names(source, chosen, wanted, "line")
     needed = max((number for number, name in enumerate(columns, 1) if fold(name) in wanted), default=0)
     titled = chosen.row_index > (1 if declared else 0)
     return Header(columns, separator, line, padded, needed, titled)
 
 
-class _Candidate(NamedTuple):
-    """A row that could be the header, as read with one separator."""
-
-    matches: int
-    names: set[str]
-    cells: list[str]
-    separator: str
-    line: int
-    row_index: int
-    regular: bool
-    """Whether more rows follow, and all have the same number of cells as this one."""
-
-
-def _choose(source: Source, candidates: list[_Candidate]) -> _Candidate:
-    most = max(candidate.matches for candidate in candidates)
-    if not most:
-        return max(candidates, key=lambda c: (len(c.names) > 1, -c.line, len(c.cells)))
-    fitting = [candidate for candidate in candidates if candidate.matches == most]
-    first = min(fitting, key=lambda c: (c.line, -len(c.cells)))
-    # A title can contain a column's name too. The real header is then the next row.
-    for below in fitting:
-        if below.row_index == first.row_index + 1 and len(below.names) > 1 and below.regular:
-            if len(first.names) == 1:
-                return below
-            if below.names != first.names:
-                raise InputError(
-                    f"{source.name}: line {first.line} and line {below.line} could each be the header. "
-                    "Remove the title, or move the second row down."
-                )
-    return first
-
-
-def records(source: Source, header: Header) -> Iterator[Record]:
-    width = len(header.columns)
+def records(source: Source, header: Header, warn: Callable[[str], None]) -> Iterator[Record]:
+    width, has_warned = len(header.columns), False
     folded = [fold(column) for column in header.columns]
     with source.text() as stream:
         for _ in range(header.last_line):
@@ -126,6 +89,12 @@ def records(source: Source, header: Header) -> Iterator[Record]:
                     f"it has {len(cells)} cells but the header has {width} "
                     f"(a cell that holds {header.separator!r} needs quotes around it)"
                 )
+            if not (problem or has_warned) and (joined := lines.rows_joined(header.separator, cells)):
+                has_warned = True
+                warn(
+                    f"{source.name}, {place}: a quote opens here, so {joined} lines that each look like a row are read "
+                    "as one row. If that is wrong, remove the quote."
+                )
             fields = dict(itertools.zip_longest(header.columns, cells[:width], fillvalue=""))
             yield Record(place, f"row-{rows}", fields, problem)
 
@@ -155,6 +124,14 @@ class _Lines:
                 return 'a quoted cell goes on after its closing quote (write a quote inside a cell as "")'
         return None
 
+    def rows_joined(self, separator: str, cells: list[str]) -> int:
+        """Return the number of the current row's lines, if there are several and each has the cells of a whole row."""
+        counts = [line.count(separator) + 1 for line in self._row if line.strip()] if len(self._row) > 1 else []
+        # Prose has commas too, but with a space after them.
+        is_prose = separator != "\t" and any(f"{separator} " in cell for cell in cells if "\n" in cell)
+        looks_like_rows = len(counts) > 1 and len(cells) > 1 and not is_prose and set(counts) == {len(cells)}
+        return len(counts) if looks_like_rows else 0
+
     def __iter__(self) -> Iterator[str]:
         while line := self._stream.readline(MAX_ROW_CHARS + 2):
             self._number += 1
@@ -163,18 +140,3 @@ class _Lines:
                 raise OverflowError
             self._row.append(line)
             yield line
-
-
-def _column_names(source: Source, line: int, cells: list[str], wanted: Collection[str]) -> tuple[str, ...]:
-    names = [cell.replace("\ufeff", "").strip() for cell in cells]
-    while not names[-1] and len(names) > 1:
-        names.pop()
-    columns: dict[str, str] = {}
-    for number, name in enumerate(names, 1):
-        if fold(name) in columns and (fold(name) in wanted or fold(name) in ("id", "expected")):
-            raise InputError(f"{source.name}, line {line}: two columns are called {quoted(name)}; rename one.")
-        unique = name or f"column_{number}"
-        while fold(unique) in columns:
-            unique = f"{unique}_{number}"
-        columns[fold(unique)] = unique
-    return tuple(columns.values())

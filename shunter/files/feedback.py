@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shunter.files import csv_rows, json_rows
+from shunter.files.records import open_records
+from shunter.files.results.reread import unescaped
 from shunter.files.rows import folded, is_empty
-from shunter.files.source import File, open_source
+from shunter.files.source import File
 from shunter.files.write import write_table
 from shunter.tasks.errors import InputError, ShunterError
 from shunter.tasks.feedback import feedback_score
@@ -60,14 +61,8 @@ def write_disagreements(out: File, models: Sequence[str], rows: Iterable[Disagre
 def read_labels(file: File) -> list[Label]:
     """Read the rows that have a `task` and one of `expected`, `outcome` and `rating`. Blank rows are skipped."""
     labels = []
-    with open_source(file) as source:
-        if source.kind == "parquet":
-            raise InputError(f"Give the feedback in {source.name} as CSV or JSONL.")
-        if source.kind == "json":
-            records = json_rows.records(source)
-        else:
-            records = csv_rows.records(source, csv_rows.find_header(source, ("task",)))
-        for record in records:
+    with open_records(file, ("task",)) as source:
+        for record in source.read():
             place = f"{source.name}, {record.place}"
             try:
                 if record.problem:
@@ -78,7 +73,7 @@ def read_labels(file: File) -> list[Label]:
                 expected, outcome, rating = (None if is_empty(fields.get(name)) else fields[name] for name in _COLUMNS)
                 if (expected, outcome, rating) != (None, None, None):
                     score = None if expected is not None else _score(outcome, rating)
-                    labels.append(Label(place, number_of("task", as_text(fields["task"])), _unescaped(expected), score))
+                    labels.append(Label(place, number_of("task", as_text(fields["task"])), unescaped(expected), score))
             except ShunterError as error:
                 raise InputError(f"{place}: {error}") from None
     if not labels:
@@ -90,8 +85,3 @@ def _score(outcome: Json, rating: Json) -> float:
     if isinstance(rating, str) and re.fullmatch(r"\s*[1-5]([.,]0+)?\s*", rating):
         rating = int(rating.strip()[0])
     return feedback_score(outcome and fold(as_text(outcome)), rating)
-
-
-def _unescaped(expected: Json) -> Json:
-    """Remove the apostrophe that the export puts before a reply that looks like a formula."""
-    return re.sub(r"^'(?=\s*[=+\-@])", "", expected) if isinstance(expected, str) else expected

@@ -1,18 +1,21 @@
 """Turning a file's records into requests: which fields are parameters, and which are the user's own data."""
 
-import difflib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shunter.files import csv_rows, json_rows, parquet
-from shunter.files.source import Record, Source
+from shunter.files import folders
+from shunter.files.excel import number_formats
+from shunter.files.records import Records
+from shunter.files.results import reread
+from shunter.files.source import Record
 from shunter.files.template import Template, mentioned
+from shunter.tasks.attachments import Attachment
 from shunter.tasks.errors import InputError, quoted, suggestion
 from shunter.tasks.options import parameters
 from shunter.tasks.options.builder import RequestBuilder
 from shunter.tasks.request import Request
-from shunter.tasks.text import Json, as_text, fold
+from shunter.tasks.text import Json, fold
 
 IDS = ("custom_id", "id")
 _IDS = {name.replace("_", gap): name for name in IDS for gap in "_- "}
@@ -20,7 +23,6 @@ PROMPTS = ("prompt", "messages")
 
 # In a spreadsheet with a template, these are more likely data (a car's model, the weather) than parameters.
 _AMBIGUOUS_COLUMNS = {"model", "system", "conversation", "temperature", "seed", "stop", "capabilities", "verbosity"}
-_RISKY_TO_MISSPELL = (*parameters.CONSTRAINTS, "max_tokens", "temperature", "response_format")
 _UNSUPPORTED = ("functions", "function_call", "audio")
 _BODY_KEYS = ("messages", *parameters.REQUEST, *parameters.BOOKKEEPING)
 _SUPPORTED_DEFAULTS = (("n", 1), ("stream", False), ("modalities", ["text"]))
@@ -34,95 +36,111 @@ class Row(NamedTuple):
     expected: Json
     fields: dict[str, Json]
     """The input fields that are copied to the result."""
+    cells: Mapping[str, str] = {}
+    """The text that was filled into each of the template's placeholders."""
     subject: str | None = None
-    """The text of the cells that were filled into the template."""
+    """The text in which the row differs from the others: its cells and its documents."""
+    formats: Mapping[str, tuple[str, float]] = {}
+
+
+def wanted_columns(template: str | None, attach: Collection[str]) -> set[str]:
+    """Return the columns, under their normalised names, from which a row's prompt may be built."""
+    return {*(PROMPTS if template is None else mentioned(template)), *map(fold, attach)}
 
 
 class Rows:
-    """The rows of one file."""
+    """The rows of one input. `attach` names the columns that hold files."""
 
-    def __init__(self, source: Source, template: str | None) -> None:
-        self.source = source
+    def __init__(self, records: Records, template: str | None, attach: Collection[str] = ()) -> None:
+        self._records, self.name = records, records.name
+        self._wanted, self._rereads = wanted_columns(template, attach), template is not None
+        self.attach = [fold(name) for name in attach or ([folders.COLUMN] if records.kind == "files" else ())]
         self.template: Template | None = None
-        wanted = PROMPTS if template is None else mentioned(template)
-        self._header = csv_rows.find_header(source, wanted) if source.kind == "table" else None
+        if template is None and not self.attach and records.columns is None:
+            return
+        columns = self._columns()
+        listed = ", ".join(f"{{{column}}}" for column in columns[:40])
+        for name in set(self.attach).difference(map(fold, columns)):
+            raise InputError(f"--attach: {self.name} has no column {quoted(name)} {suggestion(name, columns[:40])}.")
         if template is not None:
-            self.template = Template.for_columns(template, self._columns(), source.name)
-        elif self._header and not any(fold(column) in PROMPTS for column in self._header.columns):
+            self.template = Template.for_columns(template, columns)
+            if not self.template.used and (not self.attach or self.template.unknown_names()):
+                advice = " For a file, give --template-file." if " " not in template and "." in template else ""
+                raise InputError(f"The template names no column of {self.name}. Its columns are: {listed}.{advice}")
+        elif not self.attach and not any(fold(column) in PROMPTS for column in columns):
             raise InputError(
-                f"{source.name} has no 'prompt' column. Its columns are {quoted(list(self._header.columns), 300)}: "
-                f"add one, or give a --template such as {quoted(f'Summarise: {{{self._header.columns[-1]}}}')}."
+                f"{self.name} has no 'prompt' column. Its columns are {quoted(columns, 300)}: "
+                f"add one, or give a --template such as {quoted(f'Summarise: {{{columns[-1]}}}')}."
             )
 
     def records(self) -> Iterator[Record]:
-        if self._header:
-            return csv_rows.records(self.source, self._header)
-        return parquet.records(self.source) if self.source.kind == "parquet" else json_rows.records(self.source)
+        records = self._records.read()
+        if self._rereads and self._records.kind == "json":
+            return (reread.as_table_row(record, self._wanted) for record in records)
+        if self._records.kind == "table" and reread.answer_column(self._records.columns or ()):
+            return (r._replace(fields={k: reread.unescaped(v) for k, v in r.fields.items()}) for r in records)
+        return records
 
-    def warnings(self, columns: Iterable[str]) -> Iterator[str]:
-        """Yield a warning for each thing that was read in a way that the user may not have meant."""
-        name = self.source.name
-        if self._header and self._header.titled:
-            yield f"{name}: line {self._header.last_line} is taken as the header, and the lines above it as a title."
-        if self.source.kind == "json" and (lines := json_rows.title_lines(self.source)):
-            yield f"{name}: the text above line {lines + 1} is taken as a title."
-        if self.template:
-            for unknown in self.template.unknown_names():
-                yield f"{{{unknown}}} in the template names no column, so it stays as text."
-        for column in itertools.islice(columns, 200):
-            key = _parameter_name(fold(column))
-            if key in parameters.REQUEST or (self.template and fold(column) in self.template.used):
-                continue
-            if key in ("schema", "labels"):
-                yield f"{name}: {quoted(column)} only comes back with the result; --{key} is what sets it."
-            elif near := difflib.get_close_matches(key, _RISKY_TO_MISSPELL, n=1, cutoff=0.8):
-                yield f"{name}: {quoted(column)} only comes back with the result; did you mean {near[0]!r}?"
-
-    def read(self, record: Record, builder: RequestBuilder) -> Row:
+    def read(self, record: Record, builder: RequestBuilder, attached: Sequence[str | Attachment] = ()) -> Row:
         if record.problem:
             raise InputError(record.problem)
         fields = folded(record.fields)
         ids = {_IDS[key]: value for key, value in fields.items() if key in _IDS and not is_empty(value)}
-        name = next((name for name in IDS if name in ids), None)
+        name = next((name for name in IDS if name in ids), None) if self._records.kind != "frame" else None
         row_id = parameters.read(name, ids[name]) if name else record.default_id
         expected = None if is_empty(fields.get("expected")) else fields["expected"]
         if not self.template and isinstance(fields.get("body"), dict) and fields.keys().isdisjoint(PROMPTS):
             user_fields = {
                 key: value for key, value in record.fields.items() if fold(key) not in ("body", "method", "url")
             }
-            return Row(row_id, builder.request(_openai_line(fields)), expected, user_fields)
-        request = builder.request(self._request_fields(fields))
-        subject = "\n".join(as_text(fields[name]) for name in sorted(self.template.used)) if self.template else None
-        return Row(row_id, request, expected, record.fields, subject)
+            return Row(row_id, builder.request(_openai_line(fields), attached), expected, user_fields)
+        cells = self.template.cells(fields | _as_shown(record)) if self.template else {}
+        if cells and not attached and not any(map(str.strip, cells.values())):
+            raise InputError(f"the template has nothing to fill in: {quoted(min(cells))} is empty")
+        given = self._request_fields(fields, cells)
+        if attached and given.keys().isdisjoint(PROMPTS) and not (builder.system or builder.format or builder.labels):
+            raise InputError("nothing says what to do with its file; give --template, --schema or --labels")
+        documents = (part for part in attached if isinstance(part, str))
+        subject = "\n".join(itertools.chain(cells.values(), documents)) if self.template else None
+        return Row(row_id, builder.request(given, attached), expected, record.fields, cells, subject, record.formats)
 
-    def _request_fields(self, fields: Mapping[str, Json]) -> dict[str, Json]:
-        data_columns: set[str] = set()
-        if self.template:
-            data_columns = set(self.template.used) | (set() if self.source.kind == "json" else _AMBIGUOUS_COLUMNS)
+    def _request_fields(self, fields: Mapping[str, Json], cells: Mapping[str, str]) -> dict[str, Json]:
+        data_columns = set(self.attach)
+        request = {name: fields[name] for name in PROMPTS if not is_empty(fields.get(name))}
+        if self.template or (self.attach and fields.keys().isdisjoint(PROMPTS)):
+            data_columns |= set() if self._records.kind == "json" else _AMBIGUOUS_COLUMNS
             data_columns |= {"tools", "strategy", "workspace", "documents"}  # Only the options may set these.
-            request: dict[str, Json] = {"prompt": self.template.fill(fields)}
         elif fields.keys().isdisjoint(PROMPTS):
             raise InputError(f"it has no 'prompt' or 'messages', only {quoted(list(fields))} (see --template)")
-        else:
-            request = {name: fields[name] for name in PROMPTS if not is_empty(fields.get(name))}
+        if self.template:
+            data_columns |= self.template.used
+            request = {"prompt": self.template.fill(cells)}
+        if self.template and "cost_usd" in fields and reread.answer_column(list(fields)):
+            data_columns.add("model")  # It is the model that answered an earlier batch.
         for key, value in fields.items():
-            name = _parameter_name(key)
+            name = parameter_name(key)
             if name in parameters.REQUEST and key not in data_columns and not is_empty(value):
                 request[name] = value
         return request
 
     def _columns(self) -> list[str]:
-        if self._header:
-            return list(self._header.columns)
+        if self._records.columns:
+            return list(self._records.columns)
         columns: dict[str, None] = {}
         first_problem = None
         for record in self.records():
             columns.update(dict.fromkeys(record.fields))
             if record.problem and not first_problem:
-                first_problem = f"{self.source.name}, {record.place}: {record.problem}"
+                first_problem = f"{self.name}, {record.place}: {record.problem}"
         if not columns:
-            raise InputError(first_problem or f"{self.source.name} has no rows.")
+            raise InputError(first_problem or f"{self.name} has no rows.")
         return list(columns)
+
+
+def _as_shown(record: Record) -> dict[str, str]:
+    """Return a workbook's formatted numbers as its user sees them, such as 15% for 0.15."""
+    numbers = {name: cell for name, cell in record.formats.items() if not isinstance(record.fields[name], str)}
+    return {fold(name): number_formats.shown(number, form) for name, (form, number) in numbers.items()}
 
 
 def folded(fields: Mapping[str, Json]) -> dict[str, Json]:
@@ -140,7 +158,7 @@ def is_empty(value: Json) -> bool:
     return value is None or value == "" or (isinstance(value, str) and not value.strip(" \xa0"))
 
 
-def _parameter_name(key: str) -> str:
+def parameter_name(key: str) -> str:
     """Turn a heading such as "max tokens" into the name max_tokens."""
     return key.replace(" ", "_").replace("-", "_")
 

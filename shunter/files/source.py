@@ -1,5 +1,6 @@
 """Opening an input file, which may be gzipped, piped, or in any encoding."""
 
+import abc
 import contextlib
 import errno
 import gzip
@@ -12,25 +13,24 @@ import sqlite3
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal, NamedTuple, TypeAlias, cast
 
 from shunter.files import encodings
 from shunter.tasks.errors import ConfigError, InputError, quoted
-from shunter.tasks.limits import MAX_ROW_CHARS
-from shunter.tasks.text import Json
+from shunter.tasks.limits import MAX_ROW_CHARS, TOO_LONG
+from shunter.tasks.text import Json, as_text
 
 File: TypeAlias = str | os.PathLike[str]
-FileOrRows: TypeAlias = File | Iterable[Mapping[str, Json]]
-FileFormat: TypeAlias = Literal["json", "table", "parquet"]
+FileFormat: TypeAlias = Literal["json", "table", "parquet", "workbook"]
 
 STDIN = "-"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_log = logging.getLogger("shunter")
+log_warning = logging.getLogger("shunter").warning
 _SAMPLE_BYTES = 1 << 20
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +51,34 @@ class Record(NamedTuple):
     default_id: str
     fields: dict[str, Json]
     problem: str | None = None
+    formats: Mapping[str, tuple[str, float]] = {}
+    """For a workbook's formatted cells: the number format, and the number behind the cell."""
+
+
+class Table(abc.ABC):
+    """Rows in memory that have columns."""
+
+    name: str
+    columns: Sequence[str]
+
+    @abc.abstractmethod
+    def records(self, needed: Collection[str]) -> Iterator[Record]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Paths:
+    """Several files or folders as one input, as when the shell has expanded a glob."""
+
+    paths: Sequence[File]
+
+
+FileOrRows: TypeAlias = File | Iterable[Mapping[str, Json]] | Table | Paths
+
+
+def record_of(place: str, default_id: str, fields: dict[str, Json]) -> Record:
+    """Make a record, and check its size."""
+    too_long = sum(len(as_text(value)) for value in fields.values()) > MAX_ROW_CHARS
+    return Record(place, default_id, fields, TOO_LONG if too_long else None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +106,7 @@ class Source:
 
 @contextlib.contextmanager
 def open_source(
-    rows: FileOrRows, encoding: str | None = None, warn: Callable[[str], None] = _log.warning
+    rows: File | Iterable[Mapping[str, Json]], encoding: str | None = None, warn: Callable[[str], None] = log_warning
 ) -> Iterator[Source]:
     """Open a file, stdin or a caller's rows. `warn` is told if the encoding had to be guessed.
 
@@ -115,6 +143,11 @@ def origin_of(rows: FileOrRows) -> str:
     return str(Path(rows).resolve()) if isinstance(rows, str | os.PathLike) and rows != STDIN else STDIN
 
 
+def folder_of(rows: FileOrRows) -> Path | None:
+    """Return the folder of an input that is one file."""
+    return Path(rows).parent if isinstance(rows, str | os.PathLike) and Path(rows).is_file() else None
+
+
 def format_suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
@@ -130,6 +163,8 @@ def json_line(row: Json) -> str:
 def read_text(file: File) -> str:
     """Read all of a small text file, such as a config or a schema."""
     with open_source(file) as source, source.text() as stream:
+        if source.kind in ("workbook", "parquet"):
+            raise InputError(f"{source.name} is not a text file.")
         text = stream.read(MAX_ROW_CHARS + 1)
     if len(text) > MAX_ROW_CHARS:
         raise InputError(f"{source.name} is longer than the limit of {MAX_ROW_CHARS:,} characters.")
@@ -138,13 +173,23 @@ def read_text(file: File) -> str:
     return text
 
 
+def decode(content: bytes, name: str, warn: Callable[[str], None]) -> str | None:
+    """Return a document's text, with every kind of line ending as a line feed. Return None if it is not text."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), _find_encoding(io.BytesIO(content), name, warn)).read()
+    except (InputError, UnicodeError):
+        return None
+
+
 def _identify(name: str, path: Path, encoding: str | None, warn: Callable[[str], None]) -> Source:
     with _open_bytes(path, name) as stream:
         magic = stream.read(4)
         if magic == b"PAR1":
             return Source(name, path, "parquet", "utf-8")
-        if magic in _WORKBOOKS:
-            raise InputError(f"{name} is a workbook or a zip archive. Save the sheet as CSV and give that.")
+        if magic == _ZIP:
+            return Source(name, path, "workbook", "utf-8")
+        if magic == _OLD_OFFICE:
+            raise InputError(f"{name} is an .xls workbook, or has a password. Save it as .xlsx with no password.")
         stream.seek(0)
         encoding = encoding or _find_encoding(stream, name, warn)
     try:

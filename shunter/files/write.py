@@ -7,15 +7,18 @@ import io
 import os
 import secrets
 import shutil
+import stat
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, cast
 
-from shunter.files import parquet, result_table
-from shunter.files.layout import Layout
-from shunter.files.result_lines import result_line
+from shunter.files import excel, parquet
+from shunter.files.results import table
+from shunter.files.results.layout import Layout
+from shunter.files.results.lines import result_line
 from shunter.files.source import File, format_suffix
 from shunter.tasks.errors import InputError
 from shunter.tasks.result import RowResult
@@ -24,7 +27,7 @@ from shunter.tasks.text import Json
 STDOUT = "-"
 
 
-def check_output(out: File, inputs: Iterable[File | None]) -> None:
+def check_output(out: File, inputs: Iterable[File | None], rows: int = 0) -> None:
     """Refuse a destination that would destroy an input, or that will fail once the money is spent."""
     if out == STDOUT:
         return
@@ -34,8 +37,14 @@ def check_output(out: File, inputs: Iterable[File | None]) -> None:
             status = os.fstat(sys.stdin.fileno()) if source == "-" else source and Path(source).stat()
             if status and path.is_file() and os.path.samestat(status, path.stat()):
                 raise InputError(f"{out} is an input of this batch; write the results to another file.")
-    if format_suffix(path.name) in (".xlsx", ".xls", ".ods", ".tsv"):
-        raise InputError(f"Cannot write {out} in that format; use .csv, which spreadsheets open.")
+            if status and source and stat.S_ISDIR(status.st_mode) and Path(source).resolve() in path.resolve().parents:
+                raise InputError(f"{out} is in the folder that this batch reads; write the results outside it.")
+    if format_suffix(path.name) in (".xls", ".xlsm", ".xlsb", ".ods", ".tsv"):
+        raise InputError(f"Cannot write {out} in that format; use .csv or .xlsx, which spreadsheets open.")
+    if format_suffix(path.name) == ".xlsx":
+        excel.require_extra()
+        if rows > excel.MAX_ROWS:
+            raise InputError(f"Cannot write {out}: a sheet holds only {excel.MAX_ROWS:,} rows; use .csv or .parquet.")
     if format_suffix(path.name) == ".parquet":
         parquet.import_pyarrow()
     if path.is_dir():
@@ -46,18 +55,39 @@ def check_output(out: File, inputs: Iterable[File | None]) -> None:
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
-def write_results(out: File, layout: Layout, rows: Iterable[RowResult]) -> None:
-    """Write results in the format that the name gives: `.csv`, `.parquet`, or else JSONL. A final `.gz` compresses."""
-    suffix = format_suffix(Path(out).name)
-    columns = result_table.columns(layout)
-    table = (result_table.cells(layout, row) for row in rows)
+def write_results(
+    out: File, layout: Layout, rows: Iterable[RowResult], receipt: Callable[[], Sequence[tuple[str, str]]] = tuple
+) -> None:
+    """Write results in the format that the name gives: `.csv`, `.xlsx`, `.parquet`, or else JSONL.
+
+    A final `.gz` compresses. `receipt` gives the lines for a workbook's second sheet.
+    """
     with _writing(out), _destination(out) as stream:
-        if suffix == ".parquet":
-            parquet.write(stream, columns, table)
-        elif suffix == ".csv":
-            _write_csv(stream, [name for name, _ in columns], table)
-        else:
-            stream.writelines(result_line(row, layout.regex) for row in rows)
+        write_results_to(stream, format_suffix(Path(out).name), layout, rows, receipt)
+
+
+def write_results_to(
+    stream: IO[bytes],
+    suffix: str,
+    layout: Layout,
+    rows: Iterable[RowResult],
+    receipt: Callable[[], Sequence[tuple[str, str]]],
+) -> None:
+    columns, cells = table.all_columns(layout), (table.cells(layout, row) for row in rows)
+    if suffix == ".parquet":
+        # Programs read a schema's dates from Parquet as text.
+        fields = {name: "string" if kind == "date" else kind for name, kind in layout.reply_fields.items()}
+        parquet.write(stream, table.all_columns(replace(layout, reply_fields=fields)), cells)
+    elif suffix == ".xlsx":
+        from shunter.files.excel.write import write
+
+        index = {name: at for at, name in enumerate(layout.inputs)}
+        formatted = ((table.cells(layout, r), {index[name]: cell for name, cell in r.formats.items()}) for r in rows)
+        write(stream, columns, formatted, receipt())
+    elif suffix == ".csv":
+        _write_csv(stream, [name for name, _ in columns], cells)
+    else:
+        stream.writelines(result_line(row, layout) for row in rows)
 
 
 def write_table(out: File, names: Sequence[str], rows: Iterable[Sequence[Json]]) -> None:
@@ -67,7 +97,7 @@ def write_table(out: File, names: Sequence[str], rows: Iterable[Sequence[Json]])
 
 def _write_csv(stream: IO[bytes], names: Sequence[str], rows: Iterable[Sequence[Json]]) -> None:
     with tempfile.TemporaryFile() as body, io.TextIOWrapper(body, "utf-8", newline="") as text:
-        all_ascii = result_table.write_csv(text, names, rows)
+        all_ascii = table.write_csv(text, names, rows)
         text.seek(0)
         # Excel needs a byte order mark to read UTF-8. It is left out of ASCII files, since it can trip up scripts.
         if not all_ascii:

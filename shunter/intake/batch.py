@@ -8,14 +8,26 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
-from shunter.files.layout import Layout, LayoutBuilder
-from shunter.files.rows import Row, Rows
-from shunter.files.source import FileOrRows, open_source, origin_of, reporting_full_disk
-from shunter.intake.options import BatchOptions, check_labels_listed, comparison_of, make_builder
+from shunter.files.records import open_records
+from shunter.files.results.layout import Layout, LayoutBuilder
+from shunter.files.rows import Row, Rows, wanted_columns
+from shunter.files.source import FileOrRows, Table, folder_of, origin_of, reporting_full_disk
+from shunter.intake.attachments import AttachedFiles, Download
+from shunter.intake.examples import read_examples
+from shunter.intake.options import (
+    BatchOptions,
+    check_labels_listed,
+    comparison_of,
+    files_named,
+    make_builder,
+    with_files_read,
+)
+from shunter.intake.slips import Slips
 from shunter.tasks.checks import patterns
 from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.checks.schemas import SchemaNode
@@ -25,6 +37,7 @@ from shunter.tasks.model import Model
 from shunter.tasks.options import parameters
 from shunter.tasks.options.builder import RequestBuilder
 from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions
+from shunter.tasks.request import Request
 from shunter.tasks.text import Json, counted, digest, fold
 
 _PROBLEMS_SHOWN = 10
@@ -45,6 +58,9 @@ class CheckedRow(NamedTuple):
     """Whether an earlier row of the file has the same key, so that its reply is reused."""
     key_if_routed: str | None
     """For a row that names a model, the key that it would have if it did not."""
+    formats: Json
+    attachments: Sequence[str]
+    """The digests of its images and PDFs."""
 
     @property
     def suits_waves(self) -> bool:
@@ -58,7 +74,8 @@ class CheckedRow(NamedTuple):
 class CheckedFile:
     source: str
     inputs: tuple[str, ...]
-    """Every file that was read."""
+    """Every file that was read, except for the `attached` ones."""
+    attached: Sequence[Path]
     fingerprint: str
     """A digest that is equal for files that make the same batch."""
     workload_names: tuple[str, ...]
@@ -85,45 +102,69 @@ class CheckedFile:
     def rows(self, start: int, count: int) -> list[CheckedRow]:
         """Return `count` rows from position `start`, or fewer if they are large."""
         texts, size = [], 0
-        query = "SELECT data FROM rows WHERE position >= ? ORDER BY position LIMIT ?"
-        for (data,) in self.scratch.execute(query, (start, count)):
+        query = "SELECT data, new_bytes FROM rows WHERE position >= ? ORDER BY position LIMIT ?"
+        for data, new_bytes in self.scratch.execute(query, (start, count)):
             texts.append(data)
-            size += len(data)
+            size += len(data) + new_bytes
             if size > _CHARS_AT_ONCE:
                 break
         listed = json.loads(f"[{','.join(texts)}]")
         return [CheckedRow(position, *row) for position, row in enumerate(listed, start)]
 
+    def attachment(self, digest: str) -> bytes:
+        return bytes(self.scratch.execute("SELECT content FROM attachments WHERE digest = ?", (digest,)).fetchone()[0])
+
 
 @contextlib.contextmanager
 def check_file(
-    file: FileOrRows, models: Mapping[str, Model], options: BatchOptions, permissions: Permissions = NO_PERMISSIONS
+    file: FileOrRows,
+    models: Mapping[str, Model],
+    options: BatchOptions,
+    permissions: Permissions = NO_PERMISSIONS,
+    download: Download | None = None,
 ) -> Iterator[CheckedFile]:
     """Read and check every row of a file. Raises `BadRowsError`, unless `skip_invalid` lets the good rows run."""
+    inputs = [origin_of(path) for path in (file, *files_named(options)) if isinstance(path, str | os.PathLike)]
+    options = with_files_read(options, permissions)
     builder = make_builder(models, options, permissions)
     comparison, job = comparison_of(options, builder), parameters.read_optional("job", options.get("job"))
-    encoding, skip_invalid = options.get("encoding"), options.get("skip_invalid")
+    template, attach, skip_invalid = options.get("template"), options.get("attach") or (), options.get("skip_invalid")
+    wanted = wanted_columns(template, attach) | (
+        {"expected", *parameters.REQUEST} if isinstance(file, Table) else set()
+    )
     # An empty name gives a database on disk that the system removes even after a crash.
     with reporting_full_disk(), contextlib.closing(sqlite3.connect("")) as scratch:
-        origin = origin_of(file)
-        checker = _Checker(scratch, builder, origin, options)
-        bad_rows: list[tuple[str, str]] = []
         warnings: list[str] = []
+        files = AttachedFiles(scratch, download, warnings.append)
+        if (examples := options.get("examples")) is not None:
+            builder = replace(builder, examples=read_examples(examples, options, builder, files))
+        origin = origin_of(file)
+        checker = _Checker(scratch, builder, origin, options, files)
+        bad_rows: list[tuple[str, str]] = []
         bad_count = 0
         try:
-            with open_source(file, encoding, warnings.append) as source:
-                rows = Rows(source, options.get("template"))
-                for record in rows.records():
+            with open_records(
+                file,
+                wanted,
+                encoding=options.get("encoding"),
+                sheet=options.get("sheet"),
+                warn=warnings.append,
+                remote=permissions.remote,
+            ) as source:
+                rows = Rows(source, template, attach)
+                slips = Slips(rows, builder.system)
+                for record, attached in files.attach(rows.records(), rows.attach, folder_of(file)):
                     try:
-                        checker.add(rows.read(record, builder), record.place)
+                        checker.add(row := rows.read(record, builder, attached), record.place)
+                        slips.add(row, record.place)
                     except InputError as error:
                         bad_count += 1
                         if bad_count <= _PROBLEMS_SHOWN:
                             bad_rows.append((record.place, str(error)))
                         if record.problem == TOO_LONG and not skip_invalid:
                             break
-                layout = checker.layout.build(builder.regex)
-                warnings += rows.warnings(layout.inputs)
+                layout = checker.layout.build(builder.regex, options.get("column"))
+                warnings += slips.warnings(layout.inputs)
         except InputError as error:
             raise BadRowsError(str(error)) from None
         if builder.regex and patterns.has_optional_group(builder.regex):
@@ -137,19 +178,17 @@ def check_file(
         if not checker.total:
             raise BadRowsError(f"{source.name} has no rows.")
 
-        inputs = (file, options.get("schema"), options.get("examples"))
         yield CheckedFile(
             source=origin,
-            inputs=tuple(origin_of(path) for path in inputs if isinstance(path, str | os.PathLike)),
+            inputs=tuple(inputs),
+            attached=files.paths,
             fingerprint=checker.fingerprint.hexdigest()[:32],
-            workload_names=_workload_names(
-                builder, options.get("template"), job, comparison, [origin, checker.smallest_key]
-            ),
+            workload_names=_workload_names(builder, template, job, comparison, [origin, checker.smallest_key]),
             has_job=bool(job),
             comparison=comparison,
             routed=checker.routed,
             open_ended=checker.open_ended,
-            closed=not (builder.regex or builder.check or checker.has_min_quality)
+            closed=not (builder.regex or builder.check or checker.has_min_quality or checker.has_media)
             and bool(builder.labels or SchemaNode.of(builder.format and builder.format.schema).is_finite()),
             has_fields=bool(builder.format or options.get("multi_label")),
             labelled=checker.labelled,
@@ -164,14 +203,20 @@ def check_file(
 
 class _Checker:
     def __init__(
-        self, scratch: sqlite3.Connection, builder: RequestBuilder, origin: str, options: BatchOptions
+        self,
+        scratch: sqlite3.Connection,
+        builder: RequestBuilder,
+        origin: str,
+        options: BatchOptions,
+        files: AttachedFiles,
     ) -> None:
         self._scratch, self._builder, self._origin = scratch, builder, origin
+        self._files, self._counted_bytes = files, 0
         self._scope: Json = options.get("scope")
         if builder.permissions.owner is not None:
             self._scope = [self._scope, builder.permissions.owner]  # An API key never gets another's replies.
         self._keep_duplicates = options.get("keep_duplicates")
-        self.routed = self.open_ended = self.has_min_quality = False
+        self.routed = self.open_ended = self.has_min_quality = self.has_media = False
         self.total = self.labelled = 0
         self.smallest_key = "~"
         self.fingerprint = hashlib.sha256()
@@ -180,14 +225,15 @@ class _Checker:
         self._seen_routes: set[tuple[str | None, tuple[str, ...]]] = set()
         scratch.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;"
-            "CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT UNIQUE, chain TEXT UNIQUE, place, data);"
+            "CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT UNIQUE, chain TEXT UNIQUE, place, data, new_bytes);"
             "CREATE TABLE chains (name TEXT PRIMARY KEY, key TEXT) WITHOUT ROWID;"
         )
 
     def add(self, row: Row, place: str) -> None:
         check_labels_listed(row.expected, self._builder)
+        self._check_readable(row.request)
         request = row.request.to_json()
-        chain, key = self._key(row, request)
+        chain, key = self._key(row, self._builder.identity(request))
         # Most rows have a new id and start a new chain, so that this one insert is all they need.
         if not self._insert(row, place, request, chain, key, repeat=False):
             if first := self._scratch.execute("SELECT place FROM rows WHERE id = ?", (json.dumps(row.id),)).fetchone():
@@ -199,27 +245,46 @@ class _Checker:
         self.total += 1
         self.labelled += row.expected is not None
         self.smallest_key = min(self.smallest_key, key)
-        self.layout.add(row)
+        self.layout.add(row.fields, row.request)
+        self.has_media |= bool(row.request.images)
         self.has_min_quality |= bool(row.request.constraints.min_quality)
         self.open_ended |= bool(row.request.granted or row.request.strategy)
         if (route := (row.request.model, row.request.constraints.exclude_models)) not in self._seen_routes:
             self._seen_routes.add(route)
             self._note_models(row.request.model or "", row.request.constraints.exclude_models)
 
-    def _note_models(self, route: str, excluded: Iterable[str]) -> None:
+    def _reachable(self, route: str) -> set[str]:
         models = self._builder.models
-        reachable = {route} if route in models else {m.name for m in models.values() if not route or route in m.groups}
+        return {route} if route in models else {m.name for m in models.values() if not route or route in m.groups}
+
+    def _check_readable(self, request: Request) -> None:
+        """Refuse a row whose files no model that it may use can read."""
+        if not (attachments := request.attachments):
+            return
+        objections = []
+        for name in sorted(self._reachable(request.model or "")):
+            found = (attachment.objection(self._builder.models[name]) for attachment in attachments)
+            if not (objection := next(filter(None, found), None)):
+                return
+            objections.append(f"{name} {objection}")
+        raise InputError(f"no model can read its file: {'; '.join(objections)}")
+
+    def _note_models(self, route: str, excluded: Iterable[str]) -> None:
+        reachable = self._reachable(route)
         self.models |= reachable.difference(excluded)
         self.routed = self.routed or len(reachable) > 1
 
     def _insert(self, row: Row, place: str, request: Json, chain: str | None, key: str, *, repeat: bool) -> bool:
         data, if_routed = _ENCODER.encode([row.id, key, request, row.expected, row.fields, row.subject, repeat]), None
         if row.request.model in self._builder.models:
-            routed = {name: value for name, value in request.items() if name != "model"}
+            routed = {name: value for name, value in self._builder.identity(request).items() if name != "model"}
             if_routed = digest(routed, self._scope, None) if chain else key
-        values = self.total, _ENCODER.encode(row.id), chain, place, f"{data[:-1]},{_ENCODER.encode(if_routed)}]"
-        if new := self._scratch.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?)", values).rowcount:
-            self.fingerprint.update(data.encode())
+        rest = _ENCODER.encode([if_routed, row.formats, list({each.digest for each in row.request.attachments})])
+        new_bytes = self._files.stored_bytes - self._counted_bytes
+        values = self.total, _ENCODER.encode(row.id), chain, place, f"{data[:-1]},{rest[1:]}", new_bytes
+        if new := self._scratch.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?)", values).rowcount:
+            self._counted_bytes += new_bytes
+            self.fingerprint.update((data + _ENCODER.encode(row.formats) if row.formats else data).encode())
         return bool(new)
 
     def _key(self, row: Row, request: Json) -> tuple[str, str]:
@@ -262,6 +327,12 @@ def _workload_names(
     if job:
         return (digest("job", fold(job), *measured_by),)
     examples = [message.to_json() for message in builder.examples]
-    rest = (builder.format and builder.format.schema, builder.labels, examples, *measured_by)
+    rest = (
+        builder.format and builder.format.schema,
+        builder.labels,
+        examples,
+        *measured_by,
+        *builder.descriptions.values(),
+    )
     squeezed = ["".join(text.split()) if text else None for text in (template, builder.system)]
     return digest(squeezed[0] or file, squeezed[1], *rest), digest(template or file, builder.system, *rest)

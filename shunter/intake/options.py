@@ -7,14 +7,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TypedDict, cast
 
-from shunter.files.rows import Rows, folded, is_empty
-from shunter.files.source import File, json_line, open_source, read_text
+from pydantic import BaseModel, PydanticUserError
+
+from shunter.files.results.reread import ABOUT
+from shunter.files.source import File, json_line, read_text
+from shunter.intake.labels import given_labels, labels_in
 from shunter.tasks.checks import answers
 from shunter.tasks.checks.comparison import MEASURES, Comparison, Measure
 from shunter.tasks.checks.schemas import SchemaNode
 from shunter.tasks.errors import InputError, quoted, suggestion
 from shunter.tasks.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nesting
-from shunter.tasks.messages import Message, say
 from shunter.tasks.model import AUTO, Model, find_route
 from shunter.tasks.options import parameters
 from shunter.tasks.options.builder import RequestBuilder
@@ -26,14 +28,16 @@ from shunter.tasks.text import Json, as_text, fold
 _CHECKS = ("schema", "labels", "multi_label", "regex", "check")
 _AGENT_OPTIONS = ("tools", "max_steps", "strategy", "workspace")
 _RUN_OPTIONS = ("priority", "deadline", "idempotency_key", "webhook")
-_ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
+FILE_OPTIONS = ("template_file", "system_file", "labels_file", "examples")
+LOCAL_OPTIONS = (*FILE_OPTIONS, "attach", "sheet")
+"""Only the local user's own commands may give these, since they lead to files."""
 
 
 class _SharedOptions(TypedDict, total=False):
     model: str | None
     system: str | None
-    schema: File | Mapping[str, Json] | None
-    labels: str | Sequence[str] | None
+    schema: File | Mapping[str, Json] | type[BaseModel] | None
+    labels: str | Sequence[str] | Mapping[str, str] | None
     multi_label: bool
     regex: str | None
     check: str | None
@@ -55,6 +59,12 @@ class BatchOptions(RunArguments, _SharedOptions, total=False):
     job: str | None
     ask_labels: int | None
     template: str | None
+    template_file: File | None
+    system_file: File | None
+    labels_file: File | None
+    attach: str | Sequence[str] | None
+    sheet: str | None
+    column: str | None
     examples: File | None
     keep_duplicates: bool
     skip_invalid: bool
@@ -95,14 +105,36 @@ class TaskOptions(_SharedOptions, total=False):
     webhook: str | None
 
 
+def with_files_read(options: BatchOptions, permissions: Permissions) -> BatchOptions:
+    """Check the names of a batch's options, and replace `template_file` and its like with what the file holds."""
+    refuse_unknown(options, BatchOptions.__annotations__)
+    given: dict[str, Json] = {name: value for name, value in options.items() if value is not None and value != ()}
+    if permissions.remote and not given.keys().isdisjoint(LOCAL_OPTIONS):
+        raise InputError("A request cannot name a file.")
+    for name, read in (("template", _prompt_in), ("system", _prompt_in), ("labels", labels_in)):
+        if (file := given.pop(f"{name}_file", None)) is not None:
+            if name in given:
+                raise InputError(f"Give --{name} or --{name}-file, not both.")
+            given[name] = read(file)
+    given["attach"] = [attach] if isinstance(attach := given.get("attach", ()), str) else list(map(str, attach))
+    given["column"] = parameters.read_optional("column", given.get("column"))
+    given["sheet"] = parameters.read_optional("sheet", given.get("sheet"))
+    if fold(given["column"] or "") in (*ABOUT, "expected"):
+        raise InputError(f"The answer's column cannot be called {given['column']!r}, since that name has a meaning.")
+    return cast("BatchOptions", given)
+
+
+def files_named(options: BatchOptions) -> list[File]:
+    named = (options.get(name) for name in ("schema", *FILE_OPTIONS))
+    return [file for file in named if isinstance(file, str | os.PathLike)]
+
+
 def make_builder(
     models: Mapping[str, Model], options: BatchOptions, permissions: Permissions = NO_PERMISSIONS
 ) -> RequestBuilder:
     """Check a batch's options, and return the builder that applies them to each row."""
-    refuse_unknown(options, BatchOptions.__annotations__)
     model, schema, labels = options.get("model"), options.get("schema"), options.get("labels")
-    examples, max_tokens = options.get("examples"), options.get("max_tokens")
-    if permissions.remote and (examples is not None or not isinstance(schema, Mapping | None)):
+    if permissions.remote and not isinstance(schema, Mapping | None):
         raise InputError("A request cannot name a file.")
     if schema is not None and labels is not None:
         raise InputError("Give labels or a schema, not both; a schema can hold the labels as an 'enum'.")
@@ -119,7 +151,7 @@ def make_builder(
         for name, value in options.items()
         if name in _AGENT_OPTIONS and value is not None
     }
-    template = options.get("template")
+    template, described = options.get("template"), {} if labels is None else given_labels(labels)
     builder = RequestBuilder(
         permissions=permissions,
         agent_options=agent_options,
@@ -130,16 +162,11 @@ def make_builder(
         model=model,
         system=options.get("system"),
         format=None if schema is None else _format(schema),
-        labels=() if labels is None else _labels(labels),
+        labels=tuple(described),
+        descriptions={label: text for label, text in described.items() if text},
         multi_label=bool(options.get("multi_label")),
-        examples=() if examples is None else _examples(examples, template, models),
-        max_tokens=parameters.read_optional("max_tokens", max_tokens),
+        max_tokens=parameters.read_optional("max_tokens", options.get("max_tokens")),
     )
-    for example in (message for message in builder.examples if message.role == "assistant"):
-        try:
-            check_labels_listed(example.text, builder)
-        except InputError as error:
-            raise InputError(f"{examples}: {error}.") from None
     if agent_options:
         builder.request({"prompt": "?"})  # Report a bad option here, once, rather than for each row.
     return builder
@@ -201,14 +228,20 @@ def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
             raise InputError(f"There is no option {name!r} {suggestion(name, known)}.")
 
 
-def _labels(given: str | Sequence[str]) -> tuple[str, ...]:
-    labels: tuple[str, ...] = parameters.read("labels", given)
-    if len(labels) < 2 or len({answers.normalised(label) for label in labels}) < len(labels):
-        raise InputError("Give at least two labels, which differ in more than letter case, as in yes,no.")
-    return labels
+def _prompt_in(file: File) -> str:
+    if not (text := read_text(file).rstrip("\n")).strip():
+        raise InputError(f"{file} is empty.")
+    return text
 
 
-def _format(schema: File | Mapping[str, Json]) -> JsonFormat:
+def _format(schema: File | Mapping[str, Json] | type[BaseModel]) -> JsonFormat:
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        try:
+            schema = schema.model_json_schema()
+        except PydanticUserError as error:
+            raise InputError(f"The model {schema.__name__} has no JSON schema: {error.message}") from None  # type: ignore[union-attr]
+    if not isinstance(schema, str | os.PathLike | Mapping):
+        raise InputError(f"'schema' must be a pydantic model's class, a JSON schema or its file, not {quoted(schema)}.")
     where = "The schema" if isinstance(schema, Mapping) else os.fspath(schema)
     text = json.dumps(dict(schema)) if isinstance(schema, Mapping) else read_text(schema)
     try:
@@ -227,30 +260,3 @@ def _format(schema: File | Mapping[str, Json]) -> JsonFormat:
     except InputError as error:
         raise InputError(f"{where}: {error}.") from None
     return result
-
-
-def _examples(file: File, template: str | None, models: Mapping[str, Model]) -> tuple[Message, ...]:
-    """Read a file of examples. Each row becomes a user message and the reply that the model should imitate."""
-    messages: list[Message] = []
-    with open_source(file) as source:
-        try:
-            rows = Rows(source, template)
-        except InputError as template_error:
-            try:
-                rows = Rows(source, None)  # Examples may have complete prompts, even if the batch has a template.
-            except InputError:
-                raise template_error from None
-        for record in rows.records():
-            try:
-                turns = rows.read(record, RequestBuilder(models, model=AUTO, commands=False)).request.messages
-                used = rows.template.used if rows.template else ()
-                fields = {name: value for name, value in folded(record.fields).items() if name not in used}
-                answer = next((fields[name] for name in _ANSWER_COLUMNS if not is_empty(fields.get(name))), None)
-                if answer is None and turns[-1].role != "assistant":
-                    raise InputError("an example needs its answer under 'expected'")
-            except InputError as error:
-                raise InputError(f"{source.name}, {record.place}: {error}.") from None
-            messages += turns if turns[-1].role == "assistant" else (*turns, say("assistant", as_text(answer)))
-    if not messages:
-        raise InputError(f"{source.name} has no examples.")
-    return tuple(messages)

@@ -7,15 +7,15 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from shunter.intake.options import TaskOptions, refuse_unknown
+from shunter.intake.options import LOCAL_OPTIONS, TaskOptions, refuse_unknown
 from shunter.tasks.errors import InputError
 from shunter.tasks.limits import check_nesting
 from shunter.tasks.text import Json
 
 # These replace the option types that name a file or that JSON cannot hold.
 _REMOTE_TYPES = {"schema": dict[str, Any] | None, "workspace": str | None, "deadline": str | float | None}
-# A slow pattern would take worker time from every API key, and `examples` names a file.
-_LOCAL_ONLY = ("regex", "examples")
+# A slow pattern would take worker time from every API key, and results over HTTP have no columns.
+_LOCAL_ONLY = ("regex", "column", *LOCAL_OPTIONS)
 
 
 def request_model(name: str, options: type, doc: str, **extra_fields: Any) -> type[BaseModel]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status, tool_call
 from shunter.tasks.checks.schemas import describes_object, subschemas
-from shunter.tasks.messages import Message, Part, Pdf, alternating
+from shunter.tasks.messages import Image, Message, Pdf, alternating, sendable
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Finish, Reply
@@ -213,10 +213,10 @@ def _blocks(turn: Message) -> list[Json]:
     if sealed := turn.origin and turn.origin.sealed:
         kept = (block for block in sealed if block["type"] != "text" or block["text"].strip())
         return [next(uses) if block["type"] == "tool_use" else dict(block) for block in kept]
-    return [*map(_block, turn.parts), *uses]
+    return [*map(_block, map(sendable, turn.parts)), *uses]
 
 
-def _block(part: Part) -> Json:
+def _block(part: str | Image | Pdf) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if inline := part.inline():

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import quote, urlsplit
 
 from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status, tool_call
-from shunter.tasks.messages import Message, Part, alternating
+from shunter.tasks.messages import Image, Message, Pdf, alternating, sendable
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Finish, Reply
@@ -142,7 +142,7 @@ def _contents(turns: Sequence[Message]) -> Iterator[Json]:
         calls: list[Json] = [{"functionCall": {"name": call.name, "args": call.parsed()}} for call in turn.tool_calls]
         if calls and index > current_turn and not turn.origin:
             calls[0]["thoughtSignature"] = _FOREIGN_SIGNATURE
-        parts = (turn.origin and turn.origin.sealed) or [*map(_part, turn.parts), *calls]
+        parts = (turn.origin and turn.origin.sealed) or [*map(_part, map(sendable, turn.parts)), *calls]
         yield {"role": "user" if turn.role == "user" else "model", "parts": parts}
         if results:
             sent = (part["functionCall"] for part in parts if "functionCall" in part)
@@ -154,7 +154,7 @@ def _response(call: Json, result: Message) -> Json:
     return {"functionResponse": {key: call[key] for key in ("id", "name") if key in call} | {"response": response}}
 
 
-def _part(part: Part) -> Json:
+def _part(part: str | Image | Pdf) -> Json:
     if isinstance(part, str):
         return {"text": part}
     if inline := part.inline():

@@ -95,7 +95,7 @@ class _HttpsPool(urllib3.HTTPSConnectionPool):
         response_class = _TimedResponse
 
         def connect(self) -> None:
-            self.ssl_context = _tls_context()  # Connections that shared one of truststore's would shake hands in turn.
+            self.ssl_context = tls_context()  # Connections that shared one of truststore's would shake hands in turn.
             super().connect()
 
 
@@ -204,7 +204,7 @@ def _read(response: urllib3.BaseHTTPResponse, feed: Callable[[bytes], None] | No
         response.release_conn()
 
 
-def _tls_context() -> ssl.SSLContext:
+def tls_context() -> ssl.SSLContext:
     """Trust what the system trusts, such as a company's own authority, unless the environment names certificates."""
     if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
         return ssl.create_default_context()

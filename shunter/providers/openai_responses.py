@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shunter.providers import openai_chat, quirks, strict
 from shunter.providers.base import count, tool_call
-from shunter.tasks.messages import Image, Message, Part
+from shunter.tasks.messages import Image, Message, Pdf, sendable
 from shunter.tasks.model import FEWEST_RESPONSES_TOKENS, Model
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Finish, Reply
@@ -146,13 +146,13 @@ def _items(message: Message, model: Model) -> Iterator[Json]:
         yield from (item | next(calls) if item["type"] == "function_call" else item for item in sealed["items"])
         return
     if message.images:
-        yield {"type": "message", "role": message.role, "content": list(map(_part, message.parts))}
+        yield {"type": "message", "role": message.role, "content": list(map(_part, map(sendable, message.parts)))}
     elif message.text.strip() or not message.tool_calls:
         yield {"type": "message", "role": message.role, "content": message.text}
     yield from calls
 
 
-def _part(part: Part) -> Json:
+def _part(part: str | Image | Pdf) -> Json:
     if isinstance(part, str):
         return {"type": "input_text", "text": part}
     if isinstance(part, Image):

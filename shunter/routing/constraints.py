@@ -27,6 +27,9 @@ def objection(situation: Situation, reference: str, estimate: ModelEstimate) -> 
         return "has already failed this task"
     if missing := request.needs - model.capabilities:
         return f"lacks the capability {', '.join(sorted(missing))}"
+    for attachment in request.attachments:
+        if unreadable := attachment.objection(model):
+            return unreadable
 
     # History and steps are left out here, since they are cut to fit the window. The new turn never is.
     tokens, room = request.tokens, output_room(request, model)

@@ -8,18 +8,23 @@ from shunter.config.loading import Config
 from shunter.files.source import File, FileOrRows
 from shunter.files.write import check_output
 from shunter.intake.batch import CheckedFile, check_file
-from shunter.intake.options import BatchOptions
+from shunter.intake.options import BatchOptions, files_named
+from shunter.providers.download import download
 from shunter.services.base import Service
 from shunter.storage.records import batches, learning
 from shunter.storage.reports import batch_reports
+from shunter.tasks.attachments import PDF, Attachment
 from shunter.tasks.ids import batch_id, number_of
 from shunter.tasks.limits import SMALLEST_BATCH
+from shunter.tasks.messages import Part
 from shunter.tasks.model import STUDENT_NAME
 from shunter.tasks.options import parameters
 from shunter.tasks.options.permissions import ApiKey
 from shunter.tasks.options.run_options import RunOptions
+from shunter.tasks.prompts.prompt import fit
+from shunter.tasks.request import Request
 from shunter.tasks.result import CostEstimate, Progress, Projection, Receipt, Submission
-from shunter.tasks.text import digest
+from shunter.tasks.text import as_text, brief, counted, digest
 from shunter.workers import early_check
 
 
@@ -42,10 +47,9 @@ class BatchService(Service):
     ) -> Receipt:
         """Store a batch, run workers until it ends or pauses, and write its results. `sample` makes it a pilot."""
         if out is not None:
-            inputs = (rows, options.get("schema"), options.get("examples"))
-            files = [file for file in inputs if isinstance(file, str | os.PathLike)]
+            files = [file for file in (rows, *files_named(options)) if isinstance(file, str | os.PathLike)]
             check_output(out, [*files, *self._deployment.reports.own_files()])
-        submission, models = self.store(rows, options, sample=sample)
+        submission, models = self.store(rows, options, sample=sample, out=out)
         on_stored(submission)
         return self._run_in_foreground(submission, models, out, on_progress, finished_only=sample is not None)
 
@@ -63,10 +67,11 @@ class BatchService(Service):
         *,
         sample: int | None = None,
         salt: str | None = None,
+        out: File | None = None,
     ) -> tuple[Submission, frozenset[str]]:
         """Check and store a batch without starting it. Return it with the models that its rows can reach.
 
-        The same rows give the same batch, unless their `salt` differs.
+        The same rows give the same batch, unless their `salt` differs. `out` is checked against what was read.
         """
         config = self._config
         permissions = config.permissions.for_key(key)
@@ -75,7 +80,9 @@ class BatchService(Service):
         run_options = RunOptions.read(options, permissions)
         if check := options.get("check"):
             config.check(check)
-        with check_file(rows, config.models, options, permissions) as file:
+        with check_file(rows, config.models, options, permissions, download) as file:
+            if out is not None:
+                check_output(out, file.attached, file.total)
             file = replace(file, fingerprint=digest(file.fingerprint, salt)) if salt else file
             earlier = self._earlier_workload(file)
             routing = _routing(config, file, earlier or file.workload_names[0], quality, ask_labels)
@@ -103,7 +110,8 @@ class BatchService(Service):
         """Return what the rows would cost, and any warnings about them. Nothing is stored."""
         from shunter.services.estimates import estimate
 
-        with check_file(rows, self._config.models, options, self._config.permissions) as file:
+        with check_file(rows, self._config.models, options, self._config.permissions, download) as file:
+            first_prompt = _first_prompt(self._config, file)
             unpaid = batches.unpaid(self._database, file)
             quality = parameters.read_optional("quality", options.get("quality"))
             cost = estimate(
@@ -119,7 +127,7 @@ class BatchService(Service):
             warnings.append(
                 "A row with tools or a strategy is counted as one call, and may make many; see --sample and --budget."
             )
-        return replace(cost, warnings=tuple(warnings))
+        return replace(cost, first_prompt=first_prompt, warnings=tuple(warnings))
 
     def project(self, batch: str) -> Projection:
         """Project the cost and time of the rest of a batch from its pilot."""
@@ -148,6 +156,23 @@ class BatchService(Service):
         if out is not None:
             self._deployment.reports.write(submission.batch, out, finished_only=finished_only)
         return self._deployment.reports.receipt(submission.batch)
+
+
+def _first_prompt(config: Config, file: CheckedFile) -> tuple[tuple[str, str], ...]:
+    """Return the first row's prompt as the reference, or the model that the row names, would get it."""
+    request = Request.from_json(file.rows(0, 1)[0].request)
+    prompt = fit(request, (), config.models.get(request.model or "", config.models[config.reference]), 0)
+    shown = [(str(message.role), "\n".join(map(_as_shown, message.parts))) for message in prompt.messages]
+    return (*shown, *([("schema", as_text(prompt.format.schema))] if prompt.format and prompt.format.schema else ()))
+
+
+def _as_shown(part: Part) -> str:
+    if isinstance(part, str):
+        return part
+    if isinstance(part, Attachment):
+        pages = f", {counted(part.pages, 'page')}" if part.media_type == PDF else ""
+        return f"[{part.media_type}{pages}, {counted(part.size, 'byte')}]"
+    return f"[{brief(part.url, 100)}]"
 
 
 def _routing(

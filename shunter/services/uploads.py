@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import IO
 
-from shunter.files.result_lines import result_line
+from shunter.files.results.lines import result_line
 from shunter.files.source import Upload, reporting_full_disk
 from shunter.intake.options import BatchOptions
 from shunter.services.base import Service

@@ -9,7 +9,7 @@ from shunter.storage import tables
 from shunter.storage.billing import budgets
 from shunter.storage.database import Database
 from shunter.storage.queue import provider_batches
-from shunter.storage.records import chunks, uploads
+from shunter.storage.records import attachments, chunks, uploads
 from shunter.storage.reports import counters
 from shunter.storage.sql import now
 from shunter.storage.tables import batch_rows, batches, celery_requests, idempotency, is_child, is_finished, tasks
@@ -59,6 +59,7 @@ def prune(database: Database, age_s: float, *, dry_run: bool) -> Pruned:
             _remove_batch(connection, batch)
         provider_batches.prune(connection, cutoff)
         uploads.prune(connection, cutoff)
+        attachments.prune(connection)
         # The classifying model's reasons can quote a prompt, and they are only a cache.
         if found.tasks:
             connection.execute(tables.classifications.delete())

@@ -268,7 +268,24 @@ batch_rows = Table(
     Column("custom_id", JsonText, nullable=False),
     Column("fields", JsonText, nullable=False),
     Column("repeat", sa.Boolean, nullable=False),
+    # For the row's formatted cells in a workbook, by column: the number format, and the number behind the cell.
+    Column("formats", JsonText),
     Index("batch_rows_by_task", "task_id"),
+)
+
+attachments = Table(
+    "attachments",
+    metadata,
+    Column("digest", sa.Text, primary_key=True),
+    Column("content", sa.LargeBinary, nullable=False),
+)
+
+task_attachments = Table(
+    "task_attachments",
+    metadata,
+    Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
+    Column("digest", sa.Text, ForeignKey("attachments.digest"), primary_key=True),
+    Index("task_attachments_by_digest", "digest"),
 )
 
 decisions = Table(

@@ -1,12 +1,12 @@
 """Chat messages, and their conversion to and from OpenAI's format, in which they are also stored."""
 
 import base64
-import io
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Literal, TypeAlias, get_args
 
+from shunter.tasks.attachments import PDF, Attachment, count_pages
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.text import Json, fold
 from shunter.tasks.tools import Origin, ToolCall, parse_call
@@ -37,10 +37,11 @@ class Pdf:
     pages: int
 
     def inline(self) -> tuple[str, str]:
-        return "application/pdf", self.url.removeprefix(_PDF_PREFIX)
+        return PDF, self.url.removeprefix(_PDF_PREFIX)
 
 
-Part: TypeAlias = str | Image | Pdf
+Media: TypeAlias = Image | Pdf | Attachment
+Part: TypeAlias = str | Media
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +63,16 @@ class Message:
     @property
     def images(self) -> int:
         """The number of images. Providers read each page of a PDF as one."""
-        return sum(part.pages if isinstance(part, Pdf) else 1 for part in self.parts if not isinstance(part, str))
+        return sum(1 if isinstance(part, Image) else part.pages for part in self.parts if not isinstance(part, str))
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [part for part in self.parts if isinstance(part, Attachment)]
+
+    def with_contents(self, read: Callable[[str], bytes]) -> "Message":
+        """Replace each attachment with its content, as a provider needs it. `read` takes a digest."""
+        parts = (_inlined(part, read(part.digest)) if isinstance(part, Attachment) else part for part in self.parts)
+        return replace(self, parts=tuple(parts))
 
     @property
     def blank(self) -> bool:
@@ -87,7 +97,13 @@ class Message:
     @classmethod
     def from_stored(cls, data: Json) -> "Message":
         origin = Origin(**data["origin"]) if "origin" in data else None
-        return replace(parse_message(data), origin=origin, failed=data.get("failed", False))
+        return replace(parse_message(data, stored=True), origin=origin, failed=data.get("failed", False))
+
+
+def sendable(part: Part) -> str | Image | Pdf:
+    """Return a part of a prompt that is about to be sent, in which `Message.with_contents` has left no attachment."""
+    assert not isinstance(part, Attachment)
+    return part
 
 
 def say(role: Role, text: str) -> Message:
@@ -98,19 +114,20 @@ def tool_result(call: ToolCall, text: str, *, failed: bool = False) -> Message:
     return Message("tool", (f"Error: {text}" if failed else text,), tool_call_id=call.id, failed=failed)
 
 
-def parse_messages(value: Json) -> tuple[Message, ...]:
+def parse_messages(value: Json, *, stored: bool = False) -> tuple[Message, ...]:
+    """Read messages. Only `stored` ones may name an attachment, or a caller could name someone else's file."""
     if not isinstance(value, list):
         raise InputError(f"'messages' must be a list, not {quoted(value)}")
     messages = []
     for number, item in enumerate(value, 1):
         try:
-            messages.append(parse_message(item))
+            messages.append(parse_message(item, stored=stored))
         except InputError as error:
             raise InputError(f"message {number}: {error}") from None
     return tuple(messages)
 
 
-def parse_message(value: Json) -> Message:
+def parse_message(value: Json, *, stored: bool = False) -> Message:
     if not isinstance(value, dict):
         raise InputError("it must be an object with 'role' and 'content'")
     fields = {fold(key): item for key, item in value.items()}
@@ -126,7 +143,7 @@ def parse_message(value: Json) -> Message:
         raise InputError("'tool_calls' must be a list, in a message of the assistant")
     if role == "tool" and not (isinstance(tool_call_id, str) and tool_call_id):
         raise InputError("a tool's result needs a 'tool_call_id'")
-    parts = (content,) if isinstance(content, str) else tuple(_parse_part(part) for part in content)
+    parts = (content,) if isinstance(content, str) else tuple(_parse_part(part, stored) for part in content)
     name = fields["name"] if isinstance(fields.get("name"), str) else None
     message = Message(
         role, parts, name, tuple(map(parse_call, calls)), tool_call_id=tool_call_id if role == "tool" else None
@@ -156,7 +173,7 @@ def alternating(messages: Iterable[Message]) -> tuple[str, list[Message]]:
     return "\n\n".join(system), turns
 
 
-def _parse_part(value: Json) -> Part:
+def _parse_part(value: Json, stored: bool) -> Part:
     match value:
         case {"type": "text", "text": str(text)}:
             return text
@@ -166,6 +183,8 @@ def _parse_part(value: Json) -> Part:
             image = Image(url, str(rest["detail"]) if rest.get("detail") else None)
         case {"type": "file", "file": dict(file)}:
             return _parse_pdf(file)
+        case {"type": "attachment", "attachment": dict(attachment)} if stored:
+            return Attachment(**attachment)
         case _:
             raise InputError(f"a part must be of type 'text', 'image_url' or 'file', not {quoted(value)}")
     if not url.startswith(("https://", "http://")) and not image.inline():
@@ -174,22 +193,26 @@ def _parse_part(value: Json) -> Part:
 
 
 def _parse_pdf(file: dict[str, Json]) -> Pdf:
-    """Read a file part, and count its pages, since a call's cost depends on them."""
-    import pypdf  # Imported late: few tasks have a file.
-
     name, url = str(file.get("filename") or "document.pdf"), str(file.get("file_data"))
     if not url.startswith(_PDF_PREFIX):
         raise InputError(f"the file {quoted(name)} must be a PDF, in a 'file_data' that starts with {_PDF_PREFIX}")
     try:
-        pages = len(pypdf.PdfReader(io.BytesIO(base64.b64decode(url.removeprefix(_PDF_PREFIX), validate=True))).pages)
-    except Exception as error:  # A damaged file can raise almost anything.
+        content = base64.b64decode(url.removeprefix(_PDF_PREFIX), validate=True)
+    except ValueError as error:
         raise InputError(f"the file {quoted(name)} cannot be read as a PDF ({error})") from None
-    return Pdf(url, name, max(1, pages))
+    return Pdf(url, name, count_pages(content, quoted(name)))
+
+
+def _inlined(attachment: Attachment, content: bytes) -> Image | Pdf:
+    url = f"data:{attachment.media_type};base64,{base64.b64encode(content).decode()}"
+    return Pdf(url, "document.pdf", attachment.pages) if attachment.media_type == PDF else Image(url)
 
 
 def _part_to_json(part: Part) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if isinstance(part, Attachment):
+        return {"type": "attachment", "attachment": asdict(part)}
     if isinstance(part, Pdf):
         return {"type": "file", "file": {"filename": part.filename, "file_data": part.url}}
     detail = {"detail": part.detail} if part.detail else {}

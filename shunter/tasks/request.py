@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from shunter.tasks.messages import Image, Message, Pdf, parse_messages
+from shunter.tasks.attachments import Attachment
+from shunter.tasks.messages import Media, Message, parse_messages
 from shunter.tasks.model import JSON_OUTPUT, TOOLS, VISION
 from shunter.tasks.money import Nanos
 from shunter.tasks.prompts.tokens import cautious_message_tokens, message_tokens, most_tokens, text_tokens
@@ -90,8 +91,12 @@ class Request:
         return Message("user", ("\n\n".join(shown),)), *self.messages
 
     @property
-    def images(self) -> tuple[Image | Pdf, ...]:
+    def images(self) -> tuple[Media, ...]:
         return tuple(part for message in self.messages for part in message.parts if not isinstance(part, str))
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [attachment for message in self.preamble + self.messages for attachment in message.attachments]
 
     @property
     def loop(self) -> Origin | None:
@@ -171,8 +176,8 @@ class Request:
     def from_json(cls, data: Json) -> "Request":
         constraints = lists_as_tuples(data.get("constraints", {}))
         parsed: Json = {
-            "messages": parse_messages(data["messages"]),
-            "preamble": parse_messages(data.get("preamble", [])),
+            "messages": parse_messages(data["messages"], stored=True),
+            "preamble": parse_messages(data.get("preamble", []), stored=True),
             "format": JsonFormat(**data["format"]) if "format" in data else None,
             "constraints": Constraints(**constraints) if constraints else UNCONSTRAINED,
             "tools": tuple(map(parse_tool, data.get("tools", ()))),

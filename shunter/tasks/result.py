@@ -53,6 +53,8 @@ class RowResult:
     fields: Mapping[str, Json]
     """The input row, with its original column names and values."""
     result: Result
+    formats: Mapping[str, Sequence[Json]] = field(default_factory=dict, repr=False)
+    """For the row's formatted cells in a workbook: the number format, and the number behind the cell."""
 
 
 @dataclass(frozen=True, slots=True)

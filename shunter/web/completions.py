@@ -13,7 +13,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from shunter.files.result_lines import about, completion
+from shunter.files.results.lines import about, completion
 from shunter.files.rows import openai_body
 from shunter.intake.remote import set_fields
 from shunter.services.watcher import Chunk, StoppingError, Updates

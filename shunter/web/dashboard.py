@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Form, Query, Request, Response
 from fastapi.responses import RedirectResponse, StreamingResponse
 
-from shunter.files.result_lines import result_line
+from shunter.files.results.lines import result_line
 from shunter.routing.profiles import Mean
 from shunter.services.operations import Counts
 from shunter.services.uploads import in_chunks

@@ -9,7 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from shunter.files.result_lines import result_line
+from shunter.files.results.lines import result_line
 from shunter.intake.options import BatchOptions
 from shunter.intake.remote import TaskRequest, request_model, set_fields
 from shunter.services.uploads import in_chunks

@@ -1,5 +1,6 @@
 """Hydration: completing a stored request with its history, its tool loop so far and its tools' definitions."""
 
+import functools
 from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
@@ -9,11 +10,12 @@ from shunter.routing.situation import CachedPrefix
 from shunter.storage.queue import steps
 from shunter.storage.queue.queues import Task
 from shunter.storage.queue.steps import StepPosition
-from shunter.storage.records import conversations
+from shunter.storage.records import attachments, conversations
 from shunter.storage.records.conversations import History
 from shunter.tasks.errors import ConfigError, InputError
 from shunter.tasks.messages import Message
 from shunter.tasks.outcome import Failure
+from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.prompts.tokens import message_tokens
 from shunter.tasks.prompts.transcript import check_results
 from shunter.tasks.request import Request
@@ -76,6 +78,14 @@ def hydrate_request(connection: sa.Connection, config: Config, request: Request,
         history, request = history[:start], replace(request, messages=(*history[start:], *messages))
         check_results(request.messages)
     return Hydrated(request, history, cached_prefix, keeps_prefix)
+
+
+def with_attachments(connection: sa.Connection, prompt: Prompt) -> Prompt:
+    """Load the files that a prompt names. They are large, so this is the last step before it is sent."""
+    if not any(message.attachments for message in prompt.messages):
+        return prompt
+    read = functools.partial(attachments.content, connection)
+    return replace(prompt, messages=tuple(message.with_contents(read) for message in prompt.messages))
 
 
 def _cached_prefix(past: History, request: Request) -> CachedPrefix | None:

@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from shunter import InputError
-from shunter.files.layout import Layout
+from shunter.files.results.layout import Layout
 from shunter.files.write import check_output, write_results
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Failure, Reply

@@ -7,7 +7,7 @@ import anthropic
 import openai
 from google import genai
 
-from shunter.files.result_lines import result_line
+from shunter.files.results.lines import result_line
 from shunter.tasks.result import Result, RowResult
 from shunter.tasks.states import State
 from tests.fake_provider.server import KEY

@@ -13,7 +13,7 @@ from shunter.intake.batch import CheckedFile, CheckedRow
 from shunter.storage import bulk
 from shunter.storage.database import Database, insert_if_absent
 from shunter.storage.queue import dispatch, lifecycle, reopening, waves
-from shunter.storage.records import scoring
+from shunter.storage.records import attachments, scoring
 from shunter.storage.sql import Now, Row, among
 from shunter.storage.tables import batch_rows, batches, calls, idempotency, is_active, requests, tasks
 from shunter.storage.writes import Writes
@@ -119,15 +119,7 @@ def store(
                 reopening.resume(connection, batch, run_options, all_new=created == file.total and ends_at is None)
                 return int(batch)
             rows = file.rows(loaded, _CHUNK)
-            created += _store_rows(
-                connection,
-                batch,
-                file.source,
-                rows,
-                run_options,
-                routing,
-                file.comparison.or_field(routing.answer_field),
-            )
+            created += _store_rows(connection, batch, file, rows, run_options, routing)
             connection.execute(batches.update().where(is_this_file).values(loaded=loaded + len(rows)))
 
 
@@ -202,14 +194,13 @@ def _bind_idempotency_key(connection: sa.Connection, kind: Literal["task", "batc
 def _store_rows(
     connection: sa.Connection,
     batch: int,
-    source: str,
+    file: CheckedFile,
     rows: Sequence[CheckedRow],
     run_options: RunOptions,
     routing: Routing,
-    comparison: Comparison,
 ) -> int:
     """Store some of a file's rows, and return the number of tasks that had to be created."""
-    shared = _reusable_tasks(connection, source, rows)
+    shared, comparison = _reusable_tasks(connection, file.source, rows), file.comparison.or_field(routing.answer_field)
     for row in rows:
         if (task := shared.get(row.key)) and row.expected not in (None, task.expected) and not row.repeat:
             scoring.rescore(connection, task.id, expected=row.expected, comparison=comparison)
@@ -221,6 +212,7 @@ def _store_rows(
     ]
     ids = {key: task.id for key, task in shared.items()}
     ids.update(zip((row.key for row in new_rows), lifecycle.create(connection, fresh, batch, run_options), strict=True))
+    attachments.attach(connection, {ids[row.key]: row.attachments for row in new_rows}, file.attachment)
     reused = _reuse_replies(
         connection, [(ids[row.key], row) for row in new_rows if row.key_if_routed], routing, comparison
     )
@@ -237,6 +229,7 @@ def _store_rows(
             "repeat": row.repeat,
             "custom_id": row.id,
             "fields": row.fields,
+            "formats": row.formats or None,
         }
         for row in rows
     ]

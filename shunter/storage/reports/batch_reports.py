@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shunter.files.layout import Layout
+from shunter.files.results.layout import Layout
 from shunter.storage.queue import provider_batches
 from shunter.storage.reports import quality_reports
 from shunter.storage.sql import Now, Row, Select, total

@@ -42,7 +42,7 @@ _results = sa.select(
 )
 _one = _results.where(tasks.c.id == sa.bindparam("task"))
 _rows = _results.add_columns(
-    *batch_rows.c["custom_id", "fields", "repeat"], is_provisional.label("provisional")
+    *batch_rows.c["custom_id", "fields", "formats", "repeat"], is_provisional.label("provisional")
 ).select_from(batch_rows.join(tasks))
 _is_unfinished = sa.select(tasks.c.id).where(tasks.c.id == sa.bindparam("task"), tasks.c.finished_at.is_(None))
 _unfinished = sa.select(tasks.c.id).where(among(tasks.c.id, "ids"), tasks.c.finished_at.is_(None))
@@ -138,9 +138,8 @@ def explanation(connection: sa.Connection, task: int) -> Explanation:
 
 def _row(row: Row) -> RowResult:
     found = _result(row, paid=not row.repeat)
-    return RowResult(
-        row.custom_id, row.fields, replace(found, state=State.SUCCEEDED, provisional=True) if row.provisional else found
-    )
+    found = replace(found, state=State.SUCCEEDED, provisional=True) if row.provisional else found
+    return RowResult(row.custom_id, row.fields, found, row.formats or {})
 
 
 def _result(row: Row, *, paid: bool = True) -> Result:

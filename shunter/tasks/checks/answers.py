@@ -6,7 +6,7 @@ A reply that offers two different answers has none, unless it calls the last one
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ NO_LABEL = "none"
 _LEAD_IN = re.compile(r"(?:(?:\w+[!,] )?[^.!?:\n]{0,80}:)?\s*(?:```\w*\s*```\s*)?")
 _SHORT_LABEL = 3
 _LIST_LEAD_IN = re.compile(r"^\W*(labels?|tags?|answer|categories)\W*:\**", re.IGNORECASE)
+_SEPARATOR = re.compile("([,;|])")
 _DECODER = json.JSONDecoder(parse_constant=int)  # int refuses NaN, which JSON lacks.
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*?)```", re.DOTALL)
 _JSON_START = re.compile(r'(?P<fence>```(?:[\w+-]*[ \t]*\n)?\s*)|(?=(?:\[\s*)?\{\s*")')
@@ -132,8 +133,7 @@ def labels_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> li
     elif normalised(reply) in by_form:
         forms = [normalised(reply)]
     else:
-        items = re.split(r"[,;|\n]", _LIST_LEAD_IN.sub("", reply).strip().strip("[]"))
-        forms = [normalised(_MARKDOWN.sub("", item)) for item in items if item.strip()]
+        forms = list(_listed_forms(_LIST_LEAD_IN.sub("", reply).strip().strip("[]"), by_form))
         if not forms:
             return None
         if forms == [NO_LABEL] and NO_LABEL not in by_form:
@@ -141,6 +141,20 @@ def labels_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> li
     if not set(forms) <= by_form.keys():
         return None
     return [label for form, label in by_form.items() if form in forms]
+
+
+def _listed_forms(text: str, known: Collection[str]) -> Iterator[str]:
+    """Yield the normalised items of a list. Items that together are a known label, such as "a, b", stay together."""
+    longest = max(len(_SEPARATOR.split(form)) for form in known)
+    for line in text.splitlines():
+        pieces, start = _SEPARATOR.split(line), 0  # Every second piece is a separator.
+        while start < len(pieces):
+            for end in range(min(start + longest, len(pieces)), start, -2):
+                if (form := normalised(_MARKDOWN.sub("", "".join(pieces[start:end])))) in known:
+                    break
+            if form:
+                yield form
+            start = end + 1
 
 
 def json_or_text(reply: str, *, wants_json: bool) -> Json:

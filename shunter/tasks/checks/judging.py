@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shunter.tasks.checks.comparison import Answer, digests, match
-from shunter.tasks.messages import say
+from shunter.tasks.messages import Message, say
 from shunter.tasks.request import Request
 from shunter.tasks.text import as_text, digest
 
@@ -46,7 +46,9 @@ def judge_request(request: Request, first: str, second: str, rubric: str | None 
     material = "\n\n".join(f"<{tag}>\n{_start_and_end(text)}\n</{tag}>" for tag, text in parts.items())
     criteria = f"What matters: {rubric}" if rubric else _CRITERIA
     preamble = say("system", f"{_ROLE}\n\n{criteria}")
-    return Request((say("user", f"{material}\n\n{_QUESTION}"),), (preamble,), labels=_VERDICTS)
+    # Without the task's images and PDFs, the judge could not tell which reply is true.
+    question = Message("user", (*request.images, f"{material}\n\n{_QUESTION}"))
+    return Request((question,), (preamble,), labels=_VERDICTS)
 
 
 def is_as_good(verdict: str | None, *, candidate_first: bool) -> bool:

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from shunter.tasks.checks.answers import NO_LABEL
+from shunter.tasks.attachments import Attachment
+from shunter.tasks.checks import labels as label_prompts
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.messages import Message, parse_messages, say
 from shunter.tasks.model import AUTO, Model, find_model, find_route
@@ -14,7 +15,7 @@ from shunter.tasks.options import parameters
 from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions, conversation_of
 from shunter.tasks.prompts.transcript import check_results
 from shunter.tasks.request import UNCONSTRAINED, Constraints, JsonFormat, Request
-from shunter.tasks.text import Json, fold
+from shunter.tasks.text import Json, as_text, fold
 from shunter.tasks.tools import FILE_TOOLS, split_tools
 
 _COMMAND = re.compile(r"\s*/(rlm|orchestrate|hybrid)(?:\s+|$)", re.IGNORECASE)
@@ -29,6 +30,8 @@ class RequestBuilder:
     system: str | None = None
     format: JsonFormat | None = None
     labels: tuple[str, ...] = ()
+    descriptions: Mapping[str, str] = field(default_factory=dict)
+    """What the labels mean."""
     multi_label: bool = False
     regex: str | None = None
     check: str | None = None
@@ -40,23 +43,22 @@ class RequestBuilder:
     commands: bool = True
     """Whether a leading command such as /rlm is obeyed. It is not when the prompt starts with a cell's text."""
 
-    def request(self, fields: Mapping[str, Json]) -> Request:
-        """Build a request. `fields` holds `prompt` or `messages`, and any of the names in `parameters.py`."""
+    def request(self, fields: Mapping[str, Json], attached: Sequence[str | Attachment] = ()) -> Request:
+        """Build a request. `fields` holds `prompt` or `messages`, and any of the names in `parameters.py`.
+
+        The `attached` files go in front of the last message's text. With them, the prompt may be empty.
+        """
         values = {
             name: parameters.read(name, value)
             for name, value in fields.items()
             if name not in ("prompt", "messages") and value is not None
         }
-        messages = _messages(fields, continues="conversation" in values)
+        is_bare = attached and fields.get("messages") is None and not as_text(fields.get("prompt")).strip()
+        messages = (Message("user", ()),) if is_bare else _messages(fields, continues="conversation" in values)
         leading = next(place for place, message in enumerate(messages) if message.role != "system")
         system = [self.system, values.get("system"), *(message.text for message in messages[:leading])]
-        if self.multi_label:
-            system.append(
-                f"Reply with every one of these labels that applies, separated by commas, and nothing else. "
-                f"If no label applies, reply {NO_LABEL}. The labels: {', '.join(self.labels)}"
-            )
-        elif self.labels:
-            system.append(f"Reply with exactly one of these labels and nothing else: {', '.join(self.labels)}")
+        if self.labels:
+            system.append(label_prompts.instruction(self.labels, self.descriptions, several=self.multi_label))
         system_text = "\n\n".join(text for text in system if text and text.strip())
         model = self.model or values.get("model", AUTO)
         request = Request(
@@ -73,7 +75,20 @@ class RequestBuilder:
             constraints=self._constraints(values),
             conversation=values.get("conversation") and conversation_of(self.permissions.owner, values["conversation"]),
         )
-        return self._with_agent_options(request, {**values, **self.agent_options})
+        request = self._with_agent_options(request, {**values, **self.agent_options})
+        return replace(request, messages=_with_files(request.messages, attached)) if attached else request
+
+    def identity(self, request: Json) -> Json:
+        """Return a stored request in the form by which it is recognised as paid for.
+
+        Release 0.1.0 listed labels with commas on one line too, and its rows must still be recognised.
+        """
+        if self.descriptions or not any("," in label for label in self.labels):
+            return request
+        system, *examples = request["preamble"]
+        own = system["content"].removesuffix(label_prompts.instruction(self.labels, {}, several=self.multi_label))
+        content = own + label_prompts.on_one_line(self.labels, several=self.multi_label)
+        return request | {"preamble": [system | {"content": content}, *examples]}
 
     def _with_agent_options(self, request: Request, values: Mapping[str, Json]) -> Request:
         """Add the tools, workspace, documents and strategy to a request."""
@@ -122,6 +137,16 @@ class RequestBuilder:
             capabilities=tuple(sorted({fold(name) for name in values.get("capabilities", ())})),
             exclude_models=tuple(sorted(excluded)),
         )
+
+
+def _with_files(messages: tuple[Message, ...], attached: Sequence[str | Attachment]) -> tuple[Message, ...]:
+    *earlier, last = messages
+    if last.role != "user":
+        raise InputError("files can be attached only where the last message is the user's")
+    documents = [f"<document>\n{text}\n</document>" for text in attached if isinstance(text, str)]
+    text = "\n\n".join(filter(None, (*documents, last.text)))
+    media = (part for part in (*attached, *last.parts) if not isinstance(part, str))
+    return *earlier, replace(last, parts=(*media, text) if text else tuple(media))
 
 
 def _command(messages: tuple[Message, ...]) -> tuple[str | None, tuple[Message, ...]]:

@@ -3,11 +3,12 @@
 Values may arrive as text, since a spreadsheet's cells hold nothing else.
 """
 
+import contextlib
 import json
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from shunter.tasks.checks.schemas import check_schema
@@ -19,6 +20,8 @@ from shunter.tasks.states import MAX_PRIORITY
 from shunter.tasks.text import Json
 
 Reader: TypeAlias = Callable[[Json], Json]
+
+_LISTED_LABEL = re.compile(r"""\s*(?:"((?:[^"]|"")+)"|'([^']+)'|([^,;]*))\s*(?:[,;]|$)""")
 
 
 class _BadValueError(Exception):
@@ -85,6 +88,23 @@ def _names(value: Json) -> tuple[str, ...]:
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         raise _BadValueError("a list of names")
     return tuple(dict.fromkeys(item.strip() for item in items if item.strip()))
+
+
+def _labels(value: Json) -> dict[str, str]:
+    """Return each label with its description, which may be empty. In text, a label with a comma is in quotes."""
+    if isinstance(value, str):
+        with contextlib.suppress(_BadValueError):
+            value = _from_cell(value)
+    if isinstance(value, str):
+        items = (found.groups() for found in _LISTED_LABEL.finditer(value))
+        value = [double.replace('""', '"') if double else single or bare for double, single, bare in items]
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(_names(value), "")
+    if not all(
+        isinstance(label, str) and label.strip() and isinstance(text, str | None) for label, text in value.items()
+    ):
+        raise _BadValueError("a mapping from each label to its description, both as text")
+    return {label.strip(): " ".join((text or "").split()) for label, text in value.items()}
 
 
 def _stop(value: Json) -> list[str]:
@@ -234,11 +254,14 @@ READERS: dict[str, Reader] = {
     "id": _name,
     "custom_id": _name,
     "prompt": _text,
-    "labels": _names,
+    "labels": _labels,
+    "column": _name,
+    "sheet": _text,
     "compare": _names,
     "measure": _name,
     "rubric": _text,
     "job": _name,
+    "sample": _integer(1, 10**9),
     "ask_labels": _integer(20, 10_000),
     "quality": _number(0, 1),
     "budget": _number(0, 10**9),

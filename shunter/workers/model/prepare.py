@@ -20,7 +20,7 @@ from shunter.tasks.plans.plan import Plan, Step
 from shunter.tasks.prompts.prompt import Prompt, fit
 from shunter.tasks.request import Request
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
-from shunter.workers.hydration import Hydrated, hydrate
+from shunter.workers.hydration import Hydrated, hydrate, with_attachments
 from shunter.workers.model.budget import Affordable, BudgetCheck, SetAside, at_risk_from_thinking
 from shunter.workers.model.caching import CacheMarker
 from shunter.workers.model.calls import Call, Report, ToolRun
@@ -90,7 +90,10 @@ class Preparer:
         if not isinstance(fitted, Affordable):
             return fitted
 
-        prompt, purpose = fitted.prompt, "probe" if ping else purpose_of(task, step)
+        prompt, purpose = (
+            with_attachments(writes.connection, fitted.prompt),
+            "probe" if ping else purpose_of(task, step),
+        )
         if tree:
             paying.append(tree)
         worst = prompt.worst_cost(model)

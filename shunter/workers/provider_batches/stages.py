@@ -22,6 +22,7 @@ from shunter.storage.queue.provider_batches import Status
 from shunter.storage.sql import Now, Row
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Failure
+from shunter.workers.hydration import with_attachments
 from shunter.workers.provider_batches.assemble import Assembler
 from shunter.workers.provider_batches.collect import Collector
 from shunter.workers.provider_batches.rows import CHUNK, key_of, rebuilt_call
@@ -251,9 +252,9 @@ class ProviderBatchRun:
             with self._database.read() as connection:
                 tasks = queues.by_id(connection, chunk)
                 rebuilt = [rebuilt_call(connection, self._config, self._model, t, chunk[t.ref.task]) for t in tasks]
-            for batched in filter(None, rebuilt):
-                key = key_of(self.batch.tag, chunk[batched.task.ref.task].id)
-                yield self._client.line(key, self._provider.outgoing(batched.prompt).body)
+                prompts = {each.task.ref.task: with_attachments(connection, each.prompt) for each in rebuilt if each}
+            for task, prompt in prompts.items():
+                yield self._client.line(key_of(self.batch.tag, chunk[task].id), self._provider.outgoing(prompt).body)
 
     def _pause_s(self) -> float:
         """Return the time until the next poll. It grows with the provider batch's age, except during a recall."""

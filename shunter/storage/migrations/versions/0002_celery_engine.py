@@ -1,4 +1,4 @@
-"""Replace special ranks with named phases, add tables for Celery's requests and for waves, and add some columns."""
+"""Replace special ranks with named phases, and add some columns and tables: Celery's requests, waves, attachments."""
 
 from typing import Any
 
@@ -72,3 +72,20 @@ def upgrade() -> None:
     )
     op.create_index("celery_requests_by_task", "celery_requests", ["task_id"])
     op.create_index("celery_requests_due", "celery_requests", ["due_at"], **_where("due_at IS NOT NULL"))
+
+    op.add_column("batch_rows", sa.Column("formats", sa.Text()))
+    op.create_table(
+        "attachments",
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("content", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("digest", name="attachments_pk"),
+    )
+    op.create_table(
+        "task_attachments",
+        sa.Column("task_id", ID, autoincrement=False, nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("task_id", "digest", name="task_attachments_pk"),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="task_attachments_task_id_fk"),
+        sa.ForeignKeyConstraint(["digest"], ["attachments.digest"], name="task_attachments_digest_fk"),
+    )
+    op.create_index("task_attachments_by_digest", "task_attachments", ["digest"])

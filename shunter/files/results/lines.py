@@ -3,6 +3,7 @@
 import json
 import re
 
+from shunter.files.results.layout import Layout
 from shunter.files.rows import IDS, PROMPTS
 from shunter.tasks.checks import patterns
 from shunter.tasks.outcome import Failure, Reply
@@ -28,15 +29,17 @@ def about(result: Result) -> dict[str, Json]:
     return facts | ({"warning": result.reply.warning} if result.reply and result.reply.warning else {})
 
 
-def result_line(row: RowResult, regex: str | None = None, *, error_body: bool = False) -> bytes:
+def result_line(row: RowResult, layout: Layout | None = None, *, error_body: bool = False) -> bytes:
     """Return a row's line of JSONL. With `error_body`, a failed row also has a response, as in OpenAI's error files."""
     result = row.result
     failure = failure_of(result)
     extra = about(result)
     if user_fields := {name: value for name, value in row.fields.items() if fold(name) not in (*IDS, *PROMPTS)}:
         extra["input"] = user_fields
-    if regex and result.text:
-        extra["answer"] = patterns.first_group(regex, result.text)
+    if layout and layout.regex and result.text:
+        extra["answer"] = patterns.first_group(layout.regex, result.text)
+    if layout and layout.column:
+        extra["column"] = layout.column
     if failure and result.reply and result.reply.as_text:
         extra["rejected_reply"] = result.reply.as_text
     line = {

@@ -1,12 +1,12 @@
 """The progress line: tasks done, spend and time left."""
 
 import contextlib
+import sys
 import time
 
-from shunter.cli.terminal import tell
 from shunter.tasks.money import format_usd
-from shunter.tasks.result import Progress
-from shunter.tasks.text import duration
+from shunter.tasks.result import Progress, Receipt
+from shunter.tasks.text import duration, printable
 
 _LOG_EVERY_S = 10
 
@@ -47,15 +47,20 @@ class ProgressLine:
             parts.append(state)
         elif not ended and not progress.at_providers and (left := self._bar.tasks[0].time_remaining):
             parts.append(f"{duration(left)} left")
-        line = ", ".join(parts)
+        # A closed terminal must not stop the run.
+        with contextlib.suppress(OSError):
+            self._show(", ".join(parts), (progress.done + progress.provisional) / max(1, total), ended=ended)
 
+    def finish(self, receipt: Receipt) -> None:
+        with contextlib.suppress(OSError):
+            print(printable(str(receipt)), file=sys.stderr, flush=True)
+
+    def _show(self, line: str, share: float, *, ended: bool) -> None:
         if self._bar.console.is_interactive:
-            # A closed terminal must not stop the run.
-            with contextlib.suppress(OSError):
-                self._draw(line, ended)
+            self._draw(line, ended)
         elif ended or time.monotonic() >= self._next_log:
             self._next_log = time.monotonic() + _LOG_EVERY_S
-            tell(line)
+            print(line, file=sys.stderr, flush=True)
 
     def _draw(self, line: str, ended: bool) -> None:
         self._bar.start()

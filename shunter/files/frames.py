@@ -1,0 +1,85 @@
+"""Data frames of pandas, polars and Arrow: their rows, and the same frame with new columns."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import narwhals as nw
+
+from shunter.files import column_types
+from shunter.files.column_types import ColumnType
+from shunter.files.source import Record, Table, record_of
+from shunter.tasks.errors import InputError
+from shunter.tasks.text import fold, well_formed
+
+_ROWS_AT_ONCE = 1000
+_DTYPES = {
+    "string": nw.String(),
+    "integer": nw.Int64(),
+    "number": nw.Float64(),
+    "boolean": nw.Boolean(),
+    "date": nw.Date(),
+}
+# pandas' ordinary types cannot hold a missing integer or boolean.
+_PANDAS_DTYPES = {"string": "string", "integer": "Int64", "number": "float64", "boolean": "boolean", "date": "M8[s]"}
+
+
+class Frame(Table):
+    """A data frame as the input of a batch. A row's id is `row-N`, by its position and whatever its columns."""
+
+    name = "the data frame"
+
+    def __init__(self, native: Any) -> None:
+        try:
+            self._frame = nw.from_native(native, eager_only=True)
+        except nw.exceptions.DuplicateError as error:
+            raise InputError(f"The data frame has two columns of one name; rename one. {error}") from None
+        except TypeError:
+            advice = "call its collect() first" if hasattr(native, "collect") else "a series has to_frame()"
+            raise InputError(
+                f"map takes a DataFrame of pandas or polars, or an Arrow Table, not a {type(native).__name__}; {advice}."
+            ) from None
+        self.columns = [str(name) for name in self._frame.columns]
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def records(self, needed: Collection[str]) -> Iterator[Record]:
+        """Yield the rows. Columns that may be large, such as vectors, are left out unless they are `needed`."""
+        kept = [
+            index
+            for index, (name, dtype) in enumerate(self._frame.schema.items())
+            if fold(str(name)) in needed or not (dtype.is_nested() or dtype in (nw.Object, nw.Binary))
+        ]
+        names = [self.columns[index] for index in kept]
+        for start in range(0, len(self._frame), _ROWS_AT_ONCE):
+            page = self._frame[start : start + _ROWS_AT_ONCE, kept]
+            columns = [zip(series.to_list(), series.is_null().to_list(), strict=True) for series in page.iter_columns()]
+            for position, row in enumerate(zip(*columns, strict=True), start):
+                values = [None if is_null else column_types.to_json(value) for value, is_null in row]
+                yield record_of(f"position {position}", row_id(position), dict(zip(names, values, strict=True)))
+
+    def with_columns(self, renamed: Mapping[str, str], new: Sequence[tuple[str, ColumnType, list[Any]]]) -> Any:
+        """Return a frame of the same kind, with some columns renamed and others added. The original is unchanged."""
+        frame = self._frame.rename(dict(renamed)) if renamed else self._frame
+        library = nw.get_native_namespace(frame)
+        if not frame.implementation.is_pandas_like():
+            series = (nw.new_series(name, values, _dtype(kind), backend=library) for name, kind, values in new)
+            return frame.with_columns(series).to_native()
+        native = frame.to_native().copy(deep=False)
+        for name, kind, values in new:
+            dtype = _PANDAS_DTYPES[kind] if isinstance(kind, str) else object
+            native[name] = library.Series(values, dtype=dtype).array
+        return native
+
+
+def row_id(position: int) -> str:
+    return f"row-{position + 1}"
+
+
+def _dtype(column_type: ColumnType) -> nw.dtypes.DType:
+    match column_type:
+        case {"list": items}:
+            return nw.List(_dtype(items))
+        case {"object": fields}:
+            return nw.Struct({well_formed(name): _dtype(each) for name, each in fields.items()})
+    return _DTYPES[column_type]

@@ -1,0 +1,33 @@
+"""Results as new columns of the data frame that they answer."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from shunter.files import column_types
+from shunter.files.frames import Frame, row_id
+from shunter.files.results import table
+from shunter.files.results.layout import Layout
+from shunter.tasks.outcome import Failure
+from shunter.tasks.result import Result, RowResult
+from shunter.tasks.states import State
+from shunter.tasks.text import well_formed
+
+_SKIPPED = Result(
+    "", State.FAILED, None, 0.0, None, None, Failure("skipped", "The row is invalid, and did not run."), 0
+)
+
+
+def with_answers(frame: Frame, layout: Layout, rows: Iterable[RowResult]) -> Any:
+    """Return the frame with its answers. A row that was skipped has only an error."""
+    inputs, added = table.columns(replace(layout, inputs=dict.fromkeys(frame.columns)), keep_names=True)
+    columns: list[tuple[str, Any, list[Any]]] = [(well_formed(name), kind, []) for name, kind in added]
+    remaining = iter(rows)
+    row = next(remaining, None)
+    for position in range(len(frame)):
+        result = _SKIPPED
+        if row and row.id == row_id(position):
+            result, row = row.result, next(remaining, None)
+        for (_, kind, values), cell in zip(columns, table.added_cells(layout, result), strict=True):
+            values.append(column_types.convert(cell, kind))
+    return frame.with_columns({old: new for old, new in inputs.items() if old != new}, columns)

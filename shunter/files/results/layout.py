@@ -1,0 +1,53 @@
+"""The columns of a batch's result table, collected while its input is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shunter.files import column_types
+from shunter.files.column_types import ColumnType
+from shunter.tasks.checks.patterns import group_name
+from shunter.tasks.checks.schemas import SchemaNode
+from shunter.tasks.request import Request
+from shunter.tasks.text import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    inputs: dict[str, ColumnType]
+    """The input's columns."""
+    reply_fields: dict[str, ColumnType]
+    """The top-level fields of the rows' schemas."""
+    regex: str | None = None
+    """The pattern whose first group is the answer, if it has a group."""
+    column: str | None = None
+    """The user's name for the answer's column."""
+    answer: ColumnType = "string"
+    """The type of the whole reply, if every reply is a list."""
+
+
+class LayoutBuilder:
+    def __init__(self) -> None:
+        self._inputs: dict[str, ColumnType] = {}
+        self._reply_fields: dict[str, ColumnType] = {}
+        self._answer: ColumnType = None
+        self._schema: Json = ()
+
+    def add(self, fields: Mapping[str, Json], request: Request) -> None:
+        for name, value in fields.items():
+            self._inputs[name] = column_types.wider(self._inputs.get(name), column_types.of_value(value))
+        schema = request.format and request.format.schema
+        if schema is self._schema:
+            return
+        self._schema, root = schema, SchemaNode.of(schema)
+        for name in root.properties:
+            found = column_types.of_schema(root.child(name))
+            self._reply_fields[name] = column_types.wider(self._reply_fields.get(name), found)
+        whole = {"list": "string"} if request.multi_label else column_types.of_schema(root)
+        self._answer = column_types.wider(
+            self._answer, whole if isinstance(whole, dict) and "list" in whole else "string"
+        )
+
+    def build(self, regex: str | None, column: str | None) -> Layout:
+        inputs = {name: column_types.settled(found) for name, found in self._inputs.items()}
+        regex = regex if regex and group_name(regex) else None
+        return Layout(inputs, self._reply_fields, regex, column, self._answer or "string")

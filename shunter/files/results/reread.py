@@ -1,0 +1,51 @@
+"""Reading one batch's results as the input of the next."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from shunter.files.source import Record
+from shunter.tasks.checks import answers
+from shunter.tasks.text import Json
+
+ANSWER = "response"
+ABOUT = ("model", "cost_usd", "error")
+"""The columns that follow the answer's."""
+FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff\u200b]*[=+\-@＝＋－＠]")
+"""How a cell starts that a spreadsheet could take for a formula."""
+
+
+def answer_column(columns: Sequence[str]) -> str | None:
+    """Return the answer's column, if these are the columns of a results table."""
+    return next((name for at, name in enumerate(columns, 1) if tuple(columns[at : at + len(ABOUT)]) == ABOUT), None)
+
+
+def unescaped(value: Json) -> Json:
+    """Remove the apostrophe that results in CSV have before a cell that looks like a formula."""
+    return value[1:] if isinstance(value, str) and value[:1] == "'" and FORMULA.match(value, 1) else value
+
+
+def as_table_row(record: Record, wanted: Collection[str]) -> Record:
+    """Turn a line of results in JSONL into the row that a table would have. Any other record is unchanged."""
+    match record.fields:
+        case {"custom_id": row_id, "response": response, "error": error, "shunter": dict(about)} if (
+            "task" in about
+            and isinstance(own := about.get("input", {}), dict)
+            and {"shunter", "response.body"}.isdisjoint(wanted)
+        ):
+            text = _text_of(response)
+            fields = {"custom_id": row_id} | own | {str(about.get("column", ANSWER)): about.get("answer", text)}
+            cause = f"{error.get('code')}: {error.get('message')}" if isinstance(error, dict) else None
+            fields = {name: value for name, value in fields.items() if name not in ABOUT}
+            fields |= dict(zip(ABOUT, (about.get("model"), about.get("cost_usd"), cause), strict=True))
+            fields |= {f"input_{name}": own[name] for name in ABOUT if name in own}
+            if text and isinstance(parsed := answers.json_or_text(text, wants_json=False), dict):
+                fields |= {f"{ANSWER}_{name}" if name in fields else name: value for name, value in parsed.items()}
+            return record._replace(fields=fields)
+    return record
+
+
+def _text_of(response: Json) -> str | None:
+    match response:
+        case {"body": {"choices": [{"message": {"content": str(text)}}]}}:
+            return text
+    return None

@@ -1,0 +1,59 @@
+"""A file of examples, which the model sees as earlier turns."""
+
+from shunter.files.records import open_records
+from shunter.files.rows import Rows, folded, is_empty, wanted_columns
+from shunter.files.source import File, folder_of
+from shunter.intake.attachments import AttachedFiles
+from shunter.intake.options import BatchOptions, check_labels_listed
+from shunter.tasks.errors import InputError
+from shunter.tasks.messages import Message, say
+from shunter.tasks.model import AUTO
+from shunter.tasks.options.builder import RequestBuilder
+from shunter.tasks.text import as_text
+
+_ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "completion")
+
+
+def read_examples(
+    file: File, options: BatchOptions, builder: RequestBuilder, files: AttachedFiles
+) -> tuple[Message, ...]:
+    """Turn each row into a user message and the reply that the model should imitate."""
+    try:
+        return _read(file, options, builder, files)
+    except _NoSuchColumnError as error:
+        try:
+            return _read(file, {}, builder, files)  # Examples may have complete prompts, even if the batch has not.
+        except _NoSuchColumnError:
+            raise error from None
+
+
+class _NoSuchColumnError(InputError):
+    pass
+
+
+def _read(file: File, options: BatchOptions, builder: RequestBuilder, files: AttachedFiles) -> tuple[Message, ...]:
+    template, attach, messages = options.get("template"), options.get("attach") or (), list[Message]()
+    # With a system prompt, an example may be a file alone. Only its messages are used.
+    plain = RequestBuilder(builder.models, model=AUTO, system="-", commands=False)
+    with open_records(file, wanted_columns(template, attach)) as records:
+        try:
+            rows = Rows(records, template, attach)
+        except InputError as error:
+            raise _NoSuchColumnError(str(error)) from None
+        for record, attached in files.attach(rows.records(), rows.attach, folder_of(file)):
+            try:
+                turns = rows.read(record, plain, attached).request.messages
+                used = rows.template.used if rows.template else ()
+                fields = {name: value for name, value in folded(record.fields).items() if name not in used}
+                answer = next((fields[name] for name in _ANSWER_COLUMNS if not is_empty(fields.get(name))), None)
+                if answer is None and turns[-1].role != "assistant":
+                    raise InputError("an example needs its answer under 'expected'")
+                turns = turns if turns[-1].role == "assistant" else (*turns, say("assistant", as_text(answer)))
+                for turn in turns:
+                    check_labels_listed(turn.text if turn.role == "assistant" else None, builder)
+            except InputError as error:
+                raise InputError(f"{records.name}, {record.place}: {error}.") from None
+            messages += turns
+    if not messages:
+        raise InputError(f"{records.name} has no examples.")
+    return tuple(messages)
