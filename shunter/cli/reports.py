@@ -1,17 +1,21 @@
 """The commands that follow a batch, and print its results and its receipt."""
 
 import dataclasses
+import shutil
+import sys
 
 import click
 
-from shunter.cli import formatting
 from shunter.cli.flags import OUT_HELP
 from shunter.cli.progress import ProgressLine
 from shunter.cli.terminal import OK, PAUSED, SOME_FAILED, json_option, open_deployment, show, show_json, table, tell
 from shunter.tasks.money import format_usd
+from shunter.tasks.receipts import forecasts, plain, wording
+from shunter.tasks.receipts.document import Document
 from shunter.tasks.result import CostEstimate, Pilot, Progress, Receipt
 
 _LISTED = 20
+_WIDEST = 120
 
 
 @click.command()
@@ -60,22 +64,25 @@ def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
 
 @click.command()
 @click.argument("batch")
+@click.option("-o", "--out", metavar="FILE", help="Also write it to this .html file, as a page to send on.")
 @json_option
-def report(batch: str, as_json: bool) -> int:
+def report(batch: str, out: str | None, as_json: bool) -> int:
     """Print a batch's receipt."""
-    return show_receipt(open_deployment().reports.receipt(batch), as_json)
+    reports = open_deployment().reports
+    receipt = reports.receipt(batch)
+    if out is not None:
+        reports.write_page(receipt, out)
+    return show_receipt(receipt, as_json, stdout_is_taken=out == "-")
 
 
 def show_receipt(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) -> int:
     """Print the receipt, and return the exit status that goes with it."""
-    if stdout_is_taken:
-        tell(formatting.receipt(receipt))
-    elif as_json:
+    if as_json and not stdout_is_taken:
         show_json(dataclasses.asdict(receipt))
-        for heading, text in formatting.troubles(receipt):
+        for heading, text in wording.troubles(receipt):
             tell(f"{heading}: {text}")
     else:
-        show(formatting.receipt(receipt))
+        _print(wording.document(receipt), to_stderr=stdout_is_taken)
     if receipt.state == "paused":
         return PAUSED
     return OK if receipt.succeeded == receipt.total else SOME_FAILED
@@ -97,8 +104,8 @@ def show_pilot(pilot: Pilot, as_json: bool, *, stdout_is_taken: bool = False) ->
     if as_json and not stdout_is_taken:
         show_json(dataclasses.asdict(receipt) | {"projection": dataclasses.asdict(projection)})
     else:
-        (tell if stdout_is_taken else show)(f"{formatting.receipt(receipt)}\n\n{formatting.projection(projection)}")
-    if warning := formatting.too_few(projection):
+        _print(forecasts.pilot(pilot), to_stderr=stdout_is_taken)
+    if warning := forecasts.too_few(projection):
         tell(f"Warning: {warning}")
     return SOME_FAILED if receipt.failed else OK
 
@@ -109,8 +116,15 @@ def show_estimate(estimate: CostEstimate, as_json: bool) -> int:
     if as_json:
         show_json(dataclasses.asdict(estimate))
     else:
-        show(formatting.estimate(estimate))
+        _print(forecasts.estimate(estimate))
     return OK
+
+
+def _print(document: Document, *, to_stderr: bool = False) -> None:
+    """Print a document. Its sentences wrap only in a terminal, so that a log keeps each on one line."""
+    stream, write = (sys.stderr, tell) if to_stderr else (sys.stdout, show)
+    width = min(_WIDEST, shutil.get_terminal_size().columns) if stream and stream.isatty() else None
+    write(plain.render(document, width))
 
 
 COMMANDS = (status, results, report)

@@ -113,3 +113,8 @@ def _writing(out: File) -> Iterator[None]:
 
 def _is_device(path: Path) -> bool:
     return path.exists() and not path.is_file()
+
+
+def write_bytes(out: File, data: bytes) -> None:
+    with _writing(out), _destination(out) as stream:
+        stream.write(data)

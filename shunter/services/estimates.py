@@ -18,19 +18,17 @@ from shunter.routing.learning.workload import Workload
 from shunter.routing.profiles import Snapshot
 from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Policy, Situation
+from shunter.services import worst_case
 from shunter.storage.database import Database
 from shunter.storage.reports import batch_reports
-from shunter.tasks.checks.judging import JUDGE_TEXT_CHARS, judge_request
 from shunter.tasks.ids import batch_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import BATCH_SHARE, Nanos, Usage, to_usd
 from shunter.tasks.plans.decision import workload_key
 from shunter.tasks.plans.plan import Basis
-from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS, fit
 from shunter.tasks.prompts.tokens import fewest_tokens
 from shunter.tasks.request import Request
 from shunter.tasks.result import CostEstimate, Level, Projection
-from shunter.workers.classifier import question, wants_classifying
 from shunter.workers.snapshots import LatestSnapshot, LatestWorkloads
 
 _LEVELS = (0.8, 0.9, 0.95, 0.98, 0.99)
@@ -55,7 +53,8 @@ def estimate(
         }
     billed = {model: found for (_, model), found in workloads.items() if found.reference_tokens is not None}
     free_to_route: collections.Counter[str] = collections.Counter()
-    count = labelled = unfit = on_reference = on_cheapest = low = high = worst = 0
+    count = labelled = unfit = on_reference = on_cheapest = low = high = 0
+    worst = worst_case.WorstCase()
     for row in rows:
         count += 1
         if row.expected is not None:
@@ -74,8 +73,10 @@ def estimate(
         on_cheapest += min(usual, *(option.cost for option in task.fitting.values()))
         least = Usage(fewest_tokens(task.situation.request.turn), 1)
         low += min(option.model.prices.times(BATCH_SHARE).cost(least) for option in task.fitting.values())
-        high += round(most * (1 + _MOST_OVERHEAD)) if len(task.fitting) > 1 else most
-        worst += _worst_cost(config, task)
+        dearest = worst_case.of_row(config, task)
+        routed = min(round(most * (1 + _MOST_OVERHEAD)), max(most, dearest.cost))
+        high += routed if len(task.fitting) > 1 else most
+        worst = worst.plus(dearest)
 
     basis, savings = policy.basis(count, labelled), []
     for reference, cost in free_to_route.items():
@@ -83,8 +84,20 @@ def estimate(
         if cost and workload and len(workload.known):
             relative, _ = _outlook(workload, policy, policy.target(quality, basis), count * cost / on_reference)
             savings.append(cost * (1 - relative))
-    figures = (round(on_reference - sum(savings)), on_cheapest, on_reference, max(worst, high), low, high)
-    return CostEstimate(file.total, count, unfit, bool(savings), *map(to_usd, figures))
+    return CostEstimate(
+        rows=file.total,
+        to_run=count,
+        no_model_fits=unfit,
+        learned=bool(savings),
+        cost_usd=to_usd(round(on_reference - sum(savings))),
+        cheapest_cost_usd=to_usd(on_cheapest),
+        reference_cost_usd=to_usd(on_reference),
+        worst_cost_usd=to_usd(max(worst.cost, high)),
+        low_cost_usd=to_usd(low),
+        high_cost_usd=to_usd(high),
+        worst_reply_tokens=worst.reply_tokens,
+        thinking_cost_usd=to_usd(worst.thinking_cost),
+    )
 
 
 def _reference_costs(task: Shortlist, workload: Workload | None) -> tuple[Nanos, Nanos]:
@@ -98,24 +111,7 @@ def _reference_costs(task: Shortlist, workload: Workload | None) -> tuple[Nanos,
             * workload.billing(rates_of([workload.reference], {workload.reference: guess.model}))
         )
         return usual, round(usual * _MOST_CHANGE)
-    # Nothing shows yet how long the replies are, and a model may think at length before a one-word answer.
-    return guess.cost, max(
-        guess.cost, guess.model.prices.cost(Usage(request.most_tokens(), limit or ASSUMED_OUTPUT_TOKENS))
-    )
-
-
-def _worst_cost(config: Config, task: Shortlist) -> Nanos:
-    """The cost of a row if the classifier and every model are asked, and the judge sees each reply at its longest."""
-    request, judge = task.situation.request, config.policy.judge
-    calls = [(request, option.model) for option in task.fitting.values()]
-    if judge and not request.labels:
-        longest = "." * min(JUDGE_TEXT_CHARS, 4 * (request.max_tokens or JUDGE_TEXT_CHARS))
-        judges = [task.fitting[name].model for name in {judge, task.reference} if name in task.fitting]
-        calls += [(judge_request(request, longest, longest), model) for model in judges] * (len(task.fitting) - 1)
-    if config.classifier and wants_classifying(task, config.classifier):
-        calls.append((question(request.messages), config.classifier))
-    cost = sum(fit(asked, (), model, 0).worst_cost(model) for asked, model in calls)
-    return min(cost, request.constraints.max_cost or cost)
+    return guess.cost, max(guess.cost, worst_case.of_call(request, guess.model, guess.output_tokens).cost)
 
 
 def project(config: Config, database: Database, batch: int) -> Projection:

@@ -3,14 +3,16 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from shunter.files.source import File
-from shunter.files.write import check_output, write_results
+from shunter.files.write import STDOUT, check_output, write_bytes, write_results
 from shunter.services import diagnosis, waiting
 from shunter.services.base import Service
 from shunter.storage.reports import batch_reports, results
 from shunter.tasks.errors import InputError, UnavailableError
 from shunter.tasks.ids import batch_id, number_of
+from shunter.tasks.receipts import page
 from shunter.tasks.result import Blocker, Progress, Receipt, RowResult
 
 
@@ -55,6 +57,15 @@ class ReportService(Service):
         with self._database.read() as connection:
             layout = batch_reports.layout(connection, number_of("batch", batch))
         write_results(out, layout, (row for row in self.rows(batch) if row.result.finished or not finished_only))
+
+    def write_page(self, receipt: Receipt, out: File) -> None:
+        """Write a receipt as one HTML file that needs nothing else."""
+        if out != STDOUT and Path(out).suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"Cannot write the receipt to {out}: it is a web page, so end its name with .html.")
+        self.check_destination(receipt.batch, out)
+        with self._database.read() as connection:
+            batch = batch_reports.summary(batch_reports.find(connection, number_of("batch", receipt.batch)))
+        write_bytes(out, page.render(receipt, batch).encode())
 
     def check_destination(self, batch: str, out: File) -> None:
         """Refuse an output path that would overwrite one of the batch's inputs or Shunter's own files."""

@@ -5,6 +5,8 @@ from shunter.tasks.text import Json
 
 SMALLEST_BATCH = 20
 """A smaller batch runs on the reference, since it could not save enough to pay for measuring."""
+FEWEST_PROVABLE_MISSES = 3
+"""To prove that fewer rows than this are lost, an audit would need most of the rows."""
 MAX_ROW_CHARS = 32_000_000
 MAX_NESTING = 64
 MAX_NAME_CHARS = 200

@@ -1,14 +1,19 @@
 """What users get back: a task's result and explanation, and a batch's progress and receipt."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from shunter.tasks.money import Usage
 from shunter.tasks.outcome import Ending, Failure, Reply
 from shunter.tasks.plans.decision import Decision
 from shunter.tasks.states import UNFINISHED, State
 from shunter.tasks.text import Json
+
+if TYPE_CHECKING:
+    from shunter.tasks.receipts.document import Document
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,7 +244,73 @@ class FailureGroup:
 
 
 @dataclass(frozen=True, slots=True)
-class Receipt:
+class Trial:
+    """How a cheap model did beside the reference, on a random sample of rows that both answered."""
+
+    model: str
+    reference: str
+    rows: int
+    agreement: float | None
+    """None if no reply could be compared, as when its free text was not judged."""
+    score: float | None
+    reference_score: float | None
+    """The two models' mean scores, if quality is measured by expected answers."""
+    cost_usd: float
+    reference_cost_usd: float
+    """The two models' mean costs of a row, at full price."""
+
+    @property
+    def quality(self) -> float | None:
+        """The quality that the model would reach alone."""
+        if self.score is None:
+            return self.agreement
+        return self.score / self.reference_score if self.reference_score else None
+
+    @property
+    def cost_share(self) -> float:
+        return self.cost_usd / self.reference_cost_usd if self.reference_cost_usd else math.inf
+
+
+@dataclass(frozen=True, slots=True)
+class RoutingFacts:
+    """The facts that explain a batch's saving. The counts are of rows that have an answer."""
+
+    references: tuple[str, ...] = ()
+    """The reference that the saving is measured against. There are several if the config changed between runs."""
+    fixed: int = 0
+    """Rows that could use only one model."""
+    reused: int = 0
+    """Rows that were answered before the batch was created."""
+    duplicates: int = 0
+    """Rows that share the answer of an identical row."""
+    earlier_cost_usd: float = 0
+    """The part of the batch's cost that was paid before it was created."""
+    failed_cost_usd: float = 0
+    """The part that went on rows which failed."""
+    trials: tuple[Trial, ...] = ()
+
+
+class _Readable(ABC):
+    """Prints as plain text, and displays as HTML in a notebook. The wording imports this module, so it loads late."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _document(self) -> "Document": ...
+
+    def __str__(self) -> str:
+        from shunter.tasks.receipts import plain
+
+        return plain.render(self._document())
+
+    def _repr_html_(self) -> str:
+        from shunter.tasks.receipts import markup
+
+        return markup.fragment(self._document())
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt(_Readable):
     batch: str
     state: str
     total: int
@@ -275,14 +346,25 @@ class Receipt:
     """Rows that succeeded although the server read only part of their prompt."""
     provisional: int = 0
     """Unfinished rows that have an answer, which the batch router may still replace."""
+    routing: RoutingFacts = RoutingFacts()
 
     @property
     def unfinished(self) -> int:
         return self.total - self.succeeded - self.failed - self.cancelled - self.expired
 
+    @property
+    def answered(self) -> int:
+        """The rows that have an answer, final or provisional."""
+        return self.succeeded + self.provisional
+
+    def _document(self) -> "Document":
+        from shunter.tasks.receipts import wording
+
+        return wording.document(self)
+
 
 @dataclass(frozen=True, slots=True)
-class CostEstimate:
+class CostEstimate(_Readable):
     """The result of `--dry-run`."""
 
     rows: int
@@ -300,6 +382,15 @@ class CostEstimate:
     first_prompt: tuple[tuple[str, str], ...] = ()
     """The first row's prompt as it would be sent: each message's role and text, and then any schema."""
     warnings: tuple[str, ...] = ()
+    worst_reply_tokens: int = 0
+    """The longest reply, with its thinking, that `worst_cost_usd` allows for."""
+    thinking_cost_usd: float = 0
+    """The part of `worst_cost_usd` that allows for thinking before an answer that can only be short."""
+
+    def _document(self) -> "Document":
+        from shunter.tasks.receipts import forecasts
+
+        return forecasts.with_warnings(forecasts.estimate(self), self.warnings)
 
 
 @dataclass(frozen=True, slots=True)
@@ -326,11 +417,16 @@ class Projection:
 
 
 @dataclass(frozen=True, slots=True)
-class Pilot:
+class Pilot(_Readable):
     """What a pilot did, and what the rest of its batch would cost."""
 
     receipt: Receipt
     projection: Projection
+
+    def _document(self) -> "Document":
+        from shunter.tasks.receipts import forecasts
+
+        return forecasts.with_warnings(forecasts.pilot(self), filter(None, [forecasts.too_few(self.projection)]))
 
 
 @dataclass(frozen=True, slots=True)

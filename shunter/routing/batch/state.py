@@ -12,6 +12,7 @@ from shunter.routing.batch.betting import Frame
 from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Flags, Floats, Ints, Rows, mean_costs
 from shunter.routing.learning.text import Prompts
 from shunter.routing.learning.value import usable_allowance
+from shunter.tasks.limits import FEWEST_PROVABLE_MISSES
 from shunter.tasks.plans.certificate import Certificate
 from shunter.tasks.plans.plan import Purpose
 
@@ -19,8 +20,6 @@ SAMPLE_ROWS = 20_000
 """The router learns from this many of a batch's rows at most, so that a larger batch takes little more learning."""
 
 _PAST_ROWS = 150
-_LEAST_PROVABLE = 3
-"""To prove that fewer rows than this are lost, an audit would need most of the rows."""
 
 
 class Labels(NamedTuple):
@@ -97,7 +96,7 @@ class Batch:
         """The share of rows that may be lost, after the audit's margin."""
         count = float(self.copies.sum())
         allowed = (1 - self.quality) * count
-        return usable_allowance(allowed, count) / count if allowed >= _LEAST_PROVABLE else 0
+        return usable_allowance(allowed, count) / count if allowed >= FEWEST_PROVABLE_MISSES else 0
 
     @property
     def is_counted(self) -> bool:

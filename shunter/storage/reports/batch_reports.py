@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from shunter.files.layout import Layout
 from shunter.storage.queue import provider_batches
-from shunter.storage.reports import quality_reports
+from shunter.storage.reports import quality_reports, routing_reports
 from shunter.storage.sql import Now, Row, Select, total
 from shunter.storage.tables import (
     batch_rows,
@@ -246,6 +246,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         why=current.why,
         truncated=truncated,
         provisional=current.provisional,
+        routing=routing_reports.facts(connection, row, quality.basis),
     )
 
 

@@ -1,0 +1,108 @@
+"""Reading back the facts that explain a batch's saving: reused rows, rows with no choice, and how each model did."""
+
+import collections
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from shunter.storage.sql import Row, Select, among, total
+from shunter.storage.tables import batch_rows, calls, has_answer, tasks
+from shunter.tasks.checks.comparison import Comparison
+from shunter.tasks.money import Nanos, to_usd
+from shunter.tasks.outcome import Ending
+from shunter.tasks.plans import attempts
+from shunter.tasks.plans.plan import Plan
+from shunter.tasks.plans.quality import judged_agreement
+from shunter.tasks.result import RoutingFacts, Trial
+from shunter.tasks.states import State
+
+_ROWS_READ = 2000
+
+_had_no_choice = tasks.c.options.is_(None) & tasks.c.in_waves.is_not(True) & tasks.c.failed_models.is_(None)
+_was_explored = sa.exists().where(calls.c.task_id == tasks.c.id, calls.c.purpose == "exploration")
+_full_prices = (
+    sa.select(calls.c.task_id, calls.c.model, total(calls.c.cost) + total(calls.c.discount))
+    .where(among(calls.c.task_id, "tasks"), calls.c.purpose.in_(("answer", "exploration")))
+    .where(calls.c.ending != Ending.UNKNOWN)
+    .group_by(calls.c.task_id, calls.c.model)
+)
+
+
+class _Pair(NamedTuple):
+    """A cheap model's reply to one row, beside the reference's."""
+
+    agreement: float | None
+    score: float | None
+    reference_score: float | None
+    cost: Nanos
+    reference_cost: Nanos
+
+
+def facts(connection: sa.Connection, batch: Row, basis: str) -> RoutingFacts:
+    """Return the facts of a batch, whose quality is measured on the given basis."""
+    conditions = _had_no_choice, tasks.c.finished_at < batch.created_at, batch_rows.c.repeat
+    counted = _select_rows(batch.id, tasks.c.reference, *(sa.func.count().filter(each) for each in conditions))
+    groups = connection.execute(counted.where(has_answer).group_by(tasks.c.reference)).all()
+    fixed, reused, duplicates = (sum(group[column] for group in groups) for column in (1, 2, 3))
+    parts = calls.c.started_at < batch.created_at, tasks.c.state == State.FAILED
+    costs = _select_rows(batch.id, *(total(sa.case((part, calls.c.cost), else_=0)) for part in parts))
+    earlier, failed = connection.execute(
+        costs.join(calls, calls.c.task_id == tasks.c.id).where(~batch_rows.c.repeat)
+    ).one()
+    return RoutingFacts(
+        references=tuple(sorted(group.reference for group in groups if group.reference)),
+        fixed=fixed,
+        reused=reused,
+        duplicates=duplicates,
+        earlier_cost_usd=to_usd(earlier),
+        failed_cost_usd=to_usd(failed),
+        trials=_trials(connection, batch, by_labels=basis == "labels"),
+    )
+
+
+def _trials(connection: sa.Connection, batch: Row, *, by_labels: bool) -> tuple[Trial, ...]:
+    """Compare the models on rows that went to the reference whatever their replies were, as only those are typical."""
+    query = _select_rows(batch.id, *tasks.c["id", "plan", "attempt_log"])
+    query = query.where(_was_explored, tasks.c.attempt_log.is_not(None), ~batch_rows.c.repeat)
+    rows = connection.execute(query.limit(_ROWS_READ)).all()
+    if not rows:
+        return ()
+    paid = connection.execute(_full_prices, {"tasks": [row.id for row in rows]})
+    costs = {(task, model): cost for task, model, cost in paid}
+    measure = Comparison.from_json(batch.comparison).measure
+    pairs = collections.defaultdict[tuple[str, str], list[_Pair]](list)
+    for row in rows:
+        plan = replace(Plan.from_json(row.plan), measure=measure)
+        replies = attempts.summaries_of(attempts.from_json(row.attempt_log))
+        reference = replies.pop(plan.reference, None)
+        is_typical = plan.purpose == "pilot" or (plan.purpose is None and not plan.stages)
+        if not is_typical or reference is None or reference.answer is None:
+            continue
+        for own in replies.values():
+            if own.output_tokens is not None:
+                scores = (own.score, reference.score) if by_labels else (None, None)
+                cost, reference_cost = (costs.get((row.id, model), 0) for model in (own.model, plan.reference))
+                pair = _Pair(judged_agreement(plan, own, reference), *scores, cost, reference_cost)
+                pairs[own.model, plan.reference].append(pair)
+    return tuple(_trial(*models, pairs[models]) for models in sorted(pairs))
+
+
+def _trial(model: str, reference: str, pairs: list[_Pair]) -> Trial:
+    agreed = [pair.agreement for pair in pairs if pair.agreement is not None]
+    scores = [(p.score, p.reference_score) for p in pairs if p.score is not None and p.reference_score is not None]
+    return Trial(
+        model=model,
+        reference=reference,
+        rows=len(scores or agreed),
+        agreement=fmean(agreed) if agreed else None,
+        score=fmean(own for own, _ in scores) if scores else None,
+        reference_score=fmean(other for _, other in scores) if scores else None,
+        cost_usd=to_usd(round(fmean(pair.cost for pair in pairs))),
+        reference_cost_usd=to_usd(round(fmean(pair.reference_cost for pair in pairs))),
+    )
+
+
+def _select_rows(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
+    return sa.select(*columns).select_from(batch_rows.join(tasks)).where(batch_rows.c.batch_id == batch)

@@ -1,0 +1,1 @@
+"""Receipts, pilots and dry runs in plain words, and their layout as text or HTML."""
