@@ -14,6 +14,9 @@ from tests.support.clock import Clock
 from tests.support.project import Project
 from tests.support.site import serving
 
+# Set here, before any test module is imported, so that nothing reads a developer's own .env.
+os.environ["PYTHON_DOTENV_DISABLED"] = "1"
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -47,7 +50,9 @@ def clock(monkeypatch):
 def _no_paid_calls(monkeypatch):
     """No test sees the developer's keys, servers or config."""
     for name in list(os.environ):
-        if re.match(r"SHUNTER_|OTEL_|CELERY_|OPENAI_|ANTHROPIC_|GEMINI_|GOOGLE_|(FAST|REASONING|ROUTER)_MODEL", name):
+        if re.match(
+            r"(SHUNTER|OTEL|CELERY|OPENAI|ANTHROPIC|GEMINI|GOOGLE|OLLAMA)_|(FAST|REASONING|ROUTER)_MODEL", name
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("FAKE_PROVIDER_KEY", KEY)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import sys
 
 import click
@@ -10,7 +11,7 @@ from shunter import process, tracing
 from shunter.cli import batches, chat, control, inspection, operations, reports, routing, setup, workers
 from shunter.cli.signals import interruptible
 from shunter.cli.terminal import BAD_USAGE, PAUSED, tell
-from shunter.tasks.errors import ShunterError
+from shunter.tasks.errors import NoModelsError, ShunterError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -39,6 +40,8 @@ def main() -> None:
         status = error.exit_code
     except ShunterError as error:
         tell(f"Error: {error}")
+        if isinstance(error, NoModelsError) and error.suggested and sys.argv[1] in ("run", "submit", "chat"):
+            tell(f"  {shlex.join(['shunter', *sys.argv[1:], '--model', error.suggested])}")
         status = BAD_USAGE
     except (click.Abort, KeyboardInterrupt):
         status = PAUSED

@@ -184,7 +184,8 @@ class _Session:
         )
 
     def _switch(self, name: str) -> None:
-        self._fields["model"] = None if fold(name or AUTO) == AUTO else find_route(self._deployment.config.models, name)
+        models = self._deployment.models.use(name).models
+        self._fields["model"] = None if fold(name or AUTO) == AUTO else find_route(models, name)
         self._note(f"Turns now go to {self._fields['model'] or 'the model that the router picks'}.")
 
     def _give_feedback(self, outcome: str) -> None:

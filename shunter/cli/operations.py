@@ -36,7 +36,7 @@ def serve(host: str, port: int, no_workers: bool) -> int:
     from shunter.web.app import listen, make_server
 
     deployment = open_deployment("info")
-    for warning in deployment.config.warnings:
+    for warning in deployment.models.use(None).warnings:
         tell(f"Warning: {warning}")
     with (
         contextlib.suppress(KeyboardInterrupt),

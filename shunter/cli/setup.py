@@ -6,20 +6,20 @@ from pathlib import Path
 import click
 
 from shunter.cli.terminal import OK, tell
-from shunter.config.settings import DEFAULT_CONFIG
+from shunter.config.settings import DEFAULT_CONFIG, load_env_file
 from shunter.tasks.errors import ConfigError
 
 _CONFIG = """\
 models:
   fast:
-    provider: {provider}   # openai, anthropic, gemini or local
+    provider: {provider}   # openai, anthropic, gemini, ollama or local
     model: {fast}
-    # base_url: http://127.0.0.1:11434/v1   # for Ollama, vLLM, OpenRouter and the like
+    # base_url: http://127.0.0.1:8000/v1   # for vLLM, OpenRouter and the like
     # concurrency: 16
   strong:
     provider: {provider}
     model: {strong}
-routing:
+{others}routing:
   reference: strong   # your best model: quality and savings are measured against it
   # quality: 0.95
 """
@@ -28,17 +28,33 @@ routing:
 @click.command()
 def init() -> int:
     """Write a config to start from, for the provider whose key is set."""
-    from shunter.providers.lineup import STARTERS  # Imported late, since the providers take a while to load.
+    # Imported late, since the providers take a while to load.
+    from shunter.config.starters import KEY_VARIABLES, keys_set
+    from shunter.providers.lineup import STARTERS
 
+    load_env_file()
     path = Path(os.environ.get("SHUNTER_CONFIG") or DEFAULT_CONFIG)
-    provider = next((name for name, (key, *_) in STARTERS.items() if os.environ.get(key)), "openai")
-    key, fast, strong = STARTERS[provider]
+    keys = keys_set()
+    provider = next(iter(keys), "openai")
+    fast, strong = STARTERS[provider]
+    other_keys = {name: variable for name, variable in keys.items() if name != provider}
+    others = [
+        f"  # {name}-{role}: {{provider: {name}, model: {model}}}\n"
+        for name in other_keys
+        for role, model in STARTERS[name]._asdict().items()
+    ]
     try:
         with path.open("x") as file:
-            file.write(_CONFIG.format(provider=provider, fast=fast, strong=strong))
+            file.write(_CONFIG.format(provider=provider, fast=fast, strong=strong, others="".join(others)))
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
-    tell(f"Wrote {path}, with {fast} and {strong}. They take their key from {key}.")
+    if keys:
+        tell(f"Wrote {path}, with {fast} and {strong}. They take their key from {keys[provider]}.")
+    else:
+        tell(f"Wrote {path}, with {fast} and {strong}, but none of {KEY_VARIABLES} is set.")
+        tell("Put OPENAI_API_KEY=... in .env, or change the file's models. The providers ollama and local need no key.")
+    for name, variable in other_keys.items():
+        tell(f"{variable} is set too. To use the models of {name}, uncomment their lines.")
     return OK
 
 

@@ -36,13 +36,14 @@ def open_deployment(log_level: str = "warning") -> "Deployment":
     from shunter.config.settings import Settings
     from shunter.services import Deployment
 
+    settings = Settings.resolve()  # First, since it reads .env.
     level = os.environ.get("SHUNTER_LOG", "").strip().lower() or log_level
     if level not in ("debug", "info", "warning", "error"):
         raise ConfigError("SHUNTER_LOG must be debug, info, warning or error.")
     logs.configure(level)
     sys.stdout = cast(TextIO, _MainThreadStdout(sys.stdout))
     tracing.configure()
-    deployment = Deployment(Settings.resolve())
+    deployment = Deployment(settings)
     click.get_current_context().call_on_close(deployment.close)
     return deployment
 

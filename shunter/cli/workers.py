@@ -73,11 +73,12 @@ def up(health_file: Path | None) -> int:
     from shunter.services.supervision.supervisor import all_workers
 
     deployment = open_deployment("info")
-    for warning in deployment.config.warnings:
+    config = deployment.config
+    for warning in config.warnings:
         tell(f"Warning: {warning}")
     with (
         contextlib.suppress(KeyboardInterrupt),
-        all_workers(deployment.settings, deployment.config, deployment.database, deployment.config.models) as workers,
+        all_workers(deployment.settings, config, deployment.database, deployment.models.needed()) as workers,
     ):
         announce_stopping()
         while True:

@@ -3,7 +3,9 @@
 import contextlib
 import threading
 import time
+from pathlib import Path
 
+from shunter.config.ad_hoc import load_ad_hoc
 from shunter.config.loading import Config, load_config
 from shunter.logs import log
 from shunter.tasks.errors import ShunterError
@@ -14,7 +16,8 @@ _CHECK_INTERVAL_S = 1.0
 class LiveConfig:
     def __init__(self, config: Config) -> None:
         self.first = self._config = config
-        self._mtimes = self._read_mtimes()
+        # A model may have been named since `config` was loaded, so an ad hoc one is read again at the first check.
+        self._stamps = [] if config.ad_hoc else self._read_stamps()
         self._refusal: str | None = None
         self._next_check = 0.0
         self._checking = threading.Lock()
@@ -45,16 +48,18 @@ class LiveConfig:
                 self._checking.release()
 
     def _reload_if_changed(self) -> None:
-        if (mtimes := self._read_mtimes()) == self._mtimes:
+        if (stamps := self._read_stamps()) == self._stamps:
             return
-        self._mtimes = mtimes
+        self._stamps = stamps
+        load = load_ad_hoc if self._config.ad_hoc else load_config
         try:
-            self._config, self._refusal = load_config(self._config.files[0]), None
+            self._config, self._refusal = load(self._config.files[0]), None
         except ShunterError as error:
             self._refusal = str(error)
             log.warning("the config's change is refused, and the last good one stays", cause=str(error))
 
-    def _read_mtimes(self) -> list[int]:
+    def _read_stamps(self) -> list[tuple[int, int]]:
+        """Return each file's time and size. Two changes in quick succession can have the same time."""
         with contextlib.suppress(OSError):
-            return [path.stat().st_mtime_ns for path in self._config.files]
+            return [(stat.st_mtime_ns, stat.st_size) for stat in map(Path.stat, self._config.files)]
         return []

@@ -8,21 +8,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import pydantic
-
 from shunter.config.document import Document
-from shunter.config.models import UnpricedError, complete
+from shunter.config.models import PROVIDER_AND_MODEL, UnpricedError, complete, section_of
 from shunter.config.rules import load_rules
 from shunter.config.schema import (
     ConfigFile,
-    ModelSection,
     ServerSection,
     StrategiesSection,
     ToolSection,
     WebhooksSection,
 )
 from shunter.config.settings import DEFAULT_CONFIG
-from shunter.providers.lineup import STARTERS
+from shunter.config.starters import no_models_error
 from shunter.routing.rules import Rules
 from shunter.routing.situation import Policy, Weights
 from shunter.tasks.errors import ConfigError, InputError, quoted
@@ -53,6 +50,8 @@ class Config:
     strategies: StrategiesSection = field(default_factory=StrategiesSection)
     webhooks: WebhooksSection = field(default_factory=WebhooksSection)
     server: ServerSection = field(default_factory=ServerSection)
+    ad_hoc: bool = False
+    """Whether there is no real config, and the models are those that the user has named as `provider/model`."""
 
     @property
     def permissions(self) -> Permissions:
@@ -69,6 +68,8 @@ class Config:
     @property
     def fingerprint(self) -> str:
         """A digest that is equal for configs under which a task gets the same treatment."""
+        if self.ad_hoc:
+            return "ad hoc"  # Each task names its model, so the other models make no difference to it.
         policy = self.policy
         models = [
             (m.name, m.provider, m.upstream, m.base_url, dict(m.extra_body), sorted(m.groups))
@@ -190,23 +191,16 @@ def _from_environment() -> Config:
         if os.environ.get(variable, "").strip()
     }
     if not models:
-        raise ConfigError(
-            f"No models are configured: write {DEFAULT_CONFIG} ('shunter init' starts one), or set FAST_MODEL "
-            f"and REASONING_MODEL, as in openai/{STARTERS['openai'].fast}."
-        )
+        raise no_models_error()
     reference = list(models)[-1]
     return Config(Policy(models, reference, judge=reference), warnings=tuple(warnings))
 
 
 def _model_in(variable: str, name: str, warnings: list[str]) -> Model:
     value = os.environ[variable].strip()
-    provider, _, upstream = value.partition("/")
+    if (section := section_of(value)) is None:
+        raise ConfigError(f"{variable} must be {PROVIDER_AND_MODEL}, not {quoted(value)}.")
     try:
-        return complete(name, ModelSection.model_validate({"provider": provider, "model": upstream}), warnings)
-    except pydantic.ValidationError:
-        raise ConfigError(
-            f"{variable} must be provider/model, where the provider is openai, anthropic, gemini "
-            f"or local, not {quoted(value)}."
-        ) from None
+        return complete(name, section, warnings)
     except UnpricedError as error:
         raise ConfigError(f"{variable}: {error} in {DEFAULT_CONFIG}.") from None

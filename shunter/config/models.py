@@ -7,13 +7,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
 
+import pydantic
+
 from shunter.config.schema import ModelSection, checked_url
-from shunter.providers import WIRES, lineup
+from shunter.providers import WIRES, lineup, ollama
 from shunter.providers.catalogue import Listing, look_up
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.model import JSON_OUTPUT, MAX_CONCURRENCY, TOOLS, VISION, Model, is_loopback
 from shunter.tasks.money import Prices
 from shunter.tasks.text import digest
+
+PROVIDER_AND_MODEL = "provider/model, where the provider is openai, anthropic, gemini, ollama or local"
 
 _DEFAULT_CONCURRENCY = 16
 _CACHE_PRICES = ("cache_read", "cache_write", "cache_write_hour")
@@ -21,6 +25,20 @@ _CACHE_PRICES = ("cache_read", "cache_write", "cache_write_hour")
 
 class UnpricedError(Exception):
     """Neither the config nor the catalogue has the model's price."""
+
+
+def section_of(name: str) -> ModelSection | None:
+    """Return the section that `provider/model` stands for, or None if the name has another form."""
+    provider, _, upstream = name.partition("/")
+    try:
+        return ModelSection.model_validate({"provider": provider, "model": upstream})
+    except pydantic.ValidationError:
+        return None
+
+
+def key_variable(provider: str) -> str | None:
+    """Return the first of a provider's key variables that is set."""
+    return next((name for name in WIRES[provider].key_envs if os.environ.get(name, "").strip()), None)
 
 
 def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
@@ -46,11 +64,12 @@ def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: li
     """Build a model that has one address. `listed_as` names it in the catalogue, which knows no deployment's name."""
     local = section.provider == "local"
     base_url, key_env = ("", None) if local else _address(section)
-    listing = Listing() if local else look_up(section.provider, listed_as, base_url)
+    free = section.provider in ("local", "ollama")
+    listing = Listing() if free else look_up(section.provider, listed_as, base_url)
     tier = _tier(section)
     listed = listing.prices(time.time(), tier)
     given = (section.input_per_mtok, section.output_per_mtok)
-    if not listed and None in given and not local:
+    if not listed and None in given and not free:
         if given != (None, None) or not is_loopback(base_url):
             raise UnpricedError(
                 f"the price of {listed_as!r} is not known; set both input_per_mtok and output_per_mtok "
@@ -58,7 +77,7 @@ def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: li
             )
         warnings.append(f"The model {name!r} has no price and runs on this machine, so it counts as free.")
     default_capabilities = {JSON_OUTPUT} if local else {JSON_OUTPUT, VISION, TOOLS}
-    is_official = not local and base_url == WIRES[section.provider].default_url
+    is_official = not free and base_url == WIRES[section.provider].default_url
     model = Model(
         name=name,
         provider=section.provider,
@@ -122,13 +141,14 @@ def _price_list(section: ModelSection, listing: Listing) -> Callable[[float, str
 def _address(section: ModelSection) -> tuple[str, str | None]:
     """Return the base URL, and the environment variable that holds the API key."""
     wire = WIRES[section.provider]
+    given = os.environ.get(wire.base_url_env) or wire.default_url
     try:
-        base_url = section.base_url or checked_url(os.environ.get(wire.base_url_env) or wire.default_url)
+        base_url = section.base_url or checked_url(ollama.base_url(given) if section.provider == "ollama" else given)
     except ValueError as error:
         raise ConfigError(f"{wire.base_url_env} is wrong: {error}.") from None
-    present = next((name for name in wire.key_envs if os.environ.get(name, "").strip()), None)
-    if section.api_key_env:
+    if section.api_key_env or not wire.key_envs:
         return base_url, section.api_key_env
+    present = key_variable(section.provider)
     if base_url.removesuffix("/v1").removesuffix("/v1beta") == wire.default_url.removesuffix("/v1"):
         return wire.default_url, present or wire.key_envs[0]
     # A provider's key does not go to another company's server unless the config says so.

@@ -30,7 +30,7 @@ def checked_url(url: str) -> str:
     return url.rstrip("/")
 
 
-def _model_name(name: str) -> str:
+def checked_model_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.:/@+-]{0,99}", name) or fold(name) == AUTO:
         raise ValueError("a model's name is up to 100 letters, digits and . _ - : / @ +, and is not 'auto'")
     return name
@@ -115,6 +115,8 @@ class ModelSection(Section):
     def _check_api_and_endpoints(self) -> Self:
         if self.api and self.provider != "openai":
             raise ValueError("'api' chooses between OpenAI's APIs, so it needs the provider openai")
+        if self.batch_api and self.provider == "ollama":
+            raise ValueError("Ollama has no batch API")
         if self.endpoints and self.provider == "local":
             raise ValueError("a local model runs in the worker, so it has no endpoints")
         places = [(at.model, at.base_url, at.api_key_env, at.headers) for at in map(self.at, self.endpoints)]
@@ -213,7 +215,7 @@ class ServerSection(Section):
 
 
 class ConfigFile(Section):
-    models: Annotated[dict[Annotated[str, AfterValidator(_model_name)], ModelSection], Field(min_length=1)]
+    models: Annotated[dict[Annotated[str, AfterValidator(checked_model_name)], ModelSection], Field(min_length=1)]
     routing: RoutingSection = RoutingSection()
     checks: dict[str, FunctionPath] = {}
     tools: dict[Annotated[str, AfterValidator(_tool_name)], Tool] = {}

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import dotenv
+
 from shunter.tasks.errors import ConfigError
 
 DEFAULT_CONFIG = "shunter.yaml"
@@ -27,7 +29,8 @@ class Settings:
         database_url: str | None = None,
         broker_url: str | None = None,
     ) -> "Settings":
-        """Build the settings, taking whatever is not given from the environment."""
+        """Build the settings, taking whatever is not given from the environment, to which `.env` is added first."""
+        load_env_file()
         default = next((name for name in (DEFAULT_CONFIG, "shunter.yml") if Path(name).exists()), None)
         config = config or _variable("SHUNTER_CONFIG") or default
         broker_url = broker_url or _variable("SHUNTER_BROKER_URL")
@@ -55,6 +58,16 @@ class Settings:
             "SHUNTER_DATABASE_URL": self.database_url or "",
             "SHUNTER_BROKER_URL": self.broker_url or "",
         }
+
+
+def load_env_file() -> None:
+    """Add the variables in the working folder's `.env` to the environment. One that is already set keeps its value."""
+    try:
+        dotenv.load_dotenv(".env", encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"Cannot read .env: {error.strerror}. PYTHON_DOTENV_DISABLED=1 skips the file.") from None
+    except ValueError:
+        raise ConfigError("Cannot read .env: save it as UTF-8. PYTHON_DOTENV_DISABLED=1 skips the file.") from None
 
 
 def _variable(name: str) -> str | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shunter.providers import anthropic, gemini, openai_chat, openai_responses
+from shunter.providers import anthropic, gemini, ollama, openai_chat, openai_responses
 from shunter.providers.base import Provider, Wire
 from shunter.providers.local import LocalProvider
 from shunter.providers.remote import RemoteProvider
@@ -10,7 +10,12 @@ from shunter.tasks.model import Model
 from shunter.tasks.outcome import Reply
 from shunter.tasks.text import Json
 
-WIRES: dict[str, Wire] = {"openai": openai_chat.WIRE, "anthropic": anthropic.WIRE, "gemini": gemini.WIRE}
+WIRES: dict[str, Wire] = {
+    "openai": openai_chat.WIRE,
+    "anthropic": anthropic.WIRE,
+    "gemini": gemini.WIRE,
+    "ollama": ollama.WIRE,
+}
 
 
 def _decode_either(body: Json) -> Reply:

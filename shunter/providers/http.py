@@ -181,9 +181,11 @@ def check_reachable(model: Model) -> None:
         socket.create_connection((parts.hostname, port), _CONNECT_S).close()
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
+        remedy = "start that server or correct its base_url"
+        if model.provider == "ollama":
+            remedy = "run 'ollama serve', or correct OLLAMA_HOST or the model's base_url"
         raise UnavailableError(
-            f"Cannot reach {_address(url)} for the model {model.name!r} ({cause}); "
-            "start that server or correct its base_url."
+            f"Cannot reach {_address(url)} for the model {model.name!r} ({cause}); {remedy}."
         ) from None
 
 

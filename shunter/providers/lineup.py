@@ -14,15 +14,14 @@ from shunter.tasks.model import Model, is_loopback
 class Starter(NamedTuple):
     """A provider's pair of models for a first config."""
 
-    key_env: str
     fast: str
     strong: str
 
 
 STARTERS = {
-    "openai": Starter("OPENAI_API_KEY", "gpt-6-luna", "gpt-6.2-sol"),
-    "anthropic": Starter("ANTHROPIC_API_KEY", "claude-haiku-5-5", "claude-sonnet-5-6"),
-    "gemini": Starter("GEMINI_API_KEY", "gemini-3.5-flash-lite", "gemini-3.8-flash"),
+    "openai": Starter("gpt-6-luna", "gpt-6.2-sol"),
+    "anthropic": Starter("claude-haiku-5-5", "claude-sonnet-5-6"),
+    "gemini": Starter("gemini-3.5-flash-lite", "gemini-3.8-flash"),
 }
 
 _DATED = r"(-\d{4}-\d\d-\d\d|-\d{8}|-\d{4}|-latest)?"

@@ -68,7 +68,7 @@ class BatchService(Service):
 
         The same rows give the same batch, unless their `salt` differs.
         """
-        config = self._config
+        config = self._deployment.models.use(options.get("model"), key)
         permissions = config.permissions.for_key(key)
         quality = parameters.read_optional("quality", options.get("quality"))
         ask_labels = parameters.read_optional("ask_labels", options.get("ask_labels"))
@@ -103,6 +103,7 @@ class BatchService(Service):
         """Return what the rows would cost, and any warnings about them. Nothing is stored."""
         from shunter.services.estimates import estimate
 
+        self._deployment.models.use(options.get("model"), will_call=False)
         with check_file(rows, self._config.models, options, self._config.permissions) as file:
             unpaid = batches.unpaid(self._database, file)
             quality = parameters.read_optional("quality", options.get("quality"))

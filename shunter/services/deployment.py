@@ -12,11 +12,13 @@ from shunter.config.settings import Settings
 from shunter.services.batches import BatchService
 from shunter.services.control import ControlService
 from shunter.services.feedback import FeedbackService
+from shunter.services.models import ModelService
 from shunter.services.reports import ReportService
 from shunter.services.routing import RoutingService
 from shunter.services.tasks import TaskService
 from shunter.storage.database import Database
 from shunter.storage.queue import controls, pools
+from shunter.tasks.errors import NoModelsError
 
 if TYPE_CHECKING:
     from shunter.config.live import LiveConfig
@@ -34,6 +36,7 @@ class Deployment:
         self._database: Database | None = None
         self.notifier = Notifier(settings)
         self._opening, self._pid = threading.Lock(), os.getpid()
+        self.models = ModelService(self)
         self.tasks = TaskService(self)
         self.batches = BatchService(self)
         self.reports = ReportService(self)
@@ -45,6 +48,18 @@ class Deployment:
     def config(self) -> "Config":
         """The last valid config. The file is read again when it changes."""
         return self._live_config.current
+
+    @property
+    def has_config(self) -> bool:
+        """Whether there is a config file, or `FAST_MODEL` or `REASONING_MODEL`. If not, the models are ad hoc."""
+        try:
+            return not self.config.ad_hoc
+        except NoModelsError:
+            return False
+
+    def reload_config(self) -> "Config":
+        """Return the config after checking its files at once."""
+        return self._live_config.reload()
 
     @property
     def config_refusal(self) -> str | None:
@@ -69,10 +84,15 @@ class Deployment:
 
     @functools.cached_property
     def _live_config(self) -> "LiveConfig":
+        from shunter.config import ad_hoc
         from shunter.config.live import LiveConfig
         from shunter.config.loading import load_config
 
-        return LiveConfig(load_config(self.settings.config_path))
+        try:
+            config = load_config(self.settings.config_path)
+        except NoModelsError:
+            config = ad_hoc.load_ad_hoc(self.settings.home / ad_hoc.FILE_NAME)
+        return LiveConfig(config)
 
     def close(self) -> None:
         if self._database and self._pid == os.getpid():
@@ -82,17 +102,26 @@ class Deployment:
 
     @contextlib.contextmanager
     def workers(self) -> Iterator[None]:
-        """Run all the workers during a `with` block, and restart any that dies."""
-        from shunter.services.supervision.supervisor import all_workers
+        """Run all the workers during a `with` block, and restart any that dies.
+
+        If there is no model yet, they start when a task names one.
+        """
+        from shunter.services.supervision.supervisor import Workers, all_workers
         from shunter.workers.runtime.ticker import Ticker
 
-        with all_workers(self.settings, self.config, self.database, self.config.models) as workers:
-            workers.keep_running()
+        needed = self.models.needed()
+        with contextlib.ExitStack() as stack:
+
+            @functools.cache
+            def started() -> Workers:
+                return stack.enter_context(all_workers(self.settings, self.config, self.database, needed))
 
             def supervise() -> float:
-                workers.keep_running()
+                with contextlib.suppress(NoModelsError):
+                    started().keep_running()
                 return 0.2
 
+            supervise()
             with Ticker("the supervisor", supervise):
                 yield
 

@@ -41,6 +41,11 @@ def _catching(subject: str, check: Callable[[], Iterator[Finding]]) -> Iterator[
 
 
 def _check_config(config: "Config") -> Iterator[Finding]:
+    if config.ad_hoc:
+        yield Finding("config", True, f"There is none, so each command needs --model. The last was {config.reference}.")
+        subject = f"model {config.reference}"
+        yield from _catching(subject, functools.partial(_check_model, subject, config.models[config.reference]))
+        return
     yield Finding("config", True, f"{counted(len(config.models), 'model')}; the reference is {config.reference}.")
     for name in config.checks:
         config.check(name)

@@ -26,6 +26,7 @@ class RoutingService(Service):
         from shunter.workers.hydration import hydrate_request
         from shunter.workers.snapshots import LatestWorkloads, sensitivity_shift_for
 
+        self._deployment.models.use(fields.get("model"))
         request, _ = interactive_task(self._config.models, prompt, fields, self._config.permissions)
         policy, snapshot = self._config.policy, self.profiles()
         with self._database.read() as connection:

@@ -31,7 +31,7 @@ class TaskService(Service):
         stream: bool = False,
         fail_fast: bool = False,
     ) -> str:
-        config = self._config
+        config = self._deployment.models.use(fields.get("model"), key)
         permissions = config.permissions.for_key(key)
         request, expected = interactive_task(config.models, prompt, fields, permissions)
         if request.check:

@@ -12,6 +12,15 @@ class ConfigError(ShunterError):
     """The configuration or the environment cannot be used."""
 
 
+class NoModelsError(ConfigError):
+    """There is no config, and no model was named."""
+
+    def __init__(self, message: str, suggested: str | None = None) -> None:
+        """`suggested` is a `provider/model` whose API key is set."""
+        super().__init__(message)
+        self.suggested = suggested
+
+
 class InputError(ShunterError):
     """A file, a row or an argument cannot be used."""
 

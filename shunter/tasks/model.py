@@ -11,7 +11,7 @@ from shunter.tasks.errors import UnknownModelError, quoted, suggestion
 from shunter.tasks.money import Prices
 from shunter.tasks.text import Json, digest, fold
 
-ProviderName: TypeAlias = Literal["openai", "anthropic", "gemini", "local"]
+ProviderName: TypeAlias = Literal["openai", "anthropic", "gemini", "ollama", "local"]
 
 STUDENT_NAME = "student"
 PERSON_NAME = "person"
@@ -113,11 +113,12 @@ def most_expensive(models: Iterable[Model]) -> Model:
 
 
 def find_model(models: Mapping[str, Model], name: str) -> Model:
-    """Look a model up by its configured name or, where only one has it, by the provider's name."""
+    """Look a model up by its configured name or, where only one has it, by the provider's name or `provider/model`."""
     wanted = fold(name)
     for matches in (
         [model for model in models.values() if fold(model.name) == wanted],
         [model for model in models.values() if fold(model.upstream) == wanted],
+        [model for model in models.values() if fold(f"{model.provider}/{model.upstream}") == wanted],
     ):
         if len(matches) == 1:
             return matches[0]

@@ -15,7 +15,7 @@ from shunter.intake.remote import read_task_fields
 from shunter.storage.queue import celery_requests, lifecycle
 from shunter.storage.records import batches
 from shunter.storage.reports import results
-from shunter.tasks.errors import InputError, ShunterError, UnavailableError
+from shunter.tasks.errors import ConfigError, InputError, ShunterError, UnavailableError
 from shunter.tasks.options.permissions import KEYLESS
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.result import Result
@@ -58,6 +58,8 @@ class Producers:
         with database.read() as connection:
             if celery_requests.exists(connection, message.id):
                 return
+        if config.ad_hoc:
+            raise ConfigError("The workers have no config, which a Celery producer's task needs.")
         fields, permissions = read_task_fields(_with_prompt(earlier, fields)), config.permissions.for_key(KEYLESS)
         request, expected = interactive_task(config.models, fields.pop("prompt", None), fields, permissions)
         if request.check:

@@ -136,7 +136,8 @@ class Router:
         self, tasks: Sequence[queues.Task], classified: Mapping[TaskRef, Classified | None]
     ) -> dict[TaskRef, Decision | Failure]:
         """Return each task's decision, or why it can have none. Those that need the classifying model are left out."""
-        config, policy, classifier = self._config.current, self._policy(), self._current_classifier()
+        # A task that names a model which was added a moment ago would fail for good under the old config.
+        config, policy, classifier = self._config.reload(), self._policy(), self._current_classifier()
         policy = policy.at_batch_prices() if tasks[0].can_wait else policy
         with self._database.read() as connection:
             snapshot, pool_by_model = self._latest.refresh(connection), pools.by_model(connection)

@@ -102,6 +102,8 @@ def echo(seen):
 class FakeProvider:
     def __init__(self, respond=echo, tls=None):
         self.respond = respond
+        self.checks_key = True
+        """Turn this off to play Ollama, which takes any key or none."""
         self.seen = []
         self.refused = []
         """The requests that were well formed, but that their model does not take."""
@@ -134,7 +136,7 @@ class FakeProvider:
         if provider is None:
             return Raw(404, {"error": {"message": f"no route {path}"}})
         dialect = dialects.ALL[provider]
-        if dialect.key(headers) != KEY:
+        if self.checks_key and dialect.key(headers) != KEY:
             return Raw(*dialect.bad_key(dialect.key(headers)))
         try:
             dialects.require(headers.get("content-type") == "application/json", "the content type is not JSON")

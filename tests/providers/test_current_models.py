@@ -147,7 +147,7 @@ def test_one_bad_row_does_not_stop_labels_from_being_enforced(connect, fake_prov
 
 @pytest.mark.parametrize("provider", lineup.STARTERS)
 def test_the_suggested_models_are_priced_and_not_about_to_be_retired(provider):
-    fast, strong = (hosted(provider, name) for name in lineup.STARTERS[provider][1:])
+    fast, strong = (hosted(provider, name) for name in lineup.STARTERS[provider])
     assert 0 < fast.prices.output < strong.prices.output
     assert (lineup.retirement(fast), lineup.retirement(strong)) == (None, None)
 
@@ -155,7 +155,7 @@ def test_the_suggested_models_are_priced_and_not_about_to_be_retired(provider):
 def test_the_docs_and_examples_name_only_the_suggested_models():
     files = [ROOT / "README.md", ROOT / "compose.yaml", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.*")]
     named = {name for file in files for name in re.findall(r"\b(?:gpt|claude|gemini)-[\w.-]*\w", file.read_text())}
-    assert named <= {name for starter in lineup.STARTERS.values() for name in starter[1:]}
+    assert named <= {name for starter in lineup.STARTERS.values() for name in starter}
 
 
 def test_the_retirement_dates_agree_with_the_sdks():

@@ -10,6 +10,7 @@ from shunter.broker import notifier
 from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import log
+from shunter.services.supervision.demand import models_in_demand
 from shunter.storage.database import Database, make_home
 from shunter.storage.queue import dispatch, pools
 from shunter.storage.records import batches, learning
@@ -29,6 +30,7 @@ class EmbeddedWorkers:
         self._worker: WorkerThread | None = None
         self._models: list[str] = []
         self._first_models = set(config.models)
+        self._refused: set[str] = set()
         self._started = False
         self._listening = contextlib.ExitStack()
 
@@ -42,7 +44,7 @@ class EmbeddedWorkers:
         self._record_config()
         worker = WorkerThread(self._settings, self._config, self._database)
         for name, model in self._config.models.items():
-            if name in self._needed or model.provider != "local":
+            if name in self._needed or not (model.provider == "local" or self._config.ad_hoc):
                 try:
                     worker.runtime.model(name)
                     self._models.append(name)
@@ -70,12 +72,16 @@ class EmbeddedWorkers:
         if (config := context.config.current) is not self._config:
             self._config = config
             self._record_config()
-            for name in config.models.keys() - self._models - self._first_models:
-                try:
-                    self._worker.add_model(name)
-                    self._models.append(name)
-                except ConfigError as error:
-                    log.warning("a new model cannot be used", cause=str(error))
+            self._refused.clear()
+        added = config.models.keys() - self._first_models
+        wanted = models_in_demand(config, self._database) if config.ad_hoc else added
+        for name in wanted.difference(self._models, self._refused):
+            try:
+                self._worker.add_model(name)
+                self._models.append(name)
+            except ConfigError as error:
+                self._refused.add(name)
+                log.warning("a new model cannot be used", cause=str(error))
 
     def stop(self, grace_s: float) -> bool:
         try:
@@ -87,8 +93,13 @@ class EmbeddedWorkers:
                 self._lock.release()
 
     def _record_config(self) -> None:
-        keys = {name: model.key_digest for name, model in self._config.models.items()}
+        keys = {name: self._mark(name) for name in self._config.models}
         self._config_file.write_text(json.dumps({"config": self._config.fingerprint, "keys": keys}))
+
+    def _mark(self, name: str) -> str:
+        """Return a digest of a model's API key. An ad hoc model's also covers its address, which no config states."""
+        model = self._config.models[name]
+        return model.limit_key if self._config.ad_hoc else model.key_digest
 
     def _check_sharing(self) -> None:
         """Refuse to leave our tasks to the other process's workers if their config or API keys differ from ours."""
@@ -96,12 +107,13 @@ class EmbeddedWorkers:
             theirs = json.loads(self._config_file.read_text())
         except (FileNotFoundError, ValueError):
             return  # It is starting or stopping.
-        ours = {name: self._config.models[name].key_digest for name in self._needed}
+        # They may not have seen an ad hoc model yet, in which case a later check compares it.
+        ours = {name: self._mark(name) for name in self._needed if name in theirs["keys"]}
         same_config = theirs["config"] == self._config.fingerprint
-        if not same_config or any(mark and mark != theirs["keys"].get(name) for name, mark in ours.items()):
+        if not same_config or any(mark and mark != theirs["keys"][name] for name, mark in ours.items()):
             raise ConfigError(
                 f"Another shunter process runs the workers of {self._settings.home} with "
-                f"{'other API keys' if same_config else 'another config'}; "
+                f"{'other API keys or addresses' if same_config else 'another config'}; "
                 "stop it, or set SHUNTER_HOME to another folder."
             )
 

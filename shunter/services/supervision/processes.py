@@ -14,6 +14,8 @@ from shunter.config.loading import Config
 from shunter.config.settings import Settings
 from shunter.logs import effective_level, log
 from shunter.providers import provider_for
+from shunter.services.supervision.demand import models_in_demand
+from shunter.storage.database import Database
 from shunter.tasks.errors import ConfigError, UnavailableError
 
 _RESTART_AFTER_S = 2.0
@@ -21,8 +23,8 @@ _BAD_CONFIG = 2
 
 
 class WorkerProcesses:
-    def __init__(self, settings: Settings, config: Config, needed: Collection[str]) -> None:
-        self._settings, self._config, self._needed = settings, config, needed
+    def __init__(self, settings: Settings, config: Config, database: Database, needed: Collection[str]) -> None:
+        self._settings, self._config, self._database, self._needed = settings, config, database, needed
         self._roles = [
             ("router",),
             *(("model", name) for name in config.models if name in needed),
@@ -42,7 +44,9 @@ class WorkerProcesses:
                     provider_for(endpoint).prepare()
 
     def keep_running(self) -> None:
-        for name in self._live.current.models.keys() - self._config.models.keys():
+        config = self._live.current
+        added = config.models.keys() - self._config.models.keys()
+        for name in models_in_demand(config, self._database) if config.ad_hoc else added:
             if ("model", name) not in self._roles:
                 self._roles.append(("model", name))
                 self._restarted.add(("model", name))  # If it cannot start, the others still go on.

@@ -31,7 +31,7 @@ class Workers(Protocol):
 def all_workers(settings: Settings, config: Config, database: Database, needed: Collection[str]) -> Iterator[Workers]:
     """Give the workers of either mode, and stop them at the end. `needed` names the models that must be usable."""
     workers: Workers = (
-        WorkerProcesses(settings, config, needed)
+        WorkerProcesses(settings, config, database, needed)
         if settings.broker_url
         else EmbeddedWorkers(settings, config, database, needed)
     )
