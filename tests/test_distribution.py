@@ -70,6 +70,17 @@ def test_the_example_is_answered_by_real_local_models(project):
     assert sum(right) >= 6
 
 
+def test_a_failed_install_shows_pips_error_and_leaves_no_stamp(project):
+    (project.folder / "scripts").mkdir()
+    project.write("pyproject.toml", "[project\n")
+    project.executable = [shutil.copy(ROOT / "scripts/install", project.folder / "scripts")]
+    install = project.start("local", PIP_NO_INDEX="1")
+    assert install.process.wait(240) != 0
+    assert "Making the virtual environment" in install.err
+    assert "at the end of a table declaration" in install.err
+    assert (list(project.folder.glob(".venv/installed-*")), install.out) == ([], "")
+
+
 def compose():
     for command in (["docker", "compose"], ["docker-compose"]):
         if shutil.which(command[0]) and not subprocess.run([*command, "version"], capture_output=True).returncode:

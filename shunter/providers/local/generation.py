@@ -1,12 +1,17 @@
 """Generating a reply with transformers. Only the child process imports this."""
 
+import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import jinja2
 import torch
 import transformers
+from huggingface_hub.utils.tqdm import enable_progress_bars
 
 from shunter.providers import quirks
 from shunter.providers.base import CallResult, Fault, Remedy
@@ -25,11 +30,17 @@ class LoadedModel:
     def __init__(self, upstream: str) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        if not Path(upstream).exists() and not huggingface_hub.try_to_load_from_cache(upstream, "config.json"):
+            print(f"Downloading {upstream} from Hugging Face, for this first use only...", file=sys.stderr, flush=True)
         gpu = torch.cuda.is_available()
         self._upstream = upstream
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(upstream)
         if not self._tokenizer.chat_template:
             raise ValueError("it has no chat template, so it is not a chat model.")
+        # Of all the files, only the weights take long enough to download that a terminal should show a bar.
+        if not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
+            enable_progress_bars()
         # Most processors are far slower in half precision.
         network: Any = transformers.AutoModelForCausalLM.from_pretrained(upstream, dtype="auto" if gpu else "float32")
         self._network = network.to("cuda" if gpu else "cpu").eval()
