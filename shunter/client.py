@@ -156,8 +156,8 @@ class Client:
 
 def _input(rows: FileOrRows) -> FileOrRows:
     """Recognise a data frame, which as an iterable would give its columns and not its rows."""
-    if isinstance(rows, Table) or not hasattr(type(rows), "columns"):
+    if isinstance(rows, Table) or not hasattr(rows, "columns"):
         return rows
-    from shunter.files.frames import Frame
+    from shunter.files.frames import Frame, is_frame
 
-    return Frame(rows)
+    return Frame(rows) if is_frame(rows) else rows

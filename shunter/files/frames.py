@@ -36,7 +36,7 @@ class Frame(Table):
         except TypeError:
             advice = "call its collect() first" if hasattr(native, "collect") else "a series has to_frame()"
             raise InputError(
-                f"map takes a DataFrame of pandas or polars, or an Arrow Table, not a {type(native).__name__}; {advice}."
+                f"Give a DataFrame of pandas or polars, or an Arrow Table, not a {type(native).__name__}; {advice}."
             ) from None
         self.columns = [str(name) for name in self._frame.columns]
 
@@ -70,6 +70,10 @@ class Frame(Table):
             dtype = _PANDAS_DTYPES[kind] if isinstance(kind, str) else object
             native[name] = library.Series(values, dtype=dtype).array
         return native
+
+
+def is_frame(value: object) -> bool:
+    return isinstance(nw.from_native(value, pass_through=True), nw.DataFrame | nw.LazyFrame)
 
 
 def row_id(position: int) -> str:

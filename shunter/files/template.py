@@ -85,7 +85,6 @@ def _follow(fields: Mapping[str, Json], placeholder: Placeholder, name: str) -> 
         elif isinstance(value, list) and isinstance(step, int):
             value = value[step] if -len(value) <= step < len(value) else None
         elif value is not None:
-            raise InputError(
-                f"{{{name}}} needs {'a list' if isinstance(step, int) else 'an object'}, not {quoted(value)}"
-            )
+            needed = "a list" if isinstance(step, int) else "an object"
+            raise InputError(f"{{{name}}} needs {needed}, not {quoted(value)}")
     return value

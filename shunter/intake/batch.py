@@ -225,7 +225,8 @@ class _Checker:
         self._seen_routes: set[tuple[str | None, tuple[str, ...]]] = set()
         scratch.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;"
-            "CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT UNIQUE, chain TEXT UNIQUE, place, data, new_bytes);"
+            "CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT UNIQUE, chain TEXT UNIQUE, "
+            "place, data, new_bytes);"
             "CREATE TABLE chains (name TEXT PRIMARY KEY, key TEXT) WITHOUT ROWID;"
         )
 

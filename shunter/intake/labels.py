@@ -52,7 +52,7 @@ class _PairsLoader(yaml.BaseLoader):
     """Keeps `no` and `007` as text, and a mapping as its pairs, so that a repeated label is noticed."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Json:
-        return tuple(self.construct_pairs(node, deep=True))  # type: ignore[no-untyped-call]
+        return tuple(self.construct_pairs(node, deep=True))
 
 
 def _in_document(value: Json) -> list[tuple[Json, Json]]:

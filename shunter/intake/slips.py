@@ -74,9 +74,10 @@ class Slips:
             if not (filled := self._filled[name]):
                 yield f"{{{name}}} in the template is empty in every row."
             elif name == earlier_answer and filled < self._total:
-                yield f"{{{name}}} is empty in {counted(self._total - filled, 'row')}, which the earlier batch did not answer."
+                empty = counted(self._total - filled, "row")
+                yield f"{{{name}}} is empty in {empty}, which the earlier batch did not answer."
             elif 2 * self._paths[name] > min(filled, _ROWS_SAMPLED) and not self._rows.attach:
-                yield f"{{{name}}} holds names of files, which are sent as text. To send the files, give --attach {name}."
+                yield f"{{{name}}} holds files' names, which are sent as text. To send the files, give --attach {name}."
 
     def _in_columns(self, columns: Collection[str]) -> Iterator[str]:
         name, template = self._rows.name, self._rows.template

@@ -73,7 +73,7 @@ class BatchService(Service):
 
         The same rows give the same batch, unless their `salt` differs. `out` is checked against what was read.
         """
-        config = self._config
+        config = self._deployment.models.use(options.get("model"), key)
         permissions = config.permissions.for_key(key)
         quality = parameters.read_optional("quality", options.get("quality"))
         ask_labels = parameters.read_optional("ask_labels", options.get("ask_labels"))
@@ -110,6 +110,7 @@ class BatchService(Service):
         """Return what the rows would cost, and any warnings about them. Nothing is stored."""
         from shunter.services.estimates import estimate
 
+        self._deployment.models.use(options.get("model"), will_call=False)
         with check_file(rows, self._config.models, options, self._config.permissions, download) as file:
             first_prompt = _first_prompt(self._config, file)
             unpaid = batches.unpaid(self._database, file)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from shunter.files.results.layout import Layout
 from shunter.files.source import File
 from shunter.files.write import STDOUT, check_output, write_bytes, write_results
 from shunter.services import diagnosis, waiting
@@ -12,7 +13,7 @@ from shunter.services.base import Service
 from shunter.storage.reports import batch_reports, results
 from shunter.tasks.errors import InputError, UnavailableError
 from shunter.tasks.ids import batch_id, number_of
-from shunter.tasks.receipts import page
+from shunter.tasks.receipts import page, wording
 from shunter.tasks.result import Blocker, Progress, Receipt, RowResult
 
 
@@ -53,10 +54,13 @@ class ReportService(Service):
         self.require_loaded(batch)
         return results.rows(self._database, number_of("batch", batch))
 
-    def write(self, batch: str, out: File, *, finished_only: bool = False) -> None:
+    def layout(self, batch: str) -> Layout:
         with self._database.read() as connection:
-            layout = batch_reports.layout(connection, number_of("batch", batch))
-        write_results(out, layout, (row for row in self.rows(batch) if row.result.finished or not finished_only))
+            return batch_reports.layout(connection, number_of("batch", batch))
+
+    def write(self, batch: str, out: File, *, finished_only: bool = False) -> None:
+        rows = (row for row in self.rows(batch) if row.result.finished or not finished_only)
+        write_results(out, self.layout(batch), rows, lambda: wording.lines(self.receipt(batch)))
 
     def write_page(self, receipt: Receipt, out: File) -> None:
         """Write a receipt as one HTML file that needs nothing else."""
@@ -70,7 +74,8 @@ class ReportService(Service):
     def check_destination(self, batch: str, out: File) -> None:
         """Refuse an output path that would overwrite one of the batch's inputs or Shunter's own files."""
         with self._database.read() as connection:
-            check_output(out, [*batch_reports.inputs(connection, number_of("batch", batch)), *self.own_files()])
+            row = batch_reports.find(connection, number_of("batch", batch))
+            check_output(out, [*batch_reports.inputs(connection, row.id), *self.own_files()], row.total)
 
     def own_files(self) -> list[File | None]:
         return [self._deployment.settings.config_path, self._deployment.settings.home / "shunter.db"]

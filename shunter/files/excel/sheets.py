@@ -112,7 +112,7 @@ def _cell(cell: Any) -> Cell:
     if isinstance(value, bool):
         return Cell(value)
     if not isinstance(value, int | float):
-        return Cell(_moment(value, number_format), (number_format, to_excel(value)))
+        return Cell(_moment(value, number_format), (number_format, to_excel(value)))  # type: ignore[no-untyped-call]
     if isinstance(value, float):
         value = int(value) if value.is_integer() and abs(value) < 1e15 else float(number_formats.plain(value))
     if number_format in ("General", "@"):

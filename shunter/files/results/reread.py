@@ -26,22 +26,20 @@ def unescaped(value: Json) -> Json:
 
 def as_table_row(record: Record, wanted: Collection[str]) -> Record:
     """Turn a line of results in JSONL into the row that a table would have. Any other record is unchanged."""
-    match record.fields:
-        case {"custom_id": row_id, "response": response, "error": error, "shunter": dict(about)} if (
-            "task" in about
-            and isinstance(own := about.get("input", {}), dict)
-            and {"shunter", "response.body"}.isdisjoint(wanted)
-        ):
-            text = _text_of(response)
-            fields = {"custom_id": row_id} | own | {str(about.get("column", ANSWER)): about.get("answer", text)}
-            cause = f"{error.get('code')}: {error.get('message')}" if isinstance(error, dict) else None
-            fields = {name: value for name, value in fields.items() if name not in ABOUT}
-            fields |= dict(zip(ABOUT, (about.get("model"), about.get("cost_usd"), cause), strict=True))
-            fields |= {f"input_{name}": own[name] for name in ABOUT if name in own}
-            if text and isinstance(parsed := answers.json_or_text(text, wants_json=False), dict):
-                fields |= {f"{ANSWER}_{name}" if name in fields else name: value for name, value in parsed.items()}
-            return record._replace(fields=fields)
-    return record
+    line = record.fields
+    about, error = line.get("shunter"), line.get("error")
+    is_result = isinstance(about, dict) and "task" in about and {"custom_id", "response"} <= line.keys()
+    if not is_result or "shunter" in wanted or "response.body" in wanted:
+        return record
+    assert about
+    own, text = about["input"] if isinstance(about.get("input"), dict) else {}, _text_of(line["response"])
+    cause = f"{error.get('code')}: {error.get('message')}" if isinstance(error, dict) else None
+    added = {str(about.get("column", ANSWER)): about.get("answer", text)}
+    added |= dict(zip(ABOUT, (about.get("model"), about.get("cost_usd"), cause), strict=True))
+    fields = {f"input_{name}" if name in added else name: value for name, value in own.items()} | added
+    if text and isinstance(parsed := answers.json_or_text(text, wants_json=False), dict):
+        fields |= {f"{ANSWER}_{name}" if name in fields else name: value for name, value in parsed.items()}
+    return record._replace(fields={"custom_id": line["custom_id"]} | fields)
 
 
 def _text_of(response: Json) -> str | None:
