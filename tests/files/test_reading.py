@@ -10,22 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shunter import InputError
-from shunter.intake.batch import check_file
 from shunter.tasks.limits import MAX_NESTING, MAX_ROW_CHARS
-from tests.support.values import MODELS
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("files")
-
-    def read(content, name="in.jsonl", **options):
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        with check_file(folder / name, MODELS, options) as file:
-            read.file = file
-            return file.rows(0, file.total)
-
-    return read
 
 
 def pairs(rows):
@@ -206,7 +191,8 @@ def test_a_bad_row_is_named_by_line_and_cause_and_can_be_skipped(read, row, caus
         ('[{"prompt": "a"},\n{"prompt" "b"}]', "in.json", "line 2: it is not valid JSON"),
         ("id,prompt\n1,café crème\n".encode("mac_roman"), "in.csv", "--encoding"),
         ("id,prompt\n1,café crème\n2,".encode() + b"caf\xe9\n", "in.csv", "line 3: it has bytes that are not utf-8"),
-        (b"PK\x03\x04rest", "in.xlsx", "Save the sheet as CSV"),
+        (b"PK\x03\x04rest", "in.xlsx", "not an .xlsx workbook that can be read"),
+        (b"\xd0\xcf\x11\xe0rest", "in.xls", "an .xls workbook, or has a password"),
         (gzip.compress(GOOD.encode(), mtime=0)[:-9], "in.jsonl.gz", "incomplete gzip"),
         (b"PAR1 and no more", "in.parquet", "cannot be read as Parquet"),
     ],

@@ -1,4 +1,5 @@
 import csv
+import datetime
 import gzip
 import json
 
@@ -101,8 +102,55 @@ def test_the_input_is_refused_as_output_under_any_name(tmp_path, link):
         check_output(tmp_path / "out.csv", [tmp_path / "in.csv"])
 
 
-@pytest.mark.parametrize(("name", "cause"), [(".", "folder"), ("o.xlsx", "use .csv"), ("file/o.csv", "Cannot write")])
+@pytest.mark.parametrize(("name", "cause"), [(".", "folder"), ("o.xls", "use .csv"), ("file/o.csv", "Cannot write")])
 def test_an_output_that_would_fail_is_refused_beforehand(tmp_path, name, cause):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=cause):
         check_output(tmp_path / name, [])
+
+
+@pytest.mark.parametrize("cell", ["-1,234.5", "-5%", "-1.234,5 €", "-$20", "+49 30 1234", "-.5", "-1e-3", "-"])
+def test_a_number_as_people_write_it_gains_no_apostrophe(tmp_path, cell):
+    (line,) = table(tmp_path / "o.csv", [row(cell, {"n": cell})], ["n"])
+    assert (line["n"], line["response"]) == (cell, cell)
+
+
+def test_a_rejected_reply_stands_only_in_the_error(tmp_path):
+    rejected = row("Maybe", state=State.FAILED, error=Failure("invalid", "It is no label."))
+    (line,) = table(tmp_path / "o.csv", [rejected])
+    assert (line["response"], line["error"]) == ("", "invalid: It is no label. The reply was: Maybe")
+
+
+def test_a_field_that_its_column_cannot_hold_is_reported(tmp_path):
+    (line,) = table(tmp_path / "o.csv", [row('{"due": "next week"}')], reply_fields={"due": "date"})
+    assert (line["due"], line["error"]) == ("", "warning: 'next week' does not fit the type of the column 'due'.")
+
+
+def test_lists_objects_and_dates_stay_what_they_are_in_parquet(read, tmp_path):
+    given = {"prompt": "p", "tags": ["a"], "user": {"age": 3, "pets": [{"n": 1.5}]}, "day": datetime.date(2026, 3, 1)}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([given, {"prompt": "q"}]), tmp_path / "in.parquet")
+    item = {"type": "object", "properties": {"n": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}}
+    properties = {"items": {"type": "array", "items": {"$ref": "#/$defs/item"}}, "extra": {"type": "object"}}
+    schema = {"type": "object", "properties": properties, "$defs": {"item": item}}
+    rows = read((tmp_path / "in.parquet").read_bytes(), "in.parquet", schema=schema)
+    reply = '{"items": [{"n": 2}, {"n": null}], "extra": {"any": 1}}'
+    write_results(tmp_path / "o.parquet", read.file.layout, [row(reply, each.fields) for each in rows])
+    first, second = pyarrow.parquet.read_table(tmp_path / "o.parquet").to_pylist()
+    assert first.items() >= (given | {"items": [{"n": 2}, {"n": None}], "extra": '{"any": 1}'}).items()
+    assert (second["tags"], second["user"], second["day"]) == (None, None, None)
+
+
+@pytest.mark.parametrize("name", ["o.csv", "o.jsonl", "o.xlsx", "o.parquet"])
+def test_one_batchs_results_are_the_next_ones_input(read, tmp_path, name):
+    layout = Layout({"text": "string"}, {}, column="topic")
+    write_results(tmp_path / name, layout, [row("- late\n- broken", {"text": "Hi"})])
+    (second,) = read((tmp_path / name).read_bytes(), name, template="{text}: {topic}", column="reply")
+    assert second.request == {"messages": [{"role": "user", "content": "Hi: - late\n- broken"}]}
+    write_results(tmp_path / "next.csv", read.file.layout, [row("Sorry", second.fields)])
+    heading = (tmp_path / "next.csv").read_text().splitlines()[0].removeprefix("custom_id,")
+    assert heading == "text,topic,topic_model,topic_cost_usd,topic_error,reply,model,cost_usd,error"
+
+
+def test_the_column_option_names_a_patterns_group(tmp_path):
+    write_results(tmp_path / "o.csv", Layout({}, {}, "is (.)", "letter"), [row("It is C")])
+    assert (tmp_path / "o.csv").read_text().split()[0] == "response,model,cost_usd,error,letter"

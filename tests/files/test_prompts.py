@@ -1,0 +1,159 @@
+"""Templates, labels and system prompts, and the slips in them that are caught before the first call."""
+
+import json
+
+import pytest
+
+from shunter import InputError
+from shunter.intake.labels import labels_in
+from shunter.tasks.checks.answers import labels_of
+from shunter.tasks.text import digest
+
+NESTED = {"user": {"City": "Oslo", "pets": [{"name": "Rex"}]}, "tags": ["a", "b"], "x.y": "dotted", "note": "plain"}
+DESCRIBED = {"no": "Says no: firmly", "007": "", "Computers, Tablets": "Hardware"}
+
+
+def prompt(rows):
+    return rows[0].request["messages"][0]["content"]
+
+
+@pytest.mark.parametrize(
+    ("template", "filled"),
+    [
+        ("{user.city} {tags[0]} {tags[-1]}", "Oslo a b"),
+        ("{user.pets[0].name} {user['city']} {user[city]}", "Rex Oslo Oslo"),
+        ("{x.y} {note}|{tags[5]}|{user.age}", "dotted plain||"),
+        ('{note} {"a": {tags}} {other.field}', 'plain {"a": ["a", "b"]} {other.field}'),
+    ],
+)
+def test_nested_fields_are_filled(read, template, filled):
+    assert prompt(read(json.dumps(NESTED), template=template)) == filled
+
+
+def test_a_cell_that_holds_json_is_nested_too(read):
+    assert prompt(read('user\n"{""city"": ""Oslo""}"\n', "in.csv", template="{user.city}")) == "Oslo"
+
+
+def test_a_path_into_plain_text_is_refused(read):
+    with pytest.raises(InputError, match=r"line 1: \{note.first\} needs an object, not 'plain'"):
+        read(json.dumps(NESTED), template="{note.first}")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "warning"),
+    [
+        ("title,text\na,b\n", {"system": "Mind {Title}."}, "{title} in the system prompt stays as text"),
+        ("text\nb\n", {"system": "rules.txt"}, "give --system-file"),
+        ("text\nb\n", {"system": "my prompts/house rules.md"}, "give --system-file"),
+        ("text\nscans/a 1.PNG\nhttps://x.example/b.jpg?s=1\n", {}, "give --attach text"),
+        ("title,text\n ,a\n,b\n", {"template": "{title} {text}"}, "{title} in the template is empty in every row"),
+        ("text,n\na,1\nb,2\nTotal:,3\n", {}, "line 4: the last row says 'Total:'"),
+        ("title,text\na,b\n", {"template": "{titel} {text}"}, "stays as text (did you mean 'title'?)"),
+        ("n,text\n1,b\n", {"template": "{n:.2f} {text}"}, "{n:.2f} in the template names no column"),
+        ("text\nb\n", {"template": "{{ text }}"}, "keeps its outer braces; write {text}"),
+        ('id\ttext\n1\t"Never again\n2\tLovely\n3\tIt is 12"\n4\tFine\n', {}, "line 2: a quote opens here"),
+        ("text,a,model,cost_usd,error\nb,,m,0,x\nc,d,m,0,\n", {"template": "{text}{a}"}, "{a} is empty in 1 row"),
+    ],
+)
+def test_a_slip_gets_one_warning(read, content, options, warning):
+    read(content, "in.csv", **{"template": "{text}"} | options)
+    assert [warning in each for each in read.file.warnings] == [True], read.file.warnings
+
+
+def test_an_ordinary_file_gets_no_warning(read):
+    content = 'id,text\n1,"Dear team,\nsee notes.txt, please"\n2,The total is wrong\n3,Total failure\n'
+    read(content, "in.csv", template='As {"mood": 1}: {text}', system="Follow the rules in rules.txt")
+    assert read.file.warnings == ()
+
+
+def test_prompts_come_from_files_as_editors_save_them(read, tmp_path):
+    (tmp_path / "t.txt").write_bytes("Räte:\r\n{text}\r\n".encode("utf-8-sig"))
+    (tmp_path / "s.txt").write_bytes("Be brief.\n".encode("utf-16"))
+    from_files = read("text\na\n", "in.csv", template_file=tmp_path / "t.txt", system_file=tmp_path / "s.txt")
+    assert from_files == read("text\na\n", "in.csv", template="Räte:\n{text}", system="Be brief.")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"template": "prompt.txt"}, "give --template-file"),
+        ({"template": "{text}", "labels": "labels.yaml"}, "give --labels-file"),
+        ({"template": "{text}", "template_file": "t.txt"}, "not both"),
+        ({"template": "{text}", "column": "Error"}, "cannot be called"),
+        ({"template": "{text}", "sheet": "A"}, "--sheet is for a workbook"),
+    ],
+)
+def test_options_that_cannot_be_meant_are_refused(read, options, message):
+    with pytest.raises(InputError, match=message):
+        read("text\na\n", "in.csv", **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("l.yaml", "no: 'Says no: firmly'\n007:\nComputers, Tablets: >\n  Hardware\n"),
+        ("l.yml", "labels:\n- no: 'Says no: firmly'\n- 007\n- {name: 'Computers, Tablets', description: Hardware}\n"),
+        ("l.json", json.dumps(DESCRIBED, indent="\t")),
+        ("l.txt", "\ufeffno: Says no: firmly\r\n\r\n- 007\r\nComputers, Tablets\tHardware"),
+        ("l.csv", "Label;Description\nno;Says no: firmly\n007;\nComputers, Tablets;Hardware\n"),
+    ],
+)
+def test_described_labels_come_from_any_kind_of_file(tmp_path, name, content):
+    (tmp_path / name).write_text(content, newline="")
+    assert labels_in(tmp_path / name) == DESCRIBED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("l.yaml", "a: x\nb: y\na: z", "'a' appears twice"),
+        ("l.yaml", "a: [x]\nb: [y]", "must be text"),
+        ("l.json", '["a", "b"', "cannot be read as labels"),
+        ("l.csv", "a,first\nb,second\n", "needs the column 'label'"),
+    ],
+)
+def test_a_bad_file_of_labels_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        labels_in(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "given", ['"Computers, Tablets",Men\'s', " 'Computers, Tablets'; Men's", '["Computers, Tablets", "Men\'s"]']
+)
+def test_a_label_in_quotes_keeps_its_comma(read, given):
+    (row,) = read('{"prompt": "a"}', labels=given)
+    assert row.request["labels"] == ["Computers, Tablets", "Men's"]
+    assert row.request["preamble"][0]["content"].endswith("\n- Computers, Tablets\n- Men's")
+
+
+def test_a_row_with_such_a_label_keeps_the_key_that_release_0_1_0_gave_it(read):
+    (row,) = read('{"prompt": "a"}', labels=["b, c", "d"], system="Hi")
+    system = {"role": "system", "content": "Hi\n\nReply with exactly one of these labels and nothing else: b, c, d"}
+    assert row.key == digest(row.request | {"preamble": [system]}, None, None)
+
+
+def test_a_reply_may_list_a_label_that_has_a_comma():
+    assert labels_of("Toys, Computers, Tablets", ["Computers, Tablets", "Toys", "Books"]) == [
+        "Computers, Tablets",
+        "Toys",
+    ]
+
+
+def test_a_dry_run_shows_the_prompt_that_is_then_sent(client, fake_provider):
+    options = {
+        "template": "Rate: {text}",
+        "system": "Be fair.",
+        "labels": {"good": "Praise", "bad": ""},
+        "model": "small",
+    }
+    shown = dict(client.estimate([{"text": "a\nb"}], **options).first_prompt)
+    client.run([{"text": "a\nb"}], **options)
+    (seen,) = fake_provider.seen
+    assert (shown["system"], shown["user"]) == (seen.system, seen.prompt)
+    assert json.loads(shown["schema"]) == seen.body["response_format"]["json_schema"]["schema"]
+
+
+def test_the_python_client_reports_slips_too(client, caplog):
+    client.submit_batch([{"text": "a"}], template="{text}", system="rules.txt")
+    assert "give --system-file" in caplog.text
