@@ -62,6 +62,24 @@ def test_a_batch_is_retried_on_its_own_model_after_another_was_named(bare, fake_
     assert bare.shunter("retry", "batch_1", "--json").json["models"] == {LUNA: 2}
 
 
+def test_a_killed_run_resumes_after_a_run_on_another_model(bare, fake_provider):
+    latch = Latch(fake_provider, after=0)
+    killed = bare.start("run", bare.write("in.jsonl", rows(40)), "-o", "out.jsonl", "--model", LUNA)
+    latch.wait_until_holding(1)
+    killed.signal_all()
+    killed.process.wait()
+    latch.open()
+    assert bare.run(rows(1), "--model", LLAMA).json["models"] == {LLAMA: 1}
+    assert bare.run(rows(40), "--model", LUNA).json["models"] == {LUNA: 40}
+
+
+def test_a_local_model_that_is_not_on_disk_announces_its_download(bare):
+    offline = {"HF_HOME": str(bare.folder / "hub"), "HF_HUB_OFFLINE": "1"}
+    error = bare.run(rows(1), "--model", "local/org/name", status=2, **offline).err
+    assert "Downloading org/name from Hugging Face" in error
+    assert "Cannot load org/name for the model 'local/org/name'" in error
+
+
 def test_two_runs_with_different_models_share_a_folder(bare, fake_provider):
     latch = Latch(fake_provider, after=0)
     fake_provider.respond = lambda seen: latch(seen) if seen.model in LUNA else echo(seen)
