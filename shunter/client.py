@@ -146,7 +146,7 @@ class Client:
                 display(progress)
 
         frame, reports = Frame(native), self._deployment.reports
-        receipt = self._run(frame, None, options, on_progress)
+        receipt = self._deployment.batches.run(frame, None, options, self._note, on_progress, joins=True)
         if display:
             display.finish(receipt)
         elif receipt.succeeded < receipt.total:

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 
-from shunter.files.results.reread import answer_column
+from shunter.files.results.reread import ABOUT, answer_column
 from shunter.files.rows import Row, Rows, parameter_name
 from shunter.files.template import Template
 from shunter.tasks.errors import quoted, suggestion
@@ -80,12 +80,14 @@ class Slips:
                 yield f"{{{name}}} holds files' names, which are sent as text. To send the files, give --attach {name}."
 
     def _in_columns(self, columns: Collection[str]) -> Iterator[str]:
-        name, template = self._rows.name, self._rows.template
-        if answer_column(list(columns)) and "expected" in map(fold, columns):
+        name, template, is_result = self._rows.name, self._rows.template, answer_column(list(columns))
+        if is_result and "expected" in map(fold, columns):
             yield f"{name}: 'expected' scores this batch's answers too. If it was for the earlier batch, rename it."
         for column in itertools.islice(columns, 200):
             key = parameter_name(fold(column))
             if key in parameters.REQUEST or (template and fold(column) in template.used):
+                continue
+            if is_result and key.endswith(ABOUT):
                 continue
             if key in ("schema", "labels"):
                 yield f"{name}: {quoted(column)} only comes back with the result; --{key} is what sets it."

@@ -85,7 +85,7 @@ class RemoteProvider:
         An error may be about something that was learned to be refused after the call was submitted. So if the call
         would be sent in another form now, it is worth another attempt.
         """
-        out = self.outgoing(prompt)
+        out = self.outgoing(prompt.with_contents(lambda _: b""))  # Only the form of the call matters here.
         result = self._call_result(out, response, None)
         if isinstance(fault := result.outcome, Fault) and fault.remedy is Remedy.MOVE and out.refused:
             return replace(result, outcome=replace(fault, remedy=Remedy.ADJUST, code="parameter_refused"))

@@ -44,6 +44,8 @@ class BatchService(Service):
         on_stored: Callable[[Submission], None] = lambda _: None,
         on_progress: Callable[[Progress], None] = lambda _: None,
         sample: int | None = None,
+        *,
+        joins: bool = False,
     ) -> Receipt:
         """Store a batch, run workers until it ends or pauses, and write its results. `sample` makes it a pilot."""
         if out is not None:
@@ -51,7 +53,9 @@ class BatchService(Service):
             check_output(out, [*files, *self._deployment.reports.own_files()])
         submission, models = self.store(rows, options, sample=sample, out=out)
         on_stored(submission)
-        return self._run_in_foreground(submission, models, out, on_progress, finished_only=sample is not None)
+        return self._run_in_foreground(
+            submission, models, out, on_progress, finished_only=sample is not None, joins=joins
+        )
 
     def resume(self, submission: Submission, out: File | None, on_progress: Callable[[Progress], None]) -> Receipt:
         """Run a batch that `ControlService.reopen` has reopened, in the foreground."""
@@ -148,12 +152,15 @@ class BatchService(Service):
         on_progress: Callable[[Progress], None],
         *,
         finished_only: bool = False,
+        joins: bool = False,
     ) -> Receipt:
         if submission.reused < submission.rows or self._deployment.reports.progress(submission.batch).state == "paused":
             from shunter.services.supervision.foreground import run_in_foreground
 
             batch = number_of("batch", submission.batch)
-            run_in_foreground(self._deployment.settings, self._config, self._database, batch, models, on_progress)
+            run_in_foreground(
+                self._deployment.settings, self._config, self._database, batch, models, on_progress, joins=joins
+            )
         if out is not None:
             self._deployment.reports.write(submission.batch, out, finished_only=finished_only)
         return self._deployment.reports.receipt(submission.batch)

@@ -81,11 +81,7 @@ def hydrate_request(connection: sa.Connection, config: Config, request: Request,
 
 
 def with_attachments(connection: sa.Connection, prompt: Prompt) -> Prompt:
-    """Load the files that a prompt names. They are large, so this is the last step before it is sent."""
-    if not any(message.attachments for message in prompt.messages):
-        return prompt
-    read = functools.partial(attachments.content, connection)
-    return replace(prompt, messages=tuple(message.with_contents(read) for message in prompt.messages))
+    return prompt.with_contents(functools.partial(attachments.content, connection))
 
 
 def _cached_prefix(past: History, request: Request) -> CachedPrefix | None:

@@ -11,12 +11,14 @@ import polars as pl
 import pyarrow as pa
 import pydantic
 import pytest
+from traitlets.config import Config
 
-from shunter import AsyncClient, InputError
+from shunter import AsyncClient, Client, InputError
 from tests.fake_provider.server import Say
-from tests.support.servers import until
 
 NOTEBOOK = Path(__file__).parents[2] / "examples/reviews.ipynb"
+# Over TCP, another test could take one of the kernel's ports first.
+IPC = Config({"KernelManager": {"transport": "ipc"}})
 
 
 class Place(pydantic.BaseModel):
@@ -122,7 +124,7 @@ def test_the_example_notebook_runs_in_a_real_kernel(project, fake_provider):
     reply = {"stars": 4, "complaints": ["late"]}
     fake_provider.respond = lambda seen: Say(json.dumps(reply) if "stars" in json.dumps(seen.body) else "delivery")
     notebook = nbformat.read(NOTEBOOK, 4)
-    nbclient.execute(notebook, cwd=project.folder, timeout=120)
+    nbclient.execute(notebook, cwd=project.folder, timeout=120, config=IPC)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert [output for output in outputs if output.output_type not in ("display_data", "execute_result")] == []
     pages = [output.data.get("text/html", "") for output in outputs]
@@ -135,15 +137,26 @@ def test_a_map_that_is_interrupted_in_a_kernel_resumes(project, fake_provider):
     code = "import pandas, shunter\nanswered = shunter.Client().map(pandas.DataFrame({'n': range(40)}), template='{n}')"
     cells = [code, f"{code}\nprint(answered.response.count())"]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    runner = nbclient.NotebookClient(notebook, allow_errors=True, resources={"metadata": {"path": project.folder}})
+    runner = nbclient.NotebookClient(
+        notebook, allow_errors=True, config=IPC, resources={"metadata": {"path": project.folder}}
+    )
 
     def interrupt_once(seen):
         if seen is fake_provider.seen[0]:
             asyncio.run(runner.km.interrupt_kernel())
-            until(lambda: len(fake_provider.seen) > 1)
         return Say("ok")
 
     fake_provider.respond = interrupt_once
     first, second = runner.execute().cells
     assert (first.outputs[-1].ename, second.outputs[-1].text) == ("KeyboardInterrupt", "40\n")
     assert len(fake_provider.seen) == 40
+
+
+def test_map_starts_no_worker_beside_those_that_are_running(distributed, monkeypatch):
+    monkeypatch.chdir(distributed.folder)
+    distributed.celery_worker("classify,learn,model.small,model.large")
+    urls = {name: distributed.environment[f"SHUNTER_{name.upper()}"] for name in ("database_url", "broker_url")}
+    with Client(**urls) as client:
+        client.result(client.submit("Are you there?"), timeout=120)
+        monkeypatch.delenv("FAKE_PROVIDER_KEY")  # A worker could not start without it.
+        assert client.map(pl.DataFrame({"prompt": ["a"]}))["response"].to_list() == ["re: a"]

@@ -19,7 +19,7 @@ from shunter.storage.reports import batch_reports
 from shunter.storage.sql import now
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.result import Blocker, Progress
-from shunter.tasks.states import model_queue
+from shunter.tasks.states import CLASSIFY, LEARN, model_queue
 from shunter.workers.model.breaker import down
 from shunter.workers.runtime.ticker import Ticker
 
@@ -34,8 +34,13 @@ def run_in_foreground(
     batch: int,
     needed: Collection[str],
     on_progress: Callable[[Progress], None],
+    *,
+    joins: bool = False,
 ) -> None:
-    """Run a batch until it ends or pauses. If this process stops, nothing more is spent until it is run again."""
+    """Run a batch until it ends or pauses. If this process stops, nothing more is spent until it is run again.
+
+    With `joins`, no worker is started if all those that the batch needs are already running.
+    """
 
     stuck_before = False
 
@@ -53,9 +58,17 @@ def run_in_foreground(
     lease = Ticker("the batch's lease", renew_foreground)
     if settings.broker_url:
         check_broker(settings)
-    with all_workers(settings, config, database, needed) as workers:
+    with database.read() as connection:
+        # Embedded workers are shared in any case.
+        joins = (
+            joins
+            and bool(settings.broker_url)
+            and {CLASSIFY, LEARN, *map(model_queue, needed)} <= pools.staffed(connection).keys()
+        )
+    with contextlib.nullcontext() if joins else all_workers(settings, config, database, needed) as workers:
         for model in {m.base_url: m for m in config.models.values() if m.name in needed and m.base_url}.values():
-            check_reachable(model)
+            if workers:
+                check_reachable(model)
         with database.write() as connection:
             batches.take_over(connection, batch, settings.lease_s)
             began = now(connection)
@@ -63,7 +76,7 @@ def run_in_foreground(
                 pools.reset_breakers(connection)  # Whoever runs the command again may have fixed the cause.
         try:
             lease.start()
-            watch(database, batch, on_progress, workers.keep_running)
+            watch(database, batch, on_progress, workers.keep_running if workers else lambda: None)
         finally:
             lease.stop()
             with contextlib.suppress(UnavailableError):

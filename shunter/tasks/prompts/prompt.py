@@ -1,6 +1,6 @@
 """A request fitted to one model: as much history as its window holds, and an output limit that the task can afford."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -69,6 +69,12 @@ class Prompt:
         costs_more = self.cache_marks != NO_CACHE_MARKS and model.prices.cache_write > model.prices.input
         written = self.most_input_tokens if costs_more else 0
         return model.prices.cost(Usage(self.most_input_tokens, output, cache_write=written))
+
+    def with_contents(self, read: Callable[[str], bytes]) -> "Prompt":
+        """Put in the files that the prompt names. They are large, so this is the last step before it is sent."""
+        if not any(message.attachments for message in self.messages):
+            return self
+        return replace(self, messages=tuple(message.with_contents(read) for message in self.messages))
 
     def noting(self, note: str, **changes: Json) -> "Prompt":
         """Return the prompt with some fields changed, and a note about it for the ledger."""
