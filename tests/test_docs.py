@@ -20,9 +20,11 @@ from shunter.config.schema import (
 )
 from shunter.tasks.options import parameters
 from shunter.tasks.plans.approach import STRATEGIES
+from shunter.tasks.result import CostEstimate, RoutingFacts, Trial
 from tests.fake_provider.server import Say, calling
 
 ROOT = Path(__file__).parent.parent
+REPORTED = (shunter.Receipt, RoutingFacts, Trial, CostEstimate)
 
 
 def page(name):
@@ -78,7 +80,8 @@ def test_the_tool_example_runs(project, fake_provider):
         ("reference/http.md", [*ServerSection.model_fields, *WebhooksSection.model_fields]),
         ("reference/tools.md", [*ToolSection.model_fields]),
         ("reference/routing.md", [*RulesFile.model_fields]),
-        ("reference/batches.md", [*parameters.REQUEST, *parameters.BOOKKEEPING, *shunter.Receipt.__slots__]),
+        ("reference/batches.md", [*parameters.REQUEST, *parameters.BOOKKEEPING]),
+        ("reference/receipts.md", [name for kind in REPORTED for name in kind.__slots__]),
         ("reference/python.md", [*shunter.__all__, *(name for name in vars(shunter.Client) if name[0] != "_")]),
     ],
 )

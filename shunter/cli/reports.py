@@ -15,7 +15,7 @@ from shunter.tasks.receipts.document import Document
 from shunter.tasks.result import CostEstimate, Pilot, Progress, Receipt
 
 _LISTED = 20
-_WIDEST = 120
+_WIDEST = 110
 
 
 @click.command()

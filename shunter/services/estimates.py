@@ -64,7 +64,8 @@ def estimate(
         except NoModelFitsError:
             unfit += 1
             continue
-        usual, most = _reference_costs(task, billed.get(task.reference))
+        earlier = billed.get(task.reference)
+        usual, most = _reference_costs(task, earlier)
         if file.has_job:
             most = max(most, _reference_costs(task, None)[1])  # The template may have changed, and the replies with it.
         on_reference += usual
@@ -73,7 +74,8 @@ def estimate(
         on_cheapest += min(usual, *(option.cost for option in task.fitting.values()))
         least = Usage(fewest_tokens(task.situation.request.turn), 1)
         low += min(option.model.prices.times(BATCH_SHARE).cost(least) for option in task.fitting.values())
-        dearest = worst_case.of_row(config, task)
+        measured = earlier.reference_tokens if earlier and not file.has_job else None
+        dearest = worst_case.of_row(config, task, measured)
         routed = min(round(most * (1 + _MOST_OVERHEAD)), max(most, dearest.cost))
         high += routed if len(task.fitting) > 1 else most
         worst = worst.plus(dearest)

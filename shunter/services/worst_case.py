@@ -4,6 +4,7 @@ A call with no token limit has no true bound, since a model may think at any len
 dry run says what it assumed.
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from shunter.tasks.checks.judging import JUDGE_TEXT_CHARS, judge_request
 from shunter.tasks.checks.schemas import SchemaNode
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos
-from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS, fit
+from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS, USUAL_OUTPUT_TOKENS, fit
 from shunter.tasks.prompts.tokens import cautious_tokens, with_margin
 from shunter.tasks.request import Request
 from shunter.tasks.text import as_text
@@ -24,8 +25,8 @@ _WRAPPER_TOKENS = 16
 _THINKING_TOKENS = 256
 _LONG_THINKING = ("high", "xhigh", "max")
 _THINKING_SETTINGS = frozenset({"reasoning", "reasoning_effort", "thinking", "output_config", "generationConfig"})
-_HEADROOM = 2
-"""The estimate of a prompt, and the length of earlier replies, are multiplied by this."""
+_PROMPT_HEADROOM, _REPLY_HEADROOM = 2, 4
+"""A prompt's estimated tokens, and the mean of the workload's earlier replies, are multiplied by these."""
 
 
 class WorstCase(NamedTuple):
@@ -40,11 +41,14 @@ class WorstCase(NamedTuple):
         return WorstCase(self.cost + other.cost, self.thinking_cost + other.thinking_cost, longest)
 
 
-def of_row(config: Config, task: Shortlist) -> WorstCase:
-    """Return a row's cost if the classifier and every model are asked, and the judge sees each reply at its longest."""
+def of_row(config: Config, task: Shortlist, measured: float | None) -> WorstCase:
+    """Return a row's cost if the classifier and every model are asked, and the judge sees each reply at its longest.
+
+    `measured` is the mean length of the reference's replies in this workload, if it has run before.
+    """
     request, judge, worst = task.situation.request, config.policy.judge, WorstCase()
     for option in task.fitting.values():
-        worst = worst.plus(of_call(request, option.model, option.output_tokens))
+        worst = worst.plus(of_call(request, option.model, option.output_tokens, measured))
     extras = []
     if judge and _longest_answer(request) is None:
         longest = "word " * min(JUDGE_TEXT_CHARS // 5, worst.reply_tokens)
@@ -56,23 +60,27 @@ def of_row(config: Config, task: Shortlist) -> WorstCase:
     cost, limit = worst.cost + sum(extra.cost for extra in extras), request.constraints.max_cost
     if limit and limit < cost:
         return worst._replace(cost=limit, thinking_cost=0)
-    return worst._replace(cost=cost, thinking_cost=worst.thinking_cost + sum(extra.thinking_cost for extra in extras))
+    return worst._replace(cost=cost)
 
 
-def of_call(request: Request, model: Model, usual_tokens: int = 0) -> WorstCase:
-    """Return the cost of one call with a long reply. `usual_tokens` is the length that the model's replies have had."""
+def of_call(request: Request, model: Model, expected: int = 0, measured: float | None = None) -> WorstCase:
+    """Return the cost of one call with a long reply. That is never shorter than the estimate has `expected`."""
     prompt = fit(request, (), model, 0)
     if not (request.images or request.tools):
         # The bound that a budget reserves by, a token for each byte, is about four times the real count.
-        likely = _HEADROOM * replace(request, format=prompt.format).cautious_tokens
+        likely = _PROMPT_HEADROOM * replace(request, format=prompt.format).cautious_tokens
         prompt = replace(prompt, most_input_tokens=min(prompt.most_input_tokens, likely))
-    answer = None if request.max_tokens else _longest_answer(request)
-    if answer is None:
+    answer = _longest_answer(request)
+    if request.max_tokens or (answer is None and measured is None):
         return WorstCase(prompt.worst_cost(model), 0, prompt.max_tokens or ASSUMED_OUTPUT_TOKENS)
-    tokens = max(answer + _thinking_tokens(request, model), _HEADROOM * usual_tokens)
+    if measured is None:
+        unthinking = answer or 0
+        tokens = max(unthinking + _thinking_tokens(request, model), expected)
+    else:  # What was measured includes any thinking.
+        unthinking = tokens = max(answer or USUAL_OUTPUT_TOKENS, math.ceil(_REPLY_HEADROOM * measured), expected)
     tokens = min(tokens, prompt.max_tokens or tokens)
-    cost, unthinking = (replace(prompt, max_tokens=n).worst_cost(model) for n in (tokens, min(answer, tokens)))
-    return WorstCase(cost, cost - unthinking, tokens)
+    cost, least = (replace(prompt, max_tokens=n).worst_cost(model) for n in (tokens, min(unthinking, tokens)))
+    return WorstCase(cost, cost - least, tokens)
 
 
 def _longest_answer(request: Request) -> int | None:

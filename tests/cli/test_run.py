@@ -88,7 +88,7 @@ def test_a_spreadsheet_and_one_instruction_need_no_script(project, fake_provider
     for seen in fake_provider.seen:
         assert (seen.system, seen.body["max_tokens"]) == ("Be fair.", 40)
         assert seen.turns[:2] == [("user", "Rate: Super"), ("assistant", '{"mood": "good"}')]
-    assert "2 succeeded, 0 failed" in run.out
+    assert "2 of 2 rows answered\n" in run.out
 
 
 def test_it_works_in_a_pipe_with_only_two_variables(project, fake_provider):

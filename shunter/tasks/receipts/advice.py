@@ -16,6 +16,7 @@ _LITTLE = 0.2
 _NOTABLE = 0.1
 """A cause is named if it touches this share of the rows, or of the reference's cost."""
 _BARELY_CHEAPER = 0.5
+_LOWEST_SUGGESTED = 0.7
 _REASONS_SHOWN = 3
 
 
@@ -120,8 +121,8 @@ def _too_weak(report: Receipt, trial: Trial) -> Reason:
         found = f"was {percent(share)} as accurate as {trial.reference} on"
     why = f"{trial.model} {found} {counted(trial.rows, 'sampled row')}, and the target is {target}."
     remedies = ["Add --examples or a clearer prompt, or configure a stronger cheap model."]
-    if (lower := math.floor(20 * share) / 20) >= 0.5:
-        remedies.append(f"If that is good enough, give --quality {lower:g}.")
+    if (lower := math.floor(20 * share) / 20) >= _LOWEST_SUGGESTED:
+        remedies.append(f"If that is good enough, give --quality {lower:g} next time.")
     if len(fields := report.quality.fields.get(trial.model, {})) > 1:
         worst = brief(min(fields, key=fields.__getitem__))
         remedies.append(f"The field {worst} differs most; --compare names the fields that count.")

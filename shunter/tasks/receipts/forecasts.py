@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from shunter.tasks.money import format_usd
+from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS
 from shunter.tasks.receipts import quality, wording
 from shunter.tasks.receipts.document import Document, Headline, Line, Section, percent
 from shunter.tasks.result import CostEstimate, Level, Pilot, Projection, Receipt, Trial
@@ -53,6 +54,8 @@ def estimate(cost: CostEstimate) -> Document:
     if cost.thinking_cost_usd:
         unthinking = format_usd(cost.worst_cost_usd - cost.thinking_cost_usd)
         worst += f" This allows for thinking; with none, it is {unthinking}."
+    if cost.worst_reply_tokens >= ASSUMED_OUTPUT_TOKENS:
+        worst += " If yours are shorter, --max-tokens lowers it."
     lead = (
         Headline("Estimate", format_usd(cost.cost_usd), "That is from earlier runs." if cost.learned else grounds),
         Headline("Worst case", format_usd(cost.worst_cost_usd), f"{worst} Only --budget is a hard limit."),

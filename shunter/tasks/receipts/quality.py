@@ -16,13 +16,15 @@ def headline(report: Receipt) -> Headline:
         return Headline("Quality", "Not measured", "No row has an answer.")
     if only := only_reference(report):
         so_far = " so far" if report.unfinished else ""
-        note = f"Every answer{so_far} is from {only}, the model that quality is measured against."
+        note = f"Every answer is from {only}, the model that quality is measured against."
         return Headline("Quality", f"Same as {only}{so_far}", note)
     if quality.estimate is None:
         if report.routing.fixed == report.answered:
             return Headline("Quality", "Not measured", "Each row could use only one model, so nothing was compared.")
         return Headline("Quality", "Not measured", "There was no audit or expected answer to measure it by.")
     target = f"The target is {percent(quality.target or 0)}."
+    if quality.rows < report.answered:
+        target += f" This covers {quality.rows:,} of the {report.answered:,} answers; the others were not measured."
     if quality.judges:
         target += " Free text was judged, so this rests on a model's opinion."
     if quality.certified:

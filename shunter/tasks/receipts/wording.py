@@ -120,18 +120,23 @@ def _saved(report: Receipt) -> Headline:
         return Headline("Saved", "Nothing to compare", "These answers have no cost on the reference model.")
     reference = " or ".join(report.routing.references)
     rows = "" if report.succeeded == report.total else f" for the {counted(report.answered, 'row')} with an answer"
-    alone = f"{reference} alone would have cost about {format_usd(report.reference_cost_usd)}{rows}"
+    alone = f"using only the best model, {reference}, would have cost {format_usd(report.reference_cost_usd)}{rows}"
     saving = round(report.reference_cost_usd - report.cost_usd, 9)
     amount = f"{format_usd(abs(saving))} ({percent(abs(saving) / report.reference_cost_usd)})"
     if saving > 0:
         note = f"That is an estimate: {alone}."
         if duplicates := report.routing.duplicates:
             note += f" It counts {counted(duplicates, 'duplicate row')}, not paid for again."
-        return Headline("Saved", amount + _so_far(report), note, "plain" if advice.saved_little(report) else "good")
+        if report.provisional:
+            note += " Checking the provisional answers will lower the saving."
+        tone: Tone = "plain" if report.unfinished or advice.saved_little(report) else "good"
+        return Headline("Saved", amount + _so_far(report), note, tone)
     if saving < 0:
         note = f"It cost an estimated {amount} more: {alone}."
         return Headline("Saved", f"Nothing{_so_far(report)}", note, "warning")
-    return Headline("Saved", f"Nothing{_so_far(report)}", f"It cost the same as {reference} alone.")
+    return Headline(
+        "Saved", f"Nothing{_so_far(report)}", f"It cost the same as using only the best model, {reference}."
+    )
 
 
 def _answers(report: Receipt) -> Iterator[Line]:
