@@ -10,7 +10,7 @@ from shunter.cli.flags import OUT_HELP
 from shunter.cli.progress import ProgressLine
 from shunter.cli.terminal import OK, PAUSED, SOME_FAILED, json_option, open_deployment, show, show_json, table, tell
 from shunter.tasks.money import format_usd
-from shunter.tasks.receipts import forecasts, plain, wording
+from shunter.tasks.receipts import plain, wording
 from shunter.tasks.receipts.document import Document
 from shunter.tasks.result import CostEstimate, Pilot, Progress, Receipt
 
@@ -100,6 +100,8 @@ def _status_line(progress: Progress) -> tuple[str, ...]:
 
 
 def show_pilot(pilot: Pilot, as_json: bool, *, stdout_is_taken: bool = False) -> int:
+    from shunter.tasks.receipts import forecasts
+
     receipt, projection = pilot.receipt, pilot.projection
     if as_json and not stdout_is_taken:
         show_json(dataclasses.asdict(receipt) | {"projection": dataclasses.asdict(projection)})
@@ -111,6 +113,8 @@ def show_pilot(pilot: Pilot, as_json: bool, *, stdout_is_taken: bool = False) ->
 
 
 def show_estimate(estimate: CostEstimate, as_json: bool) -> int:
+    from shunter.tasks.receipts import forecasts
+
     for warning in estimate.warnings:
         tell(f"Warning: {warning}")
     if as_json:

@@ -22,6 +22,7 @@ from shunter.workers.classifier import question, wants_classifying
 
 _WRAPPER_TOKENS = 16
 """Room for the JSON or the few words around a short answer."""
+_CHAT_TEMPLATE_TOKENS = 32
 _THINKING_TOKENS = 256
 _LONG_THINKING = ("high", "xhigh", "max")
 _THINKING_SETTINGS = frozenset({"reasoning", "reasoning_effort", "thinking", "output_config", "generationConfig"})
@@ -64,11 +65,11 @@ def of_row(config: Config, task: Shortlist, measured: float | None) -> WorstCase
 
 
 def of_call(request: Request, model: Model, expected: int = 0, measured: float | None = None) -> WorstCase:
-    """Return the cost of one call with a long reply. That is never shorter than the estimate has `expected`."""
+    """Return the cost of one call with a long reply. `expected` is the reply's length in the estimate."""
     prompt = fit(request, (), model, 0)
     if not (request.images or request.tools):
         # The bound that a budget reserves by, a token for each byte, is about four times the real count.
-        likely = _PROMPT_HEADROOM * replace(request, format=prompt.format).cautious_tokens
+        likely = _CHAT_TEMPLATE_TOKENS + _PROMPT_HEADROOM * replace(request, format=prompt.format).cautious_tokens
         prompt = replace(prompt, most_input_tokens=min(prompt.most_input_tokens, likely))
     answer = _longest_answer(request)
     if request.max_tokens or (answer is None and measured is None):

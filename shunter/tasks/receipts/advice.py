@@ -65,7 +65,7 @@ def _no_room(report: Receipt) -> list[Reason]:
         rows = "Each row" if facts.fixed == report.answered else f"{facts.fixed:,} of the rows"
         why = f"{rows} could use only one model: no other is configured, or --model, a rule or a constraint chose it."
         return [Reason(why, "Leave out --model, or add a cheaper model to shunter.yaml.")]
-    if report.state != "finished":
+    if report.state != "finished" and report.succeeded < report.total / 2:
         why = "The batch has not run to its end. Models are compared on its first rows, and the saving comes later."
         retry = f"Run the remaining rows with 'shunter retry {report.batch}'."
         return [Reason(why, "Let it finish, or run the same command again." if report.unfinished else retry)]
@@ -91,8 +91,8 @@ def _routing(report: Receipt) -> Iterator[Reason]:
             yield _barely_cheaper(min(measured, key=lambda trial: trial.cost_share))
         if (best.quality or 0) < (report.quality.target or 0):
             yield _too_weak(report, best)
-    elif not report.routing.trials and report.models.keys() <= set(report.routing.references):
-        yield _none_tried(report)
+    elif not (report.routing.trials or report.outages) and report.models.keys() <= set(report.routing.references):
+        yield _no_other_reply(report)
     if _is_notable(report, judging := report.spend_usd.get("judge", 0)):
         yield Reason(
             f"Judging free text cost {format_usd(judging)}.",
@@ -129,15 +129,15 @@ def _too_weak(report: Receipt, trial: Trial) -> Reason:
     return Reason(why, " ".join(remedies))
 
 
-def _none_tried(report: Receipt) -> Reason:
+def _no_other_reply(report: Receipt) -> Reason:
     if report.quality.estimate is None:
         return Reason(
             "With nothing to measure quality by, only rows that look easy go to a cheap model.",
             "Leave routing.audit on, or give the rows expected answers.",
         )
     return Reason(
-        "No other model was tried, because none was cheap enough, or had done well enough in earlier runs.",
-        "Add a much cheaper model to shunter.yaml, and compare the models with --sample 100.",
+        "No other model gave a reply. The others cost too much to try, did badly in earlier runs, or failed.",
+        "Test them with 'shunter doctor', or add a much cheaper model to shunter.yaml.",
     )
 
 

@@ -110,7 +110,7 @@ def test_a_good_saving_gets_no_advice():
             "small was 50% as accurate as large",
             "--examples",
         ),
-        ({"routing": FACTS, "models": {"large": 1000}}, "No other model was tried", "cheaper model"),
+        ({"routing": FACTS, "models": {"large": 1000}}, "No other model gave a reply", "cheaper model"),
         ({"routing": FACTS, "models": {"large": 1000}, "quality": Quality()}, "nothing to measure", "routing.audit"),
         ({"models": {"large": 750, "small": 250}}, "large gave 750 of the 1,000 answers", "--deadline"),
     ],
@@ -118,6 +118,10 @@ def test_a_good_saving_gets_no_advice():
 def test_a_small_saving_is_explained_by_the_batchs_own_facts(changes, why, remedy):
     assert why in said("Why", cost_usd=9, **changes)
     assert remedy in said("Try", cost_usd=9, **changes)
+
+
+def test_a_few_cancelled_rows_are_not_blamed_for_a_small_saving():
+    assert said("Why", cost_usd=9, state="cancelled", succeeded=990, cancelled=10).startswith("large gave 200 of")
 
 
 def test_the_field_that_differs_most_is_named():
