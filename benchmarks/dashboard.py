@@ -72,7 +72,7 @@ def night(project):
 def copy(connection, batch, copies, first):
     """Add a batch that holds so many copies of the third."""
     row = connection.execute(sa.select(batches).where(batches.c.id == 3)).one()._asdict()
-    sizes = dict.fromkeys(("total", "loaded", "made", "learned"), copies * ROWS)
+    sizes = dict.fromkeys(("total", "loaded", "task_count", "learned"), copies * ROWS)
     connection.execute(batches.insert().values(row | sizes | {"id": batch, "fingerprint": str(batch)}))
     own = connection.execute(
         sa.select(sa.func.min(tasks.c.id), sa.func.max(tasks.c.id)).where(tasks.c.batch_id == 3, tasks.c.id < 10**4)

@@ -1,6 +1,7 @@
 import asyncio
 import datetime
 import json
+import tempfile
 from pathlib import Path
 from typing import Literal
 
@@ -17,8 +18,13 @@ from shunter import AsyncClient, Client, InputError
 from tests.fake_provider.server import Say
 
 NOTEBOOK = Path(__file__).parents[2] / "examples/reviews.ipynb"
-# Over TCP, another test could take one of the kernel's ports first.
-IPC = Config({"KernelManager": {"transport": "ipc"}})
+
+
+@pytest.fixture
+def kernel():
+    """Settings for a kernel on Unix sockets. Over TCP, another test could take one of its ports first."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Config({"KernelManager": {"transport": "ipc", "ip": f"{folder}/kernel"}})
 
 
 class Place(pydantic.BaseModel):
@@ -120,11 +126,11 @@ def test_the_async_client_maps_too(client):
     assert asyncio.run(main())["response"].to_pylist() == ["re: a"]
 
 
-def test_the_example_notebook_runs_in_a_real_kernel(project, fake_provider):
+def test_the_example_notebook_runs_in_a_real_kernel(project, fake_provider, kernel):
     reply = {"stars": 4, "complaints": ["late"]}
     fake_provider.respond = lambda seen: Say(json.dumps(reply) if "stars" in json.dumps(seen.body) else "delivery")
     notebook = nbformat.read(NOTEBOOK, 4)
-    nbclient.execute(notebook, cwd=project.folder, timeout=120, config=IPC)
+    nbclient.execute(notebook, cwd=project.folder, timeout=120, config=kernel)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert [output for output in outputs if output.output_type not in ("display_data", "execute_result")] == []
     pages = [output.data.get("text/html", "") for output in outputs]
@@ -133,12 +139,12 @@ def test_the_example_notebook_runs_in_a_real_kernel(project, fake_provider):
     assert all(word in pages[-1] for word in ("<table", "delivery", "[late]"))
 
 
-def test_a_map_that_is_interrupted_in_a_kernel_resumes(project, fake_provider):
+def test_a_map_that_is_interrupted_in_a_kernel_resumes(project, fake_provider, kernel):
     code = "import pandas, shunter\nanswered = shunter.Client().map(pandas.DataFrame({'n': range(40)}), template='{n}')"
     cells = [code, f"{code}\nprint(answered.response.count())"]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     runner = nbclient.NotebookClient(
-        notebook, allow_errors=True, config=IPC, resources={"metadata": {"path": project.folder}}
+        notebook, allow_errors=True, config=kernel, resources={"metadata": {"path": project.folder}}
     )
 
     def interrupt_once(seen):
