@@ -270,7 +270,35 @@ batch_rows = Table(
     Column("repeat", sa.Boolean, nullable=False),
     # For the row's formatted cells in a workbook, by column: the number format, and the number behind the cell.
     Column("formats", JsonText),
+    # For a row of texts to embed, where they are among its task's: the first one's position, and their number.
+    Column("span", JsonText),
     Index("batch_rows_by_task", "task_id"),
+)
+
+# Each text of an embedding task, and its vector once there is one.
+embeddings = Table(
+    "embeddings",
+    metadata,
+    Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
+    Column("position", sa.Integer, primary_key=True),
+    # On the first text of a batch's row, the key by which that row is recognised.
+    Column("key", sa.Text),
+    # The part of the task's cost that is this text's.
+    Column("share", sa.Double, nullable=False),
+    Column("vector", sa.LargeBinary),
+    Index("embeddings_by_key", "key"),
+)
+
+# The tasks that were made through OpenAI's Responses API, and that it may retrieve.
+responses = Table(
+    "responses",
+    metadata,
+    Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
+    # The settings that a response repeats, and the system messages that the next one inherits.
+    Column("settings", JsonText, nullable=False),
+    Column("system", JsonText),
+    # Whether a later response has taken the next turn of its conversation.
+    Column("continued", sa.Boolean, nullable=False),
 )
 
 attachments = Table(

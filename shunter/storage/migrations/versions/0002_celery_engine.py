@@ -1,4 +1,4 @@
-"""Replace special ranks with named phases, and add some columns and tables: Celery's requests, waves, attachments."""
+"""Replace special ranks with named phases, and add the tables and columns of release 0.2.0."""
 
 from typing import Any
 
@@ -72,6 +72,28 @@ def upgrade() -> None:
     )
     op.create_index("celery_requests_by_task", "celery_requests", ["task_id"])
     op.create_index("celery_requests_due", "celery_requests", ["due_at"], **_where("due_at IS NOT NULL"))
+
+    op.add_column("batch_rows", sa.Column("span", sa.Text()))
+    op.create_table(
+        "embeddings",
+        sa.Column("task_id", ID, autoincrement=False, nullable=False),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("key", sa.Text()),
+        sa.Column("share", sa.Double(), nullable=False),
+        sa.Column("vector", sa.LargeBinary()),
+        sa.PrimaryKeyConstraint("task_id", "position", name="embeddings_pk"),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="embeddings_task_id_fk"),
+    )
+    op.create_index("embeddings_by_key", "embeddings", ["key"])
+    op.create_table(
+        "responses",
+        sa.Column("task_id", ID, autoincrement=False, nullable=False),
+        sa.Column("settings", sa.Text(), nullable=False),
+        sa.Column("system", sa.Text()),
+        sa.Column("continued", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("task_id", name="responses_pk"),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="responses_task_id_fk"),
+    )
 
     op.add_column("batch_rows", sa.Column("formats", sa.Text()))
     op.create_table(
