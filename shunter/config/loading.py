@@ -134,14 +134,19 @@ def _from_file(path: Path) -> Config:
         except UnpricedError as error:
             raise document.error(("models", name), str(error)) from None
 
+    answering = [model for model in models.values() if not model.embeds] or list(models.values())
+
     def named(key: str, name: str) -> Model:
         try:
-            return find_model(models, name)
+            model = find_model(models, name)
         except InputError as error:
             raise document.error(("routing", key), str(error)) from None
+        if model.embeds and model not in answering:
+            raise document.error(("routing", key), f"{model.name} only makes embeddings")
+        return model
 
     # By default, the most expensive model is assumed to be the best.
-    reference = named("reference", routing.reference or most_expensive(models.values()).name).name
+    reference = named("reference", routing.reference or most_expensive(answering).name).name
     judge = reference if routing.judge else None
     if isinstance(routing.judge, str):
         judge = named("judge", routing.judge).name

@@ -30,8 +30,9 @@ class UnpricedError(Exception):
 def section_of(name: str) -> ModelSection | None:
     """Return the section that `provider/model` stands for, or None if the name has another form."""
     provider, _, upstream = name.partition("/")
+    api = "embeddings" if "embed" in upstream.lower() and provider != "local" else None
     try:
-        return ModelSection.model_validate({"provider": provider, "model": upstream})
+        return ModelSection.model_validate({"provider": provider, "model": upstream, "api": api})
     except pydantic.ValidationError:
         return None
 
@@ -62,21 +63,21 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
 
 def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: list[str]) -> Model:
     """Build a model that has one address. `listed_as` names it in the catalogue, which knows no deployment's name."""
-    local = section.provider == "local"
+    local, embeds = section.provider == "local", section.api == "embeddings"
     base_url, key_env = ("", None) if local else _address(section)
     free = section.provider in ("local", "ollama")
-    listing = Listing() if free else look_up(section.provider, listed_as, base_url)
+    listing = Listing() if free else look_up(section.provider, listed_as, base_url, embeds=embeds)
     tier = _tier(section)
     listed = listing.prices(time.time(), tier)
-    given = (section.input_per_mtok, section.output_per_mtok)
+    given = (section.input_per_mtok, section.input_per_mtok if embeds else section.output_per_mtok)
     if not listed and None in given and not free:
         if given != (None, None) or not is_loopback(base_url):
             raise UnpricedError(
-                f"the price of {listed_as!r} is not known; set both input_per_mtok and output_per_mtok "
-                "(0 if it is free)"
+                f"the price of {listed_as!r} is not known; set "
+                f"{'input_per_mtok' if embeds else 'both input_per_mtok and output_per_mtok'} (0 if it is free)"
             )
         warnings.append(f"The model {name!r} has no price and runs on this machine, so it counts as free.")
-    default_capabilities = {JSON_OUTPUT} if local else {JSON_OUTPUT, VISION, TOOLS}
+    default_capabilities = () if embeds else (JSON_OUTPUT,) if local else (JSON_OUTPUT, VISION, TOOLS)
     is_official = not free and base_url == WIRES[section.provider].default_url
     model = Model(
         name=name,
@@ -98,7 +99,7 @@ def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: li
         timeout_s=section.timeout_s,
         rpm=section.rpm,
         tpm=section.tpm,
-        batch_api=not local and (is_official if section.batch_api is None else section.batch_api),
+        batch_api=not (local or embeds) and (is_official if section.batch_api is None else section.batch_api),
         batch_tokens=section.batch_tokens,
     )
     if (retirement := lineup.retirement(model)) and retirement.past and is_official:
@@ -118,10 +119,10 @@ def _with_concurrency(model: Model, section: ModelSection, default: int) -> Mode
 
 
 def _apis(section: ModelSection, *, is_official: bool) -> tuple[str, ...]:
-    if section.provider != "openai":
-        return ()
     if section.api:
         return (section.api,)
+    if section.provider != "openai":
+        return ()
     return ("responses", "chat") if is_official else ("chat", "responses")
 
 

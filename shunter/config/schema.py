@@ -81,7 +81,9 @@ class EndpointSection(Section):
 class ModelSection(Section):
     provider: Annotated[ProviderName, BeforeValidator(lambda name: fold(str(name)))]
     model: Annotated[str, Field(min_length=1)]
-    api: Annotated[Literal["chat", "responses"], BeforeValidator(lambda name: fold(str(name)))] | None = None
+    api: Annotated[Literal["chat", "responses", "embeddings"], BeforeValidator(lambda name: fold(str(name)))] | None = (
+        None
+    )
     base_url: Url | None = None
     api_key_env: VariableName | None = None
     endpoints: Annotated[list[EndpointSection], Field(max_length=_MOST_ENDPOINTS)] = []
@@ -113,7 +115,11 @@ class ModelSection(Section):
 
     @model_validator(mode="after")
     def _check_api_and_endpoints(self) -> Self:
-        if self.api and self.provider != "openai":
+        if self.api == "embeddings" and self.provider not in ("openai", "gemini", "ollama"):
+            raise ValueError("embeddings need the provider openai, gemini or ollama")
+        if self.api == "embeddings" and self.groups:
+            raise ValueError("an embedding model is in no group, since the vectors of two models do not mix")
+        if self.api in ("chat", "responses") and self.provider != "openai":
             raise ValueError("'api' chooses between OpenAI's APIs, so it needs the provider openai")
         if self.batch_api and self.provider == "ollama":
             raise ValueError("Ollama has no batch API")

@@ -10,6 +10,7 @@ from shunter.files.records import Records
 from shunter.files.results import reread
 from shunter.files.source import Record
 from shunter.files.template import Template, mentioned
+from shunter.formats import chat, embeddings, responses
 from shunter.tasks.attachments import Attachment
 from shunter.tasks.errors import InputError, quoted, suggestion
 from shunter.tasks.options import parameters
@@ -23,11 +24,7 @@ PROMPTS = ("prompt", "messages")
 
 # In a spreadsheet with a template, these are more likely data (a car's model, the weather) than parameters.
 _AMBIGUOUS_COLUMNS = {"model", "system", "conversation", "temperature", "seed", "stop", "capabilities", "verbosity"}
-_UNSUPPORTED = ("functions", "function_call", "audio")
-_BODY_KEYS = ("messages", *parameters.REQUEST, *parameters.BOOKKEEPING)
-_SUPPORTED_DEFAULTS = (("n", 1), ("stream", False), ("modalities", ["text"]))
-# These ask OpenAI for speed or a price. They change no reply, so they are ignored.
-_HINTS = ("service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options")
+_APIS = {"/chat/completions": "chat", "/responses": "responses", "/embeddings": "embeddings"}
 
 
 class Row(NamedTuple):
@@ -41,6 +38,8 @@ class Row(NamedTuple):
     subject: str | None = None
     """The text in which the row differs from the others: its cells and its documents."""
     formats: Mapping[str, tuple[str, float]] = {}
+    api: str = "chat"
+    """The API in whose format its line of results is."""
 
 
 def wanted_columns(template: str | None, attach: Collection[str]) -> set[str]:
@@ -93,7 +92,8 @@ class Rows:
             user_fields = {
                 key: value for key, value in record.fields.items() if fold(key) not in ("body", "method", "url")
             }
-            return Row(row_id, builder.request(_openai_line(fields), attached), expected, user_fields)
+            api, given = _openai_line(fields)
+            return Row(row_id, builder.request(given, attached), expected, user_fields, api=api)
         cells = self.template.cells(fields | _as_shown(record)) if self.template else {}
         if cells and not attached and not any(map(str.strip, cells.values())):
             raise InputError(f"the template has nothing to fill in: {quoted(min(cells))} is empty")
@@ -102,7 +102,9 @@ class Rows:
             raise InputError("nothing says what to do with its file; give --template, --schema or --labels")
         documents = (part for part in attached if isinstance(part, str))
         subject = "\n".join(itertools.chain(cells.values(), documents)) if self.template else None
-        return Row(row_id, builder.request(given, attached), expected, record.fields, cells, subject, record.formats)
+        request = builder.request(given, attached)
+        api = "embeddings" if request.embeds else "chat"
+        return Row(row_id, request, expected, record.fields, cells, subject, record.formats, api)
 
     def _request_fields(self, fields: Mapping[str, Json], cells: Mapping[str, str]) -> dict[str, Json]:
         data_columns = set(self.attach)
@@ -163,26 +165,19 @@ def parameter_name(key: str) -> str:
     return key.replace(" ", "_").replace("-", "_")
 
 
-def _openai_line(fields: Mapping[str, Json]) -> dict[str, Json]:
-    if not str(fields.get("url") or "/chat/completions").lower().rstrip("/").endswith("/chat/completions"):
-        raise InputError(f"only /v1/chat/completions is supported, not {quoted(fields['url'])}")
-    return openai_body(fields["body"])
+def api_at(url: Json) -> str:
+    """Return the name of the API that a batch line's `url` is for."""
+    path = str(url or "/chat/completions").lower().rstrip("/")
+    if not (api := next((name for ending, name in _APIS.items() if path.endswith(ending)), None)):
+        raise InputError(f"the url must be /v1/chat/completions, /v1/responses or /v1/embeddings, not {quoted(url)}")
+    return api
 
 
-def openai_body(given: Mapping[str, Json]) -> dict[str, Json]:
-    """Check the body of a chat completion request, and return the fields that Shunter uses."""
-    body = {}
-    for name, value in folded(given).items():
-        if value is None or name in _HINTS or (name, value) in _SUPPORTED_DEFAULTS:
-            continue
-        if name in _UNSUPPORTED or name in dict(_SUPPORTED_DEFAULTS):
-            raise InputError(f"{name!r} is not supported" + (f" as {quoted(value)}" if name == "n" else ""))
-        if name not in _BODY_KEYS:
-            raise InputError(f"the body has the unknown key {quoted(name)} {suggestion(name, _BODY_KEYS)}")
-        body[name] = value
-    if "messages" not in body:
-        raise InputError("the body has no 'messages'")
-    match body["messages"]:
-        case [{"role": "system" | "developer"} as only]:
-            body["messages"] = [only | {"role": "user"}]  # Other providers need a user message.
-    return body
+def _openai_line(fields: Mapping[str, Json]) -> tuple[str, dict[str, Json]]:
+    """Return the form that a batch line's result takes, and the fields of its task."""
+    api, body = api_at(fields.get("url")), fields["body"]
+    if api == "embeddings":
+        return f"base64 {api}" if body.get("encoding_format") == "base64" else api, embeddings.request_fields(body)
+    if api == "responses" and (body.get("previous_response_id") or body.get("background")):
+        raise InputError("'previous_response_id' and 'background' are not supported in a batch")
+    return api, (responses if api == "responses" else chat).request_fields(body)

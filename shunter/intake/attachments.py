@@ -1,5 +1,6 @@
 """The files that a batch's rows name by path or URL. They are read here, on the user's machine, and nowhere else."""
 
+import base64
 import collections
 import hashlib
 import json
@@ -112,14 +113,11 @@ class AttachedFiles:
             raise InputError(f"the file {shown} is empty")
         if len(content) > MAX_ATTACHED_BYTES:
             raise InputError(f"the file {shown} is larger than {_LIMIT}")
-        media_type = next((each for each, signature in _SIGNATURES.items() if signature.match(content)), None)
-        if media_type is None:
+        if (media_type := _media_type(content)) is None:
             # A server's error page, say, must not be sent as text in place of the image.
             if claimed := MEDIA_NAME.fullmatch(urlsplit(name).path if _is_url(name) else name):
                 raise InputError(f"the file {shown} is not the {claimed[1].upper()} that its name says")
-            if (text := decode(content, name, self._warn_once)) is None:
-                raise InputError(f"the file {shown} is not a PDF, text, or a PNG, JPEG, GIF or WebP image")
-            return text
+            return _text(content, name, self._warn_once)
         digest = hashlib.sha256(content).hexdigest()
         pages = count_pages(content, shown) if media_type == PDF else 1
         if self._scratch.execute("INSERT OR IGNORE INTO attachments VALUES (?, ?)", (digest, content)).rowcount:
@@ -130,6 +128,26 @@ class AttachedFiles:
         if not self._has_warned:
             self._has_warned = True
             self._warn(warning)
+
+
+def as_part(content: bytes, name: str) -> Json:
+    """Return an uploaded file as a part of a message."""
+    if (media_type := _media_type(content)) is None:
+        return {"type": "text", "text": _text(content, name, lambda _: None)}
+    url = f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+    if media_type == PDF:
+        return {"type": "file", "file": {"filename": name, "file_data": url}}
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _media_type(content: bytes) -> str | None:
+    return next((each for each, signature in _SIGNATURES.items() if signature.match(content)), None)
+
+
+def _text(content: bytes, name: str, warn: Callable[[str], None]) -> str:
+    if (text := decode(content, name, warn)) is None:
+        raise InputError(f"the file {quoted(name, 200)} is not a PDF, text, or a PNG, JPEG, GIF or WebP image")
+    return text
 
 
 def _names(value: Json) -> list[str]:

@@ -178,11 +178,12 @@ def check_file(
         if not checker.total:
             raise BadRowsError(f"{source.name} has no rows.")
 
+        fingerprint = checker.fingerprint.hexdigest()[:32]
         yield CheckedFile(
             source=origin,
             inputs=tuple(inputs),
             attached=files.paths,
-            fingerprint=checker.fingerprint.hexdigest()[:32],
+            fingerprint=fingerprint if layout.api == "chat" else digest(fingerprint, layout.api),
             workload_names=_workload_names(builder, template, job, comparison, [origin, checker.smallest_key]),
             has_job=bool(job),
             comparison=comparison,
@@ -233,6 +234,8 @@ class _Checker:
     def add(self, row: Row, place: str) -> None:
         check_labels_listed(row.expected, self._builder)
         self._check_readable(row.request)
+        if self.layout.api not in (None, row.api):
+            raise InputError(f"it is for {row.api}, but the rows before it are for {self.layout.api}; split the file")
         request = row.request.to_json()
         chain, key = self._key(row, self._builder.identity(request))
         # Most rows have a new id and start a new chain, so that this one insert is all they need.
@@ -246,7 +249,7 @@ class _Checker:
         self.total += 1
         self.labelled += row.expected is not None
         self.smallest_key = min(self.smallest_key, key)
-        self.layout.add(row.fields, row.request)
+        self.layout.add(row.fields, row.request, row.api)
         self.has_media |= bool(row.request.images)
         self.has_min_quality |= bool(row.request.constraints.min_quality)
         self.open_ended |= bool(row.request.granted or row.request.strategy)
@@ -256,7 +259,8 @@ class _Checker:
 
     def _reachable(self, route: str) -> set[str]:
         models = self._builder.models
-        return {route} if route in models else {m.name for m in models.values() if not route or route in m.groups}
+        routable = (model for model in models.values() if not model.embeds)
+        return {route} if route in models else {model.name for model in routable if not route or route in model.groups}
 
     def _check_readable(self, request: Request) -> None:
         """Refuse a row whose files no model that it may use can read."""

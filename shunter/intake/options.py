@@ -208,7 +208,8 @@ def interactive_task(
 ) -> tuple[Request, Json]:
     """Return the request of an interactive task, and its expected answer."""
     refuse_unknown(
-        fields, ("messages", "expected", *_CHECKS, *_RUN_OPTIONS, *parameters.REQUEST, *parameters.BOOKKEEPING)
+        fields.keys() - parameters.FROM_THE_FORMATS.keys() if permissions.remote else fields,
+        ("messages", "expected", *_CHECKS, *_RUN_OPTIONS, *parameters.REQUEST, *parameters.BOOKKEEPING),
     )
     values = {name: value for name, value in fields.items() if name not in _RUN_OPTIONS} | {"prompt": prompt}
     builder = make_builder(
@@ -219,7 +220,10 @@ def interactive_task(
     if len(json_line(values)) > MAX_ROW_CHARS:
         raise InputError(TOO_LONG)
     expected = values.pop("expected", None)
-    return builder.request(values), expected
+    request = builder.request(values)
+    if request.embeds and "embed" not in values:
+        raise InputError(f"{request.model} makes embeddings; use /v1/embeddings or a batch.")
+    return request, expected
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:

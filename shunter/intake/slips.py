@@ -21,7 +21,6 @@ _TOTAL = re.compile(
     r"((grand|sub) ?)?(totals?|sum)|summe|gesamt(summe|ergebnis)?|total (général|general|geral)|totale|totaal|toplam"
     r"|итого|всего|合計|合计|总计|総計"
 )
-_RISKY_TO_MISSPELL = (*parameters.CONSTRAINTS, "max_tokens", "temperature", "response_format")
 _ROWS_SAMPLED = 200
 
 
@@ -91,5 +90,5 @@ class Slips:
                 continue
             if key in ("schema", "labels"):
                 yield f"{name}: {quoted(column)} only comes back with the result; --{key} is what sets it."
-            elif near := difflib.get_close_matches(key, _RISKY_TO_MISSPELL, n=1, cutoff=0.8):
+            elif near := difflib.get_close_matches(key, parameters.RISKY_TO_MISSPELL, n=1, cutoff=0.8):
                 yield f"{name}: {quoted(column)} only comes back with the result; did you mean {near[0]!r}?"

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shunter.providers import anthropic, gemini, ollama, openai_chat, openai_responses
+from shunter.providers import anthropic, embeddings, gemini, ollama, openai_chat, openai_responses
 from shunter.providers.base import Provider, Wire
 from shunter.providers.local import LocalProvider
 from shunter.providers.remote import RemoteProvider
@@ -29,6 +29,8 @@ _OPENAI_APIS = {wire.name: replace(wire, decode=_decode_either) for wire in (ope
 def provider_for(model: Model) -> Provider:
     if model.provider == "local":
         return LocalProvider(model)
+    if model.embeds:
+        return RemoteProvider(model, [embeddings.GEMINI if model.provider == "gemini" else embeddings.OPENAI])
     if model.provider == "openai":
         return RemoteProvider(model, [_OPENAI_APIS[api] for api in model.apis or ("chat",)])
     return RemoteProvider(model, [WIRES[model.provider]])

@@ -15,6 +15,7 @@ class Listing:
     """A model's entry in the catalogue."""
 
     _entry: Any = None
+    _embeds: bool = False
 
     @property
     def context_window(self) -> int | None:
@@ -24,10 +25,14 @@ class Listing:
         """Return the prices at a time and a service tier. They change with the date and, for some, the hour."""
         # Anthropic calls its fast tier a speed.
         context = {"service_tier": tier, "speed": tier} if tier else None
-        return _prices(self._entry.get_prices(datetime.fromtimestamp(at, UTC), context)) if self._entry else None
+        return (
+            _prices(self._entry.get_prices(datetime.fromtimestamp(at, UTC), context), self._embeds)
+            if self._entry
+            else None
+        )
 
 
-def look_up(provider: ProviderName, upstream: str, base_url: str) -> Listing:
+def look_up(provider: ProviderName, upstream: str, base_url: str, *, embeds: bool = False) -> Listing:
     """Look a model up. A known host, such as OpenRouter, has its own prices; any other gets the provider's."""
     # Imported late: it takes 0.4 s, and most commands need no price.
     from genai_prices.data_snapshot import get_snapshot
@@ -38,16 +43,17 @@ def look_up(provider: ProviderName, upstream: str, base_url: str) -> Listing:
     except LookupError:
         seller = snapshot.find_provider(None, "google" if provider == "gemini" else provider, None)
     with contextlib.suppress(LookupError):
-        return Listing(snapshot.find_provider_model(upstream.removeprefix("models/"), seller, None, None)[1])
+        return Listing(snapshot.find_provider_model(upstream.removeprefix("models/"), seller, None, None)[1], embeds)
     return Listing()
 
 
-def _prices(listed: Any) -> Prices | None:
-    if listed.input_mtok is None or listed.output_mtok is None:
+def _prices(listed: Any, embeds: bool) -> Prices | None:
+    output_mtok = Decimal(0) if embeds else listed.output_mtok
+    if listed.input_mtok is None or output_mtok is None:
         return None
     write = listed.cache_write_mtok or listed.input_mtok
     read = listed.input_mtok if listed.cache_read_mtok is None else listed.cache_read_mtok
-    rates = (listed.input_mtok, listed.output_mtok, read, write, listed.cache_write_1h_mtok or write)
+    rates = (listed.input_mtok, output_mtok, read, write, listed.cache_write_1h_mtok or write)
 
     def at(tokens: int, tiers: tuple[tuple[int, Prices], ...] = ()) -> Prices:
         input_rate, output, cache_read, cache_write, cache_write_hour = (_rate(rate, tokens) for rate in rates)

@@ -31,7 +31,7 @@ _FINISH: dict[str, Finish] = {
 
 def url(model: Model, route: str = "chat/completions") -> str:
     base = urlsplit(model.base_url)  # Azure's has a query, which must stay at the end.
-    path = re.sub("/(chat/completions|responses)$", "", base.path.rstrip("/")) or "/v1"
+    path = re.sub("/(chat/completions|responses|embeddings)$", "", base.path.rstrip("/")) or "/v1"
     return base._replace(path=f"{path}/{route}").geturl()
 
 
@@ -78,6 +78,7 @@ def decode(body: Json) -> Reply:
         thinking=thinking or None,
         stop_reason=reason if finish == "incomplete" else None,
         tier=tier_of(body),
+        annotations=tuple(map(_annotation, message.get("annotations") or ())),
     )
 
 
@@ -108,6 +109,12 @@ def _text_and_thinking(message: Json) -> tuple[str | None, str]:
     if not isinstance(text, str | None):
         raise TypeError("no usable content")
     return text, thinking if isinstance(thinking, str) else ""
+
+
+def _annotation(note: Json) -> Json:
+    """Move an annotation's details up from under the name of its type, where this API keeps them."""
+    kind = str(note.get("type"))
+    return {**(note[kind] if isinstance(note.get(kind), dict) else note), "type": kind}
 
 
 def _joined(parts: Json) -> str:
@@ -146,6 +153,7 @@ class _StreamAssembler:
         self._body: Json = {}
         self._texts: dict[str, list[Json]] = collections.defaultdict(list)
         self._details: list[Json] = []
+        self._annotations: list[Json] = []
         self._logprobs: list[Json] = []
         self._calls: list[Json] = []
         self._by_index: dict[Json, Json] = {}
@@ -161,6 +169,7 @@ class _StreamAssembler:
             if piece is not None:
                 self._texts[name].append(piece)
         self._details += delta.get("reasoning_details") or ()
+        self._annotations += delta.get("annotations") or ()
         self._logprobs += (choice.get("logprobs") or {}).get("content") or ()
         for piece in delta.get("tool_calls") or ():
             call = self._by_index.get(piece.get("index"))
@@ -176,7 +185,7 @@ class _StreamAssembler:
 
     def body(self) -> Json:
         message: Json = {name: "".join(pieces) for name, pieces in self._texts.items()}
-        message |= {"tool_calls": self._calls, "reasoning_details": self._details}
+        message |= {"tool_calls": self._calls, "reasoning_details": self._details, "annotations": self._annotations}
         logprobs = {"content": self._logprobs} if self._logprobs else None
         choice = {"message": message, "finish_reason": self._finish, "logprobs": logprobs}
         return self._body | {"choices": [choice]} if self._finish else None

@@ -109,6 +109,9 @@ def decode(body: Json) -> Reply:
         thinking="\n\n".join(thoughts) or None,
         stop_reason=str(reason) if finish == "incomplete" else None,
         tier=openai_chat.tier_of(body),
+        annotations=tuple(
+            {**note, "type": str(note.get("type"))} for part in texts for note in part.get("annotations") or ()
+        ),
     )
 
 

@@ -74,7 +74,10 @@ class RemoteProvider:
         usable = [wire for wire in self._wires if wire.name not in refused] or self._wires
         wire = next((wire for wire in usable if wire.suits(self.model, prompt)), usable[0])
         sent = quirks.adapt(prompt, wire, refused)
-        body = _merged(wire.encode(self.model, sent, refused), wire.extra_body(self.model.extra_body))
+        body = wire.encode(self.model, sent, refused)
+        if self.model.provider != "gemini":
+            body = {**prompt.passthrough, **body}
+        body = _merged(body, wire.extra_body(self.model.extra_body))
         if sent.max_tokens and "max_completion_tokens" in body:
             sent = sent.noting("renamed max_tokens to max_completion_tokens")
         return Outgoing(prompt, sent, wire, body, shape, refused)
@@ -133,13 +136,15 @@ class RemoteProvider:
         notes = out.sent.adjustments
         try:
             reply: Reply = out.wire.decode(events.body() if events else parsed(response.body))
+            if reply.vectors and len(reply.vectors) != len(out.sent.messages[0].parts):
+                raise ValueError("some texts have no vector")
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             message = f"Status 200, but not a reply: {self._excerpt(response.body.decode(errors='replace'))}"
             if events:
                 message = f"The stream broke off: {self._excerpt(str(events.error or 'it has no end'))}"
             return Fault(Remedy.RETRY, "garbled", message, maybe_billed=True), notes
         if reply.usage == Usage():
-            output = text_tokens(reply.as_text or "") + text_tokens(reply.thinking or "")
+            output = 0 if reply.vectors else text_tokens(reply.as_text or "") + text_tokens(reply.thinking or "")
             reply = replace(reply, usage=Usage(out.sent.input_tokens, output))
             notes += ("estimated the usage, which the server left out",)
         for stop in self._stops_to_apply(out):

@@ -5,8 +5,11 @@ from collections.abc import Collection, Mapping
 from shunter.routing.estimates import ModelEstimate
 from shunter.routing.situation import Situation
 from shunter.tasks.errors import ShunterError
+from shunter.tasks.messages import say
 from shunter.tasks.money import Usage, format_usd, to_usd
+from shunter.tasks.outcome import WINDOW_TOO_SMALL
 from shunter.tasks.prompts.prompt import output_room
+from shunter.tasks.prompts.tokens import fewest_tokens
 
 
 class NoModelFitsError(ShunterError):
@@ -33,8 +36,11 @@ def objection(situation: Situation, reference: str, estimate: ModelEstimate) -> 
 
     # History and steps are left out here, since they are cut to fit the window. The new turn never is.
     tokens, room = request.tokens, output_room(request, model)
+    if request.embeds:
+        # The window is for each text. The estimate is the lowest, since the server counts exactly and at no cost.
+        tokens, room = max(fewest_tokens([say("user", str(text))]) for text in request.messages[0].parts), 0
     if model.context_window and tokens + room > model.context_window:
-        return f"has a context window of {model.context_window:,} tokens, under the {tokens + room:,} needed"
+        return f"{WINDOW_TOO_SMALL} {model.context_window:,} tokens, under the {tokens + room:,} needed"
 
     if limits.max_cost is not None:
         output = room if request.max_tokens else estimate.output_tokens

@@ -80,7 +80,12 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
         model.name
         for model in policy.models.values()
         if route in (None, model.name) or (route not in policy.models and route in model.groups)
+        if model.embeds == bool(request.embeds)
     ]
+    if not names and (route is None or route in policy.models):
+        raise NoModelFitsError(
+            {route or "every model": "makes no embeddings" if request.embeds else "only makes embeddings"}
+        )
     if not names:
         raise NoModelFitsError({route or "": "is not in the router's config"})
 

@@ -14,6 +14,7 @@ from shunter.services.base import Service
 from shunter.storage.records import batches, learning
 from shunter.storage.reports import batch_reports
 from shunter.tasks.attachments import PDF, Attachment
+from shunter.tasks.errors import BadRowsError, InputError
 from shunter.tasks.ids import batch_id, number_of
 from shunter.tasks.limits import SMALLEST_BATCH
 from shunter.tasks.messages import Part
@@ -72,10 +73,12 @@ class BatchService(Service):
         sample: int | None = None,
         salt: str | None = None,
         out: File | None = None,
+        api: str | None = None,
     ) -> tuple[Submission, frozenset[str]]:
         """Check and store a batch without starting it. Return it with the models that its rows can reach.
 
-        The same rows give the same batch, unless their `salt` differs. `out` is checked against what was read.
+        The same rows give the same batch, unless their `salt` differs. `out` is checked against what was read,
+        and `api` is the one that the rows must be for.
         """
         config = self._deployment.models.use(options.get("model"), key)
         permissions = config.permissions.for_key(key)
@@ -85,6 +88,12 @@ class BatchService(Service):
         if check := options.get("check"):
             config.check(check)
         with check_file(rows, config.models, options, permissions, download) as file:
+            if api and not file.layout.api.endswith(api):
+                raise BadRowsError(f"The batch's endpoint is for {api}, but its lines' 'url' is not.")
+            if sample and file.layout.embeds:
+                raise InputError(
+                    "Embeddings are not routed, so a pilot would show nothing; --dry-run gives their cost."
+                )
             if out is not None:
                 check_output(out, file.attached, file.total)
             file = replace(file, fingerprint=digest(file.fingerprint, salt)) if salt else file
@@ -193,6 +202,12 @@ def _routing(
     is_partial = file.has_fields and bool(file.comparison.or_field(config.answer_field).fields)
     student = file.closed and not is_partial and policy.student and has_target and STUDENT_NAME not in policy.models
     measured = ask_labels or policy.basis(file.total, file.labelled) != "unmeasured"
-    in_waves = bool(measured and (file.routed or student) and not policy.weights and file.total >= SMALLEST_BATCH)
+    in_waves = bool(
+        measured
+        and not file.layout.embeds
+        and (file.routed or student)
+        and not policy.weights
+        and file.total >= SMALLEST_BATCH
+    )
     upstreams = {model.name: model.upstream for model in config.models.values() if not model.extra_body}
-    return batches.Routing(name, quality, config.answer_field, in_waves, student, ask_labels, upstreams)
+    return batches.Routing(name, quality, config.answer_field, in_waves, student, ask_labels, upstreams, config.models)

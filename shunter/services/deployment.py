@@ -11,6 +11,7 @@ from shunter.broker.notifier import Notifier
 from shunter.config.settings import Settings
 from shunter.services.batches import BatchService
 from shunter.services.control import ControlService
+from shunter.services.embeddings import EmbeddingService
 from shunter.services.feedback import FeedbackService
 from shunter.services.models import ModelService
 from shunter.services.reports import ReportService
@@ -41,6 +42,7 @@ class Deployment:
         self.batches = BatchService(self)
         self.reports = ReportService(self)
         self.control = ControlService(self)
+        self.embeddings = EmbeddingService(self)
         self.feedback = FeedbackService(self)
         self.routing = RoutingService(self)
 

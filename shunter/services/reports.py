@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shunter.files.results.layout import Layout
+from shunter.files.results.lines import result_line
 from shunter.files.source import File
 from shunter.files.write import STDOUT, check_output, write_bytes, write_results
 from shunter.services import diagnosis, waiting
@@ -57,6 +58,11 @@ class ReportService(Service):
     def layout(self, batch: str) -> Layout:
         with self._database.read() as connection:
             return batch_reports.layout(connection, number_of("batch", batch))
+
+    def lines(self, batch: str) -> Iterator[bytes]:
+        """Return the results as JSONL."""
+        layout = self.layout(batch)
+        return (result_line(row, layout) for row in self.rows(batch))
 
     def write(self, batch: str, out: File, *, finished_only: bool = False) -> None:
         rows = (row for row in self.rows(batch) if row.result.finished or not finished_only)

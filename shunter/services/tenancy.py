@@ -61,6 +61,9 @@ class Tenant:
     def rows(self, batch: str) -> Iterator[RowResult]:
         return self.deployment.reports.rows(self._own("batch", batch))
 
+    def result_lines(self, batch: str) -> Iterator[bytes]:
+        return self.deployment.reports.lines(self._own("batch", batch))
+
     def batches(self, before: str | None, count: int) -> list[BatchSummary]:
         start = None if before is None else number_of("batch", before)
         with self.deployment.database.read() as connection:

@@ -8,13 +8,16 @@ from dataclasses import dataclass, replace
 from typing import IO
 
 from shunter.files.results.lines import result_line
+from shunter.files.rows import api_at
 from shunter.files.source import Upload, reporting_full_disk
+from shunter.intake.attachments import as_part
 from shunter.intake.options import BatchOptions
 from shunter.services.base import Service
 from shunter.services.deployment import Deployment
 from shunter.storage.records import batches, uploads
 from shunter.storage.reports import batch_reports
 from shunter.storage.sql import Row
+from shunter.tasks.attachments import MAX_ATTACHED_BYTES
 from shunter.tasks.errors import BadRowsError, InputError, NotFoundError, quoted
 from shunter.tasks.ids import batch_id, number_of
 from shunter.tasks.options.permissions import ApiKey
@@ -99,6 +102,28 @@ class Uploads(Service):
             copy.flush()
             yield Upload(copy.name, f"{_file_id(row.id)}/{row.filename}")
 
+    def with_files(self, fields: dict[str, Json]) -> dict[str, Json]:
+        """Put the content of each upload that a request's messages name by its `file_id` in its place."""
+        room = MAX_ATTACHED_BYTES
+
+        def part_for(part: Json) -> Json:
+            nonlocal room
+            match part:
+                case {"type": "file", "file": {"file_id": str(name)}}:
+                    row = self._row(name)
+                    if row.bytes is None or (room := room - row.bytes) < 0:
+                        raise InputError(
+                            f"A request's files must be uploads of at most {MAX_ATTACHED_BYTES / 1e6:g} MB in all."
+                        )
+                    return as_part(b"".join(self._content(row)), row.filename)
+            return part
+
+        messages = [
+            each | {"content": list(map(part_for, each["content"]))} if isinstance(each.get("content"), list) else each
+            for each in fields["messages"]
+        ]
+        return fields | {"messages": messages}
+
     def submit(self, name: str, asked: Mapping[str, Json], options: BatchOptions, *, is_retry: bool) -> UploadedBatch:
         """Make a batch from an uploaded file. As at OpenAI, each call makes a new one, but paid rows are shared."""
         file = self._row(name).id
@@ -113,7 +138,8 @@ class Uploads(Service):
         batch, errors = None, None
         try:
             with self.copy_of(name) as copy:
-                public_id = self._deployment.batches.store(copy, options, self._key, salt=salt)[0].batch
+                api = api_at(asked["endpoint"])
+                public_id = self._deployment.batches.store(copy, options, self._key, salt=salt, api=api)[0].batch
             batch = number_of("batch", public_id)
         except BadRowsError as refusal:
             public_id, errors = f"batch_refused_{salt[:16]}", refusal.problems
@@ -152,9 +178,10 @@ class Uploads(Service):
     def _content(self, file: Row) -> Iterator[bytes]:
         if file.batch_id is None:
             return uploads.content(self._database, file.id)
-        rows = self._deployment.reports.rows(batch_id(file.batch_id))
+        reports = self._deployment.reports
+        rows, layout = reports.rows(batch_id(file.batch_id)), reports.layout(batch_id(file.batch_id))
         return in_chunks(
-            result_line(row, error_body=True)
+            result_line(row, layout, error_body=True)
             for row in rows
             if (row.result.state is State.SUCCEEDED) == (file.part == "output")
         )

@@ -65,6 +65,10 @@ class Model:
     """Gives the prices at a time and a service tier, if they come from the catalogue."""
 
     @property
+    def embeds(self) -> bool:
+        return self.apis == ("embeddings",)
+
+    @property
     def each_endpoint(self) -> tuple["Model", ...]:
         return self.endpoints or (self,)
 
@@ -123,6 +127,16 @@ def find_model(models: Mapping[str, Model], name: str) -> Model:
         if len(matches) == 1:
             return matches[0]
     raise UnknownModelError(f"the model {quoted(name)} is not configured {suggestion(name, models)}")
+
+
+def find_embedder(models: Mapping[str, Model], name: str) -> Model:
+    """Look up a model for embeddings. They are never routed, since the vectors of two models do not mix."""
+    embedders = {key: model for key, model in models.items() if model.embeds}
+    try:
+        return find_model(embedders, name)
+    except UnknownModelError:
+        known = suggestion(name, embedders) if embedders else "(the config has none with 'api: embeddings')"
+        raise UnknownModelError(f"{quoted(name)} is not a configured embedding model {known}") from None
 
 
 def find_route(models: Mapping[str, Model], name: str) -> str:

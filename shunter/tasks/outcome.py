@@ -1,6 +1,7 @@
 """How a call ended: its reply, or its failure."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, TypeAlias
@@ -16,6 +17,8 @@ INCOMPLETE = "incomplete"
 MODEL_DOWN = "model_down"
 PROMPT_TRUNCATED = "The server read only part of the prompt"
 """How the warning about a truncated prompt starts."""
+WINDOW_TOO_SMALL = "has a context window of"
+"""How the reason starts for which a long prompt rules a model out."""
 
 
 class Ending(StrEnum):
@@ -72,6 +75,10 @@ class Reply:
     """Whether its text had thinking with no opening tag."""
     limit_skips_thinking: bool = False
     """Whether the server counted thinking apart from the output, so that its output limit may not cover it."""
+    annotations: Sequence[Json] = ()
+    """Citations and the like, as the Responses API has them."""
+    vectors: Sequence[bytes] = ()
+    """The embeddings. They are stored apart from the reply."""
 
     @property
     def as_text(self) -> str | None:
@@ -80,7 +87,8 @@ class Reply:
         return json.dumps(calls, ensure_ascii=False) if calls else self.text
 
     def to_json(self) -> Json:
-        return fields_of(self) | {"usage": fields_of(self.usage), "tool_calls": list(map(fields_of, self.tool_calls))}
+        fields = {name: value for name, value in fields_of(self).items() if value != () and name != "vectors"}
+        return fields | {"usage": fields_of(self.usage), "tool_calls": list(map(fields_of, self.tool_calls))}
 
     @classmethod
     def from_json(cls, data: Json) -> "Reply":

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from shunter.tasks.attachments import Attachment
 from shunter.tasks.messages import Media, Message, parse_messages
@@ -79,6 +80,12 @@ class Request:
     """Whether `max_tokens` is meant for the answer alone, as in the subtasks that Shunter makes."""
     fail_fast: bool = False
     """Whether a caller is blocked on the reply, so that the task fails rather than waits when its models are down."""
+    passthrough: Mapping[str, Json] = field(default_factory=dict)
+    """Keys that Shunter does not know, for the server of the named model."""
+    embeds: Literal["text", "tokens"] | None = None
+    """Set if each part of the one message is to be embedded. Tokens are given as their numbers, with spaces between."""
+    whole_history: bool = False
+    """Whether only the context window limits the conversation's history, and not the config."""
     steps: tuple[Message, ...] = ()
     """The worker's tool loop so far. Hydration adds it, and it is shortened to fit the context window."""
 
@@ -128,10 +135,10 @@ class Request:
         """Whether the task may go to a provider's batch API.
 
         Conversations, tool loops and subtasks may not, as each of their successive calls would take hours. Nor may a
-        task with a limit on its cost or latency.
+        task with a limit on its cost or latency, or one for embeddings.
         """
         limited = self.constraints.max_latency_s or self.constraints.max_cost is not None
-        return not (self.conversation or self.granted or self.strategy or limited)
+        return not (self.conversation or self.granted or self.strategy or self.embeds or limited)
 
     def without_files(self) -> "Request":
         """Return the request without its documents, workspace and file tools, for when subtasks read those."""
@@ -165,6 +172,7 @@ class Request:
             "constraints": _set_fields(self.constraints),
             "tools": [tool.to_json() for tool in self.tools],
             "documents": dict(self.documents),
+            "passthrough": dict(self.passthrough),
         }
         del fields["steps"], fields["parallel_tool_calls"]
         given = {name: value for name, value in fields.items() if value}

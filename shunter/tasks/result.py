@@ -290,6 +290,8 @@ class RoutingFacts:
     failed_cost_usd: float = 0
     """The part that went on rows which failed."""
     trials: tuple[Trial, ...] = ()
+    embeddings: bool = False
+    """Whether the rows are embeddings, which have nothing to save or measure."""
 
 
 class _Readable(ABC):

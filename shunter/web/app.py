@@ -17,8 +17,8 @@ from starlette.exceptions import HTTPException
 from shunter.logs import describe, log
 from shunter.services import Deployment
 from shunter.services.operations import Operations
-from shunter.tasks.errors import ConfigError, ShunterError
-from shunter.web import batch_api, completions, dashboard, native, operations, pages
+from shunter.tasks.errors import ConfigError, ShunterError, quoted
+from shunter.web import dashboard, native, openai, operations, pages
 from shunter.web.context import AppState
 from shunter.web.guard import RequestGuard, is_api_request
 from shunter.web.replies import ApiError, ErrorBody
@@ -46,7 +46,7 @@ def make_app(deployment: Deployment, *, loopback: bool) -> FastAPI:
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
     )
     app.state.shunter = state
-    for router in (completions.router, batch_api.router, native.router, operations.router, operations.probes):
+    for router in (openai.router, native.router, operations.router, operations.probes):
         app.include_router(router)
     for router in (dashboard.router, dashboard.public):
         app.include_router(router, include_in_schema=False)
@@ -102,15 +102,28 @@ def _is_loopback(address: object) -> bool:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
+    is_for_people = not is_api_request(request) and "text/html" in request.headers.get("accept", "")
     api_error = _as_api_error(error)
+    if isinstance(error, HTTPException) and error.status_code in (404, 405) and not is_for_people:
+        api_error.message = _no_route(request)
     if api_error.status >= 500 and api_error is not error:
         log.error("a request failed", route=getattr(request.scope.get("route"), "path", None), cause=describe(error))
-    wants_page = not is_api_request(request) and "text/html" in request.headers.get("accept", "")
     reply = (
-        pages.render(request, "error.html", api_error.status, api_error=api_error) if wants_page else api_error.reply()
+        pages.render(request, "error.html", api_error.status, api_error=api_error)
+        if is_for_people
+        else api_error.reply()
     )
     reply.headers.update(getattr(error, "headers", None) or {})
     return reply
+
+
+def _no_route(request: Request) -> str:
+    """Say which routes exist. A client whose base URL lacks /v1 ends up here too."""
+    path = request.scope["path"]
+    prefix = "/api/" if path.startswith("/api/") else "/v1/"
+    paths = {name: methods for name, methods in request.app.openapi()["paths"].items() if name.startswith(prefix)}
+    routes = ", ".join(f"{'|'.join(methods).upper()} {name}" for name, methods in paths.items())
+    return f"There is no route {request.method} {quoted(path, 100)}. The routes under {prefix} are: {routes}."
 
 
 def _as_api_error(error: Exception) -> ApiError:

@@ -9,7 +9,6 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Form, Query, Request, Response
 from fastapi.responses import RedirectResponse, StreamingResponse
 
-from shunter.files.results.lines import result_line
 from shunter.routing.profiles import Mean
 from shunter.services.operations import Counts
 from shunter.services.uploads import in_chunks
@@ -85,7 +84,7 @@ def control_batch(name: str, action: Literal["retry", "cancel"], state: AppState
 @router.get("/batches/{name}/results.{suffix}")
 def download(name: str, suffix: Literal["csv", "jsonl"], state: AppStateDep) -> Response:
     name = state.overview.batch(name).batch
-    lines = in_chunks(map(result_line, state.deployment.reports.rows(name)))
+    lines = in_chunks(state.deployment.reports.lines(name))
 
     def table() -> Iterator[bytes]:
         with tempfile.TemporaryDirectory(prefix="shunter-") as folder:

@@ -9,7 +9,6 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from shunter.files.results.lines import result_line
 from shunter.intake.options import BatchOptions
 from shunter.intake.remote import TaskRequest, request_model, set_fields
 from shunter.services.uploads import in_chunks
@@ -142,7 +141,7 @@ def get_receipt(batch: str, tenant: TenantDep) -> Response:
 @router.get("/batches/{batch}/results", response_class=StreamingResponse)
 def get_results(batch: str, tenant: TenantDep) -> Response:
     """Return JSONL with a line for each row, in input order."""
-    return StreamingResponse(in_chunks(map(result_line, tenant.rows(batch))), media_type="application/jsonl")
+    return StreamingResponse(in_chunks(tenant.result_lines(batch)), media_type="application/jsonl")
 
 
 @router.post("/batches/{batch}/cancel", response_model=Receipt)

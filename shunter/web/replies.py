@@ -36,6 +36,7 @@ class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.message, self.param = status, code, message, param
+        self.headers: dict[str, str] = {}
 
     @classmethod
     def of(cls, error: ShunterError) -> "ApiError":

@@ -22,6 +22,7 @@ from shunter.tasks.request import Request
 from shunter.tasks.tools import ToolCall
 
 _CACHED_FOR_S = 300
+_LONGEST_HISTORY = 10_000
 _LAST_STEP = "\n\n(No more tools can be called. Give your answer now.)"
 
 
@@ -69,8 +70,9 @@ def hydrate_request(connection: sa.Connection, config: Config, request: Request,
     if request.conversation is None:
         return Hydrated(request)
     open_turn = messages[0].role == "tool"
-    past = conversations.history(connection, request.conversation, config.history, open_turn=open_turn)
-    history, keeps_prefix = past.messages, past.whole and len(past.messages) + len(request.turn) < config.history
+    limit = _LONGEST_HISTORY if request.whole_history else config.history
+    past = conversations.history(connection, request.conversation, limit, open_turn=open_turn)
+    history, keeps_prefix = past.messages, past.whole and len(past.messages) + len(request.turn) < limit
     cached_prefix = _cached_prefix(past, request)
     if open_turn:
         # The question and the calls that these results answer are never cut.

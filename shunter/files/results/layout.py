@@ -23,6 +23,12 @@ class Layout:
     """The user's name for the answer's column."""
     answer: ColumnType = "string"
     """The type of the whole reply, if every reply is a list."""
+    api: str = "chat"
+    """The API in whose format the lines of results are."""
+
+    @property
+    def embeds(self) -> bool:
+        return self.api.endswith("embeddings")
 
 
 class LayoutBuilder:
@@ -31,10 +37,16 @@ class LayoutBuilder:
         self._reply_fields: dict[str, ColumnType] = {}
         self._answer: ColumnType = None
         self._schema: Json = ()
+        self.api: str | None = None
 
-    def add(self, fields: Mapping[str, Json], request: Request) -> None:
+    def add(self, fields: Mapping[str, Json], request: Request, api: str) -> None:
+        self.api = api
         for name, value in fields.items():
             self._inputs[name] = column_types.wider(self._inputs.get(name), column_types.of_value(value))
+        if request.embeds:
+            vector = {"list": "number"}
+            self._answer = column_types.wider(self._answer, vector if len(request.messages[0].parts) == 1 else "string")
+            return
         schema = request.format and request.format.schema
         if schema is self._schema:
             return
@@ -50,4 +62,4 @@ class LayoutBuilder:
     def build(self, regex: str | None, column: str | None) -> Layout:
         inputs = {name: column_types.settled(found) for name, found in self._inputs.items()}
         regex = regex if regex and group_name(regex) else None
-        return Layout(inputs, self._reply_fields, regex, column, self._answer or "string")
+        return Layout(inputs, self._reply_fields, regex, column, self._answer or "string", self.api or "chat")

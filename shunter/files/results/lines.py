@@ -5,6 +5,7 @@ import re
 
 from shunter.files.results.layout import Layout
 from shunter.files.rows import IDS, PROMPTS
+from shunter.formats import chat, embeddings, response_objects
 from shunter.tasks.checks import patterns
 from shunter.tasks.outcome import Failure, Reply
 from shunter.tasks.result import Result, RowResult
@@ -45,7 +46,9 @@ def result_line(row: RowResult, layout: Layout | None = None, *, error_body: boo
     line = {
         "id": f"batch_req_{result.task}",
         "custom_id": row.id,
-        "response": _response(result, result.reply) if result.reply and not failure else None,
+        "response": _response(result, result.reply, layout.api if layout else "chat")
+        if result.reply and not failure
+        else None,
         "error": failure and {"code": failure.code, "message": failure.message},
         "shunter": extra,
     }
@@ -56,33 +59,12 @@ def result_line(row: RowResult, layout: Layout | None = None, *, error_body: boo
     return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
 
 
-def _response(result: Result, reply: Reply) -> Json:
-    body = completion(result.task, reply, result.finished_at or 0)
+def _response(result: Result, reply: Reply, api: str) -> Json:
+    ended = result.finished_at or 0
+    if api == "responses":
+        body = response_objects.answered(response_objects.pending(result.task, {}, ended, "completed"), reply)
+    elif api == "chat":
+        body = chat.completion(result.task, [reply], ended)
+    else:
+        body = embeddings.embedding_list(reply.vectors, reply.upstream, reply.usage.input, as_base64="base64" in api)
     return {"status_code": 200, "request_id": reply.request_id or result.task, "body": body}
-
-
-def completion(task: str, reply: Reply, created: float) -> Json:
-    """Return a reply as an OpenAI chat completion."""
-    usage = reply.usage
-    calls = {"tool_calls": [call.to_json() for call in reply.tool_calls]} if reply.tool_calls else {}
-    thinking = {"reasoning_content": reply.thinking} if reply.thinking else {}
-    choice = {
-        "index": 0,
-        "message": {"role": "assistant", "content": reply.text, "refusal": reply.refusal} | calls | thinking,
-        "logprobs": reply.logprobs,
-        "finish_reason": reply.finish,
-    }
-    return {
-        "id": f"chatcmpl-{task}",
-        "object": "chat.completion",
-        "created": int(created),
-        "model": reply.upstream,
-        "choices": [choice],
-        "usage": {
-            "prompt_tokens": usage.input,
-            "completion_tokens": usage.output,
-            "total_tokens": usage.input + usage.output,
-            "prompt_tokens_details": {"cached_tokens": usage.cache_read},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
-        },
-    }

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from shunter.files.source import Record
 from shunter.tasks.checks import answers
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, as_text
 
 ANSWER = "response"
 ABOUT = ("model", "cost_usd", "error")
@@ -46,4 +46,7 @@ def _text_of(response: Json) -> str | None:
     match response:
         case {"body": {"choices": [{"message": {"content": str(text)}}]}}:
             return text
+        case {"body": {"output": list(items)}}:
+            parts = (part for item in items if isinstance(item, dict) for part in item.get("content") or ())
+            return "".join(as_text(part.get("text")) for part in parts if isinstance(part, dict))
     return None

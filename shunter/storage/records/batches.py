@@ -13,12 +13,13 @@ from shunter.intake.batch import CheckedFile, CheckedRow
 from shunter.storage import bulk
 from shunter.storage.database import Database, insert_if_absent
 from shunter.storage.queue import dispatch, lifecycle, reopening, waves
-from shunter.storage.records import attachments, scoring
+from shunter.storage.records import attachments, embedding_rows, embeddings, scoring
 from shunter.storage.sql import Now, Row, among
 from shunter.storage.tables import batch_rows, batches, calls, idempotency, is_active, requests, tasks
 from shunter.storage.writes import Writes
 from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.errors import InputError
+from shunter.tasks.model import Model
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Ending
 from shunter.tasks.plans import attempts
@@ -56,6 +57,7 @@ class Routing(NamedTuple):
     ask_labels: int | None = None
     upstreams: Mapping[str, str] = {}
     """The models whose earlier replies a row that names them may reuse, each with its provider's name for it."""
+    models: Mapping[str, Model] = {}
 
 
 def store(
@@ -119,7 +121,10 @@ def store(
                 reopening.resume(connection, batch, run_options, all_new=created == file.total and ends_at is None)
                 return int(batch)
             rows = file.rows(loaded, _CHUNK)
-            created += _store_rows(connection, batch, file, rows, run_options, routing)
+            if file.layout.embeds:
+                created += embedding_rows.store(connection, batch, rows, routing.models, run_options)
+            else:
+                created += _store_rows(connection, batch, file, rows, run_options, routing)
             connection.execute(batches.update().where(is_this_file).values(loaded=loaded + len(rows)))
 
 
@@ -283,7 +288,8 @@ def unpaid(database: Database, file: CheckedFile) -> Iterator[CheckedRow]:
         start += len(rows)
         with database.read() as connection:
             reusable = _reusable_tasks(connection, file.source, rows)
-        done = {key for key, task in reusable.items() if task.state not in UNFINISHED}
+            done = {key for key, task in reusable.items() if task.state not in UNFINISHED}
+            done.update(embeddings.find(connection, [row.key for row in rows]) if file.layout.embeds else ())
         yield from (row for row in rows if row.key not in done and not row.repeat)
 
 

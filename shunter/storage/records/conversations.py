@@ -69,6 +69,17 @@ def append(connection: sa.Connection, conversation: str, task: int, turn: Sequen
     connection.execute(messages.insert().values(conversation=conversation, task_id=task), rows)
 
 
+def copy(connection: sa.Connection, conversation: str, name: str, *, up_to_task: int) -> None:
+    """Start the conversation `name` with another's messages, as far as that task's last."""
+    own = messages.c.conversation == conversation
+    last = sa.select(sa.func.max(messages.c.id)).where(own, messages.c.task_id == up_to_task).scalar_subquery()
+    columns = messages.c["task_id", "message", "from_user"]
+    earlier = sa.select(sa.literal(name, messages.c.conversation.type), *columns).where(own, messages.c.id <= last)
+    connection.execute(
+        messages.insert().from_select([messages.c.conversation, *columns], earlier.order_by(messages.c.id))
+    )
+
+
 def save_origin(connection: sa.Connection, task: int, owner: int | None, reply: Message) -> None:
     """Store which model made a reply's tool calls, for a caller who keeps the messages and sends them back."""
     assert reply.origin

@@ -204,6 +204,10 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
             sa.func.avg(tasks.c.score),
         ).where(succeeded)
     ).one()
+    quality, plans = quality_reports.quality(connection, row)
+    routing = routing_reports.facts(connection, row, quality.basis)
+    if routing.embeddings:
+        reference_cost = _cost(connection, batch)
     by_count = sa.func.count().desc()
     models = _select_rows(batch, tasks.c.model, sa.func.count()).where(succeeded).group_by(tasks.c.model)
     failures = (
@@ -211,7 +215,6 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         .where(tasks.c.state == State.FAILED)
         .group_by(tasks.c.error_code)
     )
-    quality, plans = quality_reports.quality(connection, row)
     outages = _select_rows(batch, tasks.c.avoided, sa.func.count()).where(succeeded, tasks.c.avoided.is_not(None))
     spend = _select_calls(batch, calls.c.purpose, total(calls.c.cost))
     discount = connection.execute(_select_calls(batch, total(calls.c.discount))).scalar_one() if row.timed_at else 0
@@ -246,7 +249,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         why=current.why,
         truncated=truncated,
         provisional=current.provisional,
-        routing=routing_reports.facts(connection, row, quality.basis),
+        routing=routing,
     )
 
 

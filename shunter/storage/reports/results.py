@@ -1,5 +1,7 @@
 """Reading tasks back: their results, and the full explanation of one task."""
 
+import itertools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -8,6 +10,7 @@ import sqlalchemy as sa
 
 from shunter.storage.database import Database
 from shunter.storage.queue import steps, trees
+from shunter.storage.records import embeddings
 from shunter.storage.sql import Row, Select, among, total
 from shunter.storage.tables import (
     batch_rows,
@@ -28,6 +31,7 @@ from shunter.tasks.outcome import Ending, Failure, Reply
 from shunter.tasks.plans.decision import Decision
 from shunter.tasks.result import Explanation, LedgerEntry, Result, RowResult
 from shunter.tasks.states import State
+from shunter.tasks.vectors import numbers_of
 
 _PAGE = 500
 
@@ -42,7 +46,7 @@ _results = sa.select(
 )
 _one = _results.where(tasks.c.id == sa.bindparam("task"))
 _rows = _results.add_columns(
-    *batch_rows.c["custom_id", "fields", "formats", "repeat"], is_provisional.label("provisional")
+    *batch_rows.c["custom_id", "fields", "formats", "span", "repeat"], is_provisional.label("provisional")
 ).select_from(batch_rows.join(tasks))
 _is_unfinished = sa.select(tasks.c.id).where(tasks.c.id == sa.bindparam("task"), tasks.c.finished_at.is_(None))
 _unfinished = sa.select(tasks.c.id).where(among(tasks.c.id, "ids"), tasks.c.finished_at.is_(None))
@@ -99,7 +103,13 @@ def some_rows(connection: sa.Connection, batch: int, start: int, count: int) -> 
 
 
 def rows(database: Database, batch: int) -> Iterator[RowResult]:
-    return map(_row, in_input_order(database, batch, _rows))
+    stored = in_input_order(database, batch, _rows)
+    while page := list(itertools.islice(stored, _PAGE)):
+        embedded = {row.position: _positions(row) for row in page if row.span and row.state == State.SUCCEEDED}
+        if embedded:
+            with database.read() as connection:
+                vectors = embeddings.at(connection, itertools.chain(*embedded.values()))
+        yield from (_row(row, [vectors[each] for each in embedded.get(row.position, ())]) for row in page)
 
 
 def in_input_order(database: Database, batch: int, query: Select) -> Iterator[Row]:
@@ -136,8 +146,22 @@ def explanation(connection: sa.Connection, task: int) -> Explanation:
     )
 
 
-def _row(row: Row) -> RowResult:
-    found = _result(row, paid=not row.repeat)
+def _positions(row: Row) -> list[tuple[int, int]]:
+    start, count, _ = row.span
+    return [(row.id, position) for position in range(start, start + count)]
+
+
+def _row(row: Row, vectors: Sequence[bytes] = ()) -> RowResult:
+    found = _result(row, paid=not row.repeat or bool(row.span))
+    if row.span:
+        found = replace(found, cost_usd=round(found.cost_usd * row.span[2], 9))
+    if vectors and found.reply:
+        numbers = list(map(numbers_of, vectors))
+        text, usage = (
+            json.dumps(numbers[0] if len(numbers) == 1 else numbers),
+            Usage(round(found.reply.usage.input * row.span[2])),
+        )
+        found = replace(found, reply=replace(found.reply, text=text, usage=usage, vectors=vectors))
     found = replace(found, state=State.SUCCEEDED, provisional=True) if row.provisional else found
     return RowResult(row.custom_id, row.fields, found, row.formats or {})
 

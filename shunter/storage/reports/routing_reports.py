@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from shunter.files.results.layout import Layout
 from shunter.storage.sql import Row, Select, among, total
 from shunter.storage.tables import batch_rows, calls, has_answer, tasks
 from shunter.tasks.checks.comparison import Comparison
@@ -42,7 +43,8 @@ class _Pair(NamedTuple):
 
 def facts(connection: sa.Connection, batch: Row, basis: str) -> RoutingFacts:
     """Return the facts of a batch, whose quality is measured on the given basis."""
-    conditions = _had_no_choice, tasks.c.finished_at < batch.created_at, batch_rows.c.repeat
+    embeds = Layout(**batch.layout).embeds
+    conditions = _had_no_choice, tasks.c.finished_at < batch.created_at, sa.false() if embeds else batch_rows.c.repeat
     counted = _select_rows(batch.id, tasks.c.reference, *(sa.func.count().filter(each) for each in conditions))
     groups = connection.execute(counted.where(has_answer).group_by(tasks.c.reference)).all()
     fixed, reused, duplicates = (sum(group[column] for group in groups) for column in (1, 2, 3))
@@ -59,6 +61,7 @@ def facts(connection: sa.Connection, batch: Row, basis: str) -> RoutingFacts:
         earlier_cost_usd=to_usd(earlier),
         failed_cost_usd=to_usd(failed),
         trials=_trials(connection, batch, by_labels=basis == "labels"),
+        embeddings=embeds,
     )
 
 

@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from shunter.tasks.attachments import Attachment
 from shunter.tasks.checks import labels as label_prompts
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.messages import Message, parse_messages, say
-from shunter.tasks.model import AUTO, Model, find_model, find_route
+from shunter.tasks.model import AUTO, Model, find_embedder, find_model, find_route
 from shunter.tasks.money import from_usd
 from shunter.tasks.options import parameters
 from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions, conversation_of
@@ -53,6 +54,10 @@ class RequestBuilder:
             for name, value in fields.items()
             if name not in ("prompt", "messages") and value is not None
         }
+        model = self.model or values.get("model", AUTO)
+        if "embed" in values:
+            form, texts = values["embed"]
+            return self._embedding(find_embedder(self.models, model), form, texts, values)
         is_bare = attached and fields.get("messages") is None and not as_text(fields.get("prompt")).strip()
         messages = (Message("user", ()),) if is_bare else _messages(fields, continues="conversation" in values)
         leading = next(place for place, message in enumerate(messages) if message.role != "system")
@@ -60,7 +65,6 @@ class RequestBuilder:
         if self.labels:
             system.append(label_prompts.instruction(self.labels, self.descriptions, several=self.multi_label))
         system_text = "\n\n".join(text for text in system if text and text.strip())
-        model = self.model or values.get("model", AUTO)
         request = Request(
             messages=messages[leading:],
             preamble=((say("system", system_text),) if system_text else ()) + self.examples,
@@ -74,9 +78,40 @@ class RequestBuilder:
             check=self.check,
             constraints=self._constraints(values),
             conversation=values.get("conversation") and conversation_of(self.permissions.owner, values["conversation"]),
+            passthrough=values.get("passthrough", {}),
+            whole_history=values.get("whole_history", False),
         )
         request = self._with_agent_options(request, {**values, **self.agent_options})
-        return replace(request, messages=_with_files(request.messages, attached)) if attached else request
+        request = replace(request, messages=_with_files(request.messages, attached)) if attached else request
+        named = self.models.get(request.model or "")
+        if named and named.embeds:
+            plain = Request((say("user", request.messages[0].text),), model=named.name)
+            if request != plain or "messages" in fields:
+                raise InputError(
+                    f"{named.name} makes embeddings, so it takes only a text, and no instructions or settings"
+                )
+            return self._embedding(named, "text", [plain.messages[0].text], {})
+        if request.passthrough and not (named and named.provider in ("openai", "ollama")):
+            raise InputError(
+                f"the key {quoted(next(iter(request.passthrough)))} is unknown. Such a key is passed on only if the "
+                "request names one model, on a server that speaks OpenAI's format"
+            )
+        return request
+
+    def _embedding(
+        self, model: Model, form: Literal["text", "tokens"], texts: Sequence[str], values: Mapping[str, Json]
+    ) -> Request:
+        if form == "tokens" and model.provider != "openai":
+            raise InputError(
+                f"{model.name} takes texts and not tokens; in LangChain, set check_embedding_ctx_length=False"
+            )
+        return Request(
+            (Message("user", tuple(texts)),),
+            model=model.name,
+            sampling={name: value for name, value in values.items() if name in parameters.BOOKKEEPING},
+            passthrough=values.get("passthrough", {}),
+            embeds=form,
+        )
 
     def identity(self, request: Json) -> Json:
         """Return a stored request in the form by which it is recognised as paid for.

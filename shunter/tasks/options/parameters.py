@@ -248,9 +248,16 @@ REQUEST: dict[str, Reader] = {
     **AGENT,
 }
 
+RISKY_TO_MISSPELL = (*CONSTRAINTS, "max_tokens", "temperature", "response_format")
+
+FROM_THE_FORMATS: dict[str, Reader] = {"passthrough": _object, "embed": tuple, "whole_history": _flag}
+"""Fields that only the translation of OpenAI's requests sets. A row or a native request cannot have them."""
+
 READERS: dict[str, Reader] = {
     **REQUEST,
     **BOOKKEEPING,
+    **FROM_THE_FORMATS,
+    "dimensions": _integer(1, 100_000),
     "id": _name,
     "custom_id": _name,
     "prompt": _text,

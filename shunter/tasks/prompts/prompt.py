@@ -1,7 +1,7 @@
 """A request fitted to one model: as much history as its window holds, and an output limit that the task can afford."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shunter.tasks.checks.answers import LABEL_FIELD, LABELS_FIELD
@@ -61,6 +61,8 @@ class Prompt:
     """Whether Shunter chose `max_tokens`, rather than the user or the config."""
     hidden_output: int = 0
     """The tokens of thinking that the provider may bill beyond `max_tokens`."""
+    passthrough: Mapping[str, Json] = field(default_factory=dict)
+    embeds: str | None = None
 
     def worst_cost(self, model: Model) -> Nanos:
         output = (self.max_tokens or ASSUMED_OUTPUT_TOKENS) + self.hidden_output
@@ -127,8 +129,9 @@ def fit(
     elif not given and limit and limit == our_limit:
         notes.append(f"set max_tokens to {limit} so that the call has a worst case")
 
+    turns = (*kept, *request.turn, *request.steps)
     return Prompt(
-        messages=(*request.preamble, *replayable((*kept, *request.turn, *request.steps), model)),
+        messages=(*request.preamble, *(turns if request.embeds else replayable(turns, model))),
         sampling=request.sampling,
         format=request.format,
         max_tokens=limit,
@@ -143,6 +146,8 @@ def fit(
         labels=labels,
         limit_is_ours=not given,
         hidden_output=hidden_output,
+        passthrough=request.passthrough,
+        embeds=request.embeds,
     )
 
 

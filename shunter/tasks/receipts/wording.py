@@ -29,6 +29,9 @@ _UNFINISHED = {
 
 
 def document(report: Receipt) -> Document:
+    if report.routing.embeddings:
+        sections = Section("Needs attention", tuple(problems(report))), Section("Details", tuple(_answers(report)))
+        return Document(f"Receipt for {report.batch}", (_done(report), _cost(report)), sections)
     return Document(
         f"Receipt for {report.batch}",
         (_done(report), _cost(report), _saved(report), quality.headline(report)),

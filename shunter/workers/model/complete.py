@@ -9,6 +9,7 @@ from shunter.logs import log
 from shunter.providers.base import Remedy
 from shunter.storage.billing import ledger
 from shunter.storage.queue import lifecycle
+from shunter.storage.records import embeddings
 from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.outcome import Verdict
@@ -45,6 +46,12 @@ class Completer:
                             verdict = report.outcome if isinstance(report.outcome, Verdict) else None
                             lifecycle.fail(writes, report.call.task, report.unstorable, verdict, model=model.name)
                         else:
+                            if (
+                                isinstance(outcome := report.outcome, Verdict)
+                                and outcome.reply.vectors
+                                and not report.call.ping
+                            ):
+                                embeddings.save(connection, report.call.task.ref.task, outcome.reply.vectors)
                             advance(writes, config, report.call, report.outcome, report.settlement, self._rng)
                     corrections = ledger.settle(writes, {report.call.row: report.settlement for report in reports})
                 # The model is locked as late as possible, because its other workers wait for that lock. It is still

@@ -16,7 +16,7 @@ from shunter.tasks.text import Json
 from shunter.web.context import IdempotencyKey, UploadsDep
 from shunter.web.replies import JsonReply, listing
 
-router = APIRouter(prefix="/v1", tags=["OpenAI's API"])
+router = APIRouter()
 
 _STATUSES = {"loading": "validating", "finished": "completed", "cancelled": "cancelled", "expired": "expired"}
 
@@ -25,7 +25,9 @@ class BatchRequest(BaseModel):
     """`quality`, `budget`, `priority`, `webhook` and `scope` are Shunter's own. Send them as `extra_body`."""
 
     input_file_id: str = Field(examples=["file-1"])
-    endpoint: Literal["/v1/chat/completions", "/chat/completions"]
+    endpoint: Literal[
+        "/v1/chat/completions", "/v1/responses", "/v1/embeddings", "/chat/completions", "/responses", "/embeddings"
+    ]
     completion_window: str = Field(description="A span, after which unfinished rows expire.", examples=["24h"])
     metadata: dict[str, str] | None = None
     quality: float | None = Field(None, ge=0, le=1)
@@ -36,7 +38,9 @@ class BatchRequest(BaseModel):
 
 
 @router.post("/files")
-def create_file(file: UploadFile, purpose: Annotated[Literal["batch"], Form()], uploads: UploadsDep) -> Response:
+def create_file(
+    file: UploadFile, purpose: Annotated[Literal["batch", "user_data", "vision"], Form()], uploads: UploadsDep
+) -> Response:
     return JsonReply(_file(uploads.add((file.filename or "upload")[-200:], purpose, file.file)))
 
 
