@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Self, TypeAlias, TypeVar, Unpack, cast
 
 from shunter.config.settings import Settings
-from shunter.files.source import File, FileOrRows, Table, log_warning
+from shunter.files.source import File, FileOrRows, log_warning
 from shunter.intake.options import BatchOptions, TaskOptions
 from shunter.notebook import progress_display
 from shunter.progress import ProgressLine
@@ -45,7 +45,7 @@ class Client:
 
     def submit_batch(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> str:
         """Check a file, or rows in memory, and enqueue them. The same rows again give the same batch id."""
-        submission = self._deployment.batches.submit(_input(rows), options)
+        submission = self._deployment.batches.submit(rows, options)
         self._note(submission)
         return submission.batch
 
@@ -62,7 +62,7 @@ class Client:
 
     def estimate(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> CostEstimate:
         """Estimate what the rows would cost, and spend nothing."""
-        return self._deployment.batches.estimate(_input(rows), options)
+        return self._deployment.batches.estimate(rows, options)
 
     def pilot(self, rows: FileOrRows, sample: int = 100, **options: Unpack[BatchOptions]) -> Pilot:
         """Run `sample` random rows, and project the cost and time of the rest. The full run reuses them."""
@@ -130,7 +130,7 @@ class Client:
         on_progress: OnProgress,
         sample: int | None = None,
     ) -> Receipt:
-        return self._deployment.batches.run(_input(rows), out, options, self._note, on_progress, sample)
+        return self._deployment.batches.run(rows, out, options, self._note, on_progress, sample)
 
     def _pilot(self, rows: FileOrRows, sample: int, options: BatchOptions, on_progress: OnProgress) -> Pilot:
         receipt = self._run(rows, None, options, on_progress, parameters.read("sample", sample))
@@ -152,12 +152,3 @@ class Client:
         elif receipt.succeeded < receipt.total:
             log_warning("Warning: %s of %s rows have no answer.", receipt.total - receipt.succeeded, receipt.total)
         return cast("FrameT", with_answers(frame, reports.layout(receipt.batch), reports.rows(receipt.batch)))
-
-
-def _input(rows: FileOrRows) -> FileOrRows:
-    """Recognise a data frame, which as an iterable would give its columns and not its rows."""
-    if isinstance(rows, Table) or not hasattr(rows, "columns"):
-        return rows
-    from shunter.files.frames import Frame, is_frame
-
-    return Frame(rows) if is_frame(rows) else rows

@@ -14,7 +14,7 @@ ColumnType: TypeAlias = Json
 A "string" column holds any other value as its JSON text. While values are being read, None is a type not known yet.
 """
 
-_MOST_FIELDS, _DEEPEST = 200, 8
+_MOST_FIELDS, _DEEPEST = 200, 12
 
 
 class Date(str):
@@ -60,21 +60,20 @@ def of_value(value: Json) -> ColumnType:
     return "string" if type(value) is int and abs(value) >= 2**63 else _SCALARS.get(type(value), "string")
 
 
-def of_schema(node: SchemaNode, depth: int = 0) -> ColumnType:
-    """Return the type of a schema's values, null aside."""
-    found = None
-    for part in node.parts if depth < _DEEPEST else ():
+def of_schema(node: SchemaNode, above: frozenset[int] = frozenset()) -> ColumnType:
+    """Return the type of a schema's values, null aside. A part that holds itself, or lies very deep, is text."""
+    found, inside = None, above | set(map(id, node.parts))
+    for part in node.parts if len(above) < _DEEPEST and above.isdisjoint(map(id, node.parts)) else ():
         listed = part.get("type", ())
         for value in part.get("enum", [part.get("const")]):
             found = wider(found, of_value(value))
         for name in {listed} if isinstance(listed, str) else set(listed):
             if name == "array":
-                name = {"list": of_schema(node.items, depth + 1)}
+                name = {"list": of_schema(node.items, inside)}
             elif name == "object" and part.get("properties") and not part.get("additionalProperties"):
-                inner = {key: of_schema(node.child(key), depth + 1) for key in part["properties"]}
-                name = {"object": inner}
+                name = {"object": {key: of_schema(node.child(key), inside) for key in part["properties"]}}
             elif name in ("object", "string"):
-                name = "date" if depth == 0 and part.get("format") == "date" else "string"
+                name = "date" if not above and part.get("format") == "date" else "string"
             found = wider(found, None if name == "null" else name)
     return found or "string"
 

@@ -16,9 +16,10 @@ def list_files(given: str | os.PathLike[str]) -> list[str] | None:
     """Return the files in and below a folder, those that match a glob, or one image or PDF. Else return None."""
     name = os.path.expanduser(given)  # noqa: PTH111
     if Path(name).is_dir():
-        found = []
-        for folder, below, names in os.walk(name, onerror=_refuse):
-            below[:] = filter(is_document, below)
+        found, seen = [], set[Path]()
+        for folder, below, names in os.walk(name, onerror=_refuse, followlinks=True):
+            seen.add(Path(folder).resolve())
+            below[:] = (each for each in below if is_document(each) and Path(folder, each).resolve() not in seen)
             found += [str(Path(folder, each)) for each in filter(is_document, names)]
     elif glob.has_magic(name) and not Path(name).exists():
         matching = glob.glob(name, recursive=True)  # noqa: PTH207

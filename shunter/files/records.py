@@ -29,6 +29,10 @@ def open_records(
     remote: bool = False,
 ) -> Iterator[Records]:
     """Open an input. The `wanted` columns, under their normalised names, tell a table's header from its title."""
+    if hasattr(given, "columns") and not isinstance(given, Table):
+        from shunter.files.frames import Frame, is_frame
+
+        given = Frame(given) if is_frame(given) else given  # As an iterable, a data frame would give its columns.
     with contextlib.ExitStack() as stack:
         if isinstance(given, Table):
             records = Records(given.name, "frame", given.columns, lambda: given.records(wanted))

@@ -51,9 +51,9 @@ class Rows:
     """The rows of one input. `attach` names the columns that hold files."""
 
     def __init__(self, records: Records, template: str | None, attach: Collection[str] = ()) -> None:
-        self._records, self.name = records, records.name
+        self._records, self.name, self.is_folder = records, records.name, records.kind == "files"
         self._wanted, self._rereads = wanted_columns(template, attach), template is not None
-        self.attach = [fold(name) for name in attach or ([folders.COLUMN] if records.kind == "files" else ())]
+        self.attach = [fold(name) for name in attach or ([folders.COLUMN] if self.is_folder else ())]
         self.template: Template | None = None
         if template is None and not self.attach and records.columns is None:
             return
@@ -83,7 +83,9 @@ class Rows:
     def read(self, record: Record, builder: RequestBuilder, attached: Sequence[str | Attachment] = ()) -> Row:
         if record.problem:
             raise InputError(record.problem)
-        fields = folded(record.fields)
+        fields = folded(record.fields, self.template.used if self.template else ())
+        if self.template and fields.get("error") and reread.answer_column(list(fields)):
+            fields = dict.fromkeys(self.template.used) | fields  # In JSONL, a row that failed lacks its reply's fields.
         ids = {_IDS[key]: value for key, value in fields.items() if key in _IDS and not is_empty(value)}
         name = next((name for name in IDS if name in ids), None) if self._records.kind != "frame" else None
         row_id = parameters.read(name, ids[name]) if name else record.default_id
@@ -145,12 +147,12 @@ def _as_shown(record: Record) -> dict[str, str]:
     return {fold(name): number_formats.shown(number, form) for name, (form, number) in numbers.items()}
 
 
-def folded(fields: Mapping[str, Json]) -> dict[str, Json]:
-    """Return the fields under their normalised names. Two spellings of one parameter are an error."""
+def folded(fields: Mapping[str, Json], used: Collection[str] = ()) -> dict[str, Json]:
+    """Return the fields under normalised names. Two spellings of a parameter or a `used` name are an error."""
     result: dict[str, Json] = {}
     for key, value in fields.items():
         name = fold(key)
-        if name in result and (name in parameters.READERS or name in ("messages", "expected")):
+        if name in result and (name in parameters.READERS or name in ("messages", "expected") or name in used):
             raise InputError(f"the key {quoted(name)} appears twice, in different spellings")
         result.setdefault(name, value)
     return result

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from shunter.files.records import open_records
 from shunter.files.results.layout import Layout, LayoutBuilder
 from shunter.files.rows import Row, Rows, wanted_columns
-from shunter.files.source import FileOrRows, Table, folder_of, origin_of, reporting_full_disk
+from shunter.files.source import FileOrRows, folder_of, origin_of, reporting_full_disk
 from shunter.intake.attachments import AttachedFiles, Download
 from shunter.intake.examples import read_examples
 from shunter.intake.options import (
@@ -129,9 +129,6 @@ def check_file(
     builder = make_builder(models, options, permissions)
     comparison, job = comparison_of(options, builder), parameters.read_optional("job", options.get("job"))
     template, attach, skip_invalid = options.get("template"), options.get("attach") or (), options.get("skip_invalid")
-    wanted = wanted_columns(template, attach) | (
-        {"expected", *parameters.REQUEST} if isinstance(file, Table) else set()
-    )
     # An empty name gives a database on disk that the system removes even after a crash.
     with reporting_full_disk(), contextlib.closing(sqlite3.connect("")) as scratch:
         warnings: list[str] = []
@@ -145,7 +142,7 @@ def check_file(
         try:
             with open_records(
                 file,
-                wanted,
+                wanted_columns(template, attach),
                 encoding=options.get("encoding"),
                 sheet=options.get("sheet"),
                 warn=warnings.append,

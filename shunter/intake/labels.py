@@ -72,7 +72,7 @@ def _in_document(value: Json) -> list[tuple[Json, Json]]:
 
 def _in_table(file: File) -> list[tuple[Json, Json]]:
     pairs = []
-    with open_records(file, (*_LABEL_COLUMNS, *_DESCRIPTION_COLUMNS)) as records:
+    with open_records(file, _LABEL_COLUMNS[:2]) as records:
         for record in itertools.islice(records.read(), _MOST_LABELS + 1):
             named = _named({fold(name): as_text(value) for name, value in record.fields.items()})
             if record.problem or not named:
@@ -91,9 +91,12 @@ def _in_lines(text: str) -> Iterable[tuple[Json, Json]]:
 
 
 def _named(fields: dict[str, Json]) -> tuple[Json, Json] | None:
-    label = next((fields[name] for name in _LABEL_COLUMNS if name in fields), None)
-    description = next((fields[name] for name in _DESCRIPTION_COLUMNS if name in fields), "")
-    return None if label is None else (label, description)
+    """Return a label and its description. If there is only one other field, that is the description."""
+    if (label := next((name for name in _LABEL_COLUMNS if name in fields), None)) is None:
+        return None
+    others = [name for name in fields if name not in (label, "id")]
+    described = [name for name in _DESCRIPTION_COLUMNS if name in fields] or (others if len(others) == 1 else [])
+    return fields[label], fields[described[0]] if described else ""
 
 
 def _checked(file: File, pairs: Iterable[tuple[Json, Json]]) -> dict[str, str]:

@@ -108,7 +108,7 @@ class TaskOptions(_SharedOptions, total=False):
 def with_files_read(options: BatchOptions, permissions: Permissions) -> BatchOptions:
     """Check the names of a batch's options, and replace `template_file` and its like with what the file holds."""
     refuse_unknown(options, BatchOptions.__annotations__)
-    given: dict[str, Json] = {name: value for name, value in options.items() if value is not None and value != ()}
+    given: dict[str, Json] = {name: value for name, value in options.items() if value is not None}
     if permissions.remote and not given.keys().isdisjoint(LOCAL_OPTIONS):
         raise InputError("A request cannot name a file.")
     for name, read in (("template", _prompt_in), ("system", _prompt_in), ("labels", labels_in)):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 
 from shunter.files.results.reread import ABOUT, answer_column
 from shunter.files.rows import Row, Rows, parameter_name
+from shunter.files.source import format_suffix
 from shunter.files.template import Template
 from shunter.tasks.errors import quoted, suggestion
 from shunter.tasks.options import parameters
@@ -36,10 +37,14 @@ class Slips:
         self._rows, self._system = rows, system or ""
         self._total = 0
         self._filled, self._paths = collections.Counter[str](), collections.Counter[str]()
-        self._last: tuple[Row, str] | None = None
+        self._last = collections.deque[tuple[Row, str]](maxlen=3)
+        self._table: str | None = None
 
     def add(self, row: Row, place: str) -> None:
-        self._total, self._last = self._total + 1, (row, place)
+        self._total += 1
+        self._last.append((row, place))
+        if self._rows.is_folder and format_suffix(row.id) in (".csv", ".tsv", ".jsonl"):
+            self._table = row.id
         for name, text in row.cells.items():
             if text and not text.isspace():
                 self._filled[name] += 1
@@ -54,11 +59,12 @@ class Slips:
         for name in Template.for_columns(self._system, columns).placeholders:
             yield f"{{{name}}} in the system prompt stays as text, since only --template is filled in from columns."
         yield from self._in_columns(columns)
-        if self._last and self._total > 2:
-            row, place = self._last
+        if self._table:
+            yield f"{self._table} is sent whole, as one document. To answer each of its rows, run it alone."
+        for row, place in self._last if self._total > 2 else ():
             short = (value for value in row.fields.values() if isinstance(value, str) and len(value) < 30)
             if word := next((value for value in short if _TOTAL.fullmatch(fold(value).rstrip(" :"))), None):
-                yield f"{self._rows.name}, {place}: the last row says {quoted(word)}. If it holds totals, delete it."
+                yield f"{self._rows.name}, {place}: the row says {quoted(word)}. If it holds totals, delete it."
 
     def _in_template(self, template: Template, columns: Collection[str]) -> Iterator[str]:
         for unknown in template.unknown_names():
@@ -68,13 +74,18 @@ class Slips:
             yield f"The template is just the text {quoted(template.text)}. To send that file, give --template-file."
         if doubled := [name for name in re.findall(r"\{\{([^{}]+)\}\}", template.text) if fold(name) in self._filled]:
             yield f"{{{{{doubled[0]}}}}} in the template keeps its outer braces; write {{{doubled[0].strip()}}}."
-        earlier_answer = fold(answer_column(list(columns)) or "")
+        names = list(columns)
+        answers = (
+            set(map(fold, names[names.index(first) :])).difference(ABOUT) if (first := answer_column(names)) else ()
+        )
         for name in template.placeholders if self._total else ():
             if not (filled := self._filled[name]):
                 yield f"{{{name}}} in the template is empty in every row."
-            elif name == earlier_answer and filled < self._total:
+            elif first and name in ABOUT and f"input_{name}" in map(fold, names):
+                yield f"{{{name}}} is the column that the earlier batch added. Your own is now {{input_{name}}}."
+            elif template.placeholders[name].column in answers and filled < self._total:
                 empty = counted(self._total - filled, "row")
-                yield f"{{{name}}} is empty in {empty}, which the earlier batch did not answer."
+                yield f"{{{name}}} is empty in {empty}, where the earlier batch gave no answer."
             elif 2 * self._paths[name] > min(filled, _ROWS_SAMPLED) and not self._rows.attach:
                 yield f"{{{name}}} holds files' names, which are sent as text. To send the files, give --attach {name}."
 
@@ -86,7 +97,7 @@ class Slips:
             key = parameter_name(fold(column))
             if key in parameters.REQUEST or (template and fold(column) in template.used):
                 continue
-            if is_result and key.endswith(ABOUT):
+            if key.endswith("cost_usd") and (is_result or key != "cost_usd") and not key.startswith("max"):
                 continue
             if key in ("schema", "labels"):
                 yield f"{name}: {quoted(column)} only comes back with the result; --{key} is what sets it."

@@ -170,3 +170,12 @@ def test_a_request_over_http_can_name_no_file(project, site, fake_provider):
     part = {"type": "attachment", "attachment": {"digest": "0" * 64, "media_type": "image/png", "size": 1}}
     reply = served.send("POST", "/api/tasks", {"messages": [{"role": "user", "content": [part]}]}, status=400)
     assert "a part must be of type" in reply.json()["error"]["message"]
+
+
+def test_a_linked_folder_is_read_once_and_a_table_among_the_files_gets_a_warning(project, client, invoices):
+    (project.folder / "more").mkdir()
+    project.write("more/part.csv", "prompt\na\nb\n")
+    (project.folder / "in/linked").symlink_to("../more")
+    (project.folder / "more/back").symlink_to("../in")
+    estimate = client.estimate("in", schema=INVOICE)
+    assert (estimate.rows, estimate.warnings[0][:33]) == (3, "in/linked/part.csv is sent whole,")

@@ -76,9 +76,9 @@ def test_a_pandas_frame_keeps_its_index_and_its_own_columns(client):
     pd.testing.assert_frame_equal(frame, before)
     assert answered.iloc[:, :3].equals(before)
     assert answered["note"].tolist() == [
-        "re: Civic 1.0 2026-03-01 00:00:00",
+        "re: Civic 1 2026-03-01 00:00:00",
         "re: Golf  ",
-        "re: Uno 3.0 2026-03-03 00:00:00",
+        "re: Uno 3 2026-03-03 00:00:00",
     ]
     assert answered["note_model"].tolist() == ["small"] * 3
 
@@ -166,3 +166,17 @@ def test_map_starts_no_worker_beside_those_that_are_running(distributed, monkeyp
         client.result(client.submit("Are you there?"), timeout=120)
         monkeypatch.delenv("FAKE_PROVIDER_KEY")  # A worker could not start without it.
         assert client.map(pl.DataFrame({"prompt": ["a"]}))["response"].to_list() == ["re: a"]
+
+
+def test_values_are_sent_as_their_user_knows_them_and_labels_may_be_a_series(client):
+    frame = pd.DataFrame({"price": pd.array([19.99], "float32"), "Note": ["a"], "note": ["b"]}, pd.Index([7], name="n"))
+    shown = dict(client.estimate(frame, template="{n}: {price}", labels=pd.Series([1, 2]).unique()).first_prompt)
+    assert (shown["user"], shown["system"][-4:]) == ("7: 19.99", "1, 2")
+    assert list(client.map(frame, template="{price}"))[:4] == ["price", "Note", "note", "response"]
+
+
+def test_a_cell_that_is_run_again_replaces_its_columns(client, fake_provider):
+    fake_provider.respond = lambda seen: Say('{"city": "Oslo"}')
+    options = {"template": "{text}", "column": "place", "schema": Place}
+    once = client.map(pd.DataFrame({"text": ["a"]}), **options)
+    pd.testing.assert_frame_equal(client.map(once, **options), once)

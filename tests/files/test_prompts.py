@@ -43,11 +43,13 @@ def test_a_path_into_plain_text_is_refused(read):
     ("content", "options", "warning"),
     [
         ("title,text\na,b\n", {"system": "Mind {Title}."}, "{title} in the system prompt stays as text"),
+        ("input_model,a,model,cost_usd,error\nGolf,b,m,0,\n", {"template": "{model}"}, "Your own is now {input_model}"),
+        ("text,a,model,cost_usd,error,n\nb,,m,0,x,\nc,d,m,0,,1\n", {"template": "{text}{n}"}, "{n} is empty in 1 row"),
         ("text\nb\n", {"system": "rules.txt"}, "give --system-file"),
         ("text\nb\n", {"system": "my prompts/house rules.md"}, "give --system-file"),
         ("text\nscans/a 1.PNG\nhttps://x.example/b.jpg?s=1\n", {}, "give --attach text"),
         ("title,text\n ,a\n,b\n", {"template": "{title} {text}"}, "{title} in the template is empty in every row"),
-        ("text,n\na,1\nb,2\nTotal:,3\n", {}, "line 4: the last row says 'Total:'"),
+        ("text,n\na,1\nb,2\nTotal:,3\nPrinted today,\n", {}, "line 4: the row says 'Total:'"),
         ("title,text\na,b\n", {"template": "{titel} {text}"}, "stays as text (did you mean 'title'?)"),
         ("n,text\n1,b\n", {"template": "{n:.2f} {text}"}, "{n:.2f} in the template names no column"),
         ("text\nb\n", {"template": "{{ text }}"}, "keeps its outer braces; write {text}"),
@@ -95,6 +97,7 @@ def test_options_that_cannot_be_meant_are_refused(read, options, message):
         ("l.yml", "labels:\n- no: 'Says no: firmly'\n- 007\n- {name: 'Computers, Tablets', description: Hardware}\n"),
         ("l.json", json.dumps(DESCRIBED, indent="\t")),
         ("l.txt", "\ufeffno: Says no: firmly\r\n\r\n- 007\r\nComputers, Tablets\tHardware"),
+        ("l.tsv", "id\tlabel\tnotes\n1\tno\tSays no: firmly\n2\t007\t\n3\tComputers, Tablets\tHardware\n"),
         ("l.csv", "Label;Description\nno;Says no: firmly\n007;\nComputers, Tablets;Hardware\n"),
     ],
 )
@@ -157,3 +160,14 @@ def test_a_dry_run_shows_the_prompt_that_is_then_sent(client, fake_provider):
 def test_the_python_client_reports_slips_too(client, caplog):
     client.submit_batch([{"text": "a"}], template="{text}", system="rules.txt")
     assert "give --system-file" in caplog.text
+
+
+def test_two_spellings_of_a_column_that_the_template_names_are_refused(read):
+    with pytest.raises(InputError, match="'text' appears twice, in different spellings"):
+        read('{"Text": "UP", "text": "low"}', template="{text}")
+
+
+def test_a_recursive_schema_gives_columns_of_text_where_it_repeats(read):
+    node = {"type": "object", "properties": {"n": {"type": "integer"}} | {name: {"$ref": "#"} for name in "abcdefghij"}}
+    read('{"prompt": "a"}', schema=node)
+    assert read.file.layout.reply_fields["a"] == {"object": {"n": "integer"} | dict.fromkeys("abcdefghij", "string")}

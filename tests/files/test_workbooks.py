@@ -62,10 +62,25 @@ def prompts(read):
         workbook(A=[TICKETS[0], [(7, "000"), "Crème; how?\r\nNow"], [(8, "000"), "Late"]]),
         workbook(Cover=[["Quarterly report"]], Data=TICKETS, Empty=[]),
         workbook(lambda old, new: (new.activate(), old.hide()), Old=[["text"], ["x"]], New=TICKETS),
+        workbook(
+            lambda sheet: (sheet.merge_range("A1:A2", "id"), sheet.merge_range("B1:B2", "text")),
+            A=[[None, None, "Dates"], [None, None, "opened"], *TICKETS[1:]],
+        ),
         workbook(options={"constant_memory": True}, A=TICKETS),
         with_xml(workbook(A=TICKETS), rb'<dimension ref="[^"]*"', b'<dimension ref="A1"'),
     ],
-    ids=["clean", "title", "offset", "two headers", "padded ids", "cover", "hidden sheet", "inline", "wrong size"],
+    ids=[
+        "clean",
+        "title",
+        "offset",
+        "two headers",
+        "padded ids",
+        "cover",
+        "hidden sheet",
+        "high header",
+        "inline",
+        "wrong size",
+    ],
 )
 def test_a_workbook_as_people_save_it_reads_like_a_clean_one(prompts, content):
     assert prompts(content) == [tuple(row) for row in TICKETS[1:]]
@@ -80,6 +95,7 @@ def test_a_workbook_as_people_save_it_reads_like_a_clean_one(prompts, content):
         ((datetime.time(9, 30), "h:mm"), "09:30:00"),
         ((datetime.timedelta(hours=26, minutes=30), "[h]:mm"), "26:30:00"),
         ((0.155, "0.0%"), "15.5%"),
+        ((1.25, "h:mm"), "06:00:00"),
         (0.1 + 0.2, "0.3"),
         (123456789012345, "123456789012345"),
     ],
@@ -102,6 +118,8 @@ def test_a_model_gets_a_cell_as_its_user_sees_it(prompts, cell, text, date_1904)
         (12345678, "000-00-0000", "012-34-5678"),
         (2_500_000, '0.0,,"M"', "2.5M"),
         (3, 'General" kg"', "3 kg"),
+        (1234, "[<=99999]00000;00000-0000", "01234"),
+        (2125550199, "[<=9999999]###-####;(###) ###-####", "(212) 555-0199"),
         (1.5, "# ?/?", "1.5"),
         (12000, "0.00E+00", "12000"),
         (7, ";;;", "7"),
@@ -136,6 +154,8 @@ def test_a_formula_reads_as_its_result_and_one_without_is_refused(prompts):
         prompts(formula("#N/A"))
     with pytest.raises(InputError, match="row 2: the cell B2 is a formula that was saved without its result"):
         prompts(with_xml(formula(4), rb"<v>4</v>", b"<v></v>"))
+    with pytest.raises(InputError, match="saved without its result"):
+        prompts(formula(0))  # XlsxWriter's placeholder for any result.
 
 
 def test_hidden_rows_run_with_a_warning(read, prompts):

@@ -147,7 +147,7 @@ def test_one_batchs_results_are_the_next_ones_input(read, tmp_path, name):
     (second,) = read((tmp_path / name).read_bytes(), name, template="{text}: {topic}", column="reply")
     assert second.request == {"messages": [{"role": "user", "content": "Hi: - late\n- broken"}]}
     write_results(tmp_path / "next.csv", read.file.layout, [row("Sorry", second.fields)])
-    heading = (tmp_path / "next.csv").read_text().splitlines()[0].removeprefix("custom_id,")
+    heading = (tmp_path / "next.csv").read_text().splitlines()[0].removeprefix("id,")
     assert heading == "text,topic,topic_model,topic_cost_usd,topic_error,reply,model,cost_usd,error"
 
 

@@ -5,16 +5,19 @@ import re
 from decimal import ROUND_HALF_UP, Context, Decimal
 
 _TOKEN = re.compile(r'"[^"]*"|\\.|[_*].|\[[^\]]*\]|General|.', re.IGNORECASE | re.DOTALL)
+_CONDITION = re.compile(r"\[([<>=]{1,2})(-?[0-9]+(?:\.[0-9]+)?)\]")
 _PLACES = ("0", "#", "?")
 _ROUNDING = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
 def shown(number: float, number_format: str) -> str:
-    """Return the text in the cell. Under a fraction, an exponent or a condition, that is the plain number."""
+    """Return the text in the cell. Under a fraction or an exponent, that is the plain number."""
     sections = _sections(number_format)
     if not sections:
         return plain(number)
     index = 1 if number < 0 and len(sections) > 1 else 2 if number == 0 and len(sections) > 2 else 0
+    if _CONDITION.search(number_format):
+        index = next((at for at, section in enumerate(sections) if _holds(section, number)), len(sections) - 1)
     tokens, sign = sections[index], "-" if number < 0 and index == 0 else ""
     if not any(token in _PLACES for token in tokens):
         text = "".join(plain(abs(number)) if token.lower() == "general" else _literal(token) for token in tokens)
@@ -53,13 +56,19 @@ def _sections(number_format: str) -> tuple[tuple[str, ...], ...]:
     """Split a format into its parts for positive numbers, negative ones and zero. It has none if it is not handled."""
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(number_format):
-        if token in ("/", "E", "e") or token[:2] in ("[<", "[>", "[=") or (token == "@" and len(sections) == 1):
+        if token in ("/", "E", "e") or (token == "@" and len(sections) == 1):
             return ()
         if token == ";":
             sections.append([])
         else:
             sections[-1].append(token)
     return tuple(tuple(section) for section in sections[:3] if "@" not in section)
+
+
+def _holds(section: tuple[str, ...], number: float) -> bool:
+    """Whether a section has no condition such as `[<=99999]`, or the number meets it."""
+    found = _CONDITION.search("".join(section))
+    return not found or ("=" if number == float(found[2]) else "<" if number < float(found[2]) else ">") in found[1]
 
 
 def _filled(tokens: tuple[str, ...], digits: str) -> str:

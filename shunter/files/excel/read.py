@@ -51,7 +51,7 @@ class SheetRows:
     def _record(self, number: int, count: int, cells: list[Cell], uncalculated: Collection[int]) -> Record:
         fields, formats, problem = dict.fromkeys(self.columns), {}, None
         for index, cell in enumerate(cells):
-            if cell is not EMPTY:
+            if cell is not EMPTY and index not in uncalculated:
                 fields[name := self._name(index)] = cell.value
                 if cell.format:
                     formats[name] = cell.format
@@ -110,6 +110,7 @@ class SheetRows:
 def _unmerged(rows: Iterator[tuple[int, list[Cell]]], marks: Marks, header: int) -> Iterator[tuple[int, list[Cell]]]:
     """Yield the rows below the header. A cell that is merged over several rows belongs to each that has other cells."""
     spanning: dict[int, tuple[Cell, int]] = {}
+    header = max([header, *(last for _, last in marks.merged_down.get(header, ()))])  # It may be several rows high.
     for number, cells in rows:
         if number <= header:
             continue

@@ -46,6 +46,10 @@ def open_sheets(source: Source) -> Iterator[list[Any]]:
             # openpyxl warns of features that it would lose on saving, but the file is only read.
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 sheets = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False).worksheets
+                if not sheets:
+                    raise InputError(
+                        f"{source.name} has no worksheet. If it is Strict Open XML, save it as plain .xlsx."
+                    )
                 yield sheets
     except (*_DAMAGE, OSError) as error:
         raise InputError(
@@ -75,6 +79,10 @@ class Marks:
         """For a row, the index of each formula that was saved without its result."""
         self._cell: dict[str, str] = {}
         self._open, self._lacks_result = "", False
+        # XlsxWriter saves 0 as every formula's result, and asks the spreadsheet to calculate them all.
+        book = sheet.parent._archive
+        stale = any(b'fullCalcOnLoad="1"' in book.read(name) for name in book.namelist() if name == "xl/workbook.xml")
+        self._no_result = "0" if stale else None
         parser = expat.ParserCreate()
         parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
         parser.CharacterDataHandler = self._text
@@ -95,7 +103,7 @@ class Marks:
                 self.merged_down.setdefault(top, []).append((left - 1, bottom))
 
     def _text(self, text: str) -> None:
-        self._lacks_result &= self._open != "v"
+        self._lacks_result &= self._open != "v" or text == self._no_result
 
     def _end(self, tag: str) -> None:
         self._open = ""
@@ -130,5 +138,6 @@ def _moment(value: datetime.date | datetime.time | datetime.timedelta, number_fo
         return value.isoformat("seconds")
     if not isinstance(value, datetime.datetime):
         return Date(value)
-    shows_time = is_datetime(number_format.lower()) != "date"
-    return DateTime(value.isoformat(" ", "seconds")) if shows_time else Date(value.date())
+    if (shows := is_datetime(number_format.lower())) == "time":
+        return value.time().isoformat("seconds")
+    return Date(value.date()) if shows == "date" else DateTime(value.isoformat(" ", "seconds"))

@@ -8,6 +8,7 @@ from shunter.files import column_types
 from shunter.files.frames import Frame, row_id
 from shunter.files.results import table
 from shunter.files.results.layout import Layout
+from shunter.files.results.reread import ABOUT, answer_column
 from shunter.tasks.outcome import Failure
 from shunter.tasks.result import Result, RowResult
 from shunter.tasks.states import State
@@ -20,7 +21,15 @@ _SKIPPED = Result(
 
 def with_answers(frame: Frame, layout: Layout, rows: Iterable[RowResult]) -> Any:
     """Return the frame with its answers. A row that was skipped has only an error."""
-    inputs, added = table.columns(replace(layout, inputs=dict.fromkeys(frame.columns)), keep_names=True)
+    # A cell that is run again replaces the column that it names, and those that came with it.
+    dropped = [layout.column, *ABOUT] if layout.column and layout.column == answer_column(frame.own_columns) else []
+    dropped += [
+        name
+        for name in layout.reply_fields
+        if dropped and name in frame.own_columns[frame.own_columns.index("error") + 1 :]
+    ]
+    kept = {name: None for name in frame.own_columns if name not in dropped}
+    inputs, added = table.columns(replace(layout, inputs=kept), keep_names=True)
     columns: list[tuple[str, Any, list[Any]]] = [(well_formed(name), kind, []) for name, kind in added]
     remaining = iter(rows)
     row = next(remaining, None)
@@ -30,4 +39,4 @@ def with_answers(frame: Frame, layout: Layout, rows: Iterable[RowResult]) -> Any
             result, row = row.result, next(remaining, None)
         for (_, kind, values), cell in zip(columns, table.added_cells(layout, result), strict=True):
             values.append(column_types.convert(cell, kind))
-    return frame.with_columns({old: new for old, new in inputs.items() if old != new}, columns)
+    return frame.with_columns(dropped, {old: new for old, new in inputs.items() if old != new}, columns)

@@ -54,7 +54,7 @@ class LayoutBuilder:
         for name in root.properties:
             found = column_types.of_schema(root.child(name))
             self._reply_fields[name] = column_types.wider(self._reply_fields.get(name), found)
-        whole = {"list": "string"} if request.multi_label else column_types.of_schema(root)
+        whole = {"list": "string"} if request.multi_label else root.items.parts and column_types.of_schema(root)
         self._answer = column_types.wider(
             self._answer, whole if isinstance(whole, dict) and "list" in whole else "string"
         )

@@ -39,7 +39,7 @@ def as_table_row(record: Record, wanted: Collection[str]) -> Record:
     fields = {f"input_{name}" if name in added else name: value for name, value in own.items()} | added
     if text and isinstance(parsed := answers.json_or_text(text, wants_json=False), dict):
         fields |= {f"{ANSWER}_{name}" if name in fields else name: value for name, value in parsed.items()}
-    return record._replace(fields={"custom_id": line["custom_id"]} | fields)
+    return record._replace(fields={"custom_id" if "custom_id" in wanted else "id": line["custom_id"]} | fields)
 
 
 def _text_of(response: Json) -> str | None:

@@ -34,8 +34,10 @@ def columns(layout: Layout, *, keep_names: bool = False) -> Columns:
     answer = ANSWER if layout.regex else layout.column or ANSWER
     group = [layout.column or patterns.group_name(layout.regex) or ""] if layout.regex else []
     earlier = answer_column(list(layout.inputs))
-    ours = [answer, *(group if layout.column else ()), *(ABOUT if earlier or not keep_names else ())]
-    taken = set(map(fold, ours))
+    clash = keep_names and not earlier and not set(ABOUT).isdisjoint(map(fold, layout.inputs))
+    about = [f"{layout.column or ANSWER}_{name}" if clash else name for name in ABOUT]
+    ours = set(map(fold, (answer, *about, *(group if layout.column else ()))))
+    taken = set(ours)
 
     def unique(name: str, prefix: str) -> str:
         while fold(name) in taken:
@@ -43,17 +45,16 @@ def columns(layout: Layout, *, keep_names: bool = False) -> Columns:
         taken.add(fold(name))
         return name
 
-    def added(name: str) -> str:
-        return name if name in ours else unique(name, layout.column or ANSWER)
-
     # In a chain of batches, `model` becomes `topic_model` once the answer under `topic` is no longer the latest.
     prefixes = dict.fromkeys(ABOUT, earlier) if earlier and layout.column not in (None, earlier) else {}
-    inputs = {name: unique(name, prefixes.get(name, "input")) for name in layout.inputs}
+    inputs = {name: name for name in layout.inputs if keep_names and fold(name) not in ours}
+    taken.update(map(fold, inputs))
+    inputs = {name: inputs.get(name) or unique(name, prefixes.get(name, "input")) for name in layout.inputs}
     return Columns(
         inputs,
         [
             (answer, layout.answer),
-            *zip(map(added, ABOUT), ("string", "number", "string"), strict=True),
+            *zip(about, ("string", "number", "string"), strict=True),
             *((unique(name, layout.column or ANSWER), kind) for name, kind in layout.reply_fields.items()),
             *((name if layout.column else unique(name, ANSWER), "string") for name in group),
         ],

@@ -8,7 +8,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from typing import TypeAlias
 
 from shunter.tasks.checks.schemas import check_schema
@@ -99,6 +100,9 @@ def _labels(value: Json) -> dict[str, str]:
         items = (found.groups() for found in _LISTED_LABEL.finditer(value))
         value = [double.replace('""', '"') if double else single or bare for double, single, bare in items]
     if not isinstance(value, Mapping):
+        # Python's labels may be an array, a series or an enum, and may be numbers.
+        members = (getattr(each, "value", each) for each in value) if isinstance(value, Iterable) else None
+        value = [str(each) if isinstance(each, Integral) else each for each in members] if members else value
         return dict.fromkeys(_names(value), "")
     if not all(
         isinstance(label, str) and label.strip() and isinstance(text, str | None) for label, text in value.items()
