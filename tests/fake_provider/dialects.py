@@ -69,6 +69,10 @@ def context_of(model, body, turns):
     return json.dumps(before).replace(', "cache_control": {"type": "ephemeral"}', "")
 
 
+def citation(say):
+    return {"url": say.cites, "title": "Source", "start_index": 0, "end_index": len(say.text)}
+
+
 class OpenAI:
     KEYS = (
         *("model", "messages", "temperature", "top_p", "max_tokens", "max_completion_tokens", "stop", "seed"),
@@ -145,6 +149,8 @@ class OpenAI:
     def reply(self, model, say, request=None):
         refused = say.finish == "refused"
         message = {"role": "assistant", "content": say.text, "refusal": "I cannot help." if refused else None}
+        if say.cites:
+            message["annotations"] = [{"type": "url_citation", "url_citation": citation(say)}]
         if say.thinking is not None:
             message["reasoning_content"] = say.thinking
         if say.calls:
@@ -235,7 +241,8 @@ class Responses(OpenAI):
             items.append(item("rs", "reasoning", summary=summary, encrypted_content=signature(model, summary, None)))
         if say.text is not None:
             logprobs = [{"token": say.text, "logprob": say.logprob, "bytes": [], "top_logprobs": []}]
-            text = {"type": "output_text", "text": say.text, "annotations": []}
+            notes = [{"type": "url_citation"} | citation(say)] if say.cites else []
+            text = {"type": "output_text", "text": say.text, "annotations": notes}
             content.append(text | {"logprobs": [] if say.logprob is None else logprobs})
         if say.finish == "refused":
             content.append({"type": "refusal", "refusal": "I cannot help."})

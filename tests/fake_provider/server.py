@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.fake_provider import current_models, dialects, streams
+from tests.fake_provider import current_models, dialects, embeddings, streams
 from tests.fake_provider.batch_apis import BatchApis
 from tests.fake_provider.dialects import Refusal
 
@@ -61,6 +61,8 @@ class Say:
     headers: dict = field(default_factory=dict)
     calls: list = field(default_factory=list)
     """Pairs of a tool's name and its arguments."""
+    cites: str | None = None
+    """A URL that the text is annotated with, in OpenAI's formats."""
     thinking: str | None = None
     thinking_tokens: int = 0
     """The part of the output that was thinking."""
@@ -108,6 +110,8 @@ class FakeProvider:
         self.refused = []
         """The requests that were well formed, but that their model does not take."""
         self.malformed = []
+        self.extra_keys = ()
+        """The keys that it takes beyond its provider's, as a compatible server may."""
         self.batch_apis = BatchApis(self, KEY)
         self.closing = threading.Event()
         self._server = _Server(("127.0.0.1", 0), _Handler)
@@ -130,12 +134,15 @@ class FakeProvider:
         self._server.server_close()
 
     def answer(self, path, headers, payload, batched=False):
-        gemini = re.fullmatch(r"/v1(?:beta)?/models/([^/]+):(generateContent|streamGenerateContent\?alt=sse)", path)
+        gemini = re.fullmatch(
+            r"/v1(?:beta)?/models/([^/]+):(generateContent|batchEmbedContents|streamGenerateContent\?alt=sse)", path
+        )
         routes = {"/v1/chat/completions": "openai", "/v1/responses": "responses", "/v1/messages": "anthropic"}
-        provider = "gemini" if gemini else routes.get(path.partition("?")[0])
+        embeds = path.endswith(("/v1/embeddings", ":batchEmbedContents"))
+        provider = "gemini" if gemini else "openai" if embeds else routes.get(path.partition("?")[0])
         if provider is None:
             return Raw(404, {"error": {"message": f"no route {path}"}})
-        dialect = dialects.ALL[provider]
+        dialect = (embeddings if embeds else dialects).ALL[provider]
         if self.checks_key and dialect.key(headers) != KEY:
             return Raw(*dialect.bad_key(dialect.key(headers)))
         try:
@@ -143,12 +150,12 @@ class FakeProvider:
             body = json.loads(payload.decode())
             json.dumps(body, ensure_ascii=False).encode()
             model = gemini[1] if gemini else body["model"]
-            system, turns = dialect.read(body, headers, model)
+            system, turns = dialect.read({k: v for k, v in body.items() if k not in self.extra_keys}, headers, model)
         except (Refusal, ValueError, LookupError, TypeError) as error:
             self.malformed.append(f"{provider}: {error!r}")
             return Raw(400, dialect.error(400, str(error)))
         seen = Seen(provider, model, system, turns, body, headers, path, batched=batched)
-        if refusal := current_models.refusal(seen):
+        if refusal := not embeds and current_models.refusal(seen):
             self.refused.append(seen)
             return Raw(*refusal)
         self.seen.append(seen)

@@ -23,6 +23,7 @@ def openai(reply, request):
     if "reasoning_content" in choice["message"]:
         deltas += [{"reasoning_content": half} for half in halves(choice["message"]["reasoning_content"])]
     deltas += [{"content": word} for word in words(choice["message"]["content"])]
+    deltas += [{"annotations": [note]} for note in choice["message"].get("annotations", ())]
     for index, call in enumerate(choice["message"].get("tool_calls", ())):
         deltas.append({"tool_calls": [call | {"index": index, "function": call["function"] | {"arguments": ""}}]})
         deltas += [

@@ -161,7 +161,7 @@ def openai_line(**body):
         ("[" * 100_000, "nested deeper"),
         (openai_line(temprature=0), "did you mean 'temperature'"),
         (openai_line(n=3), "'n' is not supported"),
-        (openai_line().replace("chat/completions", "embeddings"), "only /v1/chat/completions"),
+        (openai_line().replace("chat/completions", "moderations"), "the url must be /v1/chat/completions"),
     ],
     ids=lambda value: value[:40],
 )

@@ -220,7 +220,7 @@ def test_a_bad_file_gives_a_failed_batch_that_names_the_line(site, fake_provider
         [],
     )
     with pytest.raises(openai.BadRequestError, match="endpoint"):
-        client.batches.create(input_file_id=batch.input_file_id, endpoint="/v1/embeddings", completion_window="24h")
+        client.batches.create(input_file_id=batch.input_file_id, endpoint="/v1/moderations", completion_window="24h")
 
 
 def test_a_cancelled_batch_keeps_what_it_finished(site, fake_provider):

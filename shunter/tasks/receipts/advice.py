@@ -64,7 +64,7 @@ def _no_room(report: Receipt) -> list[Reason]:
     if facts.fixed >= report.answered / 2:
         rows = "Each row" if facts.fixed == report.answered else f"{facts.fixed:,} of the rows"
         why = f"{rows} could use only one model: no other is configured, or --model, a rule or a constraint chose it."
-        return [Reason(why, "Leave out --model, or add a cheaper model to shunter.yaml.")]
+        return [Reason(why, "Leave out --model, with two models in shunter.yaml; 'shunter init' writes one.")]
     if report.state != "finished" and report.succeeded < report.total / 2:
         why = "The batch has not run to its end. Models are compared on its first rows, and the saving comes later."
         retry = f"Run the remaining rows with 'shunter retry {report.batch}'."
