@@ -37,6 +37,7 @@ def test_one_key_cannot_reach_anothers_data_on_any_route(any_database, site, fak
         "task": [task, "task_2"],
         "batch": [batch.id],
         "batch_id": [batch.id],
+        "response_id": [client.responses.create(model="small", input="Mine alone").id],
         "file_id": [batch.input_file_id, batch.output_file_id],
     }
     anns |= {

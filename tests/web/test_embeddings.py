@@ -114,7 +114,7 @@ def test_a_text_that_may_be_too_long_fails_alone(configure, project, fake_provid
         receipt = client.run([{"prompt": text} for text in ("a", "word " * 90, "b")], model="vectors")
         assert [row.result.text for row in client.results(receipt.batch)] == [str(vector("a")), None, str(vector("b"))]
         assert "Saved" not in str(receipt)
-        assert prune(client._deployment.database, "0s", dry_run=False).tasks == 2
+        assert prune(client._deployment.database, 0, dry_run=False).tasks == 2
 
 
 def test_it_is_a_batch_endpoint(site, fake_provider):

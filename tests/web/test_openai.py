@@ -93,7 +93,7 @@ def test_errors_have_openais_classes_and_are_not_retried_into_new_tasks(site, fa
         "model",
         "invalid_request_error",
     )
-    for wrong in ({"temperature": 9}, {"n": 2}, {"messages": []}, {"extra_body": {"capabilities": ["flight"]}}):
+    for wrong in ({"temperature": 9}, {"n": 0}, {"messages": []}, {"extra_body": {"capabilities": ["flight"]}}):
         with pytest.raises(openai.BadRequestError):
             create(**{"model": "auto", "messages": HELLO} | wrong)
     fake_provider.respond = lambda seen: Raw(
