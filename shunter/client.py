@@ -106,7 +106,7 @@ class Client:
 
     def workers(self) -> AbstractContextManager[None]:
         """Run the workers during a `with` block, for a script that has no `shunter up` beside it."""
-        return self._deployment.workers()
+        return self._deployment.workers(finish_measuring=True)
 
     def close(self) -> None:
         self._deployment.close()

@@ -37,7 +37,7 @@ _WAVE_REASONS: dict[Purpose | None, str] = {
 _INTERACTIVE_HORIZON = 200
 # An interactive task that looks easy gets `_FIRST_GUESS`, until its workload has this many comparisons.
 _FIRST_COMPARISONS = 20
-_FIRST_GUESS = Exit(escalation=0.25, loss=0.1, error=0.1, variance=0.1, base=0.5, slope=-0.5)
+_FIRST_GUESS = Exit(escalation=0.25, loss=0.1, error=0.1, variance=0.1, base=0.5, slope=-0.5, audit=0.25)
 
 
 def decide(
@@ -67,20 +67,22 @@ def decide(
         goal = Goal(policy.target(first.situation.quality, basis), total)
         requests = [_plan_request(policy, shortlists[n], basis) for n in members]
         forecaster = (forecasters or Forecasters()).get(key, workload, policy.models, goal.quality)
-        planner = Planner(workload, forecaster, batch, goal, requests, pilot=bool(batch_info and batch_info.pilot))
+        latencies = None if batch_info else {name: each.median_latency_s for name, each in first.fitting.items()}
+        pilot = bool(batch_info and batch_info.pilot)
+        planner = Planner(workload, forecaster, batch, goal, requests, pilot=pilot, latencies=latencies)
         cold_start = not batch_info and so_far.compared < _FIRST_COMPARISONS
         for index, n in enumerate(members):
             task = shortlists[n]
-            plan = replace(planner.plan(index, rng), target=goal.quality, answer_first=task.situation.request.stream)
+            plan = replace(planner.plan(index, rng), target=goal.quality)
             guessed = cold_start and task.easy
             if guessed and requests[index].max_calls > 1 and (cheapest := _cheapest(task)) != task.reference:
                 exits = {"passed": _FIRST_GUESS}
                 plan = replace(plan, stages=(cheapest,), gate="check", exits=exits, draw=rng.random(), shadows=())
-                plan = replace(plan, mean_escalation=_FIRST_GUESS.escalation)
+                plan = replace(plan, mean_escalation=_FIRST_GUESS.escalation, side_by_side=False)
             options = planner.options(index, plan)
             if guessed and plan.stages:
                 options = [_as_guessed(option, task) if option.name == plan.name else option for option in options]
-            reason = _reason(task, plan, goal, guessed)
+            reason = _reason(task, plan, goal, guessed, planner.goes_direct(index))
             decisions[n] = _learned_decision(policy, task, plan, options, reason, key, requests[index].terms)
     return [decisions[n] for n in range(len(shortlists))]
 
@@ -215,6 +217,8 @@ def _plan_request(policy: Policy, task: Shortlist, basis: Basis) -> PlanRequest:
         max_calls,
         judge,
         task.situation.measure,
+        # Each call's output is capped at what is left of a limit on cost, so two at once could pass it.
+        side_by_side=task.situation.batch_info is None and budget is None,
     )
 
 
@@ -227,24 +231,23 @@ def _cheapest(task: Shortlist) -> str:
 
 def _as_guessed(option: Option, task: Shortlist) -> Option:
     """Replace an option's forecast with the figures of `_FIRST_GUESS`."""
-    reference_cost, stays = task.fitting[task.reference].cost, 1 - _FIRST_GUESS.escalation
+    reference_cost = task.fitting[task.reference].cost
     cost = task.fitting[option.model].cost + _FIRST_GUESS.escalation * reference_cost
-    return option._replace(
-        cost=cost,
-        loss=stays * _FIRST_GUESS.loss,
-        error=stays * _FIRST_GUESS.error,
-    )
+    return option._replace(cost=cost, loss=_FIRST_GUESS.loss, error=_FIRST_GUESS.error)
 
 
-def _reason(task: Shortlist, plan: Plan, goal: Goal, guessed: bool) -> str:
+def _reason(task: Shortlist, plan: Plan, goal: Goal, guessed: bool, direct: bool) -> str:
     target, reference = f"quality {goal.quality:g} on {plan.basis}", plan.reference
     if not plan.stages:
         if goal.tasks < SMALLEST_BATCH:
             reason = f"{reference} takes it, as the batch is too small to measure a cheaper plan"
+        elif direct:
+            reason = f"{reference} takes it at once, as cheaper models are unlikely to hold {target} soon enough"
         else:
             reason = f"{reference} takes it, as no cheaper plan is known to hold {target} here"
         if plan.shadows:
-            reason += f"; {' and '.join(plan.shadows)} will be measured beside it"
+            when = "afterwards" if plan.measures_later else "beside it"
+            reason += f"; {' and '.join(plan.shadows)} will be measured {when}"
     elif guessed:
         reason = f"It looks easy, so the cheapest model, {plan.name}, is tried, with {reference} checking a sample"
     else:

@@ -2,6 +2,9 @@
 
 It uses the same risk model as the batch router, and asks it about each way in which the cheap replies could turn out.
 It aims at the target, and corrects itself by its audits, but certifies nothing.
+
+Where a caller waits, the stages are asked side by side, and audits come after the reply and so repair nothing. Waiting
+then has a price too, and a task goes straight to the reference if the cheap models are not worth their cost and time.
 """
 
 import functools
@@ -35,6 +38,8 @@ _LEAST_AUDIT, _MOST_AUDIT = 0.03, 0.25
 _SHADOWS_LATER = 0.05
 _REFIT_AFTER = 0.1
 _FORECASTERS_KEPT = 16
+_WAITING_PRICE = float(__import__("os").environ.get("W", 0.2))
+"""Waiting as long again as the reference takes counts as this share of the reference's cost."""
 
 
 class Goal(NamedTuple):
@@ -54,6 +59,8 @@ class PlanRequest(NamedTuple):
     max_calls: float = math.inf
     judge: str | None = None
     measure: Measure = "rows"
+    side_by_side: bool = False
+    """Whether two stages may be asked at the same time."""
 
 
 class Option(NamedTuple):
@@ -86,13 +93,11 @@ class Forecaster:
         is_confident = len(cascade) == 1 and models[self.stages[0]].logprobs
         self.gate: Gate = "agreement" if len(cascade) > 1 else "confidence" if is_confident else "check"
         if cascade:
-            self._model = risk.fit(
-                rows, workload.prompts, self.cascade, labelled=workload.basis == "labels", closed=False
-            ).model
-            self.shares = self._shares()
-            self.recent = self.forecast(
-                rows.tokens[-_RECENT_TASKS:], workload.prompts.take(slice(-_RECENT_TASKS, None))
-            )
+            fitted = risk.fit(rows, workload.prompts, self.cascade, labelled=workload.basis == "labels", closed=False)
+            self._model, self.shares = fitted.model, self._shares()
+            self._differing = fitted.differing() if self.gate == "agreement" else None
+            recent = rows.tokens[-_RECENT_TASKS:], workload.prompts.take(slice(-_RECENT_TASKS, None))
+            self.recent, self.recent_shares = self.forecast(*recent), self.shares_for(*recent)
 
     def is_current(self, workload: Workload, models: Mapping[str, Model]) -> bool:
         return models == self.models and 0 <= workload.changes - self.changes <= _REFIT_AFTER * len(self.rows)
@@ -111,6 +116,13 @@ class Forecaster:
             rows.answer[place :: len(exits), columns[0]] += name == "differ"
         found = self._model.assess(rows, prompts.take(each))
         return risk.Assessment(*(column.reshape(len(tokens), len(exits)) for column in found))
+
+    def shares_for(self, tokens: Floats, prompts: Prompts) -> Floats:
+        """Return each task's chance of taking each exit. Only whether two models differ is told from the prompt."""
+        if self._differing is None:
+            return np.tile(self.shares, (len(tokens), 1))
+        differ = self._differing.predict(self._model.before_replies(tokens, prompts))
+        return np.column_stack([1 - differ, differ])
 
     def reference_costs(self, tokens: Floats, found: risk.Assessment) -> Floats:
         costs: Floats = self.rates[REFERENCE, 0] * tokens[:, None] + self.rates[REFERENCE, 1] * found.length + 11
@@ -163,16 +175,24 @@ class Planner:
         requests: Sequence[PlanRequest],
         *,
         pilot: bool = False,
+        latencies: Mapping[str, float | None] | None = None,
     ) -> None:
-        self._pilot = pilot
+        """`latencies` is given if callers wait for the tasks. It has each model's usual seconds, where known."""
+        self._pilot, self._latencies, self._interactive = pilot, latencies or {}, latencies is not None
         self._workload, self._forecaster, self._goal, self._requests = workload, forecaster, goal, requests
         self._estimate = workload.estimates.get(batch, QualityEstimate())
         self._audit = min(_MOST_AUDIT, max(_LEAST_AUDIT, 2.5 / math.sqrt(self._estimate.tasks + 1)))
         if forecaster.cascade:
             tokens = np.array([request.tokens for request in requests], float)
-            self._found = forecaster.forecast(tokens, Prompts.of_terms([request.terms for request in requests]))
+            prompts = Prompts.of_terms([request.terms for request in requests])
+            self._found = forecaster.forecast(tokens, prompts)
             self._costs = forecaster.reference_costs(tokens, self._found)
-            self._escalation = self._escalations(self._found, self._costs, self._price)
+            self._repair = self._repairs(self._found, self._costs, self._price)
+            self._escalation = np.maximum(self._repair, self._audit)
+            self._shares = np.tile(forecaster.shares, (len(requests), 1))
+            if self._interactive:
+                self._shares = forecaster.shares_for(tokens, prompts)
+                self._direct = self._go_direct(self._found, self._costs, self._shares, self._repair, self._price)
 
     def plan(self, n: int, rng: random.Random) -> Plan:
         request, forecaster, workload = self._requests[n], self._forecaster, self._workload
@@ -185,19 +205,26 @@ class Planner:
             measure=request.measure,
             basis=workload.basis,
             measurable=request.measurable,
+            measures_later=self._interactive,
         )
         stages = () if self._pilot else forecaster.stages
         fits = (
             stages and len(stages) < request.max_calls and (request.usable is None or request.usable.issuperset(stages))
         )
-        if fits and self._cheap_cost(n) < self._costs[n] @ forecaster.shares:
+        if fits and self.goes_direct(n):
+            # The stages are measured on as many of these tasks as of the others, so that the sample stays fair.
+            measured = rng.random() < self._audit
+            return replace(plan, shadows=(*reversed(stages), *self._shadows(request, stages, rng)) if measured else ())
+        if fits and self._cheap_cost(n) < self._costs[n] @ self._shares[n]:
             found, exits = self._found, {}
             for place, name in enumerate(EXITS[forecaster.gate]):
                 right, wrong, loss = (each.item(n, place) for each in (found.if_right, found.if_wrong, found.risk))
                 variance = max(0.01, abs(loss) * (1 - abs(loss)))
                 error = math.sqrt(variance / forecaster.measured[forecaster.cascade[-1]])
-                exits[name] = Exit(self._escalation.item(n, place), loss, error, variance, wrong, right - 1 - wrong)
-            mean, length = (float(each[n] @ forecaster.shares) for each in (self._escalation, found.length))
+                escalation = self._escalation.item(n, place)
+                audit = escalation - self._repair.item(n, place)
+                exits[name] = Exit(escalation, loss, error, variance, wrong, right - 1 - wrong, audit)
+            mean, length = (float(each[n] @ self._shares[n]) for each in (self._escalation, found.length))
             plan = replace(
                 plan,
                 stages=stages,
@@ -206,8 +233,13 @@ class Planner:
                 draw=rng.random(),
                 mean_escalation=mean,
                 reference_tokens=length,
+                side_by_side=request.side_by_side and len(stages) > 1,
             )
         return replace(plan, shadows=self._shadows(request, plan.stages, rng))
+
+    def goes_direct(self, n: int) -> bool:
+        """Whether the workload has cheap models, but they are not worth a caller's wait on this task."""
+        return bool(self._interactive and self._forecaster.cascade and self._direct[n])
 
     def options(self, n: int, plan: Plan) -> list[Option]:
         """Return a task's options: its plan, the reference alone, and each cheap model alone."""
@@ -223,7 +255,7 @@ class Planner:
         options = {name: Option(name, name, *rest) for name, *rest in figures if usable is None or name in usable}
         options[plan.reference] = Option(plan.reference, plan.reference, forecaster.costs.item(REFERENCE), 0, 0, 0)
         if plan.exits and plan.stages == forecaster.stages:
-            stays = forecaster.shares * (1 - self._escalation[n])
+            stays = self._shares[n] * (1 - self._repair[n])
             loss, error = (
                 float(stays @ [getattr(each, name) for each in plan.exits.values()]) for name in ("loss", "error")
             )
@@ -235,13 +267,30 @@ class Planner:
         forecaster = self._forecaster
         return float(
             forecaster.costs[list(forecaster.cascade)].sum()
-            + (self._escalation[n] * self._costs[n]) @ forecaster.shares
+            + (self._escalation[n] * self._costs[n]) @ self._shares[n]
         )
 
-    def _escalations(self, found: risk.Assessment, costs: Floats, price: float) -> Floats:
-        """Return each exit's chance of going to the reference. It rises smoothly, so that equal risks share."""
-        chances = sigmoid(10 * np.log(np.maximum(price * found.risk, 1e-9) / costs)).clip(self._audit, 1)
+    def _repairs(self, found: risk.Assessment, costs: Floats, price: float) -> Floats:
+        """Return each exit's chance of getting the reference's reply. It rises smoothly, so that equal risks share."""
+        chances = sigmoid(10 * np.log(np.maximum(price * found.risk, 1e-9) / costs))
+        chances = np.where(chances > self._audit, chances, 0 if self._interactive else self._audit)
         return np.where(chances > 0.95, 1, chances)
+
+    def _go_direct(self, found: risk.Assessment, costs: Floats, shares: Floats, repair: Floats, price: float) -> Floats:
+        """Return whether each task is better off on the reference, counting cost, lost quality and waiting."""
+        forecaster, reference = self._forecaster, (shares * costs).sum(axis=1)
+        stages_cost = forecaster.costs[list(forecaster.cascade)].sum() / forecaster.costs[REFERENCE]
+        afterwards = (shares * (repair * costs + (1 - repair) * price * found.risk)).sum(axis=1) / reference
+        longer = self._stages_wait + (shares * repair).sum(axis=1) - 1
+        direct: Floats = stages_cost + afterwards + _WAITING_PRICE * longer > 1
+        return direct
+
+    @functools.cached_property
+    def _stages_wait(self) -> float:
+        """The slowest stage's time, relative to the reference's. Until both are timed, they are taken to be equal."""
+        reference = self._latencies.get(self._workload.reference)
+        seconds = (self._latencies.get(stage) for stage in self._forecaster.stages)
+        return max(each / reference if each and reference else 1 for each in seconds)
 
     @functools.cached_property
     def _price(self) -> float:
@@ -251,11 +300,15 @@ class Planner:
         margin = _SAFETY * math.sqrt(estimate.total_variance + left * slack / 2 / self._audit)
         allowed = min(1.5 * slack, (slack * max(goal.tasks, estimate.tasks) - estimate.lost - margin) / left)
         costs = forecaster.reference_costs(forecaster.rows.tokens[-_RECENT_TASKS:], forecaster.recent)
-        (low, high), risks = price_range(costs), forecaster.recent.risk * forecaster.shares
+        recent, shares = forecaster.recent, forecaster.recent_shares if self._interactive else forecaster.shares
+        (low, high), risks = price_range(costs), recent.risk * shares
         for _ in range(10):
             middle = (low + high) / 2
-            lost = (risks * (1 - self._escalations(forecaster.recent, costs, math.exp(middle)))).sum(axis=1).mean()
-            low, high = (middle, high) if lost > allowed else (low, middle)
+            repair = self._repairs(recent, costs, math.exp(middle))
+            lost = (risks * (1 - repair)).sum(axis=1)
+            if self._interactive:
+                lost[self._go_direct(recent, costs, shares, repair, math.exp(middle))] = 0
+            low, high = (middle, high) if lost.mean() > allowed else (low, middle)
         return math.exp(high)
 
     def _shadows(self, request: PlanRequest, stages: tuple[str, ...], rng: random.Random) -> tuple[str, ...]:

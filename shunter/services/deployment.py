@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from shunter.broker.notifier import Notifier
 from shunter.config.settings import Settings
+from shunter.services import waiting
 from shunter.services.batches import BatchService
 from shunter.services.control import ControlService
 from shunter.services.feedback import FeedbackService
@@ -101,10 +102,11 @@ class Deployment:
             self._database = None
 
     @contextlib.contextmanager
-    def workers(self) -> Iterator[None]:
+    def workers(self, *, finish_measuring: bool = False) -> Iterator[None]:
         """Run all the workers during a `with` block, and restart any that dies.
 
-        If there is no model yet, they start when a task names one.
+        If there is no model yet, they start when a task names one. With `finish_measuring`, the block's end waits a
+        while for the audits of tasks that have been answered, since no later worker may come to make them.
         """
         from shunter.services.supervision.supervisor import Workers, all_workers
         from shunter.workers.runtime.ticker import Ticker
@@ -124,6 +126,8 @@ class Deployment:
             supervise()
             with Ticker("the supervisor", supervise):
                 yield
+                if finish_measuring:
+                    waiting.watch_measuring(self.database)
 
     def has_workers(self) -> bool:
         with self.database.read() as connection:

@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable
 
 from shunter.storage.database import Database
+from shunter.storage.queue import sides
 from shunter.storage.reports import batch_reports, results
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.result import Progress, Result
 
 _POLL_S = 0.05
 _REPORT_EVERY_S = 0.25
+_MEASURING_S = 10
 
 
 def watch(
@@ -47,6 +49,18 @@ def watch(
         except UnavailableError:
             last_active = time.monotonic()
         time.sleep(_POLL_S)
+
+
+def watch_measuring(database: Database) -> None:
+    """Wait until the measuring that is now under way is done, or a few seconds have passed. The rest stays queued."""
+    deadline = time.monotonic() + _MEASURING_S
+    with contextlib.suppress(UnavailableError):
+        with database.read() as connection:
+            left = sides.measuring(connection)
+        while left and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+            with database.read() as connection:
+                left &= sides.measuring(connection)
 
 
 def poll_interval_s(waited_s: float) -> float:

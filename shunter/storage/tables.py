@@ -10,7 +10,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from shunter.storage.sql import Id, JsonText, Now, one_of
 from shunter.tasks.plans.quality import QualityEstimate
-from shunter.tasks.states import LIVE, UNFINISHED, Phase, State
+from shunter.tasks.states import LIVE, UNFINISHED, Phase, Side, State
 
 metadata = sa.MetaData(
     naming_convention={
@@ -120,6 +120,8 @@ tasks = Table(
     Column("root_id", Id, ForeignKey("tasks.id")),
     Column("errand", JsonText, key="subtask"),
     Column("round", sa.Integer),
+    # For a side task, what it does for its root.
+    Column("side", sa.Text),
     Column("approach", JsonText),
     # Where the router was free to choose the strategy, whether it chose to explore.
     Column("explored", sa.Boolean),
@@ -227,6 +229,13 @@ is_active = (
 has_open_waves = sa.exists().where(batch_waves.c.batch_id == batches.c.id, ~batch_waves.c.closed).correlate(
     batches
 ) | sa.exists().where(tasks.c.batch_id == batches.c.id, is_waiting).correlate(batches)
+_side = tasks.alias("other")
+awaits_stage = sa.exists().where(
+    _side.c.root_id == tasks.c.id,
+    _side.c.side == Side.STAGE,
+    _side.c.routed_at == tasks.c.routed_at,
+    _side.c.finished_at.is_(None),
+)
 
 tenant = sa.select(keys.c.id).where(keys.c.id == tasks.c.owner, ~keys.c.operator).scalar_subquery().label("tenant")
 """A task's API key, unless that is an operator's. A tenant's scores count only for its own tasks."""

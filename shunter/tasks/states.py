@@ -30,6 +30,15 @@ class Phase(StrEnum):
     """It waits for the batch router to ask for it in a wave, or to make its provisional answer final."""
 
 
+class Side(StrEnum):
+    """What a side task does for an interactive task."""
+
+    STAGE = "stage"
+    """It asks the plan's second stage, while the task asks the first."""
+    MEASURING = "measuring"
+    """It asks for the audit, the shadows and the judges, after the task has succeeded."""
+
+
 ADMISSION_ORDER = (Phase.UNDER_WAY, Phase.FRESH, Phase.SET_ASIDE)
 
 LIVE = (State.QUEUED, State.RUNNING, State.SCHEDULED)

@@ -39,7 +39,7 @@ class Hydrated:
 def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated | Failure:
     """Hydrate a task's request for its next call, or return why that is impossible."""
     try:
-        hydrated = hydrate_request(connection, config, task.request, task.owner)
+        hydrated = hydrate_request(connection, config, task.request, task.owner, task.root if task.side else None)
     except ConfigError as error:
         return Failure("bad_tool", str(error))
     except InputError as error:
@@ -58,8 +58,8 @@ def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated |
     return replace(hydrated, request=request, waiting=loop.waiting)
 
 
-def hydrate_request(connection: sa.Connection, config: Config, request: Request, owner: int | None = None) -> Hydrated:
-    """Add a request's history and tool definitions.
+def hydrate_request(connection: sa.Connection, config: Config, request: Request, owner: int | None = None, before: int | None = None) -> Hydrated:
+    """Add a request's tool definitions and its history, which ends before the turn of the task `before`.
 
     Raises `ConfigError` for a tool that cannot be loaded, and `InputError` for tool results that answer no call.
     """
@@ -69,7 +69,7 @@ def hydrate_request(connection: sa.Connection, config: Config, request: Request,
     if request.conversation is None:
         return Hydrated(request)
     open_turn = messages[0].role == "tool"
-    past = conversations.history(connection, request.conversation, config.history, open_turn=open_turn)
+    past = conversations.history(connection, request.conversation, config.history, open_turn=open_turn, before=before)
     history, keeps_prefix = past.messages, past.whole and len(past.messages) + len(request.turn) < config.history
     cached_prefix = _cached_prefix(past, request)
     if open_turn:

@@ -18,7 +18,7 @@ from shunter.routing.online import Forecasters
 from shunter.routing.profiles import Snapshot
 from shunter.routing.shortlist import Shortlist, shortlist
 from shunter.routing.situation import Classified, Policy, Situation
-from shunter.storage.queue import lifecycle, pools, queues
+from shunter.storage.queue import lifecycle, pools, queues, sides
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import Failure
@@ -34,6 +34,7 @@ from shunter.workers.runtime.batcher import Batcher
 from shunter.workers.snapshots import LatestSnapshot, LatestWorkloads, sensitivity_shift_for
 
 _INTERACTIVE_WORKLOADS = 8
+_MODEL_LEFT = Failure("not_found", "The model that this side task was to ask has left the config.")
 
 
 class Router:
@@ -119,6 +120,8 @@ class Router:
                         lifecycle.route(writes, task, decision, _trace(task, decision, seconds))
                         if task.can_wait and decision.queue in batch_api_queues:
                             lifecycle.hold(writes, task.ref)
+                        if second_stage := decision.plan.second_stage:
+                            sides.start_stage(writes, task.ref.task, second_stage)
             writes.flush()
             # Someone is waiting for an interactive task, so its token is issued in this same transaction.
             urgent = sorted(models_of(writes.queues)) if any(task.interactive for task in tasks) else []
@@ -141,7 +144,7 @@ class Router:
         policy = policy.at_batch_prices() if tasks[0].can_wait else policy
         with self._database.read() as connection:
             snapshot, pool_by_model = self._latest.refresh(connection), pools.by_model(connection)
-            hydrated = [hydrate(connection, config, task) for task in tasks]
+            hydrated = [_MODEL_LEFT if task.side else hydrate(connection, config, task) for task in tasks]
             tenants = {task.tenant for task in tasks if task.request.strategy == "auto"}
             shifts = {tenant: sensitivity_shift_for(connection, tenant) for tenant in tenants}
         drained = frozenset(model for model, pool in pool_by_model.items() if pool.control.mode == "draining")

@@ -99,6 +99,10 @@ class RiskModel:
         scores = self.student.scores(prompts) if self.student else None
         return self.assess_reading(_Reading(rows, self.hints.read(prompts.words), scores, np.zeros(len(rows), bool)))
 
+    def before_replies(self, tokens: Floats, prompts: Prompts) -> Floats:
+        """Return the features of tasks that no model has been asked yet."""
+        return self.prompt_features(tokens, self.hints.read(prompts.words))
+
     @property
     def typical_answer(self) -> int:
         """An answer that cheap models give as often as they give most, to stand for a reply that has not come yet."""
@@ -134,9 +138,13 @@ class RiskModel:
         columns = list(self.cascade[:depth])
         return np.asarray(np.nan_to_num(np.log(rows.length[:, columns] + 10) - self.centres[columns]).clip(-3, 3))
 
+    def prompt_features(self, tokens: Floats, read: Floats) -> Floats:
+        """Return a constant, the prompt's size, and what the hints have `read` in its words."""
+        size = (np.log(tokens + 10) - self.centres[-1]).clip(-2, 2)
+        return np.column_stack([np.ones(len(size)), size, read * (8, 8, 2, 4)])
+
     def _prompt_features(self, reading: _Reading) -> Floats:
-        size = (np.log(reading.rows.tokens + 10) - self.centres[-1]).clip(-2, 2)
-        return np.column_stack([size, reading.hints * (8, 8, 2, 4)])
+        return self.prompt_features(reading.rows.tokens, reading.hints)[:, 1:]
 
     def row_features(self, reading: _Reading, depth: int, chance: Floats) -> Floats:
         parts = (
@@ -209,6 +217,15 @@ class Fitted(NamedTuple):
         assert self.reading.scores is not None
         ranked = np.sort(self.reading.scores, axis=1)[:, -2:]
         return np.asarray(ranked[:, -1] - ranked[:, 0])
+
+    def differing(self) -> Logistic:
+        """Fit the chance that the first two cheap models give no common answer, on `RiskModel.before_replies`."""
+        rows, pair = self.reading.rows, list(self.model.cascade[:2])
+        asked, (first, second) = rows.asked[:, pair].all(axis=1), rows.answer[:, pair].T
+        x = self.model.prompt_features(rows.tokens, self.reading.hints)[asked]
+        differ = ((first != second) | (first == NO_ANSWER))[asked].astype(float)
+        stiffness = np.array([0.3, *[np.nan] * (x.shape[1] - 1)])
+        return logistic.fit(x, differ, rows.weight[asked], np.zeros(x.shape[1]), stiffness)
 
     def at_depth(self, depth: int, which: Flags) -> Assessment:
         """Assess some of those rows as they were at an earlier depth."""

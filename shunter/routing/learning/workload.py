@@ -1,7 +1,7 @@
 """One workload's memory: its latest tasks with their replies. Nothing is shared with other workloads."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,7 +27,18 @@ class Observation:
     plan: Plan
     summaries: Summaries
     before: Summaries | None = None
-    """The earlier summaries, if this revises a task that was already learned from, as feedback does."""
+    """The earlier summaries, if this revises a task that was already learned from: by feedback or by a measurement."""
+
+    @property
+    def measured(self) -> Summaries:
+        """The replies and verdicts that have come since the task was last learned from."""
+        if (before := self.before) is None:
+            return {}
+        return {
+            model: each
+            for model, each in self.summaries.items()
+            if model not in before or replace(each, score=None) != replace(before[model], score=None)
+        }
 
 
 class Workload:
@@ -78,10 +89,11 @@ class Workload:
                 self.note_task(each.plan, each.summaries)
             else:
                 estimate = estimate.plus(estimate_quality(each.plan, each.before), -1)
+                self.note_task(each.plan, each.measured)
         self.estimates[batch] = estimate
         for oldest in [number for number in self.estimates if number][:-_ESTIMATES_KEPT]:
             del self.estimates[oldest]
-        self.rows.weight[:] *= 0.5 ** (len(observations) / _HALF_LIFE)
+        self.rows.weight[:] *= 0.5 ** (sum(not each.measured for each in observations) / _HALF_LIFE)
         last = {each.task: row for row, each in enumerate(observations) if not unanswered(each.plan, each.summaries)}
         usable = np.array(sorted(last.values()), int)
         self.remember(rows.take(usable), Prompts.of_terms([observations[row].terms for row in usable]))

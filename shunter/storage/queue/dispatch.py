@@ -11,6 +11,7 @@ from shunter.storage.billing import ledger
 from shunter.storage.queue import schedules
 from shunter.storage.sql import Now, Row, Select, among, chosen_by, one_of
 from shunter.storage.tables import (
+    awaits_stage,
     batch_rows,
     batches,
     has_open_waves,
@@ -98,7 +99,7 @@ _live_counts = sa.select(tasks.c.batch_id, sa.func.count()).where(is_live).group
 _pinned_counts = _live_counts.where(
     tasks.c.options.is_(None), tasks.c.queue.in_(sa.bindparam("queues", expanding=True))
 )
-_wake = _update(_select(is_scheduled, _is_due).limit(_LIMIT)).values(_QUEUED)
+_wake = _update(_select(is_scheduled, _is_due, ~awaits_stage).limit(_LIMIT)).values(_QUEUED)
 _may_admit = _interactive_waits | _active_batches.exists()
 _anything_to_do = sa.select(sa.exists().where(is_live) | _may_admit)
 _awaits_message = is_queued & tasks.c.queue.in_([CLASSIFY, ORCHESTRATE])
@@ -172,7 +173,7 @@ def finish_if_done(connection: sa.Connection, batch: int) -> bool:
 
 
 def wake(connection: sa.Connection) -> None:
-    """scheduled → queued, when its time has come."""
+    """scheduled → queued, when its time has come and no side task is asking a stage for it."""
     connection.execute(_wake)
 
 

@@ -88,9 +88,12 @@ def create(
     return list(ids)
 
 
-def lock(connection: sa.Connection, refs: Collection[TaskRef]) -> Writes:
-    """Lock tasks in order to change them. The result's `locked` holds those whose epoch is still current."""
-    rows = connection.execute(_lock, {"ids": [ref.task for ref in refs]}).all()
+def lock(connection: sa.Connection, refs: Collection[TaskRef], roots: Collection[int] = ()) -> Writes:
+    """Lock tasks in order to change them. The result's `locked` holds those whose epoch is still current.
+
+    The `roots` of side tasks are locked in the same statement, so that all locks are taken in the order of ids.
+    """
+    rows = connection.execute(_lock, {"ids": [*(ref.task for ref in refs), *roots]}).all()
     return Writes(connection, rows[0].now if rows else None, {TaskRef(row.id, row.epoch) for row in rows} & set(refs))
 
 

@@ -30,13 +30,13 @@ from shunter.tasks.plans.decision import BatchInfo
 from shunter.tasks.plans.plan import Plan
 from shunter.tasks.plans.schedule import Schedule
 from shunter.tasks.request import Request
-from shunter.tasks.states import MAX_PRIORITY, Phase, State, TaskRef
+from shunter.tasks.states import MAX_PRIORITY, Phase, Side, State, TaskRef
 from shunter.tasks.text import Json
 
 _fields = Packed(
     *tasks.c["id", "epoch", "retries", "failed_models", "reference", "category", "plan", "attempt_log", "batch_id"],
     *tasks.c["error_code", "error", "crashes", "options", "phase", "root_id", "subtask", "approach", "steps"],
-    *tasks.c["owner", "trace", "refusals", "wave", "in_waves"],
+    *tasks.c["owner", "trace", "refusals", "wave", "in_waves", "side"],
     tenant,
     *schedules.COLUMNS,
     sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
@@ -105,7 +105,8 @@ class Task:
     set_aside: bool
     """Whether it was moved behind the rest of its batch because a budget could not pay for it."""
     root: int | None
-    """For a child, the task at the top of its tree."""
+    """For a child or a side task, the task at the top of its tree."""
+    side: Side | None
     subtask: Subtask | None
     approach: Approach | None
     steps: int
@@ -129,7 +130,8 @@ class Task:
 
     @property
     def interactive(self) -> bool:
-        return self.batch_info is None and self.root is None
+        """Whether a caller waits for its call."""
+        return self.batch_info is None and (self.root is None or self.side is Side.STAGE)
 
     @property
     def fans_out(self) -> bool:
@@ -213,6 +215,7 @@ def _task(stored: Row) -> Task:
         in_foreground=bool(row.in_foreground),
         set_aside=row.phase == Phase.SET_ASIDE,
         root=row.root_id,
+        side=row.side and Side(row.side),
         subtask=row.subtask and Subtask.from_json(row.subtask),
         approach=row.approach and Approach(**row.approach),
         steps=row.steps,

@@ -23,9 +23,16 @@ class History(NamedTuple):
     age_s: float = 0
 
 
-def history(connection: sa.Connection, conversation: str, limit: int, *, open_turn: bool = False) -> History:
-    """Return a conversation's last `limit` messages. With `open_turn`, a longer last turn is returned whole."""
+def history(
+    connection: sa.Connection, conversation: str, limit: int, *, open_turn: bool = False, before: int | None = None
+) -> History:
+    """Return a conversation's last `limit` messages. With `open_turn`, a longer last turn is returned whole.
+
+    With `before`, they are the messages that this task saw.
+    """
     own = messages.c.conversation == conversation
+    if before and (end := connection.scalar(sa.select(sa.func.min(messages.c.id)).where(messages.c.task_id == before))):
+        own &= messages.c.id < end
     newest = (
         sa.select(messages.c.id, messages.c.message, tasks.c.model, (Now() - tasks.c.finished_at).label("age_s"))
         .select_from(messages.join(tasks))

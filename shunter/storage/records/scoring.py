@@ -30,6 +30,13 @@ def record_quality_estimate(writes: Writes, task: int, plan: Plan, summaries: Su
     writes.insert(quality_estimates, columns | estimate_quality(plan, summaries)._asdict())
 
 
+def revise(writes: Writes, task: int, plan: Plan, summaries: Summaries, before: Summaries) -> None:
+    """Replace a finished task's quality estimate, and tell the learner what has changed."""
+    writes.connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id == task))
+    record_quality_estimate(writes, task, plan, summaries)
+    learning.observe(writes, task, plan, summaries, before)
+
+
 def comparison_of(connection: sa.Connection, task: int) -> Comparison:
     return Comparison.from_json(
         connection.scalar(sa.select(batches.c.comparison).join(tasks).where(tasks.c.id == task))
@@ -67,11 +74,9 @@ def rescore(
         is_right, reply = changes["score"] == 1, before[row.model].text or ""
         changes["correction"] = None if is_right else corrected(reply, as_text(expected), request, comparison)
     connection.execute(tasks.update().where(tasks.c.id == task).values(changes))
-    connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id == task))
     with Writes(connection) as writes:
         if not row.in_waves and row.workload:
-            record_quality_estimate(writes, task, plan, summaries_of(after))
-            learning.observe(writes, task, plan, summaries_of(after), summaries_of(before))
+            revise(writes, task, plan, summaries_of(after), summaries_of(before))
         for model, each in after.items():
             if model != STUDENT_NAME and each.summary.score != (previous := before[model].summary.score):
                 outcome = Outcome(task, model, row.category, None, score=each.summary.score, previous_score=previous)

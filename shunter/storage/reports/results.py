@@ -124,7 +124,9 @@ def explanation(connection: sa.Connection, task: int) -> Explanation:
     decided = sa.select(decisions.c.decision).where(decisions.c.task_id == task).order_by(decisions.c.id)
     found = result(connection, task)
     score, parent = connection.execute(sa.select(tasks.c.score, tasks.c.parent_id).where(tasks.c.id == task)).one()
-    own = sa.select(calls).select_from(tasks.join(calls, is_own_call)).where(tasks.c.id == task).order_by(calls.c.id)
+    # A task without subtasks has no calls under its id but its own and its side tasks'.
+    is_shown = (calls.c.task_id == _root) & (is_own_call | (~is_child & tasks.c.material.is_(None)))
+    own = sa.select(calls).select_from(tasks.join(calls, is_shown)).where(tasks.c.id == task).order_by(calls.c.id)
     return Explanation(
         result=found,
         score=score,

@@ -5,6 +5,9 @@ or "differ". Each exit has a probability of escalating, which means also asking 
 is 1, the reference always answers. Otherwise the cheap reply is accepted, except on that share of tasks, which are
 audited. A task that escalates gets the reference's answer, and the cheap replies are measured against it.
 
+An interactive task's plan `measures_later`. It ends as soon as it has a reply to serve, so an audited task gets the
+cheap reply. The same plan, with `served` set, then lists the calls that only measure.
+
 That is the online router's kind of plan. The batch router's just lists the calls of one wave.
 """
 
@@ -97,6 +100,12 @@ class Exit(NamedTuple):
     base: float
     slope: float
     """Once the served reply's own score is known, the loss is expected to be base + slope * score."""
+    audit: float = 0
+    """The part of `escalation` in which the cheap reply is served, and the reference is asked only afterwards."""
+
+    def replaces(self, draw: float) -> bool:
+        """Whether a task with this draw gets the reference's reply."""
+        return draw < self.escalation - self.audit
 
 
 class Step(NamedTuple):
@@ -132,7 +141,13 @@ class Plan:
     reference_tokens: float | None = None
     """The reference's expected output tokens, to estimate what it would have cost."""
     answer_first: bool = False
-    """Whether the reply is streamed, so that calls which only measure must come after the answer."""
+    """Whether the reference goes first if it is sure to answer. Release 0.1.0 set this for a stream."""
+    measures_later: bool = False
+    """Whether the calls that only measure are left until the task has succeeded."""
+    served: str | None = None
+    """The model whose reply was served, in the copy of the plan that makes those calls."""
+    side_by_side: bool = False
+    """Whether the two stages are asked at the same time."""
     purpose: Purpose | None = None
     """Set in a plan of the batch router, which uses `asks` and `judged` in place of stages and shadows."""
     asks: tuple[str, ...] = ()
@@ -143,7 +158,7 @@ class Plan:
     @property
     def predetermined_model(self) -> str | None:
         """The model whose reply will be served if it passes its check, or None if that depends on the exit."""
-        escalated = {self.draw < taken.escalation for taken in self.exits.values()}
+        escalated = {taken.replaces(self.draw) for taken in self.exits.values()}
         if not self.stages or escalated == {True}:
             return self.reference
         return self.stages[-1] if escalated == {False} else None
@@ -159,6 +174,13 @@ class Plan:
         if self.gate == "check":
             return self.stages[0] if self.stages else self.reference
         return f"{' + '.join(self.stages)} if {'they agree' if self.gate == 'agreement' else 'sure'}"
+
+    @property
+    def second_stage(self) -> "Plan | None":
+        """The plan of a side task that asks the second stage while the task asks the first, if one is needed."""
+        if not self.side_by_side or self.first == self.reference:
+            return None
+        return Plan(self.reference, self.stages[1:], measures_later=True)
 
     @property
     def judged_models(self) -> tuple[str, ...]:
@@ -188,13 +210,14 @@ class Plan:
         """Return what to do next, given the attempts so far."""
         if self.purpose:
             return self._next_in_wave(summaries)
+        if self.served:
+            return self._next_measurement(summaries) or Step("serve", self.served)
+        if self.measures_later:
+            return self._next_for_caller(summaries)
         if self.answer_first and self.reference not in summaries and self.predetermined_model == self.reference:
             return Step("ask", self.reference)
-        for model in self.stages:
-            if model not in summaries:
-                return Step("ask", model)
-            if summaries[model].answer is None:
-                break
+        if stage := self._next_stage(summaries):
+            return stage
         if self.stages and not self.escalates(summaries):
             return Step("serve", self.stages[-1])
         for model in (*self.shadows, self.reference):
@@ -205,6 +228,40 @@ class Plan:
             # The reference failed. After an audit the cheap reply is still served, but a doubtful one is not.
             return Step("serve", self.stages[-1] if self.audits(summaries) else self.reference)
         return self._judging(summaries) or Step("serve", self.reference)
+
+    def _next_stage(self, summaries: Summaries) -> Step | None:
+        for model in self.stages:
+            if model not in summaries:
+                return Step("ask", model)
+            if summaries[model].answer is None:
+                break
+        return None
+
+    def _next_for_caller(self, summaries: Summaries) -> Step:
+        """Return the next step towards a reply. If the reference fails, a cheap reply that is not doubtful serves."""
+        reference = summaries.get(self.reference)
+        if reference and reference.answer is not None:
+            return Step("serve", self.reference)
+        if not reference and self.predetermined_model == self.reference:
+            return Step("ask", self.reference)
+        if stage := self._next_stage(summaries):
+            return stage
+        if reference:
+            return Step("serve", self.stages[-1] if self.audits(summaries) else self.reference)
+        taken = self.exit_taken(summaries)
+        return Step("serve", self.stages[-1]) if taken and not taken.replaces(self.draw) else Step("ask", self.reference)
+
+    def _next_measurement(self, summaries: Summaries) -> Step | None:
+        if stage := self._next_stage(summaries):
+            return stage
+        if not self.escalates(summaries):
+            return None
+        if self.reference not in summaries:
+            return Step("ask", self.reference)
+        if summaries[self.reference].answer is None:
+            return None
+        shadows = (Step("ask", model) for model in self.shadows if model not in summaries)
+        return next(shadows, None) or self._judging(summaries)
 
     def _next_in_wave(self, summaries: Summaries) -> Step:
         """The reference's answer is final. A cheap one is provisional, and is kept if the reference gives none."""
@@ -236,8 +293,10 @@ class Plan:
             return self.purpose
         if model in self.shadows:
             return "exploration"
-        if self.reference in summaries and summaries[self.reference].answer is not None:
+        if self.served or (self.reference in summaries and summaries[self.reference].answer is not None):
             return "audit"
+        if self.measures_later:
+            return "answer"
         return "audit" if model == self.reference and self.audits(summaries) else "answer"
 
     def to_json(self) -> Json:

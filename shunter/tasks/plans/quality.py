@@ -2,7 +2,8 @@
 
 A task that kept its cheap reply counts at its predicted loss. A task that escalated lost nothing, but shows how wrong
 the prediction was. That error is weighted by the odds against escalating, so that it stands for the similar tasks that
-did not escalate. The sum is unbiased however poor the predictions are, and better ones narrow its interval.
+did not escalate. A task that was audited after its cheap reply had been served also counts at its own, known loss.
+The sum is unbiased however poor the predictions are, and better ones narrow its interval.
 """
 
 import math
@@ -161,19 +162,23 @@ def estimate_quality(plan: Plan, summaries: Summaries) -> QualityEstimate:
     predicted = estimate._replace(loss=taken.loss, variance=taken.variance, shared_error=taken.error)
     if reference and reference.answer is None:  # The audit failed, and the cheap reply was served.
         return predicted
+    served_cheap = not reference or (plan.measures_later and not taken.replaces(plan.draw))
     if not plan.measurable:
-        return estimate if reference else predicted
+        return predicted if served_cheap else estimate
 
     score = summaries[plan.stages[-1]].score
     expected = taken.base + taken.slope * score if plan.basis == "labels" and score is not None else taken.loss
     odds = (1 - escalation) / escalation
     estimate = estimate._replace(variance=odds * taken.variance)
-    if not reference:
+    if served_cheap:
         # Under agreement, a score can only come from feedback, so a low one is a confirmed loss.
         faulted = 1 - score if plan.basis == "agreement" and score is not None else 0
-        return estimate._replace(loss=expected, faulted=faulted)
+        estimate = estimate._replace(loss=expected, faulted=faulted)
+    if not reference:
+        return estimate
     loss = loss_of(plan, summaries, plan.stages[-1])
     if loss is None:
         return estimate._replace(shared_error=odds * taken.error)
     residual = loss - expected
-    return estimate._replace(loss=odds * residual, seen_variance=odds / escalation * residual**2, compared=1)
+    own_loss = loss if served_cheap else 0
+    return estimate._replace(loss=own_loss + odds * residual, seen_variance=odds / escalation * residual**2, compared=1)

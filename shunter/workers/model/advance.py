@@ -12,7 +12,7 @@ from shunter.config.loading import Config
 from shunter.providers.base import Fault, Remedy
 from shunter.storage.billing import ledger
 from shunter.storage.billing.ledger import Settlement
-from shunter.storage.queue import lifecycle, steps
+from shunter.storage.queue import lifecycle, sides, steps
 from shunter.storage.queue.queues import Task
 from shunter.storage.queue.steps import StepPosition
 from shunter.storage.records import conversations, learning, scoring
@@ -22,8 +22,9 @@ from shunter.tasks.messages import Message
 from shunter.tasks.money import Nanos
 from shunter.tasks.outcome import MODEL_DOWN, SLOW_PATTERN, Ending, Failure, Outcome, Reply, Verdict
 from shunter.tasks.plans.attempts import Attempt, Attempts, make_attempt, no_reply, summaries_of
-from shunter.tasks.plans.plan import Plan, Step
+from shunter.tasks.plans.plan import Plan, Step, Summaries
 from shunter.tasks.plans.quality import loss_of
+from shunter.tasks.states import UNFINISHED, Side, State
 from shunter.tasks.tools import Origin
 from shunter.workers.model.calls import Call
 from shunter.workers.model.retry import Reroute, Retry, next_step
@@ -35,6 +36,7 @@ def advance(
     """Move a task on after one of its calls has ended, and report the outcome to the learner."""
     task, plan, model = call.task, call.task.plan, call.step.model
     assert plan
+    learns_for = task.paying_task if task.side else task.ref.task
     is_judge, action = call.step.action == "judge", next_step(call, outcome, rng)
     # A judge or a shadow only measures, so it is not retried after a server error, unless its whole model is down.
     optional = (
@@ -56,7 +58,7 @@ def advance(
             and attempt.failure
             and attempt.failure.code == Ending.REFUSED
         )
-        if refused or (isinstance(outcome, Verdict) and outcome.failure == SLOW_PATTERN):
+        if not task.side and (refused or (isinstance(outcome, Verdict) and outcome.failure == SLOW_PATTERN)):
             _fail(writes, task, plan, attempts, model)
         else:
             # No other model stands in for the reference in a pilot, which is there to measure them against it.
@@ -65,11 +67,11 @@ def advance(
         if isinstance(outcome, Verdict):
             answered, tokens = outcome.ending is Ending.ANSWERED, outcome.reply.usage.output
             latency_s, score = settlement.latency_s, attempt.summary.score
-            learning.record(writes, Outcome(task.ref.task, model, task.category, answered, latency_s, tokens, score))
+            learning.record(writes, Outcome(learns_for, model, task.category, answered, latency_s, tokens, score))
     # A first failure may be the start of an outage, which says nothing about the model.
     counted_remedies = (Remedy.MOVE, Remedy.RETRY) if task.retries else (Remedy.MOVE,)
     if isinstance(outcome, Fault) and not call.probe and outcome.remedy in counted_remedies:
-        learning.record(writes, Outcome(task.ref.task, model, task.category, False))
+        learning.record(writes, Outcome(learns_for, model, task.category, False))
 
 
 def skip_step(writes: Writes, config: Config, task: Task, step: Step) -> None:
@@ -90,14 +92,24 @@ def continue_plan(
     `Plan.next` decides whether a cheap model's reply is good enough. With `may_move`, a task whose plan ends in a
     failure goes back to the router.
     """
+    if task.side is Side.STAGE:
+        _hand_over_stage(writes, config, task, attempts)
+        return
     if plan.judge not in config.models:
         plan = replace(plan, judge=None)
     if plan.trial_judge not in config.models:
         plan = replace(plan, trial_judge=None)
-    while (step := plan.next(summaries_of(attempts))).action == "ask" and step.model not in config.models:
-        attempts[step.model] = no_reply(step.model, Failure("not_found", f"{step.model} has left the config."))
-    if step.action == "wait":
+    is_being_asked = False
+    if plan.second_stage and plan.stages[-1] not in attempts:
+        handed_over, is_being_asked = sides.stage_progress(writes.connection, task.ref.task)
+        attempts = {**handed_over, **attempts}
+    step = _next_step(config, plan, attempts)
+    if task.side:
+        _continue_measuring(writes, config, task, step, attempts)
+    elif step.action == "wait":
         _await_wave(writes, config, task, plan, attempts)
+    elif is_being_asked and step == Step("ask", plan.stages[-1]):
+        sides.await_stage(writes, task.ref, step.model, attempts)
     elif step.action != "serve":
         model = step.judge or step.model
         lifecycle.forward(writes, task.ref, model, attempts)
@@ -133,10 +145,66 @@ def accept(writes: Writes, config: Config, task: Task, plan: Plan, attempts: Att
     if not task.root and not plan.purpose:
         scoring.record_quality_estimate(writes, task_id, plan, summaries_of(attempts))
         learning.observe(writes, task_id, plan, summaries_of(attempts))
+    _record_agreement(writes, config, task, plan, summaries_of(attempts), {})
+    if plan.measures_later:
+        rest, so_far = replace(plan, served=model), dict(attempts)
+        if (step := _next_step(config, rest, so_far)).action != "serve":
+            sides.start_measuring(writes, task_id, rest, so_far, step.judge or step.model)
+
+
+def _next_step(config: Config, plan: Plan, attempts: dict[str, Attempt]) -> Step:
+    """Return the plan's next step. A model that has left the config is added to `attempts` as giving no reply."""
+    while (step := plan.next(summaries_of(attempts))).action == "ask" and step.model not in config.models:
+        attempts[step.model] = no_reply(step.model, Failure("not_found", f"{step.model} has left the config."))
+    return step
+
+
+def _hand_over_stage(writes: Writes, config: Config, side: Task, attempts: Attempts) -> None:
+    """Give the second stage's reply to the root, and move the root on if it has the first stage's already."""
+    root = sides.lock_root(writes.connection, side.ref.task)
+    sides.remove(writes.connection, side.ref.task)
+    if not root or root.state not in UNFINISHED or not (plan := root.task.plan) or not plan.second_stage:
+        return
+    needed, both = plan.next(summaries_of(root.task.attempts)).model, {**root.task.attempts, **attempts}
+    if needed == plan.stages[0]:
+        sides.hand_over(writes.connection, root.task.ref.task, both)
+    elif needed in attempts and root.state is State.SCHEDULED:
+        continue_plan(writes, config, root.task, plan, both, may_move=True)
+
+
+def _continue_measuring(writes: Writes, config: Config, side: Task, step: Step, attempts: Attempts) -> None:
+    """Add the latest measurement to the root, and queue the side task for the next one if there is any."""
+    root = sides.lock_root(writes.connection, side.ref.task)
+    if not root or root.state is not State.SUCCEEDED:  # It has been retried since.
+        sides.remove(writes.connection, side.ref.task)
+        return
+    task, before = root.task, summaries_of(root.task.attempts)
+    assert task.plan
+    # Feedback may have scored the root's replies, or given an expected answer, since the side task began.
+    comparison = task.comparison.or_field(config.answer_field)
+    scored = {
+        model: each.with_score(before[model].score)
+        if model in before
+        else each.scored(task.expected, task.request, comparison)
+        for model, each in attempts.items()
+    }
+    sides.hand_over(writes.connection, task.ref.task, scored)
+    scoring.revise(writes, task.ref.task, task.plan, summaries_of(scored), before)
+    _record_agreement(writes, config, task, task.plan, summaries_of(scored), before)
+    if step.action == "serve":
+        sides.remove(writes.connection, side.ref.task)
+    else:
+        lifecycle.forward(writes, side.ref, step.judge or step.model, attempts)
+
+
+def _record_agreement(
+    writes: Writes, config: Config, task: Task, plan: Plan, summaries: Summaries, before: Summaries
+) -> None:
+    """Report to the learner how each cheap reply compares with the reference's, unless that was known `before`."""
     if plan.basis == "agreement":
-        for other in (attempts.keys() & config.models.keys()) - {plan.reference}:
-            if (loss := loss_of(plan, summaries_of(attempts), other)) is not None:
-                learning.record(writes, Outcome(task_id, other, task.category, None, agreed=1 - loss))
+        for other in (summaries.keys() & config.models.keys()) - {plan.reference}:
+            if (loss := loss_of(plan, summaries, other)) is not None and loss_of(plan, before, other) is None:
+                learning.record(writes, Outcome(task.ref.task, other, task.category, None, agreed=1 - loss))
 
 
 def _await_wave(writes: Writes, config: Config, task: Task, plan: Plan, attempts: Attempts) -> None:

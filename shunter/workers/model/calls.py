@@ -50,7 +50,7 @@ class Call:
         """Whether to stream the reply. Only a reply that will be the answer, unless it turns out bad, is streamed."""
         request, plan = self.request, self.task.plan
         checked = request.labels or request.regex or request.check or request.granted or self.capped_by_budget
-        if not request.stream or checked or not plan or self.ping:
+        if not request.stream or checked or not plan or self.ping or self.task.side:
             return False
         return self.step.model == plan.reference or (self.step.model == plan.predetermined_model and not request.format)
 

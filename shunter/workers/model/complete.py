@@ -35,11 +35,12 @@ class Completer:
         """Settle the calls and move their tasks on. Return, for each, whether this worker still had its lease."""
         context, (config, model, _) = self._context, self._live.current()
         refs = [report.call.task.ref for report in reports]
+        roots = [report.call.task.paying_task for report in reports if report.call.task.side]
         for report in reports:
             self._live.preparer.learn(report)  # Before the commit, since that frees budget for further calls.
         try:
             with context.database.write() as connection:
-                with lifecycle.lock(connection, refs) as writes:
+                with lifecycle.lock(connection, refs, roots) as writes:
                     for report in (report for report in reports if report.call.task.ref in writes.locked):
                         if report.unstorable:
                             verdict = report.outcome if isinstance(report.outcome, Verdict) else None
@@ -71,7 +72,7 @@ class Completer:
             tokens.send_missing(context, models_of(next_queues))
             if CLASSIFY in next_queues:
                 context.publisher.classify([task.ref.next for task in interactive])
-            send_results(context, [task.ref.task for task in interactive])
+            send_results(context, [task.paying_task for task in interactive])
         if time.monotonic() >= self._learn_at or not context.leases.busy(model_queue(self._live.model.name)).any:
             self._learn_at = time.monotonic() + _LEARN_EVERY_S
             context.publisher.learn()

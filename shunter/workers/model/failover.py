@@ -6,14 +6,14 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.routing.constraints import may_leave
-from shunter.storage.queue import lifecycle, queues
+from shunter.storage.queue import lifecycle, queues, sides
 from shunter.storage.queue.pools import Pool
 from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
 from shunter.tasks.outcome import MODEL_DOWN, Failure
 from shunter.tasks.plans.attempts import summaries_of
 from shunter.tasks.plans.plan import Plan
-from shunter.tasks.states import model_queue
+from shunter.tasks.states import Side, model_queue
 from shunter.workers.model.advance import continue_plan, skip_step
 from shunter.workers.model.breaker import Breaker, down
 
@@ -31,14 +31,25 @@ def fail_over(connection: sa.Connection, config: Config, pool_by_model: Mapping[
             continue
         with Writes(connection) as writes:
             for task in queues.lock_next(connection, model_queue(model), _LIMIT, interactive=True):
-                if task.request.fail_fast and down_models.keys() >= set(task.options):
+                if task.request.fail_fast and not task.side and down_models.keys() >= set(task.options):
                     _give_up(writes, config, task, model, breaker)
         with Writes(connection) as writes:
             for task in queues.lock_next(connection, model_queue(model), _LIMIT, free_to_move=True):
                 options = [name for name in task.options if name in config.models and name not in down_models]
                 waited = breaker.waited_out(now, task.batch_size, task.deadline, config.outage_wait_s)
-                if may_leave(model, options, config.policy.reference_among([*options, model]), (), waited=waited):
+                if task.side:
+                    _drop_call(writes, config, task)
+                elif may_leave(model, options, config.policy.reference_among([*options, model]), (), waited=waited):
                     _move(writes, config, task, model, options)
+
+
+def _drop_call(writes: Writes, config: Config, side: Task) -> None:
+    """Measure without a model that is down. A stage is left to its root, which then fails over like any task."""
+    assert side.plan
+    if side.side is Side.STAGE:
+        sides.remove(writes.connection, side.ref.task)
+    else:
+        skip_step(writes, config, side, side.plan.next(summaries_of(side.attempts)))
 
 
 def _give_up(writes: Writes, config: Config, task: Task, model: str, breaker: Breaker) -> None:

@@ -44,6 +44,7 @@ def upgrade() -> None:
     op.add_column("batches", sa.Column("ask_labels", sa.Integer()))
     op.add_column("tasks", sa.Column("in_waves", sa.Boolean()))
     op.add_column("tasks", sa.Column("wave", sa.Text()))
+    op.add_column("tasks", sa.Column("side", sa.Text()))
     op.add_column("tasks", sa.Column("correction", sa.Text()))
     op.create_table(
         "batch_waves",

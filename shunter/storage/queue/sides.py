@@ -1,0 +1,94 @@
+"""Side tasks, which make those calls of an interactive task that its own row cannot wait for.
+
+A row makes one call at a time, and none once it has ended. So one side task asks a plan's second stage while the task
+asks the first, and another makes the calls that only measure, after the task has succeeded. A side task is claimed like
+any other, and its calls are charged to its root. It hands each reply to the root, and is deleted after the last.
+"""
+
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shunter.storage.queue import lifecycle, queues
+from shunter.storage.queue.queues import Task
+from shunter.storage.sql import Now
+from shunter.storage.tables import awaits_stage, is_live, requests, tasks
+from shunter.storage.writes import Writes
+from shunter.tasks.plans import attempts as attempt_codec
+from shunter.tasks.plans.attempts import Attempts
+from shunter.tasks.plans.plan import Plan
+from shunter.tasks.states import MAX_PRIORITY, Phase, Side, State, TaskRef, model_queue
+
+_MEASURES_WITHIN_S = 86_400
+_INHERITED = ("owner", "trace", "routed_at", "options", "reference", "category", "tier", "ends_at", "ends_as")
+
+_root = sa.select(*tasks.c[_INHERITED]).where(tasks.c.id == sa.bindparam("root"))
+_side = tasks.alias("side")
+_lock_root = (
+    sa.select(*tasks.c["id", "state"])
+    .where(_side.c.id == sa.bindparam("task"), tasks.c.id == _side.c.root_id, tasks.c.routed_at == _side.c.routed_at)
+    .with_for_update(of=tasks, key_share=True)
+)
+
+
+class Root(NamedTuple):
+    task: Task
+    state: State
+
+
+def start_stage(writes: Writes, root: int, plan: Plan) -> None:
+    """Queue a side task for the second stage of a locked task. It has the task's priority and deadline."""
+    writes.flush()
+    _start(writes, root, plan.first, side=Side.STAGE, plan=plan.to_json())
+
+
+def start_measuring(writes: Writes, root: int, plan: Plan, attempts: Attempts, model: str) -> None:
+    """Queue a side task for the rest of a locked task's plan. It ranks below every task that a caller waits for."""
+    progress = {"plan": plan.to_json(), "attempt_log": attempt_codec.to_json(attempts)}
+    ending = {"ends_at": writes.now + _MEASURES_WITHIN_S, "ends_as": State.EXPIRED}
+    _start(writes, root, model, side=Side.MEASURING, tier=-MAX_PRIORITY, **progress, **ending)
+
+
+def stage_progress(connection: sa.Connection, root: int) -> tuple[Attempts, bool]:
+    """Return a locked task's stored attempts, and whether a side task is still asking its second stage."""
+    log, asking = connection.execute(sa.select(tasks.c.attempt_log, awaits_stage).where(tasks.c.id == root)).one()
+    return attempt_codec.from_json(log), bool(asking)
+
+
+def await_stage(writes: Writes, ref: TaskRef, model: str, attempts: Attempts) -> None:
+    """running → scheduled, until its side task has ended. If that brings no reply, the task asks the model itself."""
+    lifecycle.postpone(writes, ref, 0, 0)
+    writes.change_task(ref, queue=model_queue(model), attempt_log=attempt_codec.to_json(attempts))
+
+
+def lock_root(connection: sa.Connection, side: int) -> Root | None:
+    """Lock and return a side task's root. Return None if that has been routed again since."""
+    row = connection.execute(_lock_root, {"task": side}).first()
+    return Root(queues.by_id(connection, [row.id])[0], State(row.state)) if row else None
+
+
+def hand_over(connection: sa.Connection, root: int, attempts: Attempts) -> None:
+    """Store the attempts of a locked root. This changes no state, and so keeps the epoch."""
+    connection.execute(tasks.update().where(tasks.c.id == root).values(attempt_log=attempt_codec.to_json(attempts)))
+
+
+def remove(connection: sa.Connection, side: int) -> None:
+    """Delete a locked side task that has nothing more to do. Its calls stay in the ledger, under its root."""
+    connection.execute(requests.delete().where(requests.c.task_id == side))
+    connection.execute(tasks.delete().where(tasks.c.id == side))
+
+
+def measuring(connection: sa.Connection) -> set[int]:
+    """Return the ids of the side tasks that have measuring still to do."""
+    return set(connection.scalars(sa.select(tasks.c.id).where(is_live, tasks.c.side == Side.MEASURING)))
+
+
+def _start(writes: Writes, root: int, model: str, **columns: object) -> None:
+    connection, queue = writes.connection, model_queue(model)
+    queued = {"state": State.QUEUED, "queue": queue, "due_at": Now(), "phase": Phase.UNDER_WAY, "rank": 0}
+    inherited = dict(zip(_INHERITED, connection.execute(_root, {"root": root}).one(), strict=True))
+    values = {**lifecycle.INITIAL_COLUMNS, **inherited, **queued, **columns, "parent_id": root, "root_id": root}
+    side = connection.execute(tasks.insert().values(values).returning(tasks.c.id)).scalar_one()
+    copy = sa.select(sa.literal(side), *requests.c["request", "expected"]).where(requests.c.task_id == root)
+    connection.execute(requests.insert().from_select(["task_id", "request", "expected"], copy))
+    writes.queues.add(queue)
