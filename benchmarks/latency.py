@@ -108,13 +108,13 @@ def through_queues(path, quality, seed):
         recorded.configure(project, concurrency=2 * CALLERS, reference=results.reference, quality=quality)
         os.environ.update(project.environment)
         order = random.Random(seed).sample(range(len(recorded.rows)), len(recorded.rows))
-        with Client(home=project.folder / ".shunter", config=project.folder / "shunter.yaml") as client:
-            with client.workers(), ThreadPoolExecutor(CALLERS) as callers:
-                served = dict(zip(order, callers.map(ask, order), strict=True))
+        client = Client(home=project.folder / ".shunter", config=project.folder / "shunter.yaml")
+        with client, client.workers(), ThreadPoolExecutor(CALLERS) as callers:
+            served = dict(zip(order, callers.map(ask, order), strict=True))
         receipt = project.shunter("report", "--json").json["total"]
         billed = float(recorded.bill(project.fake_provider.seen))
         assert abs(receipt["cost_usd"] / billed - 1) < 1e-3, (billed, receipt)
-    estimate = [receipt["quality"][0][name] for name in ("estimate", "low", "high")]
+    estimate = [receipt["quality"][name] for name in ("estimate", "low", "high")]
     return figures(results, [served[row] for row in range(len(order))], billed * 1e9, estimate)
 
 

@@ -10,11 +10,13 @@ from shunter.cli.flags import OUT_HELP
 from shunter.cli.terminal import OK, PAUSED, SOME_FAILED, json_option, open_deployment, show, show_json, table, tell
 from shunter.progress import ProgressLine
 from shunter.tasks.money import format_usd
-from shunter.tasks.receipts import plain, wording
+from shunter.tasks.receipts import plain, traffic, wording
 from shunter.tasks.receipts.document import Document
 from shunter.tasks.result import CostEstimate, Pilot, Progress, Receipt
+from shunter.tasks.traffic import DEFAULT_SINCE, GROUPINGS, Grouping
 
 _LISTED = 20
+_GROUPS_IN_JSON = 10_000
 _WIDEST = 110
 
 
@@ -63,16 +65,40 @@ def results(batch: str, out: str, wait: bool, as_json: bool) -> int:
 
 
 @click.command()
-@click.argument("batch")
+@click.argument("batch", required=False)
+@click.option(
+    "--since", metavar="WHEN", help=f"The period's start: a span such as 12h, or a date. By default {DEFAULT_SINCE}."
+)
+@click.option("--until", metavar="WHEN", help="The period's end. By default now.")
+@click.option("--by", type=click.Choice(GROUPINGS), help="What to group the tasks by. By default the model.")
 @click.option("-o", "--out", metavar="FILE", help="Also write it to this .html file, as a page to send on.")
 @json_option
-def report(batch: str, out: str | None, as_json: bool) -> int:
-    """Print a batch's receipt."""
+def report(
+    batch: str | None, since: str | None, until: str | None, by: Grouping | None, out: str | None, as_json: bool
+) -> int:
+    """Print a batch's receipt or, with no batch, that of the interactive tasks in a period."""
+    if batch is None:
+        return _report_traffic(since or DEFAULT_SINCE, until, by or "model", out, as_json)
+    if since or until or by:
+        raise click.UsageError("--since, --until and --by are for interactive tasks, so give no batch with them.")
     reports = open_deployment().reports
     receipt = reports.receipt(batch)
     if out is not None:
         reports.write_page(receipt, out)
     return show_receipt(receipt, as_json, stdout_is_taken=out == "-")
+
+
+def _report_traffic(since: str, until: str | None, by: Grouping, out: str | None, as_json: bool) -> int:
+    reports = open_deployment().reports
+    receipt = reports.traffic(since, until, by, _GROUPS_IN_JSON) if as_json else reports.traffic(since, until, by)
+    document = traffic.document(receipt)
+    if out is not None:
+        reports.write_document(document, out)
+    if as_json and out != "-":
+        show_json(dataclasses.asdict(receipt))
+    else:
+        _print(document, to_stderr=out == "-")
+    return OK
 
 
 def show_receipt(receipt: Receipt, as_json: bool, *, stdout_is_taken: bool = False) -> int:

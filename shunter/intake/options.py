@@ -100,6 +100,9 @@ class TaskOptions(_SharedOptions, total=False):
     tool_choice: str | Mapping[str, Json] | None
     parallel_tool_calls: bool | None
     documents: Mapping[str, str] | Sequence[str] | None
+    user: str | None
+    safety_identifier: str | None
+    metadata: Mapping[str, Json] | None
     priority: int | None
     deadline: str | float | timedelta | datetime | None
     webhook: str | None

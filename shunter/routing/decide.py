@@ -66,8 +66,10 @@ def decide(
         total = batch_info.tasks if batch_info else so_far.tasks + max(_INTERACTIVE_HORIZON, so_far.tasks)
         goal = Goal(policy.target(first.situation.quality, basis), total)
         requests = [_plan_request(policy, shortlists[n], basis) for n in members]
-        forecaster = (forecasters or Forecasters()).get(key, workload, policy.models, goal.quality)
-        latencies = None if batch_info else {name: each.median_latency_s for name, each in first.fitting.items()}
+        forecaster = (forecasters or Forecasters()).get(
+            key, workload, policy.models, goal.quality, interactive=not batch_info
+        )
+        latencies = {name: each.median_latency_s for name, each in first.fitting.items()}
         pilot = bool(batch_info and batch_info.pilot)
         planner = Planner(workload, forecaster, batch, goal, requests, pilot=pilot, latencies=latencies)
         cold_start = not batch_info and so_far.compared < _FIRST_COMPARISONS
@@ -82,7 +84,8 @@ def decide(
             options = planner.options(index, plan)
             if guessed and plan.stages:
                 options = [_as_guessed(option, task) if option.name == plan.name else option for option in options]
-            reason = _reason(task, plan, goal, guessed, planner.goes_direct(index))
+            direct = not batch_info and planner.has_stages(index)
+            reason = _reason(task, plan, goal, guessed, direct)
             decisions[n] = _learned_decision(policy, task, plan, options, reason, key, requests[index].terms)
     return [decisions[n] for n in range(len(shortlists))]
 

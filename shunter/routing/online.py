@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shunter.routing.learning import risk
-from shunter.routing.learning.choice import NEARLY_AS_DEAR, choose, losses_of
+from shunter.routing.learning.choice import CAUTION, DEAR, NEARLY_AS_DEAR, choose, losses_of, repairs_needed
 from shunter.routing.learning.judges import JudgeRecord, choose_judges
 from shunter.routing.learning.logistic import sigmoid
 from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Rows, mean_costs, rates_of
@@ -38,7 +38,9 @@ _LEAST_AUDIT, _MOST_AUDIT = 0.03, 0.25
 _SHADOWS_LATER = 0.05
 _REFIT_AFTER = 0.1
 _FORECASTERS_KEPT = 16
-_WAITING_PRICE = float(__import__("os").environ.get("W", 0.2))
+# For a caller, a second model's opinion is all that is read of a reply, so its price counts for less than in a batch.
+_INTERACTIVE_CAUTION = 0.5
+_WAITING_PRICE = 0.2
 """Waiting as long again as the reference takes counts as this share of the reference's cost."""
 
 
@@ -77,8 +79,10 @@ class Option(NamedTuple):
 class Forecaster:
     """A workload's risk model for one target. Fitting it takes a while, so it serves until the workload has grown."""
 
-    def __init__(self, workload: Workload, models: Mapping[str, Model], quality: float) -> None:
-        self.changes, self.models = workload.changes, models
+    def __init__(
+        self, workload: Workload, models: Mapping[str, Model], quality: float, *, interactive: bool = False
+    ) -> None:
+        self.changes, self.models, self.interactive = workload.changes, models, interactive
         names = (workload.reference, *(name for name in models if name != workload.reference))
         self.rows = rows = Rows.blank(names, 0).plus(workload.rows)
         self.rates = rates_of(names, models)
@@ -86,7 +90,11 @@ class Forecaster:
         self.losses, self.errors = losses_of(known, self.costs)
         self.measured = (~np.isnan(known.merit)).sum(axis=0)
         known.merit[:, self.measured < _FEWEST_COMPARISONS] = np.nan
-        cascade = choose(known, self.costs, 0.8 * (1 - quality)).cascade
+        allowed = 0.8 * (1 - quality)
+        cascade, cost, _ = choose(known, self.costs, allowed, _INTERACTIVE_CAUTION if interactive else CAUTION)
+        at_best = [repairs_needed([1], [loss], allowed) for loss in self.losses - self.errors]
+        self.may_win = self.costs / self.costs[REFERENCE] + at_best < cost
+        """For each model, whether it might yet prove cheaper than the cascade."""
         # The last model's reply is served, so the better one goes last.
         self.cascade = tuple(sorted(cascade, key=lambda model: -self.losses[model]))
         self.stages = tuple(names[model] for model in self.cascade)
@@ -95,7 +103,7 @@ class Forecaster:
         if cascade:
             fitted = risk.fit(rows, workload.prompts, self.cascade, labelled=workload.basis == "labels", closed=False)
             self._model, self.shares = fitted.model, self._shares()
-            self._differing = fitted.differing() if self.gate == "agreement" else None
+            self._differing = fitted.differing() if interactive and self.gate == "agreement" else None
             recent = rows.tokens[-_RECENT_TASKS:], workload.prompts.take(slice(-_RECENT_TASKS, None))
             self.recent, self.recent_shares = self.forecast(*recent), self.shares_for(*recent)
 
@@ -118,7 +126,7 @@ class Forecaster:
         return risk.Assessment(*(column.reshape(len(tokens), len(exits)) for column in found))
 
     def shares_for(self, tokens: Floats, prompts: Prompts) -> Floats:
-        """Return each task's chance of taking each exit. Only whether two models differ is told from the prompt."""
+        """Return each task's chance of taking each exit. A prompt tells only whether two models will differ."""
         if self._differing is None:
             return np.tile(self.shares, (len(tokens), 1))
         differ = self._differing.predict(self._model.before_replies(tokens, prompts))
@@ -148,10 +156,14 @@ class Forecasters:
     def __init__(self) -> None:
         self._latest: dict[tuple[str, float], Forecaster] = {}
 
-    def get(self, key: str, workload: Workload, models: Mapping[str, Model], quality: float) -> Forecaster:
+    def get(
+        self, key: str, workload: Workload, models: Mapping[str, Model], quality: float, *, interactive: bool = False
+    ) -> Forecaster:
         found = self._latest.pop((key, quality), None)
         self._latest[key, quality] = (
-            found if found and found.is_current(workload, models) else Forecaster(workload, models, quality)
+            found
+            if found and found.is_current(workload, models)
+            else Forecaster(workload, models, quality, interactive=interactive)
         )
         for oldest in list(self._latest)[:-_FORECASTERS_KEPT]:
             del self._latest[oldest]
@@ -160,7 +172,7 @@ class Forecasters:
     def refresh(self, key: str, workload: Workload | None, models: Mapping[str, Model]) -> None:
         for quality in [quality for each, quality in self._latest if each == key]:
             if workload:
-                self.get(key, workload, models, quality)
+                self.get(key, workload, models, quality, interactive=self._latest[key, quality].interactive)
 
 
 class Planner:
@@ -177,8 +189,8 @@ class Planner:
         pilot: bool = False,
         latencies: Mapping[str, float | None] | None = None,
     ) -> None:
-        """`latencies` is given if callers wait for the tasks. It has each model's usual seconds, where known."""
-        self._pilot, self._latencies, self._interactive = pilot, latencies or {}, latencies is not None
+        """`latencies` has each model's usual seconds for a call, where that is known."""
+        self._pilot, self._latencies, self._interactive = pilot, latencies or {}, forecaster.interactive
         self._workload, self._forecaster, self._goal, self._requests = workload, forecaster, goal, requests
         self._estimate = workload.estimates.get(batch, QualityEstimate())
         self._audit = min(_MOST_AUDIT, max(_LEAST_AUDIT, 2.5 / math.sqrt(self._estimate.tasks + 1)))
@@ -189,9 +201,8 @@ class Planner:
             self._costs = forecaster.reference_costs(tokens, self._found)
             self._repair = self._repairs(self._found, self._costs, self._price)
             self._escalation = np.maximum(self._repair, self._audit)
-            self._shares = np.tile(forecaster.shares, (len(requests), 1))
+            self._shares = forecaster.shares_for(tokens, prompts)
             if self._interactive:
-                self._shares = forecaster.shares_for(tokens, prompts)
                 self._direct = self._go_direct(self._found, self._costs, self._shares, self._repair, self._price)
 
     def plan(self, n: int, rng: random.Random) -> Plan:
@@ -207,15 +218,12 @@ class Planner:
             measurable=request.measurable,
             measures_later=self._interactive,
         )
-        stages = () if self._pilot else forecaster.stages
-        fits = (
-            stages and len(stages) < request.max_calls and (request.usable is None or request.usable.issuperset(stages))
-        )
-        if fits and self.goes_direct(n):
+        stages, fits = forecaster.stages, self.has_stages(n)
+        if fits and self._interactive and rng.random() < self._direct[n]:
             # The stages are measured on as many of these tasks as of the others, so that the sample stays fair.
             measured = rng.random() < self._audit
             return replace(plan, shadows=(*reversed(stages), *self._shadows(request, stages, rng)) if measured else ())
-        if fits and self._cheap_cost(n) < self._costs[n] @ self._shares[n]:
+        if fits and (self._interactive or self._cheap_cost(n) < self._costs[n] @ self._shares[n]):
             found, exits = self._found, {}
             for place, name in enumerate(EXITS[forecaster.gate]):
                 right, wrong, loss = (each.item(n, place) for each in (found.if_right, found.if_wrong, found.risk))
@@ -235,11 +243,16 @@ class Planner:
                 reference_tokens=length,
                 side_by_side=request.side_by_side and len(stages) > 1,
             )
+        # Only tasks that reach the reference whatever their replies are a fair sample for choosing models.
+        if self._interactive and any(plan.draw >= taken.escalation for taken in plan.exits.values()):
+            return plan
         return replace(plan, shadows=self._shadows(request, plan.stages, rng))
 
-    def goes_direct(self, n: int) -> bool:
-        """Whether the workload has cheap models, but they are not worth a caller's wait on this task."""
-        return bool(self._interactive and self._forecaster.cascade and self._direct[n])
+    def has_stages(self, n: int) -> bool:
+        """Whether there are cheap models that suit the workload, and the task may ask them."""
+        request, stages = self._requests[n], self._forecaster.stages
+        allowed = request.usable is None or request.usable.issuperset(stages)
+        return not self._pilot and 0 < len(stages) < request.max_calls and allowed
 
     def options(self, n: int, plan: Plan) -> list[Option]:
         """Return a task's options: its plan, the reference alone, and each cheap model alone."""
@@ -266,8 +279,7 @@ class Planner:
     def _cheap_cost(self, n: int) -> float:
         forecaster = self._forecaster
         return float(
-            forecaster.costs[list(forecaster.cascade)].sum()
-            + (self._escalation[n] * self._costs[n]) @ self._shares[n]
+            forecaster.costs[list(forecaster.cascade)].sum() + (self._escalation[n] * self._costs[n]) @ self._shares[n]
         )
 
     def _repairs(self, found: risk.Assessment, costs: Floats, price: float) -> Floats:
@@ -277,13 +289,12 @@ class Planner:
         return np.where(chances > 0.95, 1, chances)
 
     def _go_direct(self, found: risk.Assessment, costs: Floats, shares: Floats, repair: Floats, price: float) -> Floats:
-        """Return whether each task is better off on the reference, counting cost, lost quality and waiting."""
+        """Return each task's chance of going straight to the reference, by the stages' cost, risk and wait."""
         forecaster, reference = self._forecaster, (shares * costs).sum(axis=1)
         stages_cost = forecaster.costs[list(forecaster.cascade)].sum() / forecaster.costs[REFERENCE]
         afterwards = (shares * (repair * costs + (1 - repair) * price * found.risk)).sum(axis=1) / reference
         longer = self._stages_wait + (shares * repair).sum(axis=1) - 1
-        direct: Floats = stages_cost + afterwards + _WAITING_PRICE * longer > 1
-        return direct
+        return sigmoid(20 * (stages_cost + afterwards + _WAITING_PRICE * longer - 1))
 
     @functools.cached_property
     def _stages_wait(self) -> float:
@@ -297,17 +308,19 @@ class Planner:
         """The lowest price of a lost task at which the tasks to come should leave the batch above its target."""
         forecaster, estimate, goal = self._forecaster, self._estimate, self._goal
         left, slack = max(1, goal.tasks - estimate.tasks), (1 - goal.quality) * estimate.reference_mean
-        margin = _SAFETY * math.sqrt(estimate.total_variance + left * slack / 2 / self._audit)
+        # A batch ends, and needs a margin for the rows to come. Interactive work goes on, and can make up for them.
+        to_come = 0 if self._interactive else left * slack / 2 / self._audit
+        margin = _SAFETY * math.sqrt(estimate.total_variance + to_come)
         allowed = min(1.5 * slack, (slack * max(goal.tasks, estimate.tasks) - estimate.lost - margin) / left)
         costs = forecaster.reference_costs(forecaster.rows.tokens[-_RECENT_TASKS:], forecaster.recent)
-        recent, shares = forecaster.recent, forecaster.recent_shares if self._interactive else forecaster.shares
+        recent, shares = forecaster.recent, forecaster.recent_shares
         (low, high), risks = price_range(costs), recent.risk * shares
         for _ in range(10):
             middle = (low + high) / 2
             repair = self._repairs(recent, costs, math.exp(middle))
             lost = (risks * (1 - repair)).sum(axis=1)
             if self._interactive:
-                lost[self._go_direct(recent, costs, shares, repair, math.exp(middle))] = 0
+                lost *= 1 - self._go_direct(recent, costs, shares, repair, math.exp(middle))
             low, high = (middle, high) if lost.mean() > allowed else (low, middle)
         return math.exp(high)
 
@@ -323,6 +336,8 @@ class Planner:
                 share < NEARLY_AS_DEAR and name not in stages and (request.usable is None or name in request.usable)
             )
             enough = _ENOUGH_COMPARISONS if forecaster.losses[column] < 0.6 else _FEWEST_COMPARISONS
+            if self._interactive and share >= DEAR and not forecaster.may_win[column]:
+                enough = 0
             if may_ask and (
                 self._pilot or forecaster.measured[column] < enough or rng.random() < _SHADOWS_LATER * (1 - share)
             ):

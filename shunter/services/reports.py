@@ -1,4 +1,4 @@
-"""Following a batch and reading it back: progress, blockers, rows, the results file and the receipt."""
+"""Following a batch and reading it back: progress, blockers, rows and results. Receipts, also for interactive tasks."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,11 +10,15 @@ from shunter.files.source import File
 from shunter.files.write import STDOUT, check_output, write_bytes, write_results
 from shunter.services import diagnosis, waiting
 from shunter.services.base import Service
-from shunter.storage.reports import batch_reports, results
+from shunter.storage.records import traffic
+from shunter.storage.reports import batch_reports, results, traffic_reports
+from shunter.storage.sql import now
 from shunter.tasks.errors import InputError, UnavailableError
 from shunter.tasks.ids import batch_id, number_of
 from shunter.tasks.receipts import page, wording
+from shunter.tasks.receipts.document import Document
 from shunter.tasks.result import Blocker, Progress, Receipt, RowResult
+from shunter.tasks.traffic import Grouping, Period, TrafficReceipt
 
 
 class ReportService(Service):
@@ -64,12 +68,27 @@ class ReportService(Service):
 
     def write_page(self, receipt: Receipt, out: File) -> None:
         """Write a receipt as one HTML file that needs nothing else."""
-        if out != STDOUT and Path(out).suffix.lower() not in (".html", ".htm"):
-            raise InputError(f"Cannot write the receipt to {out}: it is a web page, so end its name with .html.")
+        _require_html(out)
         self.check_destination(receipt.batch, out)
         with self._database.read() as connection:
             batch = batch_reports.summary(batch_reports.find(connection, number_of("batch", receipt.batch)))
         write_bytes(out, page.render(receipt, batch).encode())
+
+    def traffic(self, since: str, until: str | None, by: Grouping, most_groups: int = 50) -> TrafficReceipt:
+        """Return the receipt for the interactive tasks that ended in a period. It first counts any that are new."""
+        with self._database.read() as connection:
+            period, more = Period.read(since, until, now(connection)), traffic.any_uncounted(connection)
+        while more:
+            with self._database.write() as connection:
+                more = traffic.count_page(connection) == traffic.PAGE
+        with self._database.read() as connection:
+            return traffic_reports.receipt(connection, period, by, most_groups)
+
+    def write_document(self, document: Document, out: File) -> None:
+        """Write a document as one HTML file that needs nothing else."""
+        _require_html(out)
+        check_output(out, self.own_files(), 0)
+        write_bytes(out, page.of_document(document).encode())
 
     def check_destination(self, batch: str, out: File) -> None:
         """Refuse an output path that would overwrite one of the batch's inputs or Shunter's own files."""
@@ -85,3 +104,8 @@ class ReportService(Service):
             row = batch_reports.find(connection, number_of("batch", batch))
         if row.loaded < row.total:
             raise InputError(f"{batch} is not fully stored. If its submit or prune was interrupted, run that again.")
+
+
+def _require_html(out: File) -> None:
+    if out != STDOUT and Path(out).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"Cannot write the receipt to {out}: it is a web page, so end its name with .html.")

@@ -9,7 +9,7 @@ from shunter.storage import tables
 from shunter.storage.billing import budgets
 from shunter.storage.database import Database
 from shunter.storage.queue import provider_batches
-from shunter.storage.records import attachments, chunks, uploads
+from shunter.storage.records import attachments, chunks, traffic, uploads
 from shunter.storage.reports import counters
 from shunter.storage.sql import now
 from shunter.storage.tables import batch_rows, batches, celery_requests, idempotency, is_child, is_finished, tasks
@@ -95,6 +95,7 @@ def _remove_last_rows(database: Database, batch: int, cutoff: float) -> bool:
 
 def _remove_tasks(connection: sa.Connection, ids: Sequence[int]) -> None:
     budgets.record_pruned_spend(connection, ids)
+    traffic.forget(connection, ids)
     children = sa.select(tasks.c.id).where(tasks.c.root_id.in_(ids))
     for table in _TABLES_BY_TASK:
         connection.execute(table.delete().where(table.c.task_id.in_(children)))

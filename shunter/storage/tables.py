@@ -172,6 +172,9 @@ tasks = Table(
     # The answer that a person has given in place of the reply.
     Column("correction", JsonText),
     Column("reference_cost", sa.BigInteger),
+    # What an interactive task has added to `traffic`, and whether that is still current.
+    Column("counted_as", JsonText),
+    Column("counted", sa.Boolean),
     Column("created_at", sa.Double, nullable=False),
     Column("finished_at", sa.Double),
     sa.CheckConstraint(one_of(sa.column("state"), *State), name="tasks_known_state"),
@@ -218,6 +221,7 @@ has_answer = (tasks.c.state == State.SUCCEEDED) | is_provisional
 is_turn = tasks.c.conversation.is_not(None)
 is_child = tasks.c.root_id.is_not(None)
 awaits_webhook = is_finished & tasks.c.webhook.is_not(None) & tasks.c.notified.is_(None)
+awaits_counting = is_finished & tasks.c.batch_id.is_(None) & tasks.c.root_id.is_(None) & tasks.c.counted.is_(None)
 is_judged_choice = tasks.c.explored.is_not(None) & tasks.c.score.is_not(None)
 is_active = (
     (batches.c.loaded == batches.c.total)
@@ -252,6 +256,7 @@ Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live
 Index("tasks_by_parent", tasks.c.parent_id, **_where(tasks.c.parent_id.is_not(None)))
 Index("tasks_by_owner", tasks.c.owner, **_where(tasks.c.owner.is_not(None)))
 Index("tasks_untold", tasks.c.id, **_where(awaits_webhook))
+Index("tasks_uncounted", tasks.c.id, **_where(awaits_counting))
 Index("tasks_held", tasks.c.queue, tasks.c.batch_id, tasks.c.provider_batch_id, tasks.c.since, **_where(is_held))
 Index("tasks_by_parcel", tasks.c.provider_batch_id, **_where(tasks.c.provider_batch_id.is_not(None)))
 Index("tasks_by_root", tasks.c.root_id, **_where(is_child))
@@ -452,6 +457,23 @@ quality_estimates = Table(
         Column(name.replace("reference", "top"), sa.Double, nullable=False, key=name)
         for name in QualityEstimate._fields
     ),
+)
+
+TRAFFIC_COUNTS = ("shares", "ended", "succeeded", "named", "cost", "reference_cost", "saving")
+TRAFFIC_SUMS = (*TRAFFIC_COUNTS, *QualityEstimate._fields)
+
+# Sums of the interactive tasks that ended in one hour. `shares` counts the tasks that have added to the row.
+traffic = Table(
+    "traffic",
+    metadata,
+    Column("grouped_by", sa.Text, primary_key=True, key="grouping"),
+    Column("hour", sa.Integer, primary_key=True),
+    # The group's name, in a list, since it may be null.
+    Column("name", JsonText, primary_key=True),
+    Column("measure", JsonText, primary_key=True),
+    *(Column(name, sa.BigInteger, nullable=False) for name in TRAFFIC_COUNTS),
+    *(Column(name, sa.Double, nullable=False) for name in QualityEstimate._fields),
+    sqlite_with_rowid=False,
 )
 
 workloads = Table(

@@ -18,7 +18,7 @@ from shunter.logs import describe, log
 from shunter.services import Deployment
 from shunter.services.operations import Operations
 from shunter.tasks.errors import ConfigError, ShunterError
-from shunter.web import batch_api, completions, dashboard, native, operations, pages
+from shunter.web import batch_api, completions, dashboard, native, operations, pages, traffic
 from shunter.web.context import AppState
 from shunter.web.guard import RequestGuard, is_api_request
 from shunter.web.replies import ApiError, ErrorBody
@@ -48,7 +48,7 @@ def make_app(deployment: Deployment, *, loopback: bool) -> FastAPI:
     app.state.shunter = state
     for router in (completions.router, batch_api.router, native.router, operations.router, operations.probes):
         app.include_router(router)
-    for router in (dashboard.router, dashboard.public):
+    for router in (dashboard.router, traffic.router, dashboard.public):
         app.include_router(router, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     app.add_middleware(RequestGuard, state=state, loopback=loopback)

@@ -13,7 +13,7 @@ from shunter.config.loading import Config
 from shunter.logs import log
 from shunter.storage.queue import dispatch, pools, provider_batches, stopping, waves
 from shunter.storage.queue.pools import Pool
-from shunter.storage.records import chunks, learning
+from shunter.storage.records import chunks, learning, traffic
 from shunter.storage.reports import counters
 from shunter.tasks.ids import task_id
 from shunter.tasks.states import CLASSIFY, LEARN, ORCHESTRATE, model_queue
@@ -105,7 +105,7 @@ class Dispatcher:
         """Do the work that is due once a second.
 
         Take back expired leases, move tasks off models that are down, end what is cancelled or late, resize the pools,
-        replace lost messages, send producers their results, and wake the learner.
+        replace lost messages, send producers their results, wake the learner, and count interactive tasks.
         """
         began = time.monotonic()
         with self._database.write() as connection:
@@ -126,7 +126,7 @@ class Dispatcher:
             dispatch.park(connection)
             more_to_end = stopping.sweep(connection)
             self._autoscaler.resize(connection, config, pool_by_model)
-            unlearned = learning.anything_new(connection)
+            unlearned, uncounted = learning.anything_new(connection), traffic.any_uncounted(connection)
         self._repair_at = time.monotonic() + (0 if more_to_end else _REPAIR_EVERY_S)
         if self._publisher.broker_is_away:
             self._publisher.queue_length(CLASSIFY)  # This finds out when the broker is back.
@@ -134,6 +134,9 @@ class Dispatcher:
         send_results(self._context)
         if unlearned:
             self._publisher.learn()
+        if uncounted:
+            with self._database.write() as connection:
+                traffic.count_page(connection)
         if began >= self._tidy_at:
             self._tidy_at = began + _TIDY_EVERY_S
             with self._database.write() as connection:

@@ -58,7 +58,9 @@ def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated |
     return replace(hydrated, request=request, waiting=loop.waiting)
 
 
-def hydrate_request(connection: sa.Connection, config: Config, request: Request, owner: int | None = None, before: int | None = None) -> Hydrated:
+def hydrate_request(
+    connection: sa.Connection, config: Config, request: Request, owner: int | None = None, before: int | None = None
+) -> Hydrated:
     """Add a request's tool definitions and its history, which ends before the turn of the task `before`.
 
     Raises `ConfigError` for a tool that cannot be loaded, and `InputError` for tool results that answer no call.

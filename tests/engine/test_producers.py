@@ -41,6 +41,12 @@ def test_a_result_has_the_documented_fields_and_a_failed_task_is_a_result_too(se
     assert (failed["state"], failed["text"], failed["error"]["code"]) == ("failed", None, "rejected")
 
 
+def test_a_tasks_user_and_tags_reach_the_receipt(served, project, app):
+    submit(app, prompt="Hi", user="ann", metadata={"app": "mail"}).delay().get(60)
+    receipts = (project.shunter("report", "--by", by, "--json").json for by in ("user", "tag"))
+    assert [receipt["groups"][0]["name"] for receipt in receipts] == ["ann", "app=mail"]
+
+
 def test_the_example_in_the_docs_runs(served, project, redis):
     example = block("how-to/celery.md", "python").replace("redis://queue:6379/0", redis.url)
     printed = project.python(project.write("example.py", example)).finish().out

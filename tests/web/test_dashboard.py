@@ -132,3 +132,28 @@ def test_a_completion_window_waits_at_the_provider_and_the_page_shows_both_savin
     until(lambda: b"Waiting at providers: 1." in web.send("GET", "/").data)
     batch_apis.work = batch_apis.finish
     until(lambda: b"the batch discount saved $0.00006" in web.send("GET", "/").data)
+
+
+def test_the_traffic_page_groups_what_each_api_labelled_and_shows_it_as_text(site):
+    web = site()
+    web.post("/api/tasks?wait=60", {"prompt": "Hi", "user": MARKUP, "metadata": {"app": "mail"}})
+    web.openai().chat.completions.create(
+        model="large", messages=[{"role": "user", "content": "Hi"}], user="ann", metadata={"app": "chat"}, store=True
+    )
+    with browsing(web) as page:
+        page.goto("/")
+        page.get_by_role("link", name="Traffic").click()
+        expect(page.get_by_text("2 of 2 tasks answered")).to_be_visible()
+        for by, names in (("tag", ["app=chat", "app=mail"]), ("user", ["ann", MARKUP[:40]])):
+            page.get_by_role("combobox").select_option(by)
+            page.get_by_role("button", name="Show").click()
+            expect(page.get_by_role("rowheader")).to_contain_text(names)
+        assert page.evaluate("window.hit") is None
+
+
+def test_only_an_operator_sees_the_traffic_page(site):
+    web = site(workers=False)
+    operator, team = web.key("boss", operator=True), web.key("team")
+    web.send("GET", "/traffic", key=team, status=403)
+    web.send("GET", "/traffic?since=soon", key=operator, status=400)
+    assert b"No interactive task ended" in web.send("GET", "/traffic", key=operator).data

@@ -14,7 +14,7 @@ DEAR = 0.3
 _PRIOR_ROWS, _PAIR_PRIOR_ROWS = 3, 25
 # The best of several noisy estimates is too good. So a price, which is certain, counts for this much more, up to a
 # share of the reference's price that is about the size of the noise.
-_CAUTION, _MOST_CAUTION = 1.5, 0.15
+CAUTION, _MOST_CAUTION = 1.5, 0.15
 # Rows differ in risk, and the risk model will find some of that.
 _SPREAD = (0.3, 0.9, 1.8)
 _LEAST_SAVING = 0.05
@@ -39,7 +39,7 @@ def losses_of(known: Rows, costs: Floats) -> tuple[Floats, Floats]:
     return means, np.sqrt(np.maximum(0.01, squares - means**2) / counts)
 
 
-def choose(known: Rows, costs: Floats, allowed_share: float) -> Choice:
+def choose(known: Rows, costs: Floats, allowed_share: float, caution: float = CAUTION) -> Choice:
     """Return the cheapest cascade that loses no more than `allowed_share` of the rows."""
     (losses, errors), costs = losses_of(known, costs), costs / costs[REFERENCE]
     measured = (~np.isnan(known.merit)).sum(axis=0)
@@ -62,7 +62,7 @@ def choose(known: Rows, costs: Floats, allowed_share: float) -> Choice:
             repairs[pair] = repairs_needed([share, 1 - share], [if_agreed, if_not], allowed_share)
     prices = {cascade: float(costs[list(cascade)].sum()) for cascade in repairs}
     cautious = {
-        cascade: repairs[cascade] + price + min(_CAUTION * price, _MOST_CAUTION)
+        cascade: repairs[cascade] + price + min(caution * price, _MOST_CAUTION)
         for cascade, price in prices.items()
         if repairs[cascade] + price < 1 - _LEAST_SAVING
     }

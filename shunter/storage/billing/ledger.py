@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from shunter.storage import bulk
 from shunter.storage.billing.budgets import Budget
+from shunter.storage.records import traffic
 from shunter.storage.reports import counters
 from shunter.storage.sql import Now, among
 from shunter.storage.tables import calls, is_own_call, is_running, tasks
@@ -18,7 +19,7 @@ from shunter.tasks.outcome import Ending, Failure
 from shunter.tasks.text import fields_of
 
 _lock = (
-    sa.select(*calls.c["id", "reserved", "budget_keys", "settled_at"])
+    sa.select(*calls.c["id", "reserved", "budget_keys", "settled_at", "task_id", "child_id", "ending"])
     .where(among(calls.c.id, "ids"))
     .order_by(calls.c.id)
     .with_for_update(key_share=True)
@@ -94,11 +95,14 @@ def settle(writes: Writes, settlements: Mapping[int, Settlement]) -> collections
     This needs no lease, because a worker that lost its task still knows what the call cost. If a call is settled twice,
     the first settlement is kept.
     """
-    corrections = collections.Counter[str]()
+    corrections, may_have_ended = collections.Counter[str](), set[int]()
     for row in writes.connection.execute(_lock, {"ids": list(settlements)}):
         if row.settled_at is None:
             writes.update(_settle, {"call": row.id, **_columns(settlements[row.id])})
             corrections.update(dict.fromkeys(row.budget_keys or (), settlements[row.id].cost - row.reserved))
+            if row.child_id or row.ending != Ending.OPEN:
+                may_have_ended.add(row.task_id)
+    traffic.count_again(writes.connection, may_have_ended)
     return corrections
 
 
@@ -109,8 +113,10 @@ def write_off(connection: sa.Connection, task_ids: Sequence[int]) -> None:
     lost = calls.c.id.in_(connection.scalars(own.where(is_open)).all()) & is_open
     unknown = calls.update().where(lost).values(ending=Ending.UNKNOWN, cost=calls.c.reserved)
     written_off = collections.defaultdict[tuple[str, ...], float](float)
-    for model, cost in connection.execute(unknown.returning(calls.c.model, calls.c.cost)).all():
-        written_off["written_off", model] += cost
+    rows = connection.execute(unknown.returning(*calls.c["model", "cost", "task_id"])).all()
+    for row in rows:
+        written_off["written_off", row.model] += row.cost
+    traffic.count_again(connection, {row.task_id for row in rows})
     counters.add(connection, written_off)
 
 

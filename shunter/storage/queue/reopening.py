@@ -128,7 +128,7 @@ def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: d
     cleared = dict.fromkeys(("error_code", "error", "ending", "reply", "score", "ends_at", "ends_as", "finished_at"))
     reopen = tasks.update().values(state=State.PENDING, epoch=tasks.c.epoch + 1, retries=0, refusals=0, crashes=0)
     reopen = reopen.values(phase=sa.case((tasks.c.phase == Phase.HELD, Phase.UNDER_WAY), else_=tasks.c.phase))
-    reopen = reopen.values(cleared | changes | {"failed_models": None, "notified": None})
+    reopen = reopen.values(cleared | changes | {"failed_models": None, "notified": None, "counted": None})
     reopen = reopen.values(earlier_reply=sa.func.coalesce(tasks.c.reply, tasks.c.earlier_reply))
     reroute = reopen.values(queue=CLASSIFY, avoided=None)
     afresh = reroute.values(in_waves=True, phase=Phase.WAITING, attempt_log=None)

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from shunter.files.feedback import Disagreement
 from shunter.storage.database import Database
 from shunter.storage.queue import waves
-from shunter.storage.records import learning
+from shunter.storage.records import learning, traffic
 from shunter.storage.reports import results
 from shunter.storage.tables import batch_rows, batches, has_answer, quality_estimates, requests, tasks
 from shunter.storage.writes import Writes
@@ -35,6 +35,7 @@ def revise(writes: Writes, task: int, plan: Plan, summaries: Summaries, before: 
     writes.connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id == task))
     record_quality_estimate(writes, task, plan, summaries)
     learning.observe(writes, task, plan, summaries, before)
+    traffic.count_again(writes.connection, [task])
 
 
 def comparison_of(connection: sa.Connection, task: int) -> Comparison:

@@ -249,7 +249,9 @@ class Plan:
         if reference:
             return Step("serve", self.stages[-1] if self.audits(summaries) else self.reference)
         taken = self.exit_taken(summaries)
-        return Step("serve", self.stages[-1]) if taken and not taken.replaces(self.draw) else Step("ask", self.reference)
+        return (
+            Step("serve", self.stages[-1]) if taken and not taken.replaces(self.draw) else Step("ask", self.reference)
+        )
 
     def _next_measurement(self, summaries: Summaries) -> Step | None:
         if stage := self._next_stage(summaries):

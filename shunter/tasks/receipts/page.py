@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from pathlib import PurePath
 
 from shunter.tasks.receipts import charts, markup, wording
+from shunter.tasks.receipts.document import Document
 from shunter.tasks.receipts.markup import escape
 from shunter.tasks.result import BatchSummary, Receipt
 
@@ -29,12 +30,16 @@ _FOOTER = (
 
 
 def render(report: Receipt, batch: BatchSummary) -> str:
-    document = wording.document(report)
     # Only the file's name is shown, since its folder would tell the reader about the sender's machine.
     facts = [] if batch.source == "-" else [PurePath(batch.source).name]
     facts.append(f"started {_moment(batch.created_at)}")
     if batch.finished_at:
         facts.append(f"ended {_moment(batch.finished_at)}")
+    return of_document(wording.document(report), " · ".join(facts), charts.cost(report) + charts.interval(report))
+
+
+def of_document(document: Document, subtitle: str = "", figures: str = "") -> str:
+    """Return a page with a document. `figures` is markup."""
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -45,10 +50,10 @@ def render(report: Receipt, batch: BatchSummary) -> str:
 <style>{_STYLE}</style>
 </head>
 <body>
-<header><h1>{escape(document.title)}</h1><p>{escape(" · ".join(facts))}</p></header>
+<header><h1>{escape(document.title)}</h1><p>{escape(subtitle)}</p></header>
 <main>
 {markup.lead(document.lead)}
-<div class="charts">{charts.cost(report)}{charts.interval(report)}</div>
+<div class="charts">{figures}</div>
 {markup.sections(document.sections)}
 </main>
 <footer>{_FOOTER}</footer>

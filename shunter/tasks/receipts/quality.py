@@ -8,6 +8,7 @@ from shunter.tasks.text import brief, counted
 
 _FIELDS_SHOWN, _MODELS_SHOWN = 8, 3
 _FEWEST_MISSES, _FARES_BADLY = 2, 0.25
+_UNFINISHED: tuple[str, Tone] = "Not certified yet", "plain"
 
 
 def headline(report: Receipt) -> Headline:
@@ -30,10 +31,20 @@ def headline(report: Receipt) -> Headline:
     if quality.certified:
         proved = _claim(quality, f"at least {percent_at_least(quality.low or 0)}")
         return Headline("Quality", "Target met, certified", f"With 95% confidence, {proved}. {target}", "good")
-    found = _claim(quality, f"about {percent(quality.estimate)}")
-    grounds = f"Going by {counted(quality.compared, 'checked row')}, {found} ({_interval(quality)})."
-    verdict, tone = _verdict(report)
-    return Headline("Quality", verdict, f"{grounds} {target}", tone)
+    answer, tone = _UNFINISHED if report.unfinished else verdict(quality)
+    return Headline("Quality", answer, f"{grounds(quality, 'checked row')} {target}", tone)
+
+
+def grounds(quality: Quality, checked: str) -> str:
+    """Return a sentence with the estimate, its interval, and the number of `checked` things that it rests on."""
+    found = _claim(quality, f"about {percent(quality.estimate or 0)}")
+    return f"Going by {counted(quality.compared, checked)}, {found} ({_interval(quality)})."
+
+
+def measure(quality: Quality) -> Line:
+    if quality.basis == "labels":
+        return "Measure", f"the score on expected answers, relative to that of {' or '.join(quality.against)}"
+    return "Measure", "agreement: a different answer counts as a miss, even if it is right"
 
 
 def only_reference(report: Receipt) -> str | None:
@@ -66,10 +77,7 @@ def method(report: Receipt) -> Iterator[Line]:
     """Yield how replies were compared, and the findings by field, by label and against expected answers."""
     quality = report.quality
     if quality.compared:
-        if quality.basis == "labels":
-            yield "Measure", f"the score on expected answers, relative to that of {' or '.join(quality.against)}"
-        else:
-            yield "Measure", "agreement: a different answer counts as a miss, even if it is right"
+        yield measure(quality)
         if quality.measure == "fields":
             yield "", "a row scores the share of its fields that are right"
         if quality.judges:
@@ -83,15 +91,13 @@ def method(report: Receipt) -> Iterator[Line]:
         yield "", "a reply must be just the expected answer; see --labels, --regex or --compare"
 
 
-def _verdict(report: Receipt) -> tuple[str, Tone]:
+def verdict(quality: Quality) -> tuple[str, Tone]:
     """Judge a quality that was measured but is not certified."""
-    if report.unfinished:
-        return "Not certified yet", "plain"
-    if report.quality.verdict == "missed":
+    if quality.verdict == "missed":
         return "Target missed", "bad"
-    if report.quality.verdict == "doubtful":
+    if quality.verdict == "doubtful":
         return "Target may have been missed", "warning"
-    if (report.quality.low or 0) < (report.quality.target or 0):
+    if (quality.low or 0) < (quality.target or 0):
         return "Not certified", "warning"
     return "Target probably met, not certified", "plain"
 

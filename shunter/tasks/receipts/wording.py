@@ -1,6 +1,6 @@
 """A receipt in plain words: what was done, what it cost, what was saved and whether quality held, then the details."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from shunter.tasks.model import PERSON_NAME, STUDENT_NAME
 from shunter.tasks.money import format_usd
@@ -72,13 +72,17 @@ def troubles(report: Receipt) -> Iterator[Line]:
 
 def spending(report: Receipt) -> Iterator[Line]:
     """Yield what the money was spent on, and where the saving came from if that was not routing alone."""
-    spent = sorted(((usd, name) for name, usd in report.spend_usd.items() if usd), reverse=True)
-    if any(name != "answer" for _, name in spent):
-        yield "Spent on", ", ".join(f"{_PURPOSES.get(name, name)} {format_usd(usd)}" for usd, name in spent)
+    if any(usd for name, usd in report.spend_usd.items() if name != "answer"):
+        yield "Spent on", by_purpose(report.spend_usd)
     if report.discount_usd:
         verb = "saved" if report.routing_saving_usd >= 0 else "added"
         routing = f"routing {verb} about {format_usd(abs(report.routing_saving_usd))}"
         yield "Discount", f"the batch APIs' discount saved {format_usd(report.discount_usd)}, and {routing}"
+
+
+def by_purpose(spend_usd: Mapping[str, float]) -> str:
+    spent = sorted(((usd, name) for name, usd in spend_usd.items() if usd), reverse=True)
+    return ", ".join(f"{_PURPOSES.get(name, name)} {format_usd(usd)}" for usd, name in spent)
 
 
 def _done(report: Receipt) -> Headline:

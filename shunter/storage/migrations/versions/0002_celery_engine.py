@@ -61,6 +61,25 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="batch_waves_batch_id_fk"),
     )
 
+    op.add_column("tasks", sa.Column("counted_as", sa.Text()))
+    op.add_column("tasks", sa.Column("counted", sa.Boolean()))
+    uncounted = "finished_at IS NOT NULL AND batch_id IS NULL AND root_id IS NULL AND counted IS NULL"
+    op.create_index("tasks_uncounted", "tasks", ["id"], **_where(uncounted))
+    counts = ("shares", "ended", "succeeded", "named", "cost", "reference_cost", "saving")
+    terms = ("tasks", "loss", "variance", "seen_variance", "shared_error", "compared")
+    terms_of_scores = ("reference_score", "reference_weight", "faulted")
+    op.create_table(
+        "traffic",
+        sa.Column("grouped_by", sa.Text(), nullable=False),
+        sa.Column("hour", sa.Integer(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("measure", sa.Text(), nullable=False),
+        *(sa.Column(name, sa.BigInteger(), nullable=False) for name in counts),
+        *(sa.Column(name, sa.Double(), nullable=False) for name in (*terms, *terms_of_scores)),
+        sa.PrimaryKeyConstraint("grouped_by", "hour", "name", "measure", name="traffic_pk"),
+        sqlite_with_rowid=False,
+    )
+
     op.create_table(
         "celery_requests",
         sa.Column("id", sa.Text(), nullable=False),

@@ -1,0 +1,17 @@
+"""The dashboard's page with the receipt for interactive tasks."""
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from shunter.tasks.receipts import traffic
+from shunter.tasks.traffic import DEFAULT_SINCE, GROUPINGS, Grouping
+from shunter.web.context import AppStateDep, operator
+from shunter.web.pages import render
+
+router = APIRouter(dependencies=[Depends(operator)])
+
+
+@router.get("/traffic")
+def page(request: Request, state: AppStateDep, since: str = "", until: str = "", by: Grouping = "model") -> Response:
+    since = since.strip() or DEFAULT_SINCE
+    document = traffic.document(state.deployment.reports.traffic(since, until.strip(), by))
+    return render(request, "traffic.html", document=document, since=since, until=until, by=by, groupings=GROUPINGS)
