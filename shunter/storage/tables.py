@@ -234,12 +234,14 @@ has_open_waves = sa.exists().where(batch_waves.c.batch_id == batches.c.id, ~batc
     batches
 ) | sa.exists().where(tasks.c.batch_id == batches.c.id, is_waiting).correlate(batches)
 _side = tasks.alias("other")
-awaits_stage = sa.exists().where(
+has_stage_side = sa.exists().where(
     _side.c.root_id == tasks.c.id,
     _side.c.side == Side.STAGE,
     _side.c.routed_at == tasks.c.routed_at,
     _side.c.finished_at.is_(None),
 )
+awaits_stage = has_stage_side.where(_side.c.queue == tasks.c.queue)
+has_stage_in_flight = has_stage_side.where(_side.c.state == State.RUNNING)
 
 tenant = sa.select(keys.c.id).where(keys.c.id == tasks.c.owner, ~keys.c.operator).scalar_subquery().label("tenant")
 """A task's API key, unless that is an operator's. A tenant's scores count only for its own tasks."""

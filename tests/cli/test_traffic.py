@@ -91,7 +91,8 @@ def test_what_a_replaced_reply_shows_counts_for_the_cheap_model(any_client, fake
 def test_a_retried_task_counts_once_in_the_hour_that_it_last_ended(clock, client, fake_provider):
     fake_provider.respond = lambda seen: Raw(400, {"error": {"message": "No."}})
     with client.workers():
-        assert client.result(task := client.submit("Hi", model="small"), timeout=60).state == "failed"
+        task = client.submit("Hi", model="small")
+        assert client.result(task, timeout=60).state == "failed"
     assert (receipt(client).total.tasks, receipt(client).total.succeeded) == (1, 0)
     clock.advance(3 * 3600)
     fake_provider.respond = echo
@@ -109,7 +110,7 @@ def test_a_period_is_widened_to_whole_hours():
 
 @pytest.mark.parametrize(("since", "until"), [("soon", None), ("1h", "2h"), ("7d", "0001-01-01"), ("9999-01-01", None)])
 def test_a_bad_period_is_refused(since, until):
-    with pytest.raises(InputError, match="'since'|'until'"):
+    with pytest.raises(InputError, match=r"'since'|'until'"):
         Period.read(since, until, 2e9)
 
 

@@ -81,6 +81,7 @@ class OpenAI:
             "user",
         ),
         *("logit_bias", "logprobs", "top_logprobs", "metadata", "store", "tools", "tool_choice", "parallel_tool_calls"),
+        "safety_identifier",
         *("stream", "stream_options", "service_tier"),
     )
 

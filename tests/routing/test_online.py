@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.latency import follow
 from shunter.routing.learning import hints
 from shunter.routing.learning import workload as memory
 from shunter.routing.learning.serialization import pack, unpack
@@ -56,6 +57,43 @@ def test_quality_recovers_within_500_tasks_of_the_cheap_model_turning_bad():
         results[1000:2000, 0].mean(),
         results[2500:3000, 1].mean(),
     )
+
+
+def for_callers(table, quality, latencies):
+    """Route rows as interactive tasks. Return whether each went straight to the reference, and its merit."""
+    workload, rng, forecasters, results = Workload("best", "agreement"), random.Random(0), Forecasters(), []
+    for start in range(0, len(table.results), 40):
+        some, observations = range(start, start + 40), []
+        requests = [PlanRequest(table.prompts.words[[row]].indices, 300, side_by_side=True) for row in some]
+        forecaster = forecasters.get("", workload, table.models, quality, interactive=True)
+        planner = Planner(workload, forecaster, 0, Goal(quality, 2 * start + 200), requests, latencies=latencies)
+        for n, row in enumerate(some):
+            plan = planner.plan(n, rng)
+            served, _, _, seen = follow(plan, table.results[row])
+            results.append((plan.first == "best", table.merit(row, served, "agreement")))
+            observations.append(Observation(row, requests[n].terms, 300, plan, seen))
+        workload.learn(0, observations)
+    return np.array(results)
+
+
+@pytest.mark.slow
+def test_a_task_on_which_the_cheap_models_will_differ_goes_straight_to_the_reference():
+    topics = {}
+
+    def chance(name, topic, row):
+        topics[row] = topic
+        return 1 if name == "best" else 0.85 if topic == "a" else 0.2
+
+    results = for_callers(synthetic_table({"one": 1, "two": 1, "best": 100}, chance), 0.95, {})
+    direct = {topic: results[[row for row in range(1000, 2000) if topics[row] == topic], 0].mean() for topic in "ab"}
+    assert (direct["a"] < 0.3, direct["b"] > 0.7, results[:, 1].mean() >= 0.95) == (True, True, True), direct
+
+
+@pytest.mark.slow
+def test_a_slow_cheap_model_is_asked_only_as_far_as_it_is_worth_the_wait():
+    table = synthetic_table({"cheap": 1, "best": 20}, lambda name, *_: 0.97, 600)
+    quick, slow = (for_callers(table, 0.8, {"cheap": seconds, "best": 1})[300:, 0].mean() for seconds in (1, 20))
+    assert quick < 0.1 < 0.9 < slow
 
 
 def test_what_was_learned_plans_the_same_after_storage_and_damage_is_noticed():

@@ -76,6 +76,47 @@ def test_the_quality_estimate_finds_the_true_loss_however_wrong_the_prediction()
     assert low < 1 - lost / 20_000 < high < low + 0.06
 
 
+def follow_both_parts(plan, **answers):
+    """Return who is asked before the reply, who is served, who is asked afterwards, and all replies."""
+    before, served, summaries = follow(plan, **answers)
+    rest, after = replace(plan, served=served), []
+    while (step := rest.next(summaries)).action == "ask":
+        after.append(step.model)
+        summaries[step.model] = AttemptSummary(step.model, answers[step.model], 5)
+    return before, served, " ".join(after), summaries
+
+
+@pytest.mark.parametrize(
+    ("draw", "answers", "expected"),
+    [
+        (0.5, {}, ("a b", "b", "")),
+        (0.15, {}, ("a b", "b", "ref s")),
+        (0.15, {"ref": None}, ("a b", "b", "ref")),
+        (0.05, {}, ("ref", "ref", "a b s")),
+        (0.05, {"ref": None}, ("ref a b", "b", "")),
+        (0.5, {"a": "y"}, ("a b ref", "ref", "s")),
+    ],
+)
+def test_a_caller_waits_for_no_call_that_only_measures(draw, answers, expected):
+    exits = {"agree": exit_with(0.2)._replace(audit=0.1), "differ": exit_with(1)}
+    plan = replace(CASCADE, exits=exits, draw=draw, measures_later=True)
+    assert follow_both_parts(plan, **{"a": "x", "b": "x", "s": "x", "ref": "z"} | answers)[:3] == expected
+
+
+def test_the_quality_estimate_counts_the_cheap_replies_that_audited_tasks_were_served():
+    rng, estimate, lost = random.Random(0), QualityEstimate(), 0
+    exits = {"passed": exit_with(0.6, -0.5)._replace(audit=0.4)}
+    for _ in range(10_000):
+        plan = Plan(
+            "ref", ("a",), "check", exits, rng.random(), basis="agreement", measurable=True, measures_later=True
+        )
+        _, served, _, summaries = follow_both_parts(plan, a="wrong" if rng.random() < 0.3 else "x", ref="x")
+        estimate = estimate.plus(estimate_quality(plan, summaries))
+        lost += summaries[served].answer == "wrong"
+    _, low, high = estimate.quality()
+    assert low < 1 - lost / 10_000 < high < low + 0.04
+
+
 @pytest.mark.parametrize(
     ("one", "other", "same"),
     [

@@ -167,6 +167,24 @@ def test_a_cancelled_task_starts_neither_stage_and_a_retry_finishes_it(client, f
         assert (client.result(task, timeout=60).model, len(fake_provider.seen)) == ("small", 2)
 
 
+def test_a_cancel_lets_the_second_stage_finish_if_it_is_in_flight(client, fake_provider):
+    task = submit(client, UNAUDITED)
+    with client.workers(), holding(fake_provider, "small") as latch:
+        latch.wait_until_holding(1)
+        until(lambda: answered(client, task, "tiny"))
+        client.cancel(task)
+    assert client.result(task, wait=False).model == "small"
+    assert client.result(task, wait=False).state == "succeeded"
+
+
+def test_a_retry_of_the_first_stage_does_not_wait_for_the_second(clock, client, fake_provider):
+    task, failures = submit(client, UNAUDITED), iter([Raw(500, {})])
+    clock.run_at(20)
+    with client.workers(), holding(fake_provider, "small", respond=lambda seen: next(failures, None) or echo(seen)):
+        until(lambda: answered(client, task, "tiny"))
+    assert client.result(task, wait=False).state == "succeeded"
+
+
 def test_a_task_asks_the_second_stage_itself_if_its_side_task_ends_without_a_reply(client, fake_provider):
     task, operations = submit(client, UNAUDITED), operations_of(client)
     operations.set_mode("small", "paused")

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from shunter.storage.queue import lifecycle, queues
 from shunter.storage.queue.queues import Task
 from shunter.storage.sql import Now
-from shunter.storage.tables import awaits_stage, is_live, requests, tasks
+from shunter.storage.tables import has_stage_side, is_live, requests, tasks
 from shunter.storage.writes import Writes
 from shunter.tasks.plans import attempts as attempt_codec
 from shunter.tasks.plans.attempts import Attempts
@@ -51,7 +51,7 @@ def start_measuring(writes: Writes, root: int, plan: Plan, attempts: Attempts, m
 
 def stage_progress(connection: sa.Connection, root: int) -> tuple[Attempts, bool]:
     """Return a locked task's stored attempts, and whether a side task is still asking its second stage."""
-    log, asking = connection.execute(sa.select(tasks.c.attempt_log, awaits_stage).where(tasks.c.id == root)).one()
+    log, asking = connection.execute(sa.select(tasks.c.attempt_log, has_stage_side).where(tasks.c.id == root)).one()
     return attempt_codec.from_json(log), bool(asking)
 
 

@@ -9,6 +9,7 @@ from shunter.storage.queue import dispatch, waves
 from shunter.storage.sql import Now
 from shunter.storage.tables import (
     batches,
+    has_stage_in_flight,
     is_active,
     is_live,
     is_pending,
@@ -49,6 +50,7 @@ def cancel_task(connection: sa.Connection, task: int) -> None:
 def sweep(connection: sa.Connection) -> bool:
     """pending, queued or scheduled → cancelled or expired. Return True if there may be more tasks to end."""
     overdue = is_unfinished & tasks.c.ends_at.is_not(None) & (tasks.c.ends_at <= Now()) & ~is_running
+    overdue &= ~has_stage_in_flight
     counts = [_end(connection, overdue & (tasks.c.ends_as == state), state) for state in _CAUSES]
     if ended := connection.execute(_ended_batches).all():
         # Tasks that an active batch shares move to that batch, and go on.

@@ -55,7 +55,7 @@ _facts = (
     .where(among(tasks.c.id, "ids"))
 )
 _spend = (
-    sa.select(*calls.c["task_id", "purpose", "model"], total(calls.c.cost))
+    sa.select(*calls.c["task_id", "purpose", "model"], total(calls.c.cost).label("cost"))
     .where(among(calls.c.task_id, "ids"))
     .group_by(*calls.c["task_id", "purpose", "model"])
 )
@@ -88,7 +88,8 @@ class _Share(NamedTuple):
         if not self.named:
             sums |= {"reference_cost": self.reference_cost, "saving": self.reference_cost - cost}
         terms = QualityEstimate(*self.estimate)._asdict()
-        for grouping, name in (("key", self.key), ("user", self.user), *(("tag", tag) for tag in self.tags or [None])):
+        tags = [("tag", tag) for tag in self.tags or (None,)]
+        for grouping, name in (("key", self.key), ("user", self.user), *tags):
             yield grouping, name, sums | terms
         if self.last_stage in (None, self.model):
             yield "model", self.model, sums | terms
@@ -108,8 +109,8 @@ def count_page(connection: sa.Connection) -> int:
     """Add some of the uncounted tasks to the sums, and return how many."""
     ids = {"ids": connection.scalars(_lock_uncounted).all()}
     spend = collections.defaultdict[int, list[tuple[str, str, int]]](list)
-    for task, purpose, model, cost in connection.execute(_spend, ids):
-        spend[task].append((purpose, model, cost))
+    for row in connection.execute(_spend, ids):
+        spend[row.task_id].append((row.purpose, row.model, row.cost))
     shares, earlier = {}, []
     for row in connection.execute(_facts, ids):
         shares[row.id] = _share(row, spend[row.id])

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -88,6 +89,6 @@ def _quality(parts: Sequence[Row]) -> Quality:
     )
 
 
-def _select(grouping: str, period: Period, *columns: sa.ColumnElement[object]) -> Select:
+def _select(grouping: str, period: Period, *columns: sa.ColumnElement[Any]) -> Select:
     hours = traffic.c.hour.between(period.since // HOUR_S, period.until // HOUR_S - 1)
     return sa.select(*columns).where(traffic.c.grouping == grouping, hours)
