@@ -14,10 +14,11 @@ from pathlib import Path
 
 from shunter.config.settings import Settings
 from shunter.services import Deployment
-from shunter.services.operations import Operations
 from shunter.storage import bulk
 from shunter.storage.queue.lifecycle import INITIAL_COLUMNS
+from shunter.storage.records import keys
 from shunter.storage.tables import calls, quality_estimates, requests, tasks
+from shunter.tasks.options.permissions import ApiKey
 from shunter.tasks.plans.quality import QualityEstimate
 from shunter.tasks.traffic import GROUPINGS
 from tests.support import servers
@@ -30,7 +31,8 @@ MONTH_S = 30 * 86_400
 def store(deployment, count, users):
     rng, began = random.Random(0), time.time() - MONTH_S
     for n in range(KEYS):
-        Operations(deployment).create_key(f"team{n}", None, "", "", operator=False)
+        with deployment.database.write() as connection:
+            keys.create(connection, ApiKey(None, f"team{n}", False))
     ended = {"state": "succeeded", "tier": 0, "rank": 0, "model": "small", "reference_cost": 1_300_000}
     call = {"upstream": "made-up", "purpose": "answer", "ending": "answered", "reserved": 0, "started_at": began}
     measure = {"basis": "agreement", "plan": UNAUDITED.name, "reference": "large", "target": 0.9}

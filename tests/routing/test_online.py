@@ -82,7 +82,7 @@ def test_a_task_on_which_the_cheap_models_will_differ_goes_straight_to_the_refer
 
     def chance(name, topic, row):
         topics[row] = topic
-        return 1 if name == "best" else 0.85 if topic == "a" else 0.2
+        return 1 if name == "best" else 0.9 if topic == "a" else 0.4
 
     results = for_callers(synthetic_table({"one": 1, "two": 1, "best": 100}, chance), 0.95, {})
     direct = {topic: results[[row for row in range(1000, 2000) if topics[row] == topic], 0].mean() for topic in "ab"}
