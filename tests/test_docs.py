@@ -21,10 +21,11 @@ from shunter.config.schema import (
 from shunter.tasks.options import parameters
 from shunter.tasks.plans.approach import STRATEGIES
 from shunter.tasks.result import CostEstimate, RoutingFacts, Trial
+from shunter.tasks.traffic import TrafficGroup, TrafficReceipt
 from tests.fake_provider.server import Say, calling
 
 ROOT = Path(__file__).parent.parent
-REPORTED = (shunter.Receipt, RoutingFacts, Trial, CostEstimate)
+REPORTED = (shunter.Receipt, RoutingFacts, Trial, CostEstimate, TrafficReceipt, TrafficGroup)
 
 
 def page(name):
