@@ -2,6 +2,9 @@
 
 It uses the same risk model as the batch router, and asks it about each way in which the cheap replies could turn out.
 It aims at the target, and corrects itself by its audits, but certifies nothing.
+
+Where a caller waits, the stages are asked side by side, and audits come after the reply and so repair nothing. Waiting
+then has a price too, and a task goes straight to the reference if the cheap models are not worth their cost and time.
 """
 
 import functools
@@ -14,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shunter.routing.learning import risk
-from shunter.routing.learning.choice import NEARLY_AS_DEAR, choose, losses_of
+from shunter.routing.learning.choice import CAUTION, DEAR, NEARLY_AS_DEAR, choose, losses_of, repairs_needed
 from shunter.routing.learning.judges import JudgeRecord, choose_judges
 from shunter.routing.learning.logistic import sigmoid
 from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Rows, mean_costs, rates_of
@@ -35,6 +38,10 @@ _LEAST_AUDIT, _MOST_AUDIT = 0.03, 0.25
 _SHADOWS_LATER = 0.05
 _REFIT_AFTER = 0.1
 _FORECASTERS_KEPT = 16
+# For a caller, a second model's opinion is all that is read of a reply, so its price counts for less than in a batch.
+_INTERACTIVE_CAUTION = 0.5
+_WAITING_PRICE = 0.2
+"""Waiting as long again as the reference takes counts as this share of the reference's cost."""
 
 
 class Goal(NamedTuple):
@@ -54,6 +61,8 @@ class PlanRequest(NamedTuple):
     max_calls: float = math.inf
     judge: str | None = None
     measure: Measure = "rows"
+    side_by_side: bool = False
+    """Whether two stages may be asked at the same time."""
 
 
 class Option(NamedTuple):
@@ -70,8 +79,10 @@ class Option(NamedTuple):
 class Forecaster:
     """A workload's risk model for one target. Fitting it takes a while, so it serves until the workload has grown."""
 
-    def __init__(self, workload: Workload, models: Mapping[str, Model], quality: float) -> None:
-        self.changes, self.models = workload.changes, models
+    def __init__(
+        self, workload: Workload, models: Mapping[str, Model], quality: float, *, interactive: bool = False
+    ) -> None:
+        self.changes, self.models, self.interactive = workload.changes, models, interactive
         names = (workload.reference, *(name for name in models if name != workload.reference))
         self.rows = rows = Rows.blank(names, 0).plus(workload.rows)
         self.rates = rates_of(names, models)
@@ -79,20 +90,22 @@ class Forecaster:
         self.losses, self.errors = losses_of(known, self.costs)
         self.measured = (~np.isnan(known.merit)).sum(axis=0)
         known.merit[:, self.measured < _FEWEST_COMPARISONS] = np.nan
-        cascade = choose(known, self.costs, 0.8 * (1 - quality)).cascade
+        allowed = 0.8 * (1 - quality)
+        cascade, cost, _ = choose(known, self.costs, allowed, _INTERACTIVE_CAUTION if interactive else CAUTION)
+        at_best = [repairs_needed([1], [loss], allowed) for loss in self.losses - self.errors]
+        self.may_win = self.costs / self.costs[REFERENCE] + at_best < cost
+        """For each model, whether it might yet prove cheaper than the cascade."""
         # The last model's reply is served, so the better one goes last.
         self.cascade = tuple(sorted(cascade, key=lambda model: -self.losses[model]))
         self.stages = tuple(names[model] for model in self.cascade)
         is_confident = len(cascade) == 1 and models[self.stages[0]].logprobs
         self.gate: Gate = "agreement" if len(cascade) > 1 else "confidence" if is_confident else "check"
         if cascade:
-            self._model = risk.fit(
-                rows, workload.prompts, self.cascade, labelled=workload.basis == "labels", closed=False
-            ).model
-            self.shares = self._shares()
-            self.recent = self.forecast(
-                rows.tokens[-_RECENT_TASKS:], workload.prompts.take(slice(-_RECENT_TASKS, None))
-            )
+            fitted = risk.fit(rows, workload.prompts, self.cascade, labelled=workload.basis == "labels", closed=False)
+            self._model, self.shares = fitted.model, self._shares()
+            self._differing = fitted.differing() if interactive and self.gate == "agreement" else None
+            recent = rows.tokens[-_RECENT_TASKS:], workload.prompts.take(slice(-_RECENT_TASKS, None))
+            self.recent, self.recent_shares = self.forecast(*recent), self.shares_for(*recent)
 
     def is_current(self, workload: Workload, models: Mapping[str, Model]) -> bool:
         return models == self.models and 0 <= workload.changes - self.changes <= _REFIT_AFTER * len(self.rows)
@@ -111,6 +124,13 @@ class Forecaster:
             rows.answer[place :: len(exits), columns[0]] += name == "differ"
         found = self._model.assess(rows, prompts.take(each))
         return risk.Assessment(*(column.reshape(len(tokens), len(exits)) for column in found))
+
+    def shares_for(self, tokens: Floats, prompts: Prompts) -> Floats:
+        """Return each task's chance of taking each exit. A prompt tells only whether two models will differ."""
+        if self._differing is None:
+            return np.tile(self.shares, (len(tokens), 1))
+        differ = self._differing.predict(self._model.before_replies(tokens, prompts))
+        return np.column_stack([1 - differ, differ])
 
     def reference_costs(self, tokens: Floats, found: risk.Assessment) -> Floats:
         costs: Floats = self.rates[REFERENCE, 0] * tokens[:, None] + self.rates[REFERENCE, 1] * found.length + 11
@@ -136,10 +156,14 @@ class Forecasters:
     def __init__(self) -> None:
         self._latest: dict[tuple[str, float], Forecaster] = {}
 
-    def get(self, key: str, workload: Workload, models: Mapping[str, Model], quality: float) -> Forecaster:
+    def get(
+        self, key: str, workload: Workload, models: Mapping[str, Model], quality: float, *, interactive: bool = False
+    ) -> Forecaster:
         found = self._latest.pop((key, quality), None)
         self._latest[key, quality] = (
-            found if found and found.is_current(workload, models) else Forecaster(workload, models, quality)
+            found
+            if found and found.is_current(workload, models)
+            else Forecaster(workload, models, quality, interactive=interactive)
         )
         for oldest in list(self._latest)[:-_FORECASTERS_KEPT]:
             del self._latest[oldest]
@@ -148,7 +172,7 @@ class Forecasters:
     def refresh(self, key: str, workload: Workload | None, models: Mapping[str, Model]) -> None:
         for quality in [quality for each, quality in self._latest if each == key]:
             if workload:
-                self.get(key, workload, models, quality)
+                self.get(key, workload, models, quality, interactive=self._latest[key, quality].interactive)
 
 
 class Planner:
@@ -163,16 +187,23 @@ class Planner:
         requests: Sequence[PlanRequest],
         *,
         pilot: bool = False,
+        latencies: Mapping[str, float | None] | None = None,
     ) -> None:
-        self._pilot = pilot
+        """`latencies` has each model's usual seconds for a call, where that is known."""
+        self._pilot, self._latencies, self._interactive = pilot, latencies or {}, forecaster.interactive
         self._workload, self._forecaster, self._goal, self._requests = workload, forecaster, goal, requests
         self._estimate = workload.estimates.get(batch, QualityEstimate())
         self._audit = min(_MOST_AUDIT, max(_LEAST_AUDIT, 2.5 / math.sqrt(self._estimate.tasks + 1)))
         if forecaster.cascade:
             tokens = np.array([request.tokens for request in requests], float)
-            self._found = forecaster.forecast(tokens, Prompts.of_terms([request.terms for request in requests]))
+            prompts = Prompts.of_terms([request.terms for request in requests])
+            self._found = forecaster.forecast(tokens, prompts)
             self._costs = forecaster.reference_costs(tokens, self._found)
-            self._escalation = self._escalations(self._found, self._costs, self._price)
+            self._repair = self._repairs(self._found, self._costs, self._price)
+            self._escalation = np.maximum(self._repair, self._audit)
+            self._shares = forecaster.shares_for(tokens, prompts)
+            if self._interactive:
+                self._direct = self._go_direct(self._found, self._costs, self._shares, self._repair, self._price)
 
     def plan(self, n: int, rng: random.Random) -> Plan:
         request, forecaster, workload = self._requests[n], self._forecaster, self._workload
@@ -185,19 +216,23 @@ class Planner:
             measure=request.measure,
             basis=workload.basis,
             measurable=request.measurable,
+            measures_later=self._interactive,
         )
-        stages = () if self._pilot else forecaster.stages
-        fits = (
-            stages and len(stages) < request.max_calls and (request.usable is None or request.usable.issuperset(stages))
-        )
-        if fits and self._cheap_cost(n) < self._costs[n] @ forecaster.shares:
+        stages, fits = forecaster.stages, self.has_stages(n)
+        if fits and self._interactive and rng.random() < self._direct[n]:
+            # The stages are measured on as many of these tasks as of the others, so that the sample stays fair.
+            measured = rng.random() < self._audit
+            return replace(plan, shadows=(*reversed(stages), *self._shadows(request, stages, rng)) if measured else ())
+        if fits and (self._interactive or self._cheap_cost(n) < self._costs[n] @ self._shares[n]):
             found, exits = self._found, {}
             for place, name in enumerate(EXITS[forecaster.gate]):
                 right, wrong, loss = (each.item(n, place) for each in (found.if_right, found.if_wrong, found.risk))
                 variance = max(0.01, abs(loss) * (1 - abs(loss)))
                 error = math.sqrt(variance / forecaster.measured[forecaster.cascade[-1]])
-                exits[name] = Exit(self._escalation.item(n, place), loss, error, variance, wrong, right - 1 - wrong)
-            mean, length = (float(each[n] @ forecaster.shares) for each in (self._escalation, found.length))
+                escalation = self._escalation.item(n, place)
+                audit = escalation - self._repair.item(n, place)
+                exits[name] = Exit(escalation, loss, error, variance, wrong, right - 1 - wrong, audit)
+            mean, length = (float(each[n] @ self._shares[n]) for each in (self._escalation, found.length))
             plan = replace(
                 plan,
                 stages=stages,
@@ -206,8 +241,18 @@ class Planner:
                 draw=rng.random(),
                 mean_escalation=mean,
                 reference_tokens=length,
+                side_by_side=request.side_by_side and len(stages) > 1,
             )
+        # Only tasks that reach the reference whatever their replies are a fair sample for choosing models.
+        if self._interactive and any(plan.draw >= taken.escalation for taken in plan.exits.values()):
+            return plan
         return replace(plan, shadows=self._shadows(request, plan.stages, rng))
+
+    def has_stages(self, n: int) -> bool:
+        """Whether there are cheap models that suit the workload, and the task may ask them."""
+        request, stages = self._requests[n], self._forecaster.stages
+        allowed = request.usable is None or request.usable.issuperset(stages)
+        return not self._pilot and 0 < len(stages) < request.max_calls and allowed
 
     def options(self, n: int, plan: Plan) -> list[Option]:
         """Return a task's options: its plan, the reference alone, and each cheap model alone."""
@@ -223,7 +268,7 @@ class Planner:
         options = {name: Option(name, name, *rest) for name, *rest in figures if usable is None or name in usable}
         options[plan.reference] = Option(plan.reference, plan.reference, forecaster.costs.item(REFERENCE), 0, 0, 0)
         if plan.exits and plan.stages == forecaster.stages:
-            stays = forecaster.shares * (1 - self._escalation[n])
+            stays = self._shares[n] * (1 - self._repair[n])
             loss, error = (
                 float(stays @ [getattr(each, name) for each in plan.exits.values()]) for name in ("loss", "error")
             )
@@ -234,28 +279,49 @@ class Planner:
     def _cheap_cost(self, n: int) -> float:
         forecaster = self._forecaster
         return float(
-            forecaster.costs[list(forecaster.cascade)].sum()
-            + (self._escalation[n] * self._costs[n]) @ forecaster.shares
+            forecaster.costs[list(forecaster.cascade)].sum() + (self._escalation[n] * self._costs[n]) @ self._shares[n]
         )
 
-    def _escalations(self, found: risk.Assessment, costs: Floats, price: float) -> Floats:
-        """Return each exit's chance of going to the reference. It rises smoothly, so that equal risks share."""
-        chances = sigmoid(10 * np.log(np.maximum(price * found.risk, 1e-9) / costs)).clip(self._audit, 1)
+    def _repairs(self, found: risk.Assessment, costs: Floats, price: float) -> Floats:
+        """Return each exit's chance of getting the reference's reply. It rises smoothly, so that equal risks share."""
+        chances = sigmoid(10 * np.log(np.maximum(price * found.risk, 1e-9) / costs))
+        chances = np.where(chances > self._audit, chances, 0 if self._interactive else self._audit)
         return np.where(chances > 0.95, 1, chances)
+
+    def _go_direct(self, found: risk.Assessment, costs: Floats, shares: Floats, repair: Floats, price: float) -> Floats:
+        """Return each task's chance of going straight to the reference, by the stages' cost, risk and wait."""
+        forecaster, reference = self._forecaster, (shares * costs).sum(axis=1)
+        stages_cost = forecaster.costs[list(forecaster.cascade)].sum() / forecaster.costs[REFERENCE]
+        afterwards = (shares * (repair * costs + (1 - repair) * price * found.risk)).sum(axis=1) / reference
+        longer = self._stages_wait + (shares * repair).sum(axis=1) - 1
+        return sigmoid(20 * (stages_cost + afterwards + _WAITING_PRICE * longer - 1))
+
+    @functools.cached_property
+    def _stages_wait(self) -> float:
+        """The slowest stage's time, relative to the reference's. Until both are timed, they are taken to be equal."""
+        reference = self._latencies.get(self._workload.reference)
+        seconds = (self._latencies.get(stage) for stage in self._forecaster.stages)
+        return max(each / reference if each and reference else 1 for each in seconds)
 
     @functools.cached_property
     def _price(self) -> float:
         """The lowest price of a lost task at which the tasks to come should leave the batch above its target."""
         forecaster, estimate, goal = self._forecaster, self._estimate, self._goal
         left, slack = max(1, goal.tasks - estimate.tasks), (1 - goal.quality) * estimate.reference_mean
-        margin = _SAFETY * math.sqrt(estimate.total_variance + left * slack / 2 / self._audit)
+        # A batch ends, and needs a margin for the rows to come. Interactive work goes on, and can make up for them.
+        to_come = 0 if self._interactive else left * slack / 2 / self._audit
+        margin = _SAFETY * math.sqrt(estimate.total_variance + to_come)
         allowed = min(1.5 * slack, (slack * max(goal.tasks, estimate.tasks) - estimate.lost - margin) / left)
         costs = forecaster.reference_costs(forecaster.rows.tokens[-_RECENT_TASKS:], forecaster.recent)
-        (low, high), risks = price_range(costs), forecaster.recent.risk * forecaster.shares
+        recent, shares = forecaster.recent, forecaster.recent_shares
+        (low, high), risks = price_range(costs), recent.risk * shares
         for _ in range(10):
             middle = (low + high) / 2
-            lost = (risks * (1 - self._escalations(forecaster.recent, costs, math.exp(middle)))).sum(axis=1).mean()
-            low, high = (middle, high) if lost > allowed else (low, middle)
+            repair = self._repairs(recent, costs, math.exp(middle))
+            lost = (risks * (1 - repair)).sum(axis=1)
+            if self._interactive:
+                lost *= 1 - self._go_direct(recent, costs, shares, repair, math.exp(middle))
+            low, high = (middle, high) if lost.mean() > allowed else (low, middle)
         return math.exp(high)
 
     def _shadows(self, request: PlanRequest, stages: tuple[str, ...], rng: random.Random) -> tuple[str, ...]:
@@ -270,6 +336,8 @@ class Planner:
                 share < NEARLY_AS_DEAR and name not in stages and (request.usable is None or name in request.usable)
             )
             enough = _ENOUGH_COMPARISONS if forecaster.losses[column] < 0.6 else _FEWEST_COMPARISONS
+            if self._interactive and share >= DEAR and not forecaster.may_win[column]:
+                enough = 0
             if may_ask and (
                 self._pilot or forecaster.measured[column] < enough or rng.random() < _SHADOWS_LATER * (1 - share)
             ):

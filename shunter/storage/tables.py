@@ -10,7 +10,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from shunter.storage.sql import Id, JsonText, Now, one_of
 from shunter.tasks.plans.quality import QualityEstimate
-from shunter.tasks.states import LIVE, UNFINISHED, Phase, State
+from shunter.tasks.states import LIVE, UNFINISHED, Phase, Side, State
 
 metadata = sa.MetaData(
     naming_convention={
@@ -120,6 +120,8 @@ tasks = Table(
     Column("root_id", Id, ForeignKey("tasks.id")),
     Column("errand", JsonText, key="subtask"),
     Column("round", sa.Integer),
+    # For a side task, what it does for its root.
+    Column("side", sa.Text),
     Column("approach", JsonText),
     # Where the router was free to choose the strategy, whether it chose to explore.
     Column("explored", sa.Boolean),
@@ -170,6 +172,9 @@ tasks = Table(
     # The answer that a person has given in place of the reply.
     Column("correction", JsonText),
     Column("reference_cost", sa.BigInteger),
+    # What an interactive task has added to `traffic`, and whether that is still current.
+    Column("counted_as", JsonText),
+    Column("counted", sa.Boolean),
     Column("created_at", sa.Double, nullable=False),
     Column("finished_at", sa.Double),
     sa.CheckConstraint(one_of(sa.column("state"), *State), name="tasks_known_state"),
@@ -216,6 +221,7 @@ has_answer = (tasks.c.state == State.SUCCEEDED) | is_provisional
 is_turn = tasks.c.conversation.is_not(None)
 is_child = tasks.c.root_id.is_not(None)
 awaits_webhook = is_finished & tasks.c.webhook.is_not(None) & tasks.c.notified.is_(None)
+awaits_counting = is_finished & tasks.c.batch_id.is_(None) & tasks.c.root_id.is_(None) & tasks.c.counted.is_(None)
 is_judged_choice = tasks.c.explored.is_not(None) & tasks.c.score.is_not(None)
 is_active = (
     (batches.c.loaded == batches.c.total)
@@ -227,6 +233,15 @@ is_active = (
 has_open_waves = sa.exists().where(batch_waves.c.batch_id == batches.c.id, ~batch_waves.c.closed).correlate(
     batches
 ) | sa.exists().where(tasks.c.batch_id == batches.c.id, is_waiting).correlate(batches)
+_side = tasks.alias("other")
+has_stage_side = sa.exists().where(
+    _side.c.root_id == tasks.c.id,
+    _side.c.side == Side.STAGE,
+    _side.c.routed_at == tasks.c.routed_at,
+    _side.c.finished_at.is_(None),
+)
+awaits_stage = has_stage_side.where(_side.c.queue == tasks.c.queue)
+has_stage_in_flight = has_stage_side.where(_side.c.state == State.RUNNING)
 
 tenant = sa.select(keys.c.id).where(keys.c.id == tasks.c.owner, ~keys.c.operator).scalar_subquery().label("tenant")
 """A task's API key, unless that is an operator's. A tenant's scores count only for its own tasks."""
@@ -243,6 +258,7 @@ Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live
 Index("tasks_by_parent", tasks.c.parent_id, **_where(tasks.c.parent_id.is_not(None)))
 Index("tasks_by_owner", tasks.c.owner, **_where(tasks.c.owner.is_not(None)))
 Index("tasks_untold", tasks.c.id, **_where(awaits_webhook))
+Index("tasks_uncounted", tasks.c.id, **_where(awaits_counting))
 Index("tasks_held", tasks.c.queue, tasks.c.batch_id, tasks.c.provider_batch_id, tasks.c.since, **_where(is_held))
 Index("tasks_by_parcel", tasks.c.provider_batch_id, **_where(tasks.c.provider_batch_id.is_not(None)))
 Index("tasks_by_root", tasks.c.root_id, **_where(is_child))
@@ -443,6 +459,23 @@ quality_estimates = Table(
         Column(name.replace("reference", "top"), sa.Double, nullable=False, key=name)
         for name in QualityEstimate._fields
     ),
+)
+
+TRAFFIC_COUNTS = ("shares", "ended", "succeeded", "named", "cost", "reference_cost", "saving")
+TRAFFIC_SUMS = (*TRAFFIC_COUNTS, *QualityEstimate._fields)
+
+# Sums of the interactive tasks that ended in one hour. `shares` counts the tasks that have added to the row.
+traffic = Table(
+    "traffic",
+    metadata,
+    Column("grouped_by", sa.Text, primary_key=True, key="grouping"),
+    Column("hour", sa.Integer, primary_key=True),
+    # The group's name, in a list, since it may be null.
+    Column("name", JsonText, primary_key=True),
+    Column("measure", JsonText, primary_key=True),
+    *(Column(name, sa.BigInteger, nullable=False) for name in TRAFFIC_COUNTS),
+    *(Column(name, sa.Double, nullable=False) for name in QualityEstimate._fields),
+    sqlite_with_rowid=False,
 )
 
 workloads = Table(

@@ -40,7 +40,7 @@ class Hydrated:
 def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated | Failure:
     """Hydrate a task's request for its next call, or return why that is impossible."""
     try:
-        hydrated = hydrate_request(connection, config, task.request, task.owner)
+        hydrated = hydrate_request(connection, config, task.request, task.owner, task.root if task.side else None)
     except ConfigError as error:
         return Failure("bad_tool", str(error))
     except InputError as error:
@@ -59,8 +59,10 @@ def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated |
     return replace(hydrated, request=request, waiting=loop.waiting)
 
 
-def hydrate_request(connection: sa.Connection, config: Config, request: Request, owner: int | None = None) -> Hydrated:
-    """Add a request's history and tool definitions.
+def hydrate_request(
+    connection: sa.Connection, config: Config, request: Request, owner: int | None = None, before: int | None = None
+) -> Hydrated:
+    """Add a request's tool definitions and its history, which ends before the turn of the task `before`.
 
     Raises `ConfigError` for a tool that cannot be loaded, and `InputError` for tool results that answer no call.
     """
@@ -71,7 +73,7 @@ def hydrate_request(connection: sa.Connection, config: Config, request: Request,
         return Hydrated(request)
     open_turn = messages[0].role == "tool"
     limit = _LONGEST_HISTORY if request.whole_history else config.history
-    past = conversations.history(connection, request.conversation, limit, open_turn=open_turn)
+    past = conversations.history(connection, request.conversation, limit, open_turn=open_turn, before=before)
     history, keeps_prefix = past.messages, past.whole and len(past.messages) + len(request.turn) < limit
     cached_prefix = _cached_prefix(past, request)
     if open_turn:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from shunter.files.feedback import Disagreement
 from shunter.storage.database import Database
 from shunter.storage.queue import waves
-from shunter.storage.records import learning
+from shunter.storage.records import learning, traffic
 from shunter.storage.reports import results
 from shunter.storage.tables import batch_rows, batches, has_answer, quality_estimates, requests, tasks
 from shunter.storage.writes import Writes
@@ -28,6 +28,14 @@ def record_quality_estimate(writes: Writes, task: int, plan: Plan, summaries: Su
     of_plan = {"basis": plan.basis, "plan": plan.name, "reference": plan.reference, "target": plan.target}
     columns = {"task_id": task, **of_plan}
     writes.insert(quality_estimates, columns | estimate_quality(plan, summaries)._asdict())
+
+
+def revise(writes: Writes, task: int, plan: Plan, summaries: Summaries, before: Summaries) -> None:
+    """Replace a finished task's quality estimate, and tell the learner what has changed."""
+    writes.connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id == task))
+    record_quality_estimate(writes, task, plan, summaries)
+    learning.observe(writes, task, plan, summaries, before)
+    traffic.count_again(writes.connection, [task])
 
 
 def comparison_of(connection: sa.Connection, task: int) -> Comparison:
@@ -67,11 +75,9 @@ def rescore(
         is_right, reply = changes["score"] == 1, before[row.model].text or ""
         changes["correction"] = None if is_right else corrected(reply, as_text(expected), request, comparison)
     connection.execute(tasks.update().where(tasks.c.id == task).values(changes))
-    connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id == task))
     with Writes(connection) as writes:
         if not row.in_waves and row.workload:
-            record_quality_estimate(writes, task, plan, summaries_of(after))
-            learning.observe(writes, task, plan, summaries_of(after), summaries_of(before))
+            revise(writes, task, plan, summaries_of(after), summaries_of(before))
         for model, each in after.items():
             if model != STUDENT_NAME and each.summary.score != (previous := before[model].summary.score):
                 outcome = Outcome(task, model, row.category, None, score=each.summary.score, previous_score=previous)
