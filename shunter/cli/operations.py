@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import time
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, Unpack
 
 import click
 
@@ -13,7 +14,7 @@ from shunter.tasks.money import format_usd
 from shunter.tasks.text import counted
 
 if TYPE_CHECKING:
-    from shunter.services.operations import Operations, PoolStatus
+    from shunter.services.operations import KeySettings, KeyStatus, Operations, PoolStatus
 
 
 def _operations() -> "Operations":
@@ -124,16 +125,38 @@ def keys() -> None:
     """Manage the keys of 'shunter serve'. Once one exists, every request needs one."""
 
 
+def _key_settings(command: Callable[..., int]) -> Callable[..., int]:
+    for flag, metavar, text in (
+        ("--workspaces", "A,B", "The workspaces that it may read."),
+        ("--tools", "A,B", "The registered tools that it may use."),
+        ("--models", "A,B|all", "The only models or groups that any call for its tasks may use."),
+        ("--rpm", "N|none", "How many requests a minute may submit work."),
+        ("--period", "day|month|none", "How often the budget renews, in UTC."),
+        ("--budget", "USD|none", "The most that its tasks may cost in all, or in each --period."),
+    ):
+        command = click.option(flag, metavar=metavar, help=text)(command)
+    return command
+
+
 @keys.command()
 @click.argument("name")
-@click.option("--budget", metavar="USD", help="The most that its tasks may cost in all.")
+@_key_settings
 @click.option("--operator", is_flag=True, help="Let it use the dashboard and the operators' routes, and see all tasks.")
-@click.option("--tools", default="", metavar="A,B", help="The registered tools that it may use.")
-@click.option("--workspaces", default="", metavar="A,B", help="The workspaces that it may read.")
 @json_option
-def create(name: str, budget: str | None, operator: bool, tools: str, workspaces: str, as_json: bool) -> int:
+def create(name: str, operator: bool, as_json: bool, **settings: Unpack["KeySettings"]) -> int:
     """Make a key, and print it. It cannot be shown again."""
-    return _show_secret(name, _operations().create_key(name, budget, tools, workspaces, operator=operator), as_json)
+    return _show_secret(name, _operations().create_key(name, operator=operator, **settings), as_json)
+
+
+@keys.command()
+@click.argument("name")
+@_key_settings
+def update(name: str, **settings: Unpack["KeySettings"]) -> int:
+    """Change the settings that are given. They apply at once, also to work that is waiting."""
+    if all(value is None for value in settings.values()):
+        raise click.UsageError("Give a setting to change, such as --rpm 60.")
+    _operations().update_key(name, **settings)
+    return OK
 
 
 @keys.command("list")
@@ -149,12 +172,13 @@ def list_keys(as_json: bool) -> int:
                 key.name,
                 "revoked" if key.revoked else "operator" if key.operator else "producer",
                 format_usd(key.spent_usd),
-                "-" if key.budget_usd is None else format_usd(key.budget_usd),
-                ", ".join((*key.tools, *key.workspaces)),
+                _budget_of(key),
+                ", ".join((*(key.models or ()), *key.tools, *key.workspaces)),
+                f"{key.rpm:,}" if key.rpm else "",
             )
             for key in found
         ]
-        show(table([("name", "role", "spent", "budget", "may use"), *lines]))
+        show(table([("name", "role", "spent", "budget", "may use", "rpm"), *lines]))
     else:
         tell("There are no keys yet.")
     return OK
@@ -165,7 +189,7 @@ def list_keys(as_json: bool) -> int:
 @click.argument("usd", metavar="USD|none")
 def budget(name: str, usd: str) -> int:
     """Set a key's budget. Batches that the old budget paused then resume."""
-    _operations().set_key_budget(name, usd)
+    _operations().update_key(name, budget=usd)
     return OK
 
 
@@ -183,6 +207,13 @@ def revoke(name: str) -> int:
     """Refuse a key from now on. Work that it has submitted still runs."""
     _operations().revoke_key(name)
     return OK
+
+
+def _budget_of(key: "KeyStatus") -> str:
+    if key.budget_usd is None:
+        return "-"
+    renewal = f" a {key.period} ({format_usd(key.period_spent_usd or 0)} used)" if key.period else ""
+    return format_usd(key.budget_usd) + renewal
 
 
 def _show_secret(name: str, secret: str, as_json: bool) -> int:

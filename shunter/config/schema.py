@@ -218,6 +218,7 @@ class WebhooksSection(Section):
 class ServerSection(Section):
     max_body_mb: Annotated[Number, Field(gt=0, le=1000)] = 32
     max_file_mb: Annotated[Number, Field(gt=0, le=100_000)] = 200
+    drain_s: Annotated[Number, Field(ge=0, le=86_400)] = 10
 
 
 class ConfigFile(Section):

@@ -36,7 +36,7 @@ from shunter.tasks.limits import TOO_LONG
 from shunter.tasks.model import Model
 from shunter.tasks.options import parameters
 from shunter.tasks.options.builder import RequestBuilder
-from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions
+from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions, allowed_models
 from shunter.tasks.request import Request
 from shunter.tasks.text import Json, counted, digest, fold
 
@@ -256,7 +256,8 @@ class _Checker:
 
     def _reachable(self, route: str) -> set[str]:
         models = self._builder.models
-        routable = (model for model in models.values() if not model.embeds)
+        allowed = allowed_models(models, self._builder.permissions.models)
+        routable = (model for model in allowed.values() if not model.embeds)
         return {route} if route in models else {model.name for model in routable if not route or route in model.groups}
 
     def _check_readable(self, request: Request) -> None:

@@ -142,6 +142,7 @@ def make_builder(
         raise InputError("--multi-label needs --labels, to say which labels there are.")
     if model is not None and fold(model) != AUTO:
         model = find_route(models, model)
+        permissions.check_route(models, model)
     try:
         re.compile(options.get("regex") or "")
     except (re.error, RecursionError, OverflowError) as error:

@@ -1,9 +1,9 @@
 """What an operator sees and sets: pools, keys and counters."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypedDict, Unpack, get_args
 
 from shunter.services.base import Service
 from shunter.services.diagnosis import outage
@@ -14,15 +14,25 @@ from shunter.storage.records import keys
 from shunter.storage.reports import counters
 from shunter.storage.reports.counters import CONFIDENCE_BOUNDS, LATENCY_BOUNDS_S, Counts
 from shunter.tasks.errors import InputError, quoted, suggestion
-from shunter.tasks.model import MAX_CONCURRENCY, find_model
+from shunter.tasks.model import MAX_CONCURRENCY, find_model, find_route
 from shunter.tasks.money import Nanos, from_usd, to_usd
 from shunter.tasks.options import parameters
-from shunter.tasks.options.permissions import KEYLESS, ApiKey
+from shunter.tasks.options.permissions import KEYLESS, ApiKey, Period
 from shunter.tasks.states import CLASSIFY, model_queue
+from shunter.tasks.text import Json, fold
 from shunter.workers.model.breaker import Breaker
 from shunter.workers.model.throttle import Throttle
 
-__all__ = ["CONFIDENCE_BOUNDS", "LATENCY_BOUNDS_S", "Counts", "KeyStatus", "Operations", "PoolStatus", "Unrouted"]
+__all__ = [
+    "CONFIDENCE_BOUNDS",
+    "LATENCY_BOUNDS_S",
+    "Counts",
+    "KeySettings",
+    "KeyStatus",
+    "Operations",
+    "PoolStatus",
+    "Unrouted",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +67,21 @@ class KeyStatus:
     spent_usd: float
     tools: tuple[str, ...]
     workspaces: tuple[str, ...]
+    period: Period | None
+    period_spent_usd: float | None
+    rpm: int | None
+    models: tuple[str, ...] | None
+
+
+class KeySettings(TypedDict, total=False):
+    """A key's settings as an operator types them. None leaves one unchanged."""
+
+    budget: str | None
+    period: str | None
+    rpm: str | None
+    models: str | None
+    tools: str | None
+    workspaces: str | None
 
 
 class Operations(Service):
@@ -137,23 +162,23 @@ class Operations(Service):
                 return key
             return None if keys.any_exist(connection) else KEYLESS
 
-    def create_key(self, name: str, budget: str | None, tools: str, workspaces: str, *, operator: bool) -> str:
+    def take_request(self, key: ApiKey) -> float:
+        """Count a request against the key's `rpm` and return 0, or else the seconds until there is room for it."""
+        if key.id is None or key.rpm is None:
+            return 0
+        with self._database.write() as connection:
+            return keys.take_request(connection, key.id, key.rpm)
+
+    def create_key(self, name: str, *, operator: bool, **settings: Unpack[KeySettings]) -> str:
         if not re.fullmatch(r"\w[\w.@-]{0,99}", name):
             raise InputError(f"A key's name is up to 100 letters, digits and . _ - @, not {quoted(name)}.")
-        granted = {
-            kind: parameters.read("labels", given) for kind, given in (("tools", tools), ("workspaces", workspaces))
-        }
-        for kind, names in granted.items():
-            known = getattr(self._config, kind)
-            for wanted in names:
-                if wanted not in known:
-                    raise InputError(f"The config's {kind!r} has no {quoted(wanted)} {suggestion(wanted, known)}.")
+        key = self._with_settings(ApiKey(None, name, operator), settings)
         with self._database.write() as connection:
             if keys.exists(connection, name):
                 raise InputError(
                     f"There is already a key called {quoted(name)}; 'shunter keys rotate' gives it a new secret."
                 )
-            return keys.create(connection, ApiKey(None, name, operator, _budget(budget), **granted))
+            return keys.create(connection, key)
 
     def rotate_key(self, name: str) -> str:
         with self._database.write() as connection:
@@ -163,10 +188,9 @@ class Operations(Service):
         with self._database.write() as connection:
             keys.revoke(connection, name)
 
-    def set_key_budget(self, name: str, budget: str) -> None:
-        amount = _budget(budget)
+    def update_key(self, name: str, **settings: Unpack[KeySettings]) -> None:
         with self._database.write() as connection:
-            keys.set_budget(connection, name, amount)
+            keys.update(connection, self._with_settings(keys.lock(connection, name), settings))
 
     def list_keys(self) -> Sequence[KeyStatus]:
         with self._database.read() as connection:
@@ -179,12 +203,56 @@ class Operations(Service):
                     spent_usd=to_usd(budgets.spent_by_key(connection, key.id or 0)),
                     tools=key.tools,
                     workspaces=key.workspaces,
+                    period=key.period,
+                    period_spent_usd=key.period and to_usd(budgets.spent_by_key(connection, key.id or 0, key.period)),
+                    rpm=key.rpm,
+                    models=key.models,
                 )
                 for key, revoked in keys.listed(connection)
             ]
 
+    def _with_settings(self, key: ApiKey, settings: KeySettings) -> ApiKey:
+        readers: dict[str, Callable[[str], Json]] = {
+            "budget": _budget,
+            "period": _period,
+            "rpm": _rpm,
+            "models": self._models,
+            "tools": lambda given: self._granted("tools", given),
+            "workspaces": lambda given: self._granted("workspaces", given),
+        }
+        changes = {name: readers[name](given) for name, given in settings.items() if isinstance(given, str)}
+        key = replace(key, **changes)
+        if key.budget is None and changes.get("period"):
+            raise InputError("--period says how often a budget renews, so it needs --budget.")
+        return replace(key, period=None) if key.budget is None else key
 
-def _budget(given: str | None) -> Nanos | None:
-    if given is None or given.strip().lower() == "none":
+    def _models(self, given: str) -> tuple[str, ...] | None:
+        if fold(given) == "all":
+            return None
+        if not (names := parameters.read("models", given)):
+            raise InputError("--models needs the names of models or groups, or all.")
+        return tuple(dict.fromkeys(find_route(self._config.models, name) for name in names))
+
+    def _granted(self, kind: str, given: str) -> tuple[str, ...]:
+        names = tuple(parameters.read("labels", given))
+        for wanted in names:
+            if wanted not in (known := getattr(self._config, kind)):
+                raise InputError(f"The config's {kind!r} has no {quoted(wanted)} {suggestion(wanted, known)}.")
+        return names
+
+
+def _period(given: str) -> str | None:
+    if fold(given) not in (*get_args(Period), "none"):
+        raise InputError(f"--period must be day, month or none, not {quoted(given)}.")
+    return None if fold(given) == "none" else fold(given)
+
+
+def _rpm(given: str) -> int | None:
+    rpm: int | None = None if fold(given) == "none" else parameters.read("rpm", given)
+    return rpm
+
+
+def _budget(given: str) -> Nanos | None:
+    if given.strip().lower() == "none":
         return None
     return from_usd(parameters.read("budget", given.strip().removeprefix("$")))

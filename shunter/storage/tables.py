@@ -47,6 +47,13 @@ keys = Table(
     Column("grants", JsonText, nullable=False),
     Column("created_at", sa.Double, nullable=False),
     Column("revoked_at", sa.Double),
+    # How often the budget renews: day, month, or null for never.
+    Column("period", sa.Text),
+    # The models and groups that it may use, or null for all.
+    Column("models", JsonText),
+    Column("rpm", sa.Integer),
+    # The time at which its whole minute's worth of requests is available again.
+    Column("refilled_at", sa.Double),
     sqlite_autoincrement=True,
 )
 

@@ -33,6 +33,10 @@ class UnknownModelError(InputError):
     """No model or group has the given name."""
 
 
+class ModelNotAllowedError(InputError):
+    """The API key may not use the model."""
+
+
 class BadRowsError(InputError):
     """A batch's input file has rows that cannot be used."""
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
+import math
 import socket
 from collections.abc import AsyncIterator
 from importlib.metadata import version
@@ -23,8 +24,8 @@ from shunter.web.context import AppState
 from shunter.web.guard import RequestGuard, is_api_request
 from shunter.web.replies import ApiError, ErrorBody
 
-_GRACE_S = 10
-"""How long a stopping server lets open requests wait for their tasks."""
+_LAST_REPLIES_S = 10
+"""How long the requests that are still open after `server.drain_s` have to send their replies."""
 
 
 def make_app(deployment: Deployment, *, loopback: bool) -> FastAPI:
@@ -80,18 +81,13 @@ def listen(deployment: Deployment, host: str, port: int) -> socket.socket:
 def make_server(deployment: Deployment, listener: socket.socket) -> uvicorn.Server:
     """Build the uvicorn server. Start it with `run([listener])`."""
     app = make_app(deployment, loopback=_is_loopback(listener.getsockname()[0]))
-    options = uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        ws="none",
-        timeout_graceful_shutdown=2 * _GRACE_S,
-    )
+    options = uvicorn.Config(app, log_config=None, access_log=False, server_header=False, ws="none")
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            asyncio.get_running_loop().call_later(_GRACE_S, app.state.shunter.watcher.interrupt)
+            drain_s = deployment.config.server.drain_s
+            options.timeout_graceful_shutdown = math.ceil(drain_s) + _LAST_REPLIES_S
+            asyncio.get_running_loop().call_later(drain_s, app.state.shunter.watcher.interrupt)
             await super().shutdown(sockets)
 
     return Server(options)

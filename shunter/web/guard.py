@@ -1,5 +1,6 @@
-"""Middleware that checks each request's origin, API key and size before its body is read."""
+"""Middleware that checks each request's origin, API key, rate and size before its body is read."""
 
+import re
 from urllib.parse import quote
 
 from fastapi import HTTPException, Request, Response
@@ -17,6 +18,10 @@ COOKIE = "shunter_key"
 
 _PUBLIC = ("/healthz", "/readyz", "/login", "/logout", "/docs", "/openapi.json")
 _API_PATHS = ("/v1/", "/api/", "/metrics")
+_SUBMITS_WORK = re.compile(
+    r"/v1/(chat/completions|responses|embeddings|batches)|/api/(bundles(/estimate)?|(tasks|batches)(/[^/]+/retry)?)"
+)
+_UPLOADS = ("/v1/files", "/api/bundles", "/api/bundles/estimate")
 _LARGEST_FORM = 10_000
 _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"),
@@ -69,10 +74,10 @@ class RequestGuard:
         server = self._state.deployment.config.server
         if not is_api_request(request):
             return _LARGEST_FORM
-        return round(10**6 * (server.max_file_mb if request.scope["path"] == "/v1/files" else server.max_body_mb))
+        return round(10**6 * (server.max_file_mb if request.scope["path"] in _UPLOADS else server.max_body_mb))
 
     async def _admit(self, request: Request) -> Response | None:
-        """Check the origin and the API key. Return a redirect to the login page, or None to let the request in."""
+        """Check the origin, the API key and its rate. Return a redirect to the login page, or None to let the request in."""
         path, is_api = request.scope["path"], is_api_request(request)
         if not is_api and _is_cross_site(request):
             raise _cross_site_error()
@@ -91,6 +96,9 @@ class RequestGuard:
                 return RedirectResponse(f"/login?then={quote(path, errors='replace')}", 303)
             message = "The key is wrong or revoked." if secret else "Give a key, as in 'Authorization: Bearer shk_…'."
             raise ApiError(401, "invalid_api_key", message)
+        is_limited = key.rpm and request.method == "POST" and _SUBMITS_WORK.fullmatch(path)
+        if is_limited and (wait_s := await run_in_threadpool(self._state.operations.take_request, key)):
+            raise ApiError.of_rate_limit(key.rpm or 0, wait_s)
         request.state.key = key
         return None
 

@@ -1,14 +1,24 @@
 """JSON replies, and errors in OpenAI's shape, which every route uses."""
 
 import json
+import math
 from typing import Any
 
 from fastapi import Response
 from pydantic import BaseModel
 
-from shunter.tasks.errors import ConfigError, NotFoundError, ShunterError, UnavailableError, UnknownModelError
-from shunter.tasks.text import Json
+from shunter.tasks.errors import (
+    BadRowsError,
+    ConfigError,
+    ModelNotAllowedError,
+    NotFoundError,
+    ShunterError,
+    UnavailableError,
+    UnknownModelError,
+)
+from shunter.tasks.text import Json, counted
 
+_RATE_LIMIT = "rate_limit_exceeded"
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "insufficient_quota"}
 
 
@@ -26,6 +36,7 @@ class ErrorDetail(BaseModel):
     type: str
     param: str | None
     code: str | None
+    problems: list[tuple[str, str]] = []
 
 
 class ErrorBody(BaseModel):
@@ -37,27 +48,42 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.code, self.message, self.param = status, code, message, param
         self.headers: dict[str, str] = {}
+        self.problems: list[tuple[str, str]] = []
+
+    @classmethod
+    def of_rate_limit(cls, rpm: int, wait_s: float) -> "ApiError":
+        seconds = math.ceil(wait_s)
+        message = f"This key may submit {counted(rpm, 'request')} a minute. Try again in {seconds} s."
+        error = cls(429, _RATE_LIMIT, message)
+        error.headers = {"retry-after": str(seconds), "retry-after-ms": str(math.ceil(1000 * wait_s))}
+        return error
 
     @classmethod
     def of(cls, error: ShunterError) -> "ApiError":
         """Map an error to its HTTP status. Database and config errors name server paths, so their text is withheld."""
         if isinstance(error, UnknownModelError):
             return cls(404, "model_not_found", str(error), "model")
+        if isinstance(error, ModelNotAllowedError):
+            return cls(403, "model_not_allowed", str(error), "model")
         if isinstance(error, NotFoundError):
             return cls(404, "not_found", str(error))
         if isinstance(error, UnavailableError):
             return cls(503, "unavailable", "The database cannot be reached. Try again.")
         if isinstance(error, ConfigError):
             return cls(503, "misconfigured", "The server's config cannot be used for this; its log says why.")
-        return cls(400, "invalid_request", str(error))
+        refusal = cls(400, "invalid_request", str(error))
+        refusal.problems = error.problems if isinstance(error, BadRowsError) else []
+        return refusal
 
     def body(self) -> Json:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        kind = "requests" if self.code == _RATE_LIMIT else kind
+        detail = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": {**detail, "problems": self.problems} if self.problems else detail}
 
     def reply(self) -> Response:
         # The workers have already tried again, and an SDK's retry would be a new task, paid for again.
-        headers = {"x-should-retry": str(self.code == "unavailable").lower()}
+        headers = {"x-should-retry": str(self.code in ("unavailable", _RATE_LIMIT)).lower()} | self.headers
         return JsonReply(
             self.body(), self.status, headers | ({"www-authenticate": "Bearer"} if self.status == 401 else {})
         )

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.logs import log
+from shunter.storage.billing import budgets
 from shunter.storage.queue import dispatch, pools, provider_batches, stopping, waves
 from shunter.storage.queue.pools import Pool
 from shunter.storage.records import chunks, learning
@@ -123,6 +124,7 @@ class Dispatcher:
                 served = (name for name in staffed if not pool_by_model[name].control.mode)
                 dispatch.reroute_from_removed_models(connection, {*config.models, *served}, parked=False)
             fail_over(connection, config, pool_by_model)
+            budgets.resume_renewed(connection)
             dispatch.park(connection)
             more_to_end = stopping.sweep(connection)
             self._autoscaler.resize(connection, config, pool_by_model)

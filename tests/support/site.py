@@ -18,8 +18,8 @@ class Site:
         self.url, self.deployment, self.operations = url, deployment, deployment and Operations(deployment)
         self._http = urllib3.PoolManager(maxsize=8, retries=False, timeout=90)
 
-    def key(self, name, budget=None, tools="", workspaces="", operator=False):
-        return self.operations.create_key(name, budget, tools, workspaces, operator=operator)
+    def key(self, name, budget=None, operator=False, **settings):
+        return self.operations.create_key(name, budget=budget, operator=operator, **settings)
 
     def openai(self, key="any", **options):
         import openai

@@ -99,11 +99,11 @@ def test_a_keys_budget_holds_over_all_its_tasks_and_stops_no_other_key(any_datab
     assert raised.value.code == "insufficient_quota"
     assert 0.0017 < len(fake_provider.seen) * 0.00012 <= 0.002
     assert web.post("/api/tasks?wait=60", {"prompt": "Hello"}, key=bob)["text"]
-    web.operations.set_key_budget("ann", "1")
+    web.operations.update_key("ann", budget="1")
     until(lambda: web.get(f"/api/batches/{batch}", key=ann)["succeeded"] == 40)
     assert [key.spent_usd for key in web.operations.list_keys()] == [0.0048, 0.00012]
     until(lambda: prune(web.deployment.database, 0, dry_run=False).batches)
-    web.operations.set_key_budget("bob", "0.00013")
+    web.operations.update_key("bob", budget="0.00013")
     assert web.post("/api/tasks?wait=60", {"prompt": "Hello"}, key=bob)["error"]["code"] == "key_budget"
     assert [key.spent_usd for key in web.operations.list_keys()] == [0.0048, 0.00012]
 

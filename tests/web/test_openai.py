@@ -265,8 +265,8 @@ def test_streamed_json_is_json_however_the_model_wrapped_it(site, fake_provider,
     assert json.loads("".join(chunk.choices[0].delta.content or "" for chunk in chunks)) == {"name": "Wren"}
 
 
-def test_a_server_that_stops_cancels_what_it_cannot_answer_and_says_so(project, client, monkeypatch):
-    monkeypatch.setattr("shunter.web.app._GRACE_S", 0.5)
+def test_a_server_that_stops_cancels_what_it_cannot_answer_and_says_so(project, client):
+    project.configure(server={"drain_s": 0.5})
     with ThreadPoolExecutor(1) as thread:
         with serving(project, workers=False) as web:
             reply = thread.submit(web.openai(max_retries=0).chat.completions.create, model="auto", messages=HELLO)

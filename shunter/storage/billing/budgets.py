@@ -6,14 +6,18 @@ reserves that cost while the budget is locked, and `ledger.settle` gives back th
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import get_args
 
 import sqlalchemy as sa
 
+from shunter.storage.billing import periods
 from shunter.storage.database import insert_if_absent
 from shunter.storage.queue.queues import Task
 from shunter.storage.sql import Now, total
-from shunter.storage.tables import batch_rows, budgets, calls, is_own_call, is_running, keys, tasks
+from shunter.storage.sql import now as database_time
+from shunter.storage.tables import batch_rows, batches, budgets, calls, is_own_call, is_running, keys, tasks
 from shunter.tasks.money import Nanos
+from shunter.tasks.options.permissions import Period
 from shunter.tasks.outcome import Ending
 from shunter.tasks.result import Blocker
 
@@ -35,6 +39,9 @@ class Budget:
     committed: Nanos
     owner: int | None = None
     """The API key that the budget belongs to. The daily budget has neither an owner nor a batch."""
+    period: Period | None = None
+    since: float = 0
+    """For an API key's budget that renews, the start of the current period."""
 
     @property
     def left(self) -> Nanos:
@@ -58,10 +65,15 @@ class LockedBudgets:
 def lock_for(connection: sa.Connection, for_tasks: Sequence[Task], now: float, daily: Nanos | None) -> LockedBudgets:
     """Lock all the budgets that the tasks' calls count against, in the one order that every transaction uses."""
     of_batches = {task.batch: task.budget for task in for_tasks if task.batch and task.budget is not None}
-    of_keys = {task.owner: task.owner_budget for task in for_tasks if task.owner and task.owner_budget is not None}
+    of_keys = {
+        task.owner: (task.owner_budget, task.owner_period)
+        for task in for_tasks
+        if task.owner and task.owner_budget is not None
+    }
     roots = {task.root for task in for_tasks if task.root and task.request.constraints.max_cost is not None}
     of_batches_and_day = lock_batches_and_day(connection, now, of_batches, daily)
-    return LockedBudgets(of_batches_and_day, _lock_keys(connection, of_keys), _lock_trees(connection, roots))
+    locked_keys = {owner: _lock_key(connection, owner, *of_keys[owner], now) for owner in sorted(of_keys)}
+    return LockedBudgets(of_batches_and_day, locked_keys, _lock_trees(connection, roots))
 
 
 def lock_batches_and_day(
@@ -79,16 +91,18 @@ def lock_batches_and_day(
     return locked
 
 
-def _lock_keys(connection: sa.Connection, ceilings: Mapping[int, Nanos]) -> dict[int, Budget]:
-    return {
-        owner: replace(_lock_budget(connection, _key_budget(owner), None, ceiling, _key_spend(owner)), owner=owner)
-        for owner, ceiling in sorted(ceilings.items())
-    }
+def _lock_key(connection: sa.Connection, owner: int, ceiling: Nanos, period: Period | None, now: float) -> Budget:
+    budget = _lock_budget(connection, _key_budget(owner, period, now), None, ceiling, _key_spend(owner, period, now))
+    return replace(budget, owner=owner, period=period, since=periods.start_of(period, now) if period else 0)
 
 
-def spent_by_key(connection: sa.Connection, owner: int) -> Nanos:
-    """Return what an API key has spent, including the worst-case cost of its calls in flight."""
-    return connection.execute(_key_spend(owner)).scalar_one()
+def spent_by_key(connection: sa.Connection, owner: int, period: Period | None = None) -> Nanos:
+    """Return what an API key has spent in all or in the current period, with the worst case of its calls in flight."""
+    now = database_time(connection)
+    in_ledger = connection.execute(_key_spend(owner, period, now)).scalar_one()
+    # Only its budget's row remembers a period's pruned calls.
+    counted = sa.select(budgets.c.committed).where(budgets.c.key == _key_budget(owner, period, now))
+    return max(in_ledger, connection.scalar(counted) or 0) if period else in_ledger
 
 
 def record_pruned_spend(connection: sa.Connection, ids: Collection[int]) -> None:
@@ -101,7 +115,26 @@ def record_pruned_spend(connection: sa.Connection, ids: Collection[int]) -> None
 
 def recount_key(connection: sa.Connection, owner: int) -> None:
     """Make the next lock of an API key's budget recount it from the ledger."""
-    connection.execute(budgets.update().where(budgets.c.key == _key_budget(owner)).values(ceiling=_UNCOUNTED))
+    now = database_time(connection)
+    for name in sorted(_key_budget(owner, period, now) for period in (None, *get_args(Period))):
+        connection.execute(budgets.update().where(budgets.c.key == name).values(ceiling=_UNCOUNTED))
+
+
+def resume_key(connection: sa.Connection, owner: int) -> None:
+    """Resume the batches that an API key's budget has paused."""
+    paused = sa.select(batches.c.id, batches.c.pause).where(batches.c.owner == owner, batches.c.pause.is_not(None))
+    if unblocked := [batch for batch, pause in connection.execute(paused) if pause["code"] == "key_budget"]:
+        connection.execute(batches.update().where(batches.c.id.in_(unblocked)).values(pause=None, notified=None))
+
+
+def resume_renewed(connection: sa.Connection) -> None:
+    """Resume the batches that a key's budget paused in an earlier period: the current one has refused no call yet."""
+    waiting = sa.select(batches.c.owner).where(batches.c.pause.is_not(None), batches.c.finished_at.is_(None))
+    renewing = sa.select(keys.c.id, keys.c.period, Now()).where(keys.c.period.is_not(None), keys.c.id.in_(waiting))
+    for owner, period, now in connection.execute(renewing).all():
+        refused_at = sa.select(budgets.c.refused_at).where(budgets.c.key == _key_budget(owner, period, now))
+        if connection.scalar(refused_at) is None:
+            resume_key(connection, owner)
 
 
 def _lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, Budget]:
@@ -115,7 +148,7 @@ def _lock_trees(connection: sa.Connection, roots: Collection[int]) -> dict[int, 
 
 def in_lock_order(amounts: Mapping[str, Nanos]) -> list[dict[str, object]]:
     """Turn amounts by budget key into parameter rows for `CHARGE`, sorted in the order in which budgets are locked."""
-    in_order = sorted(amounts, key=lambda name: (name.split()[0], int(name.split()[1])))
+    in_order = sorted(amounts, key=lambda name: (name.split()[0], int(name.split()[1]), name))
     return [{"name": name, "amount": amounts[name]} for name in in_order if amounts[name]]
 
 
@@ -124,7 +157,7 @@ def in_flight(connection: sa.Connection, budget: Budget) -> Nanos:
     own_calls = tasks.join(calls, is_own_call)
     reserved = sa.select(total(calls.c.reserved)).select_from(own_calls).where(calls.c.ending == Ending.OPEN)
     if budget.owner:
-        reserved = reserved.where(tasks.c.owner == budget.owner)
+        reserved = reserved.where(tasks.c.owner == budget.owner, calls.c.started_at >= budget.since)
     if budget.batch:
         reserved = reserved.where(tasks.c.batch_id == budget.batch)
     live_and_batched = (is_running, tasks.c.provider_batch_id.is_not(None))
@@ -157,13 +190,15 @@ def drop_trees(connection: sa.Connection, roots: Collection[int]) -> None:
     connection.execute(budgets.delete().where(budgets.c.key.in_(list(map(_tree_budget, roots)))))
 
 
-def _key_spend(owner: int) -> sa.Select[int]:
+def _key_spend(owner: int, period: Period | None, now: float) -> sa.Select[int]:
     spent = _spend.where(calls.c.task_id.in_(sa.select(tasks.c.id).where(tasks.c.owner == owner)))
+    if period:
+        return spent.where(calls.c.started_at >= periods.start_of(period, now))
     return sa.select(keys.c.pruned + spent.scalar_subquery()).where(keys.c.id == owner)
 
 
-def _key_budget(owner: int) -> str:
-    return f"key {owner}"
+def _key_budget(owner: int, period: Period | None, now: float) -> str:
+    return f"key {owner} {period} {periods.start_of(period, now):.0f}" if period else f"key {owner}"
 
 
 def _tree_budget(root: int) -> str:

@@ -22,6 +22,7 @@ from shunter.storage.tables import (
 )
 from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.money import Nanos
+from shunter.tasks.options.permissions import Period
 from shunter.tasks.outcome import Failure
 from shunter.tasks.plans import attempts as attempt_codec
 from shunter.tasks.plans.approach import Approach, Subtask
@@ -39,7 +40,10 @@ _fields = Packed(
     *tasks.c["owner", "trace", "refusals", "wave", "in_waves"],
     tenant,
     *schedules.COLUMNS,
-    sa.select(keys.c.budget).where(keys.c.id == tasks.c.owner).scalar_subquery().label("owner_budget"),
+    *(
+        sa.select(column).where(keys.c.id == tasks.c.owner).scalar_subquery().label(f"owner_{column.name}")
+        for column in keys.c["budget", "period", "models"]
+    ),
     (batches.c.foreground_until > Now()).label("in_foreground"),
     *requests.c["expected", "subject"],
     *batches.c["quality", "workload_name", "task_count", "labelled", "sample", "budget", "comparison"],
@@ -111,6 +115,9 @@ class Task:
     steps: int
     owner: int | None
     owner_budget: Nanos | None
+    owner_period: Period | None
+    owner_models: Collection[str] | None
+    """The models and groups that its API key may use now, or None for all."""
     tenant: int | None
     """Its owner, unless that is an operator's API key."""
     trace: str | None
@@ -218,6 +225,8 @@ def _task(stored: Row) -> Task:
         steps=row.steps,
         owner=row.owner,
         owner_budget=row.owner_budget,
+        owner_period=row.owner_period,
+        owner_models=row.owner_models,
         tenant=row.tenant,
         trace=row.trace,
         schedule=schedules.of(row),

@@ -8,11 +8,12 @@ import sqlalchemy as sa
 
 from shunter.storage.billing import budgets
 from shunter.storage.sql import Now, Row
-from shunter.storage.tables import batches, keys
+from shunter.storage.tables import keys
 from shunter.tasks.errors import NotFoundError
-from shunter.tasks.money import Nanos
 from shunter.tasks.options.permissions import ApiKey
 
+_MINUTE_S = 60.0
+_ROUNDING_S = 0.001
 _valid = keys.c.revoked_at.is_(None)
 _find = sa.select(keys).where(keys.c.digest == sa.bindparam("given"), _valid)
 _any = sa.select(keys.c.id).limit(1)
@@ -24,8 +25,7 @@ def exists(connection: sa.Connection, name: str) -> bool:
 
 def create(connection: sa.Connection, key: ApiKey) -> str:
     """Store a new key, and return its secret."""
-    secret, grants = _new_secret(), {"tools": key.tools, "workspaces": key.workspaces}
-    values = {"name": key.name, "operator": key.operator, "budget": key.budget, "grants": grants}
+    secret, values = _new_secret(), {"name": key.name, "operator": key.operator, **_settings(key)}
     connection.execute(keys.insert().values(digest=_digest(secret), created_at=Now(), pruned=0, **values))
     return secret
 
@@ -56,13 +56,31 @@ def revoke(connection: sa.Connection, name: str) -> None:
     _change(connection, name, revoked_at=Now())
 
 
-def set_budget(connection: sa.Connection, name: str, budget: Nanos | None) -> None:
-    """Set a key's budget, and resume the batches that the old budget paused."""
-    owner = _change(connection, name, budget=budget)
-    paused = sa.select(batches.c.id, batches.c.pause).where(batches.c.owner == owner, batches.c.pause.is_not(None))
-    unblocked = [batch for batch, pause in connection.execute(paused) if pause["code"] == "key_budget"]
+def lock(connection: sa.Connection, name: str) -> ApiKey:
+    row = connection.execute(sa.select(keys).where(keys.c.name == name).with_for_update(key_share=True)).first()
+    if row is None:
+        raise NotFoundError.of_key(name)
+    return _key(row)
+
+
+def update(connection: sa.Connection, key: ApiKey) -> None:
+    """Store a key's new settings, and resume the batches that its old budget paused."""
+    owner = _change(connection, key.name, refilled_at=None, **_settings(key))
     budgets.recount_key(connection, owner)
-    connection.execute(batches.update().where(batches.c.id.in_(unblocked)).values(pause=None))
+    budgets.resume_key(connection, owner)
+
+
+def take_request(connection: sa.Connection, owner: int, rpm: int) -> float:
+    """Count a request against a key's limit and return 0, or else return the seconds until there is room for it.
+
+    It is a token bucket that holds a minute's worth. One guarded statement takes from it, so any number of servers may.
+    """
+    refilled_at = sa.case((keys.c.refilled_at > Now(), keys.c.refilled_at), else_=Now()) + _MINUTE_S / rpm
+    wait_s = refilled_at - Now() - _MINUTE_S
+    take = keys.update().where(keys.c.id == owner, wait_s <= _ROUNDING_S).values(refilled_at=refilled_at)
+    if connection.execute(take).rowcount:
+        return 0
+    return max(_ROUNDING_S, float(connection.execute(sa.select(wait_s).where(keys.c.id == owner)).scalar_one()))
 
 
 def _change(connection: sa.Connection, name: str, **changes: object) -> int:
@@ -70,6 +88,11 @@ def _change(connection: sa.Connection, name: str, **changes: object) -> int:
     if owner is None:
         raise NotFoundError.of_key(name)
     return owner
+
+
+def _settings(key: ApiKey) -> dict[str, object]:
+    grants = {"tools": key.tools, "workspaces": key.workspaces}
+    return {"budget": key.budget, "period": key.period, "rpm": key.rpm, "models": key.models, "grants": grants}
 
 
 def _new_secret() -> str:
@@ -82,7 +105,8 @@ def _digest(secret: str) -> str:
 
 def _key(row: Row) -> ApiKey:
     tools, workspaces = tuple(row.grants["tools"]), tuple(row.grants["workspaces"])
-    return ApiKey(row.id, row.name, row.operator, row.budget, tools, workspaces)
+    models = None if row.models is None else tuple(row.models)
+    return ApiKey(row.id, row.name, row.operator, row.budget, tools, workspaces, row.period, row.rpm, models)
 
 
 def is_operator(connection: sa.Connection, key: int) -> bool:

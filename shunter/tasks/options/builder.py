@@ -83,6 +83,7 @@ class RequestBuilder:
         )
         request = self._with_agent_options(request, {**values, **self.agent_options})
         request = replace(request, messages=_with_files(request.messages, attached)) if attached else request
+        self.permissions.check_route(self.models, request.model)
         named = self.models.get(request.model or "")
         if named and named.embeds:
             plain = Request((say("user", request.messages[0].text),), model=named.name)
@@ -101,6 +102,7 @@ class RequestBuilder:
     def _embedding(
         self, model: Model, form: Literal["text", "tokens"], texts: Sequence[str], values: Mapping[str, Json]
     ) -> Request:
+        self.permissions.check_route(self.models, model.name)
         if form == "tokens" and model.provider != "openai":
             raise InputError(
                 f"{model.name} takes texts and not tokens; in LangChain, set check_embedding_ctx_length=False"

@@ -32,7 +32,7 @@ class _BadValueError(Exception):
 def read(name: str, value: Json) -> Json:
     """Check and convert the value of the named parameter. Raises `InputError`."""
     try:
-        return READERS[name](value)
+        return (READERS.get(name) or _OF_KEYS[name])(value)
     except _BadValueError as wanted:
         raise InputError(f"{name!r} must be {wanted}, not {quoted(value)}") from None
 
@@ -279,3 +279,4 @@ READERS: dict[str, Reader] = {
     "priority": _integer(-MAX_PRIORITY, MAX_PRIORITY),
     "idempotency_key": _name,
 }
+_OF_KEYS: dict[str, Reader] = {"rpm": _integer(1, 10**6), "models": _names}

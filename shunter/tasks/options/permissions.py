@@ -1,13 +1,17 @@
-"""What the operator lets a producer use besides models: tools, folders, and hosts for webhooks."""
+"""What the operator lets a producer use: models, tools, folders, and hosts for webhooks."""
 
 import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal, TypeAlias
 
-from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.errors import InputError, ModelNotAllowedError, quoted
+from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos
+
+Period: TypeAlias = Literal["day", "month"]
 
 HOST = r"(?:[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?|\[[0-9a-f:]{2,45}\])"
 
@@ -24,10 +28,23 @@ class ApiKey:
     tools: tuple[str, ...] = ()
     workspaces: tuple[str, ...] = ()
     """The config's workspaces that the key may use. An operator's key may use all tools and workspaces."""
+    period: Period | None = None
+    """How often the budget renews. With None, it is for the key's whole life."""
+    rpm: int | None = None
+    models: tuple[str, ...] | None = None
+    """The models and groups that the key may use, or None for all."""
 
 
 KEYLESS = ApiKey(None, "", operator=True)
 """The identity of a caller on this machine while no API key exists."""
+
+
+def allowed_models(models: Mapping[str, Model], allowed: Collection[str] | None) -> Mapping[str, Model]:
+    """Return the models that an API key's names and groups stand for. A model wins over a group of the same name."""
+    if allowed is None:
+        return models
+    groups = set(allowed).difference(models)
+    return {name: model for name, model in models.items() if name in allowed or not groups.isdisjoint(model.groups)}
 
 
 def conversation_of(owner: int | None, name: str) -> str:
@@ -43,6 +60,7 @@ class Permissions:
     owner: int | None = None
     remote: bool = False
     """Whether the request came over HTTP. If so, it must give a workspace by name and not by path."""
+    models: tuple[str, ...] | None = None
 
     def for_key(self, key: ApiKey | None) -> "Permissions":
         """Narrow the permissions to what an API key may use."""
@@ -50,7 +68,17 @@ class Permissions:
             return self
         tools = [name for name in self.tools if key.operator or name in key.tools]
         folders = {name: path for name, path in self.workspaces.items() if key.operator or name in key.workspaces}
-        return replace(self, tools=tools, workspaces=folders, owner=key.id, remote=True)
+        return replace(self, tools=tools, workspaces=folders, owner=key.id, remote=True, models=key.models)
+
+    def check_route(self, models: Mapping[str, Model], route: str | None) -> None:
+        """Refuse a model or a group, or with None any routing, that leaves the API key no model."""
+        if self.models is None:
+            return
+        allowed = allowed_models(models, self.models)
+        routable = (model for model in allowed.values() if not model.embeds)
+        if not (route in allowed if route in models else any(route in (None, *model.groups) for model in routable)):
+            wanted = quoted(route) if route else "any model that writes replies"
+            raise ModelNotAllowedError(f"this key may not use {wanted} (it may use: {', '.join(allowed) or 'none'})")
 
     def workspace(self, given: str) -> str:
         """Resolve a workspace's name or path to `name` or `name/subfolder`, which is the same on every machine."""

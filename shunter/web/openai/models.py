@@ -2,32 +2,34 @@
 
 from fastapi import APIRouter, Response
 
+from shunter.services.tenancy import Tenant
 from shunter.tasks.errors import UnknownModelError, quoted
 from shunter.tasks.model import AUTO
+from shunter.tasks.options.permissions import allowed_models
 from shunter.tasks.text import Json
-from shunter.web.context import AppState, AppStateDep
+from shunter.web.context import TenantDep
 from shunter.web.replies import JsonReply, listing
 
 router = APIRouter()
 
 
 @router.get("/models")
-def list_models(state: AppStateDep) -> Response:
-    """`auto`, each configured model, and each group."""
-    models = _models(state)
+def list_models(tenant: TenantDep) -> Response:
+    """`auto`, and each model and group that the key may use."""
+    models = _models(tenant)
     return listing(models, len(models))
 
 
 @router.get("/models/{name:path}")
-def retrieve_model(name: str, state: AppStateDep) -> Response:
-    for model in _models(state):
+def retrieve_model(name: str, tenant: TenantDep) -> Response:
+    for model in _models(tenant):
         if model["id"] == name:
             return JsonReply(model)
-    raise UnknownModelError(f"The model {quoted(name)} is not configured.")
+    raise UnknownModelError(f"The model {quoted(name)} is not configured, or this key may not use it.")
 
 
-def _models(state: AppState) -> list[Json]:
-    models = state.deployment.config.models
+def _models(tenant: Tenant) -> list[Json]:
+    models = allowed_models(tenant.deployment.config.models, tenant.key.models)
     owners = {AUTO: "shunter"} | {name: model.provider for name, model in models.items()}
     owners |= {group: "shunter" for model in models.values() for group in sorted(model.groups) if group not in owners}
     return [{"id": name, "object": "model", "created": 0, "owned_by": owner} for name, owner in owners.items()]

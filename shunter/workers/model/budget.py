@@ -102,6 +102,8 @@ class BudgetCheck:
         cause = _shortfall(budget, task, needed, spent)
         if task.batch and (budget.batch or budget.owner or task.in_foreground):
             batches.pause(writes.connection, task.batch, cause)
+            if budget.period:
+                budgets.note_refusal(writes.connection, budget, cause)  # The batch then waits for the next period.
         else:
             budgets.note_refusal(writes.connection, budget, cause)
             if others_may_fit:
@@ -133,6 +135,8 @@ def _shortfall(budget: Budget, task: Task, needed: Nanos, spent: Nanos) -> Block
     if budget.batch:
         return Blocker("budget", f"The budget {facts} Raise --budget.")
     if budget.owner:
-        return Blocker("key_budget", f"The key's budget {facts} An operator can raise it with 'shunter keys budget'.")
+        renewal = f" It renews at the start of each {budget.period} (UTC)." if budget.period else ""
+        advice = "An operator can raise it with 'shunter keys budget'."
+        return Blocker("key_budget", f"The key's budget {facts}{renewal} {advice}")
     midnight = ", or wait for midnight UTC" if needed <= budget.ceiling else ""
     return Blocker("daily_budget", f"Today's budget {facts} Raise daily_budget_usd in the config{midnight}.")

@@ -24,7 +24,7 @@ from shunter.tasks.model import Model
 from shunter.tasks.money import discounted
 from shunter.tasks.plans.schedule import Schedule
 from shunter.tasks.prompts.prompt import USUAL_OUTPUT_TOKENS
-from shunter.workers.hydration import with_attachments
+from shunter.workers.hydration import may_use, with_attachments
 from shunter.workers.model.lengths import RECENT_REPLIES, limit_after
 from shunter.workers.model.throttle import Throttle, amounts
 from shunter.workers.provider_batches.rows import CHUNK, batched_call, key_of
@@ -143,6 +143,9 @@ class Assembler:
         spare = min(halves, default=math.inf)
         our_limit = limit_after(ledger.recent_outputs(connection, model.name, RECENT_REPLIES)) if paying else None
         for task in tasks:
+            if not may_use(config, task, model.name):
+                live.append(task.ref.task)  # Claiming a live call moves it to another model.
+                continue
             task_id, batched = task.ref.task, batched_call(connection, config, model, task, our_limit)
             out = batched and provider.outgoing(with_attachments(connection, batched.prompt))
             size = len(draft.batch_client.line(_LONGEST_KEY, out.body)) + 1 if out else 0

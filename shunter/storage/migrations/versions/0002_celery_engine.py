@@ -111,3 +111,8 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["digest"], ["attachments.digest"], name="task_attachments_digest_fk"),
     )
     op.create_index("task_attachments_by_digest", "task_attachments", ["digest"])
+
+    op.add_column("keys", sa.Column("period", sa.Text()))
+    op.add_column("keys", sa.Column("models", sa.Text()))
+    op.add_column("keys", sa.Column("rpm", sa.Integer()))
+    op.add_column("keys", sa.Column("refilled_at", sa.Double()))
