@@ -6,11 +6,12 @@ import itertools
 from collections.abc import AsyncIterator, Callable
 from typing import Self, TypeVar, Unpack
 
-from shunter.client import Client, FrameT, OnProgress
+from shunter.backends.base import OnProgress
+from shunter.backends.threads import in_thread, pause
+from shunter.client import Client, FrameT
 from shunter.files.source import File, FileOrRows
 from shunter.intake.options import BatchOptions, TaskOptions
 from shunter.notebook import progress_display
-from shunter.services.watcher import Watcher
 from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.result import CostEstimate, Pilot, Receipt, Result, RowResult
 from shunter.tasks.text import Json
@@ -29,15 +30,18 @@ class AsyncClient:
         config: File | None = None,
         database_url: str | None = None,
         broker_url: str | None = None,
+        url: str | None = None,
+        api_key: str | None = None,
     ) -> None:
-        self._client = Client(home=home, config=config, database_url=database_url, broker_url=broker_url)
-        self._watcher = Watcher(self._client._deployment)
+        self._client = Client(
+            home=home, config=config, database_url=database_url, broker_url=broker_url, url=url, api_key=api_key
+        )
 
     async def submit(self, prompt: str | None = None, **fields: Unpack[TaskOptions]) -> str:
-        return await asyncio.to_thread(self._client.submit, prompt, **fields)
+        return await in_thread(lambda: self._client.submit(prompt, **fields))
 
     async def submit_batch(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> str:
-        return await asyncio.to_thread(self._client.submit_batch, rows, **options)
+        return await in_thread(lambda: self._client.submit_batch(rows, **options))
 
     async def run(self, rows: FileOrRows, out: File | None = None, **options: Unpack[BatchOptions]) -> Receipt:
         """Run a batch, as `Client.run` does. Cancelling the wait pauses the batch, as Ctrl-C does."""
@@ -48,19 +52,19 @@ class AsyncClient:
         return await _until_cancelled(lambda check: self._client._map(frame, options, display, check))
 
     async def estimate(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> CostEstimate:
-        return await asyncio.to_thread(self._client.estimate, rows, **options)
+        return await in_thread(lambda: self._client.estimate(rows, **options))
 
     async def pilot(self, rows: FileOrRows, sample: int = 100, **options: Unpack[BatchOptions]) -> Pilot:
         return await _until_cancelled(lambda check: self._client._pilot(rows, sample, options, check))
 
     async def result(self, task: str, *, wait: bool = True, timeout: float | None = None) -> Result:
-        if wait and (found := await self._watcher.finished(task, timeout)):
+        if wait and (found := await self._client._backend.finished(task, timeout)):
             return found
         return await asyncio.to_thread(self._client.result, task, wait=wait, timeout=0)
 
     async def results(self, batch: str, *, wait: bool = True) -> AsyncIterator[RowResult]:
-        while wait and not await asyncio.to_thread(self._client._deployment.reports.has_stopped, batch):
-            await asyncio.sleep(0.1)
+        if wait:
+            await self._client._backend.stopped(batch)
         rows = await asyncio.to_thread(self._client.results, batch, wait=False)
         while page := await asyncio.to_thread(lambda: list(itertools.islice(rows, _PAGE))):
             for row in page:
@@ -73,7 +77,7 @@ class AsyncClient:
         await asyncio.to_thread(self._client.cancel, name)
 
     async def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[RunArguments]) -> None:
-        await asyncio.to_thread(self._client.retry, name, max_tokens=max_tokens, **options)
+        await in_thread(lambda: self._client.retry(name, max_tokens=max_tokens, **options))
 
     async def feedback(self, task: str, outcome: str | None = None, *, rating: int | None = None) -> None:
         await asyncio.to_thread(self._client.feedback, task, outcome, rating=rating)
@@ -105,13 +109,4 @@ class AsyncClient:
 
 async def _until_cancelled(run: Callable[[OnProgress], T]) -> T:
     """Run a batch in a thread, and stop it at its next report of progress if the caller is cancelled."""
-    cancelled = False
-
-    def check(_progress: object) -> None:
-        if cancelled:
-            raise asyncio.CancelledError
-
-    try:
-        return await asyncio.to_thread(run, check)
-    finally:
-        cancelled = True
+    return await in_thread(lambda: run(lambda _: pause(0)))

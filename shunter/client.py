@@ -1,24 +1,25 @@
 """The Python interface."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Self, TypeAlias, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast
 
-from shunter.config.settings import Settings
+from shunter.backends.base import Backend, OnProgress
 from shunter.files.source import File, FileOrRows, log_warning
 from shunter.intake.options import BatchOptions, TaskOptions
 from shunter.notebook import progress_display
 from shunter.progress import ProgressLine
-from shunter.services import Deployment
-from shunter.tasks.errors import InputError
+from shunter.tasks.errors import ConfigError, InputError
 from shunter.tasks.options import parameters
 from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.result import CostEstimate, Pilot, Progress, Receipt, Result, RowResult, Submission
 from shunter.tasks.text import Json
 
+if TYPE_CHECKING:
+    from shunter.backends.sql import SqlBackend
+    from shunter.services import Deployment
+
 FrameT = TypeVar("FrameT")
-OnProgress: TypeAlias = Callable[[Progress], None]
 
 
 class Client:
@@ -26,6 +27,8 @@ class Client:
 
     Arguments that are not given come from `SHUNTER_HOME`, `SHUNTER_CONFIG`, `SHUNTER_DATABASE_URL` and
     `SHUNTER_BROKER_URL`. Tasks reach the workers through SQL, so the workers need not be running yet.
+
+    With `url`, it works through that `shunter serve` instead, and needs no database or config.
     """
 
     def __init__(
@@ -35,17 +38,31 @@ class Client:
         config: File | None = None,
         database_url: str | None = None,
         broker_url: str | None = None,
+        url: str | None = None,
+        api_key: str | None = None,
     ) -> None:
-        self._deployment = Deployment(Settings.resolve(home, config, database_url, broker_url))
+        self._backend: Backend
+        if url is None:
+            from shunter.backends.sql import SqlBackend
+
+            if api_key is not None:
+                raise ConfigError("'api_key' is for a Shunter server, so it needs 'url'.")
+            self._backend = SqlBackend(home, config, database_url, broker_url)
+        else:
+            from shunter.backends.http import HttpBackend
+
+            if any(given is not None for given in (home, config, database_url, broker_url)):
+                raise ConfigError("With 'url', the server has the home, config, database and broker; leave those out.")
+            self._backend = HttpBackend(url, api_key)
         self._latest: str | None = None
 
     def submit(self, prompt: str | None = None, **fields: Unpack[TaskOptions]) -> str:
         """Enqueue one task and return its id. The keywords are a short row's fields, the checks and the run options."""
-        return self._deployment.tasks.submit(prompt, fields)
+        return self._backend.submit(prompt, fields)
 
     def submit_batch(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> str:
         """Check a file, or rows in memory, and enqueue them. The same rows again give the same batch id."""
-        submission = self._deployment.batches.submit(rows, options)
+        submission = self._backend.submit_batch(rows, options)
         self._note(submission)
         return submission.batch
 
@@ -62,7 +79,7 @@ class Client:
 
     def estimate(self, rows: FileOrRows, **options: Unpack[BatchOptions]) -> CostEstimate:
         """Estimate what the rows would cost, and spend nothing."""
-        return self._deployment.batches.estimate(rows, options)
+        return self._backend.estimate(rows, options)
 
     def pilot(self, rows: FileOrRows, sample: int = 100, **options: Unpack[BatchOptions]) -> Pilot:
         """Run `sample` random rows, and project the cost and time of the rest. The full run reuses them."""
@@ -70,52 +87,60 @@ class Client:
 
     def result(self, task: str, *, wait: bool = True, timeout: float | None = None) -> Result:
         """Return a task's result. Raises `TimeoutError` if it has not finished within `timeout` seconds."""
-        return self._deployment.tasks.result(task, wait=wait, timeout=timeout)
+        return self._backend.result(task, wait=wait, timeout=timeout)
 
     def results(self, batch: str, *, wait: bool = True) -> Iterator[RowResult]:
         """Return the results of a batch's rows, in input order."""
         if wait:
-            self._deployment.reports.wait(batch)
-        return self._deployment.reports.rows(batch)
+            self._backend.wait(batch)
+        return self._backend.rows(batch)
 
     def report(self, batch: str | None = None) -> Receipt:
         """Return a batch's receipt. By default, that is the batch that this client ran or submitted last."""
         if (batch := batch or self._latest) is None:
             raise InputError("This client has run no batch yet; give a batch's id.")
-        return self._deployment.reports.receipt(batch)
+        return self._backend.receipt(batch)
 
     def cancel(self, name: str) -> None:
         """End a task, or a batch's unfinished rows. A call in flight is left to finish."""
-        self._deployment.control.cancel(name)
+        self._backend.cancel(name)
 
     def retry(self, name: str, *, max_tokens: int | None = None, **options: Unpack[RunArguments]) -> None:
         """Enqueue again a task, or those rows of a batch, that failed, were cut off, expired or were cancelled."""
-        self._deployment.control.retry(name, options, max_tokens)
+        self._backend.retry(name, options, max_tokens)
 
     def feedback(self, task: str, outcome: str | None = None, *, rating: int | None = None) -> None:
         """Score an answer: `success`, `corrected`, `failed`, or a rating from 1 to 5. The latest counts."""
-        self._deployment.feedback.give(task, outcome, rating)
+        self._backend.feedback(task, outcome, rating)
 
     def explain(self, task: str) -> Json:
         """Return what `shunter explain --json` prints."""
-        return json.loads(json.dumps(self._deployment.tasks.explanation(task).to_json()))
+        return self._backend.explain(task)
 
     def history(self, conversation: str) -> list[Json]:
         """Return all stored messages of a conversation, in OpenAI's format."""
-        return [message.to_json() for message in self._deployment.tasks.history(conversation)]
+        return self._backend.history(conversation)
 
     def workers(self) -> AbstractContextManager[None]:
-        """Run the workers during a `with` block, for a script that has no `shunter up` beside it."""
-        return self._deployment.workers()
+        """Run the workers during a `with` block, for a script that has no `shunter up` beside it.
+
+        With `url` it starts none, since the server's workers run the tasks.
+        """
+        return self._backend.workers()
 
     def close(self) -> None:
-        self._deployment.close()
+        self._backend.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @property
+    def _deployment(self) -> "Deployment":
+        """The installation behind a client that has no `url`."""
+        return cast("SqlBackend", self._backend).deployment
 
     def _note(self, submission: Submission) -> None:
         self._latest = submission.batch
@@ -130,11 +155,11 @@ class Client:
         on_progress: OnProgress,
         sample: int | None = None,
     ) -> Receipt:
-        return self._deployment.batches.run(rows, out, options, self._note, on_progress, sample)
+        return self._backend.run(rows, out, options, self._note, on_progress, sample)
 
     def _pilot(self, rows: FileOrRows, sample: int, options: BatchOptions, on_progress: OnProgress) -> Pilot:
         receipt = self._run(rows, None, options, on_progress, parameters.read("sample", sample))
-        return Pilot(receipt, self._deployment.batches.project(receipt.batch))
+        return Pilot(receipt, self._backend.projection(receipt.batch))
 
     def _map(self, native: FrameT, options: BatchOptions, display: ProgressLine | None, check: OnProgress) -> FrameT:
         from shunter.files.frames import Frame
@@ -145,10 +170,10 @@ class Client:
             if display:
                 display(progress)
 
-        frame, reports = Frame(native), self._deployment.reports
-        receipt = self._deployment.batches.run(frame, None, options, self._note, on_progress, joins=True)
+        frame, backend = Frame(native), self._backend
+        receipt = backend.run(frame, None, options, self._note, on_progress, joins=True)
         if display:
             display.finish(receipt)
         elif receipt.succeeded < receipt.total:
             log_warning("Warning: %s of %s rows have no answer.", receipt.total - receipt.succeeded, receipt.total)
-        return cast("FrameT", with_answers(frame, reports.layout(receipt.batch), reports.rows(receipt.batch)))
+        return cast("FrameT", with_answers(frame, backend.layout(receipt.batch), backend.rows(receipt.batch)))

@@ -1,8 +1,9 @@
-"""The files that a batch's rows name by path or URL. They are read here, on the user's machine, and nowhere else."""
+"""The files that a batch's rows name by path or URL. They are read on the user's machine, and nowhere else."""
 
 import base64
 import collections
 import hashlib
+import itertools
 import json
 import re
 import sqlite3
@@ -20,6 +21,8 @@ from shunter.tasks.text import Json, fold
 
 Download: TypeAlias = Callable[[str, int], bytes]
 """Returns at most that many bytes from a URL, or raises `InputError`."""
+ReadSent: TypeAlias = Callable[[str], bytes]
+"""Returns the content that a client has sent under a file's name, or raises `InputError`."""
 
 MEDIA_NAME = re.compile(r".*\.(pdf|png|jpe?g|gif|webp)", re.IGNORECASE | re.DOTALL)
 _SIGNATURES = {
@@ -45,14 +48,19 @@ class AttachedFiles:
 
     def __init__(self, scratch: sqlite3.Connection, download: Download | None, warn: Callable[[str], None]) -> None:
         self._scratch, self._download, self._warn = scratch, download, warn
-        self._known: dict[str | Path, str | Attachment] = {}
+        self._known: dict[str | Path | tuple[ReadSent, str], str | Attachment] = {}
         self._remembered_chars, self._has_warned = 0, False
         self.stored_bytes = 0
         self.paths: list[Path] = []
         scratch.execute("CREATE TABLE attachments (digest TEXT PRIMARY KEY, content BLOB)")
 
-    def attach(self, records: Iterable[Record], columns: Sequence[str], folder: Path | None) -> Iterator[Attached]:
-        """Yield each record with the files under its `columns`. A relative path may start from `folder`."""
+    def attach(
+        self, records: Iterable[Record], columns: Sequence[str], folder: Path | ReadSent | None
+    ) -> Iterator[Attached]:
+        """Yield each record with the files under its `columns`. A relative path may start from `folder`.
+
+        For records that a client has sent, `folder` gives every file, and no disk or address is touched.
+        """
         if not columns:
             yield from map(Attached, records)
             return
@@ -60,9 +68,9 @@ class AttachedFiles:
         downloads: dict[str, Future[bytes]] = {}
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             for record in records:
-                names = _names([value for name, value in record.fields.items() if fold(name) in columns])
+                names = _named_in(record, columns)
                 for url in (name for name in names if _is_url(name) and name not in self._known):
-                    if self._download and url not in downloads:
+                    if self._download and url not in downloads and not callable(folder):
                         downloads[url] = pool.submit(self._download, url, MAX_ATTACHED_BYTES + 1)
                 ahead.append((record, names))
                 while len(ahead) > _DOWNLOADS_AT_ONCE:
@@ -75,7 +83,7 @@ class AttachedFiles:
         record: Record,
         names: list[str],
         columns: Sequence[str],
-        folder: Path | None,
+        folder: Path | ReadSent | None,
         downloads: dict[str, Future[bytes]],
     ) -> Attached:
         own = {name: downloads.pop(name) for name in names if name in downloads}
@@ -91,11 +99,13 @@ class AttachedFiles:
             return Attached(record._replace(problem=str(error)))
         return Attached(record, parts)
 
-    def _part(self, name: str, folder: Path | None, download: Future[bytes] | None) -> str | Attachment:
-        where = name if _is_url(name) else _find(name, folder)
+    def _part(self, name: str, folder: Path | ReadSent | None, download: Future[bytes] | None) -> str | Attachment:
+        where = (folder, name) if callable(folder) else name if _is_url(name) else _find(name, folder)
         if where in self._known:
             return self._known[where]
-        if isinstance(where, Path):
+        if callable(folder):
+            content = folder(name)
+        elif isinstance(where, Path):
             content = _read(where, name)
             self.paths.append(where)
         else:
@@ -130,6 +140,24 @@ class AttachedFiles:
             self._warn(warning)
 
 
+def read_named(
+    records: Iterable[Record], columns: Sequence[str], folder: Path | None, download: Download
+) -> Iterator[tuple[str, Path | None, bytes | InputError]]:
+    """Yield each file under the records' `columns` once: its name, its path, and its content or why it has none."""
+
+    def read(name: str) -> tuple[str, Path | None, bytes | InputError]:
+        try:
+            path = None if _is_url(name) else _find(name, folder)
+            return name, path, _read(path, name) if path else download(name, MAX_ATTACHED_BYTES + 1)
+        except InputError as error:
+            return name, None, error
+
+    names = iter(dict.fromkeys(name for record in records for name in _named_in(record, columns)) if columns else ())
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        while some := list(itertools.islice(names, _DOWNLOADS_AT_ONCE)):
+            yield from pool.map(read, some)
+
+
 def as_part(content: bytes, name: str) -> Json:
     """Return an uploaded file as a part of a message."""
     if (media_type := _media_type(content)) is None:
@@ -148,6 +176,10 @@ def _text(content: bytes, name: str, warn: Callable[[str], None]) -> str:
     if (text := decode(content, name, warn)) is None:
         raise InputError(f"the file {quoted(name, 200)} is not a PDF, text, or a PNG, JPEG, GIF or WebP image")
     return text
+
+
+def _named_in(record: Record, columns: Sequence[str]) -> list[str]:
+    return _names([value for name, value in record.fields.items() if fold(name) in columns])
 
 
 def _names(value: Json) -> list[str]:

@@ -4,6 +4,7 @@ The checked rows wait in a scratch database until they are stored, so that a fil
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -16,8 +17,9 @@ from typing import NamedTuple
 from shunter.files.records import open_records
 from shunter.files.results.layout import Layout, LayoutBuilder
 from shunter.files.rows import Row, Rows, wanted_columns
-from shunter.files.source import FileOrRows, folder_of, origin_of, reporting_full_disk
+from shunter.files.source import FileOrRows, origin_of, reporting_full_disk
 from shunter.intake.attachments import AttachedFiles, Download
+from shunter.intake.bundles import Sent, opened
 from shunter.intake.examples import read_examples
 from shunter.intake.options import (
     BatchOptions,
@@ -117,7 +119,7 @@ class CheckedFile:
 
 @contextlib.contextmanager
 def check_file(
-    file: FileOrRows,
+    file: FileOrRows | Sent,
     models: Mapping[str, Model],
     options: BatchOptions,
     permissions: Permissions = NO_PERMISSIONS,
@@ -125,7 +127,7 @@ def check_file(
 ) -> Iterator[CheckedFile]:
     """Read and check every row of a file. Raises `BadRowsError`, unless `skip_invalid` lets the good rows run."""
     inputs = [origin_of(path) for path in (file, *files_named(options)) if isinstance(path, str | os.PathLike)]
-    options = with_files_read(options, permissions)
+    options = with_files_read(options, permissions, files_were_sent=isinstance(file, Sent))
     builder = make_builder(models, options, permissions)
     comparison, job = comparison_of(options, builder), parameters.read_optional("job", options.get("job"))
     template, attach, skip_invalid = options.get("template"), options.get("attach") or (), options.get("skip_invalid")
@@ -133,24 +135,27 @@ def check_file(
     with reporting_full_disk(), contextlib.closing(sqlite3.connect("")) as scratch:
         warnings: list[str] = []
         files = AttachedFiles(scratch, download, warnings.append)
-        if (examples := options.get("examples")) is not None:
+        examples = file.examples if isinstance(file, Sent) else options.get("examples")
+        if examples is not None:
             builder = replace(builder, examples=read_examples(examples, options, builder, files))
-        origin = origin_of(file)
+        origin = file.origin if isinstance(file, Sent) else origin_of(file)
         checker = _Checker(scratch, builder, origin, options, files)
         bad_rows: list[tuple[str, str]] = []
         bad_count = 0
+        open_here = functools.partial(
+            open_records,
+            wanted=wanted_columns(template, attach),
+            encoding=options.get("encoding"),
+            sheet=options.get("sheet"),
+            warn=warnings.append,
+            remote=permissions.remote,
+        )
+        opening, folder = opened(file, open_here)
         try:
-            with open_records(
-                file,
-                wanted_columns(template, attach),
-                encoding=options.get("encoding"),
-                sheet=options.get("sheet"),
-                warn=warnings.append,
-                remote=permissions.remote,
-            ) as source:
+            with opening as source:
                 rows = Rows(source, template, attach)
                 slips = Slips(rows, builder.system)
-                for record, attached in files.attach(rows.records(), rows.attach, folder_of(file)):
+                for record, attached in files.attach(rows.records(), rows.attach, folder):
                     try:
                         checker.add(row := rows.read(record, builder, attached), record.place)
                         slips.add(row, record.place)

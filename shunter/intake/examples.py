@@ -2,8 +2,9 @@
 
 from shunter.files.records import open_records
 from shunter.files.rows import Rows, folded, is_empty, wanted_columns
-from shunter.files.source import File, folder_of
+from shunter.files.source import File
 from shunter.intake.attachments import AttachedFiles
+from shunter.intake.bundles import Sent, opened
 from shunter.intake.options import BatchOptions, check_labels_listed
 from shunter.tasks.errors import InputError
 from shunter.tasks.messages import Message, say
@@ -15,7 +16,7 @@ _ANSWER_COLUMNS = ("expected", "response", "answer", "label", "output", "complet
 
 
 def read_examples(
-    file: File, options: BatchOptions, builder: RequestBuilder, files: AttachedFiles
+    file: File | Sent, options: BatchOptions, builder: RequestBuilder, files: AttachedFiles
 ) -> tuple[Message, ...]:
     """Turn each row into a user message and the reply that the model should imitate."""
     try:
@@ -31,16 +32,19 @@ class _NoSuchColumnError(InputError):
     pass
 
 
-def _read(file: File, options: BatchOptions, builder: RequestBuilder, files: AttachedFiles) -> tuple[Message, ...]:
+def _read(
+    file: File | Sent, options: BatchOptions, builder: RequestBuilder, files: AttachedFiles
+) -> tuple[Message, ...]:
     template, attach, messages = options.get("template"), options.get("attach") or (), list[Message]()
     # With a system prompt, an example may be a file alone. Only its messages are used.
     plain = RequestBuilder(builder.models, model=AUTO, system="-", commands=False)
-    with open_records(file, wanted_columns(template, attach)) as records:
+    opening, folder = opened(file, lambda given: open_records(given, wanted_columns(template, attach)))
+    with opening as records:
         try:
             rows = Rows(records, template, attach)
         except InputError as error:
             raise _NoSuchColumnError(str(error)) from None
-        for record, attached in files.attach(rows.records(), rows.attach, folder_of(file)):
+        for record, attached in files.attach(rows.records(), rows.attach, folder):
             try:
                 turns = rows.read(record, plain, attached).request.messages
                 used = rows.template.used if rows.template else ()

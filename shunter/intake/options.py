@@ -105,11 +105,12 @@ class TaskOptions(_SharedOptions, total=False):
     webhook: str | None
 
 
-def with_files_read(options: BatchOptions, permissions: Permissions) -> BatchOptions:
+def with_files_read(options: BatchOptions, permissions: Permissions, *, files_were_sent: bool = False) -> BatchOptions:
     """Check the names of a batch's options, and replace `template_file` and its like with what the file holds."""
     refuse_unknown(options, BatchOptions.__annotations__)
     given: dict[str, Json] = {name: value for name, value in options.items() if value is not None}
-    if permissions.remote and not given.keys().isdisjoint(LOCAL_OPTIONS):
+    lead_to_files = given.keys() - {"attach"} if files_were_sent else given.keys()
+    if permissions.remote and not lead_to_files.isdisjoint(LOCAL_OPTIONS):
         raise InputError("A request cannot name a file.")
     for name, read in (("template", _prompt_in), ("system", _prompt_in), ("labels", labels_in)):
         if (file := given.pop(f"{name}_file", None)) is not None:
@@ -162,7 +163,7 @@ def make_builder(
         models=models,
         model=model,
         system=options.get("system"),
-        format=None if schema is None else _format(schema),
+        format=None if schema is None else format_of(schema),
         labels=tuple(described),
         descriptions={label: text for label, text in described.items() if text},
         multi_label=bool(options.get("multi_label")),
@@ -239,7 +240,7 @@ def _prompt_in(file: File) -> str:
     return text
 
 
-def _format(schema: File | Mapping[str, Json] | type[BaseModel]) -> JsonFormat:
+def format_of(schema: File | Mapping[str, Json] | type[BaseModel]) -> JsonFormat:
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         try:
             schema = schema.model_json_schema()

@@ -7,14 +7,18 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from shunter.intake.options import LOCAL_OPTIONS, TaskOptions, refuse_unknown
+from shunter.files.source import json_line
+from shunter.intake.labels import given_labels
+from shunter.intake.options import LOCAL_OPTIONS, BatchOptions, TaskOptions, format_of, refuse_unknown
 from shunter.tasks.errors import InputError
 from shunter.tasks.limits import check_nesting
+from shunter.tasks.options import parameters
+from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.text import Json
 
 # These replace the option types that name a file or that JSON cannot hold.
 _REMOTE_TYPES = {"schema": dict[str, Any] | None, "workspace": str | None, "deadline": str | float | None}
-# A slow pattern would take worker time from every API key, and results over HTTP have no columns.
+# Compiling a pattern has no limit on time or memory, and only a bundle has columns or brings its files along.
 _LOCAL_ONLY = ("regex", "column", *LOCAL_OPTIONS)
 
 
@@ -32,7 +36,14 @@ def request_model(name: str, options: type, doc: str, **extra_fields: Any) -> ty
 
 
 TaskRequest = request_model(
-    "TaskRequest", TaskOptions, "A `prompt` or `messages`.", prompt=(str | None, Field(None, examples=["Name a bird."]))
+    "TaskRequest",
+    TaskOptions,
+    "A `prompt` or `messages`.",
+    prompt=(str | None, Field(None, examples=["Name a bird."])),
+    **{name: (Any, None) for name in parameters.BOOKKEEPING if name not in TaskOptions.__annotations__},
+)
+BundleOptions = request_model(
+    "BundleOptions", BatchOptions, "A bundle's options.", column=(str | None, None), attach=(list[str] | None, None)
 )
 
 
@@ -53,9 +64,37 @@ def set_fields(body: BaseModel, **defaults: Json) -> dict[str, Json]:
 
 def read_task_fields(fields: Mapping[str, Json]) -> dict[str, Json]:
     """Check a task's fields as `POST /api/tasks` does."""
-    refuse_unknown(fields, [field.alias or name for name, field in TaskRequest.model_fields.items()])
+    return read_fields(TaskRequest, fields)
+
+
+def read_fields(model: type[BaseModel], fields: Mapping[str, Json]) -> dict[str, Json]:
+    refuse_unknown(fields, names_in(model))
     try:
-        return set_fields(TaskRequest.model_validate(fields))
+        return set_fields(model.model_validate(fields))
     except ValidationError as error:
         first = error.errors()[0]
-        raise InputError(f"{first['loc'][0]!r}: {first['msg']}.") from None
+        raise InputError(f"{first['loc'][0] if first['loc'] else 'An option'!r}: {first['msg']}.") from None
+
+
+def names_in(model: type[BaseModel]) -> list[str]:
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def plain_options(options: Mapping[str, Json]) -> dict[str, Json]:
+    """Check what a client can of its options, and return them as the JSON that a request may hold."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if "regex" in given:
+        raise InputError("'regex' cannot be used over HTTP; give 'labels', a 'schema', or a 'check' from the config.")
+    if "schema" in given:
+        found = format_of(given["schema"])
+        given["schema"] = {"json_schema": {"schema": found.schema, "name": found.name, "strict": found.strict}}
+    if "labels" in given:
+        given["labels"] = given_labels(given["labels"])
+    if "deadline" in given:  # A time of day is meant in the client's time zone.
+        given["deadline"] = RunOptions.read({"deadline": given["deadline"]}).deadline_s
+    for name in [name for name in given if name in parameters.READERS and name != "budget"]:
+        value = parameters.read(name, given[name])
+        given[name] = given[name] if name == "response_format" else value
+    check_nesting(given)
+    plain: dict[str, Json] = json.loads(json_line(given))
+    return plain

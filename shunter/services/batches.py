@@ -8,9 +8,11 @@ from shunter.config.loading import Config
 from shunter.files.source import File, FileOrRows
 from shunter.files.write import check_output
 from shunter.intake.batch import CheckedFile, check_file
+from shunter.intake.bundles import Sent
 from shunter.intake.options import BatchOptions, files_named
 from shunter.providers.download import download
 from shunter.services.base import Service
+from shunter.storage.queue import dispatch
 from shunter.storage.records import batches, learning
 from shunter.storage.reports import batch_reports
 from shunter.tasks.attachments import PDF, Attachment
@@ -20,7 +22,7 @@ from shunter.tasks.limits import SMALLEST_BATCH
 from shunter.tasks.messages import Part
 from shunter.tasks.model import STUDENT_NAME
 from shunter.tasks.options import parameters
-from shunter.tasks.options.permissions import ApiKey
+from shunter.tasks.options.permissions import ApiKey, allowed_models
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.prompts.prompt import fit
 from shunter.tasks.request import Request
@@ -30,7 +32,7 @@ from shunter.workers import early_check
 
 
 class BatchService(Service):
-    def submit(self, rows: FileOrRows, options: BatchOptions, key: ApiKey | None = None) -> Submission:
+    def submit(self, rows: FileOrRows | Sent, options: BatchOptions, key: ApiKey | None = None) -> Submission:
         """Store a batch and release it to the workers, wherever they run."""
         submission, _ = self.store(rows, options, key)
         with self._database.write() as connection:
@@ -66,7 +68,7 @@ class BatchService(Service):
 
     def store(
         self,
-        rows: FileOrRows,
+        rows: FileOrRows | Sent,
         options: BatchOptions,
         key: ApiKey | None = None,
         *,
@@ -100,7 +102,7 @@ class BatchService(Service):
             earlier = self._earlier_workload(file)
             routing = _routing(config, file, earlier or file.workload_names[0], quality, ask_labels)
             batch = batches.store(self._database, file, routing, run_options, sample)
-        warnings = [*self._config.warnings, *file.warnings]
+        warnings = [*_warnings_for(key, config), *file.warnings]
         with self._database.write() as connection:
             early_check.repeat(connection, batch)
         with self._database.read() as connection:
@@ -114,40 +116,51 @@ class BatchService(Service):
             warnings.append(
                 f"Answers are reused from {names}, which the config no longer has; give a new --scope to ask again."
             )
-        if others and done < file.total and not self._deployment.settings.broker_url:
+        if others and key is None and done < file.total and not self._deployment.settings.broker_url:
             warnings.append(f"The workers will also run what was submitted earlier: {others}.")
         learned = bool(earlier) if routing.in_waves and not progress.provisional else None
         return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings), learned), file.models
 
-    def estimate(self, rows: FileOrRows, options: BatchOptions) -> CostEstimate:
+    def estimate(self, rows: FileOrRows | Sent, options: BatchOptions, key: ApiKey | None = None) -> CostEstimate:
         """Return what the rows would cost, and any warnings about them. Nothing is stored."""
         from shunter.services.estimates import estimate
 
-        self._deployment.models.use(options.get("model"), will_call=False)
-        with check_file(rows, self._config.models, options, self._config.permissions, download) as file:
-            first_prompt = _first_prompt(self._config, file)
+        config = self._deployment.models.use(options.get("model"), key, will_call=False)
+        with check_file(rows, config.models, options, config.permissions.for_key(key), download) as file:
+            config = _within_key(config, key)
+            first_prompt = _first_prompt(config, file)
             unpaid = batches.unpaid(self._database, file)
             quality = parameters.read_optional("quality", options.get("quality"))
             cost = estimate(
-                self._config,
+                config,
                 self._database,
                 file,
                 self._earlier_workload(file) or file.workload_names[0],
                 unpaid,
                 quality,
             )
-        warnings = [*self._config.warnings, *file.warnings]
+        warnings = [*_warnings_for(key, config), *file.warnings]
         if file.open_ended:
             warnings.append(
                 "A row with tools or a strategy is counted as one call, and may make many; see --sample and --budget."
             )
         return replace(cost, first_prompt=first_prompt, warnings=tuple(warnings))
 
-    def project(self, batch: str) -> Projection:
+    def hold(self, batch: str, seconds: float) -> None:
+        """Keep a batch active for a run on another machine, which calls this again in time. 0 lets it pause."""
+        number = number_of("batch", batch)
+        with self._database.write() as connection:
+            batches.renew_foreground(connection, number, seconds)
+            if seconds:
+                dispatch.adopt(connection, number)
+            else:
+                dispatch.finish_if_done(connection, number)  # No dispatcher looks at it any more.
+
+    def project(self, batch: str, key: ApiKey | None = None) -> Projection:
         """Project the cost and time of the rest of a batch from its pilot."""
         from shunter.services.estimates import project
 
-        return project(self._config, self._database, number_of("batch", batch))
+        return project(_within_key(self._config, key), self._database, number_of("batch", batch))
 
     def _earlier_workload(self, file: CheckedFile) -> str | None:
         with self._database.read() as connection:
@@ -173,6 +186,24 @@ class BatchService(Service):
         if out is not None:
             self._deployment.reports.write(submission.batch, out, finished_only=finished_only)
         return self._deployment.reports.receipt(submission.batch)
+
+
+def _warnings_for(key: ApiKey | None, config: Config) -> tuple[str, ...]:
+    """Return the config's warnings only to those who can act on them. They may name the server's files."""
+    return config.warnings if key is None or key.operator else ()
+
+
+def _within_key(config: Config, key: ApiKey | None) -> Config:
+    """Return the config as if it had only the models that the API key may use, for a forecast of its costs."""
+    policy, models = config.policy, allowed_models(config.models, key.models if key else None)
+    if len(models) in (0, len(policy.models)):
+        return config
+    reference = policy.reference_among([name for name, model in models.items() if not model.embeds] or models)
+    judge = policy.judge if policy.judge is None or policy.judge in models else reference
+    classifier = config.classifier if config.classifier and config.classifier.name in models else None
+    return replace(
+        config, policy=replace(policy, models=models, reference=reference, judge=judge), classifier=classifier
+    )
 
 
 def _first_prompt(config: Config, file: CheckedFile) -> tuple[tuple[str, str], ...]:

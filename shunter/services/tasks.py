@@ -10,6 +10,7 @@ from shunter.services.base import Service
 from shunter.storage.queue import lifecycle
 from shunter.storage.records import batches, conversations
 from shunter.storage.reports import results
+from shunter.tasks.errors import timed_out
 from shunter.tasks.ids import number_of, task_id
 from shunter.tasks.messages import Message
 from shunter.tasks.options import parameters
@@ -46,8 +47,9 @@ class TaskService(Service):
     def result(self, task: str, *, wait: bool, timeout: float | None = None) -> Result:
         result = waiting.watch_task(self._database, number_of("task", task), timeout if wait else 0)
         if wait and not result.finished:
-            why = (blocker.message for blocker in self._deployment.reports.blockers())
-            raise TimeoutError(" ".join((f"{result.task} is still {result.state}.", *why)))
+            raise timed_out(
+                result.task, result.state, (blocker.message for blocker in self._deployment.reports.blockers())
+            )
         return result
 
     def explanation(self, task: str) -> Explanation:

@@ -1,10 +1,12 @@
 """One API key's view of an installation. Another key's tasks and batches are reported as not found."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from shunter.files.results.layout import Layout
 from shunter.files.source import FileOrRows
+from shunter.intake.bundles import Sent
 from shunter.intake.options import BatchOptions
 from shunter.services.deployment import Deployment
 from shunter.storage.records import conversations
@@ -14,11 +16,31 @@ from shunter.tasks.ids import batch_id, number_of, task_id
 from shunter.tasks.options import parameters
 from shunter.tasks.options.permissions import ApiKey, conversation_of
 from shunter.tasks.options.run_options import RunArguments
-from shunter.tasks.result import BatchSummary, Blocker, Explanation, Receipt, Result, RowResult
+from shunter.tasks.result import (
+    BatchSummary,
+    Blocker,
+    CostEstimate,
+    Explanation,
+    Progress,
+    Projection,
+    Receipt,
+    Result,
+    RowResult,
+    Submission,
+)
 from shunter.tasks.text import Json
 
 # The messages of other blockers may name another key's task, or quote a provider's error.
 _SAFE_BLOCKERS = ("budget", "key_budget", "bad_replies", "at_provider")
+_SHORTEST_LEASE_S = 30
+
+
+@dataclass(frozen=True, slots=True)
+class BatchStatus:
+    progress: Progress
+    stopped: bool
+    """Whether it has ended, has paused, or has lost its run."""
+    layout: Layout
 
 
 class Tenant:
@@ -38,6 +60,38 @@ class Tenant:
 
     def submit_batch(self, rows: FileOrRows, options: BatchOptions) -> str:
         return self.deployment.batches.submit(rows, options, self.key).batch
+
+    def submit_sent(self, rows: Sent, options: BatchOptions, sample: int | None, *, release: bool) -> Submission:
+        """Store a bundle as a batch. Unless it is released, it runs only while its client holds the lease."""
+        batches = self.deployment.batches
+        if release:
+            return batches.submit(rows, options, self.key)
+        return batches.store(rows, options, self.key, sample=sample)[0]
+
+    def estimate(self, rows: Sent, options: BatchOptions) -> CostEstimate:
+        return self.deployment.batches.estimate(rows, options, self.key)
+
+    def projection(self, batch: str) -> Projection:
+        return self.deployment.batches.project(self._own("batch", batch), self.key)
+
+    def set_lease(self, batch: str, *, held: bool) -> None:
+        seconds = max(_SHORTEST_LEASE_S, self.deployment.settings.lease_s) if held else 0
+        self.deployment.batches.hold(self._own("batch", batch), seconds)
+
+    def status(self, batch: str) -> BatchStatus:
+        reports, batch = self.deployment.reports, self._own("batch", batch)
+        stopped, progress = reports.has_stopped(batch), reports.progress(batch)
+        stopped = stopped or progress.state in ("finished", "cancelled", "expired")
+        return BatchStatus(
+            replace(progress, why=tuple(map(self._redacted, progress.why))), stopped, reports.layout(batch)
+        )
+
+    def blockers(self) -> list[Blocker]:
+        """Return what holds tasks up. Any of it may be about another key's batch, so only an operator sees a message."""
+        found = self.deployment.reports.blockers()
+        return [
+            why if self.key.operator else Blocker(why.code, f"An operator can see why ({why.code}).") for why in found
+        ]
 
     def result(self, task: str) -> Result:
         return self.deployment.tasks.result(self._own("task", task), wait=False)

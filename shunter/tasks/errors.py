@@ -66,6 +66,10 @@ class UnavailableError(ShunterError):
     """The database, the broker or a model's server cannot be reached."""
 
 
+def timed_out(task: str, state: str, why: Iterable[str]) -> TimeoutError:
+    return TimeoutError(" ".join((f"{task} is still {state}.", *why)))
+
+
 def quoted(value: object, limit: int = 60) -> str:
     """Quote a user's value for a message: shortened, and with control characters escaped."""
     text = repr(value)

@@ -19,7 +19,7 @@ from shunter.logs import describe, log
 from shunter.services import Deployment
 from shunter.services.operations import Operations
 from shunter.tasks.errors import ConfigError, ShunterError, quoted
-from shunter.web import dashboard, native, openai, operations, pages
+from shunter.web import client_routes, dashboard, native, openai, operations, pages
 from shunter.web.context import AppState
 from shunter.web.guard import RequestGuard, is_api_request
 from shunter.web.replies import ApiError, ErrorBody
@@ -47,7 +47,7 @@ def make_app(deployment: Deployment, *, loopback: bool) -> FastAPI:
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
     )
     app.state.shunter = state
-    for router in (openai.router, native.router, operations.router, operations.probes):
+    for router in (openai.router, native.router, client_routes.router, operations.router, operations.probes):
         app.include_router(router)
     for router in (dashboard.router, dashboard.public):
         app.include_router(router, include_in_schema=False)

@@ -11,13 +11,14 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from shunter.intake.options import BatchOptions
 from shunter.intake.remote import TaskRequest, request_model, set_fields
+from shunter.services.tenancy import Tenant
 from shunter.services.uploads import in_chunks
 from shunter.tasks.errors import InputError
 from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.outcome import Failure
 from shunter.tasks.result import Receipt, Result
 from shunter.tasks.states import State
-from shunter.web.context import AppStateDep, IdempotencyKey, TenantDep, TraceParent, UploadsDep
+from shunter.web.context import AppState, AppStateDep, IdempotencyKey, TenantDep, TraceParent, UploadsDep
 from shunter.web.replies import JsonReply, listing
 
 router = APIRouter(prefix="/api", tags=["Tasks, batches and conversations"])
@@ -77,10 +78,7 @@ async def submit_task(
 
 @router.get("/tasks/{task}", response_model=Task)
 async def get_task(task: str, state: AppStateDep, tenant: TenantDep, wait: Wait = 0) -> Response:
-    result = await run_in_threadpool(tenant.result, task)
-    if wait and not result.finished:
-        result = await state.watcher.finished(task, wait) or await run_in_threadpool(tenant.result, task)
-    return _task(result)
+    return _task(await result_within(state, tenant, task, wait))
 
 
 @router.post("/tasks/{task}/cancel", response_model=Task)
@@ -167,6 +165,13 @@ def list_conversations(tenant: TenantDep, after: str | None = None, limit: Limit
 def get_conversation(name: str, tenant: TenantDep) -> Response:
     """Return a conversation's messages, in OpenAI's format."""
     return JsonReply({"id": name, "messages": tenant.history(name)})
+
+
+async def result_within(state: AppState, tenant: Tenant, task: str, wait_s: float) -> Result:
+    result = await run_in_threadpool(tenant.result, task)
+    if wait_s and not result.finished:
+        return await state.watcher.finished(task, wait_s) or await run_in_threadpool(tenant.result, task)
+    return result
 
 
 def _retrying(body: BaseModel | None) -> tuple[RunArguments, int | None]:

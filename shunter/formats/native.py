@@ -1,0 +1,35 @@
+"""Results in the JSON in which the native API hands them, whole, to the Python client."""
+
+import base64
+from dataclasses import replace
+
+from shunter.tasks.outcome import Failure, Reply
+from shunter.tasks.result import Result, RowResult
+from shunter.tasks.states import State
+from shunter.tasks.text import Json, fields_of
+
+
+def result_to_json(result: Result) -> Json:
+    reply, error = result.reply, result.error
+    vectors = [base64.b64encode(vector).decode() for vector in reply.vectors] if reply else []
+    return fields_of(result) | {
+        "reply": reply and reply.to_json(),
+        "error": error and fields_of(error),
+        "vectors": vectors,
+    }
+
+
+def result_from_json(data: Json) -> Result:
+    reply, error = data["reply"] and Reply.from_json(data["reply"]), data["error"] and Failure(**data["error"])
+    if data["vectors"]:
+        reply = replace(reply, vectors=list(map(base64.b64decode, data["vectors"])))
+    plain = {name: data[name] for name in ("task", "model", "cost_usd", "reason", "finished_at", "provisional")}
+    return Result(state=State(data["state"]), reply=reply, error=error, **plain)
+
+
+def row_to_json(row: RowResult) -> Json:
+    return fields_of(row) | {"result": result_to_json(row.result)}
+
+
+def row_from_json(data: Json) -> RowResult:
+    return RowResult(data["id"], data["fields"], result_from_json(data["result"]), data["formats"])
