@@ -201,9 +201,9 @@ class HttpBackend:
             return result if result.finished else None
         return None
 
-    def _through_outages(self) -> contextlib.suppress:
+    def _through_outages(self) -> contextlib.AbstractContextManager[None]:
         """Let a wait go on while the server restarts. One that has never answered may be a wrong address."""
-        return contextlib.suppress(UnavailableError) if self._server.has_answered else contextlib.suppress()
+        return contextlib.suppress(UnavailableError) if self._server.has_answered else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import base64
 import contextlib
 import functools
 import json
-import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,7 +25,7 @@ from shunter.tasks.limits import MAX_ROW_CHARS, TOO_LONG, check_nesting
 from shunter.tasks.text import Json, printable, well_formed
 
 _KINDS = ("json", "table", "parquet", "workbook", "frame", "files")
-_LONGEST_LINE = 6 * MAX_ROW_CHARS  # JSON may spell a character in six.
+_LONGEST_LINE = 2 * MAX_ROW_CHARS
 _LONGEST_NAME = 4096
 _LONGEST_NUMBER_FORMAT = 255  # Excel's own limit.
 
@@ -195,7 +195,7 @@ def _record(value: Json) -> Record:
 def _is_formatted_number(cell: Json) -> bool:
     match cell:
         case [str(form), int(number) | float(number)]:
-            return len(form) <= _LONGEST_NUMBER_FORMAT and abs(number) < math.inf
+            return len(form) <= _LONGEST_NUMBER_FORMAT and abs(number) <= sys.float_info.max
     return False
 
 
@@ -204,6 +204,8 @@ def _line_at(stream: IO[bytes], position: int) -> Json:
     stream.seek(position)
     if not (line := stream.readline(_LONGEST_LINE)):
         return None
+    if len(line) == _LONGEST_LINE:
+        raise InputError(f"The bundle's line at byte {position:,} is longer than the limit of {_LONGEST_LINE:,} bytes.")
     try:
         return json.loads(line, parse_constant=_refuse_constant) or {}
     except (ValueError, RecursionError):

@@ -87,7 +87,7 @@ class Tenant:
         )
 
     def blockers(self) -> list[Blocker]:
-        """Return what holds tasks up. Any of it may be about another key's batch, so only an operator sees a message."""
+        """Return what holds tasks up. It may be about another key's batch, so only an operator sees the messages."""
         found = self.deployment.reports.blockers()
         return [
             why if self.key.operator else Blocker(why.code, f"An operator can see why ({why.code}).") for why in found

@@ -77,7 +77,7 @@ class RequestGuard:
         return round(10**6 * (server.max_file_mb if request.scope["path"] in _UPLOADS else server.max_body_mb))
 
     async def _admit(self, request: Request) -> Response | None:
-        """Check the origin, the API key and its rate. Return a redirect to the login page, or None to let the request in."""
+        """Check the origin, the API key and its rate. Return a redirect to the login page, or None to let it in."""
         path, is_api = request.scope["path"], is_api_request(request)
         if not is_api and _is_cross_site(request):
             raise _cross_site_error()

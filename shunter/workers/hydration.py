@@ -14,13 +14,13 @@ from shunter.storage.records import attachments, conversations
 from shunter.storage.records.conversations import History
 from shunter.tasks.errors import ConfigError, InputError
 from shunter.tasks.messages import Message
-from shunter.tasks.options.permissions import allowed_models
 from shunter.tasks.outcome import Failure
 from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.prompts.tokens import message_tokens
 from shunter.tasks.prompts.transcript import check_results
 from shunter.tasks.request import Request
 from shunter.tasks.tools import ToolCall
+from shunter.workers.key_models import within_key
 
 _CACHED_FOR_S = 300
 _LONGEST_HISTORY = 10_000
@@ -41,7 +41,7 @@ class Hydrated:
 def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated | Failure:
     """Hydrate a task's request for its next call, or return why that is impossible."""
     try:
-        hydrated = hydrate_request(connection, config, _within_key(config, task), task.owner)
+        hydrated = hydrate_request(connection, config, within_key(config, task), task.owner)
     except ConfigError as error:
         return Failure("bad_tool", str(error))
     except InputError as error:
@@ -85,23 +85,6 @@ def hydrate_request(connection: sa.Connection, config: Config, request: Request,
 
 def with_attachments(connection: sa.Connection, prompt: Prompt) -> Prompt:
     return prompt.with_contents(functools.partial(attachments.content, connection))
-
-
-def may_use(config: Config, task: Task, model: str) -> bool:
-    """Whether the task's API key allows the model now. It may have been narrowed since the task was routed."""
-    return task.owner_models is None or model in allowed_models(config.models, task.owner_models)
-
-
-def _within_key(config: Config, task: Task) -> Request:
-    """Return the task's request, with the models that its API key may not use among `exclude_models`."""
-    if task.owner_models is None:
-        return task.request
-    limits, forbidden = (
-        task.request.constraints,
-        config.models.keys() - allowed_models(config.models, task.owner_models),
-    )
-    excluded = tuple(sorted(forbidden.union(limits.exclude_models)))
-    return replace(task.request, constraints=replace(limits, exclude_models=excluded))
 
 
 def _cached_prefix(past: History, request: Request) -> CachedPrefix | None:

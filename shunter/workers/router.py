@@ -27,6 +27,7 @@ from shunter.tasks.states import CLASSIFY, ORCHESTRATE, TaskRef, model_queue, mo
 from shunter.workers.classifier import Classifier, wants_classifying
 from shunter.workers.context import Context
 from shunter.workers.hydration import hydrate
+from shunter.workers.key_models import with_own_reference
 from shunter.workers.model import tokens
 from shunter.workers.model.advance import continue_plan
 from shunter.workers.model.breaker import down
@@ -189,7 +190,7 @@ class Router:
         for ref, decision in zip(shortlists, self._decide(policy, shortlists), strict=True):
             decisions[ref] = decision
             log.info("routed", task=task_id(ref.task), plan=decision.plan.name, category=decision.features.category)
-        return decisions
+        return {t.ref: with_own_reference(config, t, decisions[t.ref]) for t in tasks if t.ref in decisions}
 
     def _policy(self) -> Policy:
         """Return the routing policy, without the models that were added since the start and have had no worker yet."""

@@ -11,6 +11,7 @@ import pytest
 
 from shunter import AsyncClient, Client, InputError, NotFoundError
 from shunter.tasks.errors import BadRowsError, UnknownModelError
+from tests.fake_provider.server import Say
 from tests.support.project import rows
 from tests.support.servers import until
 
@@ -130,7 +131,9 @@ def test_attached_files_are_read_by_the_client(connect, project, fake_provider, 
     assert "data:image/png;base64,iVBORw0KGgo" in sent
 
 
-def test_a_frame_gets_the_fields_of_a_pydantic_model(client):
+def test_a_frame_gets_the_fields_of_a_pydantic_model(client, fake_provider):
+    fake_provider.respond = lambda seen: Say('{"name": "Wren"}')
+
     class Bird(pydantic.BaseModel):
         name: str
 

@@ -8,6 +8,7 @@ import urllib3
 from shunter import Client
 from shunter.storage.billing.periods import start_of
 from shunter.tasks.errors import ModelNotAllowedError
+from tests.fake_provider.server import Say
 from tests.support.project import rows
 from tests.support.servers import until
 from tests.web.test_openai import HELLO
@@ -109,7 +110,7 @@ def test_work_that_waits_for_a_model_leaves_it_when_the_key_is_narrowed(any_data
     web = site()
     client = Client(url=web.url, api_key=web.key("ann"))
     web.operations.set_mode("large", "paused")
-    named, batch = client.submit("Hi", model="large"), client.submit_batch(rows(3, exclude_models="", min_quality=0.1))
+    named, batch = client.submit("Hi", model="large"), client.submit_batch(rows(3, min_quality=0.1))
     routed = client.submit("Prove rigorously, step by step, that there are infinitely many primes.")
     until(lambda: web.operations.pool("large").waiting == 5)
     web.operations.update_key("ann", models="small")
@@ -117,6 +118,40 @@ def test_work_that_waits_for_a_model_leaves_it_when_the_key_is_narrowed(any_data
     assert (client.result(named).error.code, client.result(routed).model) == ("no_model_fits", "small")
     list(client.results(batch))
     assert models_called(fake_provider) == {"small-1"}
+
+
+def test_a_batch_that_is_being_audited_finishes_without_a_reference_that_its_key_has_lost(project, site, fake_provider):
+    three_models(project)
+    web = site()
+    client = Client(url=web.url, api_key=web.key("ann"))
+    web.operations.set_mode("large", "paused")
+    batch = client.submit_batch(rows(60))
+    until(lambda: web.operations.pool("large").waiting)
+    web.operations.update_key("ann", models="cheap")
+    web.operations.set_mode("large", None)
+    until(lambda: client.report(batch).succeeded == 60)
+    assert "large-1" not in models_called(fake_provider)
+
+
+def test_a_task_does_not_fail_over_to_a_model_that_its_key_may_not_use(site, fake_provider):
+    fake_provider.respond = lambda seen: Say("") if seen.body["model"] == "small-1" else Say("Hello.")
+    web = site()
+    ann, bob = (Client(url=web.url, api_key=key) for key in (web.key("ann", models="small"), web.key("bob")))
+    assert ann.result(ann.submit("Hi")).error.code == "empty"
+    assert bob.result(bob.submit("Hi")).model == "large"
+
+
+def test_embeddings_keep_to_a_keys_models(project, site):
+    project.configure({"small": project.model("small"), "vectors": project.model("vectors", api="embeddings")})
+    web = site()
+    with pytest.raises(openai.PermissionDeniedError):
+        web.openai(web.key("ann", models="small")).embeddings.create(model="vectors", input="Hi")
+    bob = Client(url=web.url, api_key=web.key("bob", models="vectors"))
+    (row,) = bob.results(bob.submit_batch(rows(1), model="vectors"))
+    assert row == next(web.deployment.reports.rows("batch_1"))
+    assert row.result.reply.vectors
+    with pytest.raises(ModelNotAllowedError):
+        bob.submit("Hi")
 
 
 def test_the_commands_set_change_and_list_a_keys_limits(project):

@@ -21,7 +21,8 @@ from shunter.tasks.prompts.prompt import Prompt, fit
 from shunter.tasks.request import Request
 from shunter.tasks.states import CLASSIFY
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
-from shunter.workers.hydration import Hydrated, hydrate, may_use, with_attachments
+from shunter.workers.hydration import Hydrated, hydrate, with_attachments
+from shunter.workers.key_models import may_use
 from shunter.workers.model.advance import skip_step
 from shunter.workers.model.budget import Affordable, BudgetCheck, SetAside, at_risk_from_thinking
 from shunter.workers.model.caching import CacheMarker

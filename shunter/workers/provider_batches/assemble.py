@@ -24,7 +24,8 @@ from shunter.tasks.model import Model
 from shunter.tasks.money import discounted
 from shunter.tasks.plans.schedule import Schedule
 from shunter.tasks.prompts.prompt import USUAL_OUTPUT_TOKENS
-from shunter.workers.hydration import may_use, with_attachments
+from shunter.workers.hydration import with_attachments
+from shunter.workers.key_models import may_use
 from shunter.workers.model.lengths import RECENT_REPLIES, limit_after
 from shunter.workers.model.throttle import Throttle, amounts
 from shunter.workers.provider_batches.rows import CHUNK, batched_call, key_of
