@@ -33,6 +33,10 @@ class UnknownModelError(InputError):
     """No model or group has the given name."""
 
 
+class ModelNotAllowedError(InputError):
+    """The API key may not use the model."""
+
+
 class BadRowsError(InputError):
     """A batch's input file has rows that cannot be used."""
 
@@ -60,6 +64,10 @@ class NotFoundError(ShunterError):
 
 class UnavailableError(ShunterError):
     """The database, the broker or a model's server cannot be reached."""
+
+
+def timed_out(task: str, state: str, why: Iterable[str]) -> TimeoutError:
+    return TimeoutError(" ".join((f"{task} is still {state}.", *why)))
 
 
 def quoted(value: object, limit: int = 60) -> str:

@@ -20,6 +20,7 @@ from shunter.tasks.prompts.tokens import message_tokens
 from shunter.tasks.prompts.transcript import check_results
 from shunter.tasks.request import Request
 from shunter.tasks.tools import ToolCall
+from shunter.workers.key_models import within_key
 
 _CACHED_FOR_S = 300
 _LONGEST_HISTORY = 10_000
@@ -40,7 +41,8 @@ class Hydrated:
 def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated | Failure:
     """Hydrate a task's request for its next call, or return why that is impossible."""
     try:
-        hydrated = hydrate_request(connection, config, task.request, task.owner, task.root if task.side else None)
+        before = task.root if task.side else None
+        hydrated = hydrate_request(connection, config, within_key(config, task), task.owner, before)
     except ConfigError as error:
         return Failure("bad_tool", str(error))
     except InputError as error:
