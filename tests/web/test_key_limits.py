@@ -9,6 +9,8 @@ from shunter import Client
 from shunter.storage.billing.periods import start_of
 from shunter.tasks.errors import ModelNotAllowedError
 from tests.fake_provider.server import Say
+from tests.support import planned
+from tests.support.planned import AUDITED, UNAUDITED
 from tests.support.project import rows
 from tests.support.servers import until
 from tests.web.test_openai import HELLO
@@ -131,6 +133,24 @@ def test_a_batch_that_is_being_audited_finishes_without_a_reference_that_its_key
     web.operations.set_mode("large", None)
     until(lambda: client.report(batch).succeeded == 60)
     assert "large-1" not in models_called(fake_provider)
+
+
+@pytest.mark.parametrize(
+    ("plan", "allowed", "agree"),
+    [(AUDITED, "tiny,small", True), (UNAUDITED, "tiny,large", True), (UNAUDITED, "tiny,small", False)],
+    ids=["the audit", "the second stage", "the escalation"],
+)
+def test_a_planned_task_is_answered_without_a_call_that_its_key_no_longer_allows(project, site, plan, allowed, agree):
+    planned.configure(project)
+    project.fake_provider.respond = lambda seen: Say("wren" if agree else seen.model)
+    web = site(workers=False)
+    task = planned.submit(web.deployment, plan, key=web.operations.identify(web.key("ann")))
+    web.operations.update_key("ann", models=allowed)
+    with web.deployment.workers():
+        result = web.deployment.tasks.result(task, wait=True, timeout=60)
+        until(lambda: not any(pool.waiting or pool.running for pool in web.operations.pools()))
+    assert (result.state, result.error) == ("succeeded", None)
+    assert models_called(project.fake_provider) == {f"{name}-1" for name in allowed.split(",")}
 
 
 def test_a_task_does_not_fail_over_to_a_model_that_its_key_may_not_use(site, fake_provider):

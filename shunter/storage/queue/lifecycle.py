@@ -239,8 +239,8 @@ def divert(writes: Writes, ref: TaskRef, down_model: str) -> None:
     writes.change_task(ref, avoided=down_model)
 
 
-def replan(writes: Writes, task: Task, down_model: str, plan: Plan, reason: str) -> None:
-    """Store a plan that avoids a model which is down, for a task with paid replies. A change of state must follow."""
+def replan(writes: Writes, task: Task, down_model: str | None, plan: Plan, reason: str) -> None:
+    """Store a plan that avoids a model, down or not, for a task with paid replies. A change of state must follow."""
     writes.change_task(task.ref, avoided=down_model, plan=plan.to_json(), reason=reason)
     if task.wave and not plan.purpose:
         writes.change_task(task.ref, wave=None, in_waves=False)

@@ -1,4 +1,4 @@
-"""Failover: moving the tasks that wait for a model which is down."""
+"""Failover: moving the tasks that wait for a model which is down, or which their API key no longer allows."""
 
 from collections.abc import Mapping
 
@@ -12,8 +12,9 @@ from shunter.storage.queue.queues import Task
 from shunter.storage.writes import Writes
 from shunter.tasks.outcome import MODEL_DOWN, Failure
 from shunter.tasks.plans.attempts import summaries_of
-from shunter.tasks.plans.plan import Plan
-from shunter.tasks.states import Side, model_queue
+from shunter.tasks.plans.plan import Plan, Step
+from shunter.tasks.states import CLASSIFY, Side, model_queue
+from shunter.workers.key_models import may_use
 from shunter.workers.model.advance import continue_plan, skip_step
 from shunter.workers.model.breaker import Breaker, down
 
@@ -76,4 +77,21 @@ def _move(writes: Writes, config: Config, task: Task, model: str, options: list[
         substitute = Plan(config.policy.reference_among(usable))
         reason = f"{model} is down, and {substitute.reference} is the best model left."
         lifecycle.replan(writes, task, model, substitute, reason)
+        continue_plan(writes, config, task, substitute, dict(task.attempts), may_move=True)
+
+
+def leave_forbidden_model(writes: Writes, config: Config, task: Task, step: Step) -> None:
+    """Take a task off a model that its API key no longer allows. It keeps any reply that it has paid for."""
+    assert task.plan
+    plan, summaries = task.plan, summaries_of(task.attempts)
+    allowed = (name for name in task.options if name in config.models and may_use(config, task, name))
+    usable = [name for name in allowed if name not in summaries or summaries[name].answer is not None]
+    if not task.side and not task.attempts:
+        lifecycle.enqueue(writes, task.ref, CLASSIFY)
+    elif task.side or step != Step("ask", plan.reference) or plan.audits(summaries) or not usable:
+        skip_step(writes, config, task, step)
+    else:
+        substitute = Plan(config.policy.reference_among(usable))
+        reason = f"Its key may no longer use {plan.reference}, and {substitute.reference} is the best model left."
+        lifecycle.replan(writes, task, None, substitute, reason)
         continue_plan(writes, config, task, substitute, dict(task.attempts), may_move=True)

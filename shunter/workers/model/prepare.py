@@ -19,15 +19,14 @@ from shunter.tasks.plans.attempts import summaries_of
 from shunter.tasks.plans.plan import Plan, Step
 from shunter.tasks.prompts.prompt import Prompt, fit
 from shunter.tasks.request import Request
-from shunter.tasks.states import CLASSIFY
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
 from shunter.workers.hydration import Hydrated, hydrate, with_attachments
 from shunter.workers.key_models import may_use
-from shunter.workers.model.advance import skip_step
 from shunter.workers.model.budget import Affordable, BudgetCheck, SetAside, at_risk_from_thinking
 from shunter.workers.model.caching import CacheMarker
 from shunter.workers.model.calls import Call, Report, ToolRun
 from shunter.workers.model.endpoints import Endpoint
+from shunter.workers.model.failover import leave_forbidden_model
 from shunter.workers.model.lengths import HIGHEST_LIMIT, Lengths
 from shunter.workers.model.limits import ModelLimits
 from shunter.workers.model.retry import REFUSALS_BEFORE_A_PING
@@ -72,7 +71,7 @@ class Preparer:
             timeouts = (config.tools[name].timeout_s for name in task.request.granted if name in config.tools)
             return ToolRun(task, hydrated.waiting, max([DEFAULT_TIMEOUT_S, *timeouts]))
         if not may_use(config, task, limits.model.name):
-            _leave_model(writes, config, task, step)
+            leave_forbidden_model(writes, config, task, step)
             return SetAside()
         hydrated = Hydrated(_PING) if ping else for_step(config, model, hydrated, task, plan, step)
         paying, tree = locked.paying_for(task), locked.of_trees.get(task.paying_task)
@@ -144,14 +143,6 @@ class Preparer:
             hidden_output=lengths.hidden_output,
         )
         return prompt, our_limit is not None and prompt.max_tokens == our_limit < HIGHEST_LIMIT
-
-
-def _leave_model(writes: Writes, config: Config, task: Task, step: Step) -> None:
-    """Take a task off a model that its API key no longer allows. It keeps any reply that it has paid for."""
-    if task.attempts:
-        skip_step(writes, config, task, step)
-    else:
-        lifecycle.enqueue(writes, task.ref, CLASSIFY)
 
 
 def purpose_of(task: Task, step: Step) -> str:
