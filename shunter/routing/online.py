@@ -19,8 +19,8 @@ import numpy as np
 from shunter.routing.learning import risk
 from shunter.routing.learning.choice import CAUTION, DEAR, NEARLY_AS_DEAR, choose, losses_of, repairs_needed
 from shunter.routing.learning.judges import JudgeRecord, choose_judges
-from shunter.routing.learning.logistic import sigmoid
-from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Rows, mean_costs, rates_of
+from shunter.routing.learning.logistic import logit, sigmoid
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Flags, Floats, Rows, mean_costs, rates_of
 from shunter.routing.learning.text import Prompts, Terms
 from shunter.routing.learning.value import price_range
 from shunter.routing.learning.workload import Workload
@@ -37,6 +37,7 @@ _CONFIDENCES = {"sure": 0.995, "likely": 0.9, "unsure": 0.5}
 _LEAST_AUDIT, _MOST_AUDIT = 0.03, 0.25
 _SHADOWS_LATER = 0.05
 _REFIT_AFTER = 0.1
+_CALIBRATION_PRIOR = 2
 _FORECASTERS_KEPT = 16
 # For a caller, a second model's opinion is all that is read of a reply, so its price counts for less than in a batch.
 _INTERACTIVE_CAUTION = 0.5
@@ -104,6 +105,9 @@ class Forecaster:
             fitted = risk.fit(rows, workload.prompts, self.cascade, labelled=workload.basis == "labels", closed=False)
             self._model, self.shares = fitted.model, self._shares()
             self._differing = fitted.differing() if interactive and self.gate == "agreement" else None
+            self._corrections: Floats | None = None
+            if interactive:
+                self._corrections = self._calibrate(workload.prompts)
             recent = rows.tokens[-_RECENT_TASKS:], workload.prompts.take(slice(-_RECENT_TASKS, None))
             self.recent, self.recent_shares = self.forecast(*recent), self.shares_for(*recent)
 
@@ -123,7 +127,10 @@ class Forecaster:
             rows.confidence[place :: len(exits), columns[-1]] = _CONFIDENCES.get(name, np.nan)
             rows.answer[place :: len(exits), columns[0]] += name == "differ"
         found = self._model.assess(rows, prompts.take(each))
-        return risk.Assessment(*(column.reshape(len(tokens), len(exits)) for column in found))
+        found = risk.Assessment(*(column.reshape(len(tokens), len(exits)) for column in found))
+        if self._corrections is None:
+            return found
+        return found._replace(chance=sigmoid(logit(found.chance) + self._corrections))
 
     def shares_for(self, tokens: Floats, prompts: Prompts) -> Floats:
         """Return each task's chance of taking each exit. A prompt tells only whether two models will differ."""
@@ -136,15 +143,36 @@ class Forecaster:
         costs: Floats = self.rates[REFERENCE, 0] * tokens[:, None] + self.rates[REFERENCE, 1] * found.length + 11
         return costs
 
+    @property
+    def _has_exit(self) -> Flags:
+        answered: Flags = (self.rows.answer[:, list(self.cascade)] != NO_ANSWER).all(axis=1)
+        return answered
+
+    def _exits_of(self, rows: Rows) -> list[str]:
+        if self.gate == "confidence":
+            return [exit_for_confidence(each) for each in np.nan_to_num(rows.confidence[:, self.cascade[-1]])]
+        same = rows.answer[:, self.cascade[0]] == rows.answer[:, self.cascade[-1]]
+        return ["passed" if self.gate == "check" else "agree" if each else "differ" for each in same]
+
+    def _calibrate(self, prompts: Prompts) -> Floats:
+        """Return what to add to each exit's log odds of a right reply, so that the forecast fits the latest audits.
+
+        A forecast stands a typical reply in for the real one, which makes it err the same way on every task.
+        """
+        merit = self.rows.merit[:, self.cascade[-1]]
+        checked = np.flatnonzero(self._has_exit & ~np.isnan(merit))[-_RECENT_TASKS:]
+        odds = logit(self.forecast(self.rows.tokens[checked], prompts.take(checked)).chance)
+        taken = np.array(self._exits_of(self.rows.take(checked)))[:, None] == np.array(EXITS[self.gate])
+        corrections = np.zeros(taken.shape[1])
+        for _ in range(8):
+            chance = sigmoid(odds + corrections)
+            gradient = (taken * (merit[checked, None] - chance)).sum(axis=0) - _CALIBRATION_PRIOR * corrections
+            corrections += (gradient / ((taken * chance * (1 - chance)).sum(axis=0) + _CALIBRATION_PRIOR)).clip(-1, 1)
+        return corrections
+
     def _shares(self) -> Floats:
         """Return how often each exit is taken."""
-        rows = self.rows.take((self.rows.answer[:, list(self.cascade)] != NO_ANSWER).all(axis=1))
-        first, last = rows.answer[:, self.cascade[0]], rows.answer[:, self.cascade[-1]]
-        taken = {
-            "check": ["passed"],
-            "agreement": np.where(first == last, "agree", "differ").tolist(),
-            "confidence": [exit_for_confidence(each) for each in np.nan_to_num(rows.confidence[:, self.cascade[-1]])],
-        }[self.gate]
+        taken = ["passed"] if self.gate == "check" else self._exits_of(self.rows.take(self._has_exit))
         counts = np.array([taken.count(name) + 0.5 for name in EXITS[self.gate]])
         shares: Floats = counts / counts.sum()
         return shares

@@ -1,8 +1,8 @@
 """The quality that tasks lost against the reference, estimated without trusting the router's predictions.
 
-A task that kept its cheap reply counts at its predicted loss. One that got the reference's lost nothing, but shows how wrong
-the prediction was. That error is weighted by the odds against escalating, so that it stands for the similar tasks that
-did not escalate. A task that was audited after its cheap reply had been served also counts at its own, known loss.
+A task that kept its cheap reply counts at its predicted loss. A task that escalated shows how wrong the prediction was.
+That error is weighted by the odds against escalating, so that it stands for the similar tasks that did not escalate.
+The task itself lost nothing if it got the reference's reply, and counts at its known loss if it was audited afterwards.
 
 The sum is unbiased however poor the predictions are, and better ones narrow its interval.
 """

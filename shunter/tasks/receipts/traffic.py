@@ -71,14 +71,14 @@ def _quality(total: TrafficGroup) -> Headline:
 
 
 def _groups(report: TrafficReceipt) -> Section:
-    heading = (report.by.capitalize(), "Tasks", "Answered", "Cost", "Saved", "Quality (95% interval)", "Checked")
+    heading = (report.by.capitalize(), "Cost", "Saved", "Tasks", "Answered", "Quality (95% interval)", "Checked")
     rows = (
         (
             _NO_NAME[report.by] if group.name is None else brief(group.name, 60),
-            f"{group.tasks:,}",
-            f"{group.succeeded:,}",
             format_usd(group.cost_usd),
             _saving(group),
+            f"{group.tasks:,}",
+            f"{group.succeeded:,}",
             *_quality_cells(group.quality),
         )
         for group in report.groups
