@@ -28,15 +28,17 @@ from shunter.routing.online import Forecasters
 from shunter.routing.profiles import Snapshot
 from shunter.routing.shortlist import shortlist
 from shunter.routing.situation import Policy, Situation
+from shunter.services.waiting import watch_measuring
 from shunter.tasks.messages import say
 from shunter.tasks.outcome import Outcome
 from shunter.tasks.plans.quality import QualityEstimate
 from shunter.tasks.request import Request
 from tests.fake_provider.recorded import Recorded
 from tests.support.project import scratch_project
+from tests.support.servers import until
 
 ROUTED_AT_ONCE = 16
-CALLERS = 64
+CALLERS = 48
 
 
 def seconds(output_tokens):
@@ -98,10 +100,12 @@ def through_queues(path, quality, seed):
         return reply
 
     def ask(row):
-        began = time.monotonic()
-        result = client.result(client.submit(recorded.rows[row]["prompt"]))
+        began, task = time.time(), client.submit(recorded.rows[row]["prompt"])
+        # So many callers polling at the client's own rate would take a whole core.
+        while not (result := client.result(task, wait=False)).finished:
+            time.sleep(0.4)
         assert result.state == "succeeded", result
-        return result.model, time.monotonic() - began
+        return result.model, result.finished_at - began
 
     with scratch_project(distributed=False) as (project, *_):
         project.fake_provider.respond = respond
@@ -109,8 +113,11 @@ def through_queues(path, quality, seed):
         os.environ.update(project.environment)
         order = random.Random(seed).sample(range(len(recorded.rows)), len(recorded.rows))
         client = Client(home=project.folder / ".shunter", config=project.folder / "shunter.yaml")
-        with client, client.workers(), ThreadPoolExecutor(CALLERS) as callers:
+        with client, ThreadPoolExecutor(CALLERS) as callers:
+            project.start("up")
+            until(client._deployment.has_workers)
             served = dict(zip(order, callers.map(ask, order), strict=True))
+            watch_measuring(client._deployment.database)
         receipt = project.shunter("report", "--json").json["total"]
         billed = float(recorded.bill(project.fake_provider.seen))
         assert abs(receipt["cost_usd"] / billed - 1) < 1e-3, (billed, receipt)

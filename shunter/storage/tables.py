@@ -258,7 +258,8 @@ Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live
 Index("tasks_by_parent", tasks.c.parent_id, **_where(tasks.c.parent_id.is_not(None)))
 Index("tasks_by_owner", tasks.c.owner, **_where(tasks.c.owner.is_not(None)))
 Index("tasks_untold", tasks.c.id, **_where(awaits_webhook))
-Index("tasks_uncounted", tasks.c.id, **_where(awaits_counting))
+# Its first two columns are always null. Without them, SQLite would prefer `tasks_finished`.
+Index("tasks_uncounted", tasks.c.batch_id, tasks.c.counted, tasks.c.finished_at, **_where(awaits_counting))
 Index("tasks_held", tasks.c.queue, tasks.c.batch_id, tasks.c.provider_batch_id, tasks.c.since, **_where(is_held))
 Index("tasks_by_parcel", tasks.c.provider_batch_id, **_where(tasks.c.provider_batch_id.is_not(None)))
 Index("tasks_by_root", tasks.c.root_id, **_where(is_child))

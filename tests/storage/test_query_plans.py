@@ -5,6 +5,7 @@ import re
 import pytest
 import sqlalchemy as sa
 
+from shunter.storage.records import traffic
 from tests.support.project import rows
 
 pytestmark = pytest.mark.slow
@@ -39,3 +40,11 @@ def test_no_statement_of_a_run_reads_a_whole_table(project, client):
         }
     assert len(statements) > 50
     assert not scans
+
+
+@pytest.mark.parametrize("query", [traffic._lock_uncounted, traffic._any_uncounted])
+def test_uncounted_tasks_are_found_without_reading_the_counted_ones(client, query):
+    with client._deployment.database.read() as connection:
+        statement = query.compile(connection, compile_kwargs={"literal_binds": True})
+        plan = " ".join(step.detail for step in connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}"))
+    assert ("tasks_uncounted" in plan, "TEMP B-TREE" in plan) == (True, False), plan

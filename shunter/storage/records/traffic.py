@@ -39,7 +39,7 @@ _KEY = tuple(column.key for column in traffic.primary_key)
 _lock_uncounted = (
     sa.select(tasks.c.id)
     .where(awaits_counting)
-    .order_by(tasks.c.id)
+    .order_by(tasks.c.finished_at)
     .limit(PAGE)
     .with_for_update(key_share=True, skip_locked=True)
 )

@@ -64,7 +64,7 @@ def upgrade() -> None:
     op.add_column("tasks", sa.Column("counted_as", sa.Text()))
     op.add_column("tasks", sa.Column("counted", sa.Boolean()))
     uncounted = "finished_at IS NOT NULL AND batch_id IS NULL AND root_id IS NULL AND counted IS NULL"
-    op.create_index("tasks_uncounted", "tasks", ["id"], **_where(uncounted))
+    op.create_index("tasks_uncounted", "tasks", ["batch_id", "counted", "finished_at"], **_where(uncounted))
     counts = ("shares", "ended", "succeeded", "named", "cost", "reference_cost", "saving")
     terms = ("tasks", "loss", "variance", "seen_variance", "shared_error", "compared")
     terms_of_scores = ("reference_score", "reference_weight", "faulted")
