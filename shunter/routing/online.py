@@ -39,7 +39,7 @@ _SHADOWS_LATER = 0.05
 _REFIT_AFTER = 0.1
 _CALIBRATION_PRIOR = 2
 _FORECASTERS_KEPT = 16
-# For a caller, a second model's opinion is all that is read of a reply, so its price counts for less than in a batch.
+# A plan cannot rank replies as a batch does, so a second cheap model is worth more, and its price counts for less.
 _INTERACTIVE_CAUTION = 0.5
 _WAITING_PRICE = 0.2
 """Waiting as long again as the reference takes counts as this share of the reference's cost."""
@@ -154,13 +154,15 @@ class Forecaster:
         same = rows.answer[:, self.cascade[0]] == rows.answer[:, self.cascade[-1]]
         return ["passed" if self.gate == "check" else "agree" if each else "differ" for each in same]
 
-    def _calibrate(self, prompts: Prompts) -> Floats:
+    def _calibrate(self, prompts: Prompts) -> Floats | None:
         """Return what to add to each exit's log odds of a right reply, so that the forecast fits the latest audits.
 
         A forecast stands a typical reply in for the real one, which makes it err the same way on every task.
         """
         merit = self.rows.merit[:, self.cascade[-1]]
         checked = np.flatnonzero(self._has_exit & ~np.isnan(merit))[-_RECENT_TASKS:]
+        if not len(checked):
+            return None
         odds = logit(self.forecast(self.rows.tokens[checked], prompts.take(checked)).chance)
         taken = np.array(self._exits_of(self.rows.take(checked)))[:, None] == np.array(EXITS[self.gate])
         corrections = np.zeros(taken.shape[1])
