@@ -165,6 +165,14 @@ def test_a_background_response_is_retrieved_streamed_or_cancelled(site, fake_pro
     assert until(lambda: client.responses.retrieve(bad.id).error).code == "invalid_prompt"
 
 
+def test_a_stream_from_the_reference_ends_with_its_task_and_cost(site):
+    client = site().openai()
+    *_, last = client.responses.create(model="large", input="Hi", stream=True)
+    client.responses.create(model="large", input="Meanwhile, the first stream's last chunks are stored.")
+    *_, again = client.responses.retrieve(last.response.id, stream=True)
+    assert last.response.shunter == again.response.shunter == client.responses.retrieve(last.response.id).shunter
+
+
 def test_one_key_reaches_no_others_responses_and_none_that_is_deleted_or_unstored(site):
     web = site()
     own, other, operator = (web.openai(web.key(name, operator=name == "c")) for name in "abc")

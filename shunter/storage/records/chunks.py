@@ -8,7 +8,6 @@ import sqlalchemy as sa
 
 from shunter.storage.sql import Now
 from shunter.storage.tables import chunks
-from shunter.tasks.outcome import Reply
 
 _KEPT_S = 60
 _TASKS_PER_QUERY = 100
@@ -20,13 +19,10 @@ class Chunk(NamedTuple):
     start: int
     """Its offset in the reply's text, which lets a reader notice a gap."""
     text: str
-    reply: Reply | None = None
-    """Set on the last chunk if this reply will be the task's answer once other models have been measured."""
 
 
 def append(connection: sa.Connection, new: Sequence[Chunk]) -> None:
-    rows = [chunk._asdict() | {"reply": chunk.reply and chunk.reply.to_json()} for chunk in new]
-    connection.execute(chunks.insert().values(created_at=Now()), rows)
+    connection.execute(chunks.insert().values(created_at=Now()), [chunk._asdict() for chunk in new])
 
 
 def after(connection: sa.Connection, cursors: Mapping[int, int]) -> list[tuple[int, Chunk]]:
@@ -35,8 +31,7 @@ def after(connection: sa.Connection, cursors: Mapping[int, int]) -> list[tuple[i
     while page := list(itertools.islice(pairs, _TASKS_PER_QUERY)):
         new = sa.or_(*((chunks.c.task == task) & (chunks.c.id > cursor) for task, cursor in page))
         for row in connection.execute(sa.select(chunks).where(new).order_by(chunks.c.id)):
-            reply = row.reply and Reply.from_json(row.reply)
-            found.append((row.id, Chunk(row.task, row.call, row.start, row.text, reply)))
+            found.append((row.id, Chunk(row.task, row.call, row.start, row.text)))
     return found
 
 

@@ -65,7 +65,7 @@ async def create_chat_completion(
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
         return await following.stream(request, tasks[0], events, _Stream(tasks, body.model, with_usage).encode)
     answers = await following.answers_to(request, events)
-    created = answers[0].result and answers[0].result.finished_at
+    created = answers[0].result.finished_at
     completion = chat.completion(tasks[0], [answer.reply for answer in answers], created or 0)
     return JsonReply(completion | following.about_all(answers), headers={"x-request-id": tasks[0]})
 

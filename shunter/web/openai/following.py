@@ -30,12 +30,11 @@ _KEEP_ALIVE_S = 10
 
 class Answer(NamedTuple):
     reply: Reply
-    result: Result | None
-    """None if the task has not ended yet, since other models are still being measured on it."""
+    result: Result
 
     @property
     def extra(self) -> dict[str, Json]:
-        return {"shunter": about(self.result)} if self.result else {}
+        return {"shunter": about(self.result)}
 
 
 Event: TypeAlias = str | Answer | None
@@ -60,8 +59,8 @@ def submit_each(
 
 def about_all(answers: Sequence[Answer]) -> dict[str, Json]:
     """Return the `shunter` object of the first task, with the cost of them all."""
-    cost = round(sum(answer.result.cost_usd for answer in answers if answer.result), 9)
-    return {name: facts | {"cost_usd": cost} for name, facts in answers[0].extra.items()}
+    cost = round(sum(answer.result.cost_usd for answer in answers), 9)
+    return {"shunter": about(answers[0].result) | {"cost_usd": cost}}
 
 
 async def events_of(state: AppState, tasks: Sequence[str], *, streamed: bool, keep: bool) -> AsyncGenerator[Event]:
@@ -126,7 +125,7 @@ def usable_reply(result: Result) -> Reply | None:
 
 async def _events(updates: Updates, *, streamed: bool) -> AsyncIterator[Event]:
     sent, length, call = list[str](), 0, 0
-    while not isinstance(update := await _next(updates), Result) and not (update and update.reply):
+    while not isinstance(update := await _next(updates), Result):
         if update is None:
             yield None
         elif sent and update.call != call:
@@ -135,7 +134,6 @@ async def _events(updates: Updates, *, streamed: bool) -> AsyncIterator[Event]:
             call, length = update.call, length + len(update.text)
             sent.append(update.text)
             yield update.text
-    assert update
     answer = _answer(update)
     text, shown = answer.reply.text or "", "".join(sent)
     # The stored reply can be shorter than what was streamed, since text after its JSON is dropped.
@@ -146,13 +144,10 @@ async def _events(updates: Updates, *, streamed: bool) -> AsyncIterator[Event]:
     yield answer
 
 
-def _answer(update: Chunk | Result) -> Answer:
-    if isinstance(update, Chunk):
-        assert update.reply
-        return Answer(update.reply, None)
-    if reply := usable_reply(update):
-        return Answer(reply, update)
-    error = update.error
+def _answer(result: Result) -> Answer:
+    if reply := usable_reply(result):
+        return Answer(reply, result)
+    error = result.error
     assert error
     if error.code == "too_long" or (error.code == "no_model_fits" and WINDOW_TOO_SMALL in error.message):
         raise ApiError(400, "context_length_exceeded", error.message)

@@ -53,7 +53,7 @@ class ModelWorker:
         finally:
             self._context.leases.release([claimed.task.ref])
         if had_lease:
-            self._streamer.finish(report)
+            self._streamer.note_thinking(report)
         return self._log_call(report, had_lease)
 
     def _call(self, call: Call) -> Report:

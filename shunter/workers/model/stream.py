@@ -44,14 +44,11 @@ class Streamer:
             take(THINK)
         return take
 
-    def finish(self, report: Report) -> None:
-        """Tell readers that the stream is the task's answer, though other models may still be measured on it."""
-        call, outcome = report.call, report.outcome
+    def note_thinking(self, report: Report) -> None:
+        """Remember a model whose thinking had no opening tag, so that its later streams leave the thinking out."""
+        outcome = report.outcome
         if isinstance(outcome, Verdict) and outcome.reply.thinking_was_unmarked:
-            self._omit_opening_tag.add(call.endpoint.name)
-        from_reference = call.task.plan and call.task.plan.reference == call.step.model
-        if call.streams and from_reference and isinstance(outcome, Verdict) and not outcome.failure:
-            self._add(Chunk(call.task.ref.task, call.row, len(outcome.reply.text or ""), "", outcome.reply))
+            self._omit_opening_tag.add(report.call.endpoint.name)
 
     def _add(self, chunk: Chunk) -> None:
         with self._lock:
