@@ -28,6 +28,8 @@ def request_fields(given: Mapping[str, Json]) -> dict[str, Json]:
     body = {_RENAMED.get(name, name): value for name, value in given.items() if value is not None}
     for name in body.keys() & _UNSUPPORTED.keys():
         raise InputError(f"{name!r} is not supported: {_UNSUPPORTED[name]}")
+    if body.get("n", 1) != 1:
+        raise InputError("'n' is not supported, since a response has one reply; use /v1/chat/completions")
     if "messages" in body or "input" not in body:
         raise InputError("the body needs an 'input', which takes the place of chat completions' 'messages'")
     body = {name: value for name, value in body.items() if name not in _NOT_FOR_THE_TASK}

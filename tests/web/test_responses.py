@@ -196,6 +196,7 @@ def test_what_cannot_be_done_gets_a_clear_400(site, fake_provider):
         ({"input": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "a part must be"),
         ({"reasoning": {"mode": "pro"}}, "changes the price"),
         ({"background": True, "store": False}, "must be stored"),
+        ({"extra_body": {"n": 2}}, "a response has one reply"),
     ):
         with pytest.raises(openai.BadRequestError, match=message):
             client.responses.create(**{"model": "auto", "input": "Hi"} | fields)
