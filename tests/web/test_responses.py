@@ -215,6 +215,15 @@ def test_it_is_a_batch_endpoint(site):
     assert (wrong.status, "endpoint is for embeddings" in wrong.errors.data[0].message) == ("failed", True)
 
 
+def test_a_batchs_response_does_not_claim_to_be_stored(site):
+    client = site().openai()
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/responses", "body": {"model": "small", "input": "Hi"}}
+    file = client.files.create(file=("in.jsonl", json.dumps(line).encode()), purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, endpoint="/v1/responses", completion_window="24h")
+    result = client.files.content(until(lambda: client.batches.retrieve(batch.id).output_file_id)).json()
+    assert result["response"]["body"]["store"] is False
+
+
 def test_an_unknown_route_says_which_ones_exist(site):
     web = site(workers=False)
     for method, path, status in (

@@ -62,7 +62,8 @@ def result_line(row: RowResult, layout: Layout | None = None, *, error_body: boo
 def _response(result: Result, reply: Reply, api: str) -> Json:
     ended = result.finished_at or 0
     if api == "responses":
-        body = response_objects.answered(response_objects.pending(result.task, {}, ended, "completed"), reply)
+        started = response_objects.pending(result.task, {"store": False}, ended, "completed")
+        body = response_objects.answered(started, reply)
     elif api == "chat":
         body = chat.completion(result.task, [reply], ended)
     else:
