@@ -20,7 +20,7 @@ from shunter.tasks.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, check_nestin
 from shunter.tasks.model import AUTO, Model, find_route
 from shunter.tasks.options import parameters
 from shunter.tasks.options.builder import RequestBuilder
-from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions
+from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions, allowed_models
 from shunter.tasks.options.run_options import RunArguments
 from shunter.tasks.request import JsonFormat, Request
 from shunter.tasks.text import Json, as_text, fold
@@ -145,7 +145,7 @@ def make_builder(
     if options.get("multi_label") and labels is None:
         raise InputError("--multi-label needs --labels, to say which labels there are.")
     if model is not None and fold(model) != AUTO:
-        model = find_route(models, model)
+        model = find_route(models, model, allowed_models(models, permissions.models))
         permissions.check_route(models, model)
     try:
         re.compile(options.get("regex") or "")

@@ -2,7 +2,7 @@
 
 import ipaddress
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
@@ -116,8 +116,11 @@ def most_expensive(models: Iterable[Model]) -> Model:
     return max(reversed(list(models)), key=lambda model: model.prices.input + model.prices.output)
 
 
-def find_model(models: Mapping[str, Model], name: str) -> Model:
-    """Look a model up by its configured name or, where only one has it, by the provider's name or `provider/model`."""
+def find_model(models: Mapping[str, Model], name: str, usable: Collection[str] | None = None) -> Model:
+    """Look a model up by its configured name or, where only one has it, by the provider's name or `provider/model`.
+
+    If `usable` is given, the error for an unknown name suggests only those models.
+    """
     wanted = fold(name)
     for matches in (
         [model for model in models.values() if fold(model.name) == wanted],
@@ -126,24 +129,29 @@ def find_model(models: Mapping[str, Model], name: str) -> Model:
     ):
         if len(matches) == 1:
             return matches[0]
-    raise UnknownModelError(f"the model {quoted(name)} is not configured {suggestion(name, models)}")
+    raise UnknownModelError(f"the model {quoted(name)} is not configured {_hint(name, models, usable)}")
 
 
-def find_embedder(models: Mapping[str, Model], name: str) -> Model:
+def find_embedder(models: Mapping[str, Model], name: str, usable: Collection[str] | None = None) -> Model:
     """Look up a model for embeddings. They are never routed, since the vectors of two models do not mix."""
     embedders = {key: model for key, model in models.items() if model.embeds}
     try:
         return find_model(embedders, name)
     except UnknownModelError:
-        known = suggestion(name, embedders) if embedders else "(the config has none with 'api: embeddings')"
+        known = _hint(name, embedders, usable) if embedders else "(the config has none with 'api: embeddings')"
         raise UnknownModelError(f"{quoted(name)} is not a configured embedding model {known}") from None
 
 
-def find_route(models: Mapping[str, Model], name: str) -> str:
+def find_route(models: Mapping[str, Model], name: str, usable: Collection[str] | None = None) -> str:
     """Resolve a name to that of a model or a group. A model wins over a group of the same name."""
     if fold(name) not in map(fold, models) and any(fold(name) in model.groups for model in models.values()):
         return fold(name)
-    return find_model(models, name).name
+    return find_model(models, name, usable).name
+
+
+def _hint(name: str, models: Iterable[str], usable: Collection[str] | None) -> str:
+    known = [model for model in models if usable is None or model in usable]
+    return suggestion(name, known) if known or usable is None else "(this key may use none)"
 
 
 def is_loopback(url: str) -> bool:

@@ -7,7 +7,7 @@ import urllib3
 
 from shunter import Client
 from shunter.storage.billing.periods import start_of
-from shunter.tasks.errors import ModelNotAllowedError
+from shunter.tasks.errors import ModelNotAllowedError, UnknownModelError
 from tests.fake_provider.server import Say
 from tests.support import planned
 from tests.support.planned import AUDITED, UNAUDITED
@@ -95,6 +95,28 @@ def test_a_key_names_and_lists_only_its_models(project, site):
     with pytest.raises(ModelNotAllowedError):
         client.submit_batch(rows(2), model="large")
     assert client.estimate(rows(2)).reference_cost_usd == client.estimate(rows(2), model="medium").cost_usd
+
+
+def test_the_hint_for_an_unknown_model_names_only_a_keys_models(project, site):
+    three_models(project)
+    web = site(workers=False)
+    client = Client(url=web.url, api_key=web.key("ann", models="cheap"))
+    for submit in (
+        lambda: client.submit("Hi", model="larg"),
+        lambda: client.submit("Hi", exclude_models=["larg"]),
+        lambda: client.submit_batch(rows(2), model="larg"),
+    ):
+        with pytest.raises(UnknownModelError, match=r"\(known: small, medium\)"):
+            submit()
+
+
+def test_the_hint_for_an_unknown_embedding_model_names_only_a_keys_models(project, site):
+    embedders = {name: project.model("small", api="embeddings") for name in ("ours", "theirs")}
+    project.configure({"small": project.model("small")} | embedders)
+    web = site(workers=False)
+    for models, hint in (("ours", r"\(known: ours\)"), ("small", r"\(this key may use none\)")):
+        with pytest.raises(openai.NotFoundError, match=hint):
+            web.openai(web.key(models, models=models)).embeddings.create(model="their", input="Hi")
 
 
 def test_audits_judges_the_classifier_and_subtasks_keep_to_a_keys_models(project, site, fake_provider):

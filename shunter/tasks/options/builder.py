@@ -13,7 +13,7 @@ from shunter.tasks.messages import Message, parse_messages, say
 from shunter.tasks.model import AUTO, Model, find_embedder, find_model, find_route
 from shunter.tasks.money import from_usd
 from shunter.tasks.options import parameters
-from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions, conversation_of
+from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions, allowed_models, conversation_of
 from shunter.tasks.prompts.transcript import check_results
 from shunter.tasks.request import UNCONSTRAINED, Constraints, JsonFormat, Request
 from shunter.tasks.text import Json, as_text, fold
@@ -57,7 +57,7 @@ class RequestBuilder:
         model = self.model or values.get("model", AUTO)
         if "embed" in values:
             form, texts = values["embed"]
-            return self._embedding(find_embedder(self.models, model), form, texts, values)
+            return self._embedding(find_embedder(self.models, model, self._usable), form, texts, values)
         is_bare = attached and fields.get("messages") is None and not as_text(fields.get("prompt")).strip()
         messages = (Message("user", ()),) if is_bare else _messages(fields, continues="conversation" in values)
         leading = next(place for place, message in enumerate(messages) if message.role != "system")
@@ -68,7 +68,7 @@ class RequestBuilder:
         request = Request(
             messages=messages[leading:],
             preamble=((say("system", system_text),) if system_text else ()) + self.examples,
-            model=None if fold(model) == AUTO else find_route(self.models, model),
+            model=None if fold(model) == AUTO else find_route(self.models, model, self._usable),
             max_tokens=self.max_tokens or values.get("max_completion_tokens") or values.get("max_tokens"),
             sampling={k: v for k, v in values.items() if k in parameters.SAMPLING or k in parameters.BOOKKEEPING},
             format=None if self.labels else self.format or values.get("response_format"),
@@ -98,6 +98,10 @@ class RequestBuilder:
                 "request names one model, on a server that speaks OpenAI's format"
             )
         return request
+
+    @property
+    def _usable(self) -> Mapping[str, Model]:
+        return allowed_models(self.models, self.permissions.models)
 
     def _embedding(
         self, model: Model, form: Literal["text", "tokens"], texts: Sequence[str], values: Mapping[str, Json]
@@ -166,7 +170,7 @@ class RequestBuilder:
     def _constraints(self, values: Mapping[str, Json]) -> Constraints:
         if values.keys().isdisjoint(parameters.CONSTRAINTS):
             return UNCONSTRAINED
-        excluded = {find_model(self.models, name).name for name in values.get("exclude_models", ())}
+        excluded = {find_model(self.models, name, self._usable).name for name in values.get("exclude_models", ())}
         return Constraints(
             max_cost=from_usd(values["max_cost_usd"]) if "max_cost_usd" in values else None,
             max_latency_s=values.get("max_latency_s"),

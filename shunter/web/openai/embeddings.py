@@ -35,7 +35,7 @@ async def create_embeddings(
 ) -> Response:
     """Embed up to 2,048 texts, and wait up to ten minutes for them."""
     fields = await run_in_threadpool(lambda: embeddings.request_fields(set_fields(body)))
-    calls = await run_in_threadpool(state.deployment.embeddings.calls_for, fields)
+    calls = await run_in_threadpool(state.deployment.embeddings.calls_for, fields, tenant.key)
     tasks = await run_in_threadpool(following.submit_each, tenant, calls, trace, idempotency_key)
     answers = await following.answers_to(
         request, following.events_of(state, tasks, streamed=False, keep=bool(idempotency_key))
