@@ -165,6 +165,14 @@ def test_a_background_response_is_retrieved_streamed_or_cancelled(site, fake_pro
     assert until(lambda: client.responses.retrieve(bad.id).error).code == "invalid_prompt"
 
 
+def test_a_stream_from_the_reference_ends_with_its_task_and_cost(site):
+    client = site().openai()
+    *_, last = client.responses.create(model="large", input="Hi", stream=True)
+    client.responses.create(model="large", input="Meanwhile, the first stream's last chunks are stored.")
+    *_, again = client.responses.retrieve(last.response.id, stream=True)
+    assert last.response.shunter == again.response.shunter == client.responses.retrieve(last.response.id).shunter
+
+
 def test_one_key_reaches_no_others_responses_and_none_that_is_deleted_or_unstored(site):
     web = site()
     own, other, operator = (web.openai(web.key(name, operator=name == "c")) for name in "abc")
@@ -188,6 +196,7 @@ def test_what_cannot_be_done_gets_a_clear_400(site, fake_provider):
         ({"input": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "a part must be"),
         ({"reasoning": {"mode": "pro"}}, "changes the price"),
         ({"background": True, "store": False}, "must be stored"),
+        ({"extra_body": {"n": 2}}, "a response has one reply"),
     ):
         with pytest.raises(openai.BadRequestError, match=message):
             client.responses.create(**{"model": "auto", "input": "Hi"} | fields)
@@ -204,6 +213,15 @@ def test_it_is_a_batch_endpoint(site):
     result = client.files.content(until(lambda: client.batches.retrieve(batch.id).output_file_id)).json()
     assert openai.types.responses.Response.model_validate(result["response"]["body"]).output_text == "re: Hi"
     assert (wrong.status, "endpoint is for embeddings" in wrong.errors.data[0].message) == ("failed", True)
+
+
+def test_a_batchs_response_does_not_claim_to_be_stored(site):
+    client = site().openai()
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/responses", "body": {"model": "small", "input": "Hi"}}
+    file = client.files.create(file=("in.jsonl", json.dumps(line).encode()), purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, endpoint="/v1/responses", completion_window="24h")
+    result = client.files.content(until(lambda: client.batches.retrieve(batch.id).output_file_id)).json()
+    assert result["response"]["body"]["store"] is False
 
 
 def test_an_unknown_route_says_which_ones_exist(site):
