@@ -5,6 +5,7 @@ import contextlib
 from shunter.intake.options import refuse_unknown
 from shunter.services.base import Service
 from shunter.storage.queue import dispatch, pools, provider_batches, reopening, stopping
+from shunter.storage.queue.reopening import Retried
 from shunter.storage.records import batches
 from shunter.storage.reports import batch_reports, results
 from shunter.tasks.errors import ConfigError, InputError
@@ -40,13 +41,13 @@ class ControlService(Service):
             with self._database.write() as connection:
                 more = stopping.sweep(connection)
 
-    def retry(self, name: str, options: RunArguments, max_tokens: int | None) -> None:
+    def retry(self, name: str, options: RunArguments, max_tokens: int | None, only: Retried | None = None) -> None:
         """Enqueue a task, or a batch's failed rows, again for workers that run elsewhere."""
         refuse_unknown(options, () if is_task(name) else RunArguments.__annotations__)
         if is_task(name):
             self.retry_task(name, max_tokens)
             return
-        self.reopen(name, options, max_tokens)
+        self.reopen(name, options, max_tokens, only)
         with self._database.write() as connection:
             batches.release(connection, number_of("batch", name))
 
@@ -59,7 +60,9 @@ class ControlService(Service):
                 raise InputError(f"{task_id(number)} is part of {parent}; retry that.")
             return reopening.retry_task(connection, number, limit)
 
-    def reopen(self, batch: str, options: RunArguments, max_tokens: int | None) -> tuple[Submission, bool]:
+    def reopen(
+        self, batch: str, options: RunArguments, max_tokens: int | None, only: Retried | None = None
+    ) -> tuple[Submission, bool]:
         """Make a batch's failed, cut-off and stopped rows pending again.
 
         The flag that is returned says whether the batch came from `submit`, so that other workers will run it.
@@ -71,7 +74,7 @@ class ControlService(Service):
         limit = parameters.read_optional("max_tokens", max_tokens)
         self._deployment.reports.require_loaded(batch)
         with self._database.write() as connection:
-            reopening.retry(connection, number, run_options, limit)
+            reopening.retry(connection, number, run_options, limit, only)
             early_check.repeat(connection, number)
             dispatch.adopt(connection, number)
             progress, row = batch_reports.progress(connection, number), batch_reports.find(connection, number)

@@ -1,39 +1,45 @@
 """Feedback on answers, one at a time or from a file, and the export of rows that need a person's judgement."""
 
+import sqlalchemy as sa
+
 from shunter.files.feedback import read_labels, write_disagreements
 from shunter.files.source import File
 from shunter.services.base import Service
-from shunter.storage.records import scoring
+from shunter.storage.records import feedback, scoring
 from shunter.storage.reports import batch_reports, results
+from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.errors import InputError
 from shunter.tasks.feedback import feedback_score
 from shunter.tasks.ids import number_of, task_id
 from shunter.tasks.model import STUDENT_NAME
+from shunter.tasks.text import Json
 
 
 class FeedbackService(Service):
     def give(self, task: str, outcome: str | None, rating: int | None) -> None:
-        number, score = number_of("task", task), feedback_score(outcome, rating)
+        self.record(task, "score", feedback_score(outcome, rating))
+
+    def record(self, task: str, kind: feedback.Kind, score: float | None = None, answer: Json = None) -> None:
+        number = number_of("task", task)
         with self._database.write() as connection:
-            if not scoring.rescore(connection, number, score=score):
+            if not feedback.give(connection, number, self._comparison(connection, number), kind, score, answer):
                 state = results.result(connection, number).state
                 raise InputError(f"{task_id(number)} has no answer to judge; it is {state}.")
 
+    def take_back(self, task: str) -> None:
+        number = number_of("task", task)
+        with self._database.write() as connection:
+            feedback.take_back(connection, number, self._comparison(connection, number))
+
     def give_from_file(self, file: File) -> int:
         """Store the feedback in a file, all or nothing, and return how many tasks it covered."""
-        labels, field = read_labels(file), self._config.answer_field
+        labels = read_labels(file)
         with self._database.write() as connection:
             for label in sorted(labels, key=lambda label: label.task):
-                comparison = scoring.comparison_of(connection, label.task).or_field(field)
+                kind: feedback.Kind = "score" if label.expected is None else "answer"
+                comparison = self._comparison(connection, label.task)
                 try:
-                    has_answer = scoring.rescore(
-                        connection,
-                        label.task,
-                        comparison=comparison,
-                        score=label.score,
-                        expected=label.expected,
-                        corrects=label.expected is not None,
-                    )
+                    has_answer = feedback.give(connection, label.task, comparison, kind, label.score, label.expected)
                 except InputError as error:
                     raise InputError(f"{label.place}: {error}") from None
                 if not has_answer:
@@ -48,3 +54,7 @@ class FeedbackService(Service):
             if batch_reports.find(connection, number).student:
                 models.append(STUDENT_NAME)
         return write_disagreements(out, models, scoring.disagreements(self._database, number))
+
+    def _comparison(self, connection: sa.Connection, task: int) -> Comparison:
+        field = self._config.answer_field if self._deployment.has_config else None
+        return scoring.comparison_of(connection, task).or_field(field)

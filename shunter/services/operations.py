@@ -10,7 +10,7 @@ from shunter.services.diagnosis import outage
 from shunter.storage.billing import budgets
 from shunter.storage.queue import controls, pools
 from shunter.storage.queue.controls import Control, Load, Mode
-from shunter.storage.records import keys
+from shunter.storage.records import keys, sessions
 from shunter.storage.reports import counters
 from shunter.storage.reports.counters import CONFIDENCE_BOUNDS, LATENCY_BOUNDS_S, Counts
 from shunter.tasks.errors import InputError, quoted, suggestion
@@ -39,7 +39,7 @@ __all__ = [
 class PoolStatus:
     model: str
     state: str
-    """One of running, paused, draining, drained, down, limited (by a rate limit) or unstaffed (no worker)."""
+    """One of running, paused, draining, drained, stopped (scaled to 0), down, limited or unstaffed (no worker)."""
     size: int
     """Calls at once, over all workers."""
     sized_by: str
@@ -101,6 +101,8 @@ class Operations(Service):
                 state = "drained"
             elif control.mode:
                 state = control.mode
+            elif control.size == 0:
+                state = "stopped"
             elif queue not in staffed:
                 state = "unstaffed"
             elif down:
@@ -155,12 +157,23 @@ class Operations(Service):
         with self._database.read() as connection:
             return keys.any_exist(connection)
 
-    def identify(self, secret: str | None) -> ApiKey | None:
-        """Return the API key with this secret, `KEYLESS` if no key exists at all, and otherwise None."""
+    def identify(self, secret: str | None, session: str | None = None) -> ApiKey | None:
+        """Return the API key with this secret or session, `KEYLESS` if no key exists at all, and otherwise None."""
         with self._database.read() as connection:
             if secret and (key := keys.find(connection, secret)):
                 return key
+            if session and (key := sessions.key_of(connection, session)):
+                return key
             return None if keys.any_exist(connection) else KEYLESS
+
+    def sign_in(self, secret: str, seconds: float) -> str:
+        """Start a session on the dashboard, and return its token."""
+        with self._database.write() as connection:
+            return sessions.begin(connection, secret, seconds)
+
+    def sign_out(self, session: str) -> None:
+        with self._database.write() as connection:
+            sessions.end(connection, session)
 
     def take_request(self, key: ApiKey) -> float:
         """Count a request against the key's `rpm` and return 0, or else the seconds until there is room for it."""

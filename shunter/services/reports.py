@@ -1,9 +1,12 @@
 """Following a batch and reading it back: progress, blockers, rows and results. Receipts, also for interactive tasks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+
+import pydantic
 
 from shunter.files.results.layout import Layout
 from shunter.files.results.lines import result_line
@@ -11,7 +14,7 @@ from shunter.files.source import File
 from shunter.files.write import STDOUT, check_output, write_bytes, write_results
 from shunter.services import diagnosis, waiting
 from shunter.services.base import Service
-from shunter.storage.records import traffic
+from shunter.storage.records import receipts, traffic
 from shunter.storage.reports import batch_reports, results, traffic_reports
 from shunter.storage.sql import now
 from shunter.tasks.errors import InputError, UnavailableError
@@ -20,6 +23,8 @@ from shunter.tasks.receipts import page, wording
 from shunter.tasks.receipts.document import Document
 from shunter.tasks.result import Blocker, Progress, Receipt, RowResult
 from shunter.tasks.traffic import Grouping, Period, TrafficReceipt
+
+STORED_FROM_ROWS = 20_000
 
 
 class ReportService(Service):
@@ -38,7 +43,13 @@ class ReportService(Service):
 
     def progress(self, batch: str) -> Progress:
         with self._database.read() as connection:
-            progress = batch_reports.progress(connection, number_of("batch", batch))
+            row = batch_reports.find(connection, number_of("batch", batch))
+            is_stored = row.total >= STORED_FROM_ROWS and row.finished_at and not row.sample
+            progress = None if is_stored else batch_reports.progress(connection, row.id)
+        if progress is None:
+            receipt = self.counted(batch)
+            shared = {name: getattr(receipt, name) for name in set(Progress.__slots__) & set(Receipt.__slots__)}
+            progress = Progress(**shared, source=row.source, running=0, waiting=receipt.unfinished)
         return replace(progress, why=self.blockers(batch))
 
     def latest(self, count: int) -> list[Progress]:
@@ -51,9 +62,26 @@ class ReportService(Service):
             return diagnosis.blockers(connection, number_of("batch", batch) if batch else None)
 
     def receipt(self, batch: str) -> Receipt:
+        return replace(self.counted(batch), why=self.blockers(batch))
+
+    def counted(self, batch: str) -> Receipt:
+        """Return a batch's receipt without its blockers. That of a large batch that has ended is counted only once."""
+        number = number_of("batch", batch)
         with self._database.read() as connection:
-            receipt = batch_reports.receipt(connection, number_of("batch", batch))
-        return replace(receipt, why=self.blockers(batch))
+            row, stored = batch_reports.find(connection, number), receipts.find(connection, number)
+            if row.total < STORED_FROM_ROWS or not row.finished_at:
+                return batch_reports.receipt(connection, number)
+        if stored and stored.receipt and stored.receipt["finished_at"] == row.finished_at:
+            return _receipt_codec().validate_python(stored.receipt["receipt"])
+        with self._database.write() as connection:
+            receipts.begin(connection, number)
+        with self._database.read() as connection:
+            receipt = batch_reports.receipt(connection, number)
+        if not receipt.unfinished:
+            with self._database.write() as connection:
+                counted = {"finished_at": row.finished_at, "receipt": asdict(receipt)}
+                receipts.save(connection, number, stored.revision if stored else 0, counted)
+        return receipt
 
     def rows(self, batch: str) -> Iterator[RowResult]:
         self.require_loaded(batch)
@@ -115,3 +143,8 @@ class ReportService(Service):
 def _require_html(out: File) -> None:
     if out != STDOUT and Path(out).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"Cannot write the receipt to {out}: it is a web page, so end its name with .html.")
+
+
+@functools.cache
+def _receipt_codec() -> pydantic.TypeAdapter[Receipt]:
+    return pydantic.TypeAdapter(Receipt)

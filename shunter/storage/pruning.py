@@ -114,5 +114,6 @@ def _remove_batch(connection: sa.Connection, batch: int) -> None:
     connection.execute(idempotency.delete().where(idempotency.c.kind == "batch", idempotency.c.target == batch))
     budgets.drop(connection, batch)
     uploads.forget_batch(connection, batch)
-    connection.execute(tables.batch_waves.delete().where(tables.batch_waves.c.batch_id == batch))
+    for table in (tables.batch_waves, tables.reviews, tables.receipts):
+        connection.execute(table.delete().where(table.c.batch_id == batch))
     connection.execute(batches.delete().where(batches.c.id == batch))

@@ -298,6 +298,51 @@ batch_rows = Table(
     Index("batch_rows_by_task", "task_id"),
 )
 
+# What a person has said of a task's answer.
+feedback = Table(
+    "feedback",
+    metadata,
+    Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
+    Column("kind", sa.Text, nullable=False),
+    # The score that it gave the answer.
+    Column("score", sa.Double),
+    # The expected answer that the person's own has replaced.
+    Column("replaced", JsonText),
+    Column("at", sa.Double, nullable=False),
+)
+
+# The batch router's estimate of the chance that a row's cheap answer is not the reference's.
+risks = Table(
+    "risks",
+    metadata,
+    Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
+    Column("risk", sa.Double, nullable=False),
+)
+
+reviews = Table(
+    "reviews",
+    metadata,
+    Column("batch_id", Id, ForeignKey("batches.id"), primary_key=True, autoincrement=False),
+    Column("wave", sa.Integer, primary_key=True),
+    Column("sample", JsonText, nullable=False),
+)
+
+receipts = Table(
+    "receipts",
+    metadata,
+    Column("batch_id", Id, ForeignKey("batches.id"), primary_key=True, autoincrement=False),
+    Column("revision", sa.Integer, nullable=False),
+    Column("receipt", JsonText),
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("digest", sa.Text, primary_key=True),
+    Column("key_digest", sa.Text, nullable=False),
+    Column("ends_at", sa.Double, nullable=False),
+)
+
 # Each text of an embedding task, and its vector once there is one.
 embeddings = Table(
     "embeddings",
@@ -382,6 +427,8 @@ calls = Table(
     Column("settled_at", sa.Double),
     sa.CheckConstraint("reserved >= 0 AND cost >= 0", name="calls_cost_is_not_negative"),
     Index("calls_by_task", "task_id"),
+    Index("calls_to_explore", "task_id", **_where(one_of(sa.column("purpose"), "exploration"))),
+    Index("calls_to_audit", "task_id", **_where(one_of(sa.column("purpose"), "audit"))),
     Index(
         "calls_in_parcels",
         "provider_batch_id",

@@ -243,6 +243,8 @@ class FailureGroup:
     example: str
     task: str
     """The id of one task that failed this way."""
+    messages: tuple["FailureGroup", ...] = ()
+    """The commonest messages of this code, each with its own rows."""
 
 
 @dataclass(frozen=True, slots=True)

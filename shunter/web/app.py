@@ -19,7 +19,7 @@ from shunter.logs import describe, log
 from shunter.services import Deployment
 from shunter.services.operations import Operations
 from shunter.tasks.errors import ConfigError, ShunterError, quoted
-from shunter.web import client_routes, dashboard, native, openai, operations, pages, traffic
+from shunter.web import client_routes, dashboard, native, openai, operations, pages
 from shunter.web.context import AppState
 from shunter.web.guard import RequestGuard, is_api_request
 from shunter.web.replies import ApiError, ErrorBody
@@ -49,8 +49,7 @@ def make_app(deployment: Deployment, *, loopback: bool) -> FastAPI:
     app.state.shunter = state
     for router in (openai.router, native.router, client_routes.router, operations.router, operations.probes):
         app.include_router(router)
-    for router in (dashboard.router, traffic.router, dashboard.public):
-        app.include_router(router, include_in_schema=False)
+    app.include_router(dashboard.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     app.add_middleware(RequestGuard, state=state, loopback=loopback)
     for kind in (ApiError, ShunterError, RequestValidationError, HTTPException, Exception):

@@ -7,7 +7,11 @@ from fastapi import Depends, Header, Request
 from fastapi.security import HTTPBearer
 
 from shunter.services import Deployment
-from shunter.services.dashboard import Overview
+from shunter.services.dashboard.overview import Overview
+from shunter.services.dashboard.repair import Repair
+from shunter.services.dashboard.replies import Replies
+from shunter.services.dashboard.review import Review
+from shunter.services.dashboard.rows import Rows
 from shunter.services.operations import Operations
 from shunter.services.tenancy import Tenant
 from shunter.services.uploads import FinishedBatchCache, Uploads
@@ -23,6 +27,8 @@ class AppState:
     def __init__(self, deployment: Deployment) -> None:
         self.deployment, self.operations, self.overview = deployment, Operations(deployment), Overview(deployment)
         self.watcher, self.batch_cache = Watcher(deployment), FinishedBatchCache()
+        self.rows, self.replies = Rows(deployment), Replies(deployment)
+        self.review, self.repair = Review(deployment), Repair(deployment)
 
 
 async def _state(request: Request) -> AppState:

@@ -14,7 +14,7 @@ from shunter.tasks.options.permissions import KEYLESS
 from shunter.web.context import AppState
 from shunter.web.replies import ApiError
 
-COOKIE = "shunter_key"
+COOKIE = "shunter_session"
 
 _PUBLIC = ("/healthz", "/readyz", "/login", "/logout", "/docs", "/openapi.json")
 _API_PATHS = ("/v1/", "/api/", "/metrics")
@@ -22,7 +22,7 @@ _SUBMITS_WORK = re.compile(
     r"/v1/(chat/completions|responses|embeddings|batches)|/api/(bundles(/estimate)?|(tasks|batches)(/[^/]+/retry)?)"
 )
 _UPLOADS = ("/v1/files", "/api/bundles", "/api/bundles/estimate")
-_LARGEST_FORM = 10_000
+_LARGEST_FORM = 200_000
 _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"),
     (b"x-content-type-options", b"nosniff"),
@@ -84,16 +84,18 @@ class RequestGuard:
         if path in _PUBLIC or path.startswith("/static/"):
             return None
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-        from_cookie = "" if is_api else request.cookies.get(COOKIE, "")
-        secret = secret.strip() if scheme.lower() == "bearer" else from_cookie
-        key = await run_in_threadpool(self._state.operations.identify, secret)
+        secret = secret.strip() if scheme.lower() == "bearer" else ""
+        session = None if is_api or secret else request.cookies.get(COOKIE)
+        key = await run_in_threadpool(self._state.operations.identify, secret, session)
         if key is KEYLESS and self._loopback:
             # Checking the Host header stops DNS rebinding: another site's name that resolves to this machine.
             if _is_cross_site(request) or not _names_this_machine(request.headers.get("host", "")):
                 raise _cross_site_error()
         elif key is None or key is KEYLESS:
-            if request.method == "GET" and not is_api and "text/html" in request.headers.get("accept", ""):
-                return RedirectResponse(f"/login?then={quote(path, errors='replace')}", 303)
+            if not is_api and "text/html" in request.headers.get("accept", ""):
+                # Each form is posted to the address of its own page.
+                page = f"{path}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
+                return RedirectResponse(f"/login?then={quote(page, errors='replace')}", 303)
             message = "The key is wrong or revoked." if secret else "Give a key, as in 'Authorization: Bearer shk_…'."
             raise ApiError(401, "invalid_api_key", message)
         is_limited = key.rpm and request.method == "POST" and _SUBMITS_WORK.fullmatch(path)

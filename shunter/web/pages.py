@@ -1,5 +1,7 @@
 """Rendering pages. Every value is escaped, so users' text stays text."""
 
+import importlib.util
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,7 +10,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 
 from shunter.tasks.money import format_usd
-from shunter.tasks.text import brief, counted, duration, printable, well_formed
+from shunter.tasks.text import as_text, brief, counted, duration, printable, well_formed
 from shunter.web.guard import COOKIE
 
 _LONGEST_TEXT = 20_000
@@ -18,6 +20,13 @@ def _clipped(text: str) -> str:
     rest = len(text) - _LONGEST_TEXT
     shown = printable(text[:_LONGEST_TEXT].replace("\r\n", "\n"))
     return f"{shown}\n… and {rest:,} more characters" if rest > 0 else shown
+
+
+def _without_commands(message: str) -> str:
+    """Drop the sentences that name a command or a flag."""
+    return " ".join(
+        each for each in re.split(r"(?<=\.) (?=[A-Z'])", message) if not re.search(r"'shunter | --\w", each)
+    )
 
 
 def _moment(seconds: float) -> str:
@@ -41,7 +50,11 @@ _templates.filters |= {
     "moment": _moment,
     "brief": lambda text, chars=80: printable(brief(text, chars)),
     "clipped": _clipped,
+    "as_text": as_text,
+    "zip": zip,
+    "without_commands": _without_commands,
 }
+_templates.globals["has_excel"] = importlib.util.find_spec("openpyxl") is not None
 
 
 def load() -> None:

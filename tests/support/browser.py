@@ -3,6 +3,7 @@ import shutil
 
 from playwright.sync_api import sync_playwright
 
+MARKUP = '</pre><script>window.hit = 1</script><img src=x onerror="window.hit = 1"> {{ 7 * 7 }}'
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -12,3 +13,15 @@ def chromium():
     assert found, "the tests need chromium; scripts/test installs it"
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=found, args=_QUIET) as browser:
         yield browser
+
+
+@contextlib.contextmanager
+def browsing(web):
+    """A page that may log no error, and load nothing from elsewhere."""
+    with chromium() as browser:
+        page, troubles = browser.new_page(base_url=web.url), []
+        page.on("pageerror", troubles.append)
+        page.on("console", lambda line: "status of 40" in line.text or troubles.append(line.text))
+        page.on("request", lambda request: request.url.startswith(web.url) or troubles.append(request.url))
+        yield page
+        assert not troubles

@@ -1,6 +1,5 @@
 """The dashboard, in Chromium."""
 
-import contextlib
 import json
 import re
 from dataclasses import replace
@@ -12,27 +11,13 @@ from shunter.storage.reports import batch_reports
 from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw, echo
 from tests.fake_provider.team import team
-from tests.support.browser import chromium
+from tests.support.browser import MARKUP, browsing
 from tests.support.project import rows
 from tests.support.servers import until
 
 pytestmark = pytest.mark.slow
 
-MARKUP = '</pre><script>window.hit = 1</script><img src=x onerror="window.hit = 1"> {{ 7 * 7 }}'
-
 expect.set_options(timeout=60_000)
-
-
-@contextlib.contextmanager
-def browsing(web):
-    """A page that may log no error, and load nothing from elsewhere."""
-    with chromium() as browser:
-        page, troubles = browser.new_page(base_url=web.url), []
-        page.on("pageerror", troubles.append)
-        page.on("console", lambda line: "status of 40" in line.text or troubles.append(line.text))
-        page.on("request", lambda request: request.url.startswith(web.url) or troubles.append(request.url))
-        yield page
-        assert not troubles
 
 
 def test_a_morning_from_the_empty_page_to_the_download(site, fake_provider):
@@ -48,16 +33,18 @@ def test_a_morning_from_the_empty_page_to_the_download(site, fake_provider):
         web.post("/api/batches", {"rows": [{"id": MARKUP, "prompt": MARKUP}, *rows(19)], "model": "small"})
         page.get_by_role("link", name="batch_1").click()
         expect(page.locator(".card").first).to_contain_text(re.compile(r"30%.*left", re.DOTALL))
-        page.get_by_role("link", name="Later rows").focus()
+        page.get_by_role("link", name="Download JSONL").focus()
         latch.open()
         expect(page.locator(".cards")).to_contain_text(
-            re.compile(r"Yes.*18 of 20 rows.*\$0.00216.*91% less.*2 rejected", re.DOTALL)
+            re.compile(r"Yes, with gaps.*18 of 20 rows.*\$0.00216.*91% less.*2 rejected", re.DOTALL)
         )
-        expect(page.get_by_role("link", name="Later rows")).to_be_focused()
+        expect(page.get_by_role("link", name="Download JSONL")).to_be_focused()
         expect(page.get_by_role("row", name=re.compile("^rejected 2"))).to_contain_text("<script>")
 
         broken.clear()
-        page.get_by_role("button", name="Retry what failed").click()
+        page.get_by_role("link", name="Retry 2 failed rows").click()
+        expect(page.locator(".confirm")).to_contain_text(re.compile(r"Retry 2 rows\?.*About \$0.00024 more", re.DOTALL))
+        page.get_by_role("button", name="Retry").click()
         expect(page.get_by_text("Every row has its answer.")).to_be_visible()
         with page.expect_download() as download:
             page.get_by_role("link", name="Download CSV").click()
@@ -69,7 +56,7 @@ def test_a_morning_from_the_empty_page_to_the_download(site, fake_provider):
         expect(page.get_by_role("button", name="Wrong", pressed=True)).to_be_visible()
         assert page.evaluate("window.hit") is None
         page.get_by_role("link", name="Models").click()
-        expect(page.locator(".plot circle")).to_have_count(1)
+        expect(page.get_by_text("once a batch has compared models")).to_be_visible()
         page.get_by_role("link", name="API").click()
         page.get_by_text("/api/tasks/{task}/feedback").click()
         expect(page.get_by_role("row", name="outcome body success, corrected, failed")).to_be_visible()
@@ -95,7 +82,7 @@ def test_an_operator_signs_in_and_works_by_keyboard_in_light_and_dark(site, fake
             page.keyboard.press("Enter")
         assert web.operations.pool("small").size == 9
 
-        page.get_by_label("Go to a task or a batch").fill("task_1")
+        page.get_by_label("Search for a file").fill("task_1")
         page.keyboard.press("Enter")
         expect(page.get_by_role("row", name=re.compile("task_5 validator succeeded large"))).to_be_visible()
         colours = []
@@ -157,3 +144,103 @@ def test_only_an_operator_sees_the_traffic_page(site):
     web.send("GET", "/traffic", key=team, status=403)
     web.send("GET", "/traffic?since=soon", key=operator, status=400)
     assert b"No interactive task ended" in web.send("GET", "/traffic", key=operator).data
+
+
+def test_a_session_ends_at_sign_out_and_a_button_then_leads_to_the_sign_in_page(site):
+    web = site(workers=False)
+    boss = web.key("boss", operator=True)
+    with browsing(web) as page:
+        page.goto("/batches/batch_1?state=failed")
+        page.get_by_label("An operator's key").fill(boss)
+        page.get_by_role("button", name="Sign in").click()
+        expect(page).to_have_url("/batches/batch_1?state=failed")
+        (cookie,) = page.context.cookies()
+        stolen = {"cookie": f"{cookie['name']}={cookie['value']}"}
+        assert boss not in cookie["value"]
+        web.send("GET", "/models", headers=stolen, status=200)
+        web.send("GET", "/api/pools", key=cookie["value"], status=401)
+        page.goto("/models")
+        web.send("POST", "/logout", headers=stolen, status=303)
+        web.send("GET", "/models", headers=stolen, status=401)
+        pressed = web.send("POST", "/models", headers=stolen | {"accept": "text/html"}, status=303)
+        assert pressed.headers["location"] == "/login?then=/models"
+        expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+
+
+def test_a_pool_takes_auto_as_its_size_and_is_stopped_at_zero(site):
+    web = site()
+    with browsing(web) as page:
+        page.goto("/models")
+        for size, shown in (("lots", "a whole number, or auto"), ("0", "stopped"), ("Auto", "running")):
+            page.get_by_label("The size of small").fill(size)
+            page.get_by_role("button", name="Scale small").click()
+            expect(page.get_by_role("row", name="Scale small")).to_contain_text(shown)
+
+
+def test_each_message_has_its_own_rows_and_a_batch_that_all_failed_says_so(project, site, fake_provider):
+    fake_provider.respond = lambda seen: Raw(400, {"error": {"message": "Too rude." if "1" in seen.prompt else "No."}})
+    project.run(rows(4, model="small"), status=1)
+    with browsing(site(workers=False)) as page:
+        page.goto("/batches/batch_1")
+        expect(page.locator("h1")).to_contain_text("failed")
+        expect(page.locator(".card").first).to_contain_text("All failed")
+        for count, link, message in ((1, "1 row", "Too rude."), (3, "3 rows", "No.")):
+            page.get_by_role("link", name=link, exact=True).click()
+            expect(page.locator("#rows .answer")).to_have_text([re.compile(message)] * count)
+
+
+def test_cancel_asks_first_and_cancelled_rows_are_not_failures(site, fake_provider):
+    web = site(workers=False)
+    web.post("/api/batches", {"rows": rows(5), "model": "small"})
+    with browsing(web) as page:
+        page.goto("/batches/batch_1")
+        page.get_by_role("link", name="Cancel").click()
+        assert web.get("/api/batches/batch_1")["state"] == "running"
+        page.get_by_role("button", name="Cancel the batch").click()
+        expect(page.locator(".card").last).to_contain_text(re.compile(r"Nothing\s+5 cancelled"))
+        expect(page.get_by_role("link", name="Retry")).to_have_count(0)
+        page.get_by_role("link", name="Run 5 stopped rows").click()
+        expect(page.locator(".price")).to_have_text(re.compile(r"About \$0\.0*[1-9]"))
+        page.get_by_role("button", name="Run").click()
+        with web.deployment.workers():
+            expect(page.get_by_text("Every row has its answer.")).to_be_visible()
+
+
+def test_a_batch_at_its_budget_resumes_only_with_a_higher_one(site):
+    web = site()
+    web.post("/api/batches", {"rows": rows(9), "budget": 0.0005, "model": "small", "max_tokens": 10})
+    with browsing(web) as page:
+        page.goto("/batches/batch_1")
+        expect(page.locator(".notice")).to_contain_text("Raise the budget and resume")
+        assert "--" not in page.locator(".notice").inner_text()
+        page.get_by_role("link", name="Raise the budget").click()
+        for budget, error in (("", "above $0.0005"), ("0.0001", "above $0.0005"), ("much", "'budget'")):
+            page.get_by_label("Budget").fill(budget)
+            page.get_by_role("button", name="Resume").click()
+            expect(page.get_by_role("alert")).to_contain_text(error)
+        page.get_by_label("Budget").fill("$1")
+        page.get_by_role("button", name="Resume").click()
+        expect(page.get_by_text("Every row has its answer.")).to_be_visible()
+
+
+def test_no_time_is_left_to_count_down_while_a_batch_is_held_up(site, fake_provider):
+    web, latch = site(), Latch(fake_provider, after=6)
+    web.post("/api/batches", {"rows": rows(40), "model": "small"})
+    until(lambda: b" left" in web.send("GET", "/batches/batch_1").data)
+    web.post("/api/pools/small/pause")
+    held = web.send("GET", "/batches/batch_1").data
+    assert (b" left" in held, b"Change that under Models" in held, b"shunter resume" in held) == (False, True, False)
+    latch.open()
+
+
+def test_a_score_is_not_feedback_and_feedback_can_be_taken_back(project, site):
+    project.run([{"prompt": "Hi", "expected": "Hello", "model": "small"}])
+    web = site(workers=False)
+    with browsing(web) as page:
+        page.goto("/tasks/task_1")
+        expect(page.get_by_text("came with the expected answer")).to_contain_text("Hello")
+        for button, pressed, score in (("Good", ["Good"], 1), ("Take back", [], 0)):
+            expect(page.get_by_role("button", name="Wrong", pressed=False)).to_be_visible()
+            page.get_by_role("button", name=button).click()
+            expect(page.get_by_role("button", pressed=True)).to_have_text(pressed)
+            assert web.get("/api/tasks/task_1/explain")["score"] == score

@@ -1,15 +1,18 @@
 """Resuming and retrying: making a batch active again, and reopening the ended tasks that should run again."""
 
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import sqlalchemy as sa
 
 from shunter.storage.queue import waves
+from shunter.storage.records import receipts
 from shunter.storage.sql import Now, one_of
 from shunter.storage.tables import batch_rows, batches, is_turn, is_unfinished, quality_estimates, requests, tasks
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Ending
 from shunter.tasks.states import CLASSIFY, Phase, State
+
+Retried: TypeAlias = Literal["failed", "stopped"]
 
 _CHUNK = 500
 
@@ -37,12 +40,20 @@ def resume(connection: sa.Connection, batch: int, run_options: RunOptions, *, al
         _reopen_batch(connection, batch, run_options, _unanswered)
 
 
-def retry(connection: sa.Connection, batch: int, run_options: RunOptions, max_tokens: int | None) -> None:
-    """Resume a batch, and also run again the rows whose reply was bad or cut off."""
+def retry(
+    connection: sa.Connection, batch: int, run_options: RunOptions, max_tokens: int | None, only: Retried | None = None
+) -> None:
+    """Resume a batch, and also run again the rows whose reply was bad or cut off. `only` narrows the rows down."""
     connection.execute(batches.update().where(batches.c.id == batch).values(sample=None))
     if max_tokens:
         _set_max_tokens(connection, tasks.c.id.in_(_tasks_of(batch)), max_tokens)
-    _reopen_batch(connection, batch, run_options, _retryable)
+    which = {None: _retryable, "failed": _failed, "stopped": _stopped}
+    _reopen_batch(connection, batch, run_options, which[only])
+
+
+def reactivate(connection: sa.Connection, batch: int, run_options: RunOptions) -> None:
+    """Resume a batch for its unfinished rows, and run no row again that has ended."""
+    _reopen_batch(connection, batch, run_options, sa.false())
 
 
 def retry_task(connection: sa.Connection, task: int, max_tokens: int | None) -> bool:
@@ -91,6 +102,7 @@ def _reopen_batch(
     reopened_count = connection.execute(sa.select(sa.func.count()).where(own, which, ~_stopped)).scalar_one()
     _reopen_trees(connection, own, which, {"batch_id": batch})
     waves.reopen_answers(connection, batch)
+    receipts.outdate_for_batch(connection, batch)
     has_unfinished = connection.scalar(sa.select(tasks.c.id).where(own, is_unfinished).limit(1)) is not None
     learned = sa.case((batches.c.learned > reopened_count, batches.c.learned - reopened_count), else_=0)
     finished_at = None if has_unfinished else sa.func.coalesce(batches.c.finished_at, Now())

@@ -127,9 +127,9 @@ def finalise(connection: sa.Connection, batch: int, limit: int, *, only_waiting:
 
 def take_in_lower_targets(connection: sa.Connection, batch: int, target: float) -> bool:
     """Give the batch its finished rows that were routed for a lower target elsewhere. Return whether there were any."""
-    lower = [
-        other for other, found in certificates(connection, batch).items() if other != batch and found.target < target
-    ]
+    reused = sa.select(tasks.c.batch_id).join(batch_rows).where(batch_rows.c.batch_id == batch, tasks.c.in_waves)
+    others = connection.scalars(reused.where(tasks.c.batch_id != batch).distinct()).all()
+    lower = [other for other, found in certificates(connection, others).items() if found.target < target]
     online = sa.select(quality_estimates.c.task_id).where(quality_estimates.c.target < target)
     is_plain = tasks.c.conversation.is_(None) & tasks.c.material.is_(None) & (tasks.c.steps == 0)
     has_limits = sa.exists().where(
@@ -162,12 +162,8 @@ def reopen_answers(connection: sa.Connection, batch: int) -> None:
         connection.execute(cheap.values(state=State.PENDING, phase=Phase.WAITING, finished_at=None, **_NEXT_EPOCH))
 
 
-def certificates(connection: sa.Connection, batch: int) -> dict[int, Certificate]:
-    """Return the certificate of the batch, and of each batch whose rows it has reused."""
-    owners: Collection[int] = connection.scalars(
-        sa.select(tasks.c.batch_id).join(batch_rows).where(batch_rows.c.batch_id == batch, tasks.c.in_waves).distinct()
-    ).all()
-    query = sa.select(*batch_waves.c["batch_id", "certificate"]).where(batch_waves.c.batch_id.in_([batch, *owners]))
+def certificates(connection: sa.Connection, owners: Collection[int]) -> dict[int, Certificate]:
+    query = sa.select(*batch_waves.c["batch_id", "certificate"]).where(batch_waves.c.batch_id.in_(owners))
     return {owner: Certificate(**found) for owner, found in connection.execute(query) if found}
 
 

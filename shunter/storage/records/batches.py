@@ -170,6 +170,10 @@ def pause(connection: sa.Connection, batch: int, cause: Blocker) -> None:
     connection.execute(batches.update().where(batches.c.id == batch).values(pause=asdict(cause)))
 
 
+def set_quality(connection: sa.Connection, batch: int, quality: float) -> None:
+    connection.execute(batches.update().where(batches.c.id == batch).values(quality=quality))
+
+
 def pass_early_check(connection: sa.Connection, batch: int) -> None:
     connection.execute(batches.update().where(batches.c.id == batch).values(passed_early_check=True))
 

@@ -26,12 +26,16 @@ def exists(connection: sa.Connection, name: str) -> bool:
 def create(connection: sa.Connection, key: ApiKey) -> str:
     """Store a new key, and return its secret."""
     secret, values = _new_secret(), {"name": key.name, "operator": key.operator, **_settings(key)}
-    connection.execute(keys.insert().values(digest=_digest(secret), created_at=Now(), pruned=0, **values))
+    connection.execute(keys.insert().values(digest=digest_of(secret), created_at=Now(), pruned=0, **values))
     return secret
 
 
 def find(connection: sa.Connection, secret: str) -> ApiKey | None:
-    row = connection.execute(_find, {"given": _digest(secret)}).first()
+    return with_digest(connection, digest_of(secret))
+
+
+def with_digest(connection: sa.Connection, digest: str) -> ApiKey | None:
+    row = connection.execute(_find, {"given": digest}).first()
     return _key(row) if row else None
 
 
@@ -48,7 +52,7 @@ def listed(connection: sa.Connection) -> Sequence[tuple[ApiKey, bool]]:
 def rotate(connection: sa.Connection, name: str) -> str:
     """Give a key a new secret, and return it. A revoked key becomes valid again."""
     secret = _new_secret()
-    _change(connection, name, digest=_digest(secret), revoked_at=None)
+    _change(connection, name, digest=digest_of(secret), revoked_at=None)
     return secret
 
 
@@ -99,7 +103,7 @@ def _new_secret() -> str:
     return f"shk_{secrets.token_urlsafe(32)}"
 
 
-def _digest(secret: str) -> str:
+def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 

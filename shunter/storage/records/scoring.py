@@ -7,9 +7,10 @@ import sqlalchemy as sa
 from shunter.files.feedback import Disagreement
 from shunter.storage.database import Database
 from shunter.storage.queue import waves
-from shunter.storage.records import learning, traffic
+from shunter.storage.records import learning, receipts, traffic
 from shunter.storage.reports import results
-from shunter.storage.tables import batch_rows, batches, has_answer, quality_estimates, requests, tasks
+from shunter.storage.sql import Row
+from shunter.storage.tables import batch_rows, batches, has_answer, quality_estimates, requests, risks, tasks
 from shunter.storage.writes import Writes
 from shunter.tasks.checks.comparison import WHOLE_ANSWER, Comparison
 from shunter.tasks.checks.corrections import corrected
@@ -44,6 +45,18 @@ def comparison_of(connection: sa.Connection, task: int) -> Comparison:
     )
 
 
+def lock_answered(connection: sa.Connection, task: int) -> Row | None:
+    answered = sa.select(tasks, requests.c.request).join(requests).where(tasks.c.id == task, has_answer)
+    return connection.execute(answered.with_for_update(of=tasks, key_share=True)).first()
+
+
+def details(connection: sa.Connection, task: int) -> Row:
+    """Return a task with its request, its expected answer, its risk, and the cells of a row that has it."""
+    cells = sa.select(batch_rows.c.fields).where(batch_rows.c.task_id == task).limit(1).scalar_subquery()
+    query = sa.select(tasks, *requests.c["request", "expected"], risks.c.risk, cells.label("fields"))
+    return connection.execute(query.select_from(tasks.join(requests).outerjoin(risks)).where(tasks.c.id == task)).one()
+
+
 def rescore(
     connection: sa.Connection,
     task: int,
@@ -52,21 +65,23 @@ def rescore(
     expected: Json = None,
     comparison: Comparison = WHOLE_ANSWER,
     corrects: bool = False,
+    all_replies: bool = False,
 ) -> bool:
     """Score a task's answer, or all of its replies against an expected answer. Return False if it has no answer.
 
     If the expected answer `corrects`, it replaces a wrong one in the results, and must be one that the task allows.
+    A score goes to the replies that equal the answer, or to `all_replies`.
     """
     if expected is not None:
         connection.execute(requests.update().where(requests.c.task_id == task).values(expected=expected))
-    answered = sa.select(tasks, requests.c.request).join(requests).where(tasks.c.id == task, has_answer)
-    row = connection.execute(answered.with_for_update(of=tasks, key_share=True)).first()
-    if row is None:
+    if (row := lock_answered(connection, task)) is None:
         return False
+    receipts.outdate_for_task(connection, task)
     plan, before = Plan.from_json(row.plan), attempt_codec.from_json(row.attempt_log)
     if expected is None:
         served = before[row.model].summary.answer
-        after = {m: each.with_score(score) if each.summary.answer == served else each for m, each in before.items()}
+        scored = (model for model, each in before.items() if all_replies or each.summary.answer == served)
+        after = before | {model: before[model].with_score(score) for model in scored}
     else:
         request = Request.from_json(row.request)
         after = {model: each.scored(expected, request, comparison) for model, each in before.items()}

@@ -1,19 +1,20 @@
 """Reading batches back: progress and receipts."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
 
 from shunter.files.results.layout import Layout
 from shunter.storage.queue import provider_batches
-from shunter.storage.reports import quality_reports, routing_reports
+from shunter.storage.reports import quality_reports, routing_reports, tallies
 from shunter.storage.sql import Now, Row, Select, total
 from shunter.storage.tables import (
     batch_rows,
     batches,
     calls,
-    has_answer,
     has_open_waves,
     is_active,
     is_child,
@@ -27,11 +28,12 @@ from shunter.storage.tables import (
 from shunter.tasks.errors import NotFoundError
 from shunter.tasks.ids import batch_id, task_id
 from shunter.tasks.money import to_usd
-from shunter.tasks.outcome import PROMPT_TRUNCATED, Ending
+from shunter.tasks.outcome import Ending
 from shunter.tasks.result import BatchState, BatchSummary, Blocker, FailureGroup, Progress, Receipt
 from shunter.tasks.states import UNFINISHED, State
 
-_PACE_TASKS, _PACE_WINDOW_S = 2000, 600
+_PACE_CALLS, _FEWEST_FOR_PACE, _PACE_S, _LIMITED_PACE_S = 2000, 10, 2, 60
+_MESSAGES_KEPT = 10
 
 _flags = (
     is_active.label("active"),
@@ -74,13 +76,31 @@ def summary(row: Row) -> BatchSummary:
     return BatchSummary(batch_id(row.id), row.source, state, row.total, row.created_at, finished_at)
 
 
-def pace(connection: sa.Connection, batch: int) -> float | None:
-    """Return the batch's recent rate in tasks per second, or None if too few have finished lately."""
-    is_recent = tasks.c.finished_at > Now() - _PACE_WINDOW_S
-    latest = sa.select(tasks.c.finished_at).where(tasks.c.batch_id == batch, is_finished, is_recent)
-    recent = latest.where(~is_child).order_by(tasks.c.finished_at.desc()).limit(_PACE_TASKS).subquery()
-    count, seconds = connection.execute(sa.select(sa.func.count(), Now() - sa.func.min(recent.c.finished_at))).one()
-    return count / seconds if count > 2 and seconds > 0 else None
+def pace(connection: sa.Connection, batch: int, *, limited: bool) -> float | None:
+    """Return how many calls of a batch end in a second at present, or None if that cannot be told.
+
+    Slow calls end too rarely to count, so their rate is worked out from those in flight. That does not hold where a
+    rate limit has `limited` them.
+    """
+    latest = sa.select(*calls.c["task_id", "settled_at", "latency_s"]).where(calls.c.settled_at.is_not(None))
+    ended = latest.order_by(calls.c.settled_at.desc()).limit(_PACE_CALLS).subquery()
+    own = sa.select(Now() - ended.c.settled_at, ended.c.latency_s).join(tasks, tasks.c.id == ended.c.task_id)
+    found = connection.execute(
+        own.where(tasks.c.batch_id == batch, ended.c.latency_s > 0).order_by(ended.c.settled_at.desc())
+    ).all()
+    recent = [age_s for age_s, _ in found if age_s < (_LIMITED_PACE_S if limited else _PACE_S)]
+    if len(recent) >= (2 if limited else _FEWEST_FOR_PACE):
+        return float(len(recent) / max(0.001, *recent))
+    running = sum(queue.running for queue in queues(connection, batch))
+    latencies = [latency_s for _, latency_s in found[: 2 * _FEWEST_FOR_PACE]]
+    return float(running * len(latencies) / sum(latencies)) if running and latencies and not limited else None
+
+
+def named_like(connection: sa.Connection, text: str, count: int) -> list[BatchSummary]:
+    """Return the newest batches whose file's name holds the text."""
+    sources = connection.execute(sa.select(batches.c.id, batches.c.source).order_by(batches.c.id.desc()))
+    found = [batch for batch, source in sources if text.lower() in source.rpartition("/")[2].lower()]
+    return [summary(find(connection, batch)) for batch in found[:count]]
 
 
 def has_stopped(connection: sa.Connection, batch: int) -> bool:
@@ -163,9 +183,14 @@ def submitted_before(connection: sa.Connection, batch: int) -> Sequence[int]:
 
 def progress(connection: sa.Connection, batch: int) -> Progress:
     row = find(connection, batch)
-    by_state = _select_rows(batch, tasks.c.state, sa.func.count(), sa.func.count().filter(is_provisional))
-    found = connection.execute(by_state.group_by(tasks.c.state)).all()
-    counts: dict[str, int] = {state: count for state, count, _ in found}
+    counts = sa.func.count().label("rows"), sa.func.count().filter(is_provisional).label("provisional")
+    groups = connection.execute(_select_rows(batch, tasks.c.state, *counts).group_by(tasks.c.state)).all()
+    cost = connection.execute(_select_calls(batch, total(calls.c.cost))).scalar_one()
+    return _progress(connection, row, _counts(groups, "state"), sum(group.provisional for group in groups), cost)
+
+
+def _progress(connection: sa.Connection, row: Row, counts: Mapping[str, int], provisional: int, cost: int) -> Progress:
+    batch = row.id
     done, running = sum(n for state, n in counts.items() if state not in UNFINISHED), counts.get(State.RUNNING, 0)
     state = _unfinished_state(row)
     if done == row.total and (row.finished_at or not row.in_waves):
@@ -184,40 +209,25 @@ def progress(connection: sa.Connection, batch: int) -> Progress:
         running=running,
         waiting=row.total - done - running,
         at_providers=sum(model.tasks for model in provider_batches.at_providers(connection, batch)),
-        cost_usd=to_usd(_cost(connection, batch)),
+        cost_usd=to_usd(cost),
         why=(Blocker(**row.pause),) if row.pause and state == "paused" else (),
-        provisional=sum(count for *_, count in found),
+        provisional=provisional,
     )
 
 
 def receipt(connection: sa.Connection, batch: int) -> Receipt:
-    current, row = progress(connection, batch), find(connection, batch)
-    succeeded = has_answer
-    warned = sa.cast(tasks.c.reply, sa.Text).contains(f'"warning":"{PROMPT_TRUNCATED}')
-    reference_cost, cut_off, truncated, scored, mean_score = connection.execute(
-        _select_rows(
-            batch,
-            total(tasks.c.reference_cost),
-            sa.func.count().filter(tasks.c.ending == Ending.CUT_OFF),
-            sa.func.count().filter(warned),
-            sa.func.count(tasks.c.score),
-            sa.func.avg(tasks.c.score),
-        ).where(succeeded)
-    ).one()
-    quality, plans = quality_reports.quality(connection, row)
-    routing = routing_reports.facts(connection, row, quality.basis)
-    if routing.embeddings:
-        reference_cost = _cost(connection, batch)
-    by_count = sa.func.count().desc()
-    models = _select_rows(batch, tasks.c.model, sa.func.count()).where(succeeded).group_by(tasks.c.model)
-    failures = (
-        _select_rows(batch, tasks.c.error_code, sa.func.count(), sa.func.min(tasks.c.error), sa.func.min(tasks.c.id))
-        .where(tasks.c.state == State.FAILED)
-        .group_by(tasks.c.error_code)
+    row = find(connection, batch)
+    tallied = tallies.count(connection, row)
+    answered, provisional = tallied.answered, sum(group.rows for group in tallied.rows if group.provisional)
+    current = _progress(connection, row, _counts(tallied.rows, "state"), provisional, tallied.cost())
+    quality, plans = quality_reports.quality(connection, row, tallied)
+    routing = routing_reports.facts(connection, row, quality.basis, tallied)
+    reference_cost, cut_off, truncated, scored, score = (
+        sum(getattr(group, name) for group in answered)
+        for name in ("reference_cost", "cut_off", "truncated", "scored", "score")
     )
-    outages = _select_rows(batch, tasks.c.avoided, sa.func.count()).where(succeeded, tasks.c.avoided.is_not(None))
-    spend = _select_calls(batch, calls.c.purpose, total(calls.c.cost))
-    discount = connection.execute(_select_calls(batch, total(calls.c.discount))).scalar_one() if row.timed_at else 0
+    reference_cost = tallied.cost() if routing.embeddings else reference_cost
+    discount = sum(group.discount for group in tallied.calls)
     return Receipt(
         batch=current.batch,
         state=current.state,
@@ -229,7 +239,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         cut_off=cut_off,
         skipped=row.skipped,
         cost_usd=current.cost_usd,
-        unconfirmed_cost_usd=to_usd(_cost(connection, batch, calls.c.ending == Ending.UNKNOWN)),
+        unconfirmed_cost_usd=to_usd(tallied.cost(unknown=True)),
         budget_usd=None if row.budget is None else to_usd(row.budget),
         reference_cost_usd=to_usd(reference_cost),
         routing_saving_usd=round(to_usd(reference_cost - discount) - current.cost_usd, 9),
@@ -237,15 +247,12 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         at_providers=current.at_providers,
         quality=quality,
         scored=scored,
-        mean_score=mean_score,
-        models=dict(connection.execute(models.order_by(by_count, tasks.c.model)).all()),
+        mean_score=score / scored if scored else None,
+        models=_counts(answered, "model"),
         plans=plans,
-        spend_usd={purpose: to_usd(cost) for purpose, cost in connection.execute(spend.group_by(calls.c.purpose))},
-        failures=tuple(
-            FailureGroup(code, rows, example, task_id(task))
-            for code, rows, example, task in connection.execute(failures.order_by(by_count))
-        ),
-        outages=dict(connection.execute(outages.group_by(tasks.c.avoided)).all()),
+        spend_usd={group.purpose: to_usd(tallied.cost(purpose=group.purpose)) for group in tallied.calls},
+        failures=_failures(connection, batch) if current.failed else (),
+        outages=_counts([group for group in answered if group.avoided], "avoided"),
         why=current.why,
         truncated=truncated,
         provisional=current.provisional,
@@ -275,5 +282,24 @@ def _select_calls(batch: int, *columns: sa.ColumnElement[Any]) -> Select:
     return sa.select(*columns).select_from(own).where(batch_rows.c.batch_id == batch, ~batch_rows.c.repeat)
 
 
-def _cost(connection: sa.Connection, batch: int, *conditions: sa.ColumnElement[bool]) -> int:
-    return int(connection.execute(_select_calls(batch, total(calls.c.cost)).where(*conditions)).scalar_one())
+def _counts(groups: Iterable[Row], column: str) -> dict[str, int]:
+    """Return the groups' rows for each value of a column, with the commonest first."""
+    counts = collections.Counter[str]()
+    for group in groups:
+        counts[getattr(group, column)] += group.rows
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
+
+
+def _failures(connection: sa.Connection, batch: int) -> tuple[FailureGroup, ...]:
+    """Group the failed rows by code and, within each, by their commonest messages."""
+    alike = tasks.c["error_code", "error"]
+    query = _select_rows(batch, *alike, sa.func.count(), sa.func.min(tasks.c.id)).where(tasks.c.state == State.FAILED)
+    messages, counts = collections.defaultdict[str, list[FailureGroup]](list), collections.Counter[str]()
+    commonest = query.group_by(*alike).order_by(sa.func.count().desc(), sa.func.min(tasks.c.id))
+    for code, message, rows, task in connection.execute(commonest):
+        counts[code] += rows
+        if len(messages[code]) < _MESSAGES_KEPT:
+            messages[code].append(FailureGroup(code, rows, message, task_id(task)))
+    return tuple(
+        replace(messages[code][0], rows=rows, messages=tuple(messages[code])) for code, rows in counts.most_common()
+    )

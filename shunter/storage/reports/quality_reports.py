@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from shunter.storage.queue import waves
+from shunter.storage.reports.tallies import Tallies
 from shunter.storage.sql import Row, Select
-from shunter.storage.tables import batch_rows, calls, has_answer, quality_estimates, tasks
+from shunter.storage.tables import batch_rows, quality_estimates, tasks
 from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.plans import attempts
 from shunter.tasks.plans.attempts import summaries_of
@@ -33,26 +34,24 @@ class _Part(NamedTuple):
     high: float
 
 
-def quality(connection: sa.Connection, batch: Row) -> tuple[Quality, dict[str, int]]:
+def quality(connection: sa.Connection, batch: Row, tallies: Tallies) -> tuple[Quality, dict[str, int]]:
     """Return a batch's quality and its plans. If its rows were measured on two bases, the commoner is used."""
-    found = waves.certificates(connection, batch.id)
-    served = collections.defaultdict[int, dict[str, int]](dict)
-    in_waves = _select_rows(batch.id, tasks.c.batch_id, tasks.c.model, sa.func.count()).where(
-        tasks.c.in_waves | waves.fell_back, has_answer
-    )
-    for owner, model, count in connection.execute(in_waves.group_by(tasks.c.batch_id, tasks.c.model)):
-        served[owner][model] = count
+    served = collections.defaultdict[int, collections.Counter[str]](collections.Counter)
+    for group in (group for group in tallies.answered if group.in_waves or group.fell_back):
+        served[group.batch_id][group.model] += group.rows
+    found = waves.certificates(connection, {batch.id, *served})
+    # Only a row that the online router planned has an estimate of its own.
+    is_online = any(not group.in_waves for group in tallies.answered)
     certified = {
         owner: _certified(found[owner], models, own=owner == batch.id)
         for owner, models in served.items()
         if owner in found
     }
-    parts = [*certified.values(), *_estimated(connection, batch.id)]
+    parts = [*certified.values(), *(_estimated(connection, batch.id) if is_online else ())]
     own = found.get(batch.id, Certificate())
     by_plan = _select_estimates(batch.id, quality_estimates.c.plan, sa.func.count()).group_by(quality_estimates.c.plan)
-    plans = dict(
-        (collections.Counter(own.plans) + collections.Counter(dict(connection.execute(by_plan).all()))).most_common()
-    )
+    online_plans: dict[str, int] = dict(connection.execute(by_plan).all()) if is_online else {}
+    plans = dict((collections.Counter(own.plans) + collections.Counter(online_plans)).most_common())
     if not parts:
         return Quality(), plans
 
@@ -64,15 +63,14 @@ def quality(connection: sa.Connection, batch: Row) -> tuple[Quality, dict[str, i
         tasks.c.score.is_not(None), ~batch_rows.c.repeat
     )
     scored = scored.where(tasks.c.model == tasks.c.reference)
-    by_labels = head_to_head(_read(connection, scored))
-    if basis == "labels" and not _any_right(connection, batch.id):
+    has_scores = any(group.scored for group in tallies.rows)
+    by_labels = head_to_head(_read(connection, scored)) if has_scores else {}
+    if basis == "labels" and has_scores and not any(group.score for group in tallies.rows):
         return Quality(), plans
     # A pilot's rows, and reused ones, may have been planned for another target than the one asked for now.
     target = min(part.target for part in parts) if batch.quality is None else batch.quality
     is_proved = parts == [certified.get(batch.id)] and low >= target - 1e-7 and not own.assumes_typical_labels
     is_proved = is_proved and not batch.in_waves  # The batch router has not closed it yet.
-    judges = sa.select(calls.c.model).join(batch_rows, calls.c.task_id == batch_rows.c.task_id).distinct()
-    judges = judges.where(batch_rows.c.batch_id == batch.id, calls.c.purpose == "judge").order_by(calls.c.model)
     compared = _select_estimates(batch.id, tasks.c.plan, tasks.c.attempt_log).join(
         tasks, tasks.c.id == batch_rows.c.task_id
     )
@@ -87,8 +85,9 @@ def quality(connection: sa.Connection, batch: Row) -> tuple[Quality, dict[str, i
         compared=round(sum(part.compared for part in parts)),
         against=tuple(sorted({name for part in parts for name in part.references})),
         measure=Comparison.from_json(batch.comparison).measure,
-        judges=tuple(connection.scalars(judges)),
-        fields=own.fields or field_agreement(_read(connection, compared.where(quality_estimates.c.compared > 0))),
+        judges=tuple(sorted({group.model for group in tallies.calls if group.purpose == "judge"})),
+        fields=own.fields
+        or field_agreement(_read(connection, compared.where(quality_estimates.c.compared > 0)) if is_online else []),
         certified=is_proved,
         labels=own.labels,
         head_to_head=by_labels,
@@ -130,12 +129,6 @@ def _estimated(connection: sa.Connection, batch: int) -> list[_Part]:
             names = tuple(connection.scalars(references.distinct()))
             parts.append(_Part(basis, names, target or 0, totals.tasks, totals.compared, *totals.quality()))
     return parts
-
-
-def _any_right(connection: sa.Connection, batch: int) -> bool:
-    """Whether some answer matches its label, or none has been scored yet."""
-    best = connection.scalar(_select_rows(batch, sa.func.max(tasks.c.score)))
-    return best is None or best > 0
 
 
 def _read(connection: sa.Connection, query: Select) -> list[tuple[Plan, Any]]:

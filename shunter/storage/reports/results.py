@@ -45,7 +45,7 @@ _results = sa.select(
     .label("cost"),
 )
 _one = _results.where(tasks.c.id == sa.bindparam("task"))
-_rows = _results.add_columns(
+ROWS = _results.add_columns(
     *batch_rows.c["custom_id", "fields", "formats", "span", "repeat"], is_provisional.label("provisional")
 ).select_from(batch_rows.join(tasks))
 _is_unfinished = sa.select(tasks.c.id).where(tasks.c.id == sa.bindparam("task"), tasks.c.finished_at.is_(None))
@@ -97,19 +97,29 @@ def latest_interactive(connection: sa.Connection, count: int) -> list[Result]:
     return list(map(_result, connection.execute(interactive.order_by(tasks.c.finished_at.desc()).limit(count))))
 
 
-def some_rows(connection: sa.Connection, batch: int, start: int, count: int) -> list[RowResult]:
-    page = _rows.where(batch_rows.c.batch_id == batch, batch_rows.c.position.between(start, start + count - 1))
-    return list(map(_row, connection.execute(page.order_by(batch_rows.c.position))))
+def in_batch(connection: sa.Connection, batch: int, ids: Sequence[int]) -> set[int]:
+    """Return those of the tasks that the batch has a row for."""
+    holders = sa.select(*batch_rows.c["task_id", "batch_id"]).where(among(batch_rows.c.task_id, "ids"))
+    return {task for task, holder in connection.execute(holders, {"ids": ids}) if holder == batch}
+
+
+def first_task(connection: sa.Connection, batch: int) -> int:
+    first = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch, batch_rows.c.position == 0)
+    return int(connection.execute(first).scalar_one())
 
 
 def rows(database: Database, batch: int) -> Iterator[RowResult]:
-    stored = in_input_order(database, batch, _rows)
+    return with_vectors(database, in_input_order(database, batch, ROWS))
+
+
+def with_vectors(database: Database, stored: Iterator[Row]) -> Iterator[RowResult]:
+    """Turn rows that `ROWS` has selected into results. Those of embeddings get their vectors."""
     while page := list(itertools.islice(stored, _PAGE)):
         embedded = {row.position: _positions(row) for row in page if row.span and row.state == State.SUCCEEDED}
         if embedded:
             with database.read() as connection:
                 vectors = embeddings.at(connection, itertools.chain(*embedded.values()))
-        yield from (_row(row, [vectors[each] for each in embedded.get(row.position, ())]) for row in page)
+        yield from (row_result(row, [vectors[each] for each in embedded.get(row.position, ())]) for row in page)
 
 
 def in_input_order(database: Database, batch: int, query: Select) -> Iterator[Row]:
@@ -153,7 +163,7 @@ def _positions(row: Row) -> list[tuple[int, int]]:
     return [(row.id, position) for position in range(start, start + count)]
 
 
-def _row(row: Row, vectors: Sequence[bytes] = ()) -> RowResult:
+def row_result(row: Row, vectors: Sequence[bytes] = ()) -> RowResult:
     found = _result(row, paid=not row.repeat or bool(row.span))
     if row.span:
         found = replace(found, cost_usd=round(found.cost_usd * row.span[2], 9))

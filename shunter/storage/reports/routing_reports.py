@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from shunter.files.results.layout import Layout
-from shunter.storage.sql import Row, Select, among, total
-from shunter.storage.tables import batch_rows, calls, has_answer, tasks
+from shunter.storage.reports.tallies import Tallies
+from shunter.storage.sql import Row, Select, among, one_of, total
+from shunter.storage.tables import batch_rows, calls, tasks
 from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.money import Nanos, to_usd
 from shunter.tasks.outcome import Ending
@@ -21,8 +22,7 @@ from shunter.tasks.states import State
 
 _ROWS_READ = 2000
 
-_had_no_choice = tasks.c.options.is_(None) & tasks.c.in_waves.is_not(True) & tasks.c.failed_models.is_(None)
-_was_explored = sa.exists().where(calls.c.task_id == tasks.c.id, calls.c.purpose == "exploration")
+_was_explored = batch_rows.c.task_id.in_(sa.select(calls.c.task_id).where(one_of(calls.c.purpose, "exploration")))
 _full_prices = (
     sa.select(calls.c.task_id, calls.c.model, total(calls.c.cost) + total(calls.c.discount))
     .where(among(calls.c.task_id, "tasks"), calls.c.purpose.in_(("answer", "exploration")))
@@ -41,31 +41,26 @@ class _Pair(NamedTuple):
     reference_cost: Nanos
 
 
-def facts(connection: sa.Connection, batch: Row, basis: str) -> RoutingFacts:
+def facts(connection: sa.Connection, batch: Row, basis: str, tallies: Tallies) -> RoutingFacts:
     """Return the facts of a batch, whose quality is measured on the given basis."""
-    embeds = Layout(**batch.layout).embeds
-    conditions = _had_no_choice, tasks.c.finished_at < batch.created_at, sa.false() if embeds else batch_rows.c.repeat
-    counted = _select_rows(batch.id, tasks.c.reference, *(sa.func.count().filter(each) for each in conditions))
-    groups = connection.execute(counted.where(has_answer).group_by(tasks.c.reference)).all()
-    fixed, reused, duplicates = (sum(group[column] for group in groups) for column in (1, 2, 3))
-    parts = calls.c.started_at < batch.created_at, tasks.c.state == State.FAILED
-    costs = _select_rows(batch.id, *(total(sa.case((part, calls.c.cost), else_=0)) for part in parts))
-    earlier, failed = connection.execute(
-        costs.join(calls, calls.c.task_id == tasks.c.id).where(~batch_rows.c.repeat)
-    ).one()
+    answered, embeds, failed = tallies.answered, Layout(**batch.layout).embeds, 0
+    if any(group.state == State.FAILED for group in tallies.rows):
+        spent = _select_rows(batch.id, total(calls.c.cost)).join(calls, calls.c.task_id == tasks.c.id)
+        failed = connection.execute(spent.where(~batch_rows.c.repeat, tasks.c.state == State.FAILED)).scalar_one()
+    explored = any(group.purpose == "exploration" for group in tallies.calls)
     return RoutingFacts(
-        references=tuple(sorted(group.reference for group in groups if group.reference)),
-        fixed=fixed,
-        reused=reused,
-        duplicates=duplicates,
-        earlier_cost_usd=to_usd(earlier),
+        references=tuple(sorted({group.reference for group in answered if group.reference})),
+        fixed=sum(group.fixed for group in answered),
+        reused=sum(group.reused for group in answered),
+        duplicates=0 if embeds else sum(group.repeats for group in answered),
+        earlier_cost_usd=to_usd(tallies.cost(earlier=True)),
         failed_cost_usd=to_usd(failed),
-        trials=_trials(connection, batch, by_labels=basis == "labels"),
+        trials=trials(connection, batch, by_labels=basis == "labels") if explored else (),
         embeddings=embeds,
     )
 
 
-def _trials(connection: sa.Connection, batch: Row, *, by_labels: bool) -> tuple[Trial, ...]:
+def trials(connection: sa.Connection, batch: Row, *, by_labels: bool) -> tuple[Trial, ...]:
     """Compare the models on rows that went to the reference whatever their replies were, as only those are typical."""
     query = _select_rows(batch.id, *tasks.c["id", "plan", "attempt_log"])
     query = query.where(_was_explored, tasks.c.attempt_log.is_not(None), ~batch_rows.c.repeat)

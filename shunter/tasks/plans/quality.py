@@ -8,7 +8,7 @@ The sum is unbiased however poor the predictions are, and better ones narrow its
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shunter.tasks.checks.comparison import Measure
@@ -183,3 +183,13 @@ def estimate_quality(plan: Plan, summaries: Summaries) -> QualityEstimate:
     residual = loss - expected
     own_loss = loss if served_cheap else 0
     return estimate._replace(loss=own_loss + odds * residual, seen_variance=odds / escalation * residual**2, compared=1)
+
+
+def replies_differ(replies: Sequence[AttemptSummary]) -> bool | None:
+    """Whether the usable replies differ, or None if there are not two. Wording that a judge passed does not count."""
+    if len(usable := [each for each in replies if each.answer is not None]) < 2:
+        return None
+    *others, last = usable
+    return any(
+        (found := each.match(last)).wrong or (found.reworded and 1 not in (each.judged, last.judged)) for each in others
+    )

@@ -7,8 +7,9 @@ function update(shown, fresh) {
   if (shown.isEqualNode(fresh)) return;
   if (shown.nodeName !== fresh.nodeName) return shown.replaceWith(fresh);
   if (shown.nodeType !== Node.ELEMENT_NODE) return void (shown.nodeValue = fresh.nodeValue);
+  if (shown.hasAttribute("data-still")) return;
   // Replace a control whose meaning changed, so that it loses focus and a key press cannot trigger the wrong action.
-  if (shown.matches("form, button") && ["action", "value"].some((name) => shown.getAttribute(name) !== fresh.getAttribute(name))) {
+  if (shown.matches("form, button, option, [type=checkbox]") && ["action", "value"].some((name) => shown.getAttribute(name) !== fresh.getAttribute(name))) {
     return shown.replaceWith(fresh);
   }
   for (const name of shown.getAttributeNames()) if (!fresh.hasAttribute(name)) shown.removeAttribute(name);
@@ -25,6 +26,7 @@ async function refresh() {
   if (!document.hidden) {
     try {
       const response = await fetch(location.href, { signal: AbortSignal.timeout(10_000) });
+      if (response.status === 401) return location.reload();
       current = response.ok;
       if (current) update(main, new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main"));
     } catch {

@@ -10,11 +10,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from shunter.config.loading import Config
-from shunter.routing.batch.state import Answers, Ask, Wave
+from shunter.routing.batch.state import Answers, Ask, Audit, Wave
 from shunter.routing.learning.judges import JudgeRecord, choose_judges
 from shunter.routing.learning.risk import STUDENT
 from shunter.storage.database import Database
-from shunter.storage.queue import lifecycle, waves
+from shunter.storage.queue import lifecycle, repairs, waves
 from shunter.storage.sql import Now, Row
 from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.model import STUDENT_NAME
@@ -53,6 +53,14 @@ class Issuer:
         with self.writing() as connection:
             waited = Now() if any(ask.waits for ask in wave.asks) else None
             waves.save(connection, self._batch.id, issued=True, closed=closes, waiting_since=waited)
+
+    def save_risks(self, audit: Audit) -> None:
+        chances = (audit.frame.loss / audit.frame.copies).clip(0, 1)
+        for start in range(0, len(chances), 10 * _CHUNK):
+            with self.writing() as connection:
+                repairs.save_risks(
+                    connection, *(each[start : start + 10 * _CHUNK].tolist() for each in (audit.task, chances))
+                )
 
     def reread(self, ids: Sequence[int]) -> None:
         """Read the rows' replies by the batch's present comparison, and forget the calls that brought no reply."""

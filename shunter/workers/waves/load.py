@@ -80,6 +80,7 @@ def load(
         labelled=labelled,
         closed=bool(row.student),
         with_scores=basis == "labels" and not labelled,
+        asks_labels=bool(row.ask_labels),
     )
     for stored, size in waves.rows(database, row.id):
         reader.add(stored, size)
@@ -142,7 +143,9 @@ class _Reader:
         labelled: bool,
         closed: bool,
         with_scores: bool,
+        asks_labels: bool,
     ) -> None:
+        self._asks_labels = asks_labels
         self._database, self._comparison, self._labelled, self._closed = database, comparison, labelled, closed
         self._columns = {name: n for n, name in enumerate(models)} | ({STUDENT_NAME: STUDENT} if closed else {})
         self._request: Request | None = None
@@ -176,6 +179,12 @@ class _Reader:
         rows.note(n, plan, summaries, labelled=self._labelled)
         if served := summaries.get(stored.model):
             self.source[n], self.answer[n] = self._columns.get(stored.model, NOBODY), answer_number(served)
+        if (
+            self._asks_labels
+            and self.expected[n] == NO_ANSWER
+            and any(each.score is not None for each in summaries.values())
+        ):
+            self.expected[n] = NO_ANSWER + 1  # A reviewer has found all replies right, or all wrong.
         if len(self.scores):
             self.scores[n] = [
                 np.nan if (each := summaries.get(name)) is None or each.score is None else each.score for name in models

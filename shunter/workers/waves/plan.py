@@ -89,7 +89,10 @@ class WavePlanner:
         else:
             data, number = state.data, state.number
         progress, wave, context = serialization.unpack(data)
-        Issuer(self._database, config, row, number).issue(wave, context, closes=progress.stage == "closed")
+        issuer = Issuer(self._database, config, row, number)
+        if progress.audit and wave.answers:  # The ranking has just been fixed.
+            issuer.save_risks(progress.audit)
+        issuer.issue(wave, context, closes=progress.stage == "closed")
 
     def _plan(self, config: Config, row: Row, state: Row) -> bytes:
         """Decide the next wave, and store it with the progress that it makes."""

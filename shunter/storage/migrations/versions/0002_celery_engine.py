@@ -16,6 +16,17 @@ def _where(condition: str) -> dict[str, Any]:
     return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
 
 
+def _create_for_task(name: str, *columns: sa.Column[Any]) -> None:
+    """Create a table that has at most one row for each task."""
+    op.create_table(
+        name,
+        sa.Column("task_id", ID, autoincrement=False, nullable=False),
+        *columns,
+        sa.PrimaryKeyConstraint("task_id", name=f"{name}_pk"),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name=f"{name}_task_id_fk"),
+    )
+
+
 def upgrade() -> None:
     op.drop_index("tasks_pending", "tasks")
     op.drop_index("tasks_held", "tasks")
@@ -92,6 +103,45 @@ def upgrade() -> None:
     )
     op.create_index("celery_requests_by_task", "celery_requests", ["task_id"])
     op.create_index("celery_requests_due", "celery_requests", ["due_at"], **_where("due_at IS NOT NULL"))
+
+    _create_for_task("risks", sa.Column("risk", sa.Double(), nullable=False))
+    _create_for_task(
+        "feedback",
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("score", sa.Double()),
+        sa.Column("replaced", sa.Text()),
+        sa.Column("at", sa.Double(), nullable=False),
+    )
+    # A score without an expected answer can only have come from a person.
+    op.execute(
+        "INSERT INTO feedback (task_id, kind, score, at) SELECT id, 'score', score, coalesce(finished_at, created_at) "
+        "FROM tasks JOIN requests ON task_id = id WHERE score IS NOT NULL AND expected IS NULL"
+    )
+    op.create_table(
+        "reviews",
+        sa.Column("batch_id", ID, autoincrement=False, nullable=False),
+        sa.Column("wave", sa.Integer(), nullable=False),
+        sa.Column("sample", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("batch_id", "wave", name="reviews_pk"),
+        sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="reviews_batch_id_fk"),
+    )
+    op.create_table(
+        "receipts",
+        sa.Column("batch_id", ID, autoincrement=False, nullable=False),
+        sa.Column("revision", sa.Integer(), nullable=False),
+        sa.Column("receipt", sa.Text()),
+        sa.PrimaryKeyConstraint("batch_id", name="receipts_pk"),
+        sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name="receipts_batch_id_fk"),
+    )
+    op.create_table(
+        "sessions",
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("key_digest", sa.Text(), nullable=False),
+        sa.Column("ends_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("digest", name="sessions_pk"),
+    )
+    op.create_index("calls_to_explore", "calls", ["task_id"], **_where("purpose IN ('exploration')"))
+    op.create_index("calls_to_audit", "calls", ["task_id"], **_where("purpose IN ('audit')"))
 
     op.add_column("batch_rows", sa.Column("span", sa.Text()))
     op.create_table(

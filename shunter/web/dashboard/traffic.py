@@ -1,13 +1,13 @@
 """The dashboard's page with the receipt for interactive tasks."""
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from shunter.tasks.receipts import traffic
 from shunter.tasks.traffic import DEFAULT_SINCE, GROUPINGS, Grouping
-from shunter.web.context import AppStateDep, operator
+from shunter.web.context import AppStateDep
 from shunter.web.pages import render
 
-router = APIRouter(dependencies=[Depends(operator)])
+router = APIRouter()
 
 
 @router.get("/traffic")

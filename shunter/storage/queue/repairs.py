@@ -1,0 +1,67 @@
+"""Sending finished rows that have cheap answers to their reference."""
+
+from collections.abc import Collection, Sequence
+
+import sqlalchemy as sa
+
+from shunter.storage import bulk
+from shunter.storage.sql import Row, among, total
+from shunter.storage.tables import batch_rows, is_turn, quality_estimates, risks, tasks
+from shunter.tasks.plans.plan import Exit, Plan
+from shunter.tasks.states import Phase, State, model_queue
+
+_RISK_STEPS = 500
+# The reference is always asked. This is not quite 1, so that the cheap reply stays if the reference gives none.
+_SURELY_ASKED = Exit(escalation=1 - 1e-9, loss=0, error=0, variance=0, base=0, slope=0)
+
+_is_one_call = ~is_turn & tasks.c.material.is_(None) & (tasks.c.steps == 0)
+_can_repair = (tasks.c.state == State.SUCCEEDED) & (tasks.c.model != tasks.c.reference) & _is_one_call
+_can_repair &= tasks.c.correction.is_(None)
+_chosen = sa.select(*tasks.c["id", "model", "reference", "reference_cost", "in_waves", "plan", "attempt_log"])
+_chosen = _chosen.where(among(tasks.c.id, "ids"), _can_repair).order_by(tasks.c.id)
+_reopen = tasks.update().where(tasks.c.id == sa.bindparam("task"))
+_reopen = _reopen.values(state=State.PENDING.value, phase=Phase.UNDER_WAY.value, epoch=tasks.c.epoch + 1, retries=0)
+
+
+def save_risks(connection: sa.Connection, ids: Sequence[int], chances: Sequence[float]) -> None:
+    connection.execute(risks.delete().where(among(risks.c.task_id, "ids")), {"ids": ids})
+    bulk.insert(connection, risks, [{"task_id": task, "risk": risk} for task, risk in zip(ids, chances, strict=True)])
+
+
+def by_risk(connection: sa.Connection, batch: int) -> Sequence[Row]:
+    """Group a batch's cheap answers by `risk`, safest first, with their `rows` and their `cost` on the reference."""
+    risk = sa.func.coalesce(risks.c.risk, 0)
+    step = sa.cast(risk * sa.literal_column(str(_RISK_STEPS)), sa.Integer)
+    cost = total(sa.case((batch_rows.c.repeat, 0), else_=tasks.c.reference_cost))
+    query = sa.select(step, sa.func.avg(risk).label("risk"), sa.func.count().label("rows"), cost.label("cost"))
+    query = query.select_from(batch_rows.join(tasks).outerjoin(risks)).where(
+        batch_rows.c.batch_id == batch, _can_repair
+    )
+    return connection.execute(query.group_by(sa.literal_column("1")).order_by(sa.literal_column("1"))).all()
+
+
+def repairable(connection: sa.Connection, ids: Collection[int], references: Collection[str]) -> list[Row]:
+    """Return those of the tasks that have a cheap answer, and whose reference is among those given."""
+    return [row for row in connection.execute(_chosen, {"ids": list(ids)}) if row.reference in references]
+
+
+def reopen(connection: sa.Connection, batch: int, ids: Collection[int], references: Collection[str]) -> None:
+    """succeeded → pending, for a call to the reference. A task keeps its cheap answer if that call fails."""
+    locked = connection.execute(_chosen.with_for_update(key_share=True), {"ids": list(ids)})
+    changes = []
+    for row in (row for row in locked if row.reference in references):
+        before = Plan.from_json(row.plan)
+        measured = {"basis": before.basis, "target": before.target, "measure": before.measure}
+        plan = Plan(row.reference, purpose="repair", asks=(row.reference,), **measured)  # type: ignore[arg-type]
+        if not row.in_waves:
+            plan = Plan(row.reference, (row.model,), exits={"passed": _SURELY_ASKED}, **measured)  # type: ignore[arg-type]
+        # An earlier call to the reference has failed, if there was one, and would stand in the way of this one.
+        attempts = [each for each in row.attempt_log if each["seen"]["model"] != row.reference]
+        reason = f"An operator sent it to {row.reference}."
+        changes.append(
+            {"task": row.id, "batch_id": batch, "queue": model_queue(row.reference), "plan": plan.to_json()}
+            | {"attempt_log": attempts, "reason": reason, "finished_at": None, "failed_models": None}
+        )
+    estimates = quality_estimates.delete().where(among(quality_estimates.c.task_id, "ids"))
+    connection.execute(estimates, {"ids": [change["task"] for change in changes]})
+    bulk.update(connection, _reopen, changes)

@@ -1,0 +1,39 @@
+"""The stored receipts of large batches that have ended, so that their rows are counted only once.
+
+Whatever changes a finished row raises the revision of each batch that has it. A count is stored only if the revision is
+still the one that was read before counting.
+"""
+
+import sqlalchemy as sa
+
+from shunter.storage.database import insert_if_absent
+from shunter.storage.sql import Row
+from shunter.storage.tables import batch_rows, is_unfinished, receipts, tasks
+from shunter.tasks.text import Json
+
+_outdate = receipts.update().values(revision=receipts.c.revision + 1, receipt=None)
+
+
+def find(connection: sa.Connection, batch: int) -> Row | None:
+    return connection.execute(sa.select(receipts).where(receipts.c.batch_id == batch)).first()
+
+
+def begin(connection: sa.Connection, batch: int) -> None:
+    insert_if_absent(connection, receipts, batch_id=batch, revision=0)
+
+
+def save(connection: sa.Connection, batch: int, revision: int, receipt: Json) -> None:
+    unchanged = receipts.update().where(receipts.c.batch_id == batch, receipts.c.revision == revision)
+    connection.execute(unchanged.values(receipt=receipt))
+
+
+def outdate_for_task(connection: sa.Connection, task: int) -> None:
+    holders = sa.select(batch_rows.c.batch_id).where(batch_rows.c.task_id == task)
+    connection.execute(_outdate.where(receipts.c.batch_id.in_(holders)))
+
+
+def outdate_for_batch(connection: sa.Connection, batch: int) -> None:
+    """Outdate a batch's receipt, and those of the batches that share a task which it has reopened."""
+    reopened = sa.select(tasks.c.id).where(tasks.c.batch_id == batch, is_unfinished)
+    holders = sa.select(batch_rows.c.batch_id).where(batch_rows.c.task_id.in_(reopened))
+    connection.execute(_outdate.where((receipts.c.batch_id == batch) | receipts.c.batch_id.in_(holders)))

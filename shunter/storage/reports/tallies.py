@@ -1,0 +1,64 @@
+"""All that a receipt counts, in one pass over a batch's rows and one over their calls."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shunter.storage.queue import waves
+from shunter.storage.sql import Row, total
+from shunter.storage.tables import batch_rows, calls, is_provisional, tasks
+from shunter.tasks.outcome import PROMPT_TRUNCATED, Ending
+from shunter.tasks.states import State
+
+_had_no_choice = tasks.c.options.is_(None) & tasks.c.in_waves.is_not(True) & tasks.c.failed_models.is_(None)
+
+
+class Tallies(NamedTuple):
+    rows: Sequence[Row]
+    """Groups of rows that are alike, each with its counts and sums."""
+    calls: Sequence[Row]
+
+    @property
+    def answered(self) -> list[Row]:
+        return [group for group in self.rows if group.state == State.SUCCEEDED or group.provisional]
+
+    def cost(self, **alike: object) -> int:
+        """Return the cost of the calls that have these values."""
+        return sum(group.cost for group in self.calls if alike.items() <= group._asdict().items())
+
+
+def count(connection: sa.Connection, batch: Row) -> Tallies:
+    own, counted = batch_rows.c.batch_id == batch.id, sa.func.count().filter
+    alike = (
+        *tasks.c["state", "model", "reference", "batch_id", "in_waves", "error_code", "avoided"],
+        waves.fell_back.label("fell_back"),
+        is_provisional.label("provisional"),
+    )
+    sums = {
+        "rows": sa.func.count(),
+        "reference_cost": total(tasks.c.reference_cost),
+        "cut_off": counted(tasks.c.ending == Ending.CUT_OFF),
+        "truncated": counted(sa.cast(tasks.c.reply, sa.Text).contains(f'"warning":"{PROMPT_TRUNCATED}')),
+        "scored": sa.func.count(tasks.c.score),
+        "score": sa.func.coalesce(sa.func.sum(tasks.c.score), 0),
+        "fixed": counted(_had_no_choice),
+        "reused": counted(tasks.c.finished_at < batch.created_at),
+        "repeats": counted(batch_rows.c.repeat),
+    }
+    # Grouping by a flag's expression would repeat its bound values, which PostgreSQL takes for different ones.
+    rows = sa.select(*alike, *(each.label(name) for name, each in sums.items())).select_from(batch_rows.join(tasks))
+    rows = rows.where(own).group_by(*_places(len(alike)))
+    alike_calls = (
+        *calls.c["purpose", "model"],
+        (calls.c.ending == Ending.UNKNOWN).label("unknown"),
+        (calls.c.started_at < batch.created_at).label("earlier"),
+    )
+    paid = sa.select(*alike_calls, total(calls.c.cost).label("cost"), total(calls.c.discount).label("discount"))
+    paid = paid.select_from(batch_rows.join(calls, calls.c.task_id == batch_rows.c.task_id))
+    paid = paid.where(own, ~batch_rows.c.repeat).group_by(*_places(len(alike_calls)))
+    return Tallies(connection.execute(rows).all(), connection.execute(paid).all())
+
+
+def _places(count: int) -> list[sa.ColumnElement[int]]:
+    return [sa.literal_column(str(place), sa.Integer) for place in range(1, count + 1)]

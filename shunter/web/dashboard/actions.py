@@ -1,0 +1,96 @@
+"""The actions on a batch. Each has a page that says what it would do and cost, and a form there that does it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+
+from shunter.services.dashboard.repair import Quote
+from shunter.tasks.errors import InputError
+from shunter.tasks.ids import number_of
+from shunter.tasks.money import format_usd, to_usd
+from shunter.tasks.options.run_options import RunArguments, RunOptions
+from shunter.tasks.result import Receipt
+from shunter.web.context import AppState, AppStateDep
+from shunter.web.dashboard.forms import Field, Filter, redirect
+from shunter.web.pages import render
+
+router = APIRouter()
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    name: str
+    kind: Literal["cancel", "resume", "retry", "restart", "raise", "send"]
+    wanted: Filter
+    task: Annotated[list[str] | None, Query()] = None
+    rows: Literal["chosen", "matching"] = "chosen"
+    """Whether `send` is for the tasks that are named, or for every row that matches the filter."""
+    quality: float = 1
+
+    def tasks(self, state: AppState) -> Iterable[int]:
+        if self.rows == "matching":
+            return state.rows.tasks(self.name, self.wanted)
+        return [number_of("task", task) for task in self.task or ()]
+
+
+@router.get("/batches/{name}/{kind}/confirm")
+def ask(request: Request, state: AppStateDep, action: Annotated[Action, Depends()]) -> Response:
+    return _page(request, state, action, state.deployment.reports.receipt(action.name))
+
+
+@router.post("/batches/{name}/{kind}/confirm")
+def do(request: Request, state: AppStateDep, action: Annotated[Action, Depends()], budget: Field = "") -> Response:
+    control, name = state.deployment.control, state.overview.batch(action.name).batch
+    if action.kind == "cancel":
+        control.cancel(name)
+    else:
+        receipt = state.deployment.reports.receipt(name)
+        try:
+            options = _options(receipt, budget)
+        except InputError as error:
+            return _page(request, state, action, receipt, budget, str(error))
+        if action.kind == "raise":
+            _quote(state, action, receipt)  # Raises if the batch cannot be raised to that.
+            state.repair.raise_quality(name, action.quality, RunOptions.read(options))
+        elif action.kind == "send":
+            state.repair.send_to_reference(name, action.tasks(state), RunOptions.read(options))
+        else:
+            control.retry(name, options, None, "failed" if action.kind == "retry" else "stopped")
+    state.overview.forget(name)
+    return redirect(f"/batches/{name}")
+
+
+def _page(
+    request: Request, state: AppState, action: Action, receipt: Receipt, budget: str = "", error: str = ""
+) -> Response:
+    values = {"batch": state.overview.batch(action.name), "receipt": receipt, "quote": _quote(state, action, receipt)}
+    return render(request, "confirm.html", 400 if error else 200, action=action, budget=budget, error=error, **values)
+
+
+def _quote(state: AppState, action: Action, receipt: Receipt) -> Quote:
+    if action.kind == "send":
+        return state.repair.quote_rows(action.tasks(state))
+    if action.kind == "raise":
+        level = next((each for each in state.repair.levels(receipt) if each.quality == action.quality), None)
+        if level is None:
+            raise InputError(f"{receipt.batch} cannot be raised to {action.quality:g} now. Its page shows the choices.")
+        return Quote(level.rows, level.cost_usd)
+    # What has not ended goes on too, whichever rows run again.
+    stopped = receipt.cancelled + receipt.expired
+    ended = {"retry": receipt.failed, "restart": stopped, "resume": stopped}.get(action.kind, 0)
+    return state.repair.quote_run(receipt, ended + receipt.unfinished)
+
+
+def _options(receipt: Receipt, budget: str) -> RunArguments:
+    """Return the options that let the batch go on. Refuse a budget with which it would stop again at once."""
+    causes = {why.code for why in receipt.why}
+    options: RunArguments = {"budget": budget.strip() or None, "keep_going": "bad_replies" in causes}
+    given = RunOptions.read(options).budget
+    limit = receipt.budget_usd if given is None else to_usd(given)
+    spent = receipt.cost_usd - receipt.routing.earlier_cost_usd
+    least = max(spent, receipt.budget_usd or 0) if "budget" in causes else spent
+    if limit is not None and limit <= least:
+        raise InputError(f"Give a budget above {format_usd(least)}, or the batch would pause again at once.")
+    return options

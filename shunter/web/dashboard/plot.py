@@ -1,0 +1,111 @@
+"""The layout of the dashboard's plots of cost against quality."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from shunter.services.dashboard.repair import Level
+from shunter.tasks.money import format_usd
+from shunter.tasks.result import Receipt, Trial
+from shunter.tasks.text import brief
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 440, 22, 232
+_LINE_HEIGHT, _LETTER_WIDTH, _GAP, _LONGEST_NAME = 15, 7.2, 9, 22
+
+
+class Point(NamedTuple):
+    name: str
+    cost_usd: float
+    quality: float
+    kind: Literal["model", "batch", "level"] = "model"
+
+
+class Mark(NamedTuple):
+    point: Point
+    x: float
+    y: float
+    label: str
+    label_x: float
+    label_y: float
+
+
+@dataclass(frozen=True, slots=True)
+class Plot:
+    marks: list[Mark]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+class _Box(NamedTuple):
+    left: float
+    right: float
+    middle: float
+
+    def overlaps(self, other: "_Box") -> bool:
+        return self.left < other.right and other.left < self.right and abs(self.middle - other.middle) < _LINE_HEIGHT
+
+
+def of_trials(trials: Sequence[Trial]) -> Plot | None:
+    """Plot the cost of 1,000 rows on each model."""
+    return _layout(_models(trials, 1000 * max(trials, key=lambda trial: trial.rows).reference_cost_usd))
+
+
+def of_batch(receipt: Receipt, levels: Sequence[Level]) -> Plot | None:
+    """Plot a batch as it is, at each higher quality, and as it would have been on each model alone."""
+    if receipt.quality.estimate is None or not receipt.reference_cost_usd or receipt.unfinished:
+        return None
+    points = [Point("this batch", receipt.cost_usd, receipt.quality.estimate, "batch")]
+    points += _models(receipt.routing.trials, receipt.reference_cost_usd)
+    for level in levels:
+        quality = max(level.quality, receipt.quality.estimate)
+        points.append(Point(f"{level.quality:g}", receipt.cost_usd + level.cost_usd, quality, "level"))
+    return _layout(points)
+
+
+def _models(trials: Sequence[Trial], reference_cost_usd: float) -> list[Point]:
+    """Return the models that were compared with the same reference, on the scale of its cost."""
+    reference = max(trials, key=lambda trial: trial.rows).reference if trials else None
+    points = [
+        Point(trial.model, trial.cost_share * reference_cost_usd, trial.quality)
+        for trial in trials
+        if trial.reference == reference and trial.quality is not None and trial.reference_cost_usd
+    ]
+    return [Point(reference, reference_cost_usd, 1), *points] if reference and points else []
+
+
+def _layout(points: Sequence[Point]) -> Plot | None:
+    if not any(point.cost_usd for point in points):
+        return None
+    costs = _ticks(0, max(point.cost_usd for point in points))
+    qualities = _ticks(min(0.96, *(point.quality for point in points)), max(1, *(point.quality for point in points)))
+
+    def x(cost: float) -> float:
+        return round(_LEFT + cost / costs[-1] * (_RIGHT - _LEFT), 1)
+
+    def y(quality: float) -> float:
+        return round(_BOTTOM - (quality - qualities[0]) / (qualities[-1] - qualities[0]) * (_BOTTOM - _TOP), 1)
+
+    places = [(x(point.cost_usd), y(point.quality)) for point in points]
+    taken, marks = [_Box(across - 5, across + 5, down) for across, down in places], []
+    for point, (across, down) in zip(points, places, strict=True):
+        label = brief(point.name, _LONGEST_NAME)
+        taken.append(box := _free_box(across, down, len(label) * _LETTER_WIDTH, taken))
+        marks.append(Mark(point, across, down, label, round(box.left, 1), box.middle))
+    x_ticks = [(x(cost), format_usd(cost)) for cost in costs]
+    return Plot(marks, x_ticks, [(y(quality), f"{quality:.2f}") for quality in qualities])
+
+
+def _free_box(x: float, y: float, width: float, taken: Sequence[_Box]) -> _Box:
+    """Return the nearest place for a point's label that covers nothing else."""
+    lefts = [left for left in (x + _GAP, x - _GAP - width, x - width / 2) if _LEFT <= left <= _RIGHT + 2 * _GAP - width]
+    middles = [y + lines * _LINE_HEIGHT for lines in sorted(range(-15, 16), key=abs)]
+    boxes = [_Box(left, left + width, at) for at in middles if _TOP - _LINE_HEIGHT <= at <= _BOTTOM for left in lefts]
+    return next((box for box in boxes if not any(map(box.overlaps, taken))), boxes[0])
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Return about five round numbers that enclose a range."""
+    unit = 10.0 ** math.floor(math.log10((high - low) / 4))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5)
+    return [step * n for n in range(math.floor(round(low / step, 6)), math.ceil(round(high / step, 6)) + 1)]

@@ -1,0 +1,69 @@
+"""The page on which a person labels a batch's rows, one at a time."""
+
+import random
+
+from fastapi import APIRouter, Request, Response
+
+from shunter.services.dashboard.replies import ModelReply, TaskReplies
+from shunter.tasks.errors import InputError
+from shunter.web.context import AppState, AppStateDep
+from shunter.web.dashboard.forms import Field, redirect
+from shunter.web.pages import render
+
+router = APIRouter()
+
+
+@router.get("/batches/{name}/review")
+def review(name: str, request: Request, state: AppStateDep) -> Response:
+    return _page(request, state, name)
+
+
+@router.post("/batches/{name}/review")
+def label(name: str, request: Request, state: AppStateDep, task: Field, choice: Field, typed: Field = "") -> Response:
+    name, feedback = state.overview.batch(name).batch, state.deployment.feedback
+    try:
+        if choice == "undo":
+            feedback.take_back(task)
+        elif choice == "skip":
+            feedback.record(task, "skip")
+        elif choice in ("all", "none"):
+            feedback.record(task, "all", float(choice == "all"))
+        else:
+            feedback.record(task, "answer", answer=_answer(state.replies.of(task), task, choice, typed))
+    except InputError as error:
+        return _page(request, state, name, typed, str(error))
+    state.overview.forget(name)
+    return redirect(f"/batches/{name}/review")
+
+
+def _answer(replies: TaskReplies, task: str, choice: str, typed: str) -> str:
+    if choice == "typed":
+        if not typed.strip():
+            raise InputError("Type the right answer first.")
+        return typed.strip()
+    if picked := next((reply.text for reply in _choices(replies, task) if reply.answer == choice), None):
+        return picked
+    raise InputError("That row's answers have changed. Look at them again.")
+
+
+def _choices(replies: TaskReplies, task: str) -> list[ModelReply]:
+    """Return the different answers, in an order that tells nothing of their models and stays after a reload."""
+    different = list({reply.answer: reply for reply in replies.replies if reply.answer is not None}.values())
+    random.Random(task).shuffle(different)
+    return different
+
+
+def _page(request: Request, state: AppState, name: str, typed: str = "", error: str = "") -> Response:
+    review = state.review.state(name)
+    task = state.replies.of(review.task) if review.task else None
+    return render(
+        request,
+        "review.html",
+        400 if error else 200,
+        batch=state.overview.batch(name),
+        review=review,
+        task=task,
+        choices=_choices(task, review.task) if task and review.task else [],
+        typed=typed,
+        error=error,
+    )

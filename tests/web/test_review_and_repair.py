@@ -1,0 +1,207 @@
+"""Finding, reviewing and repairing a routed batch's rows, in Chromium."""
+
+import csv
+import io
+import json
+import random
+import re
+
+import openpyxl
+import pytest
+from playwright.sync_api import expect
+
+from shunter.services import reports
+from shunter.services.dashboard import rows as row_service
+from shunter.storage.reports import row_search
+from tests.fake_provider.server import Say
+from tests.support.browser import MARKUP, browsing
+from tests.support.project import rows
+from tests.support.servers import until
+
+pytestmark = pytest.mark.slow
+
+expect.set_options(timeout=90_000)
+
+MOODS, ROWS = ("happy", "angry", "calm"), 600
+ERROR_RATES = {"tiny": 0.06, "small": 0.05, "large": 0}
+
+
+def number_in(text):
+    return int(re.search(r"#(\d+)", text)[1])
+
+
+def mood(number, model="large"):
+    return MOODS[(number + (random.Random(f"{model} {number}").random() < ERROR_RATES[model])) % 3]
+
+
+@pytest.fixture
+def reviews(project, fake_provider):
+    prices = {"tiny": 0.1, "small": 0.2, "large": 10}
+    project.configure(
+        {n: project.model(n, model=n, input_per_mtok=p, output_per_mtok=p, concurrency=16) for n, p in prices.items()}
+    )
+    fake_provider.respond = lambda seen: Say(mood(number_in(seen.prompt), seen.model), tokens=(500, 2))
+    lines = [f"r{n},{'Köln' if n % 100 == 7 else 'Paris'},Order #{n} 100%" for n in range(ROWS)]
+    file = project.write("reviews.csv", "\n".join(["id,city,review", *lines]))
+    return [file, "--template", "Mood of: {review}", "--labels", ",".join(MOODS)]
+
+
+def downloaded(web, query=""):
+    text = web.send("GET", f"/batches/batch_1/results.csv?{query}").data.decode("utf-8-sig")
+    return {number_in(row["review"]): row for row in csv.DictReader(io.StringIO(text))}
+
+
+def label(page):
+    """Give the row on the page its right answer by keyboard, and return its number."""
+    number, shown = number_in(page.locator(".said pre").last.inner_text()), page.locator(".reply pre").all_inner_texts()
+    with page.expect_navigation():
+        if mood(number) in shown:
+            page.keyboard.press(str(shown.index(mood(number)) + 1))
+        else:
+            page.keyboard.type(f"t{mood(number)}\n")
+    return number
+
+
+def fits_a_phone(page):
+    page.set_viewport_size({"width": 380, "height": 700})
+    beyond = "[...document.querySelectorAll('.card, .stack td, button, .button')].filter(each => each.getBoundingClientRect().right > 380).length"  # noqa: E501
+    return page.evaluate(beyond) == 0 and page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_rows_are_found_reviewed_and_repaired_with_no_terminal(project, site, reviews, fake_provider):
+    project.shunter("run", *reviews, "--quality", "0.8", "-o", "out.csv")
+    web = site()
+    before = downloaded(web)
+    asked = {n: {seen.model for seen in fake_provider.seen if number_in(seen.prompt) == n} for n in range(ROWS)}
+    differing = {n for n, row in downloaded(web, "models=differ").items()}
+    assert differing >= {n for n, models in asked.items() if len({mood(n, model) for model in models}) > 1} != set()
+    assert list(downloaded(web, "text=K%C3%96LN&label=angry")) == [
+        n for n in range(7, ROWS, 100) if before[n]["response"] == "angry"
+    ]
+    assert (len(downloaded(web, "text=0%25")), len(downloaded(web, "text=%25%25"))) == (ROWS, 0)
+    assert set(downloaded(web, "model=large")) == {n for n, models in asked.items() if "large" in models}
+    assert (
+        set(downloaded(web, "risk=50"))
+        <= set(downloaded(web, "risk=5"))
+        <= set(before) - set(downloaded(web, "model=large"))
+    )
+    workbook = openpyxl.load_workbook(io.BytesIO(web.send("GET", "/batches/batch_1/results.xlsx?text=K%C3%B6ln").data))
+    assert workbook.worksheets[0].max_row == 7
+
+    with browsing(web) as page:
+        for text, link in (("views.c", "reviews.csv"), ("r417", "r417")):
+            page.goto(f"/find?name={text}")
+            expect(page.get_by_role("link", name=link)).to_be_visible()
+        page.goto("/batches/batch_1")
+        page.get_by_label("Replies").select_option("differ")
+        page.get_by_role("button", name="Filter").click()
+        expect(page).to_have_url("/batches/batch_1?models=differ#rows")
+        expect(page.locator("#rows thead")).to_contain_text("city")
+        page.locator("#rows tbody a").first.click()
+        assert len(set(page.locator(".reply pre").all_inner_texts())) == 2
+        expect(page.locator(".served")).to_contain_text(before[min(differing)]["response"])
+
+        page.goto("/batches/batch_1")
+        page.get_by_role("link", name="Review rows").click()
+        assert not re.search("tiny|small|large", page.content())
+        first = label(page)
+        with page.expect_navigation():
+            page.keyboard.press("u")
+        assert not downloaded(web, "feedback=any")
+        page.keyboard.type("tfurious\n")
+        expect(page.get_by_role("alert")).to_contain_text("not an answer that the task allows")
+        page.goto("/batches/batch_1/review")
+        labelled, widths = [], []
+        for _ in range(2):
+            labelled += [label(page) for _ in range(6)]
+            page.reload()
+            low, high = map(float, re.search(r"is ([\d.]+)% to ([\d.]+)%", page.inner_text("aside")).groups())
+            widths.append(high - low)
+        assert (labelled[0], len(set(labelled))) == (first, 12)
+        assert widths[1] < widths[0]
+        assert {n: row["response"] for n, row in downloaded(web, "feedback=any").items()} == {
+            n: mood(n) for n in labelled
+        }
+        assert fits_a_phone(page)
+
+        chosen = next(n for n in range(25) if "large" not in asked[n] and n not in labelled)
+        page.goto("/batches/batch_1")
+        page.get_by_label(f"Choose row r{chosen}", exact=True).check()
+        page.get_by_role("button", name="Chosen rows").click()
+        expect(page.locator(".confirm")).to_contain_text(re.compile(r"Send 1 row to large.*About \$0.005", re.DOTALL))
+        calls = len(fake_provider.seen)
+        page.get_by_role("button", name="Send").click()
+        until(lambda: chosen in downloaded(web, "model=large&state=succeeded"))
+        assert [(seen.model, number_in(seen.prompt)) for seen in fake_provider.seen[calls:]] == [("large", chosen)]
+
+        expect(page.locator(".plot .batch")).to_have_count(1)
+        assert fits_a_phone(page)
+        page.get_by_role("link", name="Raise quality to 1").click()
+        quoted = float(re.search(r"[\d.]+", page.inner_text(".price"))[0])
+        spent = web.get("/api/batches/batch_1")["cost_usd"]
+        page.get_by_role("button", name="Raise").click()
+        expect(page.locator(".cards")).to_contain_text(re.compile(r"Yes.*The target is 1 ", re.DOTALL))
+        assert web.get("/api/batches/batch_1")["cost_usd"] - spent == pytest.approx(quoted, rel=0.05)
+        assert {n: row["response"] for n, row in downloaded(web).items()} == {n: mood(n) for n in range(ROWS)}
+
+        for path in ("/", "/models"):
+            page.goto(path)
+            assert fits_a_phone(page)
+        across = {each.text_content().split(":")[0]: each.get_attribute("cx") for each in page.locator("circle").all()}
+        assert sorted(across, key=lambda name: float(across[name])) == ["tiny", "small", "large"]
+
+
+def test_an_audit_gets_its_labels_from_the_review_page(project, site, reviews):
+    web = site()
+    project.shunter("submit", *reviews, "--quality", "0.8", "--ask-labels", "10")
+    with browsing(web) as page:
+        page.goto("/batches/batch_1")
+        expect(page.locator(".notice")).to_contain_text("Review those rows")
+        assert "shunter" not in page.inner_text(".notice")
+        page.get_by_role("link", name="Review those rows").click()
+        while page.locator(".reply").count():
+            label(page)
+        page.get_by_role("link", name="Resume the batch").click()
+        page.get_by_role("button", name="Resume").click()
+        expect(page.locator(".cards")).to_contain_text(re.compile(r"Yes.*on labels", re.DOTALL))
+
+
+def test_the_fields_on_which_replies_differ_are_marked(project, site, fake_provider):
+    def respond(seen):
+        return Say(json.dumps({"name": MARKUP, "total": 12 if "large" in seen.model else 21}))
+
+    fake_provider.respond, fields = respond, {"name": {"type": "string"}, "total": {"type": "integer"}}
+    project.run(rows(60), "--schema", project.write("s.json", json.dumps({"type": "object", "properties": fields})))
+    with browsing(site(workers=False)) as page:
+        page.goto("/batches/batch_1?models=differ")
+        expect(page.get_by_role("row", name=re.compile("^(name 100%|total 0%)"))).to_have_count(2)
+        page.locator("#rows tbody a").first.click()
+        assert sorted(page.locator("mark").all_inner_texts()) == ["12", "21"]
+        expect(page.locator(".served mark")).to_have_text("12")
+        assert page.evaluate("window.hit") is None
+
+
+def test_a_search_that_runs_out_of_time_goes_on_in_the_browser(project, site, monkeypatch):
+    monkeypatch.setattr(row_service, "_SEARCH_S", 0)
+    monkeypatch.setattr(row_search, "_POSITIONS_AT_ONCE", 7)
+    project.run(rows(40, model="small"))
+    with browsing(site(workers=False)) as page:
+        page.goto("/batches/batch_1?text=5.")
+        expect(page.get_by_text("No more rows match.")).to_be_visible()
+        expect(page.locator("#rows .answer")).to_have_text([f"re: Name thing {n}." for n in (5, 15, 25, 35)])
+
+
+def test_a_stored_receipt_is_the_counted_one_and_follows_feedback(project, site, reviews, monkeypatch):
+    project.shunter("run", *reviews, "--quality", "0.8", "-o", "out.csv")
+    deployment = site(workers=False).deployment
+    counted, progress = deployment.reports.receipt("batch_1"), deployment.reports.progress("batch_1")
+    monkeypatch.setattr(reports, "STORED_FROM_ROWS", 1)
+    deployment.reports.receipt("batch_1")
+    with monkeypatch.context() as patch:
+        patch.delattr(reports.batch_reports, "receipt")
+        assert (str(deployment.reports.receipt("batch_1")), deployment.reports.progress("batch_1")) == (
+            str(counted),
+            progress,
+        )
+    deployment.feedback.give("task_1", "failed", None)
+    assert deployment.reports.receipt("batch_1").scored == 1
