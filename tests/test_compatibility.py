@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import click
+import psycopg
 import pytest
 import sqlalchemy as sa
 
@@ -62,16 +63,8 @@ def test_nothing_leaves_the_public_surface_and_nothing_joins_it_unnoticed(client
     assert set(surface(client)) == set((RELEASED / "surface.txt").read_text().splitlines())
 
 
-@pytest.mark.parametrize(
-    "version", sorted({migrations.HEAD, *(path.name[:4] for path in RELEASED.glob("????.sql.gz"))})
-)
-def test_what_a_release_stored_opens_whole_and_is_not_paid_for_again(project, client, version):
+def check_stored(project, client, paid):
     """Each dump is of a run of `STORED_ROWS` with the fixture's models and audits, and of one interactive task."""
-    (project.folder / ".shunter").mkdir()
-    with contextlib.closing(sqlite3.connect(project.folder / ".shunter/shunter.db")) as stored:
-        stored.executescript(gzip.decompress((RELEASED / f"{version}.sql.gz").read_bytes()).decode())
-        (paid,) = stored.execute("SELECT sum(cost) FROM calls WHERE task_id <= 31").fetchone()
-
     receipt = client.run(STORED_ROWS)
     assert (receipt.batch, receipt.succeeded, receipt.cost_usd, project.fake_provider.seen) == (
         "batch_1",
@@ -88,6 +81,30 @@ def test_what_a_release_stored_opens_whole_and_is_not_paid_for_again(project, cl
     with client._deployment.database.read() as connection:
         workloads = [LatestWorkloads().get(connection, key) for key in learning.workload_keys(connection)]
     assert sum(len(workload.rows) for workload in workloads) == 32
+
+
+def dumps(suffix):
+    return sorted({f"{migrations.HEAD}{suffix}", *(path.name for path in RELEASED.glob(f"????{suffix}"))})
+
+
+@pytest.mark.parametrize("dump", dumps(".sql.gz"))
+def test_what_a_release_stored_opens_whole_and_is_not_paid_for_again(project, client, dump):
+    (project.folder / ".shunter").mkdir()
+    with contextlib.closing(sqlite3.connect(project.folder / ".shunter/shunter.db")) as stored:
+        stored.executescript(gzip.decompress((RELEASED / dump).read_bytes()).decode())
+        (paid,) = stored.execute("SELECT sum(cost) FROM calls WHERE task_id <= 31").fetchone()
+    check_stored(project, client, paid)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dump", dumps("-postgresql.sql.gz"))
+def test_what_a_release_stored_in_postgresql_opens_whole(project, postgresql, monkeypatch, dump):
+    monkeypatch.chdir(project.folder)
+    with psycopg.connect(url := postgresql.new_database()) as stored:
+        stored.execute(gzip.decompress((RELEASED / dump).read_bytes()))
+        (paid,) = stored.execute("SELECT sum(cost) FROM public.calls WHERE task_id <= 31").fetchone()
+    with shunter.Client(database_url=url) as client:
+        check_stored(project, client, int(paid))
 
 
 def restore(dump, url):

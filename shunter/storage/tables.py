@@ -644,7 +644,6 @@ chunks = Table(
     Column("call", sa.BigInteger, nullable=False),
     Column("start", sa.Integer, nullable=False),
     Column("text", JsonText, nullable=False),
-    Column("reply", JsonText),
     Column("created_at", sa.Double, nullable=False),
     Index("chunks_by_task", "task", "id"),
     sqlite_autoincrement=True,

@@ -49,6 +49,18 @@ def test_patterns_match_as_in_pythons_own_module(pattern):
     assert [patterns.search(pattern, text) for text in texts] == [bool(re.search(pattern, text)) for text in texts]
 
 
+@pytest.mark.parametrize("pattern", ["(?:a{1000}){1000}", "a{200000,}", "(" * 20 + "a" + "+)" * 20, "([)]{999}){999}"])
+def test_a_pattern_that_would_fill_the_memory_is_refused(pattern):
+    for schema in ({"items": {"pattern": pattern}}, {"patternProperties": {pattern: {}}}):
+        with pytest.raises(InputError, match="repeats written out"):
+            schemas.check_schema(schema)
+
+
+def test_repeats_side_by_side_and_upper_limits_are_accepted():
+    uuid = "^[0-9a-f]{8}-([0-9a-f]{4}-){3}[0-9a-f]{12}( .{0,999999}){0,999}$"
+    assert schemas.violation({"pattern": uuid}, "12345678-1234-1234-1234-123456789abc") is None
+
+
 def test_patterns_for_property_names_still_choose_the_schema():
     schema = {
         "patternProperties": {"^n": {"type": "number"}, "x$": {"$ref": "#"}, "^never": False},

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from shunter.files.results.layout import Layout
 from shunter.storage.queue import provider_batches
-from shunter.storage.reports import quality_reports, routing_reports, tallies
+from shunter.storage.reports import batch_totals, quality_reports, routing_reports
 from shunter.storage.sql import Now, Row, Select, total
 from shunter.storage.tables import (
     batch_rows,
@@ -217,17 +217,17 @@ def _progress(connection: sa.Connection, row: Row, counts: Mapping[str, int], pr
 
 def receipt(connection: sa.Connection, batch: int) -> Receipt:
     row = find(connection, batch)
-    tallied = tallies.count(connection, row)
-    answered, provisional = tallied.answered, sum(group.rows for group in tallied.rows if group.provisional)
-    current = _progress(connection, row, _counts(tallied.rows, "state"), provisional, tallied.cost())
-    quality, plans = quality_reports.quality(connection, row, tallied)
-    routing = routing_reports.facts(connection, row, quality.basis, tallied)
+    totals = batch_totals.count(connection, row)
+    answered, provisional = totals.answered, sum(group.rows for group in totals.rows if group.provisional)
+    current = _progress(connection, row, _counts(totals.rows, "state"), provisional, totals.cost())
+    quality, plans = quality_reports.quality(connection, row, totals)
+    routing = routing_reports.facts(connection, row, quality.basis, totals)
     reference_cost, cut_off, truncated, scored, score = (
         sum(getattr(group, name) for group in answered)
         for name in ("reference_cost", "cut_off", "truncated", "scored", "score")
     )
-    reference_cost = tallied.cost() if routing.embeddings else reference_cost
-    discount = sum(group.discount for group in tallied.calls)
+    reference_cost = totals.cost() if routing.embeddings else reference_cost
+    discount = sum(group.discount for group in totals.calls)
     return Receipt(
         batch=current.batch,
         state=current.state,
@@ -239,7 +239,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         cut_off=cut_off,
         skipped=row.skipped,
         cost_usd=current.cost_usd,
-        unconfirmed_cost_usd=to_usd(tallied.cost(unknown=True)),
+        unconfirmed_cost_usd=to_usd(totals.cost(unknown=True)),
         budget_usd=None if row.budget is None else to_usd(row.budget),
         reference_cost_usd=to_usd(reference_cost),
         routing_saving_usd=round(to_usd(reference_cost - discount) - current.cost_usd, 9),
@@ -250,7 +250,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         mean_score=score / scored if scored else None,
         models=_counts(answered, "model"),
         plans=plans,
-        spend_usd={group.purpose: to_usd(tallied.cost(purpose=group.purpose)) for group in tallied.calls},
+        spend_usd={group.purpose: to_usd(totals.cost(purpose=group.purpose)) for group in totals.calls},
         failures=_failures(connection, batch) if current.failed else (),
         outages=_counts([group for group in answered if group.avoided], "avoided"),
         why=current.why,

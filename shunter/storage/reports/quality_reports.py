@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from shunter.storage.queue import waves
-from shunter.storage.reports.tallies import Tallies
+from shunter.storage.reports.batch_totals import BatchTotals
 from shunter.storage.sql import Row, Select
 from shunter.storage.tables import batch_rows, quality_estimates, tasks
 from shunter.tasks.checks.comparison import Comparison
@@ -34,14 +34,14 @@ class _Part(NamedTuple):
     high: float
 
 
-def quality(connection: sa.Connection, batch: Row, tallies: Tallies) -> tuple[Quality, dict[str, int]]:
+def quality(connection: sa.Connection, batch: Row, totals: BatchTotals) -> tuple[Quality, dict[str, int]]:
     """Return a batch's quality and its plans. If its rows were measured on two bases, the commoner is used."""
     served = collections.defaultdict[int, collections.Counter[str]](collections.Counter)
-    for group in (group for group in tallies.answered if group.in_waves or group.fell_back):
+    for group in (group for group in totals.answered if group.in_waves or group.fell_back):
         served[group.batch_id][group.model] += group.rows
     found = waves.certificates(connection, {batch.id, *served})
     # Only a row that the online router planned has an estimate of its own.
-    is_online = any(not group.in_waves for group in tallies.answered)
+    is_online = any(not group.in_waves for group in totals.answered)
     certified = {
         owner: _certified(found[owner], models, own=owner == batch.id)
         for owner, models in served.items()
@@ -63,9 +63,9 @@ def quality(connection: sa.Connection, batch: Row, tallies: Tallies) -> tuple[Qu
         tasks.c.score.is_not(None), ~batch_rows.c.repeat
     )
     scored = scored.where(tasks.c.model == tasks.c.reference)
-    has_scores = any(group.scored for group in tallies.rows)
+    has_scores = any(group.scored for group in totals.rows)
     by_labels = head_to_head(_read(connection, scored)) if has_scores else {}
-    if basis == "labels" and has_scores and not any(group.score for group in tallies.rows):
+    if basis == "labels" and has_scores and not any(group.score for group in totals.rows):
         return Quality(), plans
     # A pilot's rows, and reused ones, may have been planned for another target than the one asked for now.
     target = min(part.target for part in parts) if batch.quality is None else batch.quality
@@ -85,7 +85,7 @@ def quality(connection: sa.Connection, batch: Row, tallies: Tallies) -> tuple[Qu
         compared=round(sum(part.compared for part in parts)),
         against=tuple(sorted({name for part in parts for name in part.references})),
         measure=Comparison.from_json(batch.comparison).measure,
-        judges=tuple(sorted({group.model for group in tallies.calls if group.purpose == "judge"})),
+        judges=tuple(sorted({group.model for group in totals.calls if group.purpose == "judge"})),
         fields=own.fields
         or field_agreement(_read(connection, compared.where(quality_estimates.c.compared > 0)) if is_online else []),
         certified=is_proved,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from shunter.files.results.layout import Layout
-from shunter.storage.reports.tallies import Tallies
+from shunter.storage.reports.batch_totals import BatchTotals
 from shunter.storage.sql import Row, Select, among, one_of, total
 from shunter.storage.tables import batch_rows, calls, tasks
 from shunter.tasks.checks.comparison import Comparison
@@ -41,19 +41,19 @@ class _Pair(NamedTuple):
     reference_cost: Nanos
 
 
-def facts(connection: sa.Connection, batch: Row, basis: str, tallies: Tallies) -> RoutingFacts:
+def facts(connection: sa.Connection, batch: Row, basis: str, totals: BatchTotals) -> RoutingFacts:
     """Return the facts of a batch, whose quality is measured on the given basis."""
-    answered, embeds, failed = tallies.answered, Layout(**batch.layout).embeds, 0
-    if any(group.state == State.FAILED for group in tallies.rows):
+    answered, embeds, failed = totals.answered, Layout(**batch.layout).embeds, 0
+    if any(group.state == State.FAILED for group in totals.rows):
         spent = _select_rows(batch.id, total(calls.c.cost)).join(calls, calls.c.task_id == tasks.c.id)
         failed = connection.execute(spent.where(~batch_rows.c.repeat, tasks.c.state == State.FAILED)).scalar_one()
-    explored = any(group.purpose == "exploration" for group in tallies.calls)
+    explored = any(group.purpose == "exploration" for group in totals.calls)
     return RoutingFacts(
         references=tuple(sorted({group.reference for group in answered if group.reference})),
         fixed=sum(group.fixed for group in answered),
         reused=sum(group.reused for group in answered),
         duplicates=0 if embeds else sum(group.repeats for group in answered),
-        earlier_cost_usd=to_usd(tallies.cost(earlier=True)),
+        earlier_cost_usd=to_usd(totals.cost(earlier=True)),
         failed_cost_usd=to_usd(failed),
         trials=trials(connection, batch, by_labels=basis == "labels") if explored else (),
         embeddings=embeds,

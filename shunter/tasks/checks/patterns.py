@@ -3,6 +3,7 @@
 import regex
 
 _TIME_LIMIT_S = 1
+_TOKEN = regex.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(\d{1,12})(?:,\d*)?\}|.", regex.DOTALL)
 
 
 class SlowPatternError(Exception):
@@ -17,6 +18,22 @@ def search(pattern: str, text: str) -> bool:
         return regex.search(pattern, text, timeout=_TIME_LIMIT_S, concurrent=True) is not None
     except TimeoutError:
         raise SlowPatternError from None
+
+
+def expanded_length(pattern: str) -> int:
+    """Return about how long the pattern is with its repeats written out. Compiling it does that, with no time limit."""
+    groups, last = [0], 0
+    for token in _TOKEN.finditer("".join(pattern.split())):
+        if token[0] == "(":
+            groups.append(last := 0)
+        elif token[0] == ")" and len(groups) > 1:
+            last = groups.pop()
+            groups[-1] += last
+        elif token[1] or token[0] == "+":
+            groups[-1] += last * int(token[1] or 1)
+        else:
+            groups[-1] += (last := 1)
+    return sum(groups)
 
 
 def group_name(pattern: str) -> str | None:

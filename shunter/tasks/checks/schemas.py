@@ -19,6 +19,7 @@ _SCHEMA_KEYWORDS = (
     *("additionalItems", "unevaluatedItems", "unevaluatedProperties"),
 )
 _DEEPEST_FINITE = 4
+_LONGEST_PATTERN = 100_000
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
@@ -183,6 +184,7 @@ def _validator(schema_text: str) -> Json:
     parts, targets = _reachable(schema)
     for part in parts:
         part.pop("$schema", None)  # With it, jsonschema would go back to its own validator for that part.
+        _check_patterns(part)
     try:
         graphlib.TopologicalSorter(
             {name: list(_direct_references(target)) for name, target in targets.items()}
@@ -195,6 +197,16 @@ def _validator(schema_text: str) -> Json:
             yield jsonschema.ValidationError(f"{value!r} does not match {wanted!r}")
 
     return jsonschema.validators.extend(validator_class, {"pattern": pattern})(schema, registry=referencing.Registry())  # type: ignore[no-untyped-call]
+
+
+def _check_patterns(part: Mapping[str, Json]) -> None:
+    by_name = part.get("patternProperties")
+    for pattern in (part.get("pattern"), *(by_name if isinstance(by_name, dict) else ())):
+        if isinstance(pattern, str) and patterns.expanded_length(pattern) > _LONGEST_PATTERN:
+            raise InputError(
+                f"the JSON schema's pattern {quoted(pattern)} has over {_LONGEST_PATTERN:,} characters "
+                "with its repeats written out; use minLength for a length"
+            )
 
 
 def _reachable(schema: Json) -> tuple[list[dict[str, Json]], dict[str, Json]]:

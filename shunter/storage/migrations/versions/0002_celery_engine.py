@@ -28,6 +28,7 @@ def _create_for_task(name: str, *columns: sa.Column[Any]) -> None:
 
 
 def upgrade() -> None:
+    op.drop_column("chunks", "reply")
     op.drop_index("tasks_pending", "tasks")
     op.drop_index("tasks_held", "tasks")
     op.add_column("tasks", sa.Column("phase", sa.Text(), nullable=False, server_default="fresh"))

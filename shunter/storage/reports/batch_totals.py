@@ -14,7 +14,7 @@ from shunter.tasks.states import State
 _had_no_choice = tasks.c.options.is_(None) & tasks.c.in_waves.is_not(True) & tasks.c.failed_models.is_(None)
 
 
-class Tallies(NamedTuple):
+class BatchTotals(NamedTuple):
     rows: Sequence[Row]
     """Groups of rows that are alike, each with its counts and sums."""
     calls: Sequence[Row]
@@ -28,7 +28,7 @@ class Tallies(NamedTuple):
         return sum(group.cost for group in self.calls if alike.items() <= group._asdict().items())
 
 
-def count(connection: sa.Connection, batch: Row) -> Tallies:
+def count(connection: sa.Connection, batch: Row) -> BatchTotals:
     own, counted = batch_rows.c.batch_id == batch.id, sa.func.count().filter
     alike = (
         *tasks.c["state", "model", "reference", "batch_id", "in_waves", "error_code", "avoided"],
@@ -57,7 +57,7 @@ def count(connection: sa.Connection, batch: Row) -> Tallies:
     paid = sa.select(*alike_calls, total(calls.c.cost).label("cost"), total(calls.c.discount).label("discount"))
     paid = paid.select_from(batch_rows.join(calls, calls.c.task_id == batch_rows.c.task_id))
     paid = paid.where(own, ~batch_rows.c.repeat).group_by(*_places(len(alike_calls)))
-    return Tallies(connection.execute(rows).all(), connection.execute(paid).all())
+    return BatchTotals(connection.execute(rows).all(), connection.execute(paid).all())
 
 
 def _places(count: int) -> list[sa.ColumnElement[int]]:
