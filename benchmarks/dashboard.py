@@ -1,7 +1,7 @@
 """How long each page of the dashboard takes with many tasks stored. It can also take screenshots.
 
 A made-up night's work is really run against the fake provider. Its largest batch is then copied in SQL, with every
-call and decision: half of the copies as batches of 50,000, and half as one batch.
+call and decision, into one batch of a million rows and two of 50,000.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import sqlalchemy as sa
 
 from shunter.storage.database import Database
 from shunter.storage.reports import counters
-from shunter.storage.tables import batch_rows, batches, calls, decisions, quality_estimates, requests, tasks
+from shunter.storage.tables import batch_rows, batches, calls, decisions, quality_estimates, requests, risks, tasks
 from tests.fake_provider.server import Raw, Say
 from tests.fake_provider.team import role, team
 from tests.support import servers
@@ -78,7 +78,7 @@ def copy(connection, batch, copies, first):
         sa.select(sa.func.min(tasks.c.id), sa.func.max(tasks.c.id)).where(tasks.c.batch_id == 3, tasks.c.id < 10**4)
     ).one()
     for n in range(copies):
-        for table in (tasks, requests, batch_rows, decisions, calls, quality_estimates):
+        for table in (tasks, requests, batch_rows, decisions, calls, quality_estimates, risks):
             number = table.c.id if table is tasks else table.c.task_id
             changed = {number.name: number + (first + n + 1) * 10**4, "batch_id": sa.literal(batch)}
             changed |= {"position": batch_rows.c.position + n * ROWS}
@@ -88,8 +88,7 @@ def copy(connection, batch, copies, first):
 
 
 def multiply(database, count):
-    half = count // 2 // ROWS
-    sizes = [25] * (half // 25) + [half]
+    sizes = [25, 25, count // ROWS]
     for n, copies in enumerate(sizes):
         with database.write() as connection:
             copy(connection, 4 + n, copies, sum(sizes[:n]))
@@ -129,19 +128,32 @@ def main():
         page = stack.enter_context(chromium()).new_page(base_url=site.url, viewport={"width": 1240, "height": 600})
         page.goto("/login")
         time.sleep(3)  # The browser and the workers finish starting.
-        pages = {
-            "overview": "/",
-            "batch": f"/batches/batch_{largest}",
-            "rows": f"/batches/batch_{largest}?start={options.tasks // 3}",
-        }
-        pages |= {"models": "/models", "task": "/tasks/task_2500", "tree": "/tasks/task_3001", "api": "/docs"}
-        started = time.monotonic()
+        batch = f"/batches/batch_{largest}"
+        for count in ("first", "second"):
+            started = time.monotonic()
+            site.get(f"/api/batches/batch_{largest}")
+            print(f"The largest batch's receipt took {time.monotonic() - started:.2f} s the {count} time.")
+        pages = {"overview": "/", "batch": batch, "rows": f"{batch}?start={options.tasks // 3}"}
+        filters = (
+            "state=failed",
+            "model=sonnet",
+            "label=angry",
+            "risk=25",
+            "models=differ",
+            "feedback=any",
+            "text=lamp",
+        )
+        pages |= {query.partition("=")[0]: f"{batch}?{query}" for query in filters}
+        pages |= {"no match": f"{batch}?text=absent", "find": "/find?name=absent", "review": f"{batch}/review"}
+        pages |= {"models page": "/models", "task": "/tasks/task_2500", "tree": "/tasks/task_3001"}
         for name, path in pages.items():
             times = [_load(page, path) for _ in range(10)]
             for what, some in zip(("sent", "loaded"), zip(*times, strict=True), strict=True):
-                print(f"{name:9} {what:7} median {statistics.median(some):4.0f} ms, longest {max(some):4.0f}")
-        servers.until(lambda: b"Counting" not in site.send("GET", "/").data, "the receipts", 600)
-        print(f"Every receipt on the overview was counted within {time.monotonic() - started:.0f} s of the first page.")
+                print(f"{name:11} {what:7} median {statistics.median(some):4.0f} ms, longest {max(some):4.0f}")
+        started = time.monotonic()
+        page.goto(pages["no match"])
+        page.get_by_text("No more rows match.").wait_for(timeout=600_000)
+        print(f"A search that finds nothing reached the last row in {time.monotonic() - started:.1f} s.")
         started = time.monotonic()
         site.metrics()
         print(f"/metrics took {1000 * (time.monotonic() - started):.0f} ms.")

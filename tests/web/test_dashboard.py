@@ -43,7 +43,9 @@ def test_a_morning_from_the_empty_page_to_the_download(site, fake_provider):
 
         broken.clear()
         page.get_by_role("link", name="Retry 2 failed rows").click()
-        expect(page.locator(".confirm")).to_contain_text(re.compile(r"Retry 2 rows\?.*About \$0.00024 more", re.DOTALL))
+        expect(page.locator(".confirm")).to_contain_text(
+            re.compile(r"Retry 2 rows\?.*About \$0.000240 more", re.DOTALL)
+        )
         page.get_by_role("button", name="Retry").click()
         expect(page.get_by_text("Every row has its answer.")).to_be_visible()
         with page.expect_download() as download:
@@ -102,8 +104,8 @@ def test_an_operator_signs_in_and_works_by_keyboard_in_light_and_dark(site, fake
 
 
 def test_a_batch_whose_first_answers_come_while_it_is_counted_is_shown(project, site, monkeypatch):
-    batch, progress = project.run(rows(2, model="small")).json["batch"], batch_reports.progress
-    monkeypatch.setattr(batch_reports, "progress", lambda *arguments: replace(progress(*arguments), succeeded=0))
+    batch, progress = project.run(rows(2, model="small")).json["batch"], batch_reports._progress
+    monkeypatch.setattr(batch_reports, "_progress", lambda *arguments: replace(progress(*arguments), succeeded=0))
     web = site(workers=False)
     until(lambda: b"0 of 2 rows answered" in web.send("GET", f"/batches/{batch}").data)
 

@@ -12,7 +12,10 @@ from playwright.sync_api import expect
 
 from shunter.services import reports
 from shunter.services.dashboard import rows as row_service
+from shunter.services.dashboard.repair import Repair
+from shunter.services.dashboard.review import Review
 from shunter.storage.reports import row_search
+from shunter.tasks.options.run_options import RunOptions
 from tests.fake_provider.server import Say
 from tests.support.browser import MARKUP, browsing
 from tests.support.project import rows
@@ -38,7 +41,8 @@ def mood(number, model="large"):
 def reviews(project, fake_provider):
     prices = {"tiny": 0.1, "small": 0.2, "large": 10}
     project.configure(
-        {n: project.model(n, model=n, input_per_mtok=p, output_per_mtok=p, concurrency=16) for n, p in prices.items()}
+        {n: project.model(n, model=n, input_per_mtok=p, output_per_mtok=p, concurrency=16) for n, p in prices.items()},
+        routing={},
     )
     fake_provider.respond = lambda seen: Say(mood(number_in(seen.prompt), seen.model), tokens=(500, 2))
     lines = [f"r{n},{'Köln' if n % 100 == 7 else 'Paris'},Order #{n} 100%" for n in range(ROWS)]
@@ -68,8 +72,8 @@ def fits_a_phone(page):
     return page.evaluate(beyond) == 0 and page.evaluate("document.documentElement.scrollWidth") <= 380
 
 
-def test_rows_are_found_reviewed_and_repaired_with_no_terminal(project, site, reviews, fake_provider):
-    project.shunter("run", *reviews, "--quality", "0.8", "-o", "out.csv")
+def test_rows_are_found_reviewed_and_repaired_with_no_terminal(project, any_database, site, reviews, fake_provider):
+    project.shunter("run", *reviews, "--quality", "0.95", "-o", "out.csv")
     web = site()
     before = downloaded(web)
     asked = {n: {seen.model for seen in fake_provider.seen if number_in(seen.prompt) == n} for n in range(ROWS)}
@@ -136,7 +140,7 @@ def test_rows_are_found_reviewed_and_repaired_with_no_terminal(project, site, re
 
         expect(page.locator(".plot .batch")).to_have_count(1)
         assert fits_a_phone(page)
-        page.get_by_role("link", name="Raise quality to 1").click()
+        page.get_by_role("link", name="Raise to 1").click()
         quoted = float(re.search(r"[\d.]+", page.inner_text(".price"))[0])
         spent = web.get("/api/batches/batch_1")["cost_usd"]
         page.get_by_role("button", name="Raise").click()
@@ -151,9 +155,22 @@ def test_rows_are_found_reviewed_and_repaired_with_no_terminal(project, site, re
         assert sorted(across, key=lambda name: float(across[name])) == ["tiny", "small", "large"]
 
 
+def test_a_wrong_answer_stays_in_the_estimate_when_a_repair_replaces_it(project, site, reviews):
+    project.shunter("run", *reviews, "--quality", "0.8", "-o", "out.csv")
+    deployment = site().deployment
+    review, repair, judged = Review(deployment), Repair(deployment), []
+    for _ in range(12):
+        judged.append(task := review.state("batch_1").task)
+        deployment.feedback.record(task, "all", 0)
+    repair.raise_quality("batch_1", 1, RunOptions())
+    until(lambda: deployment.reports.receipt("batch_1").models == {"large": ROWS})
+    after = review.state("batch_1")
+    assert (after.accuracy.estimate, after.disagreements + after.spot_checks) == (0, 12)
+
+
 def test_an_audit_gets_its_labels_from_the_review_page(project, site, reviews):
     web = site()
-    project.shunter("submit", *reviews, "--quality", "0.8", "--ask-labels", "10")
+    project.shunter("submit", *reviews, "--quality", "0.8", "--ask-labels", "20")
     with browsing(web) as page:
         page.goto("/batches/batch_1")
         expect(page.locator(".notice")).to_contain_text("Review those rows")
@@ -171,7 +188,9 @@ def test_the_fields_on_which_replies_differ_are_marked(project, site, fake_provi
         return Say(json.dumps({"name": MARKUP, "total": 12 if "large" in seen.model else 21}))
 
     fake_provider.respond, fields = respond, {"name": {"type": "string"}, "total": {"type": "integer"}}
-    project.run(rows(60), "--schema", project.write("s.json", json.dumps({"type": "object", "properties": fields})))
+    project.configure(routing={})
+    schema = project.write("s.json", json.dumps({"type": "object", "properties": fields}))
+    project.run(rows(60), "--schema", schema, "--quality", "0.8")
     with browsing(site(workers=False)) as page:
         page.goto("/batches/batch_1?models=differ")
         expect(page.get_by_role("row", name=re.compile("^(name 100%|total 0%)"))).to_have_count(2)

@@ -25,7 +25,6 @@ from shunter.tasks.plans.plan import AttemptSummary, Plan
 from shunter.tasks.plans.quality import replies_differ
 
 _ROWS_DRAWN, _LONGEST_ORDER = 5000, 600
-_DISAGREEMENTS_A_SPOT_CHECK = 2
 
 
 class Sample(NamedTuple):
@@ -61,9 +60,8 @@ class Review(Service):
             labelled = {task: row for task, row in labelled.items() if row.kind != "skip"}
         done = [[labelled[task] for task in itertools.takewhile(labelled.__contains__, order)] for order in orders]
         first, second = (order[len(rows) : len(rows) + 1] for order, rows in zip(orders, done, strict=True))
-        upcoming = (
-            second + first if len(done[0]) >= _DISAGREEMENTS_A_SPOT_CHECK * (len(done[1]) + 1) else first + second
-        )
+        changed = [row.id for row in (*done[0], *done[1]) if row.given is not None and _score(row) is None]
+        upcoming = changed + (second + first if len(done[0]) > len(done[1]) else first + second)
         latest = max((row for row in labelled.values() if row.kind), key=lambda row: row.at, default=None)
         wins = [_winner(row) for row in done[0]]
         return ReviewState(
@@ -131,9 +129,19 @@ def _stratum(size: float, rows: Sequence[Row], for_audit: bool) -> Stratum:
         audited = (_summaries(row).get(_audited(Plan.from_json(row.plan))) for row in rows)
         scores = [each.score for each in audited if each and each.score is not None]
         return Stratum(size, scores, sum(scores))
-    scored = [row for row in rows if row.score is not None]
-    right = sum(row.score if row.correction is None else 1 for row in scored)
-    return Stratum(size, [row.score for row in scored], right)
+    # Leaving out the rows that a repair has changed would leave out mostly wrong ones. Until they are labelled again,
+    # they count as they were.
+    scored = [(row, row.given if (score := _score(row)) is None else score) for row in rows if row.kind != "skip"]
+    scored = [(row, score) for row, score in scored if score is not None]
+    right = sum(score if row.correction is None else 1 for row, score in scored)
+    return Stratum(size, [score for _, score in scored], right)
+
+
+def _score(row: Row) -> float | None:
+    """Return the score of the row's answer, or None if it is a new one that nobody has judged."""
+    summaries = _summaries(row)
+    same = (each.score for each in summaries.values() if each.answer == summaries[row.model].answer)
+    return next((score for score in (row.score, *same) if score is not None), None)
 
 
 def _winner(row: Row) -> int:

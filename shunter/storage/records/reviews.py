@@ -34,9 +34,8 @@ def audited(connection: sa.Connection, batch: int) -> Sequence[Row]:
 
 def labelled(connection: sa.Connection, ids: Collection[int]) -> dict[int, Row]:
     """Return those of the tasks that have feedback or came with an expected answer."""
-    query = sa.select(
-        *tasks.c["id", "model", "reference", "score", "correction", "plan", "attempt_log"], *feedback.c["kind", "at"]
-    )
+    said = *feedback.c["kind", "at"], feedback.c.score.label("given")
+    query = sa.select(*tasks.c["id", "model", "reference", "score", "correction", "plan", "attempt_log"], *said)
     query = query.select_from(tasks.join(requests).outerjoin(feedback)).where(among(tasks.c.id, "ids"))
     query = query.where(feedback.c.kind.is_not(None) | requests.c.expected.is_not(None))
     return {row.id: row for row in connection.execute(query, {"ids": list(ids)})}

@@ -12,7 +12,7 @@ function update(shown, fresh) {
   if (shown.matches("form, button, option, [type=checkbox]") && ["action", "value"].some((name) => shown.getAttribute(name) !== fresh.getAttribute(name))) {
     return shown.replaceWith(fresh);
   }
-  for (const name of shown.getAttributeNames()) if (!fresh.hasAttribute(name)) shown.removeAttribute(name);
+  for (const name of shown.getAttributeNames()) if (!fresh.hasAttribute(name) && name !== "open") shown.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
   const [old, wanted] = [[...shown.childNodes], [...fresh.childNodes]];
   wanted.forEach((child, place) => (old[place] ? update(old[place], child) : shown.append(child)));
