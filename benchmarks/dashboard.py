@@ -71,7 +71,8 @@ def night(project):
 
 def copy(connection, batch, copies, first):
     """Add a batch that holds so many copies of the third."""
-    row = connection.execute(sa.select(batches).where(batches.c.id == 3)).one()._asdict()
+    third = connection.execute(sa.select(batches).where(batches.c.id == 3)).one()
+    row = dict(zip(batches.c.keys(), third, strict=True))
     sizes = dict.fromkeys(("total", "loaded", "task_count", "learned"), copies * ROWS)
     connection.execute(batches.insert().values(row | sizes | {"id": batch, "fingerprint": str(batch)}))
     own = connection.execute(

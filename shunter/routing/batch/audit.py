@@ -7,7 +7,7 @@ import numpy as np
 
 from shunter.routing.batch import betting, counting
 from shunter.routing.batch.betting import Findings, Frame
-from shunter.routing.batch.sizing import Look, Sizer, looks
+from shunter.routing.batch.sizing import AuditCosts, Look, looks
 from shunter.routing.batch.state import Ask, Audit, Batch, Progress, Wave
 from shunter.routing.learning.risk import Assessment, merits_of
 from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Flags, Floats, Ints
@@ -44,7 +44,7 @@ def begin_audit(
         keys = np.where(labelled[rows], rng.random(len(rows)) * rate, 1)
     elif len(rows):
         errors_seen = len(batch.known) * float(variance[kept].sum()) / len(rows)
-        rate = Sizer(frame, cost, batch.judge_cost, allowed, batch.is_counted).best_rate(errors_seen)
+        rate = AuditCosts(frame, cost, batch.judge_cost, allowed, batch.is_counted).best_rate(errors_seen)
     label_keys = np.zeros(len(rows) if batch.labels else 0)
     if batch.labels and batch.labels.wanted and len(rows):
         rate = min(rate, _LABELS_FOR_DISAGREEMENTS * batch.labels.wanted / (now.risk.sum() + 1))
@@ -226,7 +226,9 @@ class Auditor:
         places, loss = findings.place[near], findings.loss[near]
         scale = max(0, 1 + (loss - frame.loss[places]).sum() / (frame.variance[places].sum() + 2))
         scales = scale * np.exp(np.array([-1, 0, 1]) / np.sqrt(1 + np.abs(loss).sum()))
-        larger = Sizer(frame, audit.cost, batch.judge_cost, audit.allowed, batch.is_counted).costs(look, scales).mean()
+        larger = (
+            AuditCosts(frame, audit.cost, batch.judge_cost, audit.allowed, batch.is_counted).costs(look, scales).mean()
+        )
         now = audit.cost.sum() - audit.cost[:cut] @ self._open[:cut] + batch.judge_cost * first.rate * len(audit.task)
         return bool(larger < now)
 

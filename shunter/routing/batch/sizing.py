@@ -25,7 +25,7 @@ def looks(rate: float, *, once: bool = False) -> tuple[Look, ...]:
     return (Look(rate, 0.05),) if once else (Look(rate, 0.045), Look(1 - (1 - rate) ** 3, 0.005))
 
 
-class Sizer(NamedTuple):
+class AuditCosts(NamedTuple):
     frame: Frame
     cost: Floats
     """Of each row on the reference."""

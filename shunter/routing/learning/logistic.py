@@ -11,7 +11,6 @@ _STIFFNESSES = (1.0, 6.0, 36.0)
 
 class Logistic(NamedTuple):
     coefficients: Floats
-    covariance: Floats
 
     def predict(self, x: Floats) -> Floats:
         return sigmoid(x @ self.coefficients)
@@ -48,6 +47,6 @@ def fit(x: Floats, y: Floats, weights: Floats, prior: Floats, stiffness: Floats)
             2 * likelihood - precision @ (beta - prior) ** 2 + np.log(precision).sum() - np.linalg.slogdet(hessian)[1]
         )
         if evidence > best_evidence:
-            best, best_evidence = Logistic(beta, np.linalg.inv(hessian)), evidence
+            best, best_evidence = Logistic(beta), evidence
     assert best
     return best
