@@ -224,3 +224,22 @@ def test_a_stored_receipt_is_the_counted_one_and_follows_feedback(project, site,
         )
     deployment.feedback.give("task_1", "failed", None)
     assert deployment.reports.receipt("batch_1").scored == 1
+
+
+def run_first_rows_again(project, reviews, count):
+    """Make batch_2, all of whose rows are reused from batch_1."""
+    project.write("part.csv", "\n".join((project.folder / reviews[0]).read_text().splitlines()[: count + 1]))
+    project.shunter("run", "part.csv", *reviews[1:], "--quality", "0.8", "-o", "part-out.csv")
+
+
+def finished(web, batch="batch_1"):
+    until(lambda: web.deployment.reports.receipt(batch).state not in ("running", "paused"))
+    return web.deployment.reports.receipt(batch)
+
+
+def test_a_batch_of_reused_rows_is_raised_by_agreement(project, site, reviews):
+    project.shunter("run", *reviews, "--quality", "0.8", "-o", "out.csv")
+    run_first_rows_again(project, reviews, 500)
+    web = site()
+    Repair(web.deployment).raise_quality("batch_2", 0.9, RunOptions())
+    assert finished(web, "batch_2").quality.basis == "agreement"

@@ -206,14 +206,16 @@ def adopt(connection: sa.Connection, batch: int) -> None:
     orphans = _select(is_pending, _is_orphan, sa.func.coalesce(tasks.c.root_id, tasks.c.id).in_(shared)).correlate(None)
     adoption = tasks.update().where(tasks.c.id.in_(orphans)).values(batch_id=batch)
     if connection.scalars(adoption.returning(tasks.c.id)).all():
-        count = sa.select(sa.func.count()).select_from(tasks.join(requests))
-        own = count.where(tasks.c.batch_id == batch, tasks.c.id.in_(shared))
-        task_count, labelled = (
-            connection.scalar(query) for query in (own, own.where(requests.c.expected.is_not(None)))
-        )
-        connection.execute(
-            batches.update().where(batches.c.id == batch).values(task_count=task_count, labelled=labelled)
-        )
+        recount(connection, batch)
+
+
+def recount(connection: sa.Connection, batch: int) -> None:
+    """Count the batch's own tasks again, and those with labels. Call this after it has taken over another's."""
+    shared = sa.select(batch_rows.c.task_id).where(batch_rows.c.batch_id == batch)
+    count = sa.select(sa.func.count()).select_from(tasks.join(requests))
+    own = count.where(tasks.c.batch_id == batch, tasks.c.id.in_(shared))
+    task_count, labelled = (connection.scalar(query) for query in (own, own.where(requests.c.expected.is_not(None))))
+    connection.execute(batches.update().where(batches.c.id == batch).values(task_count=task_count, labelled=labelled))
 
 
 def reroute_from_removed_models(connection: sa.Connection, models: Collection[str], *, parked: bool = True) -> None:

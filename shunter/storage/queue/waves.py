@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from shunter.storage import bulk
 from shunter.storage.database import Database, insert_if_absent
+from shunter.storage.queue import dispatch
 from shunter.storage.reports.results import in_input_order
 from shunter.storage.sql import Now, Packed, Row, among, one_of
 from shunter.storage.tables import (
@@ -140,6 +141,8 @@ def take_in_lower_targets(connection: sa.Connection, batch: int, target: float) 
     taken = connection.execute(tasks.update().where(which).values(batch_id=batch, in_waves=True)).rowcount
     in_waves = sa.select(tasks.c.id).where(tasks.c.id.in_(_tasks_of(batch)), tasks.c.in_waves)
     connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id.in_(in_waves)))
+    if taken:
+        dispatch.recount(connection, batch)
     return bool(taken)
 
 
