@@ -243,3 +243,11 @@ def test_a_batch_of_reused_rows_is_raised_by_agreement(project, site, reviews):
     web = site()
     Repair(web.deployment).raise_quality("batch_2", 0.9, RunOptions())
     assert finished(web, "batch_2").quality.basis == "agreement"
+
+
+def test_reused_rows_stay_in_both_receipts_when_they_go_to_the_best_model(project, site, reviews):
+    project.shunter("run", *reviews, "--quality", "0.8", "-o", "out.csv")
+    run_first_rows_again(project, reviews, 200)
+    web = site()
+    web.send("POST", "/batches/batch_2/send/confirm?rows=matching&label=calm", status=303)
+    assert (finished(web, "batch_2").quality.rows, finished(web).quality.rows) == (200, ROWS)

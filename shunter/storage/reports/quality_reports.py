@@ -40,6 +40,11 @@ def quality(connection: sa.Connection, batch: Row, totals: BatchTotals) -> tuple
     for group in (group for group in totals.answered if group.in_waves or group.fell_back):
         served[group.batch_id][group.model] += group.rows
     found = waves.certificates(connection, {batch.id, *served})
+    # A reused row that was sent to the reference belongs to the batch that sent it, which may have had no audit.
+    if heir := next((owner for owner in (batch.id, *served) if owner in found), None):
+        reference = found[heir].reference
+        for owner in [owner for owner, models in served.items() if owner not in found and set(models) == {reference}]:
+            served[heir] += served.pop(owner)
     # Only a row that the online router planned has an estimate of its own.
     is_online = any(not group.in_waves for group in totals.answered)
     certified = {
