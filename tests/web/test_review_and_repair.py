@@ -251,3 +251,12 @@ def test_reused_rows_stay_in_both_receipts_when_they_go_to_the_best_model(projec
     web = site()
     web.send("POST", "/batches/batch_2/send/confirm?rows=matching&label=calm", status=303)
     assert (finished(web, "batch_2").quality.rows, finished(web).quality.rows) == (200, ROWS)
+
+
+def test_rows_keep_their_answers_when_their_repair_is_cancelled(project, any_database, site):
+    project.run(rows(5, model="small"))
+    web = site(workers=False)
+    web.send("POST", "/batches/batch_1/send/confirm?rows=matching", status=303)
+    web.send("POST", "/batches/batch_1/cancel/confirm", status=303)
+    answers = [row.result.text for row in web.deployment.reports.rows("batch_1")]
+    assert (answers, finished(web).cancelled) == ([f"re: Name thing {n}." for n in range(5)], 0)

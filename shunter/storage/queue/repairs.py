@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 import sqlalchemy as sa
 
 from shunter.storage import bulk
-from shunter.storage.sql import Row, among, total
-from shunter.storage.tables import batch_rows, is_turn, quality_estimates, risks, tasks
+from shunter.storage.sql import Now, Row, among, total
+from shunter.storage.tables import batch_rows, is_pending, is_turn, quality_estimates, risks, tasks
+from shunter.tasks.outcome import Ending
 from shunter.tasks.plans.plan import Exit, Plan
 from shunter.tasks.states import Phase, State, model_queue
 
@@ -21,6 +22,9 @@ _chosen = sa.select(*tasks.c["id", "model", "reference", "reference_cost", "in_w
 _chosen = _chosen.where(among(tasks.c.id, "ids"), _can_repair).order_by(tasks.c.id)
 _reopen = tasks.update().where(tasks.c.id == sa.bindparam("task"))
 _reopen = _reopen.values(state=State.PENDING.value, phase=Phase.UNDER_WAY.value, epoch=tasks.c.epoch + 1, retries=0)
+
+# Outside the batch router, only a repair leaves an answer on a task that is pending.
+awaits_repair = is_pending & tasks.c.in_waves.is_not(True) & tasks.c.ending.is_not_distinct_from(Ending.ANSWERED)
 
 
 def save_risks(connection: sa.Connection, ids: Sequence[int], chances: Sequence[float]) -> None:
@@ -65,3 +69,12 @@ def reopen(connection: sa.Connection, batch: int, ids: Collection[int], referenc
     estimates = quality_estimates.delete().where(among(quality_estimates.c.task_id, "ids"))
     connection.execute(estimates, {"ids": [change["task"] for change in changes]})
     bulk.update(connection, _reopen, changes)
+
+
+def abandon(connection: sa.Connection, batch: int, limit: int) -> int:
+    """pending → succeeded, with their cheap answers, for up to `limit` rows that await a repair. Return how many."""
+    waiting = sa.select(tasks.c.id).where(tasks.c.batch_id == batch, awaits_repair, tasks.c.provider_batch_id.is_(None))
+    ids = connection.scalars(waiting.limit(limit).with_for_update(key_share=True, skip_locked=True)).all()
+    ended = tasks.update().values(state=State.SUCCEEDED, finished_at=Now(), epoch=tasks.c.epoch + 1)
+    connection.execute(ended.where(among(tasks.c.id, "ids")), {"ids": ids})
+    return len(ids)

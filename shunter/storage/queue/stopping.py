@@ -5,7 +5,7 @@ A call in flight is left to finish, since its reply is paid for. A provider batc
 
 import sqlalchemy as sa
 
-from shunter.storage.queue import dispatch, waves
+from shunter.storage.queue import dispatch, repairs, waves
 from shunter.storage.sql import Now
 from shunter.storage.tables import (
     batches,
@@ -60,7 +60,8 @@ def sweep(connection: sa.Connection) -> bool:
     for batch, state in ended:
         own = tasks.c.batch_id == batch
         counts.append(waves.finalise(connection, batch, _LIMIT, only_waiting=False))
-        counts.append(_end(connection, own & is_pending & ~is_provisional, State(state)))
+        counts.append(repairs.abandon(connection, batch, _LIMIT))
+        counts.append(_end(connection, own & is_pending & ~is_provisional & ~repairs.awaits_repair, State(state)))
         own_task = sa.select(tasks.c.id).where(own).limit(1)
         if not any(connection.scalar(own_task.where(unfinished)) for unfinished in (is_pending, is_live)):
             connection.execute(batches.update().where(batches.c.id == batch).values(finished_at=Now(), pause=None))
