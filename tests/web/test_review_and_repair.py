@@ -260,3 +260,16 @@ def test_rows_keep_their_answers_when_their_repair_is_cancelled(project, any_dat
     web.send("POST", "/batches/batch_1/cancel/confirm", status=303)
     answers = [row.result.text for row in web.deployment.reports.rows("batch_1")]
     assert (answers, finished(web).cancelled) == ([f"re: Name thing {n}." for n in range(5)], 0)
+
+
+@pytest.fixture
+def embedded(project, site):
+    project.configure({"large": project.model("large"), "vectors": project.model("vectors", api="embeddings")})
+    file = project.write("texts.csv", "id,text\na,apple\nb,pear\n")
+    project.shunter("run", file, "--model", "vectors", "--template", "{text}", "-o", "out.csv")
+    return site(workers=False)
+
+
+def test_texts_to_embed_cannot_be_sent_to_the_best_model(embedded):
+    assert b"Send to the best model" not in embedded.send("GET", "/tasks/task_1").data
+    assert Repair(embedded.deployment).quote_rows([1]).rows == 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shunter.services.base import Service
+from shunter.storage.queue import repairs
 from shunter.storage.records import feedback, scoring
 from shunter.storage.reports import results
 from shunter.storage.sql import Row
@@ -57,10 +58,10 @@ class Replies(Service):
         with self._database.read() as connection:
             part_of, row = results.part_of(connection, number), scoring.details(connection, number)
             given = feedback.find(connection, number)
+            can_repair = row.batch_id and not row.root_id and repairs.repairable(connection, [number], [row.reference])
         request, attempts = Request.from_json(row.request), attempt_codec.from_json(row.attempt_log)
         replies, differing = _compared(attempts, request)
         has_answer = row.model in attempts and (row.state == State.SUCCEEDED or (row.in_waves and not row.finished_at))
-        can_repair = row.batch_id and row.state == State.SUCCEEDED and row.model != row.reference and not row.root_id
         return TaskReplies(
             request=request,
             part_of=part_of,
@@ -72,7 +73,7 @@ class Replies(Service):
             expected=given.replaced if given and given.kind == "answer" else row.expected,
             correction=row.correction,
             feedback=given if given and given.kind != "skip" else None,
-            repair_cost=row.reference_cost if can_repair and row.correction is None else None,
+            repair_cost=row.reference_cost if can_repair else None,
             reference=row.reference,
         )
 

@@ -19,7 +19,8 @@ _is_one_call = ~is_turn & tasks.c.material.is_(None) & (tasks.c.steps == 0)
 _can_repair = (tasks.c.state == State.SUCCEEDED) & (tasks.c.model != tasks.c.reference) & _is_one_call
 _can_repair &= tasks.c.correction.is_(None)
 _chosen = sa.select(*tasks.c["id", "model", "reference", "reference_cost", "in_waves", "plan", "attempt_log"])
-_chosen = _chosen.where(among(tasks.c.id, "ids"), _can_repair).order_by(tasks.c.id)
+_embeds = sa.exists().where(batch_rows.c.task_id == tasks.c.id, batch_rows.c.span.is_not(None))
+_chosen = _chosen.where(among(tasks.c.id, "ids"), _can_repair, ~_embeds).order_by(tasks.c.id)
 _reopen = tasks.update().where(tasks.c.id == sa.bindparam("task"))
 _reopen = _reopen.values(state=State.PENDING.value, phase=Phase.UNDER_WAY.value, epoch=tasks.c.epoch + 1, retries=0)
 
