@@ -273,3 +273,18 @@ def embedded(project, site):
 def test_texts_to_embed_cannot_be_sent_to_the_best_model(embedded):
     assert b"Send to the best model" not in embedded.send("GET", "/tasks/task_1").data
     assert Repair(embedded.deployment).quote_rows([1]).rows == 0
+
+
+def ids_found(web, text):
+    lines = web.send("GET", f"/batches/batch_1/results.jsonl?text={text}").data.splitlines()
+    return [json.loads(line)["custom_id"] for line in lines]
+
+
+def test_a_search_of_embeddings_finds_only_the_row_with_the_text(embedded):
+    assert ids_found(embedded, "pear") == ["b"]
+
+
+def test_a_search_finds_letters_that_a_json_answer_escapes(project, site, fake_provider):
+    fake_provider.respond = lambda seen: Say(json.dumps({"city": "Köln" if "1" in seen.prompt else "Paris"}))
+    project.run(rows(3, model="small"))
+    assert ids_found(site(workers=False), "k%C3%B6ln") == ["r1"]

@@ -134,12 +134,22 @@ def _matches(row: Row, wanted: RowFilter) -> bool:
     answer = row.correction if row.correction is not None else (row.reply or {}).get("text") or ""
     if wanted.text:
         prompt = [message["content"] for message in row.request["messages"]] if row.request else []
-        texts = (row.custom_id, answer, *row.fields.values(), *prompt)
+        if row.span:  # The task embeds the texts of other rows too, and its answer only counts the vectors.
+            own = [part["text"] for part in prompt[0]] if isinstance(prompt[0], list) else prompt
+            said = own[row.span[0] : row.span[0] + row.span[1]]
+        else:
+            # A JSON answer may spell letters as escapes, so its values are searched too.
+            said = [answer, *prompt, *(_values_of(answer) if "\\" in answer else ())]
+        texts = (row.custom_id, *row.fields.values(), *said)
         if not any(wanted.text.lower() in as_text(text).lower() for text in texts):
             return False
-    if wanted.label and wanted.label not in (answer, *_values(answers.json_or_text(answer, wants_json=False))):
+    if wanted.label and wanted.label not in (answer, *_values_of(answer)):
         return False
     return not wanted.models or _differ(row) is (wanted.models == "differ")
+
+
+def _values_of(answer: str) -> list[str]:
+    return _values(answers.json_or_text(answer, wants_json=False))
 
 
 def _values(value: Json) -> list[str]:
