@@ -288,3 +288,15 @@ def test_a_search_finds_letters_that_a_json_answer_escapes(project, site, fake_p
     fake_provider.respond = lambda seen: Say(json.dumps({"city": "Köln" if "1" in seen.prompt else "Paris"}))
     project.run(rows(3, model="small"))
     assert ids_found(site(workers=False), "k%C3%B6ln") == ["r1"]
+
+
+def test_a_refused_label_stays_with_its_row_when_another_tab_has_moved_on(project, site, reviews):
+    project.shunter("run", *reviews, "--model", "tiny", "-o", "out.csv")
+    web = site(workers=False)
+    with browsing(web) as page:
+        page.goto("/batches/batch_1/review")
+        shown = page.locator(".said pre").last.inner_text()
+        web.deployment.feedback.record(Review(web.deployment).state("batch_1").task, "skip")
+        page.keyboard.type("tfurious\n")
+        expect(page.get_by_role("alert")).to_be_visible()
+        assert page.locator(".said pre").last.inner_text() == shown

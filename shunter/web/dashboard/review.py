@@ -1,6 +1,7 @@
 """The page on which a person labels a batch's rows, one at a time."""
 
 import random
+from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
@@ -31,7 +32,7 @@ def label(name: str, request: Request, state: AppStateDep, task: Field, choice: 
         else:
             feedback.record(task, "answer", answer=_answer(state.replies.of(task), task, choice, typed))
     except InputError as error:
-        return _page(request, state, name, typed, str(error))
+        return _page(request, state, name, task, typed, str(error))
     state.overview.forget(name)
     return redirect(f"/batches/{name}/review")
 
@@ -53,8 +54,12 @@ def _choices(replies: TaskReplies, task: str) -> list[ModelReply]:
     return different
 
 
-def _page(request: Request, state: AppState, name: str, typed: str = "", error: str = "") -> Response:
+def _page(
+    request: Request, state: AppState, name: str, refused: str = "", typed: str = "", error: str = ""
+) -> Response:
+    """Show the next row, or the one whose label was `refused`, since another tab may have moved the review on."""
     review = state.review.state(name)
+    review = replace(review, task=refused or review.task)
     task = state.replies.of(review.task) if review.task else None
     return render(
         request,
