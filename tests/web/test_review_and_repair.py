@@ -16,7 +16,7 @@ from shunter.services.dashboard.repair import Repair
 from shunter.services.dashboard.review import Review
 from shunter.storage.reports import row_search
 from shunter.tasks.options.run_options import RunOptions
-from tests.fake_provider.server import Say
+from tests.fake_provider.server import Raw, Say
 from tests.support.browser import MARKUP, browsing
 from tests.support.project import rows
 from tests.support.servers import until
@@ -300,3 +300,16 @@ def test_a_refused_label_stays_with_its_row_when_another_tab_has_moved_on(projec
         page.keyboard.type("tfurious\n")
         expect(page.get_by_role("alert")).to_be_visible()
         assert page.locator(".said pre").last.inner_text() == shown
+
+
+def test_a_retry_after_the_audit_is_quoted_at_the_price_of_the_reference(project, site, reviews, fake_provider):
+    config = (project.folder / "shunter.yaml").read_text()
+    project.write("shunter.yaml", config.replace("routing: {}", "routing: {student: false}"))
+    respond, refusal = fake_provider.respond, Raw(400, {"error": {"message": "No."}})
+    fake_provider.respond = lambda seen: refusal if number_in(seen.prompt) % 100 == 99 else respond(seen)
+    web = site()
+    project.shunter("submit", *reviews, "--quality", "0.8")
+    before, fake_provider.respond = finished(web), respond
+    quote = Repair(web.deployment).quote_run(before, before.failed)
+    web.send("POST", "/batches/batch_1/retry/confirm", status=303)
+    assert finished(web).cost_usd - before.cost_usd == pytest.approx(quote.cost_usd, rel=0.1)

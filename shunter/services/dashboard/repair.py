@@ -77,11 +77,16 @@ class Repair(Service):
 
     def quote_run(self, receipt: Receipt, rows: int) -> Quote:
         """Return what it would cost to run so many rows, going by the batch's answers or else by its first row."""
+        number = number_of("batch", receipt.batch)
+        with self._database.read() as connection:
+            router = waves.state(connection, number)
+        if receipt.answered and router and router.closed:  # The audit is over, so the reference answers what is left.
+            return Quote(rows, rows * receipt.reference_cost_usd / receipt.answered)
         if receipt.succeeded:
             paid = receipt.cost_usd - receipt.routing.failed_cost_usd
-            return Quote(rows, rows * paid / (receipt.succeeded + receipt.provisional))
+            return Quote(rows, rows * paid / receipt.answered)
         with self._database.read() as connection:
-            first = results.first_task(connection, number_of("batch", receipt.batch))
+            first = results.first_task(connection, number)
         return Quote(rows, rows * self.cost_of_task(first))
 
     def cost_of_task(self, task: int) -> float:
