@@ -313,3 +313,10 @@ def test_a_retry_after_the_audit_is_quoted_at_the_price_of_the_reference(project
     quote = Repair(web.deployment).quote_run(before, before.failed)
     web.send("POST", "/batches/batch_1/retry/confirm", status=303)
     assert finished(web).cost_usd - before.cost_usd == pytest.approx(quote.cost_usd, rel=0.1)
+
+
+def test_an_action_that_would_pass_the_budget_says_so(project, site):
+    project.run(rows(20, model="small", max_tokens=10), "--budget", "0.01")
+    web, path = site(workers=False), "/batches/batch_1/send/confirm"
+    warned = [b"may not cover" in web.send("GET", f"{path}?{rows}").data for rows in ("task=task_1", "rows=matching")]
+    assert warned == [False, True]
