@@ -28,11 +28,12 @@ def repairs_for(quality: float, groups: Sequence[RiskGroup], loss: float, total:
     """
     risk, rows, cost = np.array(groups, float).reshape(-1, 3).T
     allowed = (1 - quality) * total
-    if allowed < FEWEST_PROVABLE_MISSES or not len(groups):
+    if allowed <= FEWEST_PROVABLE_MISSES or not len(groups):
         return float(rows.sum()), float(cost.sum())
     evenly, by_risk = rows / rows.sum(), risk * rows / max(risk @ rows, 1e-9)
     losses = max(loss, 1) * (_UNEXPLAINED * evenly + (1 - _UNEXPLAINED) * by_risk if risk.any() else evenly)
-    audited = audit_share(allowed, rows.sum())
+    # Even an audit that finds no miss must be large enough to have found some.
+    audited = max(audit_share(allowed, rows.sum()), FEWEST_PROVABLE_MISSES / allowed)
     room = usable_allowance(allowed, rows.sum()) / (1 - audited) - (losses.cumsum() - losses)
     asked = 1 - (room / losses).clip(0, 1) * (1 - audited)
     return float(asked @ rows), float(asked @ cost)

@@ -41,6 +41,8 @@ class Repair(Service):
         with self._database.read() as connection:
             found = repairs.by_risk(connection, number_of("batch", receipt.batch))
         groups, loss = [RiskGroup(row.risk, row.rows, row.cost) for row in found], (1 - quality.estimate) * quality.rows
+        # A small audit may have been lucky, so it counts as if it had found at least one miss.
+        loss = max(loss, sum(group.rows for group in groups) / (quality.compared + 1))
         targets = [level for level in _LEVELS if groups and level > (quality.target or 0)]
         needed = (repairs_for(level, groups, loss, quality.rows) for level in targets)
         return [
