@@ -16,7 +16,7 @@ from shunter.services.dashboard.repair import Repair
 from shunter.services.dashboard.review import Review
 from shunter.storage.reports import row_search
 from shunter.tasks.options.run_options import RunOptions
-from tests.fake_provider.server import Say
+from tests.fake_provider.server import Raw, Say
 from tests.support.browser import MARKUP, browsing
 from tests.support.project import rows
 from tests.support.servers import until
@@ -224,3 +224,99 @@ def test_a_stored_receipt_is_the_counted_one_and_follows_feedback(project, site,
         )
     deployment.feedback.give("task_1", "failed", None)
     assert deployment.reports.receipt("batch_1").scored == 1
+
+
+def run_first_rows_again(project, reviews, count):
+    """Make batch_2, all of whose rows are reused from batch_1."""
+    project.write("part.csv", "\n".join((project.folder / reviews[0]).read_text().splitlines()[: count + 1]))
+    project.shunter("run", "part.csv", *reviews[1:], "--quality", "0.8", "-o", "part-out.csv")
+
+
+def finished(web, batch="batch_1"):
+    until(lambda: web.deployment.reports.receipt(batch).state not in ("running", "paused"))
+    return web.deployment.reports.receipt(batch)
+
+
+def test_a_batch_of_reused_rows_is_raised_by_agreement(project, site, reviews):
+    project.shunter("run", *reviews, "--quality", "0.8", "-o", "out.csv")
+    run_first_rows_again(project, reviews, 500)
+    web = site()
+    Repair(web.deployment).raise_quality("batch_2", 0.9, RunOptions())
+    assert finished(web, "batch_2").quality.basis == "agreement"
+
+
+def test_reused_rows_stay_in_both_receipts_when_they_go_to_the_best_model(project, site, reviews):
+    project.shunter("run", *reviews, "--quality", "0.8", "-o", "out.csv")
+    run_first_rows_again(project, reviews, 200)
+    web = site()
+    web.send("POST", "/batches/batch_2/send/confirm?rows=matching&label=calm", status=303)
+    assert (finished(web, "batch_2").quality.rows, finished(web).quality.rows) == (200, ROWS)
+
+
+def test_rows_keep_their_answers_when_their_repair_is_cancelled(project, any_database, site):
+    project.run(rows(5, model="small"))
+    web = site(workers=False)
+    web.send("POST", "/batches/batch_1/send/confirm?rows=matching", status=303)
+    web.send("POST", "/batches/batch_1/cancel/confirm", status=303)
+    answers = [row.result.text for row in web.deployment.reports.rows("batch_1")]
+    assert (answers, finished(web).cancelled) == ([f"re: Name thing {n}." for n in range(5)], 0)
+
+
+@pytest.fixture
+def embedded(project, site):
+    project.configure({"large": project.model("large"), "vectors": project.model("vectors", api="embeddings")})
+    file = project.write("texts.csv", "id,text\na,apple\nb,pear\n")
+    project.shunter("run", file, "--model", "vectors", "--template", "{text}", "-o", "out.csv")
+    return site(workers=False)
+
+
+def test_texts_to_embed_cannot_be_sent_to_the_best_model(embedded):
+    assert b"Send to the best model" not in embedded.send("GET", "/tasks/task_1").data
+    assert Repair(embedded.deployment).quote_rows([1]).rows == 0
+
+
+def ids_found(web, text):
+    lines = web.send("GET", f"/batches/batch_1/results.jsonl?text={text}").data.splitlines()
+    return [json.loads(line)["custom_id"] for line in lines]
+
+
+def test_a_search_of_embeddings_finds_only_the_row_with_the_text(embedded):
+    assert ids_found(embedded, "pear") == ["b"]
+
+
+def test_a_search_finds_letters_that_a_json_answer_escapes(project, site, fake_provider):
+    fake_provider.respond = lambda seen: Say(json.dumps({"city": "Köln" if "1" in seen.prompt else "Paris"}))
+    project.run(rows(3, model="small"))
+    assert ids_found(site(workers=False), "k%C3%B6ln") == ["r1"]
+
+
+def test_a_refused_label_stays_with_its_row_when_another_tab_has_moved_on(project, site, reviews):
+    project.shunter("run", *reviews, "--model", "tiny", "-o", "out.csv")
+    web = site(workers=False)
+    with browsing(web) as page:
+        page.goto("/batches/batch_1/review")
+        shown = page.locator(".said pre").last.inner_text()
+        web.deployment.feedback.record(Review(web.deployment).state("batch_1").task, "skip")
+        page.keyboard.type("tfurious\n")
+        expect(page.get_by_role("alert")).to_be_visible()
+        assert page.locator(".said pre").last.inner_text() == shown
+
+
+def test_a_retry_after_the_audit_is_quoted_at_the_price_of_the_reference(project, site, reviews, fake_provider):
+    config = (project.folder / "shunter.yaml").read_text()
+    project.write("shunter.yaml", config.replace("routing: {}", "routing: {student: false}"))
+    respond, refusal = fake_provider.respond, Raw(400, {"error": {"message": "No."}})
+    fake_provider.respond = lambda seen: refusal if number_in(seen.prompt) % 100 == 99 else respond(seen)
+    web = site()
+    project.shunter("submit", *reviews, "--quality", "0.8")
+    before, fake_provider.respond = finished(web), respond
+    quote = Repair(web.deployment).quote_run(before, before.failed)
+    web.send("POST", "/batches/batch_1/retry/confirm", status=303)
+    assert finished(web).cost_usd - before.cost_usd == pytest.approx(quote.cost_usd, rel=0.1)
+
+
+def test_an_action_that_would_pass_the_budget_says_so(project, site):
+    project.run(rows(20, model="small", max_tokens=10), "--budget", "0.01")
+    web, path = site(workers=False), "/batches/batch_1/send/confirm"
+    warned = [b"may not cover" in web.send("GET", f"{path}?{rows}").data for rows in ("task=task_1", "rows=matching")]
+    assert warned == [False, True]
