@@ -79,7 +79,7 @@ def test_rows_are_found_reviewed_and_repaired_with_no_terminal(project, any_data
     asked = {n: {seen.model for seen in fake_provider.seen if number_in(seen.prompt) == n} for n in range(ROWS)}
     differing = {n for n, row in downloaded(web, "models=differ").items()}
     assert differing >= {n for n, models in asked.items() if len({mood(n, model) for model in models}) > 1} != set()
-    assert list(downloaded(web, "text=K%C3%96LN&label=angry")) == [
+    assert list(downloaded(web, "text=+K%C3%96LN+&label=angry+")) == [
         n for n in range(7, ROWS, 100) if before[n]["response"] == "angry"
     ]
     assert (len(downloaded(web, "text=0%25")), len(downloaded(web, "text=%25%25"))) == (ROWS, 0)
@@ -260,6 +260,21 @@ def test_rows_keep_their_answers_when_their_repair_is_cancelled(project, any_dat
     web.send("POST", "/batches/batch_1/cancel/confirm", status=303)
     answers = [row.result.text for row in web.deployment.reports.rows("batch_1")]
     assert (answers, finished(web).cancelled) == ([f"re: Name thing {n}." for n in range(5)], 0)
+
+
+def test_sending_rows_that_named_their_model_is_booked_as_a_repair(project, site):
+    project.run(rows(2, model="small"))
+    web = site()
+    web.send("POST", "/batches/batch_1/send/confirm?rows=matching", status=303)
+    assert finished(web).spend_usd == {"answer": 0.00024, "repair": 0.0026}
+    assert b"An operator sent it to large." in web.send("GET", "/tasks/task_1").data
+
+
+def test_a_corrected_answer_can_only_be_taken_back(project, site):
+    project.run(rows(1, model="small"))
+    web = site(workers=False)
+    web.deployment.feedback.record("task_1", "answer", answer="A wren.")
+    assert re.findall(r'name="action" value="(\w+)"', web.send("GET", "/tasks/task_1").data.decode()) == ["take_back"]
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ def _why(row: Row, plan: Plan, attempts: Attempts) -> str:
     if served != reference:
         return _why_cheap(row, plan, attempts, [model for model in cheap if cheap[model].summary.answer])
     stages = [cheap[model] for model in plan.stages if model in cheap]
-    if plan.purpose or not stages or row.reason.startswith("An operator"):
+    if plan.purpose or not stages or plan.is_operators_repair:
         return str(row.reason)
     if failed := next((each.summary.model for each in stages if each.failure), None):
         return f"{failed} gave no usable reply, so {reference} was asked, and its answer stands."

@@ -1,6 +1,7 @@
 """Sending finished rows that have cheap answers to their reference."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import sqlalchemy as sa
 
@@ -8,12 +9,10 @@ from shunter.storage import bulk
 from shunter.storage.sql import Now, Row, among, total
 from shunter.storage.tables import batch_rows, is_pending, is_turn, quality_estimates, risks, tasks
 from shunter.tasks.outcome import Ending
-from shunter.tasks.plans.plan import Exit, Plan
+from shunter.tasks.plans.plan import SENT_TO_REFERENCE, Plan
 from shunter.tasks.states import Phase, State, model_queue
 
 _RISK_STEPS = 500
-# The reference is always asked. This is not quite 1, so that the cheap reply stays if the reference gives none.
-_SURELY_ASKED = Exit(escalation=1 - 1e-9, loss=0, error=0, variance=0, base=0, slope=0)
 
 _is_one_call = ~is_turn & tasks.c.material.is_(None) & (tasks.c.steps == 0)
 _can_repair = (tasks.c.state == State.SUCCEEDED) & (tasks.c.model != tasks.c.reference) & _is_one_call
@@ -56,10 +55,11 @@ def reopen(connection: sa.Connection, batch: int, ids: Collection[int], referenc
     changes = []
     for row in (row for row in locked if row.reference in references):
         before = Plan.from_json(row.plan)
-        measured = {"basis": before.basis, "target": before.target, "measure": before.measure}
-        plan = Plan(row.reference, purpose="repair", asks=(row.reference,), **measured)  # type: ignore[arg-type]
-        if not row.in_waves:
-            plan = Plan(row.reference, (row.model,), exits={"passed": _SURELY_ASKED}, **measured)  # type: ignore[arg-type]
+        plan = Plan(row.reference, basis=before.basis, target=before.target, measure=before.measure)
+        if row.in_waves:
+            plan = replace(plan, purpose="repair", asks=(row.reference,))
+        else:
+            plan = replace(plan, stages=(row.model,), exits={"passed": SENT_TO_REFERENCE})
         # An earlier call to the reference has failed, if there was one, and would stand in the way of this one.
         attempts = [each for each in row.attempt_log if each["seen"]["model"] != row.reference]
         reason = f"An operator sent it to {row.reference}."

@@ -8,6 +8,7 @@ import math
 import re
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -69,6 +70,7 @@ def matching(database: Database, batch: Row, wanted: RowFilter) -> Iterator[Row]
 
 def _scan(database: Database, batch: Row, wanted: RowFilter, start: int, deadline: float) -> Iterator[Row | int]:
     """Yield the rows that match from `start` on. At the deadline, yield the position that was reached, and stop."""
+    wanted = replace(wanted, text=wanted.text.strip(), label=wanted.label.strip())
     query, position = _narrowed(wanted), batch_rows.c.position
     query = query.where(
         batch_rows.c.batch_id == batch.id, position >= sa.bindparam("start"), position < sa.bindparam("end")

@@ -108,6 +108,11 @@ class Exit(NamedTuple):
         return draw < self.escalation - self.audit
 
 
+# Its chance is not quite 1, so that the cheap reply stays if the reference gives none.
+SENT_TO_REFERENCE = Exit(escalation=1 - 1e-9, loss=0, error=0, variance=0, base=0, slope=0)
+"""The exit of a finished task that an operator has sent to the reference."""
+
+
 class Step(NamedTuple):
     action: Literal["ask", "judge", "serve", "wait"]
     model: str
@@ -174,6 +179,10 @@ class Plan:
         if self.gate == "check":
             return self.stages[0] if self.stages else self.reference
         return f"{' + '.join(self.stages)} if {'they agree' if self.gate == 'agreement' else 'sure'}"
+
+    @property
+    def is_operators_repair(self) -> bool:
+        return SENT_TO_REFERENCE in self.exits.values()
 
     @property
     def second_stage(self) -> "Plan | None":
@@ -293,6 +302,8 @@ class Plan:
             return "answer" if model == self.reference else "exploration"
         if self.purpose:
             return self.purpose
+        if self.is_operators_repair:
+            return "repair"
         if model in self.shadows:
             return "exploration"
         if self.served or (self.reference in summaries and summaries[self.reference].answer is not None):
