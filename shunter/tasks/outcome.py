@@ -107,6 +107,13 @@ class Failure:
     def http_status(self) -> int:
         return _HTTP_STATUSES.get(self.code, 502)
 
+    @property
+    def openai_code(self) -> str:
+        """The code that OpenAI's API has for this failure, or else Shunter's own."""
+        if self.code == "too_long" or (self.code == "no_model_fits" and WINDOW_TOO_SMALL in self.message):
+            return "context_length_exceeded"
+        return "insufficient_quota" if self.code == "key_budget" else self.code
+
 
 CANCELLED = Failure("cancelled", "It was cancelled.")
 EXPIRED = Failure("expired", "Its deadline passed before it had an answer.")

@@ -1,6 +1,7 @@
 """What Shunter must not stand in the way of: a server's own keys, thinking, annotations, several choices."""
 
 import itertools
+import json
 
 import openai
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from shunter import InputError
 from shunter.formats import chat
 from tests.fake_provider.server import Say
+from tests.support.servers import until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 VLLM = {"chat_template_kwargs": {"enable_thinking": False}, "min_p": 0.1, "guided_json": {"properties": {"url": {}}}}
@@ -86,3 +88,9 @@ def test_a_prompt_that_no_window_holds_has_openais_own_code(project, site):
     with pytest.raises(openai.BadRequestError) as raised:
         client.responses.create(model="auto", input="word " * 500)
     assert raised.value.code == "context_length_exceeded"
+    body = {"model": "auto", "input": "word " * 500}
+    line = json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/responses", "body": body})
+    file = client.files.create(file=("in.jsonl", line.encode()), purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, endpoint="/v1/responses", completion_window="24h")
+    errors = client.files.content(until(lambda: client.batches.retrieve(batch.id).error_file_id)).json()
+    assert errors["response"]["body"]["error"]["code"] == "context_length_exceeded"

@@ -53,7 +53,8 @@ def result_line(row: RowResult, layout: Layout | None = None, *, error_body: boo
         "shunter": extra,
     }
     if failure and error_body and result.state is State.FAILED:
-        error = {"message": failure.message, "type": "invalid_request_error", "param": None, "code": failure.code}
+        error = {"message": failure.message, "type": "invalid_request_error", "param": None}
+        error["code"] = failure.openai_code
         line["response"] = {"status_code": failure.http_status, "request_id": result.task, "body": {"error": error}}
     text = json.dumps(line, ensure_ascii=False)
     return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"

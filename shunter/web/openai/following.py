@@ -15,7 +15,7 @@ from shunter.files.results.lines import about
 from shunter.services.tenancy import Tenant
 from shunter.services.watcher import Chunk, StoppingError, Updates
 from shunter.tasks.errors import ShunterError
-from shunter.tasks.outcome import WINDOW_TOO_SMALL, Ending, Reply
+from shunter.tasks.outcome import Ending, Reply
 from shunter.tasks.result import Result
 from shunter.tasks.text import Json, digest
 from shunter.web.context import AppState
@@ -149,9 +149,7 @@ def _answer(result: Result) -> Answer:
         return Answer(reply, result)
     error = result.error
     assert error
-    if error.code == "too_long" or (error.code == "no_model_fits" and WINDOW_TOO_SMALL in error.message):
-        raise ApiError(400, "context_length_exceeded", error.message)
-    raise ApiError(error.http_status, "insufficient_quota" if error.code == "key_budget" else error.code, error.message)
+    raise ApiError(error.http_status, error.openai_code, error.message)
 
 
 def _broken() -> ApiError:
