@@ -231,7 +231,9 @@ def test_quality_counts_every_copy_of_a_row(learning, fake_provider):
 
 def test_labels_that_never_match_are_no_evidence(learning, fake_provider):
     said = learning.shunter("run", learning.write("in.jsonl", rows(30, expected="Paris")), "-o", "out.csv").out
-    assert ("unmeasured" in said, "must be just the expected answer" in said) == (True, True)
+    for words in ("nothing to measure quality by", "No reply matched", "must be just the expected answer"):
+        assert words in said
+    assert learning.shunter("report", "batch_1", "--json").json["quality"]["estimate"] is None
 
 
 def test_a_file_whose_rows_were_replaced_is_new_work(learning, fake_provider):

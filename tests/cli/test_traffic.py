@@ -40,7 +40,7 @@ def costs(client, by):
 
 def test_spend_is_grouped_by_key_model_user_and_tag_and_leaves_out_batches(any_client):
     operations, deployment = Operations(any_client._deployment), any_client._deployment
-    key = operations.identify(operations.create_key("team", None, "", "", operator=False))
+    key = operations.identify(operations.create_key("team", operator=False))
     any_client.run(rows(3))
     names = [
         deployment.tasks.submit("Hi", {"model": "large", "user": "ann", "metadata": {"app": "mail", "n": 1}}, key),

@@ -4,6 +4,7 @@ import socket
 import openai
 import pytest
 import sqlalchemy as sa
+from fastapi.routing import iter_route_contexts
 
 from shunter.services.maintenance import prune
 from shunter.storage.tables import tasks
@@ -17,13 +18,14 @@ pytestmark = pytest.mark.slow
 
 
 def routes(web):
-    """Every route of the application, as a method and a path."""
+    """Every route of the application that takes a key, as a method and a path."""
     from shunter.web import dashboard
 
     documented = [
         (method.upper(), path) for path, methods in web.get("/openapi.json")["paths"].items() for method in methods
     ]
-    return documented + [(method, route.path) for route in dashboard.router.routes for method in route.methods]
+    pages = [(method, route.path) for route in iter_route_contexts(dashboard.router.routes) for method in route.methods]
+    return documented + [(method, path) for method, path in pages if path not in ("/login", "/logout", "/docs")]
 
 
 def test_one_key_cannot_reach_anothers_data_on_any_route(any_database, site, fake_provider):
@@ -44,6 +46,7 @@ def test_one_key_cannot_reach_anothers_data_on_any_route(any_database, site, fak
         "name": ["notes", "key 1: notes", task, batch.id],
         "model": ["small"],
         "action": ["pause"],
+        "kind": ["send"],
         "suffix": ["csv"],
     }
     bodies = {

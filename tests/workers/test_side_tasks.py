@@ -213,7 +213,7 @@ def test_a_model_that_is_down_leaves_nothing_waiting(clock, client, fake_provide
 
 def test_measuring_stays_within_the_keys_budget(client, fake_provider):
     operations = operations_of(client)
-    key = operations.identify(operations.create_key("team", "0.0004", "", "", operator=False))
+    key = operations.identify(operations.create_key("team", budget="0.0004", operator=False))
     fake_provider.respond = lambda seen: Say("wren", tokens=(20, 10))
     task = submit(client, AUDITED, key=key, max_tokens=20)
     with client.workers():

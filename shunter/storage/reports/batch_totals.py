@@ -55,6 +55,7 @@ def count(connection: sa.Connection, batch: Row) -> BatchTotals:
         (calls.c.started_at < batch.created_at).label("earlier"),
     )
     paid = sa.select(*alike_calls, total(calls.c.cost).label("cost"), total(calls.c.discount).label("discount"))
+    paid = paid.add_columns(sa.func.min(calls.c.task_id).label("first"), sa.func.max(calls.c.task_id).label("last"))
     paid = paid.select_from(batch_rows.join(calls, calls.c.task_id == batch_rows.c.task_id))
     paid = paid.where(own, ~batch_rows.c.repeat).group_by(*_places(len(alike_calls)))
     return BatchTotals(connection.execute(rows).all(), connection.execute(paid).all())

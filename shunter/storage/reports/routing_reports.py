@@ -22,7 +22,7 @@ from shunter.tasks.states import State
 
 _ROWS_READ = 2000
 
-_was_explored = batch_rows.c.task_id.in_(sa.select(calls.c.task_id).where(one_of(calls.c.purpose, "exploration")))
+_explored = sa.select(calls.c.task_id).where(one_of(calls.c.purpose, "exploration"))
 _full_prices = (
     sa.select(calls.c.task_id, calls.c.model, total(calls.c.cost) + total(calls.c.discount))
     .where(among(calls.c.task_id, "tasks"), calls.c.purpose.in_(("answer", "exploration")))
@@ -47,7 +47,6 @@ def facts(connection: sa.Connection, batch: Row, basis: str, totals: BatchTotals
     if any(group.state == State.FAILED for group in totals.rows):
         spent = _select_rows(batch.id, total(calls.c.cost)).join(calls, calls.c.task_id == tasks.c.id)
         failed = connection.execute(spent.where(~batch_rows.c.repeat, tasks.c.state == State.FAILED)).scalar_one()
-    explored = any(group.purpose == "exploration" for group in totals.calls)
     return RoutingFacts(
         references=tuple(sorted({group.reference for group in answered if group.reference})),
         fixed=sum(group.fixed for group in answered),
@@ -55,18 +54,21 @@ def facts(connection: sa.Connection, batch: Row, basis: str, totals: BatchTotals
         duplicates=0 if embeds else sum(group.repeats for group in answered),
         earlier_cost_usd=to_usd(totals.cost(earlier=True)),
         failed_cost_usd=to_usd(failed),
-        trials=trials(connection, batch, by_labels=basis == "labels") if explored else (),
+        trials=_trials(connection, batch, totals, by_labels=basis == "labels"),
         embeddings=embeds,
     )
 
 
-def trials(connection: sa.Connection, batch: Row, *, by_labels: bool) -> tuple[Trial, ...]:
+def _trials(connection: sa.Connection, batch: Row, totals: BatchTotals, *, by_labels: bool) -> tuple[Trial, ...]:
     """Compare the models on rows that went to the reference whatever their replies were, as only those are typical."""
-    query = _select_rows(batch.id, *tasks.c["id", "plan", "attempt_log"])
-    query = query.where(_was_explored, tasks.c.attempt_log.is_not(None), ~batch_rows.c.repeat)
-    rows = connection.execute(query.limit(_ROWS_READ)).all()
-    if not rows:
+    ends = [task for group in totals.calls if group.purpose == "exploration" for task in (group.first, group.last)]
+    if not ends:
         return ()
+    # The range keeps the search from reading every other batch's calls.
+    was_explored = batch_rows.c.task_id.in_(_explored.where(calls.c.task_id.between(min(ends), max(ends))))
+    query = _select_rows(batch.id, *tasks.c["id", "plan", "attempt_log"])
+    query = query.where(was_explored, tasks.c.attempt_log.is_not(None), ~batch_rows.c.repeat)
+    rows = connection.execute(query.limit(_ROWS_READ)).all()
     paid = connection.execute(_full_prices, {"tasks": [row.id for row in rows]})
     costs = {(task, model): cost for task, model, cost in paid}
     measure = Comparison.from_json(batch.comparison).measure

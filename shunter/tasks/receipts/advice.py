@@ -131,10 +131,10 @@ def _too_weak(report: Receipt, trial: Trial) -> Reason:
 
 def _no_other_reply(report: Receipt) -> Reason:
     if report.quality.estimate is None:
-        return Reason(
-            "With nothing to measure quality by, only rows that look easy go to a cheap model.",
-            "Leave routing.audit on, or give the rows expected answers.",
-        )
+        remedy = "Leave routing.audit on, or give the rows expected answers."
+        if report.mean_score == 0:
+            remedy = "No reply matched its expected answer. Correct those answers, or how replies are compared."
+        return Reason("With nothing to measure quality by, only rows that look easy go to a cheap model.", remedy)
     return Reason(
         "No other model gave a reply. The others cost too much to try, did badly in earlier runs, or failed.",
         "Test them with 'shunter doctor', or add a much cheaper model to shunter.yaml.",
