@@ -26,7 +26,9 @@ def main():
             site.openai().files.create(file=("in.jsonl", b'{"prompt": "Hello"}'), purpose="batch")
             command = [Path(sys.executable).with_name("schemathesis"), "run", f"{site.url}/openapi.json"]
             command += ["--checks", "not_a_server_error", "--max-examples", options.examples, "--seed", options.seed]
-            status |= subprocess.run(command, cwd=project.folder).returncode
+            # The routes that pause a model go last, as any request for a reply would wait from then on.
+            for choice in ("--exclude-path-regex", "--include-path-regex"):
+                status |= subprocess.run([*command, choice, "^/api/pools/"], cwd=project.folder).returncode
             print(serving.err)
     sys.exit(status)
 
