@@ -149,6 +149,16 @@ def chosen_by(column: sa.ColumnElement[int], query: Select) -> sa.ColumnElement[
     return _ChosenBy(column, query.scalar_subquery()).as_comparison(1, 2)
 
 
+def exists_in(index: sa.Index, *conditions: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+    """Build `EXISTS` as a search of one index.
+
+    PostgreSQL takes conditions to be independent. If each is common, it expects an early match for `EXISTS`, and reads
+    the whole table when there is none. Asking for the index's order rules that out.
+    """
+    first = sa.select(sa.literal_column("1", sa.Integer)).where(*conditions).order_by(*index.columns).limit(1)
+    return first.correlate_except(index.table).scalar_subquery().is_not(None)
+
+
 def total(amounts: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
     """Build an integer sum that is 0 over no rows."""
     return sa.cast(sa.func.coalesce(sa.func.sum(amounts), 0), sa.BigInteger)

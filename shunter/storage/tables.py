@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Column, ForeignKey, Index, Table
 
-from shunter.storage.sql import Id, JsonText, Now, one_of
+from shunter.storage.sql import Id, JsonText, Now, exists_in, one_of
 from shunter.tasks.plans.quality import QualityEstimate
 from shunter.tasks.states import LIVE, UNFINISHED, Phase, Side, State
 
@@ -237,9 +237,6 @@ is_active = (
     & (batches.c.ends_at.is_(None) | (batches.c.ends_at > Now()))
     & (batches.c.submitted | (batches.c.foreground_until > Now()))
 )
-has_open_waves = sa.exists().where(batch_waves.c.batch_id == batches.c.id, ~batch_waves.c.closed).correlate(
-    batches
-) | sa.exists().where(tasks.c.batch_id == batches.c.id, is_waiting).correlate(batches)
 _side = tasks.alias("other")
 has_stage_side = sa.exists().where(
     _side.c.root_id == tasks.c.id,
@@ -254,24 +251,38 @@ tenant = sa.select(keys.c.id).where(keys.c.id == tasks.c.owner, ~keys.c.operator
 """A task's API key, unless that is an operator's. A tenant's scores count only for its own tasks."""
 
 Index("tasks_by_key", tasks.c.key)
-Index("tasks_pending", tasks.c.batch_id, tasks.c.phase, tasks.c.rank, **_where(is_pending))
+pending_index = Index("tasks_pending", tasks.c.batch_id, tasks.c.phase, tasks.c.rank, **_where(is_pending))
 Index("tasks_live", tasks.c.due_at, **_where(is_live))
 Index("tasks_queued", tasks.c.queue, tasks.c.tier, tasks.c.since, tasks.c.id, **_where(is_queued))
 Index("tasks_running", tasks.c.queue, **_where(is_running))
 Index("tasks_scheduled", tasks.c.due_at, **_where(is_scheduled))
-Index("tasks_finished", tasks.c.batch_id, tasks.c.finished_at, **_where(is_finished))
+finished_index = Index("tasks_finished", tasks.c.batch_id, tasks.c.finished_at, **_where(is_finished))
 Index("tasks_ending", tasks.c.ends_at, **_where(is_unfinished & tasks.c.ends_at.is_not(None)))
 Index("tasks_one_live_turn", tasks.c.conversation, unique=True, **_where(is_live & is_turn))
 Index("tasks_by_parent", tasks.c.parent_id, **_where(tasks.c.parent_id.is_not(None)))
 Index("tasks_by_owner", tasks.c.owner, **_where(tasks.c.owner.is_not(None)))
 Index("tasks_untold", tasks.c.id, **_where(awaits_webhook))
 # Its first two columns are always null. Without them, SQLite would prefer `tasks_finished`.
-Index("tasks_uncounted", tasks.c.batch_id, tasks.c.counted, tasks.c.finished_at, **_where(awaits_counting))
-Index("tasks_held", tasks.c.queue, tasks.c.batch_id, tasks.c.provider_batch_id, tasks.c.since, **_where(is_held))
+uncounted_index = Index(
+    "tasks_uncounted", tasks.c.batch_id, tasks.c.counted, tasks.c.finished_at, **_where(awaits_counting)
+)
+held_index = Index(
+    "tasks_held", tasks.c.queue, tasks.c.batch_id, tasks.c.provider_batch_id, tasks.c.since, **_where(is_held)
+)
 Index("tasks_by_parcel", tasks.c.provider_batch_id, **_where(tasks.c.provider_batch_id.is_not(None)))
 Index("tasks_by_root", tasks.c.root_id, **_where(is_child))
 Index("tasks_judged_choices", tasks.c.id, **_where(is_judged_choice))
 Index("tasks_pending_turns", tasks.c.conversation, tasks.c.id, **_where(is_pending & is_turn))
+
+
+def has_pending(phase: Phase, *conditions: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+    """Build the condition that a batch has a pending task in this phase."""
+    own = tasks.c.batch_id == batches.c.id
+    return exists_in(pending_index, own, is_pending, one_of(tasks.c.phase, phase), *conditions)
+
+
+_is_unclosed = sa.exists().where(batch_waves.c.batch_id == batches.c.id, ~batch_waves.c.closed).correlate(batches)
+has_open_waves = _is_unclosed | has_pending(Phase.WAITING)
 
 # Kept apart from `tasks`, so that a change of state does not rewrite a long prompt.
 requests = Table(

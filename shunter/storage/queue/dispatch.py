@@ -9,12 +9,13 @@ import sqlalchemy as sa
 
 from shunter.storage.billing import ledger
 from shunter.storage.queue import schedules
-from shunter.storage.sql import Now, Row, Select, among, chosen_by, one_of
+from shunter.storage.sql import Now, Row, Select, among, chosen_by, exists_in, one_of
 from shunter.storage.tables import (
     awaits_stage,
     batch_rows,
     batches,
     has_open_waves,
+    has_pending,
     is_active,
     is_child,
     is_finished,
@@ -28,6 +29,7 @@ from shunter.storage.tables import (
     is_unfinished,
     is_waiting,
     observations,
+    pending_index,
     requests,
     tasks,
 )
@@ -82,16 +84,13 @@ _admissible = _select(is_pending, ~is_turn | _is_next_turn, ~_awaits_children).l
 _admit_interactive = _update(_admissible.where(tasks.c.batch_id.is_(None)).order_by(tasks.c.tier, tasks.c.id)).values(
     _QUEUED
 )
-_interactive_waits = sa.exists().where(is_pending, tasks.c.batch_id.is_(None))
+_interactive_waits = exists_in(pending_index, is_pending, tasks.c.batch_id.is_(None))
 _any_interactive = sa.select(_interactive_waits)
 _in_phase = (tasks.c.batch_id == sa.bindparam("batch")) & (tasks.c.phase == sa.bindparam("wanted"))
 _admit_of_batch = _update(_admissible.where(_in_phase).order_by(tasks.c.rank)).values(_QUEUED)
 _lock_active_batches = _active_batches.add_columns(
     *batches.c["routed", "learned", "sample", "priority", "passed_early_check", "models"],
-    *(
-        sa.exists().where(is_pending, tasks.c.batch_id == batches.c.id, one_of(tasks.c.phase, phase)).label(phase)
-        for phase in ADMISSION_ORDER
-    ),
+    *(has_pending(phase).label(phase) for phase in ADMISSION_ORDER),
     *schedules.COLUMNS,
     has_open_waves.label("in_waves"),
 ).with_for_update(key_share=True, skip_locked=True)

@@ -11,8 +11,18 @@ from typing import Any
 import sqlalchemy as sa
 
 from shunter.storage.queue import schedules
-from shunter.storage.sql import Now, Row, one_of, total
-from shunter.storage.tables import batches, calls, is_active, is_held, is_live, pools, provider_batches, tasks
+from shunter.storage.sql import Now, Row, exists_in, one_of, total
+from shunter.storage.tables import (
+    batches,
+    calls,
+    held_index,
+    is_active,
+    is_held,
+    is_live,
+    pools,
+    provider_batches,
+    tasks,
+)
 from shunter.tasks.outcome import Ending
 from shunter.tasks.plans.schedule import Schedule
 from shunter.tasks.states import CLASSIFY, Phase, model_queue
@@ -36,7 +46,8 @@ _gathered = is_held & tasks.c.provider_batch_id.is_(None)
 _release = tasks.update().values(provider_batch_id=None, phase=Phase.UNDER_WAY, epoch=tasks.c.epoch + 1)
 _models_with_work = sa.select(pools.c.model).where(
     sa.exists().where(_open, provider_batches.c.model == pools.c.model, provider_batches.c.due_at <= Now())
-    | sa.exists().where(
+    | exists_in(
+        held_index,
         _gathered,
         tasks.c.queue == model_queue("") + pools.c.model,
         tasks.c.batch_id.in_(sa.select(batches.c.id).where(is_active)),
@@ -79,7 +90,7 @@ def models_with_work(connection: sa.Connection) -> Sequence[str]:
 
 def waiting_batches(connection: sa.Connection, model: str) -> list[tuple[int, Schedule | None]]:
     """Return the id and schedule of each active batch with tasks held for the model, highest priority first."""
-    held = sa.exists().where(is_held, tasks.c.queue == model_queue(model), tasks.c.batch_id == batches.c.id)
+    held = exists_in(held_index, is_held, tasks.c.queue == model_queue(model), tasks.c.batch_id == batches.c.id)
     waiting = sa.select(batches.c.id, *schedules.COLUMNS).where(is_active, held)
     rows = connection.execute(waiting.order_by(batches.c.priority.desc()))
     return [(row.id, schedules.of(row)) for row in rows]

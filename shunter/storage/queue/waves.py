@@ -12,12 +12,13 @@ from shunter.storage import bulk
 from shunter.storage.database import Database, insert_if_absent
 from shunter.storage.queue import dispatch
 from shunter.storage.reports.results import in_input_order
-from shunter.storage.sql import Now, Packed, Row, among, one_of
+from shunter.storage.sql import Now, Packed, Row, among
 from shunter.storage.tables import (
     batch_rows,
     batch_waves,
     batches,
     has_open_waves,
+    has_pending,
     is_active,
     is_live,
     is_pending,
@@ -30,9 +31,9 @@ from shunter.tasks.plans.certificate import Certificate
 from shunter.tasks.states import CLASSIFY, Phase, State
 from shunter.tasks.text import Json
 
-_own = tasks.c.batch_id == batches.c.id
-_is_busy = sa.exists().where(_own, is_live, tasks.c.in_waves) | sa.exists().where(
-    _own, is_pending, one_of(tasks.c.phase, Phase.UNDER_WAY, Phase.SET_ASIDE, Phase.HELD), tasks.c.in_waves
+_is_busy = sa.or_(
+    sa.exists().where(tasks.c.batch_id == batches.c.id, is_live, tasks.c.in_waves),
+    *(has_pending(phase, tasks.c.in_waves) for phase in (Phase.UNDER_WAY, Phase.SET_ASIDE, Phase.HELD)),
 )
 _is_half_issued = sa.exists().where(batch_waves.c.batch_id == batches.c.id, ~batch_waves.c.issued)
 _due = sa.select(batches.c.id).where(is_active, _is_half_issued | (has_open_waves & ~_is_busy))

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from shunter.storage import bulk
-from shunter.storage.sql import Row, among, total
+from shunter.storage.sql import Row, among, exists_in, total
 from shunter.storage.tables import (
     TRAFFIC_SUMS,
     awaits_counting,
@@ -22,6 +22,7 @@ from shunter.storage.tables import (
     requests,
     tasks,
     traffic,
+    uncounted_index,
 )
 from shunter.tasks.plans.plan import Plan
 from shunter.tasks.plans.quality import QualityEstimate
@@ -39,7 +40,7 @@ _KEY = tuple(column.key for column in traffic.primary_key)
 _lock_uncounted = (
     sa.select(tasks.c.id)
     .where(awaits_counting)
-    .order_by(tasks.c.finished_at)
+    .order_by(*uncounted_index.columns)
     .limit(PAGE)
     .with_for_update(key_share=True, skip_locked=True)
 )
@@ -61,7 +62,7 @@ _spend = (
 )
 _mark_counted = tasks.update().where(tasks.c.id == sa.bindparam("task"))
 _mark_uncounted = tasks.update().where(among(tasks.c.id, "ids"), tasks.c.counted.is_not(None)).values(counted=None)
-_any_uncounted = sa.select(sa.exists().where(awaits_counting))
+_any_uncounted = sa.select(exists_in(uncounted_index, awaits_counting))
 
 
 class _Share(NamedTuple):

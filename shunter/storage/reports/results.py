@@ -17,6 +17,7 @@ from shunter.storage.tables import (
     batches,
     calls,
     decisions,
+    finished_index,
     is_child,
     is_finished,
     is_own_call,
@@ -94,7 +95,8 @@ def ended(connection: sa.Connection, ids: Sequence[int]) -> dict[int, Result | N
 def latest_interactive(connection: sa.Connection, count: int) -> list[Result]:
     """Return the results of the interactive tasks that ended last."""
     interactive = _results.where(tasks.c.batch_id.is_(None), is_finished, ~is_child)
-    return list(map(_result, connection.execute(interactive.order_by(tasks.c.finished_at.desc()).limit(count))))
+    latest = interactive.order_by(*(column.desc() for column in finished_index.columns)).limit(count)
+    return list(map(_result, connection.execute(latest)))
 
 
 def in_batch(connection: sa.Connection, batch: int, ids: Sequence[int]) -> set[int]:
