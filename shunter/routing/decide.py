@@ -81,6 +81,8 @@ def decide(
                 exits = {"passed": _FIRST_GUESS}
                 plan = replace(plan, stages=(cheapest,), gate="check", exits=exits, draw=rng.random(), shadows=())
                 plan = replace(plan, mean_escalation=_FIRST_GUESS.escalation, side_by_side=False)
+            if not batch_info:
+                forecaster.expect(plan.shadows)
             options = planner.options(index, plan)
             if guessed and plan.stages:
                 options = [_as_guessed(option, task) if option.name == plan.name else option for option in options]

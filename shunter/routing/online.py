@@ -10,7 +10,7 @@ then has a price too, and a task goes straight to the reference if the cheap mod
 import functools
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ _SAFETY = 1.5
 _CONFIDENCES = {"sure": 0.995, "likely": 0.9, "unsure": 0.5}
 _LEAST_AUDIT, _MOST_AUDIT = 0.03, 0.25
 _SHADOWS_LATER = 0.05
+_STILL_AWAITED = 0.97
+"""Some shadow calls fail and never come back, so each refit expects only this share of those that are missing."""
 _REFIT_AFTER = 0.1
 _CALIBRATION_PRIOR = 2
 _FORECASTERS_KEPT = 16
@@ -90,6 +92,8 @@ class Forecaster:
         self.costs, known = mean_costs(rows, self.rates), rows.take(rows.piloted & rows.has_reference)
         self.losses, self.errors = losses_of(known, self.costs)
         self.measured = (~np.isnan(known.merit)).sum(axis=0)
+        self.awaited = np.zeros(len(names))
+        """For each model, the shadow calls that have been planned and not yet learned from."""
         known.merit[:, self.measured < _FEWEST_COMPARISONS] = np.nan
         allowed = 0.8 * (1 - quality)
         cascade, cost, _ = choose(known, self.costs, allowed, _INTERACTIVE_CAUTION if interactive else CAUTION)
@@ -113,6 +117,16 @@ class Forecaster:
 
     def is_current(self, workload: Workload, models: Mapping[str, Model]) -> bool:
         return models == self.models and 0 <= workload.changes - self.changes <= _REFIT_AFTER * len(self.rows)
+
+    def expect(self, shadows: Collection[str]) -> None:
+        """Note the shadow calls of a plan, so that a burst of tasks does not measure far more than is needed."""
+        self.awaited += [name in shadows for name in self.rows.models]
+
+    def take_over(self, earlier: "Forecaster") -> None:
+        """Go on awaiting the shadow calls that have not come back since the earlier forecaster was fitted."""
+        if earlier.rows.models == self.rows.models:
+            arrived = np.maximum(0, self.measured - earlier.measured)
+            self.awaited = _STILL_AWAITED * np.maximum(0, earlier.awaited - arrived)
 
     def forecast(self, tokens: Floats, prompts: Prompts) -> risk.Assessment:
         """Assess each task at each exit. The columns of the result are by task and then by exit."""
@@ -189,15 +203,15 @@ class Forecasters:
     def get(
         self, key: str, workload: Workload, models: Mapping[str, Model], quality: float, *, interactive: bool = False
     ) -> Forecaster:
-        found = self._latest.pop((key, quality), None)
-        self._latest[key, quality] = (
-            found
-            if found and found.is_current(workload, models)
-            else Forecaster(workload, models, quality, interactive=interactive)
-        )
+        found = earlier = self._latest.pop((key, quality), None)
+        if not found or not found.is_current(workload, models):
+            found = Forecaster(workload, models, quality, interactive=interactive)
+            if earlier:
+                found.take_over(earlier)
+        self._latest[key, quality] = found
         for oldest in list(self._latest)[:-_FORECASTERS_KEPT]:
             del self._latest[oldest]
-        return self._latest[key, quality]
+        return found
 
     def refresh(self, key: str, workload: Workload | None, models: Mapping[str, Model]) -> None:
         for quality in [quality for each, quality in self._latest if each == key]:
@@ -366,11 +380,11 @@ class Planner:
                 share < NEARLY_AS_DEAR and name not in stages and (request.usable is None or name in request.usable)
             )
             enough = _ENOUGH_COMPARISONS if forecaster.losses[column] < 0.6 else _FEWEST_COMPARISONS
-            if self._interactive and share >= DEAR and not forecaster.may_win[column]:
-                enough = 0
-            if may_ask and (
-                self._pilot or forecaster.measured[column] < enough or rng.random() < _SHADOWS_LATER * (1 - share)
-            ):
+            measured, awaited = forecaster.measured[column], forecaster.awaited[column]
+            if self._interactive and share >= DEAR:
+                # A dear model gets a few comparisons at a time, and only while it might prove the cheapest choice.
+                enough = min(enough, measured + _FEWEST_COMPARISONS) if forecaster.may_win[column] else 0
+            if may_ask and (self._pilot or measured + awaited < enough or rng.random() < _SHADOWS_LATER * (1 - share)):
                 shadows.append(name)
         rng.shuffle(shadows)  # Only the first is judged.
         return tuple(shadows[: int(min(len(shadows), max(0, request.max_calls - 1 - len(stages))))])

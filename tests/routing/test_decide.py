@@ -5,6 +5,7 @@ import pytest
 
 from shunter.routing.constraints import NoModelFitsError
 from shunter.routing.decide import decide
+from shunter.routing.online import Forecasters
 from shunter.routing.profiles import Snapshot
 from shunter.routing.rules import Keywords, Rules
 from shunter.routing.shortlist import shortlist
@@ -45,6 +46,18 @@ def test_a_new_batch_starts_on_the_reference_with_cheap_shadows_unless_it_is_tin
     plan = decision(request(), policy=LEARNED, batch_info=BIG).plan
     assert (plan.reference, plan.stages, plan.shadows, plan.basis) == ("large", (), ("small",), "agreement")
     assert decision(request(), policy=LEARNED, batch_info=BIG._replace(tasks=5)).plan.shadows == ()
+
+
+def test_a_burst_of_interactive_tasks_does_not_measure_again_what_is_being_measured():
+    policy = replace(
+        LEARNED, models={"small": model("small", 1), "dear": model("dear", 50), "large": model("large", 99)}
+    )
+    task, rng, forecasters = shortlist(policy, Situation(request(HARD)), Snapshot()), random.Random(0), Forecasters()
+    plans = [decide(policy, [task], {}.get, rng, forecasters)[0].plan for _ in range(400)]
+    assert all("small" in plan.shadows for plan in plans[:60])
+    # After those, only the one task in twenty that keeps the comparisons current.
+    assert sum("small" in plan.shadows for plan in plans[60:]) < 34
+    assert sum("dear" in plan.shadows for plan in plans[16:]) < 20
 
 
 def test_a_task_restricted_to_a_group_gets_no_other_model_as_reference_shadow_or_judge():

@@ -96,6 +96,28 @@ def test_a_slow_cheap_model_is_asked_only_as_far_as_it_is_worth_the_wait():
     assert quick < 0.1 < 0.9 < slow
 
 
+def test_shadow_calls_are_awaited_until_they_are_learned_from_and_lost_ones_are_given_up():
+    table, workload = synthetic_table({"cheap": 1, "best": 20}, by_topic, 100), Workload("best", "agreement")
+    forecasters = Forecasters()
+
+    def latest():
+        return forecasters.get("", workload, table.models, 0.9, interactive=True)
+
+    def learn(rows, shadows):
+        plan = Plan("best", shadows=shadows, basis="agreement")
+        seen = {row: {name: table.results[row][name].summary for name in ("best", *shadows)} for row in rows}
+        workload.learn(0, [Observation(row, table.prompts.words[[row]].indices, 300, plan, seen[row]) for row in rows])
+
+    for _ in range(60):
+        latest().expect(("cheap",))
+    learn(range(10), ("cheap",))
+    assert latest().awaited.tolist() == pytest.approx([0, 50], abs=2)
+    for row in range(10, 100):
+        learn([row], ())
+        latest()
+    assert latest().awaited[1] < 30
+
+
 def test_what_was_learned_plans_the_same_after_storage_and_damage_is_noticed():
     table, workload = synthetic_table({"cheap": 1, "best": 20}, by_topic, 400), Workload("best", "agreement")
     routed(table, "agreement", 0.8, workload, range(300))
