@@ -3,9 +3,11 @@
 import gzip
 import itertools
 import json
+import re
 from decimal import Decimal
 from pathlib import Path
 
+from tests.fake_provider.jobs import is_judging
 from tests.fake_provider.server import Say
 
 
@@ -34,12 +36,20 @@ class Recorded:
             return cls([json.loads(line) for line in lines], json.loads(Path(prices).read_text()))
 
     def respond(self, seen):
+        if is_judging(seen):
+            return Say(self._verdict(seen.prompt))
         row = self._by_prompt[seen.prompt]
         outcome = row["outcomes"][seen.model]
         return Say(
             outcome["answer"] if self._bare else json.dumps({"answer": outcome.get("answer")}),
             tokens=(row["input_tokens"], outcome["output_tokens"]),
         )
+
+    def _verdict(self, prompt):
+        """A wordy answer goes to a judge. As in a replay, one that differs from the best model's loses."""
+        first, best = re.search(r"<reply-A-\w+>\n(.*?)\n</reply", prompt, re.DOTALL)[1], self.best
+        answers = {row["outcomes"][best]["answer"] for row in self.rows}
+        return "A" if first.removeprefix("answer: ") in answers else "B"
 
     def label_replies(self):
         """Have the models reply with bare labels from now on, and return the labels."""
