@@ -108,13 +108,14 @@ def test_no_statement_reads_the_tasks_of_earlier_work_in_postgresql(project, pos
             connection.execute(tasks.update().where(tasks.c.batch_id == 2).values(phase=phase, in_waves=True))
             connection.execute(batches.update().where(batches.c.id == 1).values(submitted=True, finished_at=None))
             connection.exec_driver_sql("ANALYZE")
+            # The updates are run again on tasks that have ended since.
+            for check in (each for each in tasks.constraints if isinstance(each, sa.CheckConstraint)):
+                connection.exec_driver_sql(f"ALTER TABLE tasks DROP CONSTRAINT {check.name}")
             reads = {}
             for statement, parameters in statements.items():
                 with connection.begin_nested() as savepoint:
-                    (plan,) = connection.exec_driver_sql(
-                        f"EXPLAIN (ANALYZE, FORMAT JSON) {statement}", parameters
-                    ).scalar()
-                    reads[statement] = tasks_read(plan["Plan"])
+                    found = connection.exec_driver_sql(f"EXPLAIN (ANALYZE, FORMAT JSON) {statement}", parameters)
+                    reads[statement] = tasks_read(found.scalar()[0]["Plan"])
                     savepoint.rollback()
     assert len(statements) > 50
     scans = [statement for statement, count in reads.items() if count >= COPIES and not statement.startswith(ADOPTION)]
