@@ -93,6 +93,10 @@ def is_judging(seen):
     return "<reply-A-" in seen.prompt
 
 
+def judged_replies(seen):
+    return [re.search(rf"<reply-{side}-\w+>\n(.*?)\n</reply", seen.prompt, re.DOTALL)[1] for side in "AB"]
+
+
 def verdict(seen):
-    first, second = (FAULT in re.search(rf"<reply-{side}-\w+>(.*?)</reply", seen.prompt, re.DOTALL)[1] for side in "AB")
+    first, second = (FAULT in reply for reply in judged_replies(seen))
     return "tie" if first == second else "AB"[first]

@@ -3,11 +3,10 @@
 import gzip
 import itertools
 import json
-import re
 from decimal import Decimal
 from pathlib import Path
 
-from tests.fake_provider.jobs import is_judging
+from tests.fake_provider.jobs import is_judging, judged_replies
 from tests.fake_provider.server import Say
 
 
@@ -37,7 +36,7 @@ class Recorded:
 
     def respond(self, seen):
         if is_judging(seen):
-            return Say(self._verdict(seen.prompt))
+            return Say(self._verdict(seen))
         row = self._by_prompt[seen.prompt]
         outcome = row["outcomes"][seen.model]
         return Say(
@@ -45,9 +44,9 @@ class Recorded:
             tokens=(row["input_tokens"], outcome["output_tokens"]),
         )
 
-    def _verdict(self, prompt):
+    def _verdict(self, seen):
         """A wordy answer goes to a judge. As in a replay, one that differs from the best model's loses."""
-        first, best = re.search(r"<reply-A-\w+>\n(.*?)\n</reply", prompt, re.DOTALL)[1], self.best
+        first, best = judged_replies(seen)[0], self.best
         answers = {row["outcomes"][best]["answer"] for row in self.rows}
         return "A" if first.removeprefix("answer: ") in answers else "B"
 
