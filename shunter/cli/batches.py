@@ -47,7 +47,7 @@ def run(file: "FileOrRows", out: str | None, dry_run: bool, sample: int | None, 
     if dry_run and sample:
         raise click.UsageError("Give --dry-run or --sample, not both.")
     if dry_run:
-        return show_estimate(open_deployment().batches.estimate(file, cast("BatchOptions", options)), as_json)
+        return show_estimate(open_deployment().batches.estimate(file, cast("BatchOptions", options), out=out), as_json)
     if out is None and sample is None:
         raise click.UsageError("Name the file for the results with -o.")
     stored: list[Submission] = []

@@ -28,6 +28,9 @@ _BATCH_FLAGS = (
         "--attach", metavar="COLUMN", multiple=True, help="A column of paths or URLs of images, PDFs or text files."
     ),
     click.option("--sheet", metavar="NAME", help="The worksheet to read."),
+    click.option(
+        "--hidden-rows", type=click.Choice(["run", "skip"]), help="What to do with a sheet's hidden or filtered rows."
+    ),
     click.option("--column", metavar="NAME", help="The name of the answer's column. The default is response."),
     click.option("--schema", metavar="FILE", help="A JSON schema that every reply must fit."),
     click.option(
@@ -50,6 +53,7 @@ _BATCH_FLAGS = (
     click.option("--ask-labels", type=int, metavar="N", help="Hold real accuracy, by asking you for up to N labels."),
     click.option("--keep-duplicates", is_flag=True, help="Give identical rows a reply each, as samples."),
     click.option("--skip-invalid", is_flag=True, help="Leave out bad rows, and run the rest."),
+    click.option("--force", is_flag=True, help="Run in spite of what looks like an input mistake."),
     click.option("--encoding", metavar="NAME", help="The file's encoding, if the guess is wrong."),
     click.option("--scope", metavar="NAME", help="Reuse only replies from this scope. A new name reuses none."),
     click.option("--idempotency-key", metavar="KEY", help="Refuse a different batch that is submitted under this key."),

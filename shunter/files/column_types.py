@@ -41,9 +41,14 @@ def to_json(value: Any) -> Json:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, datetime.datetime):
-        return str(value) if value.tzinfo else DateTime(value)
+        return None if value != value else str(value) if value.tzinfo else DateTime(value)  # NaT is unequal to itself.
     if isinstance(value, datetime.date):
         return Date(value)
+    match getattr(getattr(value, "dtype", None), "str", "")[1:]:
+        case "M8[ns]" | "m8[ns]" as dtype:  # NumPy lists these as plain numbers, since Python has no nanoseconds.
+            value = value.astype(dtype.replace("ns", "us"))
+        case "f2" | "f4":  # Through text, 0.1 does not become 0.10000000149.
+            value = value.astype(str).astype(float)
     return to_json(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 

@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -57,8 +57,8 @@ def find_header(source: Source, wanted: Collection[str]) -> Header:
     return Header(columns, separator, line, padded, needed, titled)
 
 
-def records(source: Source, header: Header, warn: Callable[[str], None]) -> Iterator[Record]:
-    width, has_warned = len(header.columns), False
+def records(source: Source, header: Header, *, force: bool) -> Iterator[Record]:
+    width = len(header.columns)
     folded = [fold(column) for column in header.columns]
     with source.text() as stream:
         for _ in range(header.last_line):
@@ -89,11 +89,10 @@ def records(source: Source, header: Header, warn: Callable[[str], None]) -> Iter
                     f"it has {len(cells)} cells but the header has {width} "
                     f"(a cell that holds {header.separator!r} needs quotes around it)"
                 )
-            if not (problem or has_warned) and (joined := lines.rows_joined(header.separator, cells)):
-                has_warned = True
-                warn(
-                    f"{source.name}, {place}: a quote opens here, so {joined} lines that each look like a row are read "
-                    "as one row. If that is wrong, remove the quote."
+            if not force and (joined := lines.rows_joined(header.separator, cells, width)):
+                problem = (
+                    f"a quote opens here, and joins {joined} lines that each look like a row (remove the quote, "
+                    "or give --force if they are one cell)"
                 )
             fields = dict(itertools.zip_longest(header.columns, cells[:width], fillvalue=""))
             yield Record(place, f"row-{rows}", fields, problem)
@@ -124,13 +123,19 @@ class _Lines:
                 return 'a quoted cell goes on after its closing quote (write a quote inside a cell as "")'
         return None
 
-    def rows_joined(self, separator: str, cells: list[str]) -> int:
+    def rows_joined(self, separator: str, cells: list[str], width: int) -> int:
         """Return the number of the current row's lines, if there are several and each has the cells of a whole row."""
-        counts = [line.count(separator) + 1 for line in self._row if line.strip()] if len(self._row) > 1 else []
-        # Prose has commas too, but with a space after them.
-        is_prose = separator != "\t" and any(f"{separator} " in cell for cell in cells if "\n" in cell)
-        looks_like_rows = len(counts) > 1 and len(cells) > 1 and not is_prose and set(counts) == {len(cells)}
-        return len(counts) if looks_like_rows else 0
+        if len(self._row) == 1 or width == 1:
+            return 0
+        rows = [line.rstrip("\n").split(separator) for line in self._row if line.strip()]
+        joined = next((at for at, cell in enumerate(cells) if "\n" in cell), 0)
+        # Prose has commas too, but with a space after them. And only a program writes a quote inside a cell twice.
+        is_prose = (separator != "\t" and f"{separator} " in cells[joined]) or '"' in cells[joined]
+        if is_prose or len(rows) < 2 or any(len(row) != width for row in rows):
+            return 0
+        others = [row[0 if joined else 1] for row in rows]
+        is_alike = len({(bool(cell.strip()), cell.strip()[:1].isdigit()) for cell in others}) == 1
+        return len(rows) if is_alike else 0
 
     def __iter__(self) -> Iterator[str]:
         while line := self._stream.readline(MAX_ROW_CHARS + 2):

@@ -1,42 +1,36 @@
 """Choosing the encoding of a text file that does not state one."""
 
+import io
 import re
+from typing import IO
 
-# With only a few accented words to go by, chardet ranks the 8-bit encodings almost level.
-# Windows-1252 is by far the most common, so it wins when its confidence is this close to the best.
-_WINDOWS_1252_MARGIN = 0.025
-_MIN_CONFIDENCE = 0.01
+from shunter.tasks.limits import MAX_ROW_CHARS
+
+UTF_8 = "utf-8-sig"
+# Below this, chardet has a word or two to go by, and takes "déjà vu" for Russian. A higher floor takes short Czech or
+# Greek for Windows-1252, which is by far the most common.
+_MIN_CONFIDENCE = 0.05
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-def detect(sample: bytes) -> str | None:
-    """Return the likeliest encoding of some bytes, or None if they are binary or fit no encoding.
+def detect(stream: IO[bytes]) -> str:
+    """Return a file's encoding, and close it. It is UTF-8 if its first line that is more than plain ASCII is.
 
-    UTF-8 with a few stray bytes is still UTF-8, so that only the lines with those bytes are refused.
+    A binary file counts as UTF-8 too, so that the reader refuses its lines.
     """
-    text = sample.decode(errors="surrogateescape")
-    stray = len(_ESCAPED_BYTE.findall(text))
-    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    mostly_utf_8 = 2 * stray <= non_ascii
-    if mostly_utf_8 and b"\0" not in sample:
-        return "utf-8-sig"
+    with io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="") as text:
+        lines = iter(lambda: text.readline(MAX_ROW_CHARS), "")
+        line = next((line for line in lines if not line.isascii() or "\0" in line), "")
+        if not undecodable(line) and "\0" not in line:
+            return UTF_8
 
-    import chardet
+        import chardet
 
-    ranked = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=len(sample),
-        prefer_superset=True,
-        compat_names=False,
+        content = (line + text.read(chardet.DEFAULT_MAX_BYTES)).encode(errors="surrogateescape")
+    found = chardet.detect(
+        content, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, compat_names=False
     )
-    best, confidence = ranked[0]["encoding"], ranked[0]["confidence"]
-    if best is None:
-        return "utf-8-sig" if mostly_utf_8 else None
-    if any(each["encoding"] == "cp1252" and each["confidence"] >= confidence - _WINDOWS_1252_MARGIN for each in ranked):
-        return "cp1252"
-    return best if confidence >= _MIN_CONFIDENCE else None
+    return (found["encoding"] or UTF_8) if found["confidence"] >= _MIN_CONFIDENCE else "cp1252"
 
 
 def undecodable(text: str) -> bool:

@@ -48,13 +48,18 @@ def wanted_columns(template: str | None, attach: Collection[str]) -> set[str]:
 
 
 class Rows:
-    """The rows of one input. `attach` names the columns that hold files."""
+    """The rows of one input. `attach` names the columns that hold files, and `column` is to hold the answer."""
 
-    def __init__(self, records: Records, template: str | None, attach: Collection[str] = ()) -> None:
+    def __init__(
+        self, records: Records, template: str | None, attach: Collection[str] = (), column: str | None = None
+    ) -> None:
         self._records, self.name, self.is_folder = records, records.name, records.kind == "files"
         self._wanted, self._rereads = wanted_columns(template, attach), template is not None
         self.attach = [fold(name) for name in attach or ([folders.COLUMN] if self.is_folder else ())]
         self.template: Template | None = None
+        self.expected_is_earlier = False
+        """Whether the rows are an earlier batch's results, and `expected` holds that batch's right answers."""
+        self._earlier_answers: set[str] = set()
         if template is None and not self.attach and records.columns is None:
             return
         columns = self._columns()
@@ -63,9 +68,14 @@ class Rows:
             raise InputError(f"--attach: {self.name} has no column {quoted(name)} {suggestion(name, columns[:40])}.")
         if template is not None:
             self.template = Template.for_columns(template, columns)
-            if not self.template.used and (not self.attach or self.template.unknown_names()):
+            if not self.template.used and not self.attach:
                 advice = " For a file, give --template-file." if " " not in template and "." in template else ""
                 raise InputError(f"The template names no column of {self.name}. Its columns are: {listed}.{advice}")
+            if earlier := reread.answer_column(columns):
+                own = set(map(fold, columns[: columns.index(earlier)]))
+                self._earlier_answers = set(self.template.used).difference(own, reread.ABOUT)
+                is_another_job = bool(self._earlier_answers) or (column or reread.ANSWER) != earlier
+                self.expected_is_earlier = is_another_job and "expected" in own
         elif not self.attach and not any(fold(column) in PROMPTS for column in columns):
             raise InputError(
                 f"{self.name} has no 'prompt' column. Its columns are {quoted(columns, 300)}: "
@@ -89,7 +99,7 @@ class Rows:
         ids = {_IDS[key]: value for key, value in fields.items() if key in _IDS and not is_empty(value)}
         name = next((name for name in IDS if name in ids), None) if self._records.kind != "frame" else None
         row_id = parameters.read(name, ids[name]) if name else record.default_id
-        expected = None if is_empty(fields.get("expected")) else fields["expected"]
+        expected = None if self.expected_is_earlier or is_empty(fields.get("expected")) else fields["expected"]
         if not self.template and isinstance(fields.get("body"), dict) and fields.keys().isdisjoint(PROMPTS):
             user_fields = {
                 key: value for key, value in record.fields.items() if fold(key) not in ("body", "method", "url")
@@ -99,6 +109,9 @@ class Rows:
         cells = self.template.cells(fields | _as_shown(record)) if self.template else {}
         if cells and not attached and not any(map(str.strip, cells.values())):
             raise InputError(f"the template has nothing to fill in: {quoted(min(cells))} is empty")
+        lacking = [name for name in self._earlier_answers if is_empty(fields[name]) and fields.get("error")]
+        if lacking:
+            raise InputError(f"{quoted(min(lacking))} is empty, since the earlier batch gave no answer; retry that row")
         given = self._request_fields(fields, cells)
         if attached and given.keys().isdisjoint(PROMPTS) and not (builder.system or builder.format or builder.labels):
             raise InputError("nothing says what to do with its file; give --template, --schema or --labels")

@@ -16,11 +16,11 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal, NamedTuple, TypeAlias, cast
+from typing import IO, Literal, NamedTuple, TypeAlias
 
-from shunter.files import encodings
+from shunter.files import column_types, encodings
 from shunter.tasks.errors import ConfigError, InputError, quoted
-from shunter.tasks.limits import MAX_ROW_CHARS, TOO_LONG
+from shunter.tasks.limits import MAX_ROW_CHARS, TOO_LONG, check_expansion
 from shunter.tasks.text import Json, as_text
 
 File: TypeAlias = str | os.PathLike[str]
@@ -29,8 +29,8 @@ FileFormat: TypeAlias = Literal["json", "table", "parquet", "workbook"]
 STDIN = "-"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 log_warning = logging.getLogger("shunter").warning
-_SAMPLE_BYTES = 1 << 20
-_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+_CHUNK_BYTES = 1 << 20
+_GZIP, _ZIP, _OLD_OFFICE = b"\x1f\x8b", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,30 +110,30 @@ def open_source(
 ) -> Iterator[Source]:
     """Open a file, stdin or a caller's rows. `warn` is told if the encoding had to be guessed.
 
-    Input that can be read only once, such as a pipe or a generator, is first copied to a temporary file.
+    Input that can be read only once, such as a pipe or a generator, is first copied to a temporary file. So is the
+    content of a gzip file.
     """
-    if isinstance(rows, str | os.PathLike) and rows != STDIN and Path(rows).is_file():
-        yield _identify(rows.name if isinstance(rows, Upload) else os.fspath(rows), Path(rows), encoding, warn)
-        return
-    with reporting_full_disk(), tempfile.TemporaryDirectory(prefix="shunter-") as folder:
-        copy = Path(folder, "input")
+    with reporting_full_disk(), contextlib.ExitStack() as stack:
+
+        def temporary() -> Path:
+            return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shunter-")), "input")
+
         if not isinstance(rows, str | os.PathLike):
-            with copy.open("w", encoding="ascii") as lines:
+            with (path := temporary()).open("w", encoding="ascii") as lines:
                 lines.writelines(f"{json_line(row)}\n" for row in rows)
-            yield Source("the rows", copy, "json", "ascii")
+            yield Source("the rows", path, "json", "ascii")
             return
-        name = "standard input" if rows == STDIN else os.fspath(rows)
-        try:
+        name = rows.name if isinstance(rows, Upload) else "standard input" if rows == STDIN else os.fspath(rows)
+        if rows == STDIN or not (path := Path(rows)).is_file():
             with (
-                contextlib.nullcontext(sys.stdin.buffer) if rows == STDIN else Path(rows).open("rb") as pipe,
-                copy.open("wb") as target,
+                contextlib.nullcontext(sys.stdin.buffer) if rows == STDIN else _open_bytes(Path(rows), name) as pipe,
+                (path := temporary()).open("wb") as target,
             ):
                 shutil.copyfileobj(pipe, target)
-        except OSError as error:
-            if error.errno in NO_ROOM:
-                raise
-            raise InputError(f"Cannot read {name}: {error.strerror}.") from None
-        yield _identify(name, copy, encoding, warn)
+        with _open_bytes(path, name) as stream:
+            if stream.read(2) == _GZIP:
+                _gunzip(stream, name, path := temporary())
+        yield _identify(name, path, encoding, warn)
 
 
 def origin_of(rows: FileOrRows) -> str:
@@ -153,9 +153,9 @@ def format_suffix(name: str) -> str:
 
 
 def json_line(row: Json) -> str:
-    """Return a caller's row as JSON. A value that JSON has no type for, such as a date, becomes text."""
+    """Return a caller's row as JSON. A date or a decimal becomes text, and an array a list."""
     try:
-        return json.dumps(dict(row) if isinstance(row, Mapping) else row, default=str)
+        return json.dumps(dict(row) if isinstance(row, Mapping) else row, default=column_types.to_json)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"A row cannot be written as JSON: {error}.") from None
 
@@ -175,13 +175,27 @@ def read_text(file: File) -> str:
 
 def decode(content: bytes, name: str, warn: Callable[[str], None]) -> str | None:
     """Return a document's text, with every kind of line ending as a line feed. Return None if it is not text."""
+    encoding = encodings.detect(io.BytesIO(content))
     try:
-        return io.TextIOWrapper(io.BytesIO(content), _find_encoding(io.BytesIO(content), name, warn)).read()
-    except (InputError, UnicodeError):
+        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
+    except UnicodeError:
         return None
+    _announce(name, encoding, io.StringIO(text), warn)
+    return None if "\0" in text else text
 
 
-def _identify(name: str, path: Path, encoding: str | None, warn: Callable[[str], None]) -> Source:
+def _gunzip(packed: IO[bytes], name: str, path: Path) -> None:
+    packed.seek(0)
+    try:
+        with gzip.GzipFile(fileobj=packed) as content, path.open("wb") as target:
+            while chunk := content.read(_CHUNK_BYTES):
+                target.write(chunk)
+                check_expansion(name, packed.tell(), target.tell())
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise InputError(f"{name} is a damaged or incomplete gzip file.") from None
+
+
+def _identify(name: str, path: Path, given: str | None, warn: Callable[[str], None]) -> Source:
     with _open_bytes(path, name) as stream:
         magic = stream.read(4)
         if magic == b"PAR1":
@@ -191,7 +205,7 @@ def _identify(name: str, path: Path, encoding: str | None, warn: Callable[[str],
         if magic == _OLD_OFFICE:
             raise InputError(f"{name} is an .xls workbook, or has a password. Save it as .xlsx with no password.")
         stream.seek(0)
-        encoding = encoding or _find_encoding(stream, name, warn)
+        encoding = given or encodings.detect(stream)
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
     except LookupError:
@@ -199,6 +213,9 @@ def _identify(name: str, path: Path, encoding: str | None, warn: Callable[[str],
 
     table = Source(name, path, "table", encoding)
     suffix = format_suffix(name)
+    if not given:
+        with table.text() as text:
+            _announce(name, encoding, text, warn)
     with table.text() as text:
         start = "".join(text.read(4096).replace("\ufeff", "").split())
     if start.startswith(('{"', '[{"')) or suffix in (".jsonl", ".ndjson", ".json"):
@@ -206,37 +223,22 @@ def _identify(name: str, path: Path, encoding: str | None, warn: Callable[[str],
     return table
 
 
-def _find_encoding(stream: IO[bytes], name: str, warn: Callable[[str], None]) -> str:
-    """Detect the encoding from the first part of the file that is not plain ASCII."""
-    sample = stream.read(_SAMPLE_BYTES)
-    line_bytes = 0
-    # A line that is far past the limit will be refused anyway, so the search need not reach its end.
-    while sample and sample.isascii() and b"\0" not in sample and line_bytes <= 4 * MAX_ROW_CHARS:
-        line_bytes = 0 if b"\n" in sample or b"\r" in sample else line_bytes + len(sample)
-        sample = stream.read(_SAMPLE_BYTES)
-    encoding = encodings.detect(sample)
-    if encoding is None:
-        raise InputError(
-            f"{name} is not text in an encoding that can be recognised. Save it as UTF-8, or name its encoding, "
-            "as in --encoding cp1251."
-        )
-    if not encoding.startswith("utf"):
-        words = sample.decode(encoding, "replace").split()
-        example = next((word for word in words if not word.isascii()), "")
+def _announce(name: str, encoding: str, text: IO[str], warn: Callable[[str], None]) -> None:
+    """Show the user a word that depends on the encoding, if that had to be guessed."""
+    if encoding.startswith("utf"):
+        return
+    lines = iter(lambda: text.readline(_CHUNK_BYTES), "")
+    words = (word for line in lines if not line.isascii() for word in line.split(" ") if not word.isascii())
+    if example := next(words, None):
         warn(
-            f"{name} is not UTF-8. It was read as {encoding}, which gives {quoted(example)}. "
+            f"{name} is not UTF-8. It was read as {encoding}, which gives {quoted(example.strip())}. "
             "If that is wrong, save it as UTF-8 or give --encoding."
         )
-    return encoding
 
 
-@contextlib.contextmanager
-def _open_bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
+def _open_bytes(path: Path, name: str) -> IO[bytes]:
     try:
-        with path.open("rb") as raw:
-            yield cast("IO[bytes]", gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise InputError(f"{name} is a damaged or incomplete gzip file.") from None
+        return path.open("rb")
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}.") from None
 

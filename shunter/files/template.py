@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,12 +13,44 @@ from shunter.tasks.text import Json, as_text, fold
 _BRACES = re.compile(r"\{([^{}]+)\}")
 _STEP = re.compile(r"""\.([^.\[\]]+)|\[(-?[0-9]{1,9})\]|\[["']?([^\[\]"']+)["']?\]""")
 _LOOKS_LIKE_A_NAME = re.compile(r"""[^\W\d][\w -]*(\.\w[\w -]*|\[[\w "'-]+\])*([:!][^\s"']+)?""")
+# This ends where the braces open, as in \frac{a}{b} and x_{max}.
+_LATEX = re.compile(r"(\\[A-Za-z]{2,}\*?(\[.*\]|\{.*\})?|[\\^]|(?<![A-Za-z]{2})_)\{*$")
+_CODE_LINE = re.compile(r"""\bf["']|\w\(.*\)|(=\s*["']?|\$|/\w+/)\{|=>|\{%|\{\s*return\b|\bimport \{|\\[a-z]{3}""")
+_BACKTICKS = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
 
 
 class Placeholder(NamedTuple):
     column: str
     steps: tuple[str | int, ...] = ()
     """The keys and list indexes that lead into the cell, as in `{user.city}` or `{tags[0]}`."""
+
+
+class Braced(NamedTuple):
+    """A name that a text has in braces."""
+
+    name: str
+    in_code: bool
+    """Whether it stands in what looks like JSON or code, where braces are common."""
+    doubled: bool
+
+
+def names_in_braces(text: str) -> Iterator[Braced]:
+    """Yield what looks like a placeholder, leaving out the braces of LaTeX."""
+    # Backticks around nothing but a placeholder set a cell off, and are not code.
+    prose = _BACKTICKS.sub(
+        lambda code: code[0] if _BRACES.fullmatch(code[0].strip("` \n")) else "`" * len(code[0]), text
+    )
+    depth = end = 0
+    for found in _BRACES.finditer(text):
+        depth += text.count("{", end, found.start()) - text.count("}", end, found.start())
+        start, end = found.span()
+        before = text[max(0, start - 200) : start].rpartition("\n")[2]
+        after = text[end : end + 200].partition("\n")[0]
+        if _LOOKS_LIKE_A_NAME.fullmatch(name := fold(found[1])) and not _LATEX.search(before):
+            doubled = before.endswith("{") and after.startswith("}")
+            is_nested = depth > (1 if doubled else 0)
+            in_code = is_nested or prose[start] == "`" or bool(_CODE_LINE.search(f"{before}{found[0][:200]}{after}"))
+            yield Braced(name, in_code, doubled)
 
 
 def mentioned(template: str) -> set[str]:
@@ -41,11 +73,6 @@ class Template:
             if found := next((reading for reading in _readings(name) if reading.column in known), None):
                 placeholders[name] = found
         return cls(text, placeholders, frozenset(each.column for each in placeholders.values()))
-
-    def unknown_names(self) -> list[str]:
-        """Return the placeholders that look like a column's name but are not one, and so may be typing errors."""
-        names = set(map(fold, _BRACES.findall(self.text))) - self.placeholders.keys()
-        return sorted(filter(_LOOKS_LIKE_A_NAME.fullmatch, names))
 
     def cells(self, fields: Mapping[str, Json]) -> dict[str, str]:
         """Return the text for each placeholder, from a row's fields under their normalised names."""

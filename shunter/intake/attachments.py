@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 
+from shunter.files.exposed import holds_private_key, is_secret
 from shunter.files.rows import is_empty
 from shunter.files.source import Record, decode
+from shunter.tasks import images
 from shunter.tasks.attachments import MAX_ATTACHED_BYTES, PDF, Attachment, count_pages
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.text import Json, fold
@@ -25,13 +27,7 @@ ReadSent: TypeAlias = Callable[[str], bytes]
 """Returns the content that a client has sent under a file's name, or raises `InputError`."""
 
 MEDIA_NAME = re.compile(r".*\.(pdf|png|jpe?g|gif|webp)", re.IGNORECASE | re.DOTALL)
-_SIGNATURES = {
-    "image/png": re.compile(rb"\x89PNG\r\n"),
-    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
-    "image/gif": re.compile(rb"GIF8[79]a"),
-    "image/webp": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
-    PDF: re.compile(rb"\W{0,1024}%PDF-"),
-}
+_PDF_START = re.compile(rb"\W{0,1024}%PDF-")
 _DOWNLOADS_AT_ONCE = 8
 _REMEMBERED_CHARS = 50_000_000
 _LIMIT = f"the limit of {MAX_ATTACHED_BYTES / 1e6:g} MB"
@@ -123,11 +119,12 @@ class AttachedFiles:
             raise InputError(f"the file {shown} is empty")
         if len(content) > MAX_ATTACHED_BYTES:
             raise InputError(f"the file {shown} is larger than {_LIMIT}")
-        if (media_type := _media_type(content)) is None:
+        if (media := _media(content, shown)) is None:
             # A server's error page, say, must not be sent as text in place of the image.
             if claimed := MEDIA_NAME.fullmatch(urlsplit(name).path if _is_url(name) else name):
                 raise InputError(f"the file {shown} is not the {claimed[1].upper()} that its name says")
             return _text(content, name, self._warn_once)
+        media_type, content = media
         digest = hashlib.sha256(content).hexdigest()
         pages = count_pages(content, shown) if media_type == PDF else 1
         if self._scratch.execute("INSERT OR IGNORE INTO attachments VALUES (?, ?)", (digest, content)).rowcount:
@@ -160,21 +157,25 @@ def read_named(
 
 def as_part(content: bytes, name: str) -> Json:
     """Return an uploaded file as a part of a message."""
-    if (media_type := _media_type(content)) is None:
+    if (media := _media(content, quoted(name, 200))) is None:
         return {"type": "text", "text": _text(content, name, lambda _: None)}
+    media_type, content = media
     url = f"data:{media_type};base64,{base64.b64encode(content).decode()}"
     if media_type == PDF:
         return {"type": "file", "file": {"filename": name, "file_data": url}}
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def _media_type(content: bytes) -> str | None:
-    return next((each for each, signature in _SIGNATURES.items() if signature.match(content)), None)
+def _media(content: bytes, shown: str) -> tuple[str, bytes] | None:
+    """Return the media type and the content to send, if the file is a PDF or an image."""
+    return (PDF, content) if _PDF_START.match(content) else images.checked(content, shown)
 
 
 def _text(content: bytes, name: str, warn: Callable[[str], None]) -> str:
     if (text := decode(content, name, warn)) is None:
         raise InputError(f"the file {quoted(name, 200)} is not a PDF, text, or a PNG, JPEG, GIF or WebP image")
+    if holds_private_key(text):
+        raise InputError(f"the file {quoted(name, 200)} holds a private key, which is never sent")
     return text
 
 
@@ -209,6 +210,8 @@ def _find(name: str, folder: Path | None) -> Path:
         raise InputError(f"{quoted(name, 200)} could be {found[0]} or {found[1]}; run from the table's folder")
     if not found:
         raise InputError(f"there is no file {quoted(name, 200)}")
+    if any(map(is_secret, found[0].parts)):
+        raise InputError(f"{quoted(name, 200)} is a file of keys or passwords, which is never sent")
     return found[0]
 
 

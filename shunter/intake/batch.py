@@ -8,28 +8,31 @@ import functools
 import hashlib
 import json
 import os
+import secrets
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from shunter.files.exposed import Folder
 from shunter.files.records import open_records
 from shunter.files.results.layout import Layout, LayoutBuilder
 from shunter.files.rows import Row, Rows, wanted_columns
-from shunter.files.source import FileOrRows, origin_of, reporting_full_disk
+from shunter.files.source import File, FileOrRows, origin_of, reporting_full_disk
 from shunter.intake.attachments import AttachedFiles, Download
 from shunter.intake.bundles import Sent, opened
 from shunter.intake.examples import read_examples
+from shunter.intake.mistakes import MistakeFinder
 from shunter.intake.options import (
     BatchOptions,
     check_labels_listed,
     comparison_of,
     files_named,
     make_builder,
+    reading_of,
     with_files_read,
 )
-from shunter.intake.slips import Slips
 from shunter.tasks.checks import patterns
 from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.checks.schemas import SchemaNode
@@ -124,8 +127,12 @@ def check_file(
     options: BatchOptions,
     permissions: Permissions = NO_PERMISSIONS,
     download: Download | None = None,
+    out: File | None = None,
 ) -> Iterator[CheckedFile]:
-    """Read and check every row of a file. Raises `BadRowsError`, unless `skip_invalid` lets the good rows run."""
+    """Read and check every row of a file. Raises `BadRowsError`, unless `skip_invalid` lets the good rows run.
+
+    An input mistake raises it too, unless `force` is set. The results file `out` is no change to a workspace.
+    """
     inputs = [origin_of(path) for path in (file, *files_named(options)) if isinstance(path, str | os.PathLike)]
     options = with_files_read(options, permissions, files_were_sent=isinstance(file, Sent))
     builder = make_builder(models, options, permissions)
@@ -139,26 +146,25 @@ def check_file(
         if examples is not None:
             builder = replace(builder, examples=read_examples(examples, options, builder, files))
         origin = file.origin if isinstance(file, Sent) else origin_of(file)
-        checker = _Checker(scratch, builder, origin, options, files)
+        checker = _Checker(scratch, builder, origin, options, files, out)
         bad_rows: list[tuple[str, str]] = []
         bad_count = 0
         open_here = functools.partial(
             open_records,
             wanted=wanted_columns(template, attach),
-            encoding=options.get("encoding"),
-            sheet=options.get("sheet"),
+            reading=reading_of(options),
             warn=warnings.append,
             remote=permissions.remote,
         )
         opening, folder = opened(file, open_here)
         try:
             with opening as source:
-                rows = Rows(source, template, attach)
-                slips = Slips(rows, builder.system)
+                rows = Rows(source, template, attach, options.get("column"))
+                finder = MistakeFinder(rows, builder.system, comparison.rubric)
                 for record, attached in files.attach(rows.records(), rows.attach, folder):
                     try:
                         checker.add(row := rows.read(record, builder, attached), record.place)
-                        slips.add(row, record.place)
+                        finder.add(row, record.place)
                     except InputError as error:
                         bad_count += 1
                         if bad_count <= _PROBLEMS_SHOWN:
@@ -166,7 +172,6 @@ def check_file(
                         if record.problem == TOO_LONG and not skip_invalid:
                             break
                 layout = checker.layout.build(builder.regex, options.get("column"))
-                warnings += slips.warnings(layout.inputs)
         except InputError as error:
             raise BadRowsError(str(error)) from None
         if builder.regex and patterns.has_optional_group(builder.regex):
@@ -179,6 +184,9 @@ def check_file(
             raise BadRowsError("\n".join([*problems, f"Nothing was run.{advice}"]), bad_rows)
         if not checker.total:
             raise BadRowsError(f"{source.name} has no rows.")
+        if (mistakes := list(finder.mistakes(layout.inputs))) and not options.get("force"):
+            raise BadRowsError("\n".join([*mistakes, "Nothing was run. If it is meant so, give --force."]))
+        warnings += [*mistakes, *finder.warnings(layout.inputs), *checker.warnings]
 
         fingerprint = checker.fingerprint.hexdigest()[:32]
         yield CheckedFile(
@@ -212,6 +220,7 @@ class _Checker:
         origin: str,
         options: BatchOptions,
         files: AttachedFiles,
+        out: File | None,
     ) -> None:
         self._scratch, self._builder, self._origin = scratch, builder, origin
         self._files, self._counted_bytes = files, 0
@@ -225,6 +234,9 @@ class _Checker:
         self.fingerprint = hashlib.sha256()
         self.layout = LayoutBuilder()
         self.models: set[str] = set()
+        self.warnings: list[str] = []
+        self._out = None if out is None else Path(out).resolve()
+        self._workspaces: dict[str, str] = {}
         self._seen_routes: set[tuple[str | None, tuple[str, ...]]] = set()
         scratch.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;"
@@ -304,12 +316,25 @@ class _Checker:
         """
         model = self._builder.models.get(row.request.model or "")
         key = digest(request, self._scope, model and [model.provider, model.upstream, dict(model.extra_body)])
+        if row.request.workspace:
+            key = digest(key, self._state_of(row.request.workspace))
         if row.request.conversation:
             # "Go on" in another file is a new turn, not a repeat.
             return digest(row.request.conversation), digest(key, self._origin)
         # Tools can give other results another time, so such a reply is reused only within the same file.
         key = digest(key, self._origin) if row.request.granted else key
         return key, key
+
+    def _state_of(self, workspace: str) -> str:
+        """Return a digest that changes with any file that a workspace exposes."""
+        if workspace not in self._workspaces:
+            name, _, inner = workspace.partition("/")
+            if (root := self._builder.permissions.workspaces[name]).exists():
+                self._workspaces[workspace] = Folder(root, inner).fingerprint(without=self._out)
+            else:
+                self._workspaces[workspace] = secrets.token_hex()
+                self.warnings.append(f"The workspace {name} is not on this machine, so its rows reuse no answer.")
+        return self._workspaces[workspace]
 
     def _next_key(self, chain: str, key: str) -> str:
         last = self._scratch.execute("SELECT key FROM chains WHERE name = ?", (chain,)).fetchone()

@@ -18,13 +18,14 @@ from shunter.files.records import Records, open_records
 from shunter.files.rows import Rows, wanted_columns
 from shunter.files.source import File, FileOrRows, Record, folder_of, origin_of, record_of
 from shunter.intake.attachments import Download, ReadSent, read_named
-from shunter.intake.options import BatchOptions
+from shunter.intake.options import BatchOptions, for_examples, reading_of
 from shunter.intake.remote import plain_options
 from shunter.tasks.errors import BadRowsError, InputError, quoted
 from shunter.tasks.limits import MAX_ROW_CHARS, TOO_LONG, check_nesting
 from shunter.tasks.text import Json, printable, well_formed
 
 _KINDS = ("json", "table", "parquet", "workbook", "frame", "files")
+_USED_IN_READING = ("examples", "sheet", "hidden_rows", "encoding")
 _LONGEST_LINE = 2 * MAX_ROW_CHARS
 _LONGEST_NAME = 4096
 _LONGEST_NUMBER_FORMAT = 255  # Excel's own limit.
@@ -52,7 +53,7 @@ class Packed:
 def pack(stream: IO[bytes], rows: FileOrRows, options: BatchOptions, download: Download) -> Packed:
     """Write a bundle. `options` are those that `with_files_read` returns."""
     packer = _Packer(stream, download)
-    packer.write(plain_options({k: v for k, v in options.items() if k not in ("examples", "sheet", "encoding")}))
+    packer.write(plain_options({name: value for name, value in options.items() if name not in _USED_IN_READING}))
     if (examples := options.get("examples")) is not None:
         packer.add_examples(examples, options)
     try:
@@ -71,23 +72,19 @@ class _Packer:
 
     def add_examples(self, file: File, options: BatchOptions) -> None:
         try:
-            self.add("examples", file, {"template": options.get("template"), "attach": options.get("attach")})
+            self.add("examples", file, for_examples(options, with_template=True))
         except InputError as error:
             try:
-                self.add("examples", file, {})  # Examples may have complete prompts, even if the batch has not.
+                # Examples may have complete prompts, even if the batch has not.
+                self.add("examples", file, for_examples(options, with_template=False))
             except InputError:
                 raise error from None
 
     def add(self, part: str, given: FileOrRows, options: BatchOptions) -> int:
         """Write a part's records and the files that they name, and return the number of records."""
         template, attach, count = options.get("template"), options.get("attach") or (), 0
-        with open_records(
-            given,
-            wanted_columns(template, attach),
-            encoding=options.get("encoding"),
-            sheet=options.get("sheet"),
-            warn=self.packed.warnings.append,
-        ) as records:
+        wanted = wanted_columns(template, attach)
+        with open_records(given, wanted, reading_of(options), warn=self.packed.warnings.append) as records:
             rows = Rows(records, template, attach)
             self.write([part, "table", [origin_of(given), records.name, records.kind, records.columns]])
             for record in records.read():

@@ -5,7 +5,7 @@ from shunter.files.rows import Rows, folded, is_empty, wanted_columns
 from shunter.files.source import File
 from shunter.intake.attachments import AttachedFiles
 from shunter.intake.bundles import Sent, opened
-from shunter.intake.options import BatchOptions, check_labels_listed
+from shunter.intake.options import BatchOptions, check_labels_listed, for_examples, reading_of
 from shunter.tasks.errors import InputError
 from shunter.tasks.messages import Message, say
 from shunter.tasks.model import AUTO
@@ -20,10 +20,11 @@ def read_examples(
 ) -> tuple[Message, ...]:
     """Turn each row into a user message and the reply that the model should imitate."""
     try:
-        return _read(file, options, builder, files)
+        return _read(file, for_examples(options, with_template=True), builder, files)
     except _NoSuchColumnError as error:
         try:
-            return _read(file, {}, builder, files)  # Examples may have complete prompts, even if the batch has not.
+            # Examples may have complete prompts, even if the batch has not.
+            return _read(file, for_examples(options, with_template=False), builder, files)
         except _NoSuchColumnError:
             raise error from None
 
@@ -38,7 +39,8 @@ def _read(
     template, attach, messages = options.get("template"), options.get("attach") or (), list[Message]()
     # With a system prompt, an example may be a file alone. Only its messages are used.
     plain = RequestBuilder(builder.models, model=AUTO, system="-", commands=False)
-    opening, folder = opened(file, lambda given: open_records(given, wanted_columns(template, attach)))
+    wanted = wanted_columns(template, attach)
+    opening, folder = opened(file, lambda given: open_records(given, wanted, reading_of(options)))
     with opening as records:
         try:
             rows = Rows(records, template, attach)

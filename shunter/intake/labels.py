@@ -10,7 +10,7 @@ import yaml
 
 from shunter.files.records import open_records
 from shunter.files.source import File, format_suffix, read_text
-from shunter.intake.slips import names_a_file
+from shunter.intake.mistakes import names_a_file
 from shunter.tasks.checks import answers
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.options import parameters

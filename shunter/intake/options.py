@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import TypedDict, cast
+from typing import Literal, TypedDict, cast
 
 from pydantic import BaseModel, PydanticUserError
 
+from shunter.files.records import Reading
 from shunter.files.results.reread import ABOUT
 from shunter.files.source import File, json_line, read_text
 from shunter.intake.labels import given_labels, labels_in
@@ -29,7 +30,7 @@ _CHECKS = ("schema", "labels", "multi_label", "regex", "check")
 _AGENT_OPTIONS = ("tools", "max_steps", "strategy", "workspace")
 _RUN_OPTIONS = ("priority", "deadline", "idempotency_key", "webhook")
 FILE_OPTIONS = ("template_file", "system_file", "labels_file", "examples")
-LOCAL_OPTIONS = (*FILE_OPTIONS, "attach", "sheet")
+LOCAL_OPTIONS = (*FILE_OPTIONS, "attach", "sheet", "hidden_rows")
 """Only the local user's own commands may give these, since they lead to files."""
 
 
@@ -64,10 +65,12 @@ class BatchOptions(RunArguments, _SharedOptions, total=False):
     labels_file: File | None
     attach: str | Sequence[str] | None
     sheet: str | None
+    hidden_rows: Literal["run", "skip"] | None
     column: str | None
     examples: File | None
     keep_duplicates: bool
     skip_invalid: bool
+    force: bool
     encoding: str | None
     scope: str | None
 
@@ -123,9 +126,23 @@ def with_files_read(options: BatchOptions, permissions: Permissions, *, files_we
     given["attach"] = [attach] if isinstance(attach := given.get("attach", ()), str) else list(map(str, attach))
     given["column"] = parameters.read_optional("column", given.get("column"))
     given["sheet"] = parameters.read_optional("sheet", given.get("sheet"))
+    if given.get("hidden_rows") not in (None, "run", "skip"):
+        raise InputError(f"'hidden_rows' must be run or skip, not {quoted(given['hidden_rows'])}.")
     if fold(given["column"] or "") in (*ABOUT, "expected"):
         raise InputError(f"The answer's column cannot be called {given['column']!r}, since that name has a meaning.")
     return cast("BatchOptions", given)
+
+
+def reading_of(options: BatchOptions) -> Reading:
+    return Reading(
+        options.get("encoding"), options.get("sheet"), options.get("hidden_rows"), bool(options.get("force"))
+    )
+
+
+def for_examples(options: BatchOptions, *, with_template: bool) -> BatchOptions:
+    """Return those of a batch's options that say how its file of examples is read."""
+    names = ("hidden_rows", "force", *(("template", "attach") if with_template else ()))
+    return cast("BatchOptions", {name: options.get(name) for name in names})
 
 
 def files_named(options: BatchOptions) -> list[File]:

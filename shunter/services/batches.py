@@ -89,7 +89,7 @@ class BatchService(Service):
         run_options = RunOptions.read(options, permissions)
         if check := options.get("check"):
             config.check(check)
-        with check_file(rows, config.models, options, permissions, download) as file:
+        with check_file(rows, config.models, options, permissions, download, out) as file:
             if api and not file.layout.api.endswith(api):
                 raise BadRowsError(f"The batch's endpoint is for {api}, but its lines' 'url' is not.")
             if sample and file.layout.embeds:
@@ -121,12 +121,14 @@ class BatchService(Service):
         learned = bool(earlier) if routing.in_waves and not progress.provisional else None
         return Submission(batch_id(batch), file.total, done, file.skipped, tuple(warnings), learned), file.models
 
-    def estimate(self, rows: FileOrRows | Sent, options: BatchOptions, key: ApiKey | None = None) -> CostEstimate:
+    def estimate(
+        self, rows: FileOrRows | Sent, options: BatchOptions, key: ApiKey | None = None, out: File | None = None
+    ) -> CostEstimate:
         """Return what the rows would cost, and any warnings about them. Nothing is stored."""
         from shunter.services.estimates import estimate
 
         config = self._deployment.models.use(options.get("model"), key, will_call=False)
-        with check_file(rows, config.models, options, config.permissions.for_key(key), download) as file:
+        with check_file(rows, config.models, options, config.permissions.for_key(key), download, out) as file:
             config = _within_key(config, key)
             first_prompt = _first_prompt(config, file)
             unpaid = batches.unpaid(self._database, file)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Literal, TypeAlias, get_args
 
+from shunter.tasks import images
 from shunter.tasks.attachments import PDF, Attachment, count_pages
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.text import Json, fold
@@ -189,7 +190,21 @@ def _parse_part(value: Json, stored: bool) -> Part:
             raise InputError(f"a part must be of type 'text', 'image_url' or 'file', not {quoted(value)}")
     if not url.startswith(("https://", "http://")) and not image.inline():
         raise InputError(f"an image must be an http(s) URL or a base64 data URL, not {quoted(url)}")
-    return image
+    return image if stored else _upright(image)
+
+
+def _upright(image: Image) -> Image:
+    """Turn an image in a data URL as its EXIF tag says."""
+    if not (inline := image.inline()):
+        return image
+    media_type, data = inline
+    try:
+        content = base64.b64decode(f"{data}==")
+    except ValueError:
+        raise InputError("an image's data URL is not valid base64") from None
+    if (turned := images.upright(content, "in its data URL")) == content:
+        return image
+    return replace(image, url=f"data:{media_type};base64,{base64.b64encode(turned).decode()}")
 
 
 def _parse_pdf(file: dict[str, Json]) -> Pdf:

@@ -14,6 +14,7 @@ import pydantic
 import pydantic_core
 
 from shunter.tasks.checks.schemas import subschemas
+from shunter.tasks.errors import InputError
 from shunter.tasks.messages import Message, tool_result
 from shunter.tasks.prompts.tokens import abridged
 from shunter.tasks.tools import Tool, ToolCall
@@ -23,7 +24,7 @@ DEFAULT_TIMEOUT_S = 60
 _MAX_RESULT_TOKENS = 25_000
 
 
-class RefusalError(Exception):
+class RefusalError(InputError):
     """A tool call cannot be carried out. The model sees only the message."""
 
 
@@ -55,7 +56,7 @@ class Function:
     def _result(self, call: ToolCall, given: dict[str, Any]) -> Message:
         try:
             text = self._text(given)
-        except RefusalError as refusal:
+        except InputError as refusal:
             return tool_result(call, str(refusal), failed=True)
         except BaseException as error:
             return tool_result(call, abridged(f"{type(error).__name__}: {error}", 500), failed=True)

@@ -5,12 +5,12 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from shunter.tasks.errors import quoted
+from shunter.files.exposed import Folder, TooLargeError
+from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.options.permissions import NO_PERMISSIONS, Permissions
 from shunter.tasks.prompts.material import Survey, documents_of, lines_of
 from shunter.tasks.request import Request
 from shunter.tasks.tools import FILE_TOOLS, Tool
-from shunter.tools.folder import Folder, TooLargeError
 from shunter.tools.functions import Function, RefusalError
 
 _MAX_CHARS, _MAX_FILES = 100_000_000, 100_000
@@ -26,7 +26,10 @@ class Material:
             name, _, inner = request.workspace.partition("/")
             if name not in permissions.workspaces:
                 raise RefusalError(f"The config has no workspace called {quoted(name)}.")
-            self._folder = Folder(permissions.workspaces[name], inner)
+            try:
+                self._folder = Folder(permissions.workspaces[name], inner)
+            except InputError as error:
+                raise RefusalError(str(error)) from None
 
     def functions(self) -> dict[str, Function]:
         return {name: Function.of(name, getattr(self, name)) for name in FILE_TOOLS}
@@ -42,7 +45,7 @@ class Material:
                 chars += len(texts[path])
             except TooLargeError:
                 left_out += 1
-            except RefusalError:
+            except InputError:
                 continue
         return Survey(texts, left_out)
 
@@ -78,7 +81,7 @@ class Material:
         for path in (path for path in self._paths() if f"{path}/".startswith(prefix)):
             try:
                 text = self._text(path)
-            except RefusalError:
+            except InputError:
                 continue
             for number, line in enumerate(lines_of(text) if wanted in text.lower() else (), 1):
                 if (at := line.lower().find(wanted)) >= 0:

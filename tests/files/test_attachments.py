@@ -1,14 +1,22 @@
+import base64
 import csv
 import functools
+import glob
 import http.server
+import io
 import json
 import shutil
 import threading
+import tomllib
+from pathlib import Path
 
+import pypdf
 import pytest
 import sqlalchemy as sa
+from PIL import ExifTags, Image
 
 from shunter import Client, InputError
+from shunter.files.source import Paths
 from shunter.storage import pruning
 from shunter.storage.tables import attachments
 from shunter.tasks.checks.judging import judge_request
@@ -107,6 +115,9 @@ def test_files_go_only_to_models_that_can_read_them(project, client, fake_provid
         ("", None, "it names no file under 'scan'"),
         ("big.pdf", lambda: b"%PDF-" + bytes(20_000_000), "larger than the limit of 20 MB"),
         ("big.png", lambda: PNG + bytes(8_000_000), "large takes no image above 7.5 MB"),
+        ("wide.png", lambda: blank(9000), "more than the limit of 70 million pixels"),
+        ("wider.png", lambda: blank(14_000), "more than the limit of 70 million pixels"),
+        ("cut.jpg", lambda: photo()[:-20], "is damaged"),
         ("empty.png", lambda: b"", "is empty"),
         ("cut.pdf", lambda: pdf("1")[:100], "cannot be read as a PDF"),
         ("locked.pdf", lambda: pdf("1", password="x"), "needs a password"),
@@ -172,10 +183,85 @@ def test_a_request_over_http_can_name_no_file(project, site, fake_provider):
     assert "a part must be of type" in reply.json()["error"]["message"]
 
 
-def test_a_linked_folder_is_read_once_and_a_table_among_the_files_gets_a_warning(project, client, invoices):
-    (project.folder / "more").mkdir()
-    project.write("more/part.csv", "prompt\na\nb\n")
-    (project.folder / "in/linked").symlink_to("../more")
-    (project.folder / "more/back").symlink_to("../in")
+def test_a_table_among_the_files_gets_a_warning(project, client, invoices):
+    project.write("in/part.csv", "prompt\na\nb\n")
     estimate = client.estimate("in", schema=INVOICE)
-    assert (estimate.rows, estimate.warnings[0][:33]) == (3, "in/linked/part.csv is sent whole,")
+    assert (estimate.rows, estimate.warnings[0][:26]) == (3, "in/part.csv is sent whole,")
+
+
+@pytest.fixture
+def secrets(project):
+    for name in ("in/node_modules", "in/deep", "private"):
+        (project.folder / name).mkdir(parents=True)
+    for name in ("in/id_rsa", "in/deep/Server.KEY", "in/node_modules/a.js", "in/local.yaml", "private/pay.txt"):
+        project.write(name, "SECRET")
+    project.write("in/.gitignore", "local.yaml\n")
+    project.write("in/deep/note.txt", "Hello")
+    (project.folder / "in/out.txt").symlink_to("../private/pay.txt")
+    (project.folder / "in/linked").symlink_to("../private")
+    (project.folder / "in/alias.txt").symlink_to("id_rsa")
+
+
+@pytest.mark.parametrize("given", ["in", "in/**", "in/*/*", "as the shell expands in/*"])
+def test_secrets_and_links_out_of_a_folder_are_left_out(project, client, fake_provider, secrets, caplog, given):
+    rows = Paths(sorted(glob.glob("in/*"))) if " " in given else given  # noqa: PTH207
+    client.run(rows, template="Sum up {file}", model="small")
+    assert [seen.prompt for seen in fake_provider.seen] == ["<document>\nHello\n</document>\n\nSum up in/deep/note.txt"]
+    assert "in/deep/Server.KEY" in caplog.text
+
+
+def test_a_folder_whose_files_git_ignores_altogether_is_data(project, client, invoices):
+    (project.folder / ".git").mkdir()
+    project.write(".gitignore", "*.[pP][dD][fF]\n"), project.write("in/id_rsa", "SECRET")
+    assert client.estimate("in", schema=INVOICE).rows == 2
+
+
+@pytest.mark.parametrize("name", ["in/id_rsa", "in/alias.txt", "deploy.txt"])
+def test_a_column_cannot_attach_a_key(project, client, secrets, name):
+    project.write("deploy.txt", f"-----BEGIN OPENSSH PRIVATE KEY-----\n{'A' * 70}\n")
+    with pytest.raises(InputError, match="never sent"):
+        client.estimate([{"file": name}], attach="file", template="Sum up.")
+
+
+def test_a_pdf_with_only_an_owners_password_is_sent(project, client, fake_provider):
+    writer, file = pypdf.PdfWriter(clone_from=io.BytesIO(pdf("1", 2))), io.BytesIO()
+    writer.encrypt("", "owner", algorithm="AES-256")
+    writer.write(file)
+    client.run(project.write("a.pdf", file.getvalue()), template="Sum up.", model="small")
+    assert files_in(*fake_provider.seen) == [file.getvalue()]
+
+
+def test_the_plain_install_has_what_pypdf_needs_for_aes():
+    declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert any(each.startswith("pypdf[crypto]") for each in declared)
+
+
+def photo(kind="JPEG", orientation=1):
+    """Return an image of 64 by 32 pixels whose left half is white."""
+    image, exif, file = Image.new("RGB", (64, 32)), Image.Exif(), io.BytesIO()
+    image.paste("white", (0, 0, 32, 32))
+    exif[ExifTags.Base.Orientation] = orientation
+    image.save(file, kind, exif=exif)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_photo_is_sent_upright(project, client, fake_provider, kind, inline):
+    url = f"data:image/{kind.lower()};base64,{base64.b64encode(photo(kind, 6)).decode()}"
+    rows = [{"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}]
+    client.run(rows if inline else project.write("a.jpg", photo(kind, 6)), system="Describe it.", model="small")
+    sent = Image.open(io.BytesIO(*files_in(*fake_provider.seen)))
+    assert (sent.format, sent.size, sent.getexif().get(ExifTags.Base.Orientation)) == (kind, (32, 64), None)
+    assert [round(sent.convert("L").getpixel((16, y)) / 255) for y in (8, 56)] == [1, 0]
+
+
+def test_an_upright_photo_is_sent_byte_for_byte(project, client, fake_provider):
+    client.run(project.write("a.jpg", photo()), template="Describe it.", model="small")
+    assert files_in(*fake_provider.seen) == [photo()]
+
+
+def blank(side):
+    file = io.BytesIO()
+    Image.new("1", (side, side)).save(file, "PNG")
+    return file.getvalue()

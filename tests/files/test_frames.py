@@ -7,6 +7,7 @@ from typing import Literal
 
 import nbclient
 import nbformat
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -180,3 +181,20 @@ def test_a_cell_that_is_run_again_replaces_its_columns(client, fake_provider):
     options = {"template": "{text}", "column": "place", "schema": Place}
     once = client.map(pd.DataFrame({"text": ["a"]}), **options)
     pd.testing.assert_frame_equal(client.map(once, **options), once)
+
+
+@pytest.mark.parametrize("as_frame", [True, False])
+@pytest.mark.parametrize(
+    ("cell", "text"),
+    [
+        (np.array(["2026-01-01T09:30", "NaT"], "datetime64[ns]"), '["2026-01-01 09:30:00", null]'),
+        ({"at": [np.datetime64("2026-01-01", "ns"), pd.NaT]}, '{"at": ["2026-01-01 00:00:00", null]}'),
+        (np.array([90], "timedelta64[s]").astype("timedelta64[ns]"), '["0:01:30"]'),
+        (np.array([0.1], "float32"), "[0.1]"),
+        (np.zeros(2000, int), str([0] * 2000)),
+    ],
+    ids=["dates", "nested", "spans", "float32", "long"],
+)
+def test_an_array_in_a_cell_reads_as_its_user_knows_it(client, cell, text, as_frame):
+    rows = pd.DataFrame({"cell": [cell]}) if as_frame else [{"cell": cell}]
+    assert client.estimate(rows, template="{cell}").first_prompt == (("user", text),)

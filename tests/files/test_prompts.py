@@ -1,4 +1,4 @@
-"""Templates, labels and system prompts, and the slips in them that are caught before the first call."""
+"""Templates, labels and system prompts."""
 
 import json
 
@@ -27,7 +27,7 @@ def prompt(rows):
     ],
 )
 def test_nested_fields_are_filled(read, template, filled):
-    assert prompt(read(json.dumps(NESTED), template=template)) == filled
+    assert prompt(read(json.dumps(NESTED), template=template, force=True)) == filled
 
 
 def test_a_cell_that_holds_json_is_nested_too(read):
@@ -37,35 +37,6 @@ def test_a_cell_that_holds_json_is_nested_too(read):
 def test_a_path_into_plain_text_is_refused(read):
     with pytest.raises(InputError, match=r"line 1: \{note.first\} needs an object, not 'plain'"):
         read(json.dumps(NESTED), template="{note.first}")
-
-
-@pytest.mark.parametrize(
-    ("content", "options", "warning"),
-    [
-        ("title,text\na,b\n", {"system": "Mind {Title}."}, "{title} in the system prompt stays as text"),
-        ("input_model,a,model,cost_usd,error\nGolf,b,m,0,\n", {"template": "{model}"}, "Your own is now {input_model}"),
-        ("text,a,model,cost_usd,error,n\nb,,m,0,x,\nc,d,m,0,,1\n", {"template": "{text}{n}"}, "{n} is empty in 1 row"),
-        ("text\nb\n", {"system": "rules.txt"}, "give --system-file"),
-        ("text\nb\n", {"system": "my prompts/house rules.md"}, "give --system-file"),
-        ("text\nscans/a 1.PNG\nhttps://x.example/b.jpg?s=1\n", {}, "give --attach text"),
-        ("title,text\n ,a\n,b\n", {"template": "{title} {text}"}, "{title} in the template is empty in every row"),
-        ("text,n\na,1\nb,2\nTotal:,3\nPrinted today,\n", {}, "line 4: the row says 'Total:'"),
-        ("title,text\na,b\n", {"template": "{titel} {text}"}, "stays as text (did you mean 'title'?)"),
-        ("n,text\n1,b\n", {"template": "{n:.2f} {text}"}, "{n:.2f} in the template names no column"),
-        ("text\nb\n", {"template": "{{ text }}"}, "keeps its outer braces; write {text}"),
-        ('id\ttext\n1\t"Never again\n2\tLovely\n3\tIt is 12"\n4\tFine\n', {}, "line 2: a quote opens here"),
-        ("text,a,model,cost_usd,error\nb,,m,0,x\nc,d,m,0,\n", {"template": "{text}{a}"}, "{a} is empty in 1 row"),
-    ],
-)
-def test_a_slip_gets_one_warning(read, content, options, warning):
-    read(content, "in.csv", **{"template": "{text}"} | options)
-    assert [warning in each for each in read.file.warnings] == [True], read.file.warnings
-
-
-def test_an_ordinary_file_gets_no_warning(read):
-    content = 'id,text\n1,"Dear team,\nsee notes.txt, please"\n2,The total is wrong\n3,Total failure\n'
-    read(content, "in.csv", template='As {"mood": 1}: {text}', system="Follow the rules in rules.txt")
-    assert read.file.warnings == ()
 
 
 def test_prompts_come_from_files_as_editors_save_them(read, tmp_path):
@@ -155,11 +126,6 @@ def test_a_dry_run_shows_the_prompt_that_is_then_sent(client, fake_provider):
     (seen,) = fake_provider.seen
     assert (shown["system"], shown["user"]) == (seen.system, seen.prompt)
     assert json.loads(shown["schema"]) == seen.body["response_format"]["json_schema"]["schema"]
-
-
-def test_the_python_client_reports_slips_too(client, caplog):
-    client.submit_batch([{"text": "a"}], template="{text}", system="rules.txt")
-    assert "give --system-file" in caplog.text
 
 
 def test_two_spellings_of_a_column_that_the_template_names_are_refused(read):

@@ -225,6 +225,24 @@ def test_an_accent_after_megabytes_of_ascii_is_read(read, ending, filler):
     assert pairs(read(ending.join(lines).encode("cp1252"), "in.csv"))[-1] == ("last", "café crème")
 
 
+@pytest.mark.parametrize("offset", [-2, -1, 0])
+@pytest.mark.parametrize("boundary", [1 << 13, 200_000, 1 << 20])
+@pytest.mark.parametrize("letter", "é語😀")
+def test_utf_8_is_read_wherever_its_first_accent_lies(read, boundary, offset, letter):
+    text = "x" * (boundary + offset - len("prompt\n")) + letter
+    assert (pairs(read(f"prompt\n{text}\n", "in.csv")), read.file.warnings) == ([("row-1", text)], ())
+
+
+def test_utf_16_without_a_mark_or_an_accent_is_read(read):
+    assert pairs(read("id,prompt\n1,Name a bird.\n".encode("utf-16-le"), "in.csv")) == [("1", "Name a bird.")]
+
+
+@pytest.mark.parametrize("filler", [b"x", b"\n", b"a\n"])
+def test_a_gzip_bomb_is_refused(read, filler):
+    with pytest.raises(InputError, match="unpacks to more than the limit of 200 times its size"):
+        read(gzip.compress(b"prompt\n" + filler * 20_000_000), "in.csv.gz")
+
+
 def test_a_raw_nul_does_not_make_a_utf_8_file_binary(read):
     assert pairs(read("id,prompt\n1,a\0b\n", "in.csv")) == [("1", "a\0b")]
 
@@ -264,9 +282,11 @@ def test_an_openai_line_and_a_spreadsheet_row_make_the_same_request(read):
 
 def test_a_template_fills_columns_and_leaves_other_braces(read):
     text = 'id,Review Text,note\na,"marked {note}, broken",x\n'
-    rows = read(text, "in.csv", template='Reply as {"mood": …}: {review text} {reveiw}')
+    rows = read(text, "in.csv", template='Reply as {"mood": …}: {review text} {reveiw}', force=True)
     assert pairs(rows) == [("a", 'Reply as {"mood": …}: marked {note}, broken {reveiw}')]
-    assert read.file.warnings == ("{reveiw} in the template names no column, so it stays as text.",)
+    assert read.file.warnings == (
+        "{reveiw} in the template names no column, so it stays as text (known: id, Review Text, note).",
+    )
 
 
 @pytest.mark.parametrize(("name", "text"), [("in.csv", "id,review\na,b\n"), ("in.jsonl", '{"id": "a", "review": "b"}')])

@@ -6,9 +6,9 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from shunter import InputError
+from shunter.files.exposed import Folder
 from shunter.tasks.options.permissions import Permissions
 from shunter.tasks.request import Request
-from shunter.tools.folder import Folder
 from shunter.tools.functions import RefusalError
 from shunter.tools.material import Material
 
@@ -74,7 +74,7 @@ def test_only_plain_files_that_are_not_ignored_are_listed_searched_or_surveyed(p
     ids=lambda path: ascii(path[:30]),
 )
 def test_nothing_outside_or_ignored_can_be_read(permissions, tmp_path, path):
-    with pytest.raises(RefusalError, match="has no file"):
+    with pytest.raises(InputError, match="has no file"):
         material(permissions).read_file(path.format(root=tmp_path))
 
 
@@ -154,3 +154,25 @@ def test_what_is_ignored_is_what_git_ignores(tmp_path, lines):
     assert set(Folder(tmp_path).paths()) == shown
     if inner := {name.removeprefix("src/") for name in shown if name.startswith("src/")}:
         assert set(Folder(tmp_path / "src").paths()) == inner
+
+
+def test_a_file_that_holds_a_private_key_cannot_be_read(permissions, tmp_path):
+    (tmp_path / "src/account.json").write_text(f'{{"key": "-----BEGIN PRIVATE KEY-----\\n{"A" * 64}"}}')
+    with pytest.raises(InputError, match="holds a private key"):
+        material(permissions).read_file("account.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "calls"),
+    [("app.py", "two", 2), ("new.py", "", 2), ("app.py", None, 2), ("app.py", "one", 1), (".env", "two", 1)],
+    ids=["edited", "added", "deleted", "saved again", "not exposed"],
+)
+def test_a_row_is_asked_again_only_if_its_workspace_has_changed(project, client, fake_provider, name, content, calls):
+    (project.folder / "src").mkdir()
+    project.configure(workspaces={"app": "./src"})
+    project.write("src/app.py", "one"), project.write("in.jsonl", [{"prompt": "What does it do?"}])
+    options = {"workspace": "app", "strategy": "direct", "model": "small"}
+    client.run("in.jsonl", "src/out.csv", **options)
+    (project.folder / "src" / name).unlink() if content is None else project.write(f"src/{name}", content)
+    client.run("in.jsonl", "src/out.csv", **options)
+    assert len(fake_provider.seen) == calls

@@ -1,8 +1,13 @@
-"""Reading a workspace's text files. No path or link can reach a file that is ignored or outside the workspace."""
+"""Which files of a folder a model may see: no secret, nothing that is ignored, and nothing outside the folder.
+
+The same rules hold for a workspace and for a folder that is the input of a batch.
+"""
 
 import codecs
+import hashlib
 import io
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,13 +17,27 @@ import regex
 from dulwich.ignore import IgnoreFilter, read_ignore_patterns, translate
 
 from shunter.files import encodings
-from shunter.tasks.errors import quoted
-from shunter.tools.functions import RefusalError
+from shunter.tasks.errors import InputError, quoted
+from shunter.tasks.text import digest
 
 MAX_FILE_BYTES = 8_000_000
 
-_ALWAYS_IGNORED = b".git .hg .svn .shunter node_modules __pycache__ .venv .env .env.* .netrc .ssh .aws *.pem *.key"
-_ALWAYS_IGNORED += b" id_rsa id_ecdsa id_ed25519"
+_SECRET_NAME = re.compile(
+    r"\.(env(\..*)?|netrc|npmrc|pypirc|pgpass|git-credentials|ssh|aws|gnupg|kube)"
+    r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(pem|key|ppk|p12|pfx|jks)",
+    re.IGNORECASE | re.DOTALL,
+)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY( BLOCK)?-----[\s\S]{0,200}?[A-Za-z0-9+/]{60}")
+_MACHINERY = (".git", ".hg", ".svn", ".shunter", "node_modules", "__pycache__", ".venv")
+
+
+def is_secret(name: str) -> bool:
+    """Whether a file or a folder has a name under which keys and passwords are kept."""
+    return bool(_SECRET_NAME.fullmatch(name))
+
+
+def holds_private_key(text: str) -> bool:
+    return bool(_PRIVATE_KEY.search(text))
 
 
 class _Rule(NamedTuple):
@@ -29,19 +48,22 @@ class _Rule(NamedTuple):
     folders_only: bool
 
 
-class TooLargeError(RefusalError):
+class TooLargeError(InputError):
     pass
 
 
 class Folder:
-    def __init__(self, allowed: Path, inner: str = "") -> None:
-        """`allowed` is the operator's folder, and `inner` the part of it that the task named."""
+    def __init__(self, allowed: Path, inner: str = "", *, ignore_files: bool = True) -> None:
+        """`allowed` is the operator's folder, and `inner` the part of it that the task named.
+
+        Without `ignore_files`, what git ignores is exposed too.
+        """
         self._allowed = Path(os.path.realpath(allowed))
         self._root = Path(os.path.realpath(self._allowed / inner))
-        self._always = _compile(_ALWAYS_IGNORED.split())
+        self._ignore_files = ignore_files
         self._rules: dict[Path, list[tuple[Path, list[_Rule]]]] = {}
         if not self._root.is_dir() or not self._root.is_relative_to(self._allowed) or self._hidden(self._root):
-            raise RefusalError("The workspace is missing on this machine, is ignored, or leaves its allowed folder.")
+            raise InputError("The workspace is missing on this machine, is ignored, or leaves its allowed folder.")
 
     def paths(self) -> Iterator[str]:
         """Yield the files' relative paths. Links are skipped: a target is either listed itself or out of bounds."""
@@ -52,22 +74,37 @@ class Folder:
                 if not self._ignored(path, is_folder=False) and path.is_file() and not path.is_symlink():
                     yield path.relative_to(self._root).as_posix()
 
+    def exposes(self, name: str) -> bool:
+        """Whether both a path and what it leads to are inside the folder, and not ignored."""
+        named = Path(os.path.normpath(self._root / name))
+        places = {named, Path(os.path.realpath(named))}
+        return all(each.is_relative_to(self._root) and not self._hidden(each) for each in places)
+
     def text(self, name: str) -> str:
-        missing = RefusalError(f"The workspace has no file {quoted(name, 200)}.")
+        missing = InputError(f"The workspace has no file {quoted(name, 200)}.")
         try:
-            named = Path(os.path.normpath(self._root / name))
-            path = Path(os.path.realpath(named))
-            if not all(each.is_relative_to(self._root) and not self._hidden(each) for each in (named, path)):
+            if not self.exposes(name):
                 raise missing
-            data = _read(path)
+            data = _read(Path(os.path.realpath(os.path.normpath(self._root / name))))
         except (OSError, ValueError):
             raise missing from None
         if len(data) > MAX_FILE_BYTES:
             raise TooLargeError(f"{quoted(name, 200)} is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
-        encoding = encodings.detect(data)
-        if encoding is None or data.startswith(b"%PDF-") or "\0" in (text := data.decode(encoding, "replace")):
-            raise RefusalError(f"{quoted(name, 200)} is not text.")
+        if data.startswith(b"%PDF-") or "\0" in (text := data.decode(encodings.detect(io.BytesIO(data)), "replace")):
+            raise InputError(f"{quoted(name, 200)} is not text.")
+        if holds_private_key(text):
+            raise InputError(f"{quoted(name, 200)} holds a private key.")
         return text
+
+    def fingerprint(self, without: Path | None = None) -> str:
+        """Return a digest of all that a model can see: the files' names and texts. One file may be left out."""
+        found = hashlib.sha256()
+        for name in (name for name in self.paths() if self._root / name != without):
+            try:
+                found.update(digest(name, self.text(name)).encode())
+            except InputError:
+                found.update(digest(name).encode())
+        return found.hexdigest()
 
     def _hidden(self, path: Path) -> bool:
         """Whether the path, or any folder above it in the allowed folder, is ignored."""
@@ -76,9 +113,9 @@ class Folder:
 
     def _ignored(self, path: Path, *, is_folder: bool) -> bool:
         """Apply the nearest ignore file that has a matching pattern. Within a file, the last match wins."""
-        if any(rule.pattern.match(os.fsencode(path.name.lower())) for rule in self._always):
+        if path.name.lower() in _MACHINERY or is_secret(path.name):
             return True
-        for base, rules in self._rules_in(path.parent):
+        for base, rules in self._rules_in(path.parent) if self._ignore_files else ():
             relative = os.fsencode(path.relative_to(base))
             for rule in reversed(rules):
                 if (is_folder or not rule.folders_only) and rule.pattern.match(relative):
