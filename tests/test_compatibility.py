@@ -107,6 +107,33 @@ def test_what_a_release_stored_in_postgresql_opens_whole(project, postgresql, mo
         check_stored(project, client, int(paid))
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "ending", "code"),
+    [
+        ('"warning":null', '"warning":"The server read only part of the prompt"', "answered", "too_long"),
+        ('"finish":"stop"', '"finish":"length"', "cut_off", "cut_off"),
+    ],
+)
+def test_half_an_answer_that_0_2_0_stored_is_no_success(
+    project, database_url, fake_provider, monkeypatch, old, new, ending, code
+):
+    monkeypatch.chdir(project.folder)
+    dump = gzip.decompress((RELEASED / f"0002{'-postgresql' if database_url else ''}.sql.gz").read_bytes()).decode()
+    visits = f"replace(replace(visits, '{old}', '{new}'), 'answered', '{ending}')"
+    edit = f"SET ending = '{ending}', reply = replace(reply, '{old}', '{new}'), visits = {visits} WHERE id = 3"
+    if database_url:
+        with psycopg.connect(database_url) as stored:
+            stored.execute(f"{dump}; UPDATE public.tasks {edit}".encode())
+    else:
+        with contextlib.closing(sqlite3.connect(project.folder / "old.db")) as stored:
+            stored.executescript(f"{dump}; UPDATE tasks {edit}")
+    with shunter.Client(database_url=database_url or f"sqlite:///{project.folder}/old.db") as client:
+        report, kept = client.report("batch_1"), client.result("task_3").reply
+        assert (report.succeeded, report.failures[0].code, kept.partial) == (30, code, code == "cut_off")
+        client.retry("batch_1")
+        assert (client.run(STORED_ROWS).succeeded, set(fake_provider.prompts())) == (31, {"Name thing 2."})
+
+
 def restore(dump, url):
     """Copy a SQLite dump of format 0001 into an empty database, with its times moved up to the present."""
     source, stored = sa.create_engine("sqlite://"), sa.MetaData()

@@ -17,6 +17,7 @@ import click
 from shunter.cli import formatting
 from shunter.cli.flags import agent_flags
 from shunter.cli.terminal import OK, SOME_FAILED, json_option, open_deployment, show, show_json, tell
+from shunter.files.results.lines import kept_reply
 from shunter.tasks.errors import InputError, ShunterError, suggestion
 from shunter.tasks.model import AUTO, find_route
 from shunter.tasks.money import format_usd
@@ -133,7 +134,7 @@ class _Session:
             self._note(f"Cancelled {task}. If a call is in flight, its reply still joins the conversation.")
             return
         self._turns, self._settled_usd = self._turns + 1, self._settled_usd + result.cost_usd
-        if result.text is None:
+        if result.error:
             self.failures += 1
         if self._as_json:
             error = result.error and dataclasses.asdict(result.error)
@@ -141,10 +142,11 @@ class _Session:
                 {name: getattr(result, name) for name in ("task", "state", "text", "model", "cost_usd", "reason")}
                 | {"error": error}
             )
-        elif result.error:
-            tell(f"Error ({result.error.code}): {result.error.message}")
         else:
-            show(result.text or "")
+            if reply := kept_reply(result):
+                show(reply.text or "")
+            if result.error:
+                tell(f"Error ({result.error.code}): {result.error.message}")
         sys.stdout.flush()
         facts = ", ".join(self._facts(result, time.monotonic() - started))
         self._note(f"[{facts}]\n" if self.interactive else f"[{facts}]")
@@ -174,8 +176,6 @@ class _Session:
             yield f"{explanation.tree.root.role} with {counted(len(explanation.tree.root.children), 'child task')}"
         if explanation.tools:
             yield counted(len(explanation.tools), "tool call")
-        if result.reply and result.reply.finish == "length":
-            yield "cut off"
         yield from (
             format_usd(result.cost_usd),
             f"{seconds:.1f} s",

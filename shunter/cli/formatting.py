@@ -69,8 +69,6 @@ def explanation(explained: Explanation) -> str:
         parts.append(_tree(explained.tree))
     if result.error:
         parts.append(f"Error ({result.error.code}): {result.error.message}")
-    if result.reply and result.reply.warning:
-        parts.append(f"Warning: {result.reply.warning}")
     if result.thinking:
         parts.append(f"Thinking: {result.thinking}")
     if result.reply and result.reply.as_text:

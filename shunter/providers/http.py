@@ -23,6 +23,7 @@ from urllib3 import connection, exceptions
 from shunter.providers.base import Fault, Remedy
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.model import MAX_CONCURRENCY, Model, is_loopback
+from shunter.tasks.outcome import TIMEOUT
 
 _CONNECT_S = 10
 _MAX_BODY = 64_000_000
@@ -159,7 +160,7 @@ class Connections:
                 return Fault(Remedy.WAIT, "too_many_files", "This process has too many open files; see ulimit -n.")
             return Fault(Remedy.RETRY, "unreachable", f"Cannot connect to {_address(url)}.")
         except (exceptions.TimeoutError, TimeoutError):
-            return Fault(Remedy.RETRY, "timeout", f"No full reply within {timeout_s:g} s.", maybe_billed=True)
+            return Fault(Remedy.RETRY, TIMEOUT, f"No full reply within {timeout_s:g} s.", maybe_billed=True)
         except (exceptions.HTTPError, OSError) as error:
             if isinstance(next(iter(error.args), None), ssl.SSLCertVerificationError) or "WRONG_VERSION_NUMBER" in str(
                 error

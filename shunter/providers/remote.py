@@ -14,13 +14,12 @@ from shunter.providers.limits import allowance
 from shunter.tasks.errors import ConfigError
 from shunter.tasks.model import Model
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import PROMPT_TRUNCATED, Reply
+from shunter.tasks.outcome import Reply
 from shunter.tasks.prompts.prompt import Prompt
-from shunter.tasks.prompts.tokens import fewest_tokens, text_tokens
+from shunter.tasks.prompts.tokens import text_tokens
 from shunter.tasks.text import Json, well_formed
 
 _MAX_RESULTS_BYTES = 2_000_000_000
-_SMALLEST_WINDOW = 500
 
 
 class Outgoing(NamedTuple):
@@ -155,7 +154,6 @@ class RemoteProvider:
             upstream=reply.upstream or self.model.upstream,
             request_id=response.headers.get("x-request-id") or response.headers.get("request-id"),
             sealed=reply.sealed and out.wire.seal(self.model, out.body, reply.sealed),
-            warning=_truncation_warning(out.sent, reply.usage.input),
         ), notes
 
     def _stops_to_apply(self, out: Outgoing) -> Sequence[str]:
@@ -193,16 +191,6 @@ def parsed(body: bytes) -> Json:
         return json.loads(body.decode("utf-8-sig", "replace"), strict=False, parse_constant=lambda _: None)
     except (ValueError, RecursionError):
         return None
-
-
-def _truncation_warning(prompt: Prompt, counted: int) -> str | None:
-    """Warn if the server counted fewer tokens than any tokenizer would. Ollama cuts a long prompt without an error."""
-    if not _SMALLEST_WINDOW <= counted < prompt.input_tokens or counted >= fewest_tokens(prompt.messages):
-        return None
-    return (
-        f"{PROMPT_TRUNCATED}: it counted {counted:,} tokens of about {prompt.input_tokens:,}. "
-        "Its context window is probably too small, and it truncates without an error."
-    )
 
 
 def _merged(body: Json, extra: Mapping[str, Json]) -> Json:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import IO
 
-from shunter.files.results.lines import result_line
+from shunter.files.results.lines import is_cut_off, result_line
 from shunter.files.rows import api_at
 from shunter.files.source import Upload, reporting_full_disk
 from shunter.intake.attachments import as_part
@@ -181,9 +181,9 @@ class Uploads(Service):
         reports = self._deployment.reports
         rows, layout = reports.rows(batch_id(file.batch_id)), reports.layout(batch_id(file.batch_id))
         return in_chunks(
-            result_line(row, layout, error_body=True)
+            result_line(row, layout, as_openai=True)
             for row in rows
-            if (row.result.state is State.SUCCEEDED) == (file.part == "output")
+            if (row.result.state is State.SUCCEEDED or is_cut_off(row.result)) == (file.part == "output")
         )
 
     def _described(self, file: Row) -> StoredFile:
@@ -205,10 +205,13 @@ class Uploads(Service):
             progress = self._cache.progress.get((batch.id, batch.finished_at)) or batch_reports.progress(
                 connection, batch.id
             )
+            cut_off = batch_reports.count_cut_off(connection, batch.id) if progress.failed else 0
         cancelled_at = batch.ends_at if batch.ends_as == State.CANCELLED else None
         state = batch_reports.summary(batch).state
         if progress.done == progress.total and batch.finished_at:
             self._cache.progress[batch.id, batch.finished_at] = progress
+        # As at OpenAI, a reply that was cut off is in the output file.
+        progress = replace(progress, succeeded=progress.succeeded + cut_off, failed=progress.failed - cut_off)
         # A stopped batch counts as ended, even while rows that it shares still run for another batch.
         if state in ("cancelled", "expired"):
             progress = replace(progress, state=state)

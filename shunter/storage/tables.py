@@ -136,6 +136,8 @@ tasks = Table(
     Column("material", sa.BigInteger),
     # How many replies of its tool loop are in `steps`.
     Column("steps", sa.Integer, nullable=False),
+    # For embeddings that take several calls, the start and the end of each run of texts that is still to be sent.
+    Column("spans", JsonText),
     Column("state", sa.Text, nullable=False),
     Column("epoch", sa.Integer, nullable=False),
     Column("queue", sa.Text, nullable=False),

@@ -125,7 +125,6 @@ class Brief:
             constraints=replace(limits, max_cost=limits.max_cost and int(limits.max_cost * share)),
             granted=tuple(tools),
             max_steps=self.request.max_steps,
-            thinking_is_extra=True,
         )
         return Assignment(subtask, request)
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
@@ -23,6 +24,11 @@ FEWEST_RESPONSES_TOKENS = 16
 VISION = "vision"
 JSON_OUTPUT = "json"
 TOOLS = "tools"
+
+_THINKS_BY_DEFAULT = re.compile(
+    r"(^|/)o[1-9]\b|gpt-([5-9]|oss)|claude-[a-z]+-[5-9]|gemini-(2\.5|[3-9])|qwen3|qwq|deepseek-r|reasoner|thinking",
+    re.I,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +77,11 @@ class Model:
     @property
     def each_endpoint(self) -> tuple["Model", ...]:
         return self.endpoints or (self,)
+
+    def expected_to_think(self, effort: str | None) -> bool:
+        """Whether the effort or the model's name says that it will think. Any other model shows it by its replies."""
+        effort = self.extra_body.get("reasoning_effort", effort)
+        return effort != "none" if effort else bool(_THINKS_BY_DEFAULT.search(self.upstream))
 
     def priced(self, at: float, tier: str | None) -> "Model":
         """Return the model with the prices of that time and service tier."""

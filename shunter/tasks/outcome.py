@@ -15,8 +15,7 @@ Finish: TypeAlias = Literal["stop", "length", "content_filter", "tool_calls", "i
 INCOMPLETE = "incomplete"
 """The failure of a reply that ended for a reason which is not known to be good."""
 MODEL_DOWN = "model_down"
-PROMPT_TRUNCATED = "The server read only part of the prompt"
-"""How the warning about a truncated prompt starts."""
+TIMEOUT = "timeout"
 WINDOW_TOO_SMALL = "has a context window of"
 """How the reason starts for which a long prompt rules a model out."""
 
@@ -36,6 +35,8 @@ class Ending(StrEnum):
     REFUSED = "refused"
     INVALID = "invalid"
     """The reply is not one of the labels, is not the requested JSON, or fails the task's own check."""
+    TOO_LONG = "too_long"
+    """The server replied to only part of the prompt. A larger context window cures that, so it is no bad reply."""
 
 
 BAD_REPLIES = (Ending.CUT_OFF, Ending.EMPTY, Ending.REFUSED, Ending.INVALID)
@@ -70,7 +71,8 @@ class Reply:
     """The provider's own word for why the reply ended, if `finish` is "incomplete"."""
     tier: str | None = None
     """The service tier that the provider bills the call at."""
-    warning: str | None = None
+    partial: bool = False
+    """Whether its text stops at the token limit, and is kept although the task fails."""
     thinking_was_unmarked: bool = False
     """Whether its text had thinking with no opening tag."""
     limit_skips_thinking: bool = False

@@ -76,8 +76,8 @@ class Request:
     """None for a task that never fans out."""
     stream: bool = False
     """Whether someone reads the reply as it is written."""
-    thinking_is_extra: bool = False
-    """Whether `max_tokens` is meant for the answer alone, as in the subtasks that Shunter makes."""
+    thinking_counts: bool = False
+    """Whether thinking counts towards `max_tokens`. Otherwise that limits the answer alone."""
     fail_fast: bool = False
     """Whether a caller is blocked on the reply, so that the task fails rather than waits when its models are down."""
     passthrough: Mapping[str, Json] = field(default_factory=dict)
@@ -129,6 +129,11 @@ class Request:
         uses_tools = self.tools or any(message.tool_calls for message in messages)
         overhead = (_SCHEMA_OVERHEAD_TOKENS if self.format else 0) + (_TOOLS_OVERHEAD_TOKENS if uses_tools else 0)
         return most_tokens(messages) + len(self._schemas()) + overhead
+
+    @property
+    def limits_the_answer(self) -> bool:
+        """Whether it has a limit to which room for thinking is added."""
+        return bool(self.max_tokens) and not self.thinking_counts
 
     @property
     def can_wait(self) -> bool:

@@ -7,22 +7,23 @@ import sqlalchemy as sa
 from shunter.storage.records import batches
 from shunter.storage.reports import batch_reports
 from shunter.tasks.ids import task_id
-from shunter.tasks.outcome import BAD_REPLIES, Ending
+from shunter.tasks.outcome import Ending
 from shunter.tasks.result import Blocker
 
 _FEWEST_REPLIES, _MOST_REPLIES = 20, 200
 _ADVICE = {
     Ending.CUT_OFF: "were cut off at the token limit. Raise --max-tokens, or ask for shorter replies",
-    Ending.EMPTY: "were empty. Check the template, and give a reasoning model a larger --max-tokens",
+    Ending.EMPTY: "were empty. Check the template",
     Ending.REFUSED: "were refusals. Reword the template or the system prompt",
     Ending.INVALID: "failed their check. Say in the template what form a reply must have, or change the check",
+    Ending.TOO_LONG: "were to a prompt that the server had truncated. Raise its context window",
 }
 
 
 def pause_if_failing(connection: sa.Connection, batch: int) -> bool:
     """Pause the batch if more than half of its first replies are bad. Return whether it was paused."""
     replied = batch_reports.first_replies(connection, batch, _MOST_REPLIES)
-    bad = [task for task in replied if task.ending in BAD_REPLIES]
+    bad = [task for task in replied if task.ending in _ADVICE]
     if len(replied) < _FEWEST_REPLIES or 2 * len(bad) <= len(replied):
         if len(replied) == _MOST_REPLIES:
             batches.pass_early_check(connection, batch)

@@ -30,7 +30,7 @@ from shunter.tools.functions import RefusalError
 from shunter.tools.material import Material
 from shunter.workers.context import Context
 from shunter.workers.hydration import hydrate
-from shunter.workers.model.advance import accept
+from shunter.workers.model.advance import accept, fail
 
 _USUAL_WINDOW, _SMALLEST_WINDOW = 32_000, 2000
 
@@ -114,11 +114,15 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
         lifecycle.append_reason(writes, task.ref, move.caveat)
         if not (request.format or request.labels or request.regex or request.check):
             reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
-    verdict = Verdict(Ending.CUT_OFF if move.child.cut_off else Ending.ANSWERED, reply)
+    cut_off = Failure(Ending.CUT_OFF, "The reply reached its token limit before its end.")
+    verdict = Verdict(Ending.CUT_OFF, reply, cut_off) if move.child.cut_off else Verdict(Ending.ANSWERED, reply)
     comparison = task.comparison.or_field(config.answer_field)
     attempt = make_attempt(result.model, verdict, task.spent, request, comparison, is_reference=True)
     attempts = {result.model: attempt.scored(task.expected, request, comparison)}
-    accept(writes, config, task, task.plan, attempts, result.model)
+    if verdict.failure:
+        fail(writes, task, task.plan, attempts, result.model)
+    else:
+        accept(writes, config, task, task.plan, attempts, result.model)
 
 
 def _context_window(model: Model) -> int:

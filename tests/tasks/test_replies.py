@@ -34,7 +34,10 @@ STARS = {"type": "object", "properties": {"stars": {"type": "integer", "maximum"
 )
 def test_a_reply_is_an_answer_only_if_it_is_what_was_asked_for(asked, text, finish, ending, kept):
     verdict = check_reply(request(**asked), Reply(text, finish, Usage(), "m"))
-    assert (verdict.ending, None if verdict.failure else verdict.reply.text) == (ending, kept)
+    assert (verdict.ending, None if verdict.failure and not verdict.reply.partial else verdict.reply.text) == (
+        ending,
+        kept,
+    )
 
 
 @pytest.mark.parametrize(

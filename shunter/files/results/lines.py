@@ -7,7 +7,7 @@ from shunter.files.results.layout import Layout
 from shunter.files.rows import IDS, PROMPTS
 from shunter.formats import chat, embeddings, response_objects
 from shunter.tasks.checks import patterns
-from shunter.tasks.outcome import Failure, Reply
+from shunter.tasks.outcome import Ending, Failure, Reply
 from shunter.tasks.result import Result, RowResult
 from shunter.tasks.states import State
 from shunter.tasks.text import Json, fold
@@ -22,18 +22,31 @@ def failure_of(result: Result) -> Failure | None:
     return result.error
 
 
+def is_cut_off(result: Result) -> bool:
+    return result.error is not None and result.error.code == Ending.CUT_OFF
+
+
+def kept_reply(result: Result) -> Reply | None:
+    """Return the reply that the results show: the answer, or plain text that was cut off."""
+    is_partial = is_cut_off(result) and result.reply and result.reply.partial
+    return result.reply if is_partial or not failure_of(result) else None
+
+
 def about(result: Result) -> dict[str, Json]:
     """Return the `shunter` object that goes beside a reply in OpenAI's format."""
     facts = {"task": result.task, "model": result.model, "cost_usd": result.cost_usd, "reason": result.reason}
-    if result.provisional:
-        facts["provisional"] = True
-    return facts | ({"warning": result.reply.warning} if result.reply and result.reply.warning else {})
+    return facts | ({"provisional": True} if result.provisional else {})
 
 
-def result_line(row: RowResult, layout: Layout | None = None, *, error_body: bool = False) -> bytes:
-    """Return a row's line of JSONL. With `error_body`, a failed row also has a response, as in OpenAI's error files."""
+def result_line(row: RowResult, layout: Layout | None = None, *, as_openai: bool = False) -> bytes:
+    """Return a row's line of JSONL.
+
+    With `as_openai` it is as in OpenAI's own files, where a failed row also has a response, and a cut-off one no error.
+    """
     result = row.result
-    failure = failure_of(result)
+    failure, reply = failure_of(result), kept_reply(result)
+    if as_openai and is_cut_off(result) and result.reply:
+        failure, reply = None, result.reply
     extra = about(result)
     if user_fields := {name: value for name, value in row.fields.items() if fold(name) not in (*IDS, *PROMPTS)}:
         extra["input"] = user_fields
@@ -41,18 +54,16 @@ def result_line(row: RowResult, layout: Layout | None = None, *, error_body: boo
         extra["answer"] = patterns.first_group(layout.regex, result.text)
     if layout and layout.column:
         extra["column"] = layout.column
-    if failure and result.reply and result.reply.as_text:
+    if not reply and result.reply and result.reply.as_text:
         extra["rejected_reply"] = result.reply.as_text
     line = {
         "id": f"batch_req_{result.task}",
         "custom_id": row.id,
-        "response": _response(result, result.reply, layout.api if layout else "chat")
-        if result.reply and not failure
-        else None,
+        "response": reply and _response(result, reply, layout.api if layout else "chat"),
         "error": failure and {"code": failure.code, "message": failure.message},
         "shunter": extra,
     }
-    if failure and error_body and result.state is State.FAILED:
+    if failure and as_openai and result.state is State.FAILED:
         error = {"message": failure.message, "type": "invalid_request_error", "param": None}
         error["code"] = failure.openai_code
         line["response"] = {"status_code": failure.http_status, "request_id": result.task, "body": {"error": error}}

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 from shunter.files import column_types
 from shunter.files.column_types import ColumnType
 from shunter.files.results.layout import Layout
-from shunter.files.results.lines import failure_of
+from shunter.files.results.lines import failure_of, kept_reply
 from shunter.files.results.reread import ABOUT, ANSWER, FORMULA, answer_column
 from shunter.tasks.checks import answers, patterns
 from shunter.tasks.errors import quoted
@@ -72,11 +72,11 @@ def cells(layout: Layout, row: RowResult) -> list[Json]:
 
 def added_cells(layout: Layout, result: Result) -> list[Json]:
     """Return the values of the added columns. A reply that was rejected stands only in the error."""
-    answer = None if failure_of(result) else result.reply and result.reply.as_text
+    answer = reply.as_text if (reply := kept_reply(result)) else None
     is_json = layout.reply_fields or layout.answer != "string"
     parsed = answers.json_value(result.text) if is_json and result.text else None
     fields = {name: parsed.get(name) if isinstance(parsed, dict) else None for name in layout.reply_fields}
-    note = _note(result, is_text=not layout.reply_fields)
+    note = _note(result)
     for name, kind in layout.reply_fields.items():
         if fields[name] is not None and (fitted := column_types.convert(fields[name], kind)) is None:
             note = note or f"warning: {quoted(fields[name])} does not fit the type of the column {quoted(name)}."
@@ -106,16 +106,10 @@ def write_csv(stream: IO[str], names: Sequence[str], rows: Iterable[Sequence[Jso
     return all_ascii
 
 
-def _note(result: Result, *, is_text: bool) -> str | None:
-    reply = result.reply
+def _note(result: Result) -> str | None:
     if failure := failure_of(result):
-        rejected = f" The reply was: {reply.as_text}" if reply and reply.as_text and result.finished else ""
-        return f"{failure.code}: {failure.message}{rejected}"
-    if reply and reply.finish == "length" and is_text:
-        used = f" Thinking used {thought:,} tokens of it." if (thought := reply.usage.reasoning) else ""
-        return f"cut_off: The reply stops at its token limit.{used}"
-    if reply and reply.warning:
-        return f"warning: {reply.warning}"
+        rejected = result.finished and not kept_reply(result) and result.reply and result.reply.as_text
+        return f"{failure.code}: {failure.message}" + (f" The reply was: {rejected}" if rejected else "")
     return "provisional: The batch has not closed, and may yet replace this answer." if result.provisional else None
 
 

@@ -18,12 +18,11 @@ from shunter.providers.base import CallResult, Fault, Remedy
 from shunter.providers.events import Emit
 from shunter.tasks.messages import alternating
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import Reply
+from shunter.tasks.outcome import TIMEOUT, Reply
 from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.text import well_formed
 
 _PARAMETERS = ("temperature", "top_p", "top_k", "seed", "stop")
-_DEFAULT_MAX_TOKENS = 512
 
 
 class LoadedModel:
@@ -70,7 +69,7 @@ class LoadedModel:
         if length >= window:
             return Fault(Remedy.MOVE, "too_long", f"The prompt has {length:,} tokens; the window is {window:,}.")
 
-        limit = min(prompt.max_tokens or (window if self._thinks else _DEFAULT_MAX_TOKENS), window - length)
+        limit = min(prompt.max_tokens or window, window - length)
         stops = prompt.sampling.get("stop") or None
         options = {k: v for k, v in prompt.sampling.items() if k in ("temperature", "top_p", "top_k")}
         sampled = bool(options) and options.get("temperature") != 0
@@ -91,7 +90,7 @@ class LoadedModel:
                 tokenizer=self._tokenizer,
             )[0, length:].tolist()
         if time.monotonic() - started > prompt.timeout_s:
-            return Fault(Remedy.MOVE, "timeout", f"No full reply within {prompt.timeout_s:g} s.")
+            return Fault(Remedy.MOVE, TIMEOUT, f"No full reply within {prompt.timeout_s:g} s.")
 
         whole = text = self._tokenizer.decode(tokens, skip_special_tokens=True)
         for stop in stops or ():

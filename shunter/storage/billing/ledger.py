@@ -125,12 +125,12 @@ def open_by_endpoint(connection: sa.Connection, queue: str) -> dict[int, int]:
     return dict(connection.execute(_open_by_endpoint, {"queue": queue}).all())
 
 
-def recent_outputs(connection: sa.Connection, model: str, count: int) -> Sequence[int]:
-    """Return the output tokens of up to `count` of a model's latest replies."""
-    replies = sa.select(calls.c.model, calls.c.output_tokens).where(calls.c.settled_at.is_not(None))
+def recent_usage(connection: sa.Connection, model: Model, count: int) -> list[Usage]:
+    """Return the usage of up to `count` of a model's latest replies."""
+    replies = sa.select(*calls.c["model", "upstream", "usage"]).where(calls.c.settled_at.is_not(None))
     latest = replies.order_by(calls.c.settled_at.desc()).limit(_CALLS_SEARCHED).subquery()
-    own = sa.select(latest.c.output_tokens).where(latest.c.model == model, latest.c.output_tokens.is_not(None))
-    return connection.scalars(own.limit(count)).all()
+    own = sa.select(latest.c.usage).where(latest.c.model == model.name, latest.c.upstream == model.upstream)
+    return [Usage(**usage) for usage in connection.scalars(own.where(latest.c.usage.is_not(None)).limit(count))]
 
 
 def answered_usage(connection: sa.Connection, task: int) -> list[Usage]:

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from shunter.tasks.errors import ConfigError
 
-HEAD = "0002"
+HEAD = "0003"
 """The newest revision. Comparing with it saves each command from importing Alembic."""
 
 _LOCK = int.from_bytes(b"shunter")

@@ -17,7 +17,7 @@ from shunter.storage.tables import decisions, is_live, is_pending, requests, tas
 from shunter.storage.writes import Writes
 from shunter.tasks.money import Nanos
 from shunter.tasks.options.run_options import RunOptions
-from shunter.tasks.outcome import BAD_REPLIES, EARLIER_TURN_FAILED, Failure, Verdict
+from shunter.tasks.outcome import BAD_REPLIES, EARLIER_TURN_FAILED, Ending, Failure, Verdict
 from shunter.tasks.plans import attempts as attempt_codec
 from shunter.tasks.plans.attempts import Attempts
 from shunter.tasks.plans.decision import Decision
@@ -251,7 +251,7 @@ def fail(
 ) -> None:
     """queued or running → failed.
 
-    Unless the cause is a bad reply, the later turns of its conversation in the same batch fail too, so that they run
+    If it got no reply or half of one, the later turns of its conversation in the same batch fail too, so that they run
     again in order when the batch is resumed.
     """
     ended = {"state": State.FAILED, "due_at": None, "finished_at": writes.now}
@@ -259,7 +259,8 @@ def fail(
     if model:
         writes.change_task(task.ref, model=model, **_outcome_columns(failure, verdict))
     conversation = task.request.conversation
-    if task.batch and conversation and not task.root and failure.code not in BAD_REPLIES:
+    runs_again = failure.code not in BAD_REPLIES or failure.code == Ending.CUT_OFF
+    if task.batch and conversation and not task.root and runs_again:
         later = tasks.update().where(is_pending, tasks.c.batch_id == task.batch, tasks.c.conversation == conversation)
         outcome = _outcome_columns(EARLIER_TURN_FAILED, None)
         writes.connection.execute(later.values(epoch=tasks.c.epoch + 1, **ended, **outcome))

@@ -7,7 +7,16 @@ import sqlalchemy as sa
 from shunter.storage.queue import waves
 from shunter.storage.records import receipts
 from shunter.storage.sql import Now, one_of
-from shunter.storage.tables import batch_rows, batches, is_turn, is_unfinished, quality_estimates, requests, tasks
+from shunter.storage.tables import (
+    batch_rows,
+    batches,
+    is_turn,
+    is_unfinished,
+    messages,
+    quality_estimates,
+    requests,
+    tasks,
+)
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Ending
 from shunter.tasks.states import CLASSIFY, Phase, State
@@ -18,13 +27,13 @@ _CHUNK = 500
 
 _failed = tasks.c.state == State.FAILED
 _stopped = one_of(tasks.c.state, State.CANCELLED, State.EXPIRED)
-# A turn that succeeded is part of its conversation, and later turns have built on it.
-_cut_off = (tasks.c.ending == Ending.CUT_OFF) & (_failed | ((tasks.c.state == State.SUCCEEDED) & ~is_turn))
-_unanswered = _stopped | (_failed & tasks.c.error_code.not_in(BAD_REPLIES))
+_cut_off = _failed & (tasks.c.error_code == Ending.CUT_OFF)
+# Later turns wait for one that was cut off.
+_unanswered = _stopped | (_failed & tasks.c.error_code.not_in(BAD_REPLIES)) | (_cut_off & is_turn)
 _child = tasks.alias("child")
 _lacks_a_child = sa.exists().where(_child.c.parent_id == tasks.c.id, _child.c.state != State.SUCCEEDED)
 _incomplete = (tasks.c.state == State.SUCCEEDED) & tasks.c.material.is_not(None) & ~is_turn & _lacks_a_child
-_retryable = _stopped | _failed | _cut_off | _incomplete
+_retryable = _stopped | _failed | _incomplete
 
 
 def resume(connection: sa.Connection, batch: int, run_options: RunOptions, *, all_new: bool) -> None:
@@ -137,6 +146,7 @@ def _reopen(connection: sa.Connection, which: sa.ColumnElement[bool], changes: d
     """ended → pending. A cancelled or expired task keeps its plan, and the replies that it has paid for."""
     ids = sa.select(tasks.c.id).where(which)
     connection.execute(quality_estimates.delete().where(quality_estimates.c.task_id.in_(ids)))
+    connection.execute(messages.delete().where(messages.c.task_id.in_(ids)))  # Those of a turn that was cut off.
     cleared = dict.fromkeys(("error_code", "error", "ending", "reply", "score", "ends_at", "ends_as", "finished_at"))
     reopen = tasks.update().values(state=State.PENDING, epoch=tasks.c.epoch + 1, retries=0, refusals=0, crashes=0)
     reopen = reopen.values(phase=sa.case((tasks.c.phase == Phase.HELD, Phase.UNDER_WAY), else_=tasks.c.phase))
@@ -160,8 +170,8 @@ def _set_max_tokens(connection: sa.Connection, scope: sa.ColumnElement[bool], ma
     )
     change, after = requests.update().where(requests.c.task_id == sa.bindparam("task")), 0
     while rows := connection.execute(page, {"after": after}).all():
-        longer = [{"task": task, "request": request | {"max_tokens": max_tokens}} for task, request in rows]
-        connection.execute(change, longer)
+        limit = {"max_tokens": max_tokens, "thinking_counts": False}
+        connection.execute(change, [{"task": task, "request": request | limit} for task, request in rows])
         after = rows[-1].task_id
 
 

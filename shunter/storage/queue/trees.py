@@ -50,7 +50,7 @@ def spawn(
 
 
 def children(connection: sa.Connection, parent: int) -> list[Child]:
-    columns = tasks.c["id", "subtask", "state", "ending", "reply", "error_code", "error", "finished_at"]
+    columns = tasks.c["id", "subtask", "state", "reply", "error_code", "error", "finished_at"]
     rows = connection.execute(sa.select(*columns).where(tasks.c.parent_id == parent).order_by(tasks.c.id))
     return list(map(_child, rows))
 
@@ -104,6 +104,7 @@ def tree(connection: sa.Connection, task: int) -> Tree | None:
 
 def _child(row: Row) -> Child:
     subtask = Subtask.from_json(row.subtask)
-    if row.state != State.SUCCEEDED:
+    cut_off = row.error_code == Ending.CUT_OFF and bool(row.reply) and Reply.from_json(row.reply).partial
+    if row.state != State.SUCCEEDED and not cut_off:
         return Child(task_id(row.id), subtask, "", Failure(row.error_code, row.error), row.finished_at or 0)
-    return Child(task_id(row.id), subtask, row.reply["text"] or "", None, row.finished_at, row.ending == Ending.CUT_OFF)
+    return Child(task_id(row.id), subtask, row.reply["text"] or "", None, row.finished_at, cut_off)

@@ -31,7 +31,7 @@ from shunter.tasks.states import UNFINISHED, State, TaskRef
 from shunter.tasks.text import Json, digest
 
 _CHUNK = 1000
-_state = tasks.c["id", "key", "state", "ending", "error_code"]
+_state = tasks.c["id", "key", "state", "error_code", "conversation"]
 _same_requests = (
     sa.select(*_state, requests.c.expected, *batches.c["source", "inputs"])
     .select_from(tasks.join(requests).join(batches))
@@ -131,7 +131,7 @@ def store(
 def store_task(connection: sa.Connection, task: lifecycle.NewTask, run_options: RunOptions) -> int:
     """Store an interactive task, and return its id. A repeated idempotency key returns the first task's id."""
     key = run_options.idempotency_key
-    asked = {name: value for name, value in task.request.items() if name != "fail_fast"}
+    asked = {name: value for name, value in task.request.items() if name not in ("fail_fast", "thinking_counts")}
     if key and (earlier := _claim_idempotency_key(connection, "task", key, digest(asked, task.expected))):
         return earlier
     (created,) = lifecycle.create(connection, [task], run_options=run_options)
@@ -305,10 +305,10 @@ def _reusable_tasks(connection: sa.Connection, source: str, rows: Sequence[Check
 def _is_reusable(task: Row, source: str) -> bool:
     """Whether a row of the given file may share a stored task.
 
-    A cut-off or rejected reply is reused only by the file that paid for it, so that editing other rows does not pay
-    for it again.
+    A row that failed with a bad reply stays failed in the file that paid for it, so that editing other rows does not
+    pay for it again. A turn that was cut off is asked again, since later turns wait for it.
     """
-    if task.state in UNFINISHED or (task.state, task.ending) == (State.SUCCEEDED, Ending.ANSWERED):
+    if task.state in (*UNFINISHED, State.SUCCEEDED):
         return True
-    paid_for = task.state == State.SUCCEEDED or task.error_code in BAD_REPLIES
-    return paid_for and source in (task.source, *task.inputs)
+    holds_turns_up = task.conversation and task.error_code == Ending.CUT_OFF
+    return task.error_code in BAD_REPLIES and not holds_turns_up and source in (task.source, *task.inputs)

@@ -114,6 +114,12 @@ def first_replies(connection: sa.Connection, batch: int, count: int) -> Sequence
     return connection.execute(_first_replies, {"batch": batch, "count": count}).all()
 
 
+def count_cut_off(connection: sa.Connection, batch: int) -> int:
+    """Count the rows that failed because their reply was cut off."""
+    cut_off = _select_rows(batch, sa.func.count()).where(tasks.c.error_code == Ending.CUT_OFF, is_finished)
+    return int(connection.execute(cut_off).scalar_one())
+
+
 def has_pending(connection: sa.Connection, batch: int) -> bool:
     return connection.scalar(sa.select(tasks.c.id).where(tasks.c.batch_id == batch, is_pending).limit(1)) is not None
 
@@ -222,10 +228,10 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
     current = _progress(connection, row, _counts(totals.rows, "state"), provisional, totals.cost())
     quality, plans = quality_reports.quality(connection, row, totals)
     routing = routing_reports.facts(connection, row, quality.basis, totals)
-    reference_cost, cut_off, truncated, scored, score = (
-        sum(getattr(group, name) for group in answered)
-        for name in ("reference_cost", "cut_off", "truncated", "scored", "score")
+    reference_cost, scored, score = (
+        sum(getattr(group, name) for group in answered) for name in ("reference_cost", "scored", "score")
     )
+    failed = [group for group in totals.rows if group.state == State.FAILED]
     reference_cost = totals.cost() if routing.embeddings else reference_cost
     discount = sum(group.discount for group in totals.calls)
     return Receipt(
@@ -236,7 +242,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         failed=current.failed,
         cancelled=current.cancelled,
         expired=current.expired,
-        cut_off=cut_off,
+        cut_off=_counts(failed, "error_code").get(Ending.CUT_OFF, 0),
         skipped=row.skipped,
         cost_usd=current.cost_usd,
         unconfirmed_cost_usd=to_usd(totals.cost(unknown=True)),
@@ -254,7 +260,7 @@ def receipt(connection: sa.Connection, batch: int) -> Receipt:
         failures=_failures(connection, batch) if current.failed else (),
         outages=_counts([group for group in answered if group.avoided], "avoided"),
         why=current.why,
-        truncated=truncated,
+        truncated=sum(group.truncated for group in failed),
         provisional=current.provisional,
         routing=routing,
     )

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shunter.storage.queue import waves
 from shunter.storage.sql import Row, total
 from shunter.storage.tables import batch_rows, calls, is_provisional, tasks
-from shunter.tasks.outcome import PROMPT_TRUNCATED, Ending
+from shunter.tasks.outcome import Ending
 from shunter.tasks.states import State
 
 _had_no_choice = tasks.c.options.is_(None) & tasks.c.in_waves.is_not(True) & tasks.c.failed_models.is_(None)
@@ -38,8 +38,7 @@ def count(connection: sa.Connection, batch: Row) -> BatchTotals:
     sums = {
         "rows": sa.func.count(),
         "reference_cost": total(tasks.c.reference_cost),
-        "cut_off": counted(tasks.c.ending == Ending.CUT_OFF),
-        "truncated": counted(sa.cast(tasks.c.reply, sa.Text).contains(f'"warning":"{PROMPT_TRUNCATED}')),
+        "truncated": counted(tasks.c.ending == Ending.TOO_LONG),
         "scored": sa.func.count(tasks.c.score),
         "score": sa.func.coalesce(sa.func.sum(tasks.c.score), 0),
         "fixed": counted(_had_no_choice),

@@ -57,9 +57,9 @@ def _failed(reply: Reply, ending: Ending, message: str) -> Verdict:
 
 def _cut_off(reply: Reply, when: str) -> Verdict:
     message = f"The reply reached its token limit {when}."
-    if reply.thinking or reply.usage.reasoning:
+    if not reply.text and (reply.thinking or reply.usage.reasoning):
         spent = f" ({reply.usage.reasoning:,} of {reply.usage.output:,} tokens)" if reply.usage.reasoning else ""
-        message += f" Thinking used the limit up{spent}: raise max_tokens, or lower reasoning_effort."
+        message += f" Thinking used the limit up{spent}: raise the limit, or lower reasoning_effort."
     return _failed(reply, Ending.CUT_OFF, message)
 
 
@@ -118,4 +118,6 @@ def _check_form(request: Request, reply: Reply) -> Verdict:
         return _cut_off(reply, "before it gave an answer")
     if problem:
         return _failed(reply, *problem)
-    return Verdict(Ending.CUT_OFF if cut_off else Ending.ANSWERED, reply)
+    if cut_off:
+        return _cut_off(replace(reply, partial=not (request.regex or request.check)), "before its end")
+    return Verdict(Ending.ANSWERED, reply)

@@ -70,6 +70,7 @@ class RequestBuilder:
             preamble=((say("system", system_text),) if system_text else ()) + self.examples,
             model=None if fold(model) == AUTO else find_route(self.models, model, self._usable),
             max_tokens=self.max_tokens or values.get("max_completion_tokens") or values.get("max_tokens"),
+            thinking_counts=not self.max_tokens and "max_completion_tokens" in values,
             sampling={k: v for k, v in values.items() if k in parameters.SAMPLING or k in parameters.BOOKKEEPING},
             format=None if self.labels else self.format or values.get("response_format"),
             labels=self.labels,
@@ -122,8 +123,10 @@ class RequestBuilder:
     def identity(self, request: Json) -> Json:
         """Return a stored request in the form by which it is recognised as paid for.
 
+        A whole answer serves whether or not its limit covered thinking.
         Release 0.1.0 listed labels with commas on one line too, and its rows must still be recognised.
         """
+        request = {name: value for name, value in request.items() if name != "thinking_counts"}
         if self.descriptions or not any("," in label for label in self.labels):
             return request
         system, *examples = request["preamble"]

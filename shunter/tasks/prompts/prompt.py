@@ -58,7 +58,7 @@ class Prompt:
     labels: tuple[str, ...] = ()
     """The labels that `format` enforces. The system prompt also lists them, so the format may be dropped."""
     limit_is_ours: bool = False
-    """Whether Shunter chose `max_tokens`, rather than the user or the config."""
+    """Whether Shunter chose `max_tokens`, or added room for thinking to it."""
     hidden_output: int = 0
     """The tokens of thinking that the provider may bill beyond `max_tokens`."""
     passthrough: Mapping[str, Json] = field(default_factory=dict)
@@ -101,11 +101,13 @@ def fit(
     *,
     our_limit: int | None = None,
     hidden_output: int = 0,
+    thinking_room: int | None = None,
 ) -> Prompt:
     """Build the prompt. `spent` is what the task's earlier calls took from its maximum cost.
 
     `hidden_input` and `hidden_output` are the tokens that the provider is known to add. `our_limit` is the output limit
     to use if neither the request nor the config has one. A call under a budget needs it, to have a worst case.
+    `thinking_room` is added to a limit that is for the answer alone.
     """
     request, kept, notes = _shortened(request, history, model)
     cut = bool(notes)
@@ -114,7 +116,12 @@ def fit(
     if labels:
         request = replace(request, format=_label_format(labels, several=request.multi_label))
     most_tokens = request.most_tokens(kept) + hidden_input
-    given = request.max_tokens or model.max_output_tokens
+    if thinking_room is None:
+        thinking_room = (
+            ASSUMED_OUTPUT_TOKENS if model.expected_to_think(request.sampling.get("reasoning_effort")) else 0
+        )
+    room = thinking_room if request.limits_the_answer else 0
+    given = request.max_tokens + room if request.max_tokens else model.max_output_tokens
     limit = given or (our_limit if model.prices.output else None)
     ceilings = [model.max_output_tokens]
     if model.context_window and (limit or model.context_window - tokens < ASSUMED_OUTPUT_TOKENS):
@@ -124,7 +131,9 @@ def fit(
         affordable = model.prices.affordable_output(most_tokens, request.constraints.max_cost - spent)
         ceilings.append(None if affordable is None else max(1, affordable - hidden_output))
     limit = min((ceiling for ceiling in (limit, *ceilings) if ceiling is not None), default=None)
-    if request.max_tokens and limit != request.max_tokens:
+    if request.max_tokens and limit and limit > request.max_tokens:
+        notes.append(f"added {limit - request.max_tokens} tokens to max_tokens for thinking")
+    elif request.max_tokens and limit != request.max_tokens:
         notes.append(f"lowered max_tokens from {request.max_tokens} to {limit}")
     elif not given and limit and limit == our_limit:
         notes.append(f"set max_tokens to {limit} so that the call has a worst case")
@@ -144,7 +153,7 @@ def fit(
         parallel_tool_calls=request.parallel_tool_calls,
         cut=cut,
         labels=labels,
-        limit_is_ours=not given,
+        limit_is_ours=not given or bool(room),
         hidden_output=hidden_output,
         passthrough=request.passthrough,
         embeds=request.embeds,

@@ -1,7 +1,10 @@
 """Token counts before a call. They are estimates: what is billed comes from the provider's reply."""
 
+import re
 import string
 from collections.abc import Iterable, Sequence
+
+import regex
 
 from shunter.tasks.messages import Message
 from shunter.tasks.text import as_text
@@ -15,6 +18,14 @@ _TOKENS_BY_CLASS = {b"0": 1.35, b"A": 0.9, b".": 0.85, b"a": 0.27, b" ": 0.08}
 _CLASS_OF = {" ": " "} | dict.fromkeys(string.digits, "0")
 _CLASS_OF |= dict.fromkeys(string.ascii_uppercase, "A") | dict.fromkeys(string.ascii_lowercase, "a")
 _CHARACTER_CLASSES = bytes(ord(_CLASS_OF.get(chr(byte), ".")) for byte in range(256))
+# Tokenizers split text into such pieces before they merge anything, so each takes a token or more. Scripts without
+# spaces are counted in runs that are longer than their usual token.
+_PIECE = regex.compile(
+    r"\p{Han}{1,2}|[\p{Hiragana}\p{Katakana}]{1,4}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{1,8}"
+    r"|[[\p{L}\p{M}]--[\p{Han}\p{Hiragana}\p{Katakana}]]{1,16}|\d{1,4}|(?<=\w)[.,;:?!](?=\s)",
+    regex.V1,
+)
+_REPEATS = re.compile(r"(\S{1,2}?)\1{3,1000}")
 _MAX_PER_CALL = 32
 _MAX_PER_IMAGE = 5000
 _MAX_PER_TOOL_CALL = 150
@@ -58,10 +69,14 @@ def most_tokens(messages: Sequence[Message]) -> int:
     )
 
 
+def pieces(text: str) -> int:
+    """Count a text's words, figures and stops. Usual tokenizers count a little more, and never much less."""
+    return sum(1 for _ in _PIECE.finditer(_REPEATS.sub(r"\1", text)))
+
+
 def fewest_tokens(messages: Iterable[Message]) -> int:
     """Return a number of tokens below which no tokenizer counts the messages' text."""
-    words = [word for message in messages for word in message.text.split()]
-    return max(len(words) * 4 // 5, text_tokens(" ".join(words)) // 3)
+    return sum(pieces(message.text) for message in messages) * 4 // 5
 
 
 def _all_text(message: Message) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from shunter.tasks.model import PERSON_NAME, STUDENT_NAME
 from shunter.tasks.money import format_usd
+from shunter.tasks.outcome import Ending
 from shunter.tasks.receipts import advice, quality
 from shunter.tasks.receipts.document import Document, Headline, Line, Section, Tone, percent
 from shunter.tasks.result import Receipt
@@ -51,22 +52,18 @@ def lines(report: Receipt) -> list[Line]:
 
 
 def problems(report: Receipt) -> Iterator[Line]:
-    """Yield the failures, the replies that were cut off, and the `troubles`."""
+    """Yield the failures and the `troubles`."""
     for group in report.failures:
-        yield "Failed", f"{counted(group.rows, 'row')}, {group.code}: {group.example}"
-    if report.cut_off:
-        yield "Cut off", f"{counted(report.cut_off, 'row')} reached the token limit (see --max-tokens)"
+        if group.code == Ending.CUT_OFF:
+            again = f"'shunter retry {report.batch} --max-tokens N' asks again."
+            yield "Cut off", f"{counted(group.rows, 'row')}: {group.example} {again}"
+        else:
+            yield "Failed", f"{counted(group.rows, 'row')}, {group.code}: {group.example}"
     yield from troubles(report)
 
 
 def troubles(report: Receipt) -> Iterator[Line]:
-    """Yield a receipt's warnings, outages and blockers. They are shown on stderr even with --json."""
-    if report.truncated:
-        truncated = (
-            f"the server read only part of the prompt of {counted(report.truncated, 'row')}. Its context window is too "
-            "small: raise it (OLLAMA_CONTEXT_LENGTH for Ollama), and run again with a new --scope"
-        )
-        yield "Warning", truncated
+    """Yield a receipt's outages and blockers. They are shown on stderr even with --json."""
     for model, rows in report.outages.items():
         yield "Outage", f"{model} was down, so {counted(rows, 'row')} did without it"
     for why in report.why:
@@ -90,7 +87,8 @@ def by_purpose(spend_usd: Mapping[str, float]) -> str:
 
 def _done(report: Receipt) -> Headline:
     counts = {
-        "failed": report.failed,
+        "cut off": report.cut_off,
+        "failed": report.failed - report.cut_off,
         "cancelled": report.cancelled,
         "expired at the deadline": report.expired,
         "with a provisional answer": report.provisional,

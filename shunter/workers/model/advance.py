@@ -20,14 +20,14 @@ from shunter.storage.writes import Writes
 from shunter.tasks.checks import judging
 from shunter.tasks.messages import Message
 from shunter.tasks.money import Nanos
-from shunter.tasks.outcome import MODEL_DOWN, SLOW_PATTERN, Ending, Failure, Outcome, Reply, Verdict
+from shunter.tasks.outcome import MODEL_DOWN, SLOW_PATTERN, TIMEOUT, Ending, Failure, Outcome, Reply, Verdict
 from shunter.tasks.plans.attempts import Attempt, Attempts, make_attempt, no_reply, summaries_of
 from shunter.tasks.plans.plan import Plan, Step, Summaries
 from shunter.tasks.plans.quality import loss_of
 from shunter.tasks.states import UNFINISHED, Side, State
 from shunter.tasks.tools import Origin
 from shunter.workers.model.calls import Call
-from shunter.workers.model.retry import Reroute, Retry, next_step
+from shunter.workers.model.retry import Reroute, Retry, next_step, was_read
 
 
 def advance(
@@ -58,8 +58,9 @@ def advance(
             and attempt.failure
             and attempt.failure.code == Ending.REFUSED
         )
-        if not task.side and (refused or (isinstance(outcome, Verdict) and outcome.failure == SLOW_PATTERN)):
-            _fail(writes, task, plan, attempts, model)
+        is_final = was_read(call, outcome) or (isinstance(outcome, Verdict) and outcome.failure == SLOW_PATTERN)
+        if not task.side and (refused or is_final):
+            fail(writes, task, plan, attempts, model)
         else:
             # No other model stands in for the reference in a pilot, which is there to measure them against it.
             may_move = model != plan.reference or (isinstance(action, Reroute) and plan.purpose != "pilot")
@@ -118,11 +119,12 @@ def continue_plan(
     elif not (failure := attempts[step.model].failure):
         accept(writes, config, task, plan, attempts, step.model)
     elif may_move:
-        tried = (model for model in attempts if attempts[model].verdict or model == plan.reference)
+        timed_out = {name for name, each in attempts.items() if each.failure and each.failure.code == TIMEOUT}
+        tried = (name for name in attempts if attempts[name].verdict or name in (plan.reference, *timed_out))
         failed = (*task.failed_models, *tried)
         lifecycle.reroute(writes, task.ref, step.model, failed, failure, attempts[step.model].verdict)
     else:
-        _fail(writes, task, plan, attempts, step.model)
+        fail(writes, task, plan, attempts, step.model)
 
 
 def accept(writes: Writes, config: Config, task: Task, plan: Plan, attempts: Attempts, model: str) -> None:
@@ -137,9 +139,7 @@ def accept(writes: Writes, config: Config, task: Task, plan: Plan, attempts: Att
     reference_cost = _reference_cost(connection, config, task, plan, attempts, reply)
     lifecycle.succeed(writes, task.ref, model, attempts, reference_cost)
     if request.conversation:
-        loop = steps.loop(connection, task_id).messages if task.steps else ()
-        turn = request.messages if task.fans_out else request.turn
-        conversations.append(connection, request.conversation, task_id, (*turn, *loop, message))
+        _append_turn(connection, task, message)
     elif message.origin:
         conversations.save_origin(connection, task_id, task.owner, message)
     if not task.root and not plan.purpose:
@@ -230,7 +230,7 @@ def _attempt(
 
 def _judge_score(task: Task, model: str, outcome: Verdict | Fault) -> float:
     """Return 1 if the judge passed the model's reply, 0 if it said anything else, and -1 if it gave no reply."""
-    if not isinstance(outcome, Verdict):
+    if not isinstance(outcome, Verdict) or outcome.ending is Ending.TOO_LONG:
         return -1
     verdict = None if outcome.failure else outcome.reply.text
     return float(judging.is_as_good(verdict, candidate_first=judging.candidate_is_first(task.ref.task, model)))
@@ -245,14 +245,25 @@ def _record_judgement(writes: Writes, config: Config, task: Task, model: str, sc
     continue_plan(writes, config, task, task.plan, attempts, may_move=False)
 
 
-def _fail(writes: Writes, task: Task, plan: Plan, attempts: Attempts, model: str) -> None:
-    failure = attempts[model].failure
+def fail(writes: Writes, task: Task, plan: Plan, attempts: Attempts, model: str) -> None:
+    """Fail the task with this model's failure. A caller reads a text that was cut off, so it joins the conversation."""
+    failure, verdict = attempts[model].failure, attempts[model].verdict
     assert failure
-    lifecycle.fail(writes, task, failure, attempts[model].verdict, model=model)
+    lifecycle.fail(writes, task, failure, verdict, model=model)
+    if verdict and verdict.reply.partial and task.request.conversation and not task.batch:
+        _append_turn(writes.connection, task, Message("assistant", (verdict.reply.text or "",)))
     if not task.root and not plan.purpose:
         # The learner must count the task. If the reference was never asked, it is reported as giving no reply.
         summaries = {plan.reference: no_reply(plan.reference, failure).summary} | summaries_of(attempts)
         learning.observe(writes, task.ref.task, plan, summaries)
+
+
+def _append_turn(connection: sa.Connection, task: Task, reply: Message) -> None:
+    request, task_id = task.request, task.ref.task
+    assert request.conversation
+    loop = steps.loop(connection, task_id).messages if task.steps else ()
+    turn = request.messages if task.fans_out else request.turn
+    conversations.append(connection, request.conversation, task_id, (*turn, *loop, reply))
 
 
 def _as_message(config: Config, model: str, reply: Reply) -> Message:

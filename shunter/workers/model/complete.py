@@ -50,6 +50,7 @@ class Completer:
                             if (
                                 isinstance(outcome := report.outcome, Verdict)
                                 and outcome.reply.vectors
+                                and not outcome.failure
                                 and not report.call.ping
                             ):
                                 embeddings.save(connection, report.call.task.ref.task, outcome.reply.vectors)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 from shunter.storage.billing.budgets import Budget
 from shunter.tasks.money import Prices
-from shunter.tasks.outcome import Verdict
+from shunter.tasks.outcome import Reply, Verdict
 from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS, USUAL_OUTPUT_TOKENS
 from shunter.workers.model.calls import Report
 
@@ -26,6 +26,11 @@ def limit_after(outputs: Collection[int], first: int = FIRST_LIMIT) -> int:
     """Return the output limit for a model whose recent replies had these numbers of tokens."""
     floor = max(first, ASSUMED_OUTPUT_TOKENS) if len(outputs) < _REPLIES_TO_LEARN_FROM else ASSUMED_OUTPUT_TOKENS
     return min(HIGHEST_LIMIT, max(floor, _HEADROOM * max(outputs, default=0)))
+
+
+def shows_thinking(reply: Reply) -> bool:
+    """Whether a reply had thinking. Where a server hides that, the sign is a limit that ran out before any text."""
+    return bool(reply.usage.reasoning or reply.thinking or (reply.finish == "length" and not reply.as_text))
 
 
 class Lengths:
@@ -62,7 +67,7 @@ class Lengths:
         self._recent.append(usage.output)
         self.limit = limit_after(self._recent)
         self.mean = usage.output if self.mean is None else self.mean + (usage.output - self.mean) / 20
-        self.thinks |= bool(usage.reasoning or report.outcome.reply.thinking)
+        self.thinks |= shows_thinking(report.outcome.reply)
         self._limit_skips_thinking |= report.outcome.reply.limit_skips_thinking
         self.hidden_input = max(self.hidden_input, usage.input - call.prompt.most_input_tokens + call.hidden_input)
         if usage.reasoning and call.prompt.max_tokens and usage.output > call.prompt.max_tokens:

@@ -27,12 +27,12 @@ from shunter.workers.model.caching import CacheMarker
 from shunter.workers.model.calls import Call, Report, ToolRun
 from shunter.workers.model.endpoints import Endpoint
 from shunter.workers.model.failover import leave_forbidden_model
-from shunter.workers.model.lengths import HIGHEST_LIMIT, Lengths
+from shunter.workers.model.lengths import HIGHEST_LIMIT, RECENT_REPLIES, Lengths
 from shunter.workers.model.limits import ModelLimits
 from shunter.workers.model.retry import REFUSALS_BEFORE_A_PING
 
 _SIBLINGS_SETTLE_S = 0.3
-_PING = Request((say("user", "Say OK."),), max_tokens=16)
+_PING = Request((say("user", "Say OK."),), max_tokens=16, thinking_counts=True)
 _OVER_BUDGET = Failure("over_budget", "Its earlier calls have left too little of max_cost_usd for another.")
 
 
@@ -41,6 +41,7 @@ class Preparer:
 
     def __init__(self) -> None:
         self._budget_check, self._cache_marker, self._lengths = BudgetCheck(), CacheMarker(), Lengths()
+        self._has_read_the_ledger = False
         self._billed_tier: str | None = None
         """The last reply's service tier. An account may have a default tier that the config does not show."""
 
@@ -75,6 +76,10 @@ class Preparer:
             return SetAside()
         hydrated = Hydrated(_PING) if ping else for_step(config, model, hydrated, task, plan, step)
         paying, tree = locked.paying_for(task), locked.of_trees.get(task.paying_task)
+        if hydrated.request.limits_the_answer and not self._has_read_the_ledger:
+            self._has_read_the_ledger = True
+            earlier = ledger.recent_usage(writes.connection, endpoint.model, RECENT_REPLIES)
+            lengths.thinks |= any(usage.reasoning for usage in earlier)
         try:
             prompt, limit_may_grow = self._fit(hydrated, model, limits.model, task, paying)
         except Exception as error:
@@ -127,10 +132,9 @@ class Preparer:
         """Build the prompt for the endpoint `at`. Also return whether a later call could have a higher output limit."""
         request, lengths = hydrated.request, self._lengths
         limited = paying or request.constraints.max_cost is not None
-        our_limit = lengths.limit_under(paying, at.prices) if limited and not request.max_tokens else None
-        if request.thinking_is_extra:
-            our_limit = (request.max_tokens or 0) + (lengths.limit if lengths.thinks else 0)
-            request = replace(request, max_tokens=our_limit)
+        our_limit = lengths.limit_under(paying, at.prices)
+        thinks = lengths.thinks or at.expected_to_think(request.sampling.get("reasoning_effort"))
+        room = our_limit if thinks else 0
         # Signed thinking belongs to the model, whichever of its endpoints wrote it.
         priced = replace(model, prices=at.prices) if at is not model else model
         prompt = fit(
@@ -139,10 +143,15 @@ class Preparer:
             priced,
             task.spent,
             lengths.hidden_input,
-            our_limit=our_limit,
+            our_limit=our_limit if limited else None,
+            thinking_room=room,
             hidden_output=lengths.hidden_output,
         )
-        return prompt, our_limit is not None and prompt.max_tokens == our_limit < HIGHEST_LIMIT
+        if request.max_tokens:
+            is_a_guess = request.limits_the_answer and prompt.max_tokens == request.max_tokens + room
+        else:
+            is_a_guess = bool(limited) and prompt.max_tokens == our_limit
+        return prompt, is_a_guess and our_limit < HIGHEST_LIMIT
 
 
 def purpose_of(task: Task, step: Step) -> str:

@@ -4,8 +4,10 @@ import random
 from dataclasses import dataclass
 
 from shunter.providers.base import Fault, Remedy
-from shunter.tasks.outcome import INCOMPLETE, Ending, Reply, Verdict
+from shunter.tasks.checks.limits import answer_tokens
+from shunter.tasks.outcome import INCOMPLETE, TIMEOUT, Ending, Reply, Verdict
 from shunter.workers.model.calls import Call
+from shunter.workers.model.lengths import shows_thinking
 from shunter.workers.model.throttle import LONGEST_WAIT_S
 
 ATTEMPTS_A_MODEL = 4
@@ -44,29 +46,54 @@ def next_step(call: Call, outcome: Verdict | Fault, rng: random.Random) -> Retry
         return Retry(_backoff_s(task.retries, rng), task.retries + 1, REFUSALS_BEFORE_A_PING - 1)
     named = task.plan is not None and task.request.model == task.plan.reference
     last_model = named or len(task.failed_models) + 1 >= MODELS_A_TASK
+    if isinstance(outcome, Fault) and outcome.code == TIMEOUT:
+        return _after_timeout(call, last_model=last_model)
     if isinstance(outcome, Fault):
         if retry := _retry_same_model(call, outcome, rng):
             return retry
         if outcome.remedy is Remedy.ACCOUNT:
             return GiveUp()
+    elif was_read(call, outcome):
+        return GiveUp()
     elif outcome.ending is Ending.CUT_OFF and _needs_a_higher_limit(call, outcome.reply):
         return Retry(0, task.retries)
     elif outcome.failure and outcome.failure.code == INCOMPLETE and not task.retries:
         return Retry(_backoff_s(0, rng), 1)
     elif not outcome.failure:
         return None
+    elif outcome.reply.partial and call.step.model == task.reference:
+        return GiveUp()  # No better model is left.
     elif outcome.ending is Ending.REFUSED or (task.steps and call.request.tool_choice == "none"):
         return GiveUp()
     return GiveUp() if last_model else Reroute()
+
+
+def was_read(call: Call, outcome: Verdict | Fault) -> bool:
+    """Whether a caller has already read this cut-off text as a stream, so that no other reply can take its place."""
+    return call.streams and isinstance(outcome, Verdict) and outcome.reply.partial
 
 
 def _needs_a_higher_limit(call: Call, reply: Reply) -> bool:
     """Whether a reply was cut off by a budget or a guess of Shunter's, and not by the user's or the model's limit."""
     if reply.usage.output < _NEARLY * (call.prompt.max_tokens or 0):
         return False
-    if call.capped_by_budget or not call.limit_may_grow:
-        return call.capped_by_budget
-    return not call.request.thinking_is_extra or bool(reply.usage.reasoning or reply.thinking)
+    if not (given := call.request.max_tokens):
+        return call.capped_by_budget or call.limit_may_grow
+    may_grow = call.capped_by_budget or (call.limit_may_grow and shows_thinking(reply))
+    return may_grow and answer_tokens(reply) < _NEARLY * given
+
+
+def _after_timeout(call: Call, *, last_model: bool) -> Retry | Reroute | GiveUp:
+    """Ask once more at most, since each call may be billed. The same model is asked only if no other may be."""
+    task, plan = call.task, call.task.plan
+    assert plan
+    failures = (task.last_failure, *(attempt.failure for attempt in task.attempts.values()))
+    if any(failure and failure.code == TIMEOUT for failure in failures):
+        return GiveUp()
+    has_no_stand_in = not task.options or (plan.purpose == "pilot" and call.step.model == plan.reference)
+    if last_model or has_no_stand_in:
+        return GiveUp() if task.retries else Retry(0, 1)
+    return Reroute()
 
 
 def _retry_same_model(call: Call, fault: Fault, rng: random.Random) -> Retry | None:

@@ -14,7 +14,6 @@ from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import task_id
 from shunter.tasks.model import Model
 from shunter.tasks.money import to_usd
-from shunter.tasks.outcome import Verdict
 from shunter.tasks.text import Json
 from shunter.workers.context import Context
 from shunter.workers.model.calls import Call, Report, ToolRun
@@ -32,7 +31,7 @@ _STORE_AGAIN_S = 1
 class ModelWorker:
     def __init__(self, context: Context, model: Model, slots_for: Callable[[Model], Slots], streamer: Streamer) -> None:
         """Raises `ConfigError` if the model cannot be called."""
-        self._context, self._streamer, self._has_warned = context, streamer, False
+        self._context, self._streamer = context, streamer
         self.live = LiveModel(context, model, slots_for)
         self._claims = Batcher(Claimer(context, self.live).claim)
         self._completions = Batcher(Completer(context, self.live).complete)
@@ -88,7 +87,4 @@ class ModelWorker:
         log.info("called" if had_lease else "called, but the lease had passed", **summary, seconds=round(seconds, 3))
         if settlement.failure:
             log.debug("cause", task=summary["task"], message=settlement.failure.message)
-        elif isinstance(report.outcome, Verdict) and report.outcome.reply.warning and not self._has_warned:
-            self._has_warned = True
-            log.warning(report.outcome.reply.warning, task=summary["task"], model=self.live.model.name)
         return summary

@@ -8,6 +8,7 @@ from shunter.providers.base import CallResult, Fault, Provider, Remedy
 from shunter.providers.events import Emit
 from shunter.providers.limits import Allowance
 from shunter.storage.billing.ledger import Settlement
+from shunter.tasks.checks import limits
 from shunter.tasks.checks.replies import check_reply
 from shunter.tasks.model import Model
 from shunter.tasks.outcome import Ending, Failure, Reply, Verdict
@@ -35,7 +36,7 @@ def call_provider(
     latency_s = time.monotonic() - started
     outcome, notes = result.outcome, result.adjustments
     if isinstance(outcome, Reply):
-        verdict = checked_reply(request, outcome, check)
+        verdict = checked_reply(model, request, prompt, outcome, check)
         cost = model.priced(sent_at, outcome.tier or model.tier).prices.cost(outcome.usage)
         return (
             verdict,
@@ -54,10 +55,19 @@ def call_provider(
     )
 
 
-def checked_reply(request: Request, reply: Reply, check: Callable[[str], object] | None) -> Verdict:
-    """Check a reply. If the check itself raises, the reply counts as invalid."""
+def checked_reply(
+    model: Model, request: Request, prompt: Prompt, reply: Reply, check: Callable[[str], object] | None
+) -> Verdict:
+    """Check a reply against its prompt and its request. If a check itself raises, the reply counts as invalid."""
     try:
-        return check_reply(request, reply, check)
+        if failure := limits.truncation(model, prompt, reply.usage):
+            return Verdict(Ending.TOO_LONG, reply, failure)
+        verdict = check_reply(request, reply, check)
+        is_free_text = not (request.labels or request.format or request.regex or request.check)
+        if is_free_text and request.max_tokens and (prompt.max_tokens or 0) > request.max_tokens:
+            shortened = limits.within(verdict.reply, request.max_tokens)
+            return verdict if shortened is verdict.reply else check_reply(request, shortened)
+        return verdict
     except Exception as error:
         failure = Failure(Ending.INVALID, f"The reply could not be checked: {describe(error)}")
         return Verdict(Ending.INVALID, reply, failure)

@@ -142,12 +142,16 @@ class Assembler:
         # Provider batches hold at most half of what is unspent. The rest pays for live calls, and for a lost batch.
         halves = ((budget.left - reserved) / 2 for budget, reserved in zip(paying, in_flight, strict=True))
         spare = min(halves, default=math.inf)
-        our_limit = limit_after(ledger.recent_outputs(connection, model.name, RECENT_REPLIES)) if paying else None
+        recent = ledger.recent_usage(connection, model, RECENT_REPLIES)
+        longest = limit_after([usage.output for usage in recent])
+        our_limit, has_thought = longest if paying else None, any(usage.reasoning for usage in recent)
         for task in tasks:
             if not may_use(config, task, model.name):
                 live.append(task.ref.task)  # Claiming a live call moves it to another model.
                 continue
-            task_id, batched = task.ref.task, batched_call(connection, config, model, task, our_limit)
+            thinks = has_thought or model.expected_to_think(task.request.sampling.get("reasoning_effort"))
+            batched = batched_call(connection, config, model, task, our_limit, longest if thinks else 0)
+            task_id = task.ref.task
             out = batched and provider.outgoing(with_attachments(connection, batched.prompt))
             size = len(draft.batch_client.line(_LONGEST_KEY, out.body)) + 1 if out else 0
             if not (batched and out) or task.retries >= _MOST_SUBMISSIONS_A_CALL or size > draft.batch_client.max_bytes:

@@ -74,7 +74,9 @@ class Collector:
                         if batched.task.ref not in writes.locked:
                             raise UnavailableError("A task changed while its provider batch was being read.")
                         lifecycle.unhold(writes, batched.task.ref)
-                        guessed = bool(call.budget_keys) and batched.prompt.limit_is_ours
+                        guessed = batched.request.limits_the_answer or (
+                            bool(call.budget_keys) and batched.prompt.limit_is_ours
+                        )
                         ended = Call(
                             batched.task,
                             batched.step,
@@ -120,7 +122,9 @@ class Collector:
             return outcome, Settlement(ending, cost, None, notes, None, Failure(outcome.code, outcome.message))
         name = batched and batched.request.check
         check = (lambda text: self._config.check(name)(text)) if name else None
-        verdict = checked_reply(batched.request, outcome, check) if batched else Verdict(Ending.ANSWERED, outcome)
+        verdict = Verdict(Ending.ANSWERED, outcome)
+        if batched:
+            verdict = checked_reply(self._model, batched.request, batched.prompt, outcome, check)
         full_price = self._model.prices.cost(outcome.usage)
         cost = discounted(full_price)
         return verdict, Settlement(verdict.ending, cost, None, notes, outcome.usage, verdict.failure, full_price - cost)

@@ -30,7 +30,12 @@ class BatchedCall(NamedTuple):
 
 
 def batched_call(
-    connection: sa.Connection, config: Config, model: Model, task: Task, our_limit: int | None
+    connection: sa.Connection,
+    config: Config,
+    model: Model,
+    task: Task,
+    our_limit: int | None,
+    thinking_room: int | None,
 ) -> BatchedCall | None:
     """Build a task's call, or return None if that fails. The task then runs live, where the cause is reported."""
     assert task.plan
@@ -39,19 +44,20 @@ def batched_call(
             return None
         step = task.plan.next(summaries_of(task.attempts))
         request = for_step(config, model, hydrated, task, task.plan, step).request
-        prompt = fit(request, (), model, 0, our_limit=our_limit)
+        prompt = fit(request, (), model, 0, our_limit=our_limit, thinking_room=thinking_room)
     except (LookupError, TypeError, ValueError, AttributeError):
         return None
     return BatchedCall(task, step, request, prompt, purpose_of(task, step))
 
 
 def rebuilt_call(connection: sa.Connection, config: Config, model: Model, task: Task, call: Row) -> BatchedCall | None:
-    """Build a call again from its row in the ledger. Under a budget, its output limit is what its reservation buys."""
-    unlimited = batched_call(connection, config, model, task, None)
-    if not (unlimited and call.budget_keys and unlimited.prompt.limit_is_ours):
-        return unlimited
-    limit = model.prices.affordable_output(unlimited.prompt.most_input_tokens, round(call.reserved / BATCH_SHARE))
-    return batched_call(connection, config, model, task, limit or 1)
+    """Build a call again from its row in the ledger. An output limit of Shunter's is what its reservation buys."""
+    if not (plain := batched_call(connection, config, model, task, None, 0)):
+        return None
+    limit = model.prices.affordable_output(plain.prompt.most_input_tokens, round(call.reserved / BATCH_SHARE)) or 1
+    if plain.request.limits_the_answer:
+        return batched_call(connection, config, model, task, None, max(0, limit - (plain.request.max_tokens or 0)))
+    return batched_call(connection, config, model, task, limit, 0) if call.budget_keys else plain
 
 
 def key_of(tag: str, call: int) -> str:

@@ -162,6 +162,17 @@ def test_a_maximum_latency_ends_a_slow_call(client, fake_provider, monkeypatch):
     assert finish(client, "Hi", model="small", max_latency_s=0.2).error.code == "timeout"
 
 
+@pytest.mark.parametrize(
+    ("named", "slow", "models", "code"), [(None, 1, 2, None), (None, 9, 2, "timeout"), ("small", 9, 1, "timeout")]
+)
+def test_a_call_that_times_out_is_made_once_more_at_most(project, client, fake_provider, named, slow, models, code):
+    project.configure({name: project.model(name, timeout_s=1) for name in ("small", "middle", "large")})
+    fake_provider.respond = in_turn(*[Raw(200, b" " * 9000, drip_s=0.05)] * slow)
+    error = finish(client, "Hi", model=named).error
+    asked = [seen.model for seen in fake_provider.seen]
+    assert (len(asked), len(set(asked)), error and error.code) == (2, models, code)
+
+
 def test_a_huge_prompt_arrives_whole_and_goes_to_the_reference_if_routing_breaks(client, fake_provider, monkeypatch):
     monkeypatch.setattr(router, "decide", lambda *_: 1 / 0)
     prompt = "word " * 40_000

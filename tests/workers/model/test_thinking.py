@@ -61,10 +61,10 @@ def test_a_reply_that_outgrows_our_limit_is_asked_for_again(project, client, fak
     assert (row.result.text, first.limit, last.limit > 6000) == ("Wren", 4096, True)
 
 
-def test_a_users_own_limit_stands_and_the_message_names_thinking(project, client, fake_provider):
+def test_a_limit_that_covers_thinking_stands_and_the_message_names_thinking(project, client, fake_provider):
     fake_provider.respond = thinker(6000)
     with client.workers():
-        error = ask(client, "Hi", model="large", max_tokens=100).error
+        error = ask(client, "Hi", model="large", max_completion_tokens=100).error
     assert (error.code, "Thinking used the limit up (100 of 100 tokens)" in error.message) == ("cut_off", True)
 
 
@@ -177,14 +177,56 @@ def test_a_tool_call_in_a_reply_that_was_aborted_is_not_run(project, client, fak
     assert (error.code, len(fake_provider.seen), (project.folder / "calls.log").exists()) == ("incomplete", 2, False)
 
 
-def test_thinking_and_a_truncated_prompt_show_in_the_results(project, client, fake_provider):
+def test_thinking_shows_in_the_results(project, client, fake_provider):
     project.configure({"small": project.model("small")})
-    fake_provider.respond = lambda seen: Say("<think>Hm</think>Wren", tokens=(2048, 10))
-    receipt = client.run([{"prompt": "The harbour rules say this. " * 1200}, {"prompt": "Short"}], "out.jsonl")
-    long, short = project.lines()
-    message = short["response"]["body"]["choices"][0]["message"]
-    assert (message["content"], message["reasoning_content"], "warning" in short["shunter"]) == ("Wren", "Hm", False)
-    assert (receipt.truncated, "counted 2,048 tokens of about 8,404" in long["shunter"]["warning"]) == (1, True)
+    fake_provider.respond = lambda seen: Say("<think>Hm</think>Wren")
+    client.run(rows(1), "out.jsonl")
+    message = project.lines()[0]["response"]["body"]["choices"][0]["message"]
+    assert (message["content"], message["reasoning_content"]) == ("Wren", "Hm")
+
+
+@pytest.mark.parametrize(("provider", "name"), CURRENT)
+@pytest.mark.parametrize("options", [{}, {"budget": 3}, {"deadline": "1h"}], ids=["free", "budget", "batch API"])
+def test_max_tokens_leaves_room_for_thinking(project, client, fake_provider, provider, name, options):
+    project.configure({"small": project.model("small", provider, model=name, batch_api=True, **PRICES)})
+    fake_provider.respond = thinker(900)
+    receipt = client.run(rows(12), max_tokens=200, **options)
+    assert (receipt.succeeded, len(fake_provider.seen)) == (12, 12)
+
+
+@pytest.mark.parametrize("deadline", [None, "1h"], ids=["live", "batch API"])
+def test_a_model_that_turns_out_to_think_gets_room_from_then_on(project, client, fake_provider, deadline):
+    project.configure({"small": project.model("small", concurrency=1, batch_api=True)})
+    fake_provider.respond = thinker(900)
+    assert client.run(rows(1), max_tokens=200, deadline=deadline).succeeded == 1
+    assert client.run(rows(6), max_tokens=200, deadline=deadline).succeeded == 6
+    assert [seen.limit > 1100 for seen in fake_provider.seen] == [False] + [True] * 6
+
+
+def test_thinking_that_a_server_hides_gets_room_too(project, client, fake_provider):
+    project.configure({"small": project.model("small")})
+    fake_provider.respond = lambda seen: Say("Wren") if seen.limit > 900 else Say(None, "length", (100, seen.limit))
+    assert client.run(rows(3, max_tokens=200)).succeeded == 3
+
+
+@pytest.mark.parametrize("deadline", [None, "1h"], ids=["live", "batch API"])
+def test_an_answer_cannot_use_the_room_for_thinking(project, client, fake_provider, deadline):
+    project.configure({"small": project.model("small", model="qwen3:8b", batch_api=True)})
+    fake_provider.respond = thinker(900, lambda seen: Say("abc " * 1000, tokens=(100, 1000)))
+    (row,) = client.results(client.run(rows(1), max_tokens=200, deadline=deadline).batch)
+    assert (row.result.error.code, row.result.reply.text, len(fake_provider.seen)) == ("cut_off", "abc " * 200, 1)
+
+
+def test_a_budget_holds_with_room_for_thinking(project, client, fake_provider):
+    project.configure({"small": project.model("small", model="qwen3:8b", concurrency=16, **PRICES)})
+    fake_provider.respond = thinker(3000)
+    receipt = client.run(rows(40), max_tokens=200, budget=0.5)
+    assert (receipt.state, receipt.failed, 0.4 < receipt.cost_usd <= 0.5) == ("paused", 0, True)
+
+
+def test_a_row_is_recognised_under_either_name_of_its_limit(project, client, fake_provider):
+    client.run(rows(2, model="small", max_tokens=50))
+    assert (client.run(rows(2, model="small", max_completion_tokens=50)).succeeded, len(fake_provider.seen)) == (2, 2)
 
 
 def streamed(server):

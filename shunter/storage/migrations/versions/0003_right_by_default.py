@@ -1,0 +1,80 @@
+"""Fail the stored answers that are only half of one, and add the columns of release 0.3.0."""
+
+import json
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0003"
+down_revision = "0002"
+
+REPLY_COLUMNS = ("reply", "earlier_reply", "visits")
+TASKS = sa.table(
+    "tasks",
+    *map(sa.column, ("id", "root_id", "state", "ending", "error_code", "error", "score", "correction", "counted")),
+    *map(sa.column, REPLY_COLUMNS),
+)
+CUT_OFF = {"code": "cut_off", "message": "The reply reached its token limit before its end."}
+
+
+def upgrade() -> None:
+    op.add_column("tasks", sa.Column("spans", sa.Text()))
+    _fail_half_answers()
+    for column in REPLY_COLUMNS:
+        _replace("tasks", column, '"warning":null,"thinking_was_unmarked"', '"thinking_was_unmarked"')
+    _replace("requests", "request", ',"thinking_is_extra":true', "")
+    op.execute("UPDATE receipts SET revision = revision + 1, receipt = NULL")
+
+
+def _replace(table: str, name: str, old: str, new: str) -> None:
+    column = sa.column(name, sa.Text)
+    holders = sa.table(table, column).update().where(column.contains(old, autoescape=True))
+    op.execute(holders.values({name: sa.func.replace(column, old, new)}))
+
+
+def _fail_half_answers() -> None:
+    """Rewrite each task that holds a text which was cut off, or a reply with the warning about a truncated prompt."""
+    connection = op.get_bind()
+    marks = [sa.cast(TASKS.c[name], sa.Text).contains('"warning":"') for name in REPLY_COLUMNS]
+    marks += [TASKS.c.ending == "cut_off", sa.cast(TASKS.c.visits, sa.Text).contains('"ending":"cut_off"')]
+    for task_id in connection.scalars(sa.select(TASKS.c.id).where(sa.or_(*marks))).all():
+        task = connection.execute(TASKS.select().where(TASKS.c.id == task_id)).one()
+        changes = _changes(task)
+        connection.execute(TASKS.update().where(TASKS.c.id == task_id).values(changes))
+        if task.root_id and changes.get("error_code") == "too_long":
+            root = (TASKS.c.id == task.root_id) & (TASKS.c.state == "succeeded") & TASKS.c.correction.is_(None)
+            failed = {name: changes[name] for name in ("state", "ending", "error_code", "error", "score", "counted")}
+            connection.execute(TASKS.update().where(root).values(failed))
+
+
+def _changes(task: sa.Row[Any]) -> dict[str, Any]:
+    reply, earlier, visits = (json.loads(getattr(task, name) or "null") for name in REPLY_COLUMNS)
+    changes: dict[str, Any] = {}
+    if earlier:
+        earlier.pop("warning", None)
+    if reply and (failure := _failure(reply, task.ending, failed=task.error_code is not None)):
+        if task.state != "succeeded":
+            reply, changes = None, {"ending": None, "score": None}
+        elif task.correction is None:
+            changes = {"state": "failed", "ending": failure["code"], "score": None, "counted": None}
+            changes |= {"error_code": failure["code"], "error": json.dumps(failure["message"])}
+    for visit in (visit for visit in visits or () if visit["reply"]):
+        failure = _failure(visit["reply"], visit["ending"], failed=bool(visit["failure"]))
+        if failure and task.correction is None:
+            visit |= {"ending": failure["code"], "failure": failure}
+            visit["seen"] |= {"answer": None, "fields": None}
+    for name, value in zip(REPLY_COLUMNS, (reply, earlier, visits), strict=True):
+        changes[name] = json.dumps(value, separators=(",", ":")) if value else None
+    return changes
+
+
+def _failure(reply: dict[str, Any], ending: str, *, failed: bool) -> dict[str, str] | None:
+    """Put a reply into the new format, and return why it can no longer count as an answer, if it cannot."""
+    warning = reply.pop("warning", None)
+    if failed:
+        return None
+    if warning:
+        return {"code": "too_long", "message": warning}
+    reply["partial"] = ending == "cut_off"
+    return CUT_OFF if reply["partial"] else None
