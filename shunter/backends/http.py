@@ -21,7 +21,7 @@ from shunter.backends.connection import Connection
 from shunter.backends.threads import in_thread, pause
 from shunter.files.results.layout import Layout
 from shunter.files.source import File, FileOrRows, log_warning, reporting_full_disk
-from shunter.files.write import check_output, write_results
+from shunter.files.write import check_cells_fit, check_output, write_results
 from shunter.formats.native import result_from_json, row_from_json
 from shunter.intake.bundles import Packed, pack
 from shunter.intake.options import BatchOptions, files_named, refuse_unknown, with_files_read
@@ -74,6 +74,8 @@ class HttpBackend:
             if out is not None:
                 check_output(out, packed.attached, packed.rows)
             submission = self._store(bundle, packed, f"?leased=true&sample={sample}" if sample else "?leased=true")
+        if out is not None:  # The batch makes no call until its lease is taken.
+            check_cells_fit(out, self.layout(submission.batch))
         on_stored(submission)
         batch = submission.batch
         try:

@@ -10,23 +10,26 @@ UTF_8 = "utf-8-sig"
 # Below this, chardet has a word or two to go by, and takes "déjà vu" for Russian. A higher floor takes short Czech or
 # Greek for Windows-1252, which is by far the most common.
 _MIN_CONFIDENCE = 0.05
+_BYTES_JUDGED = 200_000
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def detect(stream: IO[bytes]) -> str:
-    """Return a file's encoding, and close it. It is UTF-8 if its first line that is more than plain ASCII is.
+    """Return a file's encoding, and close it. It is UTF-8 if one of its first two lines with more than ASCII is.
 
-    A binary file counts as UTF-8 too, so that the reader refuses its lines.
+    So a stray byte costs only its own line. A binary file counts as UTF-8 too, so that the reader refuses its lines.
     """
     with io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="") as text:
         lines = iter(lambda: text.readline(MAX_ROW_CHARS), "")
-        line = next((line for line in lines if not line.isascii() or "\0" in line), "")
-        if not undecodable(line) and "\0" not in line:
-            return UTF_8
+        start = next((line for line in lines if not line.isascii() or "\0" in line), "")
+        start += text.read(_BYTES_JUDGED)
+    accented = [line for line in re.split("[\r\n]", start) if not line.isascii()][:2]
+    if "\0" not in start and not (accented and all(map(undecodable, accented))):
+        return UTF_8
 
-        import chardet
+    import chardet
 
-        content = (line + text.read(chardet.DEFAULT_MAX_BYTES)).encode(errors="surrogateescape")
+    content = start.encode(errors="surrogateescape")
     found = chardet.detect(
         content, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, compat_names=False
     )

@@ -67,7 +67,7 @@ def open_records(
             source = stack.enter_context(open_source(given, reading.encoding, warn))
             if remote and source.kind == "workbook":  # A small archive could fill the server's memory.
                 raise InputError(f"{source.name} is a workbook or a zip archive. Save the sheet as CSV and give that.")
-            records = _of_file(source, wanted, reading, warn)
+            records = _of_file(source, wanted, reading, warn, stack)
         if reading.sheet is not None and records.kind != "workbook":
             raise InputError(f"--sheet is for a workbook, which {records.name} is not.")
         yield records
@@ -81,12 +81,14 @@ def _documents_in(given: FileOrRows, warn: Callable[[str], None]) -> Sequence[st
     return folders.list_files([cast("File", given)], warn) if is_path else None
 
 
-def _of_file(source: Source, wanted: Collection[str], reading: Reading, warn: Callable[[str], None]) -> Records:
+def _of_file(
+    source: Source, wanted: Collection[str], reading: Reading, warn: Callable[[str], None], stack: contextlib.ExitStack
+) -> Records:
     if source.kind == "workbook":
         excel.require_extra()
-        from shunter.files.excel.read import SheetRows
+        from shunter.files.excel.read import open_sheet
 
-        rows = SheetRows(source, reading.sheet, wanted, warn)
+        rows = stack.enter_context(open_sheet(source, reading.sheet, reading.hidden_rows, wanted, warn))
         return Records(source.name, source.kind, rows.columns, rows.records)
     if source.kind == "table":
         header = csv_rows.find_header(source, wanted)

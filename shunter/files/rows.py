@@ -106,7 +106,7 @@ class Rows:
             }
             api, given = _openai_line(fields)
             return Row(row_id, builder.request(given, attached), expected, user_fields, api=api)
-        cells = self.template.cells(fields | _as_shown(record)) if self.template else {}
+        cells = self.template.cells(fields | _as_shown(record, self.template.used)) if self.template else {}
         if cells and not attached and not any(map(str.strip, cells.values())):
             raise InputError(f"the template has nothing to fill in: {quoted(min(cells))} is empty")
         lacking = [name for name in self._earlier_answers if is_empty(fields[name]) and fields.get("error")]
@@ -154,10 +154,12 @@ class Rows:
         return list(columns)
 
 
-def _as_shown(record: Record) -> dict[str, str]:
+def _as_shown(record: Record, used: Collection[str]) -> dict[str, str]:
     """Return a workbook's formatted numbers as its user sees them, such as 15% for 0.15."""
     numbers = {name: cell for name, cell in record.formats.items() if not isinstance(record.fields[name], str)}
-    return {fold(name): number_formats.shown(number, form) for name, (form, number) in numbers.items()}
+    return {
+        fold(name): number_formats.shown(number, form) for name, (form, number) in numbers.items() if fold(name) in used
+    }
 
 
 def folded(fields: Mapping[str, Json], used: Collection[str] = ()) -> dict[str, Json]:

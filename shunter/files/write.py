@@ -20,7 +20,7 @@ from shunter.files.results import table
 from shunter.files.results.layout import Layout
 from shunter.files.results.lines import result_line
 from shunter.files.source import File, format_suffix
-from shunter.tasks.errors import InputError
+from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.result import RowResult
 from shunter.tasks.text import Json
 
@@ -53,6 +53,16 @@ def check_output(out: File, inputs: Iterable[File | None], rows: int = 0) -> Non
         with _writing(out):
             path.resolve().parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
+
+
+def check_cells_fit(out: File, layout: Layout) -> None:
+    """Refuse a workbook for results that are known, before any call, to have values too long for its cells."""
+    if format_suffix(Path(out).name) == ".xlsx" and (layout.embeds or layout.long_input):
+        what = "a vector may have more" if layout.embeds else f"the column {quoted(layout.long_input)} has more"
+        raise InputError(
+            f"Cannot write {out}: a cell holds only {excel.MAX_CELL_CHARS:,} characters, and {what}; "
+            "use .parquet, .csv or .jsonl."
+        )
 
 
 def write_results(

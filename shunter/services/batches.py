@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shunter.config.loading import Config
 from shunter.files.source import File, FileOrRows
-from shunter.files.write import check_output
+from shunter.files.write import check_cells_fit, check_output
 from shunter.intake.batch import CheckedFile, check_file
 from shunter.intake.bundles import Sent
 from shunter.intake.options import BatchOptions, files_named
@@ -98,6 +98,7 @@ class BatchService(Service):
                 )
             if out is not None:
                 check_output(out, file.attached, file.total)
+                check_cells_fit(out, file.layout)
             file = replace(file, fingerprint=digest(file.fingerprint, salt)) if salt else file
             earlier = self._earlier_workload(file)
             routing = _routing(config, file, earlier or file.workload_names[0], quality, ask_labels)
@@ -129,6 +130,8 @@ class BatchService(Service):
 
         config = self._deployment.models.use(options.get("model"), key, will_call=False)
         with check_file(rows, config.models, options, config.permissions.for_key(key), download, out) as file:
+            if out is not None:
+                check_cells_fit(out, file.layout)
             config = _within_key(config, key)
             first_prompt = _first_prompt(config, file)
             unpaid = batches.unpaid(self._database, file)

@@ -128,6 +128,15 @@ def test_parquet_rows_keep_their_values(read):
     assert [row.fields["x"] for row in rows] == [0.5, None]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "rows"), [(120_000_000, 1), (1_000_000, 2000)], ids=["one cell", "repeated"])
+def test_a_parquet_bomb_is_refused(read, size, rows):
+    sink, texts = io.BytesIO(), pyarrow.DictionaryArray.from_arrays([0] * rows, ["x" * size])
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": texts}), sink, compression="zstd", store_schema=False)
+    with pytest.raises(InputError, match="unpacks to more than the limit"):
+        read(sink.getvalue(), "in.parquet")
+
+
 GOOD = '{"id": "a", "prompt": "fine"}\n'
 
 
@@ -191,6 +200,7 @@ def test_a_bad_row_is_named_by_line_and_cause_and_can_be_skipped(read, row, caus
         ('[{"prompt": "a"},\n{"prompt" "b"}]', "in.json", "line 2: it is not valid JSON"),
         ("id,prompt\n1,café crème\n".encode("mac_roman"), "in.csv", "--encoding"),
         ("id,prompt\n1,café crème\n2,".encode() + b"caf\xe9\n", "in.csv", "line 3: it has bytes that are not utf-8"),
+        (b"id,prompt\n1,caf\xe9\n" + "2,crème\n".encode(), "in.csv", "line 2: it has bytes that are not utf-8"),
         (b"PK\x03\x04rest", "in.xlsx", "not an .xlsx workbook that can be read"),
         (b"\xd0\xcf\x11\xe0rest", "in.xls", "an .xls workbook, or has a password"),
         (gzip.compress(GOOD.encode(), mtime=0)[:-9], "in.jsonl.gz", "incomplete gzip"),

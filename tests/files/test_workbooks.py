@@ -10,7 +10,7 @@ import openpyxl
 import pytest
 import xlsxwriter
 
-from shunter import InputError
+from shunter import Client, InputError
 from shunter.files.excel.number_formats import shown
 from shunter.files.write import check_output
 from tests.fake_provider.server import Say
@@ -30,16 +30,18 @@ def workbook(edit=None, options=None, **sheets):
                         (cell[0], book.add_format({"num_format": cell[1]})) if type(cell) is tuple else (cell, None)
                     )
                     sheet.write(number, index, value, style)
+        for sheet in book.worksheets():
+            sheet.style = book.add_format
         if edit:
             edit(*book.worksheets())
     return file.getvalue()
 
 
-def with_xml(content, pattern, replacement):
+def with_xml(content, pattern, replacement, part="sheet1", compression=zipfile.ZIP_STORED):
     out = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(out, "w") as new:
+    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(out, "w", compression) as new:
         for name in old.namelist():
-            new.writestr(name, re.sub(pattern, replacement, old.read(name)) if "sheet1" in name else old.read(name))
+            new.writestr(name, re.sub(pattern, replacement, old.read(name)) if part in name else old.read(name))
     return out.getvalue()
 
 
@@ -158,9 +160,173 @@ def test_a_formula_reads_as_its_result_and_one_without_is_refused(prompts):
         prompts(formula(0))  # XlsxWriter's placeholder for any result.
 
 
-def test_hidden_rows_run_with_a_warning(read, prompts):
-    assert len(prompts(workbook(lambda sheet: sheet.set_row(1, options={"hidden": True}), A=TICKETS))) == 2
-    assert "has 1 hidden or filtered row" in read.file.warnings[0]
+def test_a_formula_that_gives_0_is_read_where_others_have_results(prompts):
+    def formulas(sheet):
+        sheet.write_formula("A2", "=2-2", None, 0)
+        sheet.write_formula("A3", "=2+3", None, 5)
+
+    assert prompts(workbook(formulas, A=[["text"]])) == [("row-1", "0"), ("row-2", "5")]
+
+
+def test_a_formula_without_a_result_is_kept_as_text_unless_its_column_matters(read):
+    def with_column(name):
+        return workbook(lambda sheet: sheet.write_formula("B2", "=LEN(A2)"), A=[["text", name], ["a"]])
+
+    assert read(with_column("size"), "in.xlsx", template="{text}")[0].fields == {"text": "a", "size": "=LEN(A2)"}
+    with pytest.raises(InputError, match="the cell B2 is a formula that was saved without its result"):
+        read(with_column("expected"), "in.xlsx", template="{text}")
+
+
+def test_a_cell_with_an_unknown_style_is_read(prompts):
+    content = with_xml(workbook(A=[["text"], ["a"], [5]]), rb'<c r="A([23])"', rb'<c r="A\1" s="99"')
+    assert prompts(content) == [("row-1", "a"), ("row-2", "5")]
+
+
+@pytest.mark.parametrize("note", ["C1:E4", "B1:B3", "C2:D5"])
+def test_a_merged_note_beside_the_table_hides_no_row(prompts, note):
+    content = workbook(lambda sheet: sheet.merge_range(note, "Mind this"), A=[["text"], *([each] for each in "abcde")])
+    assert [prompt for _, prompt in prompts(content)] == list("abcde")
+
+
+def two_header_rows(sheet):
+    sheet.merge_range("A1:A2", "Region")
+    sheet.merge_range("B1:C1", "Feedback")
+    sheet.merge_range("B4:C4", "Nothing")
+
+
+@pytest.mark.parametrize(
+    ("template", "filled"),
+    [
+        ("{Region}: {Liked}, {Disliked}", ["North: Price, Noise", "South: Nothing, Nothing"]),
+        ("{Region}", ["North", "South"]),
+        ("{Disliked}", ["Noise", "Nothing"]),
+    ],
+)
+def test_two_header_rows_name_the_columns_in_their_order(read, prompts, template, filled):
+    content = workbook(two_header_rows, A=[[], [None, "Liked", "Disliked"], ["North", "Price", "Noise"], ["South"]])
+    assert [prompt for _, prompt in prompts(content, template)] == filled
+    assert (list(read.file.layout.inputs), read.file.warnings) == (["Region", "Liked", "Disliked"], ())
+
+
+def test_a_repeated_lower_heading_takes_the_name_of_its_group(read, prompts):
+    content = workbook(
+        lambda sheet: (sheet.merge_range("B1:C1", "Food"), sheet.merge_range("D1:E1", "Staff")),
+        A=[["Guest"], [None, "Stars", "Why", "Stars", "Why"], ["Ann", 1, "Cold", 5, "Kind"]],
+    )
+    assert prompts(content, "{guest}: {staff why}") == [("row-1", "Ann: Kind")]
+    assert list(read.file.layout.inputs) == ["Guest", "Food Stars", "Food Why", "Staff Stars", "Staff Why"]
+
+
+def test_a_table_whose_cells_are_each_two_columns_wide_has_one_column_for_each(read):
+    def widen(sheet):
+        for number, (name, text) in enumerate(TICKETS):
+            sheet.merge_range(number, 0, number, 1, name), sheet.merge_range(number, 2, number, 3, text)
+
+    rows = read(workbook(widen, A=[]), "in.xlsx", template="{text}")
+    assert [row.fields for row in rows] == [dict(zip(TICKETS[0], row, strict=True)) for row in TICKETS[1:]]
+
+
+def in_numbered_format(number, value):
+    content = workbook(A=[["text"], [(value, 14)]])
+    return with_xml(content, rb'numFmtId="14"', b'numFmtId="%d"' % number, "styles")
+
+
+@pytest.mark.parametrize(
+    ("number", "value", "text"),
+    [*((each, 45761, "2025-04-14") for each in (27, 31, 56, 57, 58, 71)), (32, 0.5, "12:00:00"), (56, 0.5, "12:00:00")],
+)
+def test_a_date_in_an_asian_format_is_a_date(prompts, number, value, text):
+    assert prompts(in_numbered_format(number, value)) == [("row-1", text)]
+
+
+def test_results_keep_an_asian_date_format(project, client):
+    client.run(project.write("in.xlsx", in_numbered_format(31, 45761)), "out.xlsx", template="{text}", model="small")
+    cell = openpyxl.load_workbook(project.folder / "out.xlsx").active["A2"]
+    assert (cell.value, cell.number_format) == (datetime.datetime(2025, 4, 14), 'yyyy"年"m"月"d"日"')
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_struck_text_is_marked(prompts, inline):
+    def edit(sheet):
+        struck, bold = sheet.style({"font_strikeout": True}), sheet.style({"bold": True})
+        sheet.write_rich_string("A2", "Pay ", struck, "100 ", bold, "80")
+        sheet.write_rich_string("A3", "100", bold, " 80", struck)
+        sheet.write("A4", "Cancelled", struck)
+        sheet.write("A5", 0.5, sheet.style({"font_strikeout": True, "num_format": "0%"}))
+
+    rows = prompts(workbook(edit, {"constant_memory": inline}, A=[["text"]]))
+    assert [prompt for _, prompt in rows] == ["Pay ~~100~~ 80", "~~100~~ 80", "~~Cancelled~~", "~~50%~~"]
+
+
+def test_the_pronunciation_that_japanese_excel_saves_is_not_read(prompts):
+    content = with_xml(
+        workbook(A=[["text"], ["東京"]]), "東京</t>".encode(), r"\g<0><rPh><t>トウキョウ</t></rPh>".encode(), "shared"
+    )
+    assert prompts(content) == [("row-1", "東京")]
+
+
+FILTERED = workbook(lambda sheet: [sheet.set_row(n, options={"hidden": True}) for n in (1, 7)], A=TICKETS)
+
+
+@pytest.mark.parametrize("over_http", [False, True])
+def test_hidden_rows_need_a_choice(project, site, over_http):
+    served, name = site(workers=False), project.write("in.xlsx", FILTERED)
+    with Client(url=served.url) if over_http else Client() as client:
+        with pytest.raises(InputError, match=r"1 of 2 rows are hidden or filtered out.*--hidden-rows skip"):
+            client.estimate(name, template="{text}", force=True)
+        with pytest.raises(InputError, match="must be run or skip"):
+            client.estimate(name, template="{text}", hidden_rows="yes")
+        assert client.estimate(name, template="{text}", hidden_rows="run").rows == 2
+        assert client.estimate(name, template="{text}", hidden_rows="skip").first_prompt == (("user", "Late"),)
+
+
+def cells(count, xml):
+    return with_xml(workbook(A=TICKETS), b"</sheetData>", xml * count + b"</sheetData>")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            lambda: with_xml(workbook(A=TICKETS), b"Late", b"x" * 20_000_000, "shared", zipfile.ZIP_DEFLATED),
+            "200 times",
+        ),
+        (lambda: with_xml(workbook(A=TICKETS), b"Late", b"x" * 11_000_000, "shared"), "the limit of 10 MB"),
+        (lambda: cells(1, b'<row r="4" x="%b"/>' % (b"x" * 11_000_000)), "the limit of 10 MB"),
+        (lambda: cells(1, b'<row r="2000000000"><c><v>1</v></c></row>'), "row 2,000,000,000, past the limit"),
+        (lambda: cells(1, b"<row>%b</row>" % (b"<c><v>1</v></c>" * 20_000)), "wider than the limit"),
+        (lambda: cells(200, b'<mergeCell ref="A9:XFD1048576"/>'), "merged cells span more than the limit"),
+        (lambda: cells(100_000, b"<a>"), "nested deeper"),
+        (lambda: with_xml(workbook(A=TICKETS), b"<sst", b'<!DOCTYPE a [<!ENTITY a "a">]><sst', "shared"), "type"),
+        (lambda: with_xml(workbook(A=TICKETS), b"Late", b"Late", compression=zipfile.ZIP_BZIP2), "not compressed as"),
+        (
+            lambda: with_xml(cells(9999, b'<row><c t="s"><v>1</v></c></row>'), b"text<", b"x" * 10**6 + b"<", "shared"),
+            "200 times",
+        ),
+    ],
+    ids=["packed", "cell", "attribute", "row", "wide", "merges", "deep", "entities", "bzip2", "one text in every row"],
+)
+def test_a_workbook_past_a_limit_is_refused(prompts, content, message):
+    with pytest.raises(InputError, match=message):
+        prompts(content())
+
+
+def test_a_sheet_with_far_corners_and_a_merge_over_them_is_read(prompts):
+    content = cells(1, b'<row r="1048576"><c r="B1048576"><v>1</v></c></row><mergeCell ref="C2:XFD1048576"/>')
+    assert prompts(content)[-1] == ("row-3", "1")
+
+
+@pytest.mark.parametrize("over_http", [False, True])
+def test_what_cannot_fit_a_cell_is_refused_before_any_call(project, site, fake_provider, over_http):
+    project.configure({"small": project.model("small"), "vectors": project.model("vectors", api="embeddings")})
+    served = site()
+    with Client(url=served.url) if over_http else Client() as client:
+        with pytest.raises(InputError, match=r"32,767 characters, and a vector may have more; use \.parquet"):
+            client.run([{"prompt": "a"}], "out.xlsx", model="vectors")
+        with pytest.raises(InputError, match="the column 'notes' has more"):
+            client.run([{"prompt": "a", "notes": "x" * 40_000}], "out.xlsx", model="small")
+        assert client.run([{"prompt": "b"}], "out.xlsx", model="small").succeeded == 1
+    assert [seen.prompt for seen in fake_provider.seen] == ["b"]
 
 
 def test_more_rows_than_a_sheet_holds_are_refused_beforehand(tmp_path):
@@ -202,7 +368,12 @@ def test_any_reply_fits_a_cell(client, project, fake_provider, read):
     replies = {"control": "a\x00b\x1b _x000D_ #N/A", "long": "😀" * 20_000}
     fake_provider.respond = lambda seen: Say(replies[seen.prompt])
     client.run([{"prompt": name} for name in replies], "out.xlsx", model="small")
-    control, long = read((project.folder / "out.xlsx").read_bytes(), "in.xlsx", template="{response}")
+    content = (project.folder / "out.xlsx").read_bytes()
+    (control,) = read(content, "in.xlsx", template="{response}", skip_invalid=True)
     assert control.fields["response"] == replies["control"]
-    assert len(long.fields["response"].encode("utf-16-le")) <= 2 * 32_767
-    assert long.fields["response"].endswith("results as .csv have all of it]")
+    assert "the cell B3 holds only the start of a longer text" in read.file.warnings[0]
+    book = openpyxl.load_workbook(io.BytesIO(content))
+    ((place, *pieces),) = book["Long texts"].values
+    assert "".join(pieces) == replies["long"]
+    assert book["Results"][place].value == f"{pieces[0]}… [the whole text is on the sheet Long texts]"
+    assert max(len(text.encode("utf-16-le")) for text in (*pieces, book["Results"][place].value)) <= 2 * 32_767

@@ -163,16 +163,30 @@ def test_a_file_that_holds_a_private_key_cannot_be_read(permissions, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "calls"),
-    [("app.py", "two", 2), ("new.py", "", 2), ("app.py", None, 2), ("app.py", "one", 1), (".env", "two", 1)],
+    ("name", "content", "asks"),
+    [
+        ("app.py", "two", True),
+        ("new.py", "", True),
+        ("app.py", None, True),
+        ("app.py", "one", False),
+        (".env", "two", False),
+    ],
     ids=["edited", "added", "deleted", "saved again", "not exposed"],
 )
-def test_a_row_is_asked_again_only_if_its_workspace_has_changed(project, client, fake_provider, name, content, calls):
+@pytest.mark.parametrize("strategy", ["direct", "rlm"])
+def test_a_row_is_asked_again_only_if_its_workspace_has_changed(
+    project, client, fake_provider, strategy, name, content, asks
+):
     (project.folder / "src").mkdir()
     project.configure(workspaces={"app": "./src"})
-    project.write("src/app.py", "one"), project.write("in.jsonl", [{"prompt": "What does it do?"}])
-    options = {"workspace": "app", "strategy": "direct", "model": "small"}
+    (
+        project.write("src/app.py", "one"),
+        project.write("src/lib.py", "one"),
+        project.write("in.jsonl", [{"prompt": "What does it do?"}]),
+    )
+    options = {"workspace": "app", "strategy": strategy, "model": "small"}
     client.run("in.jsonl", "src/out.csv", **options)
+    first = len(fake_provider.seen)
     (project.folder / "src" / name).unlink() if content is None else project.write(f"src/{name}", content)
     client.run("in.jsonl", "src/out.csv", **options)
-    assert len(fake_provider.seen) == calls
+    assert (len(fake_provider.seen) > first) == asks

@@ -1,122 +1,181 @@
 """Reading rows from a workbook: finding the sheet and its header, and naming each cell by its column."""
 
+import collections
+import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import IO
 
 from openpyxl.utils.cell import get_column_letter
 
 from shunter.files import headers
-from shunter.files.excel import RECEIPT_SHEET
-from shunter.files.excel.sheets import EMPTY, Cell, Marks, open_sheets, rows_of
-from shunter.files.source import Record, Source
+from shunter.files.excel import LONG_TEXTS_SHEET, RECEIPT_SHEET, number_formats
+from shunter.files.excel.cells import Cell, struck_through
+from shunter.files.excel.package import SheetEntry, Workbook, open_workbook
+from shunter.files.excel.sheets import UNCALCULATED, Merge, Sheet, SheetRow
+from shunter.files.source import Record, Source, record_of
 from shunter.tasks.errors import InputError, quoted, suggestion
+from shunter.tasks.options import parameters
 from shunter.tasks.text import as_text, counted, fold
 
-_UNCALCULATED = "a formula that was saved without its result; open the workbook in a spreadsheet and save it"
+_OWN_SHEETS = (RECEIPT_SHEET, LONG_TEXTS_SHEET)
+_SETTINGS = {"id", "custom_id", *parameters.REQUEST}
 
 
-class _Found(NamedTuple):
-    sheet: Any
-    header: headers.Candidate
+@contextlib.contextmanager
+def open_sheet(
+    source: Source, name: str | None, hidden_rows: str | None, wanted: Collection[str], warn: Callable[[str], None]
+) -> Iterator["SheetRows"]:
+    """Open the sheet of that `name`, or else the only one that has the `wanted` columns."""
+    with open_workbook(source) as book, tempfile.TemporaryFile(prefix="shunter-") as file:
+        entry = _named(book, name) if name else _only(book, wanted, warn)
+        yield SheetRows(book, entry, file, hidden_rows, wanted, warn)
 
 
 class SheetRows:
-    """The rows of the sheet of that `name`, or else of the only one that has the `wanted` columns."""
-
-    def __init__(self, source: Source, name: str | None, wanted: Collection[str], warn: Callable[[str], None]) -> None:
-        self._source, self._wanted, self._warn = source, wanted, warn
-        with open_sheets(source) as sheets:
-            sheet, header = self._named(sheets, name) if name else self._only(sheets)
-        self._title, self._header_row = sheet.title, header.line
-        self._names = headers.column_names(source, header, wanted, "row")
+    def __init__(
+        self,
+        book: Workbook,
+        entry: SheetEntry,
+        file: IO[bytes],
+        hidden_rows: str | None,
+        wanted: Collection[str],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._sheet, self._file, self._hidden_rows, self._wanted = Sheet(book, entry), file, hidden_rows, wanted
+        self._name, self._warn = book.source.name, warn
+        self._sheet.load(file)
+        first = list(itertools.islice(self._sheet.rows(file), headers.WITHIN))
+        if not first:
+            raise InputError(f"The sheet {quoted(entry.title)} of {self._name} has no rows.")
+        header = headers.choose(book.source, _candidates(first, self._sheet.merges, wanted), "row")
+        self._header_row, self._names = header.line, headers.column_names(book.source, header, wanted, "row")
         # A column without a heading counts only once a cell in it is filled.
-        self.columns = tuple(name for name, cell in zip(self._names, header.cells, strict=False) if cell.strip())
+        self._headed = {at: name for at, name in enumerate(self._names) if header.cells[at].strip()}
+        self.columns = tuple(self._headed.values())
         if header.row_index:
-            warn(f"{source.name}: row {header.line} is taken as the header, and the rows above it as a title.")
+            warn(f"{self._name}: row {header.line} is taken as the header, and the rows above it as a title.")
 
     def records(self) -> Iterator[Record]:
-        heading, count = [fold(name) for name in self.columns], 0
-        with open_sheets(self._source) as sheets:
-            sheet = next(sheet for sheet in sheets if sheet.title == self._title)
-            marks = Marks(sheet)
-            self._warn_of(marks)
-            for number, cells in _unmerged(rows_of(sheet), marks, self._header_row):
-                filled = (fold(as_text(cell.value)) for cell in cells if cell is not EMPTY)
-                is_heading = len(heading) > 1 and all(a == b for a, b in itertools.zip_longest(filled, heading))
-                if (cells or number in marks.uncalculated) and not is_heading:
-                    count += 1
-                    yield self._record(number, count, cells, marks.uncalculated.get(number, ()))
+        heading, count, hidden = [fold(name) for name in self.columns], 0, 0
+        below = (row for row in self._sheet.rows(self._file) if row.number > self._header_row)
+        for row in _unmerged(below, self._sheet.merges, self._headed):
+            filled = (fold(as_text(row.cells[at].value)) for at in sorted(row.cells))
+            if len(heading) > 1 and all(a == b for a, b in itertools.zip_longest(filled, heading)):
+                continue
+            count += 1
+            hidden += row.hidden
+            if not row.hidden or self._hidden_rows == "run":
+                yield self._record(row, count)
+        if hidden and self._hidden_rows is None:
+            raise InputError(
+                f"{self._name}: {hidden:,} of {counted(count, 'row')} are hidden or filtered out. "
+                "Give --hidden-rows skip to leave them out, or --hidden-rows run to run them too."
+            )
+        if hidden and self._hidden_rows == "skip":
+            self._warn(f"{self._name}: left out {counted(hidden, 'hidden or filtered row')}.")
 
-    def _record(self, number: int, count: int, cells: list[Cell], uncalculated: Collection[int]) -> Record:
+    def _record(self, row: SheetRow, count: int) -> Record:
         fields, formats, problem = dict.fromkeys(self.columns), {}, None
-        for index, cell in enumerate(cells):
-            if cell is not EMPTY and index not in uncalculated:
-                fields[name := self._name(index)] = cell.value
-                if cell.format:
-                    formats[name] = cell.format
-                if cell.is_error and fold(name) in self._wanted:
-                    problem = f"the cell {get_column_letter(index + 1)}{number} holds the error {cell.value}"
-        for index in uncalculated:
-            if fold(self._name(index)) in self._wanted:
-                problem = f"the cell {get_column_letter(index + 1)}{number} is {_UNCALCULATED}"
-        return Record(f"row {number}", f"row-{count}", fields, problem, formats)
+        for at, cell in row.cells.items():
+            fields[name := self._names[at] if at < len(self._names) else f"column_{at + 1}"] = cell.value
+            if cell.struck and fold(name) in self._wanted:
+                is_formatted = cell.format and not isinstance(cell.value, str)
+                shown = number_formats.shown(cell.value, cell.format[0]) if cell.format and is_formatted else cell.value
+                fields[name] = struck_through(as_text(shown))
+            elif cell.format:
+                formats[name] = cell.format
+            if cell.problem and self._spoils(fold(name), cell):
+                problem = f"the cell {get_column_letter(at + 1)}{row.number} {cell.problem}"
+        place, default_id = f"row {row.number}", f"row-{count}"
+        if self._sheet.merges:  # A merge can repeat a long text in many columns.
+            problem = record_of(place, default_id, fields).problem or problem
+        return Record(place, default_id, fields, problem, formats)
 
-    def _name(self, index: int) -> str:
-        return self._names[index] if index < len(self._names) else f"column_{index + 1}"
-
-    def _warn_of(self, marks: Marks) -> None:
-        if marks.hidden_rows:
-            hidden = counted(marks.hidden_rows, "hidden or filtered row")
-            self._warn(f"{self._source.name} has {hidden}. Such rows run too; delete them to leave them out.")
-        for row, (index, *_) in itertools.islice(marks.uncalculated.items(), 1):
-            cell = f"{get_column_letter(index + 1)}{row}"
-            self._warn(f"{self._source.name}: the cell {cell} reads as empty, since it is {_UNCALCULATED}.")
-
-    def _named(self, sheets: list[Any], name: str) -> _Found:
-        sheet = next((sheet for sheet in sheets if fold(sheet.title) == fold(name)), None)
-        if sheet is None:
-            titles = [sheet.title for sheet in sheets]
-            raise InputError(f"{self._source.name} has no sheet {quoted(name)} {suggestion(name, titles)}.")
-        if not (candidates := self._candidates(sheet)):
-            raise InputError(f"The sheet {quoted(sheet.title)} of {self._source.name} has no rows.")
-        return _Found(sheet, headers.choose(self._source, candidates, "row"))
-
-    def _only(self, sheets: list[Any]) -> _Found:
-        visible = (sheet for sheet in sheets if sheet.sheet_state == "visible")
-        filled = [(sheet, candidates) for sheet in visible if (candidates := self._candidates(sheet))]
-        if not filled:
-            raise InputError(f"{self._source.name} has no rows.")
-        matches = [max(candidate.matches for candidate in candidates) for _, candidates in filled]
-        fitting = [pair for pair, count in zip(filled, matches, strict=True) if count == max(matches)]
-        if len(fitting) > 1:
-            fitting = [pair for pair in fitting if pair[0].title != RECEIPT_SHEET]
-        if len(fitting) > 1:
-            titles = ", ".join(quoted(sheet.title) for sheet, _ in fitting)
-            which = "that could be meant" if max(matches) else "and none has the columns that the prompt needs"
-            raise InputError(f"{self._source.name} has several sheets {which}: {titles}. Choose one with --sheet.")
-        ((sheet, candidates),) = fitting
-        if any(other.title not in (sheet.title, RECEIPT_SHEET) for other, _ in filled):
-            self._warn(f"{self._source.name}: only the sheet {quoted(sheet.title)} is read; --sheet names another.")
-        return _Found(sheet, headers.choose(self._source, candidates, "row"))
-
-    def _candidates(self, sheet: Any) -> list[headers.Candidate]:
-        filled = (([as_text(cell.value) for cell in cells], number) for number, cells in rows_of(sheet) if cells)
-        rows = list(itertools.islice(filled, headers.WITHIN))
-        width = max((len(cells) for cells, _ in rows), default=0)
-        return headers.candidates([(cells + [""] * (width - len(cells)), line) for cells, line in rows], self._wanted)
+    def _spoils(self, column: str, cell: Cell) -> bool:
+        """Whether a cell that has a problem makes its row a bad row."""
+        return column in self._wanted or column == "expected" or (cell.problem == UNCALCULATED and column in _SETTINGS)
 
 
-def _unmerged(rows: Iterator[tuple[int, list[Cell]]], marks: Marks, header: int) -> Iterator[tuple[int, list[Cell]]]:
-    """Yield the rows below the header. A cell that is merged over several rows belongs to each that has other cells."""
-    spanning: dict[int, tuple[Cell, int]] = {}
-    header = max([header, *(last for _, last in marks.merged_down.get(header, ()))])  # It may be several rows high.
-    for number, cells in rows:
-        if number <= header:
-            continue
-        spanning = {index: span for index, span in spanning.items() if number <= span[1]}
-        for index, (cell, _) in spanning.items() if cells else ():
-            cells += [EMPTY] * (index + 1 - len(cells))
-            cells[index] = cell
-        spanning |= {at: (cells[at], last) for at, last in marks.merged_down.get(number, ()) if at < len(cells)}
-        yield number, cells
+def _named(book: Workbook, name: str) -> SheetEntry:
+    if entry := next((entry for entry in book.sheets if fold(entry.title) == fold(name)), None):
+        return entry
+    titles = [entry.title for entry in book.sheets]
+    raise InputError(f"{book.source.name} has no sheet {quoted(name)} {suggestion(name, titles)}.")
+
+
+def _only(book: Workbook, wanted: Collection[str], warn: Callable[[str], None]) -> SheetEntry:
+    name, matches = book.source.name, dict[SheetEntry, int]()
+    for entry in (entry for entry in book.sheets if entry.visible):
+        if rows := Sheet(book, entry).first_rows(headers.WITHIN):
+            matches[entry] = max(candidate.matches for candidate in _candidates(rows, {}, wanted))
+    if not matches:
+        raise InputError(f"{name} has no rows.")
+    most = max(matches.values())
+    fitting = [entry for entry, count in matches.items() if count == most]
+    first, *others = [entry for entry in fitting if entry.title not in _OWN_SHEETS] or fitting
+    if others:
+        titles = ", ".join(quoted(entry.title) for entry in (first, *others))
+        which = "that could be meant" if most else "and none has the columns that the prompt needs"
+        raise InputError(f"{name} has several sheets {which}: {titles}. Choose one with --sheet.")
+    if any(entry.title not in (first.title, *_OWN_SHEETS) for entry in matches):
+        warn(f"{name}: only the sheet {quoted(first.title)} is read; --sheet names another.")
+    return first
+
+
+def _candidates(
+    rows: Sequence[SheetRow], merges: Mapping[int, Sequence[Merge]], wanted: Collection[str]
+) -> list[headers.Candidate]:
+    """Describe a sheet's first rows. Rows that together form one heading count as the lowest of them."""
+    found: list[tuple[dict[int, str], int]] = []
+    spans: dict[int, Merge] = {}  # For each cell of the row above, the area that it covers.
+    for number, _, cells in rows:
+        names = {at: as_text(cell.value) for at, cell in cells.items()}
+        above = found[-1][0] if found else {}
+        merged_down = {at: name for at, name in above.items() if at in spans and spans[at].last_row >= number}
+        groups = {at: above[left] for left in above.keys() & spans.keys() for at in spans[left].columns}
+        if _continues(above, names, merged_down, spans, wanted):
+            found.pop()
+            repeats = collections.Counter(map(fold, names.values()))
+            for at in names.keys() & groups.keys():
+                in_full = f"{groups[at].strip()} {names[at].strip()}"
+                names[at] = in_full if repeats[fold(names[at])] > 1 or fold(in_full) in wanted else names[at]
+            names = above | names
+        found.append((names | merged_down, number))
+        spans = {at: spans[at] for at in merged_down} | {each.columns.start: each for each in merges.get(number, ())}
+    width = max(max(names) for names, _ in found) + 1
+    return headers.candidates([([names.get(at, "") for at in range(width)], line) for names, line in found], wanted)
+
+
+def _continues(
+    above: Mapping[int, str],
+    below: Collection[int],
+    merged_down: Collection[int],
+    spans: Mapping[int, Merge],
+    wanted: Collection[str],
+) -> bool:
+    """Whether a row is the lower part of the heading above it.
+
+    It is if the prompt's own headings reach down into it, or if it divides a wide heading and lies under no narrow one.
+    """
+    if (used := [at for at, name in above.items() if fold(name) in wanted]) and all(at in merged_down for at in used):
+        return True
+    wide = {at: spans[at].columns for at in above if at in spans and len(spans[at].columns) > 1}
+    is_divided = any(sum(at in below for at in columns) > 1 for columns in wide.values())
+    return is_divided and not any(at in above and at not in wide for at in below)
+
+
+def _unmerged(
+    rows: Iterable[SheetRow], merges: Mapping[int, Sequence[Merge]], headed: Collection[int]
+) -> Iterator[SheetRow]:
+    """Put a merged cell's value in each cell that it covers, in the columns that have a heading."""
+    covered: dict[int, tuple[Cell, int]] = {}
+    for row in rows:
+        for columns, last_row in merges.get(row.number, ()):
+            if cell := row.cells.get(columns.start):
+                covered |= {at: (cell, last_row) for at in columns if at in headed or at == columns.start}
+        if covered:
+            covered = {at: span for at, span in covered.items() if span[1] >= row.number}
+            row.cells.update((at, cell) for at, (cell, _) in covered.items())
+        yield row

@@ -1,143 +1,164 @@
-"""The cells of a workbook's sheets, as their user sees them."""
+"""The rows of one worksheet, from a single pass over its XML."""
 
 import contextlib
-import datetime
-import re
-import warnings
-import zipfile
-import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-from xml.parsers import expat
+import itertools
+import pickle
+import string
+from collections.abc import Generator, Iterator
+from typing import IO, NamedTuple, TypeAlias
 
-import openpyxl
-from openpyxl.styles.numbers import is_datetime
-from openpyxl.utils.cell import range_boundaries
-from openpyxl.utils.datetime import to_excel
+from openpyxl.utils.cell import column_index_from_string, range_boundaries
 
-from shunter.files.column_types import Date, DateTime
-from shunter.files.excel import number_formats
-from shunter.files.source import Source
-from shunter.tasks.errors import InputError
-from shunter.tasks.text import Json
+from shunter.files.excel import CONTINUED, MAX_ROWS, cells
+from shunter.files.excel.cells import Cell, Style
+from shunter.files.excel.package import TRUE, SheetEntry, TextReader, Workbook, reporting_damage
+from shunter.tasks.limits import MAX_ROW_CHARS, TOO_LONG, check_expansion
 
-_MAX_UNPACKED_BYTES = 4_000_000_000
-_ESCAPE = re.compile("_x(00[01][0-9A-F]|005F)_", re.IGNORECASE)
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, TypeError, SyntaxError, expat.ExpatError)
+UNCALCULATED = "is a formula that was saved without its result; open the workbook in a spreadsheet and save it"
+_MAX_COLUMNS, _MAX_MERGED_COLUMNS, _REPEATED_TEXT_BYTES = 16_384, 2_000_000, 1_000_000_000
+_PLAIN = Style()
+
+_RawCell: TypeAlias = tuple[int, str, str, str, str | None]
+"""A cell's column from 0, its type, its style, its value and its formula, as the XML has them."""
+_RawRow: TypeAlias = tuple[int, bool, list[_RawCell]]
 
 
-class Cell(NamedTuple):
-    value: Json = None
-    format: tuple[str, float] | None = None
-    """A number format, and the number to which it applies. A date is a number of days."""
-    is_error: bool = False
+class SheetRow(NamedTuple):
+    number: int
+    hidden: bool
+    cells: dict[int, Cell]
+    """Those that are not empty, by their column from 0."""
 
 
-EMPTY = Cell()
+class Merge(NamedTuple):
+    columns: range
+    last_row: int
 
 
-@contextlib.contextmanager
-def open_sheets(source: Source) -> Iterator[list[Any]]:
-    """Give a workbook's sheets, which are read a row at a time."""
-    try:
-        with source.path.open("rb") as file:
-            if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > _MAX_UNPACKED_BYTES:
-                raise InputError(f"{source.name} unpacks to more than the limit of {_MAX_UNPACKED_BYTES / 1e9:g} GB.")
-            # openpyxl warns of features that it would lose on saving, but the file is only read.
-            with warnings.catch_warnings(action="ignore", category=UserWarning):
-                sheets = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False).worksheets
-                if not sheets:
-                    raise InputError(
-                        f"{source.name} has no worksheet. If it is Strict Open XML, save it as plain .xlsx."
-                    )
-                yield sheets
-    except (*_DAMAGE, OSError) as error:
-        raise InputError(
-            f"{source.name} is a zip archive, but not an .xlsx workbook that can be read ({error}). "
-            "Save it as .xlsx or CSV, or unpack it."
-        ) from None
+class Sheet(TextReader):
+    """A worksheet. Its merges stand below its rows in the XML, so `load` keeps the rows in a file until then."""
 
+    def __init__(self, book: Workbook, entry: SheetEntry) -> None:
+        super().__init__()
+        self._book, self._entry = book, entry
+        self.merges: dict[int, list[Merge]] = {}
+        """By their first row."""
+        self.has_results = False
+        """Whether some formula has a saved result other than 0."""
+        self._found: list[_RawRow] = []
+        self._cells: list[_RawCell] = []
+        self._number = self._row_count = self._row_bytes = self._text_bytes = self._merged_columns = 0
+        self._column, self._hidden, self._zeros_are_results = -1, False, True
+        self._attributes: dict[str, str] = {}
+        self._value = ""
+        self._formula: str | None = None
 
-def rows_of(sheet: Any) -> Iterator[tuple[int, list[Cell]]]:
-    """Yield each row's number and its cells, up to the last that is not empty."""
-    sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        cells = [EMPTY if cell.value is None else _cell(cell) for cell in row]
-        while cells and cells[-1] is EMPTY:
-            cells.pop()
-        yield number, cells
+    def first_rows(self, count: int) -> list[SheetRow]:
+        """Return the first rows that are not empty, and read no further."""
+        with reporting_damage(self._book.source), contextlib.closing(self._chunks()) as chunks:
+            return list(itertools.islice(self._converted(chunks), count))
 
+    def load(self, file: IO[bytes]) -> None:
+        with reporting_damage(self._book.source):
+            for rows in self._chunks():
+                pickle.dump(rows, file)
+            # XlsxWriter saves 0 as every formula's result, and asks the spreadsheet to calculate them all.
+            self._zeros_are_results = self.has_results or not self._book.asks_to_calculate
 
-class Marks:
-    """What a sheet records beside its values. openpyxl keeps none of it unless it loads the whole sheet."""
+    def rows(self, file: IO[bytes]) -> Iterator[SheetRow]:
+        """Yield the rows that are not empty, from the file that `load` has written."""
 
-    def __init__(self, sheet: Any) -> None:
-        self.merged_down: dict[int, list[tuple[int, int]]] = {}
-        """For a row, each cell that is merged with those below it: its index, and its last row."""
-        self.hidden_rows = 0
-        self.uncalculated: dict[int, list[int]] = {}
-        """For a row, the index of each formula that was saved without its result."""
-        self._cell: dict[str, str] = {}
-        self._open, self._lacks_result = "", False
-        # XlsxWriter saves 0 as every formula's result, and asks the spreadsheet to calculate them all.
-        book = sheet.parent._archive
-        stale = any(b'fullCalcOnLoad="1"' in book.read(name) for name in book.namelist() if name == "xl/workbook.xml")
-        self._no_result = "0" if stale else None
-        parser = expat.ParserCreate()
-        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
-        parser.CharacterDataHandler = self._text
-        with sheet._get_source() as xml:
-            parser.ParseFile(xml)
+        def chunks() -> Iterator[list[_RawRow]]:
+            position, end = 0, file.seek(0, 2)
+            while position < end:
+                file.seek(position)
+                rows, position = pickle.load(file), file.tell()
+                yield rows
 
-    def _start(self, tag: str, attributes: dict[str, str]) -> None:
-        self._open = tag = tag.rpartition(":")[2]
+        with reporting_damage(self._book.source):
+            yield from self._converted(chunks())
+
+    def start(self, tag: str, attributes: dict[str, str]) -> None:
         if tag == "c":
-            self._cell, self._lacks_result = attributes, False
-        elif tag == "f":
-            self._lacks_result = self._cell.get("t") != "str"  # Such a formula's result may be empty text.
+            self._attributes, self._value, self._formula = attributes, "", None
         elif tag == "row":
-            self.hidden_rows += attributes.get("hidden") in ("1", "true")
+            self._number = int(attributes.get("r") or self._number + 1)
+            self._row_count += 1
+            if (highest := max(self._number, self._row_count)) > MAX_ROWS + 1:
+                raise ValueError(f"it has a row {highest:,}, past the limit of {MAX_ROWS + 1:,}")
+            self._hidden = attributes.get("hidden") in TRUE or attributes.get("ht") == "0"
+            self._column, self._cells, self._row_bytes = -1, [], 0
         elif tag == "mergeCell":
-            left, top, _, bottom = range_boundaries(attributes["ref"])
-            if left and top and bottom and bottom > top:
-                self.merged_down.setdefault(top, []).append((left - 1, bottom))
+            self._add_merge(attributes["ref"])
+        elif tag != "v":
+            super().start(tag, attributes)
 
-    def _text(self, text: str) -> None:
-        self._lacks_result &= self._open != "v" or text == self._no_result
+    def end(self, tag: str, text: str) -> None:
+        if tag == "v":
+            self._value = text
+        elif tag == "c":
+            self._add_cell()
+        elif tag == "row" and self._cells:
+            self._found.append((self._number, self._hidden, self._cells))
+        elif tag == "f":
+            self._formula = text
+        elif tag == "is":
+            self._value = self.take_text()
+        else:
+            super().end(tag, text)
 
-    def _end(self, tag: str) -> None:
-        self._open = ""
-        if self._lacks_result and tag.rpartition(":")[2] == "c":
-            column, row, _, _ = range_boundaries(self._cell.get("r", "A1"))
-            self.uncalculated.setdefault(row or 1, []).append((column or 1) - 1)
+    def _add_cell(self) -> None:
+        get, value = self._attributes.get, self._value
+        place, kind = get("r"), get("t", "n")
+        self._column = column_index_from_string(place.rstrip(string.digits)) - 1 if place else self._column + 1
+        if self._column >= _MAX_COLUMNS or len(self._cells) >= _MAX_COLUMNS:
+            raise ValueError(f"row {self._number} is wider than the limit of {_MAX_COLUMNS:,} columns")
+        if kind == "s" and value:
+            size = self._book.texts.size(int(value))
+            self._row_bytes, self._text_bytes = self._row_bytes + size, self._text_bytes + size
+            if self._row_bytes > MAX_ROW_CHARS:
+                raise ValueError(f"row {self._number}: {TOO_LONG}")
+        if self._formula is not None:
+            self.has_results |= value not in ("", "0")
+        if value or self._formula is not None:
+            self._cells.append((self._column, kind, get("s", "0"), value, self._formula))
 
+    def _add_merge(self, reference: str) -> None:
+        left, top, right, bottom = range_boundaries(reference)
+        if left and top and right and bottom:
+            self._merged_columns += max(1, right - left + 1)
+            if self._merged_columns > _MAX_MERGED_COLUMNS:
+                raise ValueError(f"its merged cells span more than the limit of {_MAX_MERGED_COLUMNS:,} columns")
+            self.merges.setdefault(top, []).append(Merge(range(left - 1, right), bottom))
 
-def _cell(cell: Any) -> Cell:
-    value, number_format = cell.value, cell.number_format or "General"
-    if isinstance(value, str):
-        text = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), value).replace("\r\n", "\n").replace("\r", "\n")
-        return Cell(text, None, cell.data_type == "e") if text.strip() else EMPTY
-    if isinstance(value, bool):
-        return Cell(value)
-    if not isinstance(value, int | float):
-        return Cell(_moment(value, number_format), (number_format, to_excel(value)))  # type: ignore[no-untyped-call]
-    if isinstance(value, float):
-        value = int(value) if value.is_integer() and abs(value) < 1e15 else float(number_formats.plain(value))
-    if number_format in ("General", "@"):
-        return Cell(value)
-    is_id = isinstance(value, int) and number_formats.pads_with_zeros(number_format)
-    return Cell(number_formats.shown(value, number_format) if is_id else value, (number_format, value))
+    def _chunks(self) -> Generator[list[_RawRow], None, None]:
+        source = self._book.source
+        for _ in self.read(self._book.archive, self._entry.part):
+            check_expansion(source.name, source.path.stat().st_size, self._text_bytes, _REPEATED_TEXT_BYTES)
+            rows, self._found = self._found, []
+            yield rows
 
+    def _converted(self, chunks: Iterator[list[_RawRow]]) -> Iterator[SheetRow]:
+        for number, hidden, raw in itertools.chain.from_iterable(chunks):
+            if filled := {each[0]: cell for each in raw if (cell := self._cell(*each[1:]))}:
+                yield SheetRow(number, hidden, filled)
 
-def _moment(value: datetime.date | datetime.time | datetime.timedelta, number_format: str) -> str:
-    """Return a date or a time in ISO order, which no reader can take for another day."""
-    if isinstance(value, datetime.timedelta):
-        minutes, seconds = divmod(abs(round(value.total_seconds())), 60)
-        return f"{'-' if value.days < 0 else ''}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-    if isinstance(value, datetime.time):
-        return value.isoformat("seconds")
-    if not isinstance(value, datetime.datetime):
-        return Date(value)
-    if (shows := is_datetime(number_format.lower())) == "time":
-        return value.time().isoformat("seconds")
-    return Date(value.date()) if shows == "date" else DateTime(value.isoformat(" ", "seconds"))
+    def _cell(self, kind: str, style_id: str, value: str, formula: str | None) -> Cell | None:
+        book = self._book
+        style = book.styles.get(style_id, _PLAIN)
+        # A formula of the kind "str" may have empty text as its result.
+        if formula is not None and kind != "str" and (not value or (value == "0" and not self._zeros_are_results)):
+            return Cell(f"={formula}", None, UNCALCULATED)
+        match kind:
+            case "n":
+                return cells.of_number(value, style, book.from_1904)
+            case "b":
+                return Cell(value in TRUE)
+            case "e":
+                return cells.of_error(value)
+            case "d":
+                return cells.of_iso_date(value, style)
+        cell = cells.of_text(book.texts[int(value)] if kind == "s" else value, style)
+        if cell and cell.value.endswith(CONTINUED):
+            return cell._replace(problem="holds only the start of a longer text; give the results as .csv")
+        return cell

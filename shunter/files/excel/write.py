@@ -1,8 +1,7 @@
 """Writing results as a workbook. Each cell keeps its type, and no text becomes a formula."""
 
 import itertools
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import openpyxl
@@ -12,16 +11,12 @@ from openpyxl.utils.cell import get_column_letter
 
 from shunter.files import column_types
 from shunter.files.column_types import ColumnType
-from shunter.files.excel import RECEIPT_SHEET
-from shunter.tasks.text import Json, as_text, well_formed
+from shunter.files.excel import CONTINUED, LONG_TEXTS_SHEET, MAX_CELL_CHARS, RECEIPT_SHEET, escaped, fits_a_cell
+from shunter.tasks.text import Json, as_text
 
 Row = tuple[Sequence[Json], Mapping[int, Sequence[Json]]]
 """A row's values and, by their index, the number format and the number of those that were formatted cells."""
 
-_MAX_CELL_CHARS = 32_767
-_CUT = "… [cut at the limit of a cell; results as .csv have all of it]"
-# XML cannot hold most control characters, so a workbook spells them out. Text that looks like that is escaped too.
-_ESCAPED = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _ROWS_MEASURED, _NARROWEST, _WIDEST = 100, 10, 60
 _BOLD, _WRAPPED = Font(bold=True), Alignment(wrap_text=True, vertical="top")
 
@@ -40,13 +35,21 @@ def write(
         sheet.column_dimensions[get_column_letter(index + 1)].width = min(max(longest + 2, _NARROWEST), _WIDEST)
     sheet.freeze_panes = "A2"
     sheet.append([_text(sheet, name, font=_BOLD) for name, _ in columns])
-    last_row = 1
+    last_row, long_texts = 1, None
     for values, formats in itertools.chain(first, remaining):
         last_row += 1
-        sheet.append([_cell(sheet, value, columns[at][1], formats.get(at)) for at, value in enumerate(values)])
+        cells = []
+        for at, value in enumerate(values):
+            if isinstance(value, str | list | dict) and not fits_a_cell(text := as_text(value)):
+                long_texts = long_texts or book.create_sheet(LONG_TEXTS_SHEET)
+                place, pieces = f"{get_column_letter(at + 1)}{last_row}", list(_pieces(text))
+                long_texts.append([_text(long_texts, each) for each in (place, *pieces)])
+                value = pieces[0] + CONTINUED
+            cells.append(_cell(sheet, value, columns[at][1], formats.get(at)))
+        sheet.append(cells)
     sheet.auto_filter.ref = f"A1:{get_column_letter(len(columns))}{last_row}"
 
-    sheet = book.create_sheet(RECEIPT_SHEET)
+    sheet = book.create_sheet(RECEIPT_SHEET, 1)
     sheet.column_dimensions["A"].width, sheet.column_dimensions["B"].width = 16, 110
     for heading, text in receipt:
         sheet.append([_text(sheet, heading, font=_BOLD, alignment=_WRAPPED), _text(sheet, text, alignment=_WRAPPED)])
@@ -66,12 +69,18 @@ def _cell(sheet: Any, value: Json, column_type: ColumnType, formatted: Sequence[
     return moment if moment and moment.year >= 1900 else _text(sheet, as_text(value))
 
 
+def _pieces(text: str) -> Iterator[str]:
+    """Divide a text so that each piece fits a cell, with room for the note that it goes on."""
+    start = 0
+    while start < len(text):
+        size = MAX_CELL_CHARS - len(CONTINUED)
+        while not fits_a_cell(text[start : start + size] + CONTINUED):
+            size //= 2
+        yield text[start : (start := start + size)]
+
+
 def _text(sheet: Any, text: str, **style: object) -> Any:
-    text = _ESCAPED.sub(lambda found: f"_x{ord(found[0]):04X}_", well_formed(text))
-    # The limit is in UTF-16 units.
-    if len(text) > _MAX_CELL_CHARS // 2 and len(units := text.encode("utf-16-le")) > 2 * _MAX_CELL_CHARS:
-        text = units[: 2 * (_MAX_CELL_CHARS - len(_CUT))].decode("utf-16-le", "ignore") + _CUT
-    cell = WriteOnlyCell(sheet, text)
+    cell = WriteOnlyCell(sheet, escaped(text))
     cell.data_type = "s"  # openpyxl takes "=1+1" for a formula, and "#N/A" for an error.
     for name, value in style.items():
         setattr(cell, name, value)

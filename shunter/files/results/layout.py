@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shunter.files import column_types
+from shunter.files import column_types, excel
 from shunter.files.column_types import ColumnType
 from shunter.tasks.checks.patterns import group_name
 from shunter.tasks.checks.schemas import SchemaNode
 from shunter.tasks.request import Request
-from shunter.tasks.text import Json
+from shunter.tasks.text import Json, as_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +25,8 @@ class Layout:
     """The type of the whole reply, if every reply is a list."""
     api: str = "chat"
     """The API in whose format the lines of results are."""
+    long_input: str | None = None
+    """An input column in which some value is too long for a workbook's cell."""
 
     @property
     def embeds(self) -> bool:
@@ -37,12 +39,15 @@ class LayoutBuilder:
         self._reply_fields: dict[str, ColumnType] = {}
         self._answer: ColumnType = None
         self._schema: Json = ()
+        self._long_input: str | None = None
         self.api: str | None = None
 
     def add(self, fields: Mapping[str, Json], request: Request, api: str) -> None:
         self.api = api
         for name, value in fields.items():
             self._inputs[name] = column_types.wider(self._inputs.get(name), column_types.of_value(value))
+            if isinstance(value, str | list | dict) and not self._long_input and not excel.fits_a_cell(as_text(value)):
+                self._long_input = name
         if request.embeds:
             vector = {"list": "number"}
             self._answer = column_types.wider(self._answer, vector if len(request.messages[0].parts) == 1 else "string")
@@ -62,4 +67,6 @@ class LayoutBuilder:
     def build(self, regex: str | None, column: str | None) -> Layout:
         inputs = {name: column_types.settled(found) for name, found in self._inputs.items()}
         regex = regex if regex and group_name(regex) else None
-        return Layout(inputs, self._reply_fields, regex, column, self._answer or "string", self.api or "chat")
+        return Layout(
+            inputs, self._reply_fields, regex, column, self._answer or "string", self.api or "chat", self._long_input
+        )
