@@ -280,7 +280,7 @@ def test_many_bad_rows_are_counted_and_not_all_listed(read):
 
 
 def test_an_openai_line_and_a_spreadsheet_row_make_the_same_request(read):
-    (line,) = read(openai_line(model="small-1", temperature=0.5, max_completion_tokens=9, n=1, stream=False))
+    (line,) = read(openai_line(model="small-1", temperature=0.5, max_tokens=9, n=1, stream=False))
     (row,) = read("prompt;Model;temperature;Max Tokens;seed\nHi;SMALL;0,5;9;\n", "in.csv")
     assert line.request == row.request
     assert (row.request["model"], row.request["max_tokens"], row.request["sampling"]) == (

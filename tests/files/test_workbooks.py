@@ -131,6 +131,12 @@ def test_a_number_is_shown_under_its_format(number, number_format, text):
     assert shown(number, number_format) == text
 
 
+def test_a_row_keeps_the_key_that_release_0_2_0_gave_it(read):
+    cells = ["Crème\r\n", (datetime.date(2026, 3, 1), 14), (1234.5, '"$"#,##0.00'), (7, "000"), 0.1 + 0.2, True]
+    content = workbook(A=[list("abcdef"), cells])
+    assert read(content, "in.xlsx", template="{a} {b} {c} {d} {e} {f}")[0].key == "f009ede29f061898a11d29597e2ef0e7"
+
+
 def test_sheets_that_could_each_be_meant_need_a_choice(prompts):
     content = workbook(March=TICKETS, April=[["text"], ["Rain"]])
     with pytest.raises(InputError, match=r"several sheets.*'March', 'April'.*--sheet"):

@@ -15,8 +15,8 @@ from shunter.tasks.result import Result, RowResult
 from shunter.tasks.states import State
 
 
-def row(text="fine", fields=None, state=State.SUCCEEDED, error=None, finish="stop"):
-    reply = text and Reply(text, finish, Usage(3, 4), "small-1")
+def row(text="fine", fields=None, state=State.SUCCEEDED, error=None, partial=False):
+    reply = text and Reply(text, "length" if partial else "stop", Usage(3, 4), "small-1", partial=partial)
     return RowResult("a", fields or {}, Result("task_1", state, "small", 0.00002, "Why not.", reply, error, 5.0))
 
 
@@ -51,7 +51,8 @@ def test_columns_that_clash_all_come_back(tmp_path):
 
 def test_rows_without_a_whole_answer_say_why(tmp_path):
     failed = row(None, state=State.FAILED, error=Failure("empty", "Nothing came."))
-    lines = table(tmp_path / "o.csv", [failed, row(None, state=State.QUEUED), row("It was", finish="length")])
+    cut_off = row("It was", state=State.FAILED, error=Failure("cut_off", "It stops."), partial=True)
+    lines = table(tmp_path / "o.csv", [failed, row(None, state=State.QUEUED), cut_off])
     assert [line["error"].partition(":")[0] for line in lines] == ["empty", "not_finished", "cut_off"]
 
 
