@@ -23,7 +23,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import numpy as np
 
 from benchmarks.tables import table, with_one_model
-from shunter.routing.learning.rows import NO_ANSWER, answer_number
+from shunter.routing.learning.rows import NO_ANSWER
 
 _SAMPLE_SIZES = (1000, 2000, 4000)
 _CASCADES_TRIED = 3
@@ -34,7 +34,7 @@ def columns(path):
     """Return each model's answers and costs, and the reference's name. The reference's costs add up to 1."""
     recorded = table(path)
     bill = sum(row[recorded.reference].cost for row in recorded.results)
-    answers = {m: np.array([answer_number(row[m].summary) for row in recorded.results]) for m in recorded.models}
+    answers = {m: np.array([row[m].summary.number for row in recorded.results]) for m in recorded.models}
     costs = {m: np.array([row[m].cost for row in recorded.results]) / bill for m in recorded.models}
     return answers, costs, recorded.reference
 

@@ -20,17 +20,19 @@ from shunter.routing.learning import risk
 from shunter.routing.learning.choice import CAUTION, DEAR, NEARLY_AS_DEAR, choose, losses_of, repairs_needed
 from shunter.routing.learning.judges import JudgeRecord, choose_judges
 from shunter.routing.learning.logistic import logit, sigmoid
-from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Flags, Floats, Rows, mean_costs, rates_of
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Flags, Floats, Ints, Rows, mean_costs, rates_of
 from shunter.routing.learning.text import Prompts, Terms
 from shunter.routing.learning.value import price_range
 from shunter.routing.learning.workload import Workload
 from shunter.tasks.checks.comparison import Measure
 from shunter.tasks.limits import SMALLEST_BATCH
 from shunter.tasks.model import Model
+from shunter.tasks.plans.labels import VERY_RARE
 from shunter.tasks.plans.plan import EXITS, Exit, Gate, Plan, exit_for_confidence
 from shunter.tasks.plans.quality import QualityEstimate
 
 _FEWEST_COMPARISONS, _ENOUGH_COMPARISONS = 16, 60
+_FEWEST_MISSES = 2
 _RECENT_TASKS = 300
 _SAFETY = 1.5
 _CONFIDENCES = {"sure": 0.995, "likely": 0.9, "unsure": 0.5}
@@ -95,6 +97,8 @@ class Forecaster:
         self.awaited = np.zeros(len(names))
         """For each model, the shadow calls that have been planned and not yet learned from."""
         known.merit[:, self.measured < _FEWEST_COMPARISONS] = np.nan
+        rare = _rare_answers(rows, known)
+        known.merit[:, _loses_one_of(rare, known)] = np.nan
         allowed = 0.8 * (1 - quality)
         cascade, cost, _ = choose(known, self.costs, allowed, _INTERACTIVE_CAUTION if interactive else CAUTION)
         at_best = [repairs_needed([1], [loss], allowed) for loss in self.losses - self.errors]
@@ -103,6 +107,8 @@ class Forecaster:
         # The last model's reply is served, so the better one goes last.
         self.cascade = tuple(sorted(cascade, key=lambda model: -self.losses[model]))
         self.stages = tuple(names[model] for model in self.cascade)
+        self.rare_answers = tuple(np.intersect1d(rare, rows.answer[:, list(cascade)]).tolist())
+        """A stage's vote for one of these is always checked."""
         is_confident = len(cascade) == 1 and models[self.stages[0]].logprobs
         self.gate: Gate = "agreement" if len(cascade) > 1 else "confidence" if is_confident else "check"
         if cascade:
@@ -159,7 +165,8 @@ class Forecaster:
 
     @property
     def _has_exit(self) -> Flags:
-        answered: Flags = (self.rows.answer[:, list(self.cascade)] != NO_ANSWER).all(axis=1)
+        given = self.rows.answer[:, list(self.cascade)]
+        answered: Flags = ~np.isin(given, [NO_ANSWER, *self.rare_answers]).any(axis=1)
         return answered
 
     def _exits_of(self, rows: Rows) -> list[str]:
@@ -192,6 +199,27 @@ class Forecaster:
         counts = np.array([taken.count(name) + 0.5 for name in EXITS[self.gate]])
         shares: Floats = counts / counts.sum()
         return shares
+
+
+def _rare_answers(rows: Rows, known: Rows) -> Ints:
+    """Return the answers that the reference gives far less often than an even share, going by the fair sample `known`.
+
+    Each answer counts once more than it was seen. So none is rare until answers repeat, which open-ended ones do not.
+    """
+    answers = np.setdiff1d(rows.answer, [NO_ANSWER])
+    counts = np.bincount(np.searchsorted(answers, known.answer[:, REFERENCE]), minlength=len(answers)) + 1
+    rare: Ints = answers[counts * VERY_RARE <= counts.sum() / max(1, len(answers))]
+    return rare
+
+
+def _loses_one_of(rare: Ints, known: Rows) -> Flags:
+    """Return, for each model, whether it has missed most of the rows that have one of the rare answers."""
+    loses = np.zeros(len(known.models), bool)
+    for answer in rare.tolist():
+        rows = known.take(known.answer[:, REFERENCE] == answer)
+        found = (rows.answer == answer).sum(axis=0)
+        loses |= rows.asked.sum(axis=0) - found >= found + _FEWEST_MISSES
+    return loses
 
 
 class Forecasters:
@@ -282,6 +310,7 @@ class Planner:
                 stages=stages,
                 gate=forecaster.gate,
                 exits=exits,
+                rare_answers=forecaster.rare_answers,
                 draw=rng.random(),
                 mean_escalation=mean,
                 reference_tokens=length,

@@ -33,8 +33,9 @@ class Result:
 
     @property
     def text(self) -> str | None:
-        """The answer, or None unless the task succeeded."""
-        return self.reply.text if self.reply and self.state is State.SUCCEEDED else None
+        """The answer, or the text so far if that stopped at the token limit. It is None after any other failure."""
+        is_cut_off = self.reply and self.reply.partial and self.error and self.error.code == Ending.CUT_OFF
+        return self.reply.text if self.reply and (self.state is State.SUCCEEDED or is_cut_off) else None
 
     @property
     def thinking(self) -> str | None:
@@ -220,7 +221,13 @@ class Quality:
     certified: bool = False
     """Whether the audit has proved, with 95% confidence, that the batch meets its target."""
     labels: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """For each label that the reference gave in the audit: on how many rows the final answer agrees, of how many."""
+    """For each label, an estimate of how many of the rows that the reference would give it have got it, and of all."""
+    wrongly_given: Mapping[str, int] = field(default_factory=dict)
+    """For each label, an estimate of the rows that have got it although the reference would not give it."""
+    failing_labels: tuple[str, ...] = ()
+    """The labels that are being lost or swamped. A batch that has one is not certified."""
+    unproved_labels: Mapping[str, int] = field(default_factory=dict)
+    """For each label that is very rare, or that no cheap answer has: how many rows may miss it, with 95% confidence."""
     head_to_head: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """For each cheap model, by labels: on how many rows only it was right, and on how many only the reference."""
     unrepaired: int = 0
@@ -232,7 +239,7 @@ class Quality:
             return "unmeasured"
         target = self.target or 0
         if self.estimate >= target:
-            return "held"
+            return "doubtful" if self.failing_labels else "held"
         return "missed" if (self.high or 0) < target else "doubtful"
 
 
@@ -262,6 +269,8 @@ class Trial:
     cost_usd: float
     reference_cost_usd: float
     """The two models' mean costs of a row, at full price."""
+    labels: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each label, on how many of the rows both models gave it, the reference did, and this model did."""
 
     @property
     def quality(self) -> float | None:
@@ -325,7 +334,7 @@ class Receipt(_Readable):
     cancelled: int
     expired: int
     cut_off: int
-    """Rows that succeeded with a text that stops at the token limit."""
+    """The failed rows whose reply stops at the token limit."""
     skipped: int
     cost_usd: float
     unconfirmed_cost_usd: float
@@ -349,7 +358,7 @@ class Receipt(_Readable):
     """For each model, how many rows were routed without it because it was down."""
     why: tuple[Blocker, ...]
     truncated: int = 0
-    """Rows that succeeded although the server read only part of their prompt."""
+    """The failed rows of whose prompt the server read only a part."""
     provisional: int = 0
     """Unfinished rows that have an answer, which the batch router may still replace."""
     routing: RoutingFacts = RoutingFacts()

@@ -151,17 +151,6 @@ def test_a_student_answers_for_a_single_model_only_if_a_quality_is_set_and_serve
     )
 
 
-def test_the_receipt_warns_when_a_rare_label_is_lost(project, fake_provider):
-    project.configure(routing={})
-    is_dodo = lambda seen: seen.model == "large-1" and hash((number(seen), 1)) % 9 == 0  # noqa: E731
-    fake_provider.respond = lambda seen: Say("dodo") if is_dodo(seen) else name_the_bird(seen)
-    options = ("--template", BIRDS["template"], "--labels", BIRDS["labels"] + ",moa", "--quality", "0.8")
-    labels = project.run(birds(1500), *options).json["quality"]["labels"]
-    assert (labels["dodo"][0] < labels["dodo"][1] / 2, labels["wren"][0] == labels["wren"][1]) == (True, True)
-    report = project.shunter("report", "batch_1").out
-    assert ("dodo fares badly" in report, "no audited row has moa," in report) == (True, True)
-
-
 def test_labels_that_the_audit_asks_for_certify_accuracy_and_replace_wrong_answers(project, fake_provider):
     project.configure(routing={})
     fake_provider.respond = lambda seen: Say("wrong" if seen.model == "large-1" and number(seen) % 5 == 0 else "right")

@@ -11,6 +11,7 @@ from shunter.routing.batch.sizing import AuditCosts, Look, looks
 from shunter.routing.batch.state import Ask, Audit, Batch, Progress, Wave
 from shunter.routing.learning.risk import Assessment, merits_of
 from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Flags, Floats, Ints
+from shunter.tasks.plans.labels import Label
 
 # With few labels, the test starts from these guesses: the reference's accuracy, and the real loss of a disagreement.
 _USUAL_ACCURACY, _USUAL_HARM = 0.8, 0.3
@@ -18,7 +19,7 @@ _LABELS_FOR_DISAGREEMENTS = 0.6
 
 
 def begin_audit(
-    batch: Batch, rows: Ints, now: Assessment, cost: Floats, kept: Flags, rng: np.random.Generator
+    batch: Batch, rows: Ints, now: Assessment, cost: Floats, kept: Flags, least_rate: float, rng: np.random.Generator
 ) -> Audit:
     """Fix the ranking and the answers of `rows`, which come safest first, and only then draw the audit."""
     copies, slack, ones = batch.copies[rows], 1 - batch.quality, np.ones(len(rows))
@@ -45,6 +46,7 @@ def begin_audit(
     elif len(rows):
         errors_seen = len(batch.known) * float(variance[kept].sum()) / len(rows)
         rate = AuditCosts(frame, cost, batch.judge_cost, allowed, batch.is_counted).best_rate(errors_seen)
+        rate = max(rate, least_rate)
     label_keys = np.zeros(len(rows) if batch.labels else 0)
     if batch.labels and batch.labels.wanted and len(rows):
         rate = min(rate, _LABELS_FOR_DISAGREEMENTS * batch.labels.wanted / (now.risk.sum() + 1))
@@ -105,10 +107,13 @@ class Auditor:
         kept, odds = float(audit.frame.copies[:cut] @ self._open[:cut]), (1 - rate) / rate
         if batch.is_counted and cut == len(audit.task) and audit.looks == 1:
             most = min(most, counting.most_missed(int((lost > 0).sum()), int(most) + 1, rate, alpha))
+        # Rows before the cut that were checked for a label's sake have lost nothing after all.
+        replaced, losses = self._replaced(audit)
+        mended = 0 if batch.labels else losses[(replaced < cut) & ~np.isin(replaced, findings.place)].sum()
         unfixed = float(audit.frame.copies[self._stuck].sum()) + batch.fallbacks
         certificate = replace(
             self._progress.certificate,
-            loss=float(lost.sum() * odds / max(1, kept)),
+            loss=float((lost.sum() * odds - min(mended, max(0, lost.sum() * odds))) / max(1, kept)),
             error=float(np.sqrt((lost @ lost + 1) * odds / rate) / max(1, kept)),
             reference_merit=self._reference_merit(audit, findings),
             passed=bool(cut) or not unfixed,
@@ -158,13 +163,15 @@ class Auditor:
         return looks(audit.rate, once=bool(self._batch.labels))[audit.looks - 1]
 
     def _replaced(self, audit: Audit) -> tuple[Ints, Floats]:
-        """Return every audited place so far, and the loss that its cheap answer had. If unknown, it is the least."""
-        look = self._latest_look(audit)
+        """Return the places that went to the reference, and each cheap answer's loss. If unknown, it is the least."""
+        batch, look = self._batch, self._latest_look(audit)
         findings = self._findings(audit, look)
-        unlabelled = np.setdiff1d(np.flatnonzero(audit.keys < look.rate), findings.place)
-        rows, source, answer = self._rows[unlabelled], audit.source[unlabelled], audit.answer[unlabelled]
-        least = np.where(merits_of(self._batch.rows, rows, source, answer) == 1, 0, -audit.frame.copies[unlabelled])
-        return np.append(findings.place, unlabelled), np.append(findings.loss, least)
+        is_replaced = (audit.keys < look.rate) | (self._present & batch.rows.has_reference[self._rows])
+        others = np.setdiff1d(np.flatnonzero(is_replaced), findings.place)
+        rows = self._rows[others]
+        own = merits_of(batch.rows, rows, audit.source[others], audit.answer[others])
+        least = np.where(own == 1, 0, -1) if batch.labels else np.nan_to_num(batch.rows.merit[rows, REFERENCE] - own)
+        return np.append(findings.place, others), np.append(findings.loss, least * audit.frame.copies[others])
 
     def _draws(self, audit: Audit, look: Look) -> tuple[Ints, Flags]:
         """Return the audited places in the order drawn, up to the last label allowed, and which need a label."""
@@ -232,16 +239,23 @@ class Auditor:
         now = audit.cost.sum() - audit.cost[:cut] @ self._open[:cut] + batch.judge_cost * first.rate * len(audit.task)
         return bool(larger < now)
 
-    def agreement_by_answer(self) -> dict[int, tuple[int, int]]:
-        """Count, for each of the reference's answers in the audit, the rows whose final answer agrees, and all."""
+    @property
+    def answers(self) -> Ints:
+        """The answer that each of the batch's rows had when the ranking was fixed, if it had one."""
+        answers = np.full(len(self._batch.rows), NO_ANSWER)
+        if (audit := self._progress.audit) and len(audit.task):
+            answers[self._rows[self._present]] = audit.answer[self._present]
+        return answers
+
+    def most_missed(self, label: Label) -> int:
+        """Return how many of the rows with cheap answers may miss a label, with 95% confidence."""
         batch, audit = self._batch, self._progress.audit
         if audit is None or not len(audit.task):
-            return {}
-        cut = len(audit.task) - int(self._open[::-1].argmax()) if self._open.any() else 0
-        places = np.flatnonzero(self._present & (audit.keys < self._latest_look(audit).rate))
-        theirs = batch.rows.answer[self._rows[places], REFERENCE]
-        agrees = (places >= cut) | (audit.answer[places] == theirs)
-        return {
-            answer: (int(agrees[theirs == answer].sum()), int((theirs == answer).sum()))
-            for answer in set(theirs.tolist()) - {NO_ANSWER}
-        }
+            return 0
+        holders = [answer for answer, labels in batch.answer_labels.items() if label in labels]
+        missed = np.isin(batch.rows.answer[self._rows, REFERENCE], holders) & ~np.isin(audit.answer, holders)
+        look, kept = self._latest_look(audit), int(audit.frame.copies @ (self._open | self._stuck))
+        found, repaired = (
+            int(each.sum()) for each in (missed & (audit.keys < look.rate), missed & (audit.keys >= look.rate))
+        )
+        return max(0, counting.most_missed(found, kept + repaired, *look) - repaired)

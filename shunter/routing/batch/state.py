@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -14,6 +14,7 @@ from shunter.routing.learning.text import Prompts
 from shunter.routing.learning.value import usable_allowance
 from shunter.tasks.limits import FEWEST_PROVABLE_MISSES
 from shunter.tasks.plans.certificate import Certificate
+from shunter.tasks.plans.labels import Label
 from shunter.tasks.plans.plan import Purpose
 
 SAMPLE_ROWS = 20_000
@@ -53,6 +54,9 @@ class Batch:
     by_fields: bool = False
     closed: bool = False
     """Whether a student may answer."""
+    labels_listed: Sequence[Label] = ()
+    answer_labels: Mapping[int, frozenset[Label]] = field(default_factory=dict)
+    """The labels that the task lists, and those that each answer gives."""
     judge_cost: float = 0
     """The mean cost of judging one reply, which is zero without free text."""
     fallbacks: int = 0
@@ -163,5 +167,6 @@ class Progress:
     cascade: tuple[str, ...] = ()
     cheap_waves: int = 0
     repair_waves: int = 0
+    label_waves: int = 0
     audit: Audit | None = None
     certificate: Certificate = field(default_factory=Certificate)

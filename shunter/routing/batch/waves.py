@@ -1,6 +1,7 @@
 """The batch router's one decision: given all the replies so far, which calls make up the next wave.
 
 A batch goes through a pilot, cheap answers, a few waves of repairs that teach the risk model, and then the audit.
+Before and after the audit, further waves check the rows on which a label is at stake.
 """
 
 import functools
@@ -11,6 +12,7 @@ import numpy as np
 
 from shunter.routing.batch import pilot
 from shunter.routing.batch.audit import Auditor, begin_audit
+from shunter.routing.batch.rare_labels import LabelWatch
 from shunter.routing.batch.state import SAMPLE_ROWS, Answers, Ask, Batch, Progress, Wave
 from shunter.routing.learning import risk
 from shunter.routing.learning.choice import choose, losses_of
@@ -18,6 +20,8 @@ from shunter.routing.learning.risk import Assessment, Fitted, merits_of
 from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Ints
 from shunter.routing.learning.value import Opinion, Outlook, outlook, usable_allowance
 from shunter.tasks.limits import SMALLEST_BATCH
+from shunter.tasks.plans.certificate import Certificate
+from shunter.tasks.plans.labels import VERY_RARE
 
 _ROWS_AT_ONCE = 4000
 _MOST_CHEAP_WAVES = 3
@@ -33,6 +37,8 @@ _WIDTH_OF_DRAW = 1.5
 # A risk model that has learned mostly from risky rows overrates the risk of the others. It does so more when
 # those were the rows that a student found hardest.
 _OVERRATING, _OVERRATING_ALONE = 1.5, 2
+_LABEL_WAVES = 2
+"""Before the audit. What these leave is checked after it, when the checks no longer spare other repairs."""
 _WAVES_TO_FINISH = 2
 _WORTH_WAITING_FOR = 0.03
 
@@ -78,8 +84,32 @@ def next_wave(batch: Batch, progress: Progress, rng: np.random.Generator) -> Wav
             wave.asks.append(Ask(unrouted, (), "answer"))
         if wave.asks:
             return wave
-        return replace(Auditor(batch, progress).next_wave(), answers=wave.answers)
-    return Auditor(batch, progress).next_wave()
+        return replace(_closing(batch, progress, rng), answers=wave.answers)
+    return _closing(batch, progress, rng)
+
+
+def _closing(batch: Batch, progress: Progress, rng: np.random.Generator) -> Wave:
+    """Plan the audit and its repairs, and then go on repairing for as long as a label is being lost or swamped."""
+    auditor = Auditor(batch, progress)
+    wave = auditor.next_wave()
+    if progress.stage != "closed" or not batch.labels_listed or not len(batch.rows):
+        return wave
+    watch = LabelWatch(batch, _Answering(batch, progress, rng).assessment, auditor.answers)
+    if ask := watch.next_ask(batch.open):
+        progress.stage = "audit"
+        return Wave([ask])
+    unproved = {label.name: most for label in watch.hard_to_see() if (most := auditor.most_missed(label))}
+    progress.certificate = replace(_with_labels(progress.certificate, watch), unproved_labels=unproved)
+    return wave
+
+
+def _with_labels(certificate: Certificate, watch: LabelWatch) -> Certificate:
+    counts = {label.name: each for label, each in watch.counts().items()}
+    return replace(
+        certificate,
+        labels={name: (round(each.rows - each.missed), round(each.rows)) for name, each in counts.items()},
+        wrongly_given={name: round(each.wrongly_given) for name, each in counts.items()},
+    )
 
 
 def _cascade(batch: Batch) -> tuple[str, ...]:
@@ -110,10 +140,13 @@ class _Answering:
         sample = self._sample
         rated = sample.now.answer != NO_ANSWER
         self._note_loss(float(sample.now.risk[rated].mean()) if rated.any() else 0)
+        self._progress.certificate = _with_labels(self._progress.certificate, self._sample_watch)
         if asks := self._second_opinions() or self._repairs():
             return Wave(asks, sample.answers)
         if not batch.routed.all():
             return Wave([], sample.answers)
+        if ask := self._label_checks():
+            return Wave([ask], self._everything.answers)
         return self._audit()
 
     def _first_answers(self) -> list[Ask]:
@@ -124,10 +157,15 @@ class _Answering:
         loss = float(losses_of(batch.known, batch.costs)[0][first])
         self._note_loss(loss)
         wanted = batch.open & batch.rows.usable[:, first] & ~batch.rows.asked[:, first]
-        if batch.closed and batch.past and self._fitted.model.student:
-            # The student that the job's earlier batches have taught answers alone where it is sure.
+        if batch.closed and batch.past and self._fitted.model.student and not self._has_very_rare_label:
+            # The student that the job's earlier batches have taught answers alone where it is sure. It would also be
+            # sure of the rows that have a very rare label, and be wrong.
             wanted[self._everything.rows[self._everything.now.risk < max(loss, 1 - batch.quality) / 3]] = False
         return [self._cheap_ask(np.flatnonzero(wanted), first)] if wanted.any() else []
+
+    @property
+    def _has_very_rare_label(self) -> bool:
+        return any(rarity >= VERY_RARE for rarity in self._sample_watch.rarity.values())
 
     def _second_opinions(self) -> list[Ask]:
         """Ask a second cheap model about the rows where its agreeing or differing is worth its price."""
@@ -185,14 +223,24 @@ class _Answering:
         progress.repair_waves += 1
         return [Ask(rows, (REFERENCE,), "repair", waits=len(rows) > _WORTH_WAITING_FOR * len(batch.rows))]
 
+    def _label_checks(self) -> Ask | None:
+        """Check the rows on which a rare label is at stake, unless they are so risky that they are repaired anyway."""
+        batch, progress = self._batch, self._progress
+        if not batch.labels_listed or progress.label_waves >= _LABEL_WAVES:
+            return None
+        kept = np.zeros(len(batch.rows), bool)
+        kept[self._everything.rows] = ~self._everything.outlook().repair
+        progress.label_waves += 1
+        return self._watch.next_ask(kept if batch.given_labels is None else kept & ~batch.given_labels)
+
     def _audit(self) -> Wave:
         batch, view = self._batch, self._everything
         order = view.ranking
         order = order[view.now.answer[order] != NO_ANSWER]
         self._progress.stage = "audit"
-        kept = ~view.outlook().repair[order]
+        kept, least_rate = ~view.outlook().repair[order], self._watch.least_audit_rate(len(order))
         self._progress.audit = begin_audit(
-            batch, view.rows[order], view.now.take(order), view.cost[order], kept, self._rng
+            batch, view.rows[order], view.now.take(order), view.cost[order], kept, least_rate, self._rng
         )
         return Wave([], view.answers)
 
@@ -214,19 +262,34 @@ class _Answering:
         return risk.fit(batch.examples, prompts, self._cascade, labelled=batch.labelled, closed=batch.closed)
 
     @functools.cached_property
+    def assessment(self) -> Assessment:
+        """The risk model's view of every row."""
+        batch, rest = self._batch, np.arange(SAMPLE_ROWS, len(self._batch.rows))
+        parts = [self._fitted.assessment.take(np.arange(min(SAMPLE_ROWS, len(batch.rows))))]
+        for chunk in (rest[start : start + _ROWS_AT_ONCE] for start in range(0, len(rest), _ROWS_AT_ONCE)):
+            parts.append(self._fitted.model.assess(batch.rows.take(chunk), batch.prompts(chunk)))
+        return Assessment(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @functools.cached_property
+    def _watch(self) -> LabelWatch:
+        is_sampled = len(self._batch.rows) > SAMPLE_ROWS
+        return LabelWatch(self._batch, self.assessment) if is_sampled else self._sample_watch
+
+    @functools.cached_property
+    def _sample_watch(self) -> LabelWatch:
+        return LabelWatch(self._batch, self._fitted.assessment.take(np.arange(min(SAMPLE_ROWS, len(self._batch.rows)))))
+
+    @functools.cached_property
     def _sample(self) -> View:
         rows = np.flatnonzero(self._batch.open[:SAMPLE_ROWS])
         if not len(rows):
             return self._everything
-        return self._view(rows, self._fitted.assessment.take(rows), min(SAMPLE_ROWS, len(self._batch.rows)))
+        return self._view(rows, self._sample_watch.assessment.take(rows), min(SAMPLE_ROWS, len(self._batch.rows)))
 
     @functools.cached_property
     def _everything(self) -> View:
-        batch, rows = self._batch, np.flatnonzero(self._batch.open)
-        parts, rest = [self._fitted.assessment.take(rows[rows < SAMPLE_ROWS])], rows[rows >= SAMPLE_ROWS]
-        for chunk in (rest[start : start + _ROWS_AT_ONCE] for start in range(0, len(rest), _ROWS_AT_ONCE)):
-            parts.append(self._fitted.model.assess(batch.rows.take(chunk), batch.prompts(chunk)))
-        return self._view(rows, Assessment(*map(np.concatenate, zip(*parts, strict=True))), len(batch.rows))
+        rows = np.flatnonzero(self._batch.open)
+        return self._view(rows, self._watch.assessment.take(rows), len(self._batch.rows))
 
     def _view(self, rows: Ints, now: Assessment, among: int) -> View:
         """`rows` are the open ones among the batch's first rows, and get those rows' share of what may be lost."""

@@ -1,6 +1,5 @@
 """Tasks as columns of numbers: what each model replied, and how good that was. All learning works on these."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeAlias
@@ -8,9 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from shunter.tasks.checks.comparison import FREE_TEXT
 from shunter.tasks.model import Model
-from shunter.tasks.plans.plan import AttemptSummary, Plan, Summaries
+from shunter.tasks.plans.plan import Plan, Summaries
 from shunter.tasks.plans.quality import judged_agreement
 
 Floats: TypeAlias = npt.NDArray[Any]
@@ -80,7 +78,7 @@ class Rows:
         reference = summaries.get(plan.reference)
         for column, model in enumerate((plan.reference, *self.models[1:])):
             if own := summaries.get(model):
-                self.asked[row, column], self.answer[row, column] = True, answer_number(own)
+                self.asked[row, column], self.answer[row, column] = True, own.number
                 self.length[row, column] = np.nan if own.output_tokens is None else own.output_tokens
                 self.confidence[row, column] = np.nan if own.confidence is None else own.confidence
                 merit = own.score if labelled else judged_agreement(plan, own, reference)
@@ -105,15 +103,6 @@ class Rows:
             name: np.concatenate([array, more.arrays[name]]) for name, array in self.arrays.items()
         }
         return replace(self, **joined)
-
-
-def answer_number(summary: AttemptSummary) -> int:
-    """Return a number that is equal for replies which agree. Free text is left out, unless it is all that there is."""
-    if summary.answer is None:
-        return NO_ANSWER
-    closed = {path: each for path, each in (summary.fields or {}).items() if each and not each.startswith(FREE_TEXT)}
-    text = repr(sorted(closed.items())) if summary.free_text and closed else summary.answer
-    return zlib.crc32(text.encode(errors="replace")) + 1
 
 
 def mean_costs(rows: Rows, rates: Floats) -> Floats:

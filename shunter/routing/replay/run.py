@@ -10,10 +10,11 @@ import numpy as np
 from shunter.routing.batch.state import Ask, Batch, Labels, Progress
 from shunter.routing.batch.waves import next_wave
 from shunter.routing.learning.risk import STUDENT
-from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Ints, Rows, answer_number, rates_of
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Floats, Ints, Rows, rates_of
 from shunter.routing.learning.text import Prompts
 from shunter.tasks.checks.comparison import Measure
 from shunter.tasks.model import STUDENT_NAME, Model
+from shunter.tasks.plans.labels import Label
 from shunter.tasks.plans.plan import AttemptSummary, Basis, Plan
 from shunter.tasks.plans.quality import agreement
 
@@ -43,7 +44,7 @@ class Table:
     tokens: Floats
     results: Sequence[Mapping[str, Recorded]]
     expected: Ints
-    """Each row's expected answer, as `answer_number` gives it."""
+    """Each row's expected answer, as `AttemptSummary.number` gives it."""
     measure: Measure = "rows"
     closed: bool = False
     """Whether the answers come from a closed set, so that a student can learn them."""
@@ -64,6 +65,8 @@ class Run(NamedTuple):
     models: Mapping[str, int]
     spend: Mapping[str, float]
     waves: int
+    answers: Sequence[int]
+    """Each row's final answer, in the table's order, as `AttemptSummary.number` gives it."""
 
 
 def replay(
@@ -95,7 +98,7 @@ def replay(
     truth = (
         table.expected[run.order]
         if basis == "labels"
-        else [answer_number(each[table.reference].summary) for each in run.results]
+        else [each[table.reference].summary.number for each in run.results]
     )
     for row, source in enumerate(served.tolist()):
         merit += run.answer[row] == truth[row] if source < 0 else table.merit(run.order[row], names[source], basis)
@@ -106,7 +109,9 @@ def replay(
     estimate, high, low = (1 - loss / len(rows) / certificate.reference_merit for loss in losses)
     models = collections.Counter(STUDENT_NAME if source == STUDENT else names[source] for source in served.tolist())
     spend = {purpose: cost / bill for purpose, cost in run.spend.items()}
-    return Run(sum(spend.values()), float(merit / best), (estimate, max(low, quality), high), models, spend, waves)
+    answers = np.where(rows.has_reference, rows.answer[:, REFERENCE], run.answer)[np.argsort(run.order)].tolist()
+    interval = estimate, max(low, quality), high
+    return Run(sum(spend.values()), float(merit / best), interval, models, spend, waves, answers)
 
 
 class Player:
@@ -122,6 +127,9 @@ class Player:
         self.spend = collections.Counter[str]()
         self._seen: list[dict[str, AttemptSummary]] = [{} for _ in order]
         self._judged: list[int] = []
+        given = {results[table.reference].summary.number for results in self.results if table.closed}
+        self._answer_labels = {answer: Label("", str(answer)) for answer in sorted(given - {NO_ANSWER})}
+        """A table does not list its labels, so the reference's answers stand for them."""
         self._labels = None
         self._labelled = basis == "labels" and not ask_labels and (labelled is None or labelled >= len(order))
         if self._labelled:
@@ -147,6 +155,8 @@ class Player:
             labels=self._labels,
             by_fields=table.measure == "fields",
             closed=table.closed,
+            labels_listed=list(self._answer_labels.values()),
+            answer_labels={answer: frozenset([label]) for answer, label in self._answer_labels.items()},
             judge_cost=float(np.mean(self._judged)) if self._judged else 0,
         )
 

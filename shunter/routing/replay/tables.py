@@ -11,7 +11,7 @@ import numpy as np
 from shunter.files import json_rows
 from shunter.files.source import File, open_source, read_text
 from shunter.routing.features import shortened
-from shunter.routing.learning.rows import Floats, answer_number
+from shunter.routing.learning.rows import Floats
 from shunter.routing.learning.text import Prompts
 from shunter.routing.replay.run import Recorded, Table
 from shunter.tasks.checks.answers import is_json, normalised
@@ -118,7 +118,7 @@ def _models(prices: File) -> dict[str, Model]:
 def _row(row: Json, models: Mapping[str, Model], comparison: Comparison) -> _Row:
     tokens = int(row.get("input_tokens") or text_tokens(row["prompt"]))
     wanted = summarised(AttemptSummary("", None), {"": Field(None, normalised(as_text(row.get("expected"))))})
-    parsed = _Row(Request((say("user", row["prompt"].strip()),)), tokens, answer_number(wanted), {}, {}, {})
+    parsed = _Row(Request((say("user", row["prompt"].strip()),)), tokens, wanted.number, {}, {}, {})
     for name, model in models.items():
         outcome = row["outcomes"][name]
         output_tokens, merit = int(outcome["output_tokens"]), float(outcome["score"])

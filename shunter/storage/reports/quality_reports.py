@@ -76,6 +76,16 @@ def quality(connection: sa.Connection, batch: Row, totals: BatchTotals) -> tuple
     target = min(part.target for part in parts) if batch.quality is None else batch.quality
     is_proved = parts == [certified.get(batch.id)] and low >= target - 1e-7 and not own.assumes_typical_labels
     is_proved = is_proved and not batch.in_waves  # The batch router has not closed it yet.
+    # What is known of the labels holds for reused rows too, so it is summed over the batches that routed them.
+    routed_by = [found[owner] for owner in certified]
+    failing = dict.fromkeys(label for each in routed_by for label in each.failing_labels)
+    labels = collections.defaultdict[str, tuple[int, int]](lambda: (0, 0))
+    wrongly_given, unproved = collections.Counter[str](), collections.Counter[str]()
+    for each in routed_by:
+        for label, (right, count) in each.labels.items():
+            labels[label] = labels[label][0] + right, labels[label][1] + count
+        wrongly_given.update(each.wrongly_given)
+        unproved.update(each.unproved_labels)
     compared = _select_estimates(batch.id, tasks.c.plan, tasks.c.attempt_log).join(
         tasks, tasks.c.id == batch_rows.c.task_id
     )
@@ -93,8 +103,11 @@ def quality(connection: sa.Connection, batch: Row, totals: BatchTotals) -> tuple
         judges=tuple(sorted({group.model for group in totals.calls if group.purpose == "judge"})),
         fields=own.fields
         or field_agreement(_read(connection, compared.where(quality_estimates.c.compared > 0)) if is_online else []),
-        certified=is_proved,
-        labels=own.labels,
+        certified=is_proved and not failing,
+        labels=dict(labels),
+        wrongly_given=dict(wrongly_given),
+        failing_labels=tuple(failing),
+        unproved_labels=dict(unproved),
         head_to_head=by_labels,
         unrepaired=own.unrepaired,
     ), plans

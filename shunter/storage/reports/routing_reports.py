@@ -1,6 +1,7 @@
 """Reading back the facts that explain a batch's saving: reused rows, rows with no choice, and how each model did."""
 
 import collections
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from shunter.files.results.layout import Layout
+from shunter.storage.queue import trees
 from shunter.storage.reports.batch_totals import BatchTotals
 from shunter.storage.sql import Row, Select, among, one_of, total
 from shunter.storage.tables import batch_rows, calls, tasks
@@ -15,6 +17,7 @@ from shunter.tasks.checks.comparison import Comparison
 from shunter.tasks.money import Nanos, to_usd
 from shunter.tasks.outcome import Ending
 from shunter.tasks.plans import attempts
+from shunter.tasks.plans.labels import Label, LabelReader
 from shunter.tasks.plans.plan import Plan
 from shunter.tasks.plans.quality import judged_agreement
 from shunter.tasks.result import RoutingFacts, Trial
@@ -39,6 +42,8 @@ class _Pair(NamedTuple):
     reference_score: float | None
     cost: Nanos
     reference_cost: Nanos
+    labels: frozenset[Label]
+    reference_labels: frozenset[Label]
 
 
 def facts(connection: sa.Connection, batch: Row, basis: str, totals: BatchTotals) -> RoutingFacts:
@@ -71,11 +76,15 @@ def _trials(connection: sa.Connection, batch: Row, totals: BatchTotals, *, by_la
     rows = connection.execute(query.limit(_ROWS_READ)).all()
     paid = connection.execute(_full_prices, {"tasks": [row.id for row in rows]})
     costs = {(task, model): cost for task, model, cost in paid}
-    measure = Comparison.from_json(batch.comparison).measure
+    if not rows:
+        return ()
+    comparison = Comparison.from_json(batch.comparison)
+    reader = LabelReader(trees.request_of(connection, rows[0].id), comparison)
     pairs = collections.defaultdict[tuple[str, str], list[_Pair]](list)
     for row in rows:
-        plan = replace(Plan.from_json(row.plan), measure=measure)
-        replies = attempts.summaries_of(attempts.from_json(row.attempt_log))
+        plan = replace(Plan.from_json(row.plan), measure=comparison.measure)
+        replies = attempts.summaries_of(given := attempts.from_json(row.attempt_log))
+        labels = {model: reader.read("" if each.failure else each.text or "") for model, each in given.items()}
         reference = replies.pop(plan.reference, None)
         is_typical = plan.purpose == "pilot" or (plan.purpose is None and not plan.stages)
         if not is_typical or reference is None or reference.answer is None:
@@ -84,14 +93,20 @@ def _trials(connection: sa.Connection, batch: Row, totals: BatchTotals, *, by_la
             if own.output_tokens is not None:
                 scores = (own.score, reference.score) if by_labels else (None, None)
                 cost, reference_cost = (costs.get((row.id, model), 0) for model in (own.model, plan.reference))
-                pair = _Pair(judged_agreement(plan, own, reference), *scores, cost, reference_cost)
+                agreed = judged_agreement(plan, own, reference)
+                pair = _Pair(agreed, *scores, cost, reference_cost, labels[own.model], labels[plan.reference])
                 pairs[own.model, plan.reference].append(pair)
-    return tuple(_trial(*models, pairs[models]) for models in sorted(pairs))
+    return tuple(_trial(*models, pairs[models], reader.listed) for models in sorted(pairs))
 
 
-def _trial(model: str, reference: str, pairs: list[_Pair]) -> Trial:
+def _trial(model: str, reference: str, pairs: list[_Pair], listed: Sequence[Label]) -> Trial:
     agreed = [pair.agreement for pair in pairs if pair.agreement is not None]
     scores = [(p.score, p.reference_score) for p in pairs if p.score is not None and p.reference_score is not None]
+    given = (
+        collections.Counter(label for pair in pairs for label in pair.labels & pair.reference_labels),
+        collections.Counter(label for pair in pairs for label in pair.reference_labels),
+        collections.Counter(label for pair in pairs for label in pair.labels),
+    )
     return Trial(
         model=model,
         reference=reference,
@@ -101,6 +116,7 @@ def _trial(model: str, reference: str, pairs: list[_Pair]) -> Trial:
         reference_score=fmean(other for _, other in scores) if scores else None,
         cost_usd=to_usd(round(fmean(pair.cost for pair in pairs))),
         reference_cost_usd=to_usd(round(fmean(pair.reference_cost for pair in pairs))),
+        labels={label.name: tuple(counts[label] for counts in given) for label in listed},
     )
 
 

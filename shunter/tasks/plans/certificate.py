@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from shunter.tasks.plans.labels import failing
 from shunter.tasks.text import Json, fields_of
 
 
@@ -29,8 +30,15 @@ class Certificate:
     compared: int = 0
     fields: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     labels: Mapping[str, Json] = field(default_factory=dict)
-    """For each label that the reference gave in the audit: the rows whose final answer agrees, and all of them."""
+    """For each label, an estimate of how many of its rows have got it, and of all its rows."""
+    wrongly_given: Mapping[str, int] = field(default_factory=dict)
+    unproved_labels: Mapping[str, int] = field(default_factory=dict)
+    """For each label that is very rare, or that no cheap answer has, how many rows may miss it, with 95% confidence."""
     plans: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def failing_labels(self) -> list[str]:
+        return failing(self.labels, self.wrongly_given, self.target)
 
     def to_json(self) -> Json:
         return fields_of(self)

@@ -11,6 +11,7 @@ cheap reply. The same plan, with `served` set, then lists the calls that only me
 That is the online router's kind of plan. The batch router's just lists the calls of one wave.
 """
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
@@ -65,6 +66,15 @@ class AttemptSummary:
     """The same from a cheaper judge that is being checked."""
     fields: Digests | None = None
     """None for an answer that is a single value."""
+
+    @property
+    def number(self) -> int:
+        """A number that is equal for replies which agree, or 0. Free text is left out, unless it is all there is."""
+        if self.answer is None:
+            return 0
+        closed = {path: each for path, each in (self.fields or {}).items() if each and not each.startswith(FREE_TEXT)}
+        text = repr(sorted(closed.items())) if self.free_text and closed else self.answer
+        return zlib.crc32(text.encode(errors="replace")) + 1
 
     def match(self, wanted: "AttemptSummary") -> Match:
         if self.answer == wanted.answer:
@@ -128,6 +138,8 @@ class Plan:
     gate: Gate = "check"
     """What chooses the exit: the last reply's checks, its confidence, or the stages' agreement."""
     exits: Mapping[str, Exit] = field(default_factory=dict)
+    rare_answers: tuple[int, ...] = ()
+    """The task takes no exit, and so escalates, if a stage gives one of these."""
     draw: float = 0
     """A random number from 0 to 1. The task escalates if it is below the `escalation` of its exit."""
     mean_escalation: float = 1
@@ -166,7 +178,7 @@ class Plan:
         escalated = {taken.replaces(self.draw) for taken in self.exits.values()}
         if not self.stages or escalated == {True}:
             return self.reference
-        return self.stages[-1] if escalated == {False} else None
+        return self.stages[-1] if escalated == {False} and not self.rare_answers else None
 
     @property
     def first(self) -> str:
@@ -197,7 +209,9 @@ class Plan:
         return self.judged or self.stages[-1:] + self.shadows[:1]
 
     def exit_taken(self, summaries: Summaries) -> Exit | None:
-        """Return the exit that the stages' replies select, or None if one of them is missing or failed."""
+        """Return the exit that the stages' replies select, or None if one of them is missing, failed or rare."""
+        if self.rare_answers and any(summaries[m].number in self.rare_answers for m in self.stages if m in summaries):
+            return None
         return self.exits.get(exit_of(self.stages, self.gate, summaries) or FAILED)
 
     def escalates(self, summaries: Summaries) -> bool:

@@ -10,7 +10,7 @@ from shunter.tasks.prompts.prompt import ASSUMED_OUTPUT_TOKENS
 from shunter.tasks.receipts import quality, wording
 from shunter.tasks.receipts.document import Document, Headline, Line, Section, percent
 from shunter.tasks.result import CostEstimate, Level, Pilot, Projection, Receipt, Trial
-from shunter.tasks.text import counted, duration
+from shunter.tasks.text import brief, counted, duration
 
 
 def pilot(piloted: Pilot) -> Document:
@@ -21,6 +21,7 @@ def pilot(piloted: Pilot) -> Document:
         (),
         (
             _models(report),
+            _labels(report),
             Section("Needs attention", tuple(wording.problems(report))),
             _rest(report, projected),
             Section("Details", (*_skipped(report), *wording.spending(report), *quality.method(report))),
@@ -90,6 +91,24 @@ def _models(report: Receipt) -> Section:
     if all(trial.score is None for trial in trials):
         return Section(title, table=tuple(row[:2] + row[3:] for row in rows))
     return Section(title, table=tuple(rows))
+
+
+def _labels(report: Receipt) -> Section:
+    """Return how often each cheap model gave each label. The rarest labels come first."""
+    title, trials = (
+        "By label: the reference's rows that a model found, and those it gave the label wrongly",
+        report.routing.trials,
+    )
+    rows = {label: max(trial.labels[label][1] for trial in trials) for label in (trials[0].labels if trials else ())}
+    given = [label for label in sorted(rows, key=rows.__getitem__) if any(any(trial.labels[label]) for trial in trials)]
+    table = [(brief(label, 40), *(_found(*trial.labels[label]) for trial in trials)) for label in given]
+    unseen = brief(", ".join(label for label in rows if label not in given), 200)
+    lines = (("Not seen", f"{unseen}; the pilot says nothing of such rows"),) if unseen else ()
+    return Section(title, lines, (("label", *(trial.model for trial in trials)), *table) if table else ())
+
+
+def _found(both: int, by_reference: int, by_model: int) -> str:
+    return f"{both:,} of {by_reference:,}, {by_model - both:,} wrongly"
 
 
 def _trial(trial: Trial) -> tuple[str, ...]:

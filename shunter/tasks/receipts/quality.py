@@ -6,8 +6,7 @@ from shunter.tasks.receipts.document import Headline, Line, Tone, percent, perce
 from shunter.tasks.result import Quality, Receipt
 from shunter.tasks.text import brief, counted
 
-_FIELDS_SHOWN, _MODELS_SHOWN = 8, 3
-_FEWEST_MISSES, _FARES_BADLY = 2, 0.25
+_FIELDS_SHOWN, _MODELS_SHOWN, _LABELS_SHOWN = 8, 3, 3
 _UNFINISHED: tuple[str, Tone] = "Not certified yet", "plain"
 
 
@@ -28,6 +27,7 @@ def headline(report: Receipt) -> Headline:
         target += f" This covers {quality.rows:,} of the {report.answered:,} answers; the others were not measured."
     if quality.judges:
         target += " Free text was judged, so this rests on a model's opinion."
+    target += _label_notes(quality)
     if quality.certified:
         proved = _claim(quality, f"at least {percent_at_least(quality.low or 0)}")
         return Headline("Quality", "Target met, certified", f"With 95% confidence, {proved}. {target}", "good")
@@ -53,10 +53,7 @@ def only_reference(report: Receipt) -> str | None:
 
 
 def warnings(quality: Quality) -> Iterator[Line]:
-    """Yield what the overall figure hides: labels that fare badly, and repairs that the reference did not make."""
-    for label, agreed, rows in _audited_labels(quality)[:_MODELS_SHOWN]:
-        if rows - agreed >= min(rows, _FEWEST_MISSES) and agreed / rows < (quality.target or 0) - _FARES_BADLY:
-            yield "Warning", f"{brief(label, 60)} fares badly: only {agreed} of its {rows} audited rows got it"
+    """Yield what the overall figure hides: repairs that the reference did not make."""
     if quality.unrepaired and not quality.certified:
         against, rows_left = " or ".join(quality.against), counted(quality.unrepaired, "row")
         yield "Warning", f"{against} gave no answer for {rows_left}; the same command asks it again"
@@ -95,6 +92,8 @@ def verdict(quality: Quality) -> tuple[str, Tone]:
     """Judge a quality that was measured but is not certified."""
     if quality.verdict == "missed":
         return "Target missed", "bad"
+    if quality.failing_labels:
+        return "Target missed for a label", "bad"
     if quality.verdict == "doubtful":
         return "Target may have been missed", "warning"
     if (quality.low or 0) < (quality.target or 0):
@@ -122,23 +121,31 @@ def _fields(report: Receipt) -> Iterator[Line]:
 
 
 def _labels(quality: Quality) -> Iterator[Line]:
-    """Yield each label's agreement, and a note on any cheap model that expected answers show to be the better one."""
-    if shown := [f"{brief(label, 60)} {agreed} of {rows}" for label, agreed, rows in _audited_labels(quality)]:
-        yield "Labels", f"audited rows that agree: {_first_few(shown)}"
-    if unseen := [label for label, (_, rows) in quality.labels.items() if not rows]:
-        lost = f"no audited row has {brief(', '.join(unseen), 100)}, so such rows may be getting lost"
-        yield "" if shown else "Labels", lost
+    """Yield each label's figures, and a note on any cheap model that expected answers show to be the better one."""
+    worst_first = sorted((counts[0] / counts[1], label) for label, counts in quality.labels.items() if counts[1])
+    if shown := [_label_figures(quality, label) for _, label in worst_first]:
+        yield "Labels", f"rows found, as estimated: {_first_few(shown)}"
     for model, (wins, losses) in quality.head_to_head.items():
         if wins - losses > 2 * (wins + losses) ** 0.5:
             yield "Note", f"{model} beats the reference on your labels: {wins} rows to {losses} where they differ"
 
 
-def _audited_labels(quality: Quality) -> list[tuple[str, int, int]]:
-    """Return each label with its audited rows that agree, and all of them. The worst comes first."""
-    audited = [(label, agreed, rows) for label, (agreed, rows) in quality.labels.items() if rows]
-    return sorted(audited, key=lambda counts: counts[1] / counts[2])
+def _label_notes(quality: Quality) -> str:
+    """Return sentences on the labels that the headline does not speak for, each with a space before it."""
+    if failing := [_label_figures(quality, label) for label in quality.failing_labels]:
+        return f" Labels that are lost or swamped, with the rows found: {_first_few(failing, _LABELS_SHOWN)}."
+    bounds = [
+        f"{brief(label, 60)} ({quality.labels[label][0]:,} found, at most {most:,} missed)"
+        for label, most in sorted(quality.unproved_labels.items(), key=lambda item: -quality.labels[item[0]][0])
+    ]
+    return f" Less is proved of a rare label: {_first_few(bounds, _LABELS_SHOWN)}." if bounds else ""
 
 
-def _first_few(items: list[str]) -> str:
-    more = f", and {len(items) - _FIELDS_SHOWN:,} more" if len(items) > _FIELDS_SHOWN else ""
-    return ", ".join(items[:_FIELDS_SHOWN]) + more
+def _label_figures(quality: Quality, label: str) -> str:
+    (found, rows), wrongly = quality.labels[label], quality.wrongly_given.get(label)
+    return f"{brief(label, 60)} {found:,} of {rows:,}" + (f" (and {wrongly:,} wrongly)" if wrongly else "")
+
+
+def _first_few(items: list[str], count: int = _FIELDS_SHOWN) -> str:
+    more = f", and {len(items) - count:,} more" if len(items) > count else ""
+    return ", ".join(items[:count]) + more

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,7 +11,7 @@ from shunter.providers.local.embedder import Embedder
 from shunter.routing.batch.state import Batch, Labels
 from shunter.routing.features import routing_text, shortened
 from shunter.routing.learning.risk import NOBODY, STUDENT
-from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Ints, Rows, answer_number, rates_of
+from shunter.routing.learning.rows import NO_ANSWER, REFERENCE, Ints, Rows, rates_of
 from shunter.routing.learning.text import Prompts
 from shunter.routing.learning.workload import Workload
 from shunter.storage.database import Database
@@ -25,6 +24,7 @@ from shunter.tasks.checks.replies import check_text
 from shunter.tasks.model import STUDENT_NAME
 from shunter.tasks.plans.attempts import summarised
 from shunter.tasks.plans.decision import workload_key
+from shunter.tasks.plans.labels import Label, LabelReader
 from shunter.tasks.plans.plan import AttemptSummary, Basis, Plan, Summaries
 from shunter.tasks.request import Request
 from shunter.tasks.text import Json, as_text
@@ -49,8 +49,6 @@ class Loaded:
     """Each row's stored answer, and whose that is."""
     texts: dict[int, str]
     """The text of each answer that the student may give."""
-    labels: Sequence[str]
-    """The labels that the task lists, if an answer is one of them."""
     compared: list[tuple[Plan, Summaries]] = field(default_factory=list)
     """Rows of the pilot and the audit."""
 
@@ -89,13 +87,13 @@ def load(
 
     past = np.flatnonzero(~np.isin(workload.rows.task, rows.task))
     earlier = workload.rows.take(past)
-    labels: Sequence[str] = ()
     if row.student and len(rows):
         request = reader.request(int(rows.task[0]))
         # The job's labels or schema may have changed since its earlier batches.
         verdicts = {answer: check_text(request, text) for answer, text in workload.texts.items()}
         reader.texts = {n: each.reply.text or "" for n, each in verdicts.items() if not each.failure} | reader.texts
-        labels = () if request.multi_label else request.labels
+        for answer, text in reader.texts.items():
+            reader.note_labels(int(rows.task[0]), answer, text)
         # The student must not learn an answer whose text is unknown. Negative numbers mark those.
         unknown = ~np.isin(earlier.answer[:, REFERENCE], [NO_ANSWER, *reader.texts])
         earlier.answer[unknown], earlier.truth[unknown] = (
@@ -120,13 +118,15 @@ def load(
         else None,
         by_fields=comparison.measure == "fields",
         closed=bool(row.student),
+        labels_listed=reader.label_reader(int(rows.task[0])).listed if len(rows) else (),
+        answer_labels=reader.answer_labels,
         judge_cost=judge_cost,
         fallbacks=fallbacks,
         past=(earlier, workload.prompts.take(past)) if earlier.has_reference.any() else None,
         spare_waves=float(spare_waves),
     )
     return Loaded(
-        batch, basis, key, workload, reader.source[order], reader.answer[order], reader.texts, labels, reader.compared
+        batch, basis, key, workload, reader.source[order], reader.answer[order], reader.texts, reader.compared
     )
 
 
@@ -149,6 +149,9 @@ class _Reader:
         self._database, self._comparison, self._labelled, self._closed = database, comparison, labelled, closed
         self._columns = {name: n for n, name in enumerate(models)} | ({STUDENT_NAME: STUDENT} if closed else {})
         self._request: Request | None = None
+        self._label_reader: LabelReader | None = None
+        self._label_sets: dict[frozenset[Label], frozenset[Label]] = {}
+        self.answer_labels: dict[int, frozenset[Label]] = {}
         self.rows, self.count, self.texts = Rows.blank(models, most), 0, dict[int, str]()
         self.order, self.routed = np.zeros(most, np.int64), np.zeros(most, bool)
         self.source, self.answer = np.full(most, NOBODY, np.int8), np.zeros(most, np.int64)
@@ -177,8 +180,11 @@ class _Reader:
             else Plan(models[REFERENCE])
         )
         rows.note(n, plan, summaries, labelled=self._labelled)
+        for each in stored.attempt_log if self.label_reader(stored.id).listed else ():
+            if (answer := summaries[each["seen"]["model"]].number) != NO_ANSWER:
+                self.note_labels(stored.id, answer, each["reply"]["text"] or "")
         if served := summaries.get(stored.model):
-            self.source[n], self.answer[n] = self._columns.get(stored.model, NOBODY), answer_number(served)
+            self.source[n], self.answer[n] = self._columns.get(stored.model, NOBODY), served.number
         if (
             self._asks_labels
             and self.expected[n] == NO_ANSWER
@@ -205,12 +211,21 @@ class _Reader:
                 self._request = Request.from_json(waves.requests_of(connection, [task])[task].request)
         return self._request
 
+    def label_reader(self, task: int) -> LabelReader:
+        self._label_reader = self._label_reader or LabelReader(self.request(task), self._comparison)
+        return self._label_reader
+
+    def note_labels(self, task: int, answer: int, text: str) -> None:
+        if answer not in self.answer_labels:
+            labels = self.label_reader(task).read(text)
+            self.answer_labels[answer] = self._label_sets.setdefault(labels, labels)  # Equal sets share their memory.
+
     def _expected_number(self, stored: Json) -> int:
         """Return the number of a row's expected answer. Only a student needs to know which answer that is."""
         if not self._closed:
             return NO_ANSWER + 1
         wanted = read_expected(as_text(stored.expected), self.request(stored.id), self._comparison)
-        return answer_number(summarised(AttemptSummary("", None), wanted))
+        return summarised(AttemptSummary("", None), wanted).number
 
 
 def _prompts(database: Database, tasks: Ints, with_grams: bool, embedder: Embedder | None, rows: Ints) -> Prompts:

@@ -11,7 +11,6 @@ from shunter.config.loading import Config
 from shunter.logs import describe, log
 from shunter.providers.local.embedder import Embedder
 from shunter.routing.batch import pilot, serialization
-from shunter.routing.batch.audit import Auditor
 from shunter.routing.batch.state import Answers, Progress, Wave
 from shunter.routing.batch.waves import next_wave
 from shunter.routing.learning.judges import JudgeRecord
@@ -176,9 +175,6 @@ def _certificate(loaded: Loaded, progress: Progress) -> Certificate:
     plans[names[REFERENCE]] += int(batch.rows.has_reference.sum())
     has_another = (batch.rows.answer[:, 1:] != NO_ANSWER).any(axis=1)
     has_another |= np.isin(batch.rows.task, progress.audit.task if progress.audit else ())  # The student's answer.
-    by_answer = Auditor(batch, progress).agreement_by_answer() if batch.closed and progress.stage == "closed" else {}
-    by_label = dict.fromkeys(loaded.labels if by_answer else (), (0, 0))
-    by_label |= {loaded.texts[answer]: counts for answer, counts in by_answer.items()}
     awaits_labels = batch.labels and batch.labels.wanted and progress.certificate.most_loss is None
     return replace(
         progress.certificate,
@@ -188,7 +184,6 @@ def _certificate(loaded: Loaded, progress: Progress) -> Certificate:
         assumes_typical_labels=batch.given_labels is not None,
         compared=int((batch.rows.has_reference & has_another).sum()),
         fields=field_agreement(loaded.compared),
-        labels=by_label,
         plans={name: count for name, count in plans.most_common() if name and count},
     )
 
