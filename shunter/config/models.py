@@ -65,20 +65,24 @@ def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: li
     """Build a model that has one address. `listed_as` names it in the catalogue, which knows no deployment's name."""
     local, embeds = section.provider == "local", section.api == "embeddings"
     base_url, key_env = ("", None) if local else _address(section)
-    free = section.provider in ("local", "ollama")
-    listing = Listing() if free else look_up(section.provider, listed_as, base_url, embeds=embeds)
+    in_cloud = not local and ollama.runs_in_cloud(section.model, base_url)
+    runs_here, unlisted = local or (is_loopback(base_url) and not in_cloud), section.provider in ("local", "ollama")
+    free = unlisted and not in_cloud
+    listing = Listing() if unlisted else look_up(section.provider, listed_as, base_url, embeds=embeds)
+    if in_cloud and "local" in (section.groups or ()):
+        raise ConfigError(f"The model {name!r} runs in Ollama's cloud, so it cannot be in the group 'local'.")
     tier = _tier(section)
     listed = listing.prices(time.time(), tier)
     given = (section.input_per_mtok, section.input_per_mtok if embeds else section.output_per_mtok)
     if not listed and None in given and not free:
-        if given != (None, None) or not is_loopback(base_url):
+        if given != (None, None) or not runs_here:
             raise UnpricedError(
                 f"the price of {listed_as!r} is not known; set "
                 f"{'input_per_mtok' if embeds else 'both input_per_mtok and output_per_mtok'} (0 if it is free)"
             )
         warnings.append(f"The model {name!r} has no price and runs on this machine, so it counts as free.")
     default_capabilities = () if embeds else (JSON_OUTPUT,) if local else (JSON_OUTPUT, VISION, TOOLS)
-    is_official = not free and base_url == WIRES[section.provider].default_url
+    is_official = not unlisted and base_url == WIRES[section.provider].default_url
     model = Model(
         name=name,
         provider=section.provider,
@@ -92,7 +96,7 @@ def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: li
         context_window=section.context_window or listing.context_window,
         max_output_tokens=section.max_output_tokens,
         capabilities=frozenset(default_capabilities if section.capabilities is None else section.capabilities),
-        groups=frozenset(section.groups or ["local" if local or is_loopback(base_url) else "cloud"]),
+        groups=frozenset(section.groups or ["local" if runs_here else "cloud"]),
         logprobs=section.logprobs,
         headers=section.headers,
         extra_body=section.extra_body,

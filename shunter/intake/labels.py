@@ -24,7 +24,7 @@ _MOST_LABELS = 10_000
 def given_labels(given: Json) -> dict[str, str]:
     """Check labels, and return each with its description, which may be empty."""
     labels: dict[str, str] = parameters.read("labels", given)
-    if len(labels) < 2 or len({answers.normalised(label) for label in labels}) < len(labels):
+    if len(labels) < 2 or not answers.are_distinct(list(labels)):
         advice = " For a file, give --labels-file." if any(map(names_a_file, labels)) else ""
         raise InputError(f"Give at least two labels, which differ in more than letter case, as in yes,no.{advice}")
     return labels

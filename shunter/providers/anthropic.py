@@ -123,9 +123,7 @@ def seal(model: Model, body: Json, sealed: Json) -> Json:
 def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
     details = error.get("details")
     codes = (error.get("type"), error.get("code"), details.get("error_code") if isinstance(details, dict) else None)
-    # An empty balance and the user's own spend limit come as plain 400s, which only the message identifies.
-    says_no_credit = status == 400 and any(words in message for words in ("credit balance", "API usage limits"))
-    if says_no_credit or "enforced_spend_limit_reached" in codes or "billing_error" in codes:
+    if "enforced_spend_limit_reached" in codes or "billing_error" in codes:
         return Fault(Remedy.ACCOUNT, "out_of_quota", message)
     if "exceed_context_size_error" in codes or (status == 400 and "prompt is too long" in message):
         return Fault(Remedy.MOVE, "too_long", message)

@@ -16,6 +16,19 @@ from shunter.tasks.prompts.prompt import Prompt
 from shunter.tasks.text import Json
 from shunter.tasks.tools import ToolCall
 
+_NO_MONEY = re.compile(
+    r"spend(ing)?[ _](cap|limit)|hard[ _]limit|credit[ _]balance|API usage limits|credits (are|have been) depleted"
+    r"|insufficient[ _](quota|balance|credits)|(daily|weekly|monthly) usage limit",
+    re.IGNORECASE,
+)
+_STATUS_OF_KIND = {
+    **dict.fromkeys(("rate_limit_exceeded", "rate_limit_error", "too_many_requests"), 429),
+    **dict.fromkeys(("overloaded_error", "server_is_overloaded", "slow_down"), 503),
+    **dict.fromkeys(("context_length_exceeded", "invalid_prompt", "invalid_request_error"), 400),
+    **dict.fromkeys(("invalid_api_key", "authentication_error"), 401),
+    "billing_error": 402,
+}
+
 
 class Remedy(Enum):
     """What to do about a failed call."""
@@ -91,17 +104,28 @@ class Wire:
 
 def fault_from_status(status: int, message: str, parameter: str | None = None) -> Fault:
     """Classify an error by its HTTP status, for when the body says nothing more specific."""
+    # A spending cap comes with the status of a rate limit or of a bad request, and only its message identifies it.
+    if status == 402 or (status in (400, 403, 429) and _NO_MONEY.search(message)):
+        return Fault(Remedy.ACCOUNT, "out_of_quota", message)
     if status == 429:
         return Fault(Remedy.WAIT, "rate_limited", message)
     if status in (408, 409) or status >= 500:
         return Fault(Remedy.RETRY, "server_error", message)
     if status in (401, 403):
         return Fault(Remedy.ACCOUNT, "unauthorized" if status == 401 else "forbidden", message)
-    if status == 402:
-        return Fault(Remedy.ACCOUNT, "out_of_quota", message)
     if status in (404, 405) or status < 400:
         return Fault(Remedy.ACCOUNT, "not_found", f"{message} (check the model's name and base_url)")
     return Fault(Remedy.MOVE, "rejected", message, parameter=parameter)
+
+
+def status_of(error: Json) -> int | None:
+    """Return the HTTP status that an error stands for if it came after status 200 and the model did no work."""
+    for kind in (str(error.get(name)) for name in ("code", "type") if isinstance(error, dict)):
+        if re.fullmatch(r"4\d\d|503|529", kind):
+            return int(kind)
+        if status := 402 if _NO_MONEY.search(kind) else _STATUS_OF_KIND.get(kind):
+            return status
+    return None
 
 
 def count(usage: Json, *path: str) -> int:

@@ -25,6 +25,7 @@ class EventReader:
         self._assembler, self._emit = assembler, emit
         self._rest, self._data = b"", list[bytes]()
         self._garbled = False
+        self.has_text = False
         self.error: Json = None
         """The error that the provider sent in mid-stream, after status 200."""
 
@@ -49,6 +50,7 @@ class EventReader:
             if event.get("error") or event.get("type") == "error":
                 self.error = event.get("error") or event
             elif text := "" + self._assembler.take(event):  # Adding "" raises `TypeError` if it is not text.
+                self.has_text = True
                 self._emit(text)
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
             self._garbled = True

@@ -101,8 +101,10 @@ def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
     details = _objects(error.get("details"))
     if any(str(detail.get("reason")).startswith("API_KEY") for detail in details):
         return Fault(Remedy.ACCOUNT, "unauthorized", message)
-    if status != 429:
-        return fault_from_status(status, message)
+    if status == 400 and "exceeds the maximum number of tokens" in message:
+        return Fault(Remedy.MOVE, "too_long", message)
+    if (plain := fault_from_status(status, message)).remedy is not Remedy.WAIT:
+        return plain
     quotas = [quota for detail in details for quota in _objects(detail.get("violations"))]
     # A quota of zero may show only in the message, since the format leaves out fields that are zero.
     if re.search(r"\blimit: 0\b", message) or any(

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import re
 from dataclasses import replace
 from urllib.parse import urlsplit
 
@@ -10,6 +11,13 @@ from shunter.providers import openai_chat
 _PORT = 11434
 
 WIRE = replace(openai_chat.WIRE, default_url=f"http://127.0.0.1:{_PORT}/v1", key_envs=(), base_url_env="OLLAMA_HOST")
+
+
+def runs_in_cloud(model: str, url: str) -> bool:
+    """Whether a model runs in Ollama's cloud. The server on this machine passes such a model's calls on."""
+    return (
+        bool(re.search(r"[:-]cloud(:latest)?$", model.strip(), re.IGNORECASE)) or urlsplit(url).hostname == "ollama.com"
+    )
 
 
 def base_url(host: str) -> str:

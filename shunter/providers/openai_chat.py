@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from shunter.providers import strict
+from shunter.providers import gemini, strict
 from shunter.providers.base import Fault, Remedy, Wire, count, fault_from_status, tool_call
 from shunter.tasks.messages import Message
 from shunter.tasks.model import Model
@@ -87,6 +87,8 @@ def tier_of(body: Json) -> str | None:
 
 
 def fault(status: int, error: Mapping[str, Json], message: str) -> Fault:
+    if error.get("status") == "RESOURCE_EXHAUSTED":  # Gemini's compatible address keeps its own errors.
+        return gemini.fault(status, error, message)
     if "insufficient_quota" in (error.get("type"), error.get("code")):
         return Fault(Remedy.ACCOUNT, "out_of_quota", message)
     # OpenRouter's moderation rejects a single prompt with 403, which otherwise means a bad key.

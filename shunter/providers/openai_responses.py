@@ -83,11 +83,14 @@ def decode(body: Json) -> Reply:
     calls = [item for item in items if item["type"] == "function_call"]
     reasoning = [item for item in items if item["type"] == "reasoning"]
     messages = [item for item in items if item["type"] == "message"]
-    if finish == "stop" and any(item.get("status") == "incomplete" for item in (*messages, *calls)):
-        finish, reason = "incomplete", "incomplete"
     # Commentary is what a model says while it works. It is kept only beside tool calls.
     final = [item for item in messages if item.get("phase") != "commentary"]
-    parts = [part for item in final or (messages if calls else ()) for part in item["content"]]
+    # A model may break a message off and start again, so only the last whole one is the answer.
+    whole = [item for item in final if finish == "stop" and item.get("status") != "incomplete"]
+    shown = (whole or final)[-1:] or (messages if calls else [])
+    if finish == "stop" and any(item.get("status") == "incomplete" for item in (*shown, *calls)):
+        finish, reason = "incomplete", "incomplete"
+    parts = [part for item in shown for part in item["content"]]
     texts = [part for part in parts if part["type"] == "output_text"]
     logprobs = [token for part in texts for token in part.get("logprobs") or ()]
     thoughts = (part["text"] for item in reasoning for part in item.get("content") or item.get("summary") or ())
@@ -167,15 +170,17 @@ class _StreamAssembler:
     def __init__(self) -> None:
         self._response: Json = None
         self._items: list[Json] = []
-        self._commentary = False
+        self._muted = self._has_text = False
 
     def take(self, event: Json) -> str:
         match event["type"]:
             case "response.output_item.added":
-                self._commentary = event["item"].get("phase") == "commentary"
+                # A second message replaces the first, so its text cannot follow what has been streamed.
+                self._muted = self._has_text or event["item"].get("phase") == "commentary"
             case "response.output_item.done":
                 self._items.append(event["item"])
-            case "response.output_text.delta" if not self._commentary:
+            case "response.output_text.delta" if not self._muted:
+                self._has_text = True
                 return str(event["delta"])
             case "response.completed" | "response.incomplete" | "response.failed":
                 self._response = event["response"]

@@ -66,9 +66,9 @@ class Quirks:
     def note_reply(self, shape: Hashable, asked: Prompt, sent: Prompt) -> None:
         if len(self._worked) > _MOST_SHAPES:
             self._worked.clear()
-        self._worked[shape] = self.worked(shape).union(sent.sampling, ["format"] if sent.format else [])
-        # The call was refused with the labels' schema and answered without it, so the schema was the cause.
-        if asked.labels and not sent.format and "format" not in self._worked[shape]:
+        self._worked[shape] = self.worked(shape).union(sent.sampling, [_format_quirk(asked)] if sent.format else [])
+        # The call was refused with its schema and answered without it, so the schema was the cause.
+        if asked.format and not sent.format and _format_quirk(asked) not in self._worked[shape]:
             self.note_refusal(shape, {_format_quirk(asked)})
 
 
@@ -98,15 +98,15 @@ def refused_by(fault: Fault, prompt: Prompt, body: Json, worked: Collection[str]
         fault.code == "too_long" or _ABOUT_THE_LIMIT.search(text) or str(limit) in text
     ):
         return frozenset({_limit_quirk(prompt, next(lower for lower in _LOWER_LIMITS if lower < limit))})
-    if fault.code == "rejected" and prompt.labels and prompt.format and "format" not in worked:
-        return frozenset({_labels_quirk(prompt)})  # The server may not know schemas, and not say so.
+    if fault.code == "rejected" and prompt.format:
+        return frozenset({_trial_quirk(prompt)})  # The schema may be too much for the server, which need not say so.
     return frozenset()
 
 
-def labels_refused_by(fault: Fault, prompt: Prompt) -> frozenset[str]:
-    """Return the labels' schema if a server error names it. Some servers refuse a schema with status 500."""
-    named = prompt.labels and prompt.format and _ABOUT_FORMAT.search(fault.message.lower())
-    return frozenset({_labels_quirk(prompt)} if named else ())
+def format_refused_by(fault: Fault, prompt: Prompt) -> frozenset[str]:
+    """Return the schema if a server error names it. Some servers refuse a schema with status 500."""
+    named = prompt.format and _ABOUT_FORMAT.search(fault.message.lower())
+    return frozenset({_trial_quirk(prompt)} if named else ())
 
 
 def adapt(prompt: Prompt, wire: Wire, refused: Collection[str]) -> Prompt:
@@ -124,7 +124,7 @@ def adapt(prompt: Prompt, wire: Wire, refused: Collection[str]) -> Prompt:
         prompt = prompt.noting(note, sampling={**prompt.sampling, _EFFORT: "none"})
     if prompt.limit_is_ours and (limits := [n for n in _LOWER_LIMITS if _limit_quirk(prompt, n) in refused]):
         prompt = prompt.capped(min(*limits, prompt.max_tokens or limits[0]), "since the model takes no more")
-    if _labels_quirk(prompt) in refused or _format_quirk(prompt) in refused:
+    if _trial_quirk(prompt) in refused or _format_quirk(prompt) in refused:
         prompt = format_in_words(prompt)
     elif prompt.format and _strict_quirk(prompt) in refused:
         prompt = prompt.noting("turned strict mode off", format=replace(prompt.format, strict=False))
@@ -230,16 +230,16 @@ def _with_value(name: str, value: Json) -> str:
 
 
 def _format_quirk(prompt: Prompt) -> str:
-    return f"format {hash(repr(prompt.format))}"
+    return f"format {hash(repr(prompt.format and prompt.format.schema))}"
 
 
 def _strict_quirk(prompt: Prompt) -> str:
     return f"strict {_format_quirk(prompt)}"
 
 
-def _labels_quirk(prompt: Prompt) -> str:
-    """Name the labels' schema in this one prompt."""
-    return f"labels {hash(prompt.messages[-1].text)}"
+def _trial_quirk(prompt: Prompt) -> str:
+    """Name the schema in this one prompt."""
+    return f"trial {hash(prompt.messages[-1].text)}"
 
 
 def _thinking_quirk(prompt: Prompt) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shunter.providers import lineup, quirks
-from shunter.providers.base import CallResult, Fault, Remedy, Wire
+from shunter.providers.base import CallResult, Fault, Remedy, Wire, status_of
 from shunter.providers.events import Emit, EventReader
 from shunter.providers.http import Connections, Response
 from shunter.providers.limits import allowance
@@ -103,10 +103,17 @@ class RemoteProvider:
         return response if isinstance(response, Fault) or 200 <= response.status < 300 else self._fault(response)
 
     def _call_result(self, out: Outgoing, response: Response, events: EventReader | None) -> CallResult:
+        body = events.body() if events else parsed(response.body)
+        error = (events and events.error) or (body.get("error") if isinstance(body, dict) else None)
+        has_output = (events and events.has_text) or (
+            isinstance(body, dict) and (body.get("output") or body.get("choices"))
+        )
+        if response.status == 200 and not has_output and (status := status_of(error)):
+            response = Response(status, response.headers, encoded({"error": error}))
         if response.status != 200:
             return CallResult(self._refusal(out, response), out.sent.adjustments, allowance(response.headers))
         self._quirks.note_reply(out.shape, out.asked, out.sent)
-        return CallResult(*self._decode(out, response, events), allowance(response.headers))
+        return CallResult(*self._decode(out, response, body, error), allowance(response.headers))
 
     def _refusal(self, out: Outgoing, response: Response) -> Fault:
         """Classify an error, and learn from it if the same call can work in another form."""
@@ -119,7 +126,7 @@ class RemoteProvider:
         if not learned and fault.remedy is Remedy.MOVE:
             learned = quirks.refused_by(fault, out.sent, out.body, self._quirks.worked(out.shape)) - out.refused
         elif not learned and fault.remedy is Remedy.RETRY:
-            learned = quirks.labels_refused_by(fault, out.sent) - out.refused
+            learned = quirks.format_refused_by(fault, out.sent) - out.refused
         if learned:
             self._quirks.note_refusal(out.shape, learned)
             return replace(fault, remedy=Remedy.ADJUST, code="parameter_refused")
@@ -130,17 +137,17 @@ class RemoteProvider:
         return fault
 
     def _decode(
-        self, out: Outgoing, response: Response, events: EventReader | None
+        self, out: Outgoing, response: Response, body: Json, error: Json
     ) -> tuple[Reply | Fault, tuple[str, ...]]:
         notes = out.sent.adjustments
         try:
-            reply: Reply = out.wire.decode(events.body() if events else parsed(response.body))
+            reply: Reply = out.wire.decode(body)
             if reply.vectors and len(reply.vectors) != len(out.sent.messages[0].parts):
                 raise ValueError("some texts have no vector")
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             message = f"Status 200, but not a reply: {self._excerpt(response.body.decode(errors='replace'))}"
-            if events:
-                message = f"The stream broke off: {self._excerpt(str(events.error or 'it has no end'))}"
+            if response.streamed:
+                message = f"The stream broke off: {self._excerpt(str(error or 'it has no end'))}"
             return Fault(Remedy.RETRY, "garbled", message, maybe_billed=True), notes
         if reply.usage == Usage():
             output = 0 if reply.vectors else text_tokens(reply.as_text or "") + text_tokens(reply.thinking or "")

@@ -120,8 +120,8 @@ class Failure:
 CANCELLED = Failure("cancelled", "It was cancelled.")
 EXPIRED = Failure("expired", "Its deadline passed before it had an answer.")
 EARLIER_TURN_FAILED = Failure("earlier_turn_failed", "An earlier turn of the conversation got no reply.")
-SLOW_PATTERN = Failure(Ending.INVALID, "A pattern took too long on the reply. Avoid nested repeats, such as (a+)+.")
-"""The task's own pattern is at fault, so no other model is asked."""
+SLOW_PATTERN = Failure(Ending.INVALID, "The pattern or the schema took too long on the reply. Avoid nested repeats.")
+"""The task's own check is at fault, so no other model is asked."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,10 @@
 """Embeddings, which are kept as little-endian 32-bit floats, and how texts are packed into the calls that make them."""
 
+import itertools
 import math
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shunter.tasks.model import Model
 from shunter.tasks.prompts.tokens import cautious_tokens, with_margin
@@ -10,7 +12,14 @@ from shunter.tasks.prompts.tokens import cautious_tokens, with_margin
 MOST_TEXTS = 2048
 _TEXTS_A_CALL = 100  # Gemini takes no more.
 _TOKENS_A_CALL = 50_000
-_USUAL_WINDOW = 8192
+_SMALLEST_WINDOW, _GEMINI_WINDOW = 256, 2048
+
+
+class Span(NamedTuple):
+    """The positions of the texts in one call."""
+
+    start: int
+    stop: int
 
 
 def packed(numbers: Sequence[float]) -> bytes:
@@ -29,17 +38,29 @@ def most_texts(model: Model) -> int:
     return _TEXTS_A_CALL if model.provider == "gemini" else MOST_TEXTS
 
 
-def into_calls(rows: Sequence[Sequence[str]], model: Model) -> list[list[int]]:
-    """Group rows of texts into calls, and return each call's indexes. A row is never split.
+def may_be_too_long(text: str, model: Model) -> bool:
+    """Whether a text needs a call of its own. Only there can the server's count show that it truncated the text."""
+    # Ollama's window is its own, whatever the config says.
+    known = None if model.provider == "ollama" else model.context_window
+    window = known or (_GEMINI_WINDOW if model.provider == "gemini" else _SMALLEST_WINDOW)
+    return with_margin(cautious_tokens(text)) > window
 
-    A row that may be too long for the model gets a call of its own, so that it cannot fail the others.
-    """
+
+def first_spans(texts: Sequence[str], model: Model) -> list[Span]:
+    """Divide a task's texts into calls, in their order."""
+    alone = (index for index, text in enumerate(texts) if may_be_too_long(text, model))
+    edges = {*range(0, len(texts), most_texts(model)), len(texts), *(edge for at in alone for edge in (at, at + 1))}
+    return list(itertools.starmap(Span, itertools.pairwise(sorted(edges))))
+
+
+def into_calls(rows: Sequence[Sequence[str]], model: Model) -> list[list[int]]:
+    """Group rows of texts into tasks, and return each one's indexes. A row that may be too long gets its own."""
     alone, shared = list[list[int]](), list[list[int]]()
     texts = tokens = 0
     room = min(_TOKENS_A_CALL, (model.tpm or math.inf) / 4)
     for index, row in enumerate(rows):
         sizes = list(map(cautious_tokens, row))
-        if with_margin(max(sizes)) > (model.context_window or _USUAL_WINDOW):
+        if any(may_be_too_long(text, model) for text in row):
             alone.append([index])
             continue
         texts, tokens = texts + len(row), tokens + sum(sizes)

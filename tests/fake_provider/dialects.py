@@ -247,6 +247,9 @@ class Responses(OpenAI):
             content.append(text | {"logprobs": [] if say.logprob is None else logprobs})
         if say.finish == "refused":
             content.append({"type": "refusal", "refusal": "I cannot help."})
+        if say.false_start:
+            start = [{"type": "output_text", "text": say.false_start, "annotations": []}]
+            items.append(item("msg", "message", role="assistant", status="completed", content=start))
         if content:
             items.append(item("msg", "message", role="assistant", status="completed", content=content))
         for name, arguments in say.calls:

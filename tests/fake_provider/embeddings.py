@@ -26,7 +26,7 @@ class OpenAIEmbeddings(OpenAI):
             vectors = [base64.b64encode(struct.pack(f"<{len(each)}f", *each)).decode() for each in vectors]
         data = [{"object": "embedding", "index": n, "embedding": each} for n, each in enumerate(vectors)]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), TOKENS_A_TEXT * len(data))
-        return {"object": "list", "data": data, "model": model, "usage": usage}
+        return {"object": "list", "data": data, "model": model, "usage": say.usage or usage}
 
 
 class GeminiEmbeddings(Gemini):

@@ -66,6 +66,8 @@ class Say:
     thinking: str | None = None
     thinking_tokens: int = 0
     """The part of the output that was thinking."""
+    false_start: str | None = None
+    """A message that comes before the real one, in the Responses API."""
     midway: Callable[[], bool | None] = lambda: None
     """Called in a stream, after the first word. If it returns True, the stream breaks off there."""
 

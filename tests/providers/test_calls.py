@@ -8,8 +8,9 @@ import pytest
 
 from shunter.providers.base import Remedy
 from shunter.tasks.money import Usage, to_usd
+from tests.fake_provider import streams
 from tests.fake_provider.dialects import ALL
-from tests.fake_provider.server import KEY, EndlessHeader, FakeProvider, HangUp, Raw, Say, calling
+from tests.fake_provider.server import KEY, EndlessHeader, Events, FakeProvider, HangUp, Raw, Say, calling
 from tests.support.servers import free_port, self_signed
 from tests.support.values import WEATHER, with_image
 
@@ -290,3 +291,90 @@ def test_a_provider_is_called_only_if_its_certificate_is_trusted(connect, tmp_pa
     with contextlib.closing(FakeProvider(tls=tls)) as server:
         outcome = connect("openai", base_url=server.base_url("openai"))("Hi").outcome
     assert outcome.text == "re: Hi" if trusted else "certificate" in outcome.message and not server.seen
+
+
+def test_only_the_last_whole_message_of_a_response_is_the_answer(connect, fake_provider):
+    fake_provider.respond, pieces = lambda seen: Say('{"town": "Oslo"}', false_start='{"town": "Os'), []
+    replies = [connect("responses")(emit=emit).outcome for emit in (None, pieces.append)]
+    assert [(reply.text, reply.finish) for reply in replies] == [('{"town": "Oslo"}', "stop")] * 2
+    assert "".join(pieces) == '{"town": "Os'
+
+
+@every_provider
+@pytest.mark.parametrize(
+    "words", ["too many parameters with union types", "The compiled grammar is too large", "invalid argument"]
+)
+def test_an_unexplained_refusal_of_a_schema_is_tried_in_words(connect, fake_provider, provider, words):
+    def respond(seen):
+        refuses = "hard" in str(seen.body) and "hard" not in seen.system
+        return Raw(400, ALL[provider].error(400, words)) if refuses else Say("{}")
+
+    fake_provider.respond, call = respond, connect(provider)
+    easy, hard = ({"type": "object", "properties": {name: {"type": "string"}}} for name in ("easy", "hard"))
+    asked = [("A", easy), ("B", hard), ("B", hard), ("C", hard), ("D", easy)]
+    results = [call(prompt, schema=schema) for prompt, schema in asked]
+    assert results[1].outcome.remedy is Remedy.ADJUST
+    assert [bool(result.adjustments) for result in results] == [False, False, True, True, False]
+
+
+def test_a_refusal_that_is_not_about_the_schema_is_tried_only_once_and_spares_other_rows(connect, fake_provider):
+    fake_provider.respond = lambda seen: Raw(400, {}) if seen.prompt == "Bad" else Say("{}")
+    call, schema = connect("openai"), {"type": "object"}
+    assert [call("Bad", schema=schema).outcome.remedy for _ in range(2)] == [Remedy.ADJUST, Remedy.MOVE]
+    assert call("Good", schema=schema).adjustments == ()
+
+
+def error_event(**fields):
+    return {"type": "error", **fields}
+
+
+@pytest.mark.parametrize(
+    ("provider", "event", "code"),
+    [
+        ("responses", error_event(code="rate_limit_exceeded", message="Slow down."), "rate_limited"),
+        ("responses", error_event(error={"type": "insufficient_quota", "message": QUOTA}), "out_of_quota"),
+        (
+            "responses",
+            error_event(error={"type": "invalid_request_error", "code": "context_length_exceeded"}),
+            "too_long",
+        ),
+        (
+            "responses",
+            {"type": "response.failed", "response": {"status": "failed", "error": {"code": "rate_limit_exceeded"}}},
+            "rate_limited",
+        ),
+        ("openai", {"error": {"code": 429, "message": "Slow down."}}, "rate_limited"),
+        ("anthropic", error_event(error={"type": "overloaded_error"}), "server_error"),
+        ("anthropic", error_event(error={"type": "rate_limit_error"}), "rate_limited"),
+        ("gemini", {"error": {"code": 429, "status": "RESOURCE_EXHAUSTED"}}, "rate_limited"),
+    ],
+)
+def test_an_error_after_status_200_is_that_error_and_costs_nothing(connect, fake_provider, provider, event, code):
+    fake_provider.respond = lambda seen: Events([streams.data(event)], Say(None))
+    fault = connect(provider)(emit=print).outcome
+    assert (fault.code, fault.maybe_billed) == (code, False)
+
+
+def test_an_error_in_a_body_with_status_200_is_that_error(connect, fake_provider):
+    fake_provider.respond = lambda seen: Raw(200, {"error": {"code": 402, "message": "Pay."}})
+    assert connect("openai")().outcome.code == "out_of_quota"
+
+
+def test_an_error_after_some_text_may_have_been_billed(connect, fake_provider):
+    events = {"type": "response.output_text.delta", "delta": "A"}, error_event(code="rate_limit_exceeded")
+    fake_provider.respond = lambda seen: Events(list(map(streams.data, events)), Say(None))
+    assert connect("responses")(emit=print).outcome.maybe_billed
+
+
+@pytest.mark.parametrize("provider", ["gemini", "openai"])
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        ("Your project has exceeded its monthly spending cap.", "out_of_quota"),
+        ("Your prepayment credits are depleted.", "out_of_quota"),
+        ("Resource has been exhausted (e.g. check quota).", "rate_limited"),
+    ],
+)
+def test_geminis_429_without_details_is_told_by_its_words(connect, fake_provider, provider, words, code):
+    fake_provider.respond = lambda seen: Raw(429, {"error": {"message": words, "status": "RESOURCE_EXHAUSTED"}})
+    assert connect(provider)().outcome.code == code

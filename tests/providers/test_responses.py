@@ -50,7 +50,12 @@ def with_pdf(pages):
 
 def test_a_call_matches_the_sdks(connect, fake_provider):
     fake_provider.respond = lambda seen: Say('{"mood": "happy", "people": []}', thinking="Hm")
-    fields = {"schema": Review.model_json_schema(), "max_tokens": 30, "reasoning_effort": "low", "tools": [WEATHER]}
+    fields = {
+        "schema": Review.model_json_schema(),
+        "max_completion_tokens": 30,
+        "reasoning_effort": "low",
+        "tools": [WEATHER],
+    }
     connect("responses")(messages=with_image(), system="Be brief.", **fields)
     client = openai.OpenAI(api_key=KEY, base_url=fake_provider.base_url("openai"), _strict_response_validation=True)
     parts = [
@@ -95,7 +100,7 @@ def official(**settings):
         ({}, {}, "responses"),
         ({}, {"temperature": 0, "reasoning_effort": "low", "presence_penalty": 0}, "responses"),
         ({}, {"seed": 0}, "chat"),
-        ({}, {"max_tokens": 1}, "chat"),
+        ({}, {"max_completion_tokens": 1}, "chat"),
         ({"extra_body": {"logit_bias": {"1": 5}}}, {}, "chat"),
         ({}, {"seed": 1, "tools": [WEATHER]}, "responses"),
         ({"api": "responses"}, {"seed": 1}, "responses"),

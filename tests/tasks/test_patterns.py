@@ -1,8 +1,12 @@
 """Users' patterns and schemas, which must not be able to stall a worker."""
 
+import functools
 import json
 import re
+from typing import Literal
 
+import openai
+import pydantic
 import pytest
 
 from shunter import InputError
@@ -91,3 +95,65 @@ def test_a_schema_that_refers_to_itself_without_end_is_refused(schema):
 def test_a_schema_for_a_tree_is_accepted():
     tree = {"type": "object", "properties": {"children": {"items": {"$ref": "#"}}}}
     assert schemas.violation(tree, {"children": [{"children": [1]}]}).startswith("$.children[0].children[0]")
+
+
+def shared(level, depth):
+    """A schema of `depth` levels, each of which `level` makes from a reference to the next."""
+    levels = {f"d{n}": level({"$ref": f"#/$defs/d{n + 1}"}) for n in range(depth)}
+    return {"$ref": "#/$defs/d0", "$defs": levels | {f"d{depth}": {"type": "boolean"}}}
+
+
+def fields(count, **more):
+    return lambda inner: {"type": "object", "properties": {f"f{n}": inner for n in range(count)} | more}
+
+
+BOMBS = {
+    "wide": shared(fields(60), 4),
+    "deep": shared(fields(2), 40),
+    "recursive": shared(fields(60, root={"$ref": "#"}), 4),
+    "in lists": shared(lambda inner: {"type": "array", "items": fields(60)(inner)}, 4),
+    "allOf": shared(lambda inner: {"allOf": [inner] * 60}, 4),
+    "anyOf": shared(lambda inner: {"anyOf": [inner] * 2}, 40),
+    "chain": shared(lambda inner: inner, 2000),
+    "nested": shared(fields(1), 2000),
+    "huge": {"allOf": [True] * 100_000},
+    "patterns": {"allOf": [{"pattern": f"{n}a{{90000}}"} for n in range(500)]},
+    "comment": {"pattern": "(?#[)((a{1000}){1000}){1000}]"},
+}
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_a_schema_that_would_blow_up_is_refused(name):
+    with pytest.raises(InputError, match=r"the limit|repeats written out"):
+        schemas.check_schema(BOMBS[name])
+
+
+def test_a_schema_that_would_blow_up_is_refused_over_http(site):
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": BOMBS["wide"]}}
+    with pytest.raises(openai.BadRequestError, match="references written out"):
+        site().openai().chat.completions.create(
+            model="small", messages=[{"role": "user", "content": "Hi"}], response_format=wanted
+        )
+
+
+def test_a_regex_that_would_fill_the_memory_is_refused(client):
+    with pytest.raises(InputError, match="repeats written out"):
+        client.submit_batch([{"prompt": "Hi"}], regex="((a{1000}){1000}){1000}")
+
+
+def test_a_deep_value_of_a_recursive_union_is_checked(client):
+    names = [f"Node{n}" for n in range(12)]
+    union = " | ".join(["int", *names])
+    nodes = {name: pydantic.create_model(name, left=(union, ...), kind=(Literal[name], ...)) for name in names}
+    nodes["Node0"].model_rebuild(_types_namespace=nodes)
+    schema = nodes["Node0"].model_json_schema()
+    assert client.submit_batch([{"prompt": "Hi"}], schema=schema) == "batch_1"
+    for leaf, fits in ((1, True), ("one", False)):
+        tree = functools.reduce(lambda left, _: {"left": left, "kind": "Node11"}, range(20), leaf)
+        assert (schemas.violation(schema, {"left": tree, "kind": "Node0"}) is None) == fits
+
+
+def test_a_check_that_has_no_end_fails_its_reply(monkeypatch):
+    monkeypatch.setattr(schemas, "_TIME_LIMIT_S", 0.05)
+    schema = functools.reduce(lambda inner, _: {"anyOf": [inner], "unevaluatedProperties": False}, range(28), {})
+    assert ending("{}", format=JsonFormat(schema)) is Ending.INVALID

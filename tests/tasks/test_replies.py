@@ -114,6 +114,25 @@ def served(asked, text, finish="stop"):
         ({}, "Qwen ends with </think> and answers.", "Qwen ends with </think> and answers."),
         ({"system": "Give reasoning in XML."}, "<reasoning>Hm</reasoning> Wren", "<reasoning>Hm</reasoning> Wren"),
         (LABELS, "__happy__", "happy"),
+        ({"labels": "1.1,1.2,1.10"}, "1.10", "1.10"),
+        ({"labels": "1.1,1.2,1.10"}, '{"label": 1.10}', "1.10"),
+        ({"labels": "1.1,1.1.2"}, "1.1.2\nIt falls under 1.1.2.", "1.1.2"),
+        ({"labels": "1.1,1.2"}, "1.10", "invalid"),
+        ({"labels": "1,01,001"}, "Label: 01", "01"),
+        ({"labels": "A*,A,B"}, "A*", "A*"),
+        ({"labels": "1.1,1.2,1.10", "multi_label": True}, "1.10, 1.2", '["1.2", "1.10"]'),
+        ({"labels": "positive,very positive"}, "very positive\nThe tone is very positive.", "very positive"),
+        ({"labels": "positive,very positive"}, "positive\nThe tone is very positive.", "invalid"),
+        ({"labels": "spam,not spam"}, "not spam\nIt is not spam.", "not spam"),
+        ({"labels": "正面,负面"}, "答案：负面", "负面"),
+        ({"labels": "正面,负面"}, "负面\n这不是正面的。", "负面"),
+        ({"labels": "正面,负面"}, "正面\n其实是负面的。", "invalid"),
+        ({"labels": "正面,负面"}, "不是：负面", "invalid"),
+        ({"labels": "正面,负面", "multi_label": True}, "答案：正面、负面", '["正面", "负面"]'),
+        ({"labels": "positiv,negativ"}, "Nicht: positiv", "invalid"),
+        ({"labels": "positiv,negativ"}, "Stimmung: positiv", "positiv"),
+        ({"labels": "positif,négatif"}, "Pas : positif", "invalid"),
+        ({"labels": "хорошо,плохо"}, "Не: хорошо", "invalid"),
         (LABELS, "## happy", "happy"),
         (LABELS, '{"label": "happy"}', "happy"),
         (LABELS, '{"label": "sad"}', "invalid"),
@@ -161,3 +180,32 @@ def test_a_labels_confidence_leaves_out_the_json_around_it():
     assert make_attempt(
         "m", verdict, 0, request(), Comparison(), is_reference=False
     ).summary.confidence == pytest.approx(0.905, abs=0.001)
+
+
+@pytest.mark.parametrize(("expected", "right"), [("1.10", 1), ("1.1", 0)])
+def test_labels_that_are_the_same_number_are_different_answers(expected, right):
+    assert score("1.10", expected, request(labels="1.1,1.10"), Comparison()) == right
+    listed = request(schema={"properties": {"a": {"enum": ["1.1", "1.10"]}}})
+    assert score('{"a": "1.10"}', {"a": expected}, listed, Comparison()) == right
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date-time", "2025-04-14T09:30:00Z", "yesterday"),
+        ("date-time", "2025-04-14T09:30:00", "2025-04-14"),
+        ("date", "2024-02-29", "2025-02-29"),
+        ("time", "09:30:00.5+02:00", "25:00:00"),
+        ("duration", "P1DT2.5S", "two days"),
+        ("email", "ann@example.com", "ann at example.com"),
+        ("hostname", "example.com", "not known"),
+        ("uri", "https://example.com/a?b", "example"),
+        ("ipv4", "192.0.2.1", "192.0.2.256"),
+        ("ipv6", "2001:db8::1", "2001"),
+        ("uuid", "12345678-1234-1234-1234-123456789abc", "N/A"),
+    ],
+)
+def test_a_value_must_have_its_format(name, good, bad):
+    asked = {"schema": {"properties": {"a": {"format": name}, "b": {"format": "colour"}}}}
+    fitting, unfitting = (f'{{"a": "{value}", "b": "any"}}' for value in (good, bad))
+    assert (served(asked, fitting), served(asked, unfitting)) == (fitting, "invalid")

@@ -7,8 +7,9 @@ from google import genai
 
 from shunter import Client, ConfigError, InputError
 from shunter.services.maintenance import prune
+from shunter.workers.model import retry
 from tests.fake_provider.embeddings import vector
-from tests.fake_provider.server import KEY, Raw, echo
+from tests.fake_provider.server import KEY, Raw, Say, echo
 from tests.support.project import rows
 from tests.support.servers import until
 
@@ -135,3 +136,59 @@ def test_it_is_a_batch_endpoint(site, fake_provider):
     ]
     found = [[item.embedding for item in reply.data] for reply in replies]
     assert (found, sizes(fake_provider)) == ([[vector("a")], [vector("b"), vector("c")], [vector("d", 2)]], [1, 3])
+
+
+def embedded(client, texts):
+    receipt = client.run([{"prompt": text} for text in texts], model="vectors")
+    return receipt, [row.result for row in client.results(receipt.batch)]
+
+
+def at_most_32(seen):
+    return Raw(413, {"message": "batch size > maximum allowed batch size 32"}) if len(seen.turns) > 32 else echo(seen)
+
+
+@pytest.mark.parametrize("provider", ["openai", "gemini"])
+def test_a_call_with_too_many_texts_is_split(configure, client, fake_provider, provider):
+    configure(provider)
+    fake_provider.respond, texts = at_most_32, [f"t{n:03}" for n in range(150)]
+    receipt, results = embedded(client, texts)
+    assert ([result.text for result in results], receipt.cost_usd) == ([str(vector(text)) for text in texts], 0.0015)
+
+
+def test_a_request_with_too_many_texts_is_split(site, fake_provider):
+    fake_provider.respond, texts = at_most_32, list(map(str, range(100)))
+    reply = site().openai().embeddings.create(model="vectors", input=texts, encoding_format="float")
+    assert ([item.embedding for item in reply.data], reply.usage.total_tokens) == (list(map(vector, texts)), 1000)
+
+
+@pytest.mark.parametrize(("status", "bad"), [(500, ["t07"]), (400, ["t00", "t01", "t19"])])
+def test_only_the_text_at_fault_fails(project, database_url, fake_provider, monkeypatch, status, bad):
+    monkeypatch.setattr(retry, "ATTEMPTS_WITH_NO_OTHER_MODEL", 2)
+    monkeypatch.chdir(project.folder)
+    fake_provider.respond = lambda seen: Raw(status, {}) if any(text in bad for _, text in seen.turns) else echo(seen)
+    texts = [*(f"t{n:02}" for n in range(20)), bad[0], "t05"]
+    with Client(database_url=database_url) as client:
+        receipt, results = embedded(client, texts)
+        assert [result.text for result in results] == [None if text in bad else str(vector(text)) for text in texts]
+        assert (receipt.failed, receipt.cost_usd) == (len(bad) + 1, pytest.approx((20 - len(bad)) * A_TEXT))
+        assert sum(result.cost_usd for result in results) == pytest.approx(receipt.cost_usd)
+        fake_provider.respond, fake_provider.seen = echo, []
+        assert [result.text for result in embedded(client, texts)[1]] == [str(vector(text)) for text in texts]
+    assert fake_provider.prompts() == bad
+
+
+def test_a_text_that_the_server_truncates_fails_alone_and_is_asked_again(site, client, fake_provider):
+    web, texts = site(), ["a", "The harbour rules say this. " * 120, *["Some rules. " * 30 + str(n) for n in range(20)]]
+    fake_provider.respond = embedding_window(512)
+    with pytest.raises(openai.BadRequestError, match="read only 512 tokens"):
+        web.openai().embeddings.create(model="vectors", input=texts)
+    batch = client.submit_batch([{"prompt": text} for text in texts], model="vectors")
+    errors = [row.result.error and row.result.error.code for row in client.results(batch)]
+    assert errors == [None, "too_long", *[None] * 20]
+    fake_provider.respond = embedding_window(8192)
+    client.retry(batch)
+    assert [row.result.text for row in client.results(batch)] == [str(vector(text)) for text in texts]
+
+
+def embedding_window(tokens):
+    return lambda seen: Say(None, usage={"prompt_tokens": sum(min(tokens, len(text) // 4) for _, text in seen.turns)})

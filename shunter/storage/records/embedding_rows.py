@@ -2,22 +2,27 @@
 
 import collections
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import sqlalchemy as sa
 
 from shunter.intake.batch import CheckedRow
 from shunter.storage import bulk
 from shunter.storage.queue import lifecycle
+from shunter.storage.queue.queues import Task
 from shunter.storage.records import embeddings
 from shunter.storage.records.embeddings import Place
-from shunter.storage.sql import among
-from shunter.storage.tables import batch_rows, batches
+from shunter.storage.sql import Now, among
+from shunter.storage.tables import batch_rows, batches, tasks
+from shunter.storage.tables import embeddings as embeddings_table
 from shunter.tasks.messages import Message
 from shunter.tasks.model import Model
 from shunter.tasks.options.run_options import RunOptions
+from shunter.tasks.outcome import Failure
 from shunter.tasks.prompts.tokens import text_tokens
+from shunter.tasks.states import State
 from shunter.tasks.text import digest
-from shunter.tasks.vectors import into_calls
+from shunter.tasks.vectors import Span, into_calls
 
 _linked = sa.select(batch_rows.c.task_id).where(
     batch_rows.c.batch_id == sa.bindparam("batch"), among(batch_rows.c.task_id, "ids")
@@ -54,6 +59,41 @@ def store(
         counted.add(task)
     bulk.insert(connection, batch_rows, links, batch_id=batch)
     return len(unknown)
+
+
+def fail_row(connection: sa.Connection, task: Task, position: int, model: str, failure: Failure) -> Span | None:
+    """Move the row with this text out of a locked task, into a failed one of its own, and return where its texts were.
+
+    Return None if the task has no other row, and so must fail itself.
+    """
+    own, old = embeddings_table.c.task_id == task.ref.task, task.ref.task
+    starts = sa.select(*embeddings_table.c["position", "key", "share"]).where(own, embeddings_table.c.key.is_not(None))
+    if len(places := connection.execute(starts).all()) < 2:
+        return None
+    start, key, share = max(place for place in map(tuple, places) if place[0] <= position)
+    connection.execute(embeddings_table.delete().where(own, embeddings_table.c.position == start))
+    links = connection.execute(
+        sa.select(*batch_rows.c["batch_id", "position", "span"]).where(batch_rows.c.task_id == old).order_by("position")
+    ).all()
+    texts = task.request.messages[0].parts
+    stop = min((place.position for place in places if place.position > start), default=len(texts))
+    message = Message("user", texts[start:stop])
+    alone = lifecycle.NewTask(replace(task.request, messages=(message,)).to_json(), key=digest([key]))
+    (new,) = lifecycle.create(connection, [alone], task.batch, RunOptions(owner=task.owner))
+    ended = {"state": State.FAILED, "finished_at": Now(), "error_code": failure.code, "error": failure.message}
+    connection.execute(tasks.update().where(tasks.c.id == new).values(model=model, **ended))
+    embeddings.add(connection, {key: Place(new, 0, 1)})
+
+    # The rows that stay share the task's whole cost. In each batch, it again counts with the first of them.
+    shares = embeddings_table.update().where(own).values(share=embeddings_table.c.share / (1 - share))
+    connection.execute(shares)
+    counted = set[tuple[int, int]]()
+    for batch, at, (first, size, part) in links:
+        holder, span = (new, [0, size, part and 1]) if first == start else (old, [first, size, part / (1 - share)])
+        link = batch_rows.update().where(batch_rows.c.batch_id == batch, batch_rows.c.position == at)
+        connection.execute(link.values(task_id=holder, span=span, repeat=(batch, holder) in counted))
+        counted.add((batch, holder))
+    return Span(start, stop)
 
 
 def _calls(rows: Sequence[CheckedRow], models: Mapping[str, Model]) -> list[list[CheckedRow]]:

@@ -9,13 +9,14 @@ from shunter.storage import bulk
 from shunter.storage.sql import among
 from shunter.storage.tables import embeddings, is_unfinished, tasks
 from shunter.tasks.states import State
+from shunter.tasks.vectors import Span
 
 _POSITIONS_A_QUERY = 500
 _known = (
     sa.select(*embeddings.c["key", "task_id", "position", "share"])
     .join(tasks)
     .where(among(embeddings.c.key, "keys"), is_unfinished | (tasks.c.state == State.SUCCEEDED))
-    .with_for_update(of=tasks, read=True, key_share=True)  # Keeps `prune` from deleting them.
+    .with_for_update(of=(tasks, embeddings), read=True, key_share=True)  # Keeps them from being pruned or moved.
 )
 _fill = embeddings.update().where(
     embeddings.c.task_id == sa.bindparam("task"), embeddings.c.position == sa.bindparam("at")
@@ -41,11 +42,18 @@ def add(connection: sa.Connection, places: Mapping[str, Place]) -> None:
     bulk.insert(connection, embeddings, rows)
 
 
-def save(connection: sa.Connection, task: int, vectors: Sequence[bytes]) -> None:
+def save(connection: sa.Connection, task: int, start: int, vectors: Sequence[bytes]) -> None:
+    by_position = dict(enumerate(vectors, start))
     present = set(connection.scalars(sa.select(embeddings.c.position).where(embeddings.c.task_id == task)))
-    bulk.update(connection, _fill, [{"task": task, "at": at, "vector": vectors[at]} for at in present])
-    new = [{"position": at, "vector": vector} for at, vector in enumerate(vectors) if at not in present]
+    known = [{"task": task, "at": at, "vector": vector} for at, vector in by_position.items() if at in present]
+    bulk.update(connection, _fill, known)
+    new = [{"position": at, "vector": vector} for at, vector in by_position.items() if at not in present]
     bulk.insert(connection, embeddings, new, task_id=task, share=0)
+
+
+def spans_left(connection: sa.Connection, task: int) -> list[Span]:
+    """Return the calls that a task has yet to make, or nothing before its first call has ended."""
+    return [Span(*span) for span in connection.scalar(sa.select(tasks.c.spans).where(tasks.c.id == task)) or ()]
 
 
 def of_task(connection: sa.Connection, task: int) -> list[bytes]:

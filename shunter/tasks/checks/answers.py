@@ -3,10 +3,11 @@
 A reply that offers two different answers has none, unless it calls the last one final.
 """
 
+import functools
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -22,8 +23,16 @@ NO_LABEL = "none"
 
 _LEAD_IN = re.compile(r"(?:(?:\w+[!,] )?[^.!?:\n]{0,80}:)?\s*(?:```\w*\s*```\s*)?")
 _SHORT_LABEL = 3
-_LIST_LEAD_IN = re.compile(r"^\W*(labels?|tags?|answer|categories)\W*:\**", re.IGNORECASE)
-_SEPARATOR = re.compile("([,;|])")
+_NOT = ("not ", "n't ", "nicht ", "pas ", "non ", "não ", "не ", "不", "不是")
+_ANSWER_WORDS = (
+    r"\b(answer|label|output|result|verdict|category|class(ification)?|antwort|réponse|respuesta|resposta|risposta"
+    r"|antwoord|ответ)\b|答案|回答|标签|標籤|类别|分类|结果|答え|ラベル|정답"
+)
+_LIST_LEAD_IN = re.compile(rf"^\W*(labels|tags?|categories|{_ANSWER_WORDS})\W*[:：]\**", re.IGNORECASE)
+_SEPARATOR = re.compile("([,;|，；、])")
+_COLON = re.compile("[:：]")
+# These scripts put no spaces between words, so a label in them has no edges to look for.
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _DECODER = json.JSONDecoder(parse_constant=int)  # int refuses NaN, which JSON lacks.
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*?)```", re.DOTALL)
 _JSON_START = re.compile(r'(?P<fence>```(?:[\w+-]*[ \t]*\n)?\s*)|(?=(?:\[\s*)?\{\s*")')
@@ -31,17 +40,21 @@ _FENCE_END = re.compile(r"\s*```")
 _NUMBER = re.compile(r"[-+]?(([0-9]+|[0-9]{1,3}(,[0-9]{3})+)(\.[0-9]+)?|\.[0-9]+)")
 _WRAPPING = " \"'`*“”‘’"
 _MARKDOWN = re.compile(r"^\s*(?:#{1,6}|[->])\s+|(?<!\w)_{1,2}(?=\w)|(?<=[^\W_])_{1,2}(?!\w)")
-_FINAL = re.compile(r"\bfinal\b", re.IGNORECASE)
-_NAMES_THE_ANSWER = re.compile(r"\b(answer|label|output|result|verdict|category|class(ification)?)\b", re.IGNORECASE)
+_FINAL = re.compile(r"\bfinal\b|最终|最終", re.IGNORECASE)
+_NAMES_THE_ANSWER = re.compile(_ANSWER_WORDS, re.IGNORECASE)
 _NEGATES = re.compile(
-    r"\b(not|no|never|neither|nor|except|unlike(ly)?|wrong|incorrect|rejected|ruled|draft|example)\b|n['’]t\b", re.I
+    r"\b(not|no|never|neither|nor|except|unlike(ly)?|wrong|incorrect[oae]?|rejected|ruled|excluded|draft|example"
+    r"|nicht|kein\w{0,2}|nein|nie(mals|t)?|falsch|außer|geen|pas|non(?!-)|jamais|sauf|faux|aucune?|não|nunca|ni|ne"
+    r"|inte|ikke|ej|ei|nem|nu|není|nije|değil|bukan|tidak|không|hindi|не|нет|ні|неверно|кроме|δεν|όχι|לא|لا|ليس"
+    r"|غير|نیست)\b|n['’]t\b|नहीं|ไม่|[不没沒]|(?<!是)否|非(?!常)|错误|錯誤|排除|ない|なく|ません|아[니님닌닙]|않",
+    re.IGNORECASE,
 )
 _CORRECTS = re.compile(
     r"(^|[.!?\n])\W{0,8}((but )?wait\b|hmm|actually\b|correction\b|on (second thought|reflection)|no[,.])"
     r"|\bfinal answer\W*(:|is\b)",
     re.IGNORECASE,
 )
-_CLAUSE_END = re.compile(r"[.!?,;]\s|\n")
+_CLAUSE_END = re.compile(r"[.!?,;]\s|[\n。！？，；]")
 
 
 class _Candidate(NamedTuple):
@@ -52,6 +65,53 @@ class _Candidate(NamedTuple):
     lead_in: str
     """The words just before it."""
     end: int
+
+
+class _Labels:
+    """A task's labels, as they are looked for in a reply. They are text, so 1.10 is not 1.1."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._form = _loosest(labels, (_unwrapped, _plain))
+        self.by_form = {self._form(label): label for label in labels}
+        self.comparable = _loosest(labels, (normalised, _unwrapped, _plain))
+        self._by_mention = {label.casefold(): label for label in labels}
+
+    def find(self, text: str) -> str | None:
+        """Return the label that is the whole text. Data frames write the label 4 as 4.0."""
+        form = self._form(text)
+        return self.by_form.get(form) or self.by_form.get(re.sub(r"^(-?\d+)\.0$", r"\1", form))
+
+    def names_another(self, text: str, chosen: str | None) -> bool:
+        """Whether the text names a label other than the chosen one, without "not" before it."""
+        words = text.casefold()
+        return bool(words) and any(
+            self._by_mention[found[0]] != chosen and not words.endswith(_NOT, 0, found.start())
+            for found in self._mentions.finditer(words)
+        )
+
+    @functools.cached_property
+    def _mentions(self) -> re.Pattern[str]:
+        """Matches any label. The longest comes first, so that "very positive" is no mention of "positive"."""
+        letter = rf"[^\W{_UNSPACED}]"
+        # A label as short as "a" or "no" is also an ordinary word, so it counts only at the end of a phrase.
+        ends = (
+            re.escape(label) + (rf"(?!{letter})" if len(label) > _SHORT_LABEL else rf"(?! *{letter})")
+            for label in sorted(self._by_mention, key=len, reverse=True)
+        )
+        return re.compile(rf"(?<!{letter})(?:{'|'.join(ends)})")
+
+
+_labels = functools.lru_cache(maxsize=64)(_Labels)
+
+
+def are_distinct(labels: Sequence[str]) -> bool:
+    """Whether the labels differ in more than letter case and spacing."""
+    return len(set(map(_plain, labels))) == len(labels)
+
+
+def comparable(answer: str, labels: tuple[str, ...]) -> str:
+    """Normalise an answer only as far as keeps the labels apart."""
+    return _labels(labels).comparable(answer)
 
 
 def is_json(text: str) -> bool:
@@ -89,17 +149,17 @@ def label_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> str
 
     A label inside a sentence does not count, since "not positive" contains "positive".
     """
-    by_form = {normalised(label): label for label in labels}
-    if (label := by_form.get(form := normalised(reply))) is not None:
-        may_go_on = cut_off and any(other != form and other.startswith(form) for other in by_form)
+    known = _labels(tuple(labels))
+    if (label := known.find(reply)) is not None:
+        may_go_on = cut_off and any(other != label and _plain(other).startswith(_plain(label)) for other in labels)
         return None if may_go_on else label
     if LABEL_FIELD in reply and (found := json_text(reply, cut_off=cut_off)):
-        value = json.loads(found)
+        value = json.loads(found, parse_float=str)
         if isinstance(value, dict) and LABEL_FIELD in value:
-            label = by_form.get(normalised(as_text(value[LABEL_FIELD])))
-            return None if _names_another(reply.rpartition(found)[2], label, labels) else label
-    candidates = list(_label_candidates(reply, by_form))
-    if not (chosen := _choose(candidates, reply)) or _names_another(reply[chosen.end :], chosen.text, labels):
+            label = known.find(as_text(value[LABEL_FIELD]))
+            return None if known.names_another(reply.rpartition(found)[2], label) else label
+    candidates = list(_label_candidates(reply, known))
+    if not (chosen := _choose(candidates, reply)) or known.names_another(reply[chosen.end :], chosen.text):
         return None
     on_first_line = "\n" not in reply[: candidates[0].end].strip()
     if cut_off:
@@ -107,53 +167,41 @@ def label_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> str
     if on_first_line or _NAMES_THE_ANSWER.search(chosen.lead_in):
         return chosen.text
     # Further down, a label may be only an alternative to one that the text has already named.
-    return None if _names_another(reply, chosen.text, labels) else chosen.text
-
-
-def _names_another(text: str, chosen: str | None, labels: Sequence[str]) -> bool:
-    """Whether the text names a label other than the chosen one, without "not" before it."""
-    words = text.casefold()
-    for label in labels:
-        # A label as short as "a" or "no" is also an ordinary word, so it counts only at the end of a phrase.
-        after = r"(?!\w)" if len(label) > _SHORT_LABEL else r"(?! *\w)"
-        if label != chosen and re.search(rf"(?<!\w)(?<!not )(?<!n't ){re.escape(label.casefold())}{after}", words):
-            return True
-    return False
+    return None if known.names_another(reply, chosen.text) else chosen.text
 
 
 def labels_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> list[str] | None:
     """Return the labels that a reply lists, in the order of `labels`. Return None if it lists anything else."""
-    by_form = {normalised(label): label for label in labels}
-    value = json.loads(found) if (found := json_text(reply, cut_off=cut_off)) else None
+    known = _labels(tuple(labels))
+    value = json.loads(found, parse_float=str) if (found := json_text(reply, cut_off=cut_off)) else None
     listed = value.get(LABELS_FIELD) if isinstance(value, dict) else value
     if isinstance(listed, list):
-        forms = [normalised(as_text(item)) for item in listed]
+        items = list(map(as_text, listed))
     elif cut_off:
         return None
-    elif normalised(reply) in by_form:
-        forms = [normalised(reply)]
+    elif known.find(reply) is not None:
+        items = [reply]
     else:
-        forms = list(_listed_forms(_LIST_LEAD_IN.sub("", reply).strip().strip("[]"), by_form))
-        if not forms:
+        items = list(_listed_items(_LIST_LEAD_IN.sub("", reply).strip().strip("[]"), known))
+        if not items:
             return None
-        if forms == [NO_LABEL] and NO_LABEL not in by_form:
+        if list(map(_unwrapped, items)) == [NO_LABEL] and known.find(NO_LABEL) is None:
             return []
-    if not set(forms) <= by_form.keys():
-        return None
-    return [label for form, label in by_form.items() if form in forms]
+    chosen = set(map(known.find, items))
+    return None if None in chosen else [label for label in labels if label in chosen]
 
 
-def _listed_forms(text: str, known: Collection[str]) -> Iterator[str]:
-    """Yield the normalised items of a list. Items that together are a known label, such as "a, b", stay together."""
-    longest = max(len(_SEPARATOR.split(form)) for form in known)
+def _listed_items(text: str, known: _Labels) -> Iterator[str]:
+    """Yield the items of a list. Items that together are a known label, such as "a, b", stay together."""
+    longest = max(len(_SEPARATOR.split(form)) for form in known.by_form)
     for line in text.splitlines():
         pieces, start = _SEPARATOR.split(line), 0  # Every second piece is a separator.
         while start < len(pieces):
             for end in range(min(start + longest, len(pieces)), start, -2):
-                if (form := normalised(_MARKDOWN.sub("", "".join(pieces[start:end])))) in known:
+                if known.find(item := _MARKDOWN.sub("", "".join(pieces[start:end]))) is not None:
                     break
-            if form:
-                yield form
+            if item.strip():
+                yield item
             start = end + 1
 
 
@@ -171,13 +219,25 @@ def json_or_text(reply: str, *, wants_json: bool) -> Json:
 
 def normalised(answer: str) -> str:
     """Remove differences of case, spacing, quoting, a final full stop and number format from an answer."""
-    fenced = _FENCE.fullmatch(answer.strip())
-    text = " ".join(unicodedata.normalize("NFKC", fenced[1] if fenced else answer).casefold().split())
-    text = text.lstrip(_WRAPPING).rstrip(_WRAPPING + ".!。") or text
+    text = _unwrapped(answer)
     if _NUMBER.fullmatch(signed := text.replace("\N{MINUS SIGN}", "-")):
         number = f"{Decimal(signed.replace(',', '')):f}"
         return number.rstrip("0").rstrip(".") if "." in number else number
     return text
+
+
+def _unwrapped(answer: str) -> str:
+    text = _plain(fenced[1] if (fenced := _FENCE.fullmatch(answer.strip())) else answer)
+    return text.lstrip(_WRAPPING).rstrip(_WRAPPING + ".!。") or text
+
+
+def _plain(answer: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", answer).casefold().split())
+
+
+def _loosest(labels: Sequence[str], forms: Sequence[Callable[[str], str]]) -> Callable[[str], str]:
+    """Return the first of the forms in which no two labels are the same."""
+    return next((form for form in forms if len(set(map(form, labels))) == len(labels)), forms[-1])
 
 
 def _choose(candidates: Sequence[_Candidate], reply: str) -> _Candidate | None:
@@ -208,13 +268,13 @@ def _json_candidates(reply: str) -> Iterator[_Candidate]:
             yield _Candidate(reply[start:end], value, last_sentence, last_end)
 
 
-def _label_candidates(reply: str, by_form: dict[str, str]) -> Iterator[_Candidate]:
+def _label_candidates(reply: str, known: _Labels) -> Iterator[_Candidate]:
     heading = ""
     for line in (line for line in re.finditer(r"[^\n]+", reply) if line[0].strip()):
-        before, _, after = line[0].partition(":")
+        before, _, after = _COLON.sub(":", line[0], count=1).partition(":")
         for lead_in, text in ((heading, line[0]), (before, after)):
-            label = by_form.get(normalised(text)) or by_form.get(normalised(_MARKDOWN.sub("", text)))
+            label = known.find(text) or known.find(_MARKDOWN.sub("", text))
             if label is not None:
                 yield _Candidate(label, label, lead_in, line.end())
                 break
-        heading = before if ":" in line[0] and not after.strip(_WRAPPING + "\r") else ""
+        heading = before if _COLON.search(line[0]) and not after.strip(_WRAPPING + "\r") else ""

@@ -110,7 +110,7 @@ def read_answer(reply: str, request: Request, comparison: Comparison) -> Answer:
     if request.multi_label:
         return _label_fields(answers.labels_of(reply, request.labels) or (), request, comparison)
     if request.labels:
-        return {"": Field(reply, answers.normalised(reply))}
+        return {"": Field(reply, answers.comparable(reply, request.labels))}
     schema, named = SchemaNode.of(request.format and request.format.schema), comparison.fields
     value = answers.json_or_text(reply, wants_json=bool(request.format or named))
     if isinstance(value, dict | list) and named and (found := _fields(value, schema, "", named)):
@@ -128,7 +128,10 @@ def score(reply: str, expected: Json, request: Request, comparison: Comparison) 
     """Score a reply against an expected answer. No judge is asked, so free text must have the same words."""
     text = as_text(expected)
     given = read_answer(reply, request, comparison)
-    if answers.normalised(text) in (answers.normalised(reply), given.get("", _NULL).canonical):
+    if answers.comparable(text, request.labels) in (
+        answers.comparable(reply, request.labels),
+        given.get("", _NULL).canonical,
+    ):
         return 1
     if request.regex and answers.normalised(text) == answers.normalised(
         patterns.last_match(request.regex, reply) or reply

@@ -1,8 +1,16 @@
 """Matching users' regular expressions. Python's own `re` has no time limit, and cannot be interrupted."""
 
+import math
+from collections.abc import Iterable
+
 import regex
 
+from shunter.tasks.errors import InputError, quoted
+
 _TIME_LIMIT_S = 1
+_LONGEST = 100_000
+# In a comment or a named class, a bracket means nothing, so that the pattern's groups cannot be told from its text.
+_HIDES_GROUPS = regex.compile(r"\(\?#|\(\?[\w-]*[xV]|\[:")
 _TOKEN = regex.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(\d{1,12})(?:,\d*)?\}|.", regex.DOTALL)
 
 
@@ -20,8 +28,22 @@ def search(pattern: str, text: str) -> bool:
         raise SlowPatternError from None
 
 
-def expanded_length(pattern: str) -> int:
+def check_size(patterns: Iterable[str]) -> None:
+    """Raise `InputError` if compiling the patterns would take too much time or memory."""
+    lengths = {pattern: _expanded_length(pattern) for pattern in patterns}
+    if sum(lengths.values()) > _LONGEST:
+        others = ", with the other patterns," if max(lengths.values()) <= _LONGEST else ""
+        raise InputError(
+            f"the pattern {quoted(max(lengths, key=lengths.__getitem__))}{others} has over {_LONGEST:,} characters "
+            "with its repeats written out"
+        )
+
+
+def _expanded_length(pattern: str) -> int:
     """Return about how long the pattern is with its repeats written out. Compiling it does that, with no time limit."""
+    if _HIDES_GROUPS.search(pattern):
+        repeats = regex.findall(r"\{0*(\d{1,12})|\)\+", "".join(pattern.split()))
+        return len(pattern) * math.prod(max(2, int(count or 2)) for count in repeats[:100])
     groups, last = [0], 0
     for token in _TOKEN.finditer("".join(pattern.split())):
         if token[0] == "(":

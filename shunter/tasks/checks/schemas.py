@@ -3,14 +3,22 @@
 import copy
 import functools
 import graphlib
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
-from shunter.tasks.checks import patterns
+from shunter.tasks.checks import formats, patterns
 from shunter.tasks.errors import InputError, quoted, suggestion
+from shunter.tasks.limits import MAX_NESTING
 from shunter.tasks.text import Json
+
+Keyword: TypeAlias = Callable[..., Iterable[Any]]
+"""Validates one keyword of a schema, and gives its errors."""
 
 _MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
 _LIST_KEYWORDS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
@@ -19,7 +27,9 @@ _SCHEMA_KEYWORDS = (
     *("additionalItems", "unevaluatedItems", "unevaluatedProperties"),
 )
 _DEEPEST_FINITE = 4
-_LONGEST_PATTERN = 100_000
+# Each is above what providers take. Together they keep the work on a schema to a few seconds.
+_MOST_CHARS, _MOST_PARTS, _MOST_EXPANDED_PARTS = 1_000_000, 10_000, 100_000
+_TIME_LIMIT_S = 2
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
@@ -36,7 +46,7 @@ class SchemaNode:
 
     @property
     def properties(self) -> list[str]:
-        return [name for part in self.parts for name in part.get("properties", ())]
+        return list(dict.fromkeys(name for part in self.parts for name in part.get("properties", ())))
 
     @property
     def items(self) -> "SchemaNode":
@@ -56,7 +66,8 @@ class SchemaNode:
         """Whether the value is a string, and may not be a number."""
         listed = [part["type"] for part in self.parts if "type" in part]
         types = {name for each in listed for name in (each if isinstance(each, list) else [each])}
-        return types - {"null"} == {"string"}
+        choices = {type(value) for part in self.parts for value in part.get("enum", ()) if value is not None}
+        return types - {"null"} == {"string"} or (not types and choices == {str})
 
     @property
     def element(self) -> "SchemaNode":
@@ -66,12 +77,36 @@ class SchemaNode:
             passed.append(node := items)
         return node
 
-    def is_finite(self, depth: int = 0) -> bool:
+    def is_finite(self) -> bool:
         """Whether the value is made only of enums and booleans, perhaps inside objects and lists."""
+        return self._is_finite(())
+
+    def _is_finite(self, above: tuple["SchemaNode", ...]) -> bool:
         if self.is_closed or any(part.get("type") == "boolean" for part in self.parts):
             return True
+        if len(above) == _DEEPEST_FINITE or any(not self._ids.isdisjoint(node._ids) for node in above):
+            return False
         inner = [self.items] if self.items.parts else [self.child(name) for name in self.properties]
-        return bool(inner) and depth < _DEEPEST_FINITE and all(node.is_finite(depth + 1) for node in inner)
+        return bool(inner) and all(node._is_finite((*above, self)) for node in inner)
+
+    def check_size(self) -> None:
+        """Raise `InputError` if the schema is too large with its references written out, up to where it recurs."""
+        waiting, size = [(self, frozenset[int](), 0)], 0
+        while waiting:
+            node, above, depth = waiting.pop()
+            if depth > MAX_NESTING:
+                raise InputError(f"the JSON schema's references nest deeper than the limit of {MAX_NESTING} levels")
+            if node.parts and above.isdisjoint(node._ids):
+                inside = above | node._ids
+                for inner in itertools.chain([node.items], map(node.child, node.properties)):
+                    # Finding a child takes a look at each of the node's own parts, which is far quicker.
+                    if (size := size + len(inner.parts) + len(node.parts) // 20) > _MOST_EXPANDED_PARTS:
+                        raise _too_large(_MOST_EXPANDED_PARTS)
+                    waiting.append((inner, inside, depth + 1))
+
+    @property
+    def _ids(self) -> frozenset[int]:
+        return frozenset(map(id, self.parts))
 
     def child(self, name: str) -> "SchemaNode":
         return self._below(
@@ -98,12 +133,25 @@ class SchemaNode:
 
     def _below(self, schemas: Iterable[Json]) -> "SchemaNode":
         parts, waiting = {}, list(schemas)
-        while waiting:
-            if isinstance(part := waiting.pop(0), dict) and id(part) not in parts:
+        for part in waiting:
+            if isinstance(part, dict) and id(part) not in parts:
                 parts[id(part)] = part
                 waiting += [self.targets.get(part[key]) for key in _REFERENCES if key in part]
                 waiting += [inner for key in ("allOf", "anyOf", "oneOf") for inner in part.get(key, ())]
         return SchemaNode(tuple(parts.values()), self.targets)
+
+
+@dataclass(slots=True)
+class _Validation:
+    """The state of validating one value."""
+
+    deadline: float
+    """On the clock of the thread's own CPU time."""
+    first_errors: dict[tuple[int, int], Json] = field(default_factory=dict)
+    """For a reference and a part of the value: that part, and the message and the path of its first error."""
+
+
+_validation = ContextVar[_Validation]("validation")
 
 
 @functools.lru_cache(maxsize=64)
@@ -139,7 +187,11 @@ def violation(schema: Json, value: Json) -> str | None:
     validator = _validator(text)
     if '"patternProperties"' in text:
         validator = validator.evolve(schema=_with_literal_names(validator.schema, value), _resolver=None)
-    error = next(validator.iter_errors(value), None)
+    token = _validation.set(_Validation(time.thread_time() + _TIME_LIMIT_S))
+    try:
+        error = next(validator.iter_errors(value), None)
+    finally:
+        _validation.reset(token)
     return error and f"{error.json_path}: {error.message[:200]}"
 
 
@@ -149,10 +201,13 @@ def _with_literal_names(schema: Json, value: Json) -> Json:
     jsonschema matches these patterns with `re`, in several places that cannot be replaced.
     """
     schema, names = copy.deepcopy(schema), set(_names_in(value))
+    deadline = time.thread_time() + _TIME_LIMIT_S
     for part in _reachable(schema)[0]:
         if isinstance(by_pattern := part.get("patternProperties"), dict):
             part["patternProperties"] = {}
             for number, (pattern, inner) in enumerate(by_pattern.items()):
+                if time.thread_time() > deadline:
+                    raise patterns.SlowPatternError
                 matching = "|".join(re.escape(name) for name in names if patterns.search(pattern, name))
                 part["patternProperties"][rf"(?#{number})\A(?:{matching or '(?!)'})\Z"] = inner
     return schema
@@ -173,6 +228,9 @@ def _validator(schema_text: str) -> Json:
     import jsonschema
     import referencing
 
+    # Each part is an object, true or false. Checking a part against the standard is slow, so they are counted first.
+    if len(schema_text) > _MOST_CHARS or sum(map(schema_text.count, ("{", "true", "false"))) > _MOST_PARTS:
+        raise InputError(f"the JSON schema is over the limit of {_MOST_PARTS:,} parts or {_MOST_CHARS:,} characters")
     schema = json.loads(schema_text)
     validator_class = jsonschema.Draft202012Validator
     try:
@@ -184,29 +242,77 @@ def _validator(schema_text: str) -> Json:
     parts, targets = _reachable(schema)
     for part in parts:
         part.pop("$schema", None)  # With it, jsonschema would go back to its own validator for that part.
-        _check_patterns(part)
+    patterns.check_size(pattern for part in parts for pattern in _patterns_of(part))
+    _check_references(targets)
+    SchemaNode((), targets)._below([schema]).check_size()
+
+    keywords = {**validator_class.VALIDATORS, "pattern": _pattern, "format": _format}
+    keywords["$ref"] = _remembered(keywords["$ref"])
+    timed = {name: _timed(keyword) for name, keyword in keywords.items()}
+    return jsonschema.validators.extend(validator_class, timed)(schema, registry=referencing.Registry())  # type: ignore[no-untyped-call]
+
+
+def _pattern(_validator: object, wanted: str, value: Json, _schema: Json) -> Iterator[Exception]:
+    if isinstance(value, str) and not patterns.search(wanted, value):
+        yield _error(f"{value!r} does not match {wanted!r}")
+
+
+def _format(_validator: object, wanted: str, value: Json, _schema: Json) -> Iterator[Exception]:
+    if isinstance(value, str) and not formats.fits(wanted, value):
+        yield _error(f"{value!r} is not a {wanted}")
+
+
+def _error(message: str, path: Iterable[Json] = ()) -> Exception:
+    import jsonschema
+
+    return jsonschema.ValidationError(message, path=path)
+
+
+def _remembered(follow: Keyword) -> Keyword:
+    """Follow a reference once for each part of the value. A recursive union would otherwise take exponential time."""
+
+    def keyword(validator: object, reference: str, value: Json, schema: Json) -> Iterator[Exception]:
+        known, key = _validation.get().first_errors, (id(schema), id(value))
+        if key not in known:
+            error = next(iter(follow(validator, reference, value, schema)), None)
+            known[key] = value, error and (error.message, tuple(error.path))
+        if found := known[key][1]:
+            yield _error(*found)
+
+    return keyword
+
+
+def _timed(check: Keyword) -> Keyword:
+    def keyword(*arguments: Json) -> Iterable[Json]:
+        if time.thread_time() > _validation.get().deadline:
+            raise patterns.SlowPatternError
+        return check(*arguments)
+
+    return keyword
+
+
+def _patterns_of(part: Mapping[str, Json]) -> list[str]:
+    by_name = part.get("patternProperties")
+    found = part.get("pattern"), *(by_name if isinstance(by_name, dict) else ())
+    return [pattern for pattern in found if isinstance(pattern, str)]
+
+
+def _check_references(targets: Mapping[str, Json]) -> None:
+    """Raise `InputError` if the references that apply to one and the same value have no end, or are too many."""
+    direct = {name: list(_direct_references(target)) for name, target in targets.items()}
+    sizes, depths = dict[str, int](), dict[str, int]()
     try:
-        graphlib.TopologicalSorter(
-            {name: list(_direct_references(target)) for name, target in targets.items()}
-        ).prepare()
+        for name in graphlib.TopologicalSorter(direct).static_order():
+            sizes[name] = 1 + sum(sizes[each] for each in direct[name])
+            depths[name] = 1 + max((depths[each] for each in direct[name]), default=0)
+            if sizes[name] > _MOST_PARTS or depths[name] > MAX_NESTING:
+                raise _too_large(_MOST_PARTS)
     except graphlib.CycleError as error:
         raise InputError(f"the JSON schema's reference {quoted(error.args[1][0])} leads only back to itself") from None
 
-    def pattern(_validator: object, wanted: str, value: Json, _schema: Json) -> Iterator[Exception]:
-        if isinstance(value, str) and not patterns.search(wanted, value):
-            yield jsonschema.ValidationError(f"{value!r} does not match {wanted!r}")
 
-    return jsonschema.validators.extend(validator_class, {"pattern": pattern})(schema, registry=referencing.Registry())  # type: ignore[no-untyped-call]
-
-
-def _check_patterns(part: Mapping[str, Json]) -> None:
-    by_name = part.get("patternProperties")
-    for pattern in (part.get("pattern"), *(by_name if isinstance(by_name, dict) else ())):
-        if isinstance(pattern, str) and patterns.expanded_length(pattern) > _LONGEST_PATTERN:
-            raise InputError(
-                f"the JSON schema's pattern {quoted(pattern)} has over {_LONGEST_PATTERN:,} characters "
-                "with its repeats written out; use minLength for a length"
-            )
+def _too_large(parts: int) -> InputError:
+    return InputError(f"the JSON schema is too large with its references written out (the limit is {parts:,} parts)")
 
 
 def _reachable(schema: Json) -> tuple[list[dict[str, Json]], dict[str, Json]]:
@@ -215,13 +321,18 @@ def _reachable(schema: Json) -> tuple[list[dict[str, Json]], dict[str, Json]]:
     import referencing.jsonschema
 
     # An empty registry, because the default one would fetch any URL that a schema names.
-    registry: referencing.Registry[Json] = referencing.Registry()
-    resolver = registry.resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
+    root = referencing.jsonschema.DRAFT202012.create_resource(schema)
+    registry: referencing.Registry[Json] = referencing.Registry().with_resource(root.id() or "", root)
+    resolver = registry.crawl().resolver(root.id() or "")
     parts, targets, waiting = dict[int, Json](), dict[str, Json](), [schema]
     while waiting:
-        for part in subschemas(waiting.pop()):
+        if id(start := waiting.pop()) in parts:
+            continue
+        for part in subschemas(start):
             parts[id(part)] = part
-            for reference in {part[key] for key in _REFERENCES if isinstance(part.get(key), str)} - targets.keys():
+            for reference in (part[key] for key in _REFERENCES if isinstance(part.get(key), str)):
+                if reference in targets:
+                    continue
                 try:
                     targets[reference] = resolver.lookup(reference).contents
                 except referencing.exceptions.Unresolvable:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from shunter.tasks.attachments import Attachment
 from shunter.tasks.checks import labels as label_prompts
+from shunter.tasks.checks import patterns
 from shunter.tasks.errors import InputError, quoted
 from shunter.tasks.messages import Message, parse_messages, say
 from shunter.tasks.model import AUTO, Model, find_embedder, find_model, find_route
@@ -43,6 +44,9 @@ class RequestBuilder:
     """Values from `parameters.AGENT`."""
     commands: bool = True
     """Whether a leading command such as /rlm is obeyed. It is not when the prompt starts with a cell's text."""
+
+    def __post_init__(self) -> None:
+        patterns.check_size([self.regex or ""])
 
     def request(self, fields: Mapping[str, Json], attached: Sequence[str | Attachment] = ()) -> Request:
         """Build a request. `fields` holds `prompt` or `messages`, and any of the names in `parameters.py`.

@@ -9,7 +9,6 @@ from shunter.logs import log
 from shunter.providers.base import Remedy
 from shunter.storage.billing import ledger
 from shunter.storage.queue import lifecycle
-from shunter.storage.records import embeddings
 from shunter.storage.writes import Writes
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.outcome import Verdict
@@ -18,6 +17,7 @@ from shunter.workers.context import Context
 from shunter.workers.model import tokens
 from shunter.workers.model.advance import advance
 from shunter.workers.model.calls import Report
+from shunter.workers.model.embedding import advance_embedding
 from shunter.workers.model.limits import ModelLimits
 from shunter.workers.model.live_model import LiveModel
 from shunter.workers.producers import send_results
@@ -46,14 +46,9 @@ class Completer:
                         if report.unstorable:
                             verdict = report.outcome if isinstance(report.outcome, Verdict) else None
                             lifecycle.fail(writes, report.call.task, report.unstorable, verdict, model=model.name)
+                        elif report.call.request.embeds:
+                            advance_embedding(writes, config, report, model, self._rng)
                         else:
-                            if (
-                                isinstance(outcome := report.outcome, Verdict)
-                                and outcome.reply.vectors
-                                and not outcome.failure
-                                and not report.call.ping
-                            ):
-                                embeddings.save(connection, report.call.task.ref.task, outcome.reply.vectors)
                             advance(writes, config, report.call, report.outcome, report.settlement, self._rng)
                     corrections = ledger.settle(writes, {report.call.row: report.settlement for report in reports})
                 # The model is locked as late as possible, because its other workers wait for that lock. It is still

@@ -25,6 +25,7 @@ from shunter.workers.key_models import may_use
 from shunter.workers.model.budget import Affordable, BudgetCheck, SetAside, at_risk_from_thinking
 from shunter.workers.model.caching import CacheMarker
 from shunter.workers.model.calls import Call, Report, ToolRun
+from shunter.workers.model.embedding import next_request
 from shunter.workers.model.endpoints import Endpoint
 from shunter.workers.model.failover import leave_forbidden_model
 from shunter.workers.model.lengths import HIGHEST_LIMIT, RECENT_REPLIES, Lengths
@@ -74,6 +75,8 @@ class Preparer:
         if not may_use(config, task, limits.model.name):
             leave_forbidden_model(writes, config, task, step)
             return SetAside()
+        if task.request.embeds:
+            hydrated = Hydrated(next_request(writes.connection, task, limits.model))
         hydrated = Hydrated(_PING) if ping else for_step(config, model, hydrated, task, plan, step)
         paying, tree = locked.paying_for(task), locked.of_trees.get(task.paying_task)
         if hydrated.request.limits_the_answer and not self._has_read_the_ledger:
