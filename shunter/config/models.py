@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,6 +22,8 @@ PROVIDER_AND_MODEL = "provider/model, where the provider is openai, anthropic, g
 
 _DEFAULT_CONCURRENCY = 16
 _CACHE_PRICES = ("cache_read", "cache_write", "cache_write_hour")
+# Their weights are not published, so a server on this machine that answers to such a name is a gateway.
+_HOSTED_ONLY = re.compile(r"(^|/)(gpt-[3-9]|o[1-9]\b|claude-|gemini-|grok-[3-9]|text-embedding-(3|ada))")
 
 
 class UnpricedError(Exception):
@@ -71,6 +74,7 @@ def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: li
     listing = Listing() if unlisted else look_up(section.provider, listed_as, base_url, embeds=embeds)
     if in_cloud and "local" in (section.groups or ()):
         raise ConfigError(f"The model {name!r} runs in Ollama's cloud, so it cannot be in the group 'local'.")
+    is_gateway = not unlisted and _HOSTED_ONLY.search(section.model)
     tier = _tier(section)
     listed = listing.prices(time.time(), tier)
     given = (section.input_per_mtok, section.input_per_mtok if embeds else section.output_per_mtok)
@@ -96,7 +100,7 @@ def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: li
         context_window=section.context_window or listing.context_window,
         max_output_tokens=section.max_output_tokens,
         capabilities=frozenset(default_capabilities if section.capabilities is None else section.capabilities),
-        groups=frozenset(section.groups or ["local" if runs_here else "cloud"]),
+        groups=frozenset(section.groups or ["local" if runs_here and not is_gateway else "cloud"]),
         logprobs=section.logprobs,
         headers=section.headers,
         extra_body=section.extra_body,

@@ -70,7 +70,7 @@ def encode(model: Model, prompt: Prompt, refused: frozenset[str]) -> Json:
     }
     body |= {_PARAMETER_NAMES[name]: value for name, value in prompt.sampling.items() if name in _PARAMETER_NAMES}
     body |= _thinking(model, prompt.sampling.get("reasoning_effort"), body["max_tokens"])
-    if prompt.format and prompt.format.schema is not None:
+    if prompt.format and prompt.format.schema is not None and not _has_open_object(prompt.format.schema):
         wanted = {"type": "json_schema", "schema": _supported_schema(prompt.format.schema)}
         body["output_config"] = body.get("output_config", {}) | {"format": wanted}
     elif prompt.format:
@@ -221,6 +221,11 @@ def _block(part: str | Image | Pdf) -> Json:
         source = {"type": "base64", "media_type": inline[0], "data": inline[1]}
         return {"type": "document" if isinstance(part, Pdf) else "image", "source": source}
     return {"type": "image", "source": {"type": "url", "url": part.url}}
+
+
+def _has_open_object(schema: Json) -> bool:
+    """Whether the schema asks for fields that it does not name. Anthropic's structured output would forbid them."""
+    return any(part.get("additionalProperties") or part.get("patternProperties") for part in subschemas(schema))
 
 
 def _supported_schema(schema: Json) -> Json:

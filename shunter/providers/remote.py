@@ -164,8 +164,8 @@ class RemoteProvider:
         ), notes
 
     def _stops_to_apply(self, out: Outgoing) -> Sequence[str]:
-        """Return the stop sequences that Shunter must apply itself, because the format has none."""
-        if "stop" in out.wire.parameters:
+        """Return the stop sequences that Shunter must apply itself, because the format or the model takes none."""
+        if "stop" in out.wire.parameters and ("stop" in out.sent.sampling or "stop" not in out.asked.sampling):
             return ()
         stops = self.model.extra_body.get("stop", out.asked.sampling.get("stop")) or ()
         return [stops] if isinstance(stops, str) else stops

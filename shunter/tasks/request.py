@@ -131,6 +131,11 @@ class Request:
         return most_tokens(messages) + len(self._schemas()) + overhead
 
     @property
+    def wants_free_text(self) -> bool:
+        """Whether any text will do as its answer."""
+        return not (self.labels or self.format or self.regex or self.check)
+
+    @property
     def limits_the_answer(self) -> bool:
         """Whether it has a limit to which room for thinking is added."""
         return bool(self.max_tokens) and not self.thinking_counts

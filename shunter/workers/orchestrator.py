@@ -21,10 +21,12 @@ from shunter.strategies.orchestrating import SUBTASKS_PER_BUILD
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import number_of, task_id
 from shunter.tasks.model import TOOLS, Model
-from shunter.tasks.outcome import Ending, Failure, Verdict
+from shunter.tasks.outcome import Ending, Failure, Reply, Verdict
+from shunter.tasks.plans.approach import Child
 from shunter.tasks.plans.attempts import make_attempt
 from shunter.tasks.prompts.material import PROMPT, prompt_of
 from shunter.tasks.prompts.tokens import text_tokens
+from shunter.tasks.request import Request
 from shunter.tasks.states import ORCHESTRATE, TaskRef
 from shunter.tools.functions import RefusalError
 from shunter.tools.material import Material
@@ -112,10 +114,9 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
     request, reply = task.request, result.reply
     if move.caveat:
         lifecycle.append_reason(writes, task.ref, move.caveat)
-        if not (request.format or request.labels or request.regex or request.check):
+        if request.wants_free_text:
             reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
-    cut_off = Failure(Ending.CUT_OFF, "The reply reached its token limit before its end.")
-    verdict = Verdict(Ending.CUT_OFF, reply, cut_off) if move.child.cut_off else Verdict(Ending.ANSWERED, reply)
+    verdict = _verdict(request, reply, move, trees.children(writes.connection, task.ref.task))
     comparison = task.comparison.or_field(config.answer_field)
     attempt = make_attempt(result.model, verdict, task.spent, request, comparison, is_reference=True)
     attempts = {result.model: attempt.scored(task.expected, request, comparison)}
@@ -123,6 +124,18 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
         fail(writes, task, task.plan, attempts, result.model)
     else:
         accept(writes, config, task, task.plan, attempts, result.model)
+
+
+def _verdict(request: Request, reply: Reply, move: Finish, children: Sequence[Child]) -> Verdict:
+    """Fail an answer that was cut off, or that has a gap because a subtask was cut off or truncated."""
+    gaps = children if move.caveat else ()
+    if move.child.cut_off or any(child.cut_off for child in gaps):
+        whose = "The reply" if move.child.cut_off else "A subtask's reply"
+        failure = Failure(Ending.CUT_OFF, f"{whose} reached its token limit before its end.")
+        return Verdict(Ending.CUT_OFF, replace(reply, partial=request.wants_free_text), failure)
+    if too_long := [child.failure for child in gaps if child.failure and child.failure.code == Ending.TOO_LONG]:
+        return Verdict(Ending.TOO_LONG, reply, too_long[0])
+    return Verdict(Ending.ANSWERED, reply)
 
 
 def _context_window(model: Model) -> int:

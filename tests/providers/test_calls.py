@@ -378,3 +378,14 @@ def test_an_error_after_some_text_may_have_been_billed(connect, fake_provider):
 def test_geminis_429_without_details_is_told_by_its_words(connect, fake_provider, provider, words, code):
     fake_provider.respond = lambda seen: Raw(429, {"error": {"message": words, "status": "RESOURCE_EXHAUSTED"}})
     assert connect(provider)().outcome.code == code
+
+
+def test_stop_is_applied_for_a_model_that_refuses_it(connect, fake_provider):
+    fake_provider.respond, call = lambda seen: Say("a END b"), connect("openai", model="gpt-6-luna", api="chat")
+    assert [call(stop="END").outcome for _ in range(2)][1].text == "a "
+
+
+def test_anthropic_is_not_forbidden_the_fields_that_a_schema_leaves_open(connect, fake_provider):
+    connect("anthropic")(schema={"properties": {"a": {}}, "additionalProperties": {"type": "string"}})
+    (seen,) = fake_provider.seen
+    assert ("output_config" in seen.body, "additionalProperties" in seen.system) == (False, True)

@@ -37,3 +37,8 @@ def test_a_model_in_ollamas_cloud_is_not_taken_to_be_free(settings):
 
 def test_a_local_model_may_have_cloud_in_its_name():
     assert model(provider="ollama", model="cloud-classifier:7b").groups == {"local"}
+
+
+@pytest.mark.parametrize(("name", "group"), [("gpt-6-luna", "cloud"), ("openai/gpt-oss-20b", "local")])
+def test_a_gateway_on_this_machine_to_a_hosted_model_is_not_local(name, group):
+    assert model(provider="openai", model=name, base_url="http://localhost:4000/v1", **PRICES).groups == {group}

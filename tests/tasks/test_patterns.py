@@ -116,6 +116,7 @@ BOMBS = {
     "anyOf": shared(lambda inner: {"anyOf": [inner] * 2}, 40),
     "chain": shared(lambda inner: inner, 2000),
     "nested": shared(fields(1), 2000),
+    "enums": shared(fields(100), 2) | {"$defs": shared(fields(100), 2)["$defs"] | {"d2": {"enum": [*range(9999)]}}},
     "huge": {"allOf": [True] * 100_000},
     "patterns": {"allOf": [{"pattern": f"{n}a{{90000}}"} for n in range(500)]},
     "comment": {"pattern": "(?#[)((a{1000}){1000}){1000}]"},

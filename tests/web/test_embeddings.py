@@ -50,7 +50,13 @@ def test_many_texts_go_in_one_call_and_through_the_ledger(site, configure, fake_
     assert (sizes(fake_provider), reply.usage.total_tokens, reply.shunter["cost_usd"]) == (calls, 1500, 0.0015)
 
 
-def test_the_packages_default_encoding_and_tokens_work(site):
+def test_openais_tokens_are_not_sent_to_another_model(site):
+    with pytest.raises(openai.BadRequestError, match="takes texts and not tokens"):
+        site().openai().embeddings.create(model="vectors", input=[[5, 6], [7]])
+
+
+def test_the_packages_default_encoding_and_tokens_work(site, configure):
+    configure(model="text-embedding-3-small")
     client = openai.OpenAI(base_url=f"{site().url}/v1", api_key="any")
     assert client.embeddings.create(model="vectors", input="a").data[0].embedding == vector("a")
     assert client.embeddings.create(model="vectors", input=[[5, 6], [7]]).data[0].embedding == vector([5, 6])

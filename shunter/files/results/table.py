@@ -80,7 +80,6 @@ def added_cells(layout: Layout, result: Result) -> list[Json]:
     for name, kind in layout.reply_fields.items():
         if fields[name] is not None and (fitted := column_types.convert(fields[name], kind)) is None:
             note = note or f"warning: {quoted(fields[name])} does not fit the type of the column {quoted(name)}."
-            fields[name] = None
         elif fields[name] is not None and kind == "integer":
             fields[name] = fitted
     return [

@@ -119,5 +119,5 @@ def _check_form(request: Request, reply: Reply) -> Verdict:
     if problem:
         return _failed(reply, *problem)
     if cut_off:
-        return _cut_off(replace(reply, partial=not (request.regex or request.check)), "before its end")
+        return _cut_off(replace(reply, partial=request.wants_free_text), "before its end")
     return Verdict(Ending.ANSWERED, reply)

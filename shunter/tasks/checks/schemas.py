@@ -30,6 +30,7 @@ _DEEPEST_FINITE = 4
 # Each is above what providers take. Together they keep the work on a schema to a few seconds.
 _MOST_CHARS, _MOST_PARTS, _MOST_EXPANDED_PARTS = 1_000_000, 10_000, 100_000
 _TIME_LIMIT_S = 2
+_VALUES_CHECKED = 30
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
@@ -100,9 +101,14 @@ class SchemaNode:
                 inside = above | node._ids
                 for inner in itertools.chain([node.items], map(node.child, node.properties)):
                     # Finding a child takes a look at each of the node's own parts, which is far quicker.
-                    if (size := size + len(inner.parts) + len(node.parts) // 20) > _MOST_EXPANDED_PARTS:
+                    if (size := size + inner._size + len(node.parts) // 20) > _MOST_EXPANDED_PARTS:
                         raise _too_large(_MOST_EXPANDED_PARTS)
                     waiting.append((inner, inside, depth + 1))
+
+    @property
+    def _size(self) -> int:
+        """The number of its parts. Ten values of an enum take about as much work as one part."""
+        return sum(1 + len(part.get("enum", ())) // 10 for part in self.parts)
 
     @property
     def _ids(self) -> frozenset[int]:
@@ -236,10 +242,13 @@ def _validator(schema_text: str) -> Json:
     try:
         if isinstance(schema.get("$schema"), str):
             validator_class = jsonschema.validators.validator_for(schema, default=validator_class)  # type: ignore[assignment]
-        validator_class.check_schema(schema)
+        validator_class.check_schema(json.loads(schema_text, object_hook=_with_short_lists))
     except jsonschema.SchemaError as error:
         raise InputError(f"the JSON schema is invalid at {error.json_path}: {error.message[:200]}") from None
-    parts, targets = _reachable(schema)
+    try:
+        parts, targets = _reachable(schema)
+    except ValueError as error:
+        raise InputError(f"the JSON schema has a reference or an $id that cannot be read: {error}") from None
     for part in parts:
         part.pop("$schema", None)  # With it, jsonschema would go back to its own validator for that part.
     patterns.check_size(pattern for part in parts for pattern in _patterns_of(part))
@@ -250,6 +259,12 @@ def _validator(schema_text: str) -> Json:
     keywords["$ref"] = _remembered(keywords["$ref"])
     timed = {name: _timed(keyword) for name, keyword in keywords.items()}
     return jsonschema.validators.extend(validator_class, timed)(schema, registry=referencing.Registry())  # type: ignore[no-untyped-call]
+
+
+def _with_short_lists(part: dict[str, Json]) -> dict[str, Json]:
+    """Shorten the lists of values in a part. The standard wants them unique, which takes quadratic time to check."""
+    lists = {key: value for key, value in part.items() if isinstance(value, list) and key not in _LIST_KEYWORDS}
+    return part | {key: value[:_VALUES_CHECKED] for key, value in lists.items()}
 
 
 def _pattern(_validator: object, wanted: str, value: Json, _schema: Json) -> Iterator[Exception]:

@@ -112,7 +112,9 @@ class RequestBuilder:
         self, model: Model, form: Literal["text", "tokens"], texts: Sequence[str], values: Mapping[str, Json]
     ) -> Request:
         self.permissions.check_route(self.models, model.name)
-        if form == "tokens" and model.provider != "openai":
+        # Clients count with OpenAI's tokenizer, whose numbers stand for other words in any other model.
+        is_openais = "text-embedding-" in model.upstream or ".azure.com" in model.base_url
+        if form == "tokens" and not (model.provider == "openai" and is_openais):
             raise InputError(
                 f"{model.name} takes texts and not tokens; in LangChain, set check_embedding_ctx_length=False"
             )

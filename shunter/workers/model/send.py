@@ -63,8 +63,7 @@ def checked_reply(
         if failure := limits.truncation(model, prompt, reply.usage):
             return Verdict(Ending.TOO_LONG, reply, failure)
         verdict = check_reply(request, reply, check)
-        is_free_text = not (request.labels or request.format or request.regex or request.check)
-        if is_free_text and request.max_tokens and (prompt.max_tokens or 0) > request.max_tokens:
+        if request.wants_free_text and request.max_tokens and (prompt.max_tokens or 0) > request.max_tokens:
             shortened = limits.within(verdict.reply, request.max_tokens)
             return verdict if shortened is verdict.reply else check_reply(request, shortened)
         return verdict

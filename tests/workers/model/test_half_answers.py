@@ -11,6 +11,7 @@ from shunter.tasks.money import Usage
 from shunter.tasks.prompts.prompt import fit
 from tests.fake_provider.dialects import ALL
 from tests.fake_provider.server import Say, echo
+from tests.fake_provider.team import team
 from tests.support.project import answer, rows
 from tests.support.servers import until
 from tests.support.values import model, request, with_image
@@ -177,3 +178,18 @@ def test_an_openai_batch_has_a_cut_off_text_in_its_output_file(site, fake_provid
     batch = client.batches.create(input_file_id=file.id, endpoint=line["url"], completion_window="24h")
     output = client.files.content(until(lambda: client.batches.retrieve(batch.id).output_file_id)).json()
     assert (output["response"]["body"]["choices"][0]["finish_reason"], output["error"]) == ("length", None)
+
+
+@pytest.mark.parametrize(
+    ("reply", "code"), [(HALF, "cut_off"), (Say("Nothing", tokens=(600, 10)), "too_long")], ids=["cut off", "truncated"]
+)
+def test_an_answer_built_on_half_of_a_subtask_is_no_success(project, client, fake_provider, reply, code):
+    project.configure({"small": project.model("small", context_window=16_000)})
+    documents = {name: f"{name} {LONG[:20_000]}" for name in ("first", "second", "third")}
+    fake_provider.respond = lambda seen: reply if "second The" in seen.prompt else team(seen)
+    result = ask(client, "Audit every document", documents=documents, strategy="rlm")
+    assert result.error.code == code
+    fake_provider.respond = team
+    client.retry(result.task)
+    with client.workers():
+        assert "incomplete" not in client.result(result.task, timeout=60).text
