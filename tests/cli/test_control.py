@@ -128,7 +128,7 @@ def test_retry_runs_only_the_failed_and_cut_off_rows(any_database, fake_provider
 
 def test_a_retry_that_cannot_finish_keeps_the_text_that_it_was_to_replace(project, fake_provider):
     fake_provider.respond = lambda seen: Say("Half a", "length")
-    project.run(rows(1, model="small"))
+    project.run(rows(1, model="small"), status=1)
     project.shunter("retry", "batch_1", "-o", "out.jsonl", "--budget", "0", status=3)
     assert project.lines()[0]["shunter"]["rejected_reply"] == "Half a"
 

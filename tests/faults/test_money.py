@@ -150,7 +150,7 @@ def test_a_batch_with_bad_early_replies_pauses_and_says_what_to_change(project, 
     project.run(rows(150, model="small"), *options, status=3)
     assert len(fake_provider.seen) == paid < 60
     fake_provider.respond = lambda seen: Say("yes")
-    project.run(rows(150, model="small"), *options, "--keep-going", status=1 if options else 0)
+    project.run(rows(150, model="small"), *options, "--keep-going", status=1)
     assert len(fake_provider.seen) == 150
 
 

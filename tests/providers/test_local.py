@@ -67,7 +67,7 @@ def test_pytorch_and_faiss_are_never_in_one_process(project):
     project.configure({"smol": {"provider": "local", "model": SMOL.upstream}})
     script = """
 import sys, faiss, shunter
-assert shunter.Client().run([{"prompt": "Hi"}], max_tokens=2).succeeded == 1
+assert shunter.Client().run([{"prompt": "Hi"}], max_tokens=2).cut_off == 1
 print("torch" in sys.modules)
 """
     assert project.python("-c", script).finish().out == "False\n"

@@ -209,5 +209,5 @@ def test_on_a_terminal_ctrl_c_cancels_the_turn_and_not_the_chat(project, fake_pr
 def test_a_real_local_model_recalls_a_fact_from_before_a_restart(project):
     project.configure({"smol": {"provider": "local", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"}})
     chat = ("chat", "--conversation", "c", "--max-tokens", "16")
-    project.shunter(*chat, stdin=b"My dog is called Biscuit.")
+    project.shunter(*chat, stdin=b"My dog is called Biscuit.", status=1)  # Its reply is cut off.
     assert "Biscuit" in project.shunter(*chat, stdin=b"What is my dog's name?").out

@@ -12,6 +12,8 @@ from shunter.tasks.prompts.tokens import fewest_tokens, pieces, text_tokens
 # A count under the smallest window in use shows a server that counts badly, and not one that truncates.
 _SMALLEST_WINDOW, _SMALLEST_EMBEDDING_WINDOW, _SMALLEST_OLLAMA_WINDOW = 500, 120, 2048
 _SPECIAL_TOKENS = 5
+_NEARLY = 0.9
+"""A count near our own estimate is believed, since some gateways only estimate too."""
 
 
 def truncation(model: Model, prompt: Prompt, usage: Usage) -> Failure | None:
@@ -58,4 +60,4 @@ def _is_truncated(model: Model, prompt: Prompt, usage: Usage) -> bool:
     fills_a_window = any((usage.input + extra).bit_count() == 1 for extra in range(-_SPECIAL_TOKENS, _SPECIAL_TOKENS))
     if fills_a_window and usage.input < sum(map(pieces, texts)) and usage.cache_read <= usage.input:
         return True
-    return counted < sum(map(text_tokens, texts)) and counted < fewest_tokens(prompt.messages)
+    return counted < _NEARLY * sum(map(text_tokens, texts)) and counted < fewest_tokens(prompt.messages)
