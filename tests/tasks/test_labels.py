@@ -33,7 +33,7 @@ class Tree(pydantic.BaseModel):
 
 
 def reader(model, *compared):
-    return LabelReader(Request((), format=JsonFormat("answer", schema=model.model_json_schema())), Comparison(compared))
+    return LabelReader(Request((), format=JsonFormat(model.model_json_schema())), Comparison(compared))
 
 
 def names(labels):

@@ -45,7 +45,7 @@ def answering(flagged, reply=FORMS["labels"][2]):
 
 def given(client, receipt, reply=FORMS["labels"][2]):
     """Return the rows that have got the rare label."""
-    texts = ["".join(row.result.text.split()) for row in client.results(receipt.batch, wait=False)]
+    texts = ["".join((row.result.text or "").split()) for row in client.results(receipt.batch, wait=False)]
     return {n for n, text in enumerate(texts) if text == "".join(reply(True, n).split())}
 
 

@@ -63,12 +63,13 @@ class LabelCounts(NamedTuple):
 class LabelWatch:
     """Estimates how each label fares among a batch's first rows, which `now` assesses."""
 
-    def __init__(self, batch: Batch, now: Assessment, served: Ints | None = None) -> None:
-        """`served` has the rows' answers if the audit has fixed them. Until then, they are the best ones of `now`."""
-        self._batch, self._now, self._is_fixed = batch, now, served is not None
+    def __init__(self, batch: Batch, now: Assessment, fixed: Ints | None = None) -> None:
+        """`fixed` has the answers that the audit has fixed, once it has. Other rows have their best answer."""
+        self._batch, self._now, self._fixed = batch, now, fixed
         self._rows, self._copies = batch.rows.take(slice(len(now.answer))), batch.copies[: len(now.answer)]
-        answers = np.column_stack([self._rows.answer, now.answer, now.answer if served is None else served])
-        self._numbers, self._places = np.unique(answers, return_inverse=True)
+        answers = np.column_stack([self._rows.answer, now.answer])
+        self._numbers = np.union1d(answers, answers[:0] if fixed is None else fixed)
+        self._places = np.searchsorted(self._numbers, answers)
         self._holders = collections.defaultdict[Label, list[int]](list)
         for place, number in enumerate(self._numbers.tolist()):
             for label in batch.answer_labels.get(number, ()):
@@ -84,8 +85,8 @@ class LabelWatch:
         source, answer, chance = now.source.copy(), now.answer.copy(), now.chance.copy()
         for label in (label for label in reversed(self._holders_by_rarity) if self.rarity[label] >= RARE):
             given = self._given(label)
-            votes = given[:, 1:-2]
-            for row in np.flatnonzero((now.source == STUDENT) & votes.any(axis=1) & ~given[:, -2]).tolist():
+            votes = given[:, 1:-1]
+            for row in np.flatnonzero((now.source == STUDENT) & votes.any(axis=1) & ~given[:, -1]).tolist():
                 source[row] = votes[row].argmax() + 1
                 answer[row], chance[row] = self._rows.answer[row, source[row]], 1 - now.chance[row]
         return now._replace(source=source, answer=answer, chance=chance)
@@ -123,7 +124,7 @@ class LabelWatch:
 
     def hard_to_see(self) -> list[Label]:
         """Return the labels whose loss an audit may overlook: very rare ones, and those that no cheap answer has."""
-        given = np.unique(np.column_stack([self._places[:, 1:-2], self._served]))
+        given = np.unique(np.column_stack([self._places[:, 1:-1], self._served]))
         return [
             label for label, rarity in self.rarity.items() if rarity >= VERY_RARE or not self._has(label)[given].any()
         ]
@@ -152,9 +153,9 @@ class LabelWatch:
         most = slack + FAILING_MARGIN
         if rarity >= RARE:
             yield chance * (evidence.voted & ~served), min(most, _OVERRULED * slack / rarity)
-        if rarity >= RARE or self._is_fixed:
+        if rarity >= RARE or self._fixed is not None:
             yield (1 - chance) * served, min(most, _WRONGLY_GIVEN * slack / rarity)
-        if rarity >= VERY_RARE or self._is_fixed:
+        if rarity >= VERY_RARE or self._fixed is not None:
             yield chance * ~served, min(most, slack * max(1, _MISSED / rarity**0.5))
 
     def _another_vote(self, evidence: _Evidence, kept: Flags, repairs: int) -> Ask | None:
@@ -183,7 +184,10 @@ class LabelWatch:
 
     @functools.cached_property
     def _served(self) -> Ints:
-        return self._places[:, -1] if self._is_fixed else np.searchsorted(self._numbers, self.assessment.answer)
+        """Each row's answer, as its place among the distinct answers."""
+        best = self.assessment.answer
+        served = best if self._fixed is None else np.where(self._fixed == NO_ANSWER, best, self._fixed)
+        return np.searchsorted(self._numbers, served)
 
     def _has(self, label: Label) -> Flags:
         """Return whether each of the distinct answers has the label."""
@@ -192,14 +196,14 @@ class LabelWatch:
         return has
 
     def _given(self, label: Label) -> Flags:
-        """Return whether the label is in each model's reply, in the best answer and in the served one, by row."""
+        """Return whether the label is in each model's reply, and last in the best answer, by row."""
         given: Flags = self._has(label)[self._places]
         return given
 
     def _evidence(self, label: Label) -> _Evidence:
         given = self._given(label)
         served = np.where(self._rows.has_reference, given[:, REFERENCE], self._has(label)[self._served])
-        return _Evidence(self._chances(given), served, given[:, :-2])
+        return _Evidence(self._chances(given), served, given[:, :-1])
 
     def _chances(self, given: Flags) -> Floats:
         """Estimate each row's chance of having a label, from how often the reference gave it to rows like that.
@@ -207,7 +211,7 @@ class LabelWatch:
         The risk model only orders the rows, since its own chances are poor for what is rare.
         """
         known, right = self._rows.has_reference, self._now.chance
-        scale = np.where(given[:, -2], _BEST + right, _VOTED * given[:, 1:-2].any(axis=1) + 1 - right)
+        scale = np.where(given[:, -1], _BEST + right, _VOTED * given[:, 1:-1].any(axis=1) + 1 - right)
         typical = known & ~((scale < _VOTED) & self._lacks_a_vote(given))
         x, y = np.append(scale[typical], (_VOTED, _BEST + 1)), np.append(given[typical, REFERENCE], (1.0, 0.0))
         weights = np.append(np.ones(typical.sum()), (_DOUBT, _DOUBT))
@@ -231,9 +235,21 @@ class LabelWatch:
         """
         asked, has_label = self._rows.asked, given[:, REFERENCE]
         is_asked = (asked | ~self._rows.usable)[~self._rows.has_reference].all(axis=0)
-        has_found = given[has_label, :-2].sum(axis=0) > _MOST_FOUND * has_label.sum()
+        has_found = given[has_label, :-1].sum(axis=0) > _MOST_FOUND * has_label.sum()
         lacks: Flags = (~asked[:, is_asked & has_found]).any(axis=1)
         return lacks
+
+
+def counts_by_labels(batch: Batch, model: int) -> tuple[Ints, Floats] | None:
+    """Return the answers, each with how often the model has given the same labels, if the task has any.
+
+    Beside a number or a name, every answer is different. This lets the risk model see which have a rare label.
+    """
+    if not batch.answer_labels:
+        return None
+    counts = collections.Counter(map(batch.answer_labels.get, batch.rows.answer[:, model].tolist()))
+    answers = sorted(batch.answer_labels)
+    return np.array(answers), np.array([counts[batch.answer_labels[answer]] for answer in answers], float)
 
 
 def _worst(errors: Floats, tolerance: float) -> Ints:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shunter.routing.batch import pilot
 from shunter.routing.batch.audit import Auditor, begin_audit
-from shunter.routing.batch.rare_labels import LabelWatch
+from shunter.routing.batch.rare_labels import LabelWatch, counts_by_labels
 from shunter.routing.batch.state import SAMPLE_ROWS, Answers, Ask, Batch, Progress, Wave
 from shunter.routing.learning import risk
 from shunter.routing.learning.choice import choose, losses_of
@@ -259,7 +259,10 @@ class _Answering:
         batch = self._batch
         prompts = batch.prompts(np.arange(min(SAMPLE_ROWS, len(batch.rows))))
         prompts = prompts.plus(batch.past[1]) if batch.past else prompts
-        return risk.fit(batch.examples, prompts, self._cascade, labelled=batch.labelled, closed=batch.closed)
+        common = counts_by_labels(batch, self._cascade[0]) if self._cascade and not batch.closed else None
+        return risk.fit(
+            batch.examples, prompts, self._cascade, labelled=batch.labelled, closed=batch.closed, common=common
+        )
 
     @functools.cached_property
     def assessment(self) -> Assessment:

@@ -232,15 +232,23 @@ class Fitted(NamedTuple):
         return self.model.assess_reading(self.reading.take(which), np.full(which.sum(), depth))
 
 
-def fit(rows: Rows, prompts: Prompts, cascade: tuple[int, ...], *, labelled: bool, closed: bool) -> Fitted:
-    """Fit the risk model. With `closed` answers, it has a student."""
+def fit(
+    rows: Rows,
+    prompts: Prompts,
+    cascade: tuple[int, ...],
+    *,
+    labelled: bool,
+    closed: bool,
+    common: tuple[Ints, Floats] | None = None,
+) -> Fitted:
+    """Fit the risk model. With `closed` answers, it has a student. `common` replaces its count of each answer."""
     taught = rows.answer[:, REFERENCE] > NO_ANSWER
     trained = student.train(prompts, rows.answer[:, REFERENCE], taught) if closed else None
     learned, own_hints = hints.learn(prompts.words, _hint_targets(rows, cascade))
     logs = np.log(np.column_stack([rows.length, rows.tokens]) + 10)
     centres = np.nansum(logs, axis=0) / np.maximum(1, (~np.isnan(logs)).sum(axis=0))
     given = rows.answer[:, list(cascade[:1])]
-    known, counts = np.unique(given[given != NO_ANSWER], return_counts=True)
+    known, counts = common or np.unique(given[given != NO_ANSWER], return_counts=True)
     model = RiskModel(cascade, learned, trained and trained[0], [], centres, (known, counts.astype(float)), {})
     if model.student:
         labels = model.student.labels
