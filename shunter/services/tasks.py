@@ -39,6 +39,8 @@ class TaskService(Service):
             config.check(request.check)
         task = lifecycle.NewTask(replace(request, stream=stream, fail_fast=fail_fast).to_json(), expected)
         run_options = replace(RunOptions.read(fields, permissions), trace=tracing.record("submit", trace, 0))
+        if key and not key.operator:  # A tenant may put its own tasks behind others', and never ahead of them.
+            run_options = replace(run_options, priority=min(0, run_options.priority or 0))
         with self._database.write() as connection:
             number = batches.store_task(connection, task, run_options)
         self._deployment.notifier.notify(TaskRef(number, 0))

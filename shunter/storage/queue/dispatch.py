@@ -28,6 +28,7 @@ from shunter.storage.tables import (
     is_turn,
     is_unfinished,
     is_waiting,
+    keys,
     observations,
     pending_index,
     requests,
@@ -51,6 +52,11 @@ _LIMIT = 1000
 _active_batches = sa.select(batches.c.id).where(is_active)
 _is_orphan = tasks.c.batch_id.is_not(None) & tasks.c.batch_id.not_in(_active_batches)
 _is_due = tasks.c.due_at <= Now()
+_own = sa.select(*batches.c["owner", "priority"]).where(is_active, batches.c.priority > 0).correlate(None).subquery()
+_highest = sa.select(sa.func.max(_own.c.priority)).join(keys, keys.c.id == _own.c.owner)
+_highest = _highest.where(_own.c.owner == batches.c.owner, ~keys.c.operator)
+fair_priority = batches.c.priority - sa.func.coalesce(_highest.scalar_subquery(), 0)
+"""A batch's priority. A tenant's only orders its own batches, since the highest of them counts as 0 at most."""
 
 _other = tasks.alias("other")
 _same_conversation = (_other.c.conversation == tasks.c.conversation) & _other.c.conversation.is_not(None)
@@ -89,7 +95,8 @@ _any_interactive = sa.select(_interactive_waits)
 _in_phase = (tasks.c.batch_id == sa.bindparam("batch")) & (tasks.c.phase == sa.bindparam("wanted"))
 _admit_of_batch = _update(_admissible.where(_in_phase).order_by(tasks.c.rank)).values(_QUEUED)
 _lock_active_batches = _active_batches.add_columns(
-    *batches.c["routed", "learned", "sample", "priority", "passed_early_check", "models"],
+    *batches.c["routed", "learned", "sample", "passed_early_check", "models"],
+    fair_priority.label("priority"),
     *(has_pending(phase).label(phase) for phase in ADMISSION_ORDER),
     *schedules.COLUMNS,
     has_open_waves.label("in_waves"),

@@ -10,7 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shunter.storage.queue import schedules
+from shunter.storage.queue import dispatch, schedules
 from shunter.storage.sql import Now, Row, exists_in, one_of, total
 from shunter.storage.tables import (
     batches,
@@ -92,7 +92,7 @@ def waiting_batches(connection: sa.Connection, model: str) -> list[tuple[int, Sc
     """Return the id and schedule of each active batch with tasks held for the model, highest priority first."""
     held = exists_in(held_index, is_held, tasks.c.queue == model_queue(model), tasks.c.batch_id == batches.c.id)
     waiting = sa.select(batches.c.id, *schedules.COLUMNS).where(is_active, held)
-    rows = connection.execute(waiting.order_by(batches.c.priority.desc()))
+    rows = connection.execute(waiting.order_by(dispatch.fair_priority.desc()))
     return [(row.id, schedules.of(row)) for row in rows]
 
 
