@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from shunter.files.results.lines import kept_reply
 from shunter.services.tenancy import Tenant
 from shunter.storage.queue import trees
 from shunter.storage.records import conversations, responses
@@ -80,7 +81,7 @@ class Responses:
         with self._database.write() as connection:
             row = self._find(connection, name)
             result = results.result(connection, row.task_id)
-            if result.state is not State.SUCCEEDED or not result.reply:
+            if not (reply := kept_reply(result)):
                 raise InputError(f"{name} has no answer to continue from, since it is {result.state}.")
             # A request that is repeated must name the same conversation again, so its copy is named after its key.
             is_chain = row.settings.get("previous_response_id") and not idempotency_key
@@ -88,7 +89,7 @@ class Responses:
                 return row.conversation.removeprefix(prefix), row.system
             branch = f"{name}-{digest(idempotency_key)[:16] if idempotency_key else secrets.token_hex(8)}"
             if not conversations.history(connection, prefix + branch, 1).messages:
-                self._copy(connection, row, result.reply, prefix + branch)
+                self._copy(connection, row, reply, prefix + branch)
         return branch, row.system
 
     def _copy(self, connection: sa.Connection, row: Row, reply: Reply, conversation: str) -> None:

@@ -294,6 +294,8 @@ class RoutingFacts:
     """Rows that could use only one model."""
     reused: int = 0
     """Rows that were answered before the batch was created."""
+    helped: int = 0
+    """Rows for which another model than the one that answered ran a subtask or a step of the tool loop."""
     duplicates: int = 0
     """Rows that share the answer of an identical row."""
     earlier_cost_usd: float = 0

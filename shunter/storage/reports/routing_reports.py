@@ -26,6 +26,14 @@ from shunter.tasks.states import State
 _ROWS_READ = 2000
 
 _explored = sa.select(calls.c.task_id).where(one_of(calls.c.purpose, "exploration"))
+_other_model_answered = sa.exists().where(
+    calls.c.task_id == tasks.c.id,
+    calls.c.model != tasks.c.model,
+    calls.c.ending == Ending.ANSWERED,
+    calls.c.purpose == "answer",
+)
+_is_many_calls = tasks.c.material.is_not(None) | (tasks.c.steps > 0)
+_was_helped = (tasks.c.state == State.SUCCEEDED) & _is_many_calls & _other_model_answered
 _full_prices = (
     sa.select(calls.c.task_id, calls.c.model, total(calls.c.cost) + total(calls.c.discount))
     .where(among(calls.c.task_id, "tasks"), calls.c.purpose.in_(("answer", "exploration")))
@@ -52,10 +60,14 @@ def facts(connection: sa.Connection, batch: Row, basis: str, totals: BatchTotals
     if any(group.state == State.FAILED for group in totals.rows):
         spent = _select_rows(batch.id, total(calls.c.cost)).join(calls, calls.c.task_id == tasks.c.id)
         failed = connection.execute(spent.where(~batch_rows.c.repeat, tasks.c.state == State.FAILED)).scalar_one()
+    helped = 0
+    if len({group.model for group in totals.calls if group.purpose == "answer"}) > 1:
+        helped = connection.execute(_select_rows(batch.id, sa.func.count()).where(_was_helped)).scalar_one()
     return RoutingFacts(
         references=tuple(sorted({group.reference for group in answered if group.reference})),
         fixed=sum(group.fixed for group in answered),
         reused=sum(group.reused for group in answered),
+        helped=helped,
         duplicates=0 if embeds else sum(group.repeats for group in answered),
         earlier_cost_usd=to_usd(totals.cost(earlier=True)),
         failed_cost_usd=to_usd(failed),

@@ -19,6 +19,12 @@ def headline(report: Receipt) -> Headline:
         note = f"Every answer is from {only}, the model that quality is measured against."
         return Headline("Quality", f"Same as {only}{so_far}", note)
     if quality.estimate is None:
+        if helped := report.routing.helped:
+            return Headline(
+                "Quality",
+                "Not measured",
+                f"Several models worked on {counted(helped, 'answer')}, in subtasks or tool calls.",
+            )
         if report.routing.fixed == report.answered:
             return Headline("Quality", "Not measured", "Each row could use only one model, so nothing was compared.")
         return Headline("Quality", "Not measured", "There was no audit or expected answer to measure it by.")
@@ -48,7 +54,9 @@ def measure(quality: Quality) -> Line:
 
 
 def only_reference(report: Receipt) -> str | None:
-    """Return the reference's name if every answer is its own."""
+    """Return the reference's name if every answer is its own, from the first call to the last."""
+    if report.routing.helped:
+        return None
     return next((name for name in report.routing.references if report.models.keys() == {name}), None)
 
 
