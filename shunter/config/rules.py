@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from shunter.config.document import Count, Document, Section, Word
-from shunter.routing.rules import COMPLEXITY_PHRASES, Band, Keywords, Rules
+from shunter.routing.rules import COMPLEXITY_PHRASES, Band, Keywords, Rules, models_on
 from shunter.tasks.errors import InputError
-from shunter.tasks.model import Model, find_route
+from shunter.tasks.model import Model, find_route, is_loopback
 from shunter.tasks.text import fold
 
 Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
@@ -25,6 +25,7 @@ class RulesFile(Section):
     long_input_chars: Count | None = None
     long_input_route: str | None = None
     rules: list[RuleSection] = Field(default_factory=list)
+    send_unreadable_files: bool = False
     short_input_chars: Count | None = None
     short_input_route: str | None = None
     has_media_route: str | None = None
@@ -57,16 +58,32 @@ def load_rules(path: Path, models: Mapping[str, Model]) -> Rules:
     if file.complexity_phrases and not file.complexity_route:
         raise document.error(("complexity_phrases",), "complexity_phrases needs a complexity_route")
     complexity, phrases = band("complexity"), tuple(file.complexity_phrases or COMPLEXITY_PHRASES)
+    keywords = [
+        Keywords(route(rule.route, "rules", number, "route"), tuple(rule.keywords), rule.match == "word")
+        for number, rule in enumerate(file.rules)
+    ]
+    has_media = band("has_media")
+
+    def is_local(name: str) -> bool:
+        """Whether the route leaves out every model that is not local. If all are local, there is nothing to guard."""
+        return all(map(_runs_locally, models_on(models, name))) and not all(map(_runs_locally, models.values()))
+
     return Rules(
+        keep_local=tuple(rule for rule in keywords if is_local(rule.route)),
+        send_unreadable_files=file.send_unreadable_files,
         long_input=band("long_input", "chars"),
-        keywords=tuple(
-            Keywords(route(rule.route, "rules", number, "route"), tuple(rule.keywords), rule.match == "word")
-            for number, rule in enumerate(file.rules)
-        ),
+        keywords=tuple(rule for rule in keywords if not is_local(rule.route)),
         short_input=band("short_input", "chars"),
-        has_media=band("has_media"),
+        has_media=has_media,
+        media_stays_local=bool(has_media and is_local(has_media.route)),
         many_messages=band("many_messages", "count"),
         many_questions=band("many_questions", "count"),
         complexity=Keywords(complexity.route, phrases, whole_words=True) if complexity else None,
         scripts=tuple((script, route(name, "script_routes", script)) for script, name in file.script_routes.items()),
     )
+
+
+def _runs_locally(model: Model) -> bool:
+    """Whether a model is in the group `local`, or is on this machine and in a group of the operator's own."""
+    is_here = all(each.provider == "local" or is_loopback(each.base_url) for each in model.each_endpoint)
+    return "local" in model.groups or (is_here and "cloud" not in model.groups)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 from shunter.routing import features as extraction
 from shunter.routing.constraints import NoModelFitsError, may_leave, objection
+from shunter.routing.contents import texts_of
 from shunter.routing.estimates import ModelEstimate, estimate
 from shunter.routing.profiles import Snapshot
+from shunter.routing.rules import Match, models_on
 from shunter.routing.situation import Policy, Situation
 from shunter.routing.strategy import choose
 from shunter.tasks.messages import Message
@@ -72,24 +74,15 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
     if situation.classified and situation.classified.category:
         features = replace(features, category=situation.classified.category, category_confidence=1)
 
-    route, route_reason = request.model, f"The task asked for {request.model}" if request.model else None
-    messages = (*situation.history, *request.turn, *request.steps)
-    if route is None and (match := policy.rules.match(request.preamble, messages, features)):
-        route, route_reason = match.route, f"A rule sends it to {match.route}, as {match.why}"
-    names = [
-        model.name
-        for model in policy.models.values()
-        if route in (None, model.name) or (route not in policy.models and route in model.groups)
-        if model.embeds == bool(request.embeds)
-    ]
-    if not names and (route is None or route in policy.models):
-        raise NoModelFitsError(
-            {route or "every model": "makes no embeddings" if request.embeds else "only makes embeddings"}
-        )
-    if not names:
-        raise NoModelFitsError({route or "": "is not in the router's config"})
-
+    kept_local = local_rule(policy, situation)
+    route, route_reason, names = _route(policy, situation, features, kept_local)
     approach = situation.approach or _approach(policy, situation, names, route)
+    # A subtask may pass on what it has read without the keyword, so the whole workspace counts from the start.
+    if approach and approach.fans_out and not kept_local and policy.rules.keep_local:
+        route, route_reason, names = _route(
+            policy, situation, features, policy.rules.match_local(situation.read_workspace())
+        )
+        approach = replace(approach, route=route)
     to_check, fans_out = situation, approach is not None and approach.fans_out
     if fans_out:
         to_check = _without_text(situation)
@@ -124,6 +117,38 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
     return Shortlist(
         situation, features, fitting, ruled_out, policy.reference_among(fitting), route_reason, route, avoided, approach
     )
+
+
+def local_rule(policy: Policy, situation: Situation) -> Match | None:
+    """Return the rule that keeps a task local, if there is one."""
+    request = situation.request
+    sent = (*request.preamble, *situation.history, *request.turn, *request.steps)
+    return policy.rules.match_local(texts_of(sent, situation.read_file))
+
+
+def _route(
+    policy: Policy, situation: Situation, features: Features, kept_local: Match | None
+) -> tuple[str | None, str | None, list[str]]:
+    """Return the model or group that the task or a rule names, the reason for that, and its models' names."""
+    request = situation.request
+    route, reason = request.model, f"The task asked for {request.model}" if request.model else None
+    if route and kept_local and not all(map(kept_local.allows, named := models_on(policy.models, route))):
+        # The rule's route replaces a group that has local models too. It does not stand in for a model that was named.
+        if not any(map(kept_local.allows, named)):
+            why = f"is not local, and a rule keeps the task local, as {kept_local.why}"
+            raise NoModelFitsError({model.name: why for model in named})
+        route = None
+    messages = (*situation.history, *request.turn, *request.steps)
+    if route is None and (match := kept_local or policy.rules.match(request.preamble, messages, features)):
+        route, reason = match.route, f"A rule sends it to {match.route}, as {match.why}"
+    names = [model.name for model in models_on(policy.models, route) if model.embeds == bool(request.embeds)]
+    if not names and (route is None or route in policy.models):
+        raise NoModelFitsError(
+            {route or "every model": "makes no embeddings" if request.embeds else "only makes embeddings"}
+        )
+    if not names:
+        raise NoModelFitsError({route or "": "is not in the router's config"})
+    return route, reason, names
 
 
 def _approach(policy: Policy, situation: Situation, names: Sequence[str], route: str | None) -> Approach | None:

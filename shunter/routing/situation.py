@@ -1,9 +1,10 @@
 """What the router is given: the operator's policy, and each task's circumstances."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from shunter.routing.contents import ReadFile
 from shunter.routing.rules import Rules
 from shunter.tasks.checks.comparison import Measure
 from shunter.tasks.messages import Message
@@ -105,5 +106,8 @@ class Situation:
     sensitivity_shift: float = 0
     """What feedback adds to the sensitivity."""
     drained: frozenset[str] = frozenset()
+    read_file: ReadFile | None = None
+    read_workspace: Callable[[], Iterable[str]] = tuple
+    """These give the rules that keep a task local its attachments, and the texts that its subtasks may read."""
     tenant: int | None = None
     """The task's API key, unless it is an operator's. What is learned from one key's scores is used only for it."""

@@ -60,7 +60,7 @@ def estimate(
         if row.expected is not None:
             labelled += 1
         try:
-            task = shortlist(policy, Situation(Request.from_json(row.request)), snapshot)
+            task = shortlist(policy, Situation(Request.from_json(row.request), read_file=file.attachment), snapshot)
         except NoModelFitsError:
             unfit += 1
             continue

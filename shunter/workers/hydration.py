@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.routing.situation import CachedPrefix
+from shunter.storage.database import Database
 from shunter.storage.queue import steps
 from shunter.storage.queue.queues import Task
 from shunter.storage.queue.steps import StepPosition
@@ -88,6 +89,11 @@ def hydrate_request(
 
 def with_attachments(connection: sa.Connection, prompt: Prompt) -> Prompt:
     return prompt.with_contents(functools.partial(attachments.content, connection))
+
+
+def read_attachment(database: Database, digest: str) -> bytes:
+    with database.read() as connection:
+        return attachments.content(connection, digest)
 
 
 def _cached_prefix(past: History, request: Request) -> CachedPrefix | None:

@@ -1,6 +1,7 @@
 """The router: draws a plan for each task on `classify`, and queues the task for the plan's first model."""
 
 import collections
+import functools
 import random
 import threading
 import time
@@ -24,9 +25,11 @@ from shunter.tasks.ids import task_id
 from shunter.tasks.outcome import Failure
 from shunter.tasks.plans.decision import Decision
 from shunter.tasks.states import CLASSIFY, ORCHESTRATE, TaskRef, model_queue, models_of
+from shunter.tools.functions import RefusalError
+from shunter.tools.material import Material
 from shunter.workers.classifier import Classifier, wants_classifying
 from shunter.workers.context import Context
-from shunter.workers.hydration import hydrate
+from shunter.workers.hydration import hydrate, read_attachment
 from shunter.workers.key_models import with_own_reference
 from shunter.workers.model import tokens
 from shunter.workers.model.advance import continue_plan
@@ -175,6 +178,8 @@ class Router:
                     drained=drained,
                     tenant=task.tenant,
                     classified=classified.get(task.ref),
+                    read_file=functools.partial(read_attachment, self._database),
+                    read_workspace=functools.partial(_workspace_texts, config, task),
                 )
                 shortlisted = _shortlist((policy, config.policy), task.ref, situation, snapshot)
             except NoModelFitsError as error:
@@ -232,6 +237,13 @@ class Router:
             return decide(policy, list(shortlists.values()), workload, self._rng, self._forecasters)
         except Exception as error:
             return [_fallback(policy, ref, task, error) for ref, task in shortlists.items()]
+
+
+def _workspace_texts(config: Config, task: queues.Task) -> list[str]:
+    try:
+        return [text for each in Material(task.request, config.permissions).survey().texts.items() for text in each]
+    except RefusalError:
+        return []  # The orchestrator fails the task with this cause.
 
 
 def _trace(task: queues.Task, decision: Decision | Failure, seconds: float) -> str | None:

@@ -2,6 +2,7 @@ import pytest
 
 from shunter import ConfigError
 from shunter.config.rules import load_rules
+from shunter.routing.contents import texts_of
 from shunter.routing.features import extract
 from tests.support.values import MODELS, model, request, with_image
 
@@ -15,6 +16,7 @@ rules:
   - {route: LOCAL, keywords: [Pay  Slip]}
   - {route: large, keywords: [ping, python], match: word}
   - {route: small, keywords: [slip, python]}
+send_unreadable_files: true
 short_input_chars: 10
 short_input_route: small
 has_media_route: media
@@ -38,7 +40,11 @@ def load(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "route"),
     [
-        ({"prompt": "My pay slip " + "x" * 300}, "long"),
+        ({"prompt": "My pay slip " + "x" * 300}, "local"),
+        ({"prompt": "My python " + "x" * 300}, "long"),
+        ({"prompt": "Ping me my pay\u200b s\u00adlip"}, "local"),
+        ({"prompt": 'Read {"note": "P\\u0061y\\nslip"} for me'}, "local"),
+        ({"messages": with_image("x" * 300)}, "media"),
         ({"prompt": "About my ＰＡＹ\nSLIPS, please"}, "local"),
         ({"prompt": "Sum it up, please", "system": "Here is a pay slip."}, "local"),
         ({"prompt": "ping"}, "large"),
@@ -55,7 +61,9 @@ def load(tmp_path):
 )
 def test_the_first_rule_that_fits_wins(load, fields, route):
     asked = request(**fields)
-    match = load(RULES).match(asked.preamble, asked.messages, extract(asked))
+    rules = load(RULES)
+    match = rules.match_local(texts_of(asked.preamble + asked.messages))
+    match = match or rules.match(asked.preamble, asked.messages, extract(asked))
     assert (match and match.route) == route
 
 

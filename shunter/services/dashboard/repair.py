@@ -1,19 +1,25 @@
 """The actions on a batch that spend money, and what each would cost."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shunter.routing.batch.raising import RiskGroup, repairs_for
+from shunter.routing.shortlist import local_rule
+from shunter.routing.situation import Situation
 from shunter.services.base import Service
 from shunter.storage.queue import dispatch, reopening, repairs, trees, waves
 from shunter.storage.records import batches
 from shunter.storage.reports import batch_reports, results
+from shunter.storage.sql import Row
 from shunter.tasks.ids import number_of
 from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.prompts.prompt import output_room
+from shunter.tasks.request import Request
 from shunter.tasks.result import Receipt
+from shunter.workers.hydration import read_attachment
 
 _LEVELS = (0.8, 0.9, 0.95, 0.98, 0.99, 1.0)
 _CHUNK = 1000
@@ -62,13 +68,12 @@ class Repair(Service):
         """Return how many of the tasks have a cheap answer, and what the reference would cost for them."""
         count = cost = 0
         for chunk in _chunks(tasks):
-            with self._database.read() as connection:
-                rows = repairs.repairable(connection, chunk, self._config.models)
+            rows = self._sendable(chunk)
             count, cost = count + len(rows), cost + sum(row.reference_cost or 0 for row in rows)
         return Quote(count, to_usd(cost))
 
     def send_to_reference(self, batch: str, tasks: Iterable[int], run_options: RunOptions) -> None:
-        number, chunks = number_of("batch", batch), list(_chunks(tasks))
+        number, chunks = number_of("batch", batch), [[row.id for row in self._sendable(c)] for c in _chunks(tasks)]
         with self._database.write() as connection:
             batch_reports.find(connection, number)
             for chunk in chunks:
@@ -76,6 +81,21 @@ class Repair(Service):
             reopening.reactivate(connection, number, run_options)
             dispatch.adopt(connection, number)
             batches.release(connection, number)
+
+    def _sendable(self, tasks: list[int]) -> list[Row]:
+        """Return the tasks that have a cheap answer, and that no rule, group or constraint keeps from the reference."""
+        with self._database.read() as connection:
+            rows = repairs.repairable(connection, tasks, self._config.models)
+            stored = waves.requests_of(connection, [row.id for row in rows])
+        return [row for row in rows if self._may_send(Request.from_json(stored[row.id].request), row.reference)]
+
+    def _may_send(self, request: Request, reference: str) -> bool:
+        policy, model = self._config.policy, self._config.models[reference]
+        is_outside_group = request.model not in (None, *policy.models, *model.groups)
+        if is_outside_group or reference in request.constraints.exclude_models:
+            return False
+        situation = Situation(request, read_file=functools.partial(read_attachment, self._database))
+        return not (rule := local_rule(policy, situation)) or rule.allows(model)
 
     def quote_run(self, receipt: Receipt, rows: int) -> Quote:
         """Return what it would cost to run so many rows, going by the batch's answers or else by its first row."""
