@@ -38,6 +38,8 @@ def upright(content: bytes, name: str) -> bytes:
     try:
         if not image or "exif" not in image.info or image.getexif().get(ExifTags.Base.Orientation) not in range(2, 9):
             return content
+        for tag in set(exif := image.getexif()) - {ExifTags.Base.Orientation}:
+            del exif[tag]  # Pillow would write each tag again, and fails on a malformed one.
         ImageOps.exif_transpose(image, in_place=True)
         turned = io.BytesIO()
         image.save(turned, _format_of(image), quality=_QUALITY, icc_profile=image.info.get("icc_profile"))

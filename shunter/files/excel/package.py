@@ -15,7 +15,7 @@ from typing import IO, NamedTuple, NoReturn
 from xml.parsers import expat
 
 from shunter.files.excel.cells import PLAIN_RUN, STRUCK_RUN, UNSTYLED_RUN, Style, builtin_format
-from shunter.files.source import Source
+from shunter.files.source import Source, reporting_full_disk
 from shunter.tasks.errors import InputError
 from shunter.tasks.limits import MAX_NESTING, MAX_UNPACKED_BYTES, check_expansion
 
@@ -207,8 +207,9 @@ def open_workbook(source: Source) -> Iterator[Workbook]:
 @contextlib.contextmanager
 def reporting_damage(source: Source) -> Iterator[None]:
     try:
-        yield
-    except _DAMAGE as error:
+        with reporting_full_disk():
+            yield
+    except (*_DAMAGE, OSError) as error:
         raise InputError(
             f"{source.name} is a zip archive, but not an .xlsx workbook that can be read ({error}). "
             "Save it as .xlsx or CSV, or unpack it."
