@@ -12,12 +12,11 @@ import pytest
 from shunter import AsyncClient, Client, InputError, NotFoundError
 from shunter.tasks.errors import BadRowsError, UnknownModelError
 from tests.fake_provider.server import Say
+from tests.support.documents import PNG
 from tests.support.project import rows
 from tests.support.servers import until
 
 pytestmark = pytest.mark.slow
-
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
 
 
 @pytest.fixture(params=["sql", "http"])
@@ -104,7 +103,7 @@ def test_a_workbook_runs_with_its_template_and_examples_into_any_format(client, 
         sheet.append(row)
     sheet["B2"].number_format = "0%"
     book.save(project.folder / "in.xlsx")
-    options = {"sheet": "Q1", "model": "small", "column": "note"}
+    options = {"sheet": "Q1", "model": "small", "column": "note", "force": True}
     options["template_file"] = project.write("t.txt", "{item} has {share} {colour}")
     options["examples"] = project.write("e.csv", "prompt,expected\nOne,Two\n")
     receipts = [client.run("in.xlsx", f"out.{suffix}", **options) for suffix in ("xlsx", "csv", "jsonl", "parquet")]

@@ -124,7 +124,10 @@ def test_a_rejected_reply_stands_only_in_the_error(tmp_path):
 
 def test_a_field_that_its_column_cannot_hold_is_reported(tmp_path):
     (line,) = table(tmp_path / "o.csv", [row('{"due": "next week"}')], reply_fields={"due": "date"})
-    assert (line["due"], line["error"]) == ("", "warning: 'next week' does not fit the type of the column 'due'.")
+    assert (line["due"], line["error"]) == (
+        "next week",
+        "warning: 'next week' does not fit the type of the column 'due'.",
+    )
 
 
 def test_lists_objects_and_dates_stay_what_they_are_in_parquet(read, tmp_path):
