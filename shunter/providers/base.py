@@ -17,10 +17,12 @@ from shunter.tasks.text import Json
 from shunter.tasks.tools import ToolCall
 
 _NO_MONEY = re.compile(
-    r"spend(ing)?[ _](cap|limit)|hard[ _]limit|credit[ _]balance|API usage limits|credits (are|have been) depleted"
+    r"spend(ing)?[ _](cap|limit)|credit[ _]balance|credits (are|have been) depleted"
     r"|insufficient[ _](quota|balance|credits)|(daily|weekly|monthly) usage limit",
     re.IGNORECASE,
 )
+# A bad request's message may quote the user's own schema, so only whole phrases count there.
+_NO_MONEY_AS_BAD_REQUEST = re.compile(r"credit balance|API usage limits|hard limit has been reached")
 _STATUS_OF_KIND = {
     **dict.fromkeys(("rate_limit_exceeded", "rate_limit_error", "too_many_requests"), 429),
     **dict.fromkeys(("overloaded_error", "server_is_overloaded", "slow_down"), 503),
@@ -105,7 +107,8 @@ class Wire:
 def fault_from_status(status: int, message: str, parameter: str | None = None) -> Fault:
     """Classify an error by its HTTP status, for when the body says nothing more specific."""
     # A spending cap comes with the status of a rate limit or of a bad request, and only its message identifies it.
-    if status == 402 or (status in (400, 403, 429) and _NO_MONEY.search(message)):
+    no_money = {400: _NO_MONEY_AS_BAD_REQUEST, 403: _NO_MONEY, 429: _NO_MONEY}.get(status)
+    if status == 402 or (no_money and no_money.search(message)):
         return Fault(Remedy.ACCOUNT, "out_of_quota", message)
     if status == 429:
         return Fault(Remedy.WAIT, "rate_limited", message)

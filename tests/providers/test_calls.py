@@ -389,3 +389,8 @@ def test_anthropic_is_not_forbidden_the_fields_that_a_schema_leaves_open(connect
     connect("anthropic")(schema={"properties": {"a": {}}, "additionalProperties": {"type": "string"}})
     (seen,) = fake_provider.seen
     assert ("output_config" in seen.body, "additionalProperties" in seen.system) == (False, True)
+
+
+def test_a_bad_request_that_quotes_a_field_about_money_pauses_no_account(connect, fake_provider):
+    fake_provider.respond = lambda seen: Raw(400, ALL["openai"].error(400, "Invalid name: 'spending_limit'."))
+    assert connect("openai")().outcome.remedy is Remedy.MOVE

@@ -45,7 +45,7 @@ _NAMES_THE_ANSWER = re.compile(_ANSWER_WORDS, re.IGNORECASE)
 _NEGATES = re.compile(
     r"\b(not|no|never|neither|nor|except|unlike(ly)?|wrong|incorrect[oae]?|rejected|ruled|excluded|draft|example"
     r"|nicht|kein\w{0,2}|nein|nie(mals|t)?|falsch|außer|geen|pas|non(?!-)|jamais|sauf|faux|aucune?|não|nunca|ni|ne"
-    r"|inte|ikke|ej|ei|nem|nu|není|nije|değil|bukan|tidak|không|hindi|не|нет|ні|неверно|кроме|δεν|όχι|לא|لا|ليس"
+    r"|inte|ikke|ej|ei|nem|nu|není|nije|değil|bukan|tidak|không|не|нет|ні|неверно|кроме|δεν|όχι|לא|لا|ليس"
     r"|غير|نیست)\b|n['’]t\b|नहीं|ไม่|[不没沒]|(?<!是)否|非(?!常)|错误|錯誤|排除|ない|なく|ません|아[니님닌닙]|않",
     re.IGNORECASE,
 )

@@ -79,6 +79,8 @@ def _needs_a_higher_limit(call: Call, reply: Reply) -> bool:
         return False
     if not (given := call.request.max_tokens):
         return call.capped_by_budget or call.limit_may_grow
+    if (call.prompt.max_tokens or 0) < given:
+        return call.capped_by_budget
     may_grow = call.capped_by_budget or (call.limit_may_grow and shows_thinking(reply))
     return may_grow and answer_tokens(reply) < _NEARLY * given
 
@@ -91,7 +93,7 @@ def _after_timeout(call: Call, *, last_model: bool) -> Retry | Reroute | GiveUp:
     if any(failure and failure.code == TIMEOUT for failure in failures):
         return GiveUp()
     has_no_stand_in = not task.options or (plan.purpose == "pilot" and call.step.model == plan.reference)
-    if last_model or has_no_stand_in:
+    if not task.side and (last_model or has_no_stand_in):
         return GiveUp() if task.retries else Retry(0, 1)
     return Reroute()
 

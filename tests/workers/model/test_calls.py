@@ -5,8 +5,9 @@ import pytest
 from shunter import Client, InputError, NotFoundError
 from shunter.workers import router
 from shunter.workers.model import retry
+from tests.fake_provider import streams
 from tests.fake_provider.dialects import ALL
-from tests.fake_provider.server import HangUp, Raw, Say, echo
+from tests.fake_provider.server import Events, HangUp, Raw, Say, echo
 from tests.support.project import rows
 from tests.support.servers import until
 
@@ -207,3 +208,22 @@ def test_a_pattern_that_runs_away_fails_its_task_after_one_call(client, fake_pro
     fake_provider.respond = lambda seen: Say("a" * 80 + "!")
     result = finish(client, "Hello", regex="^(a|aa)+$")
     assert (result.error.code, "took too long" in result.error.message, len(fake_provider.seen)) == ("invalid", True, 1)
+
+
+def test_a_stream_that_meets_a_rate_limit_after_status_200_waits_and_costs_nothing(project, site, fake_provider):
+    project.configure({"small": project.model("small", "responses")})
+    limited = streams.data({"type": "error", "code": "rate_limit_exceeded", "message": "Slow down."})
+    fake_provider.respond = in_turn(Events([limited], Say(None)))
+    chat = site().openai().chat.completions
+    chunks = list(chat.create(model="small", messages=[{"role": "user", "content": "Hi"}], stream=True))
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "re: Hi"
+    assert chunks[-1].shunter["cost_usd"] == 0.00012
+
+
+@pytest.mark.parametrize("deadline", [None, "1h"], ids=["live", "batch API"])
+def test_a_batch_whose_schema_is_refused_stays_on_its_model(project, client, fake_provider, deadline):
+    project.configure({"small": project.model("small", "anthropic", batch_api=True)})
+    refusal = Raw(400, ALL["anthropic"].error(400, "The compiled grammar is too large."))
+    fake_provider.respond = lambda seen: refusal if "output_config" in seen.body else Say('{"a": null}')
+    schema = {"type": "object", "properties": {"a": {"type": ["string", "null"]}}}
+    assert client.run(rows(30), schema=schema, deadline=deadline).succeeded == 30

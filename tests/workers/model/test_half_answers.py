@@ -193,3 +193,10 @@ def test_an_answer_built_on_half_of_a_subtask_is_no_success(project, client, fak
     client.retry(result.task)
     with client.workers():
         assert "incomplete" not in client.result(result.task, timeout=60).text
+
+
+def test_the_models_own_cap_cuts_a_reply_off_only_once(project, client, fake_provider):
+    project.configure({"small": project.model("small", max_output_tokens=50, batch_api=True)})
+    fake_provider.respond = lambda seen: Say("A wren is", "length", (100, seen.limit))
+    assert client.run(rows(1), max_tokens=200, deadline="1h").cut_off == 1
+    assert len(fake_provider.seen) == 1
