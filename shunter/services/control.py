@@ -4,6 +4,7 @@ import contextlib
 
 from shunter.intake.options import refuse_unknown
 from shunter.services.base import Service
+from shunter.storage import erasing
 from shunter.storage.queue import dispatch, pools, provider_batches, reopening, stopping
 from shunter.storage.queue.reopening import Retried
 from shunter.storage.records import batches
@@ -58,6 +59,8 @@ class ControlService(Service):
         with self._database.write() as connection:
             if parent := results.part_of(connection, number):
                 raise InputError(f"{task_id(number)} is part of {parent}; retry that.")
+            if erasing.is_scheduled(connection, number):
+                raise InputError(f"{task_id(number)} was deleted or was not to be stored, so it cannot run again.")
             return reopening.retry_task(connection, number, limit)
 
     def reopen(

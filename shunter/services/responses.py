@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from shunter.files.results.lines import kept_reply
 from shunter.services.tenancy import Tenant
+from shunter.storage import erasing
 from shunter.storage.queue import trees
 from shunter.storage.records import conversations, responses
 from shunter.storage.reports import results
@@ -47,8 +48,11 @@ class Responses:
             conversation, inherited = self._continue(previous, fields.get("idempotency_key"))
             system = inherited + system
             fields = {**fields, "messages": inherited + messages, "conversation": conversation, "whole_history": True}
-        task = self._tenant.submit(None, fields, trace, stream=stream, fail_fast=not settings.get("background"))
-        if settings.get("store", True):
+        store = settings.get("store", True)
+        task = self._tenant.submit(
+            None, fields, trace, stream=stream, fail_fast=not settings.get("background"), store=store
+        )
+        if store:
             with self._database.write() as connection:
                 responses.add(connection, number_of("task", task), dict(settings), system)
         return task
@@ -63,8 +67,11 @@ class Responses:
         self._tenant.cancel("task", self.get(name).result.task)
 
     def delete(self, name: str) -> None:
+        """Cancel a response and its audit, and erase its text. If a call is in flight, that waits for its end."""
         with self._database.write() as connection:
-            responses.delete(connection, self._find(connection, name).task_id)
+            responses.delete(connection, task := self._find(connection, name).task_id)
+            erasing.schedule(connection, task, -erasing.MEASURING_S)
+        erasing.erase_due(self._database)
 
     def _find(self, connection: sa.Connection, name: str) -> Row:
         found = re.fullmatch(r"resp_([0-9]{1,18})", name)

@@ -7,6 +7,7 @@ from shunter import tracing
 from shunter.intake.options import interactive_task
 from shunter.services import waiting
 from shunter.services.base import Service
+from shunter.storage import erasing
 from shunter.storage.queue import lifecycle
 from shunter.storage.records import batches, conversations
 from shunter.storage.reports import results
@@ -20,6 +21,8 @@ from shunter.tasks.result import Explanation, Result
 from shunter.tasks.states import TaskRef
 from shunter.tasks.text import Json
 
+_DELIVERY_S = 60
+
 
 class TaskService(Service):
     def submit(
@@ -31,7 +34,9 @@ class TaskService(Service):
         *,
         stream: bool = False,
         fail_fast: bool = False,
+        store: bool = True,
     ) -> str:
+        """Submit a task, and return its id. Without `store`, its text is erased once it is `delivered`, or too late."""
         config = self._deployment.models.use(fields.get("model"), key)
         permissions = config.permissions.for_key(key)
         request, expected = interactive_task(config.models, prompt, fields, permissions)
@@ -43,8 +48,16 @@ class TaskService(Service):
             run_options = replace(run_options, priority=min(0, run_options.priority or 0))
         with self._database.write() as connection:
             number = batches.store_task(connection, task, run_options)
+            if not store:
+                erasing.schedule(connection, number, (run_options.deadline_s or 0) + _DELIVERY_S)
         self._deployment.notifier.notify(TaskRef(number, 0))
         return task_id(number)
+
+    def delivered(self, task: str) -> None:
+        """Erase a task that is not to be stored, now that its caller has its reply or has left."""
+        with self._database.write() as connection:
+            erasing.schedule(connection, number_of("task", task), 0)
+        erasing.erase_due(self._database)
 
     def result(self, task: str, *, wait: bool, timeout: float | None = None) -> Result:
         result = waiting.watch_task(self._database, number_of("task", task), timeout if wait else 0)

@@ -55,8 +55,11 @@ class Tenant:
         *,
         stream: bool = False,
         fail_fast: bool = False,
+        store: bool = True,
     ) -> str:
-        return self.deployment.tasks.submit(prompt, fields, self.key, trace, stream=stream, fail_fast=fail_fast)
+        return self.deployment.tasks.submit(
+            prompt, fields, self.key, trace, stream=stream, fail_fast=fail_fast, store=store
+        )
 
     def submit_batch(self, rows: FileOrRows, options: BatchOptions) -> str:
         return self.deployment.batches.submit(rows, options, self.key).batch

@@ -18,6 +18,7 @@ from shunter.tasks.errors import ConfigError, UnavailableError
 _QUICK_RETRIES_S, _BUSY_TIMEOUT_S = 2, 30
 _TRANSIENT_ERRORS = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
 # Give up on a server that has stopped responding after about 20 s, and not after the system's default of two hours.
+_CHECKPOINT_WAIT_MS = 50
 _NETWORK = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "20000"}
 # Without the timeout, a worker that freezes inside a transaction would hold its locks for ever.
 _BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '10s'"
@@ -88,6 +89,17 @@ class Database:
             with self._write_lock, self.read() as connection:
                 connection.exec_driver_sql("VACUUM")
                 connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def empty_log(self) -> bool:
+        """Empty SQLite's write-ahead log, which holds deleted text. Return False if another user is in the way."""
+        if not self.is_sqlite:
+            return True
+        with self._translate_errors(), self._write_lock, self._write_engine.connect() as connection:
+            connection.exec_driver_sql(f"PRAGMA busy_timeout = {_CHECKPOINT_WAIT_MS}")
+            try:
+                return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_S * 1000}")
 
     def abandon(self) -> None:
         """In a forked child, keep the inherited connections from closing, which would break the parent's too."""
@@ -207,6 +219,7 @@ def _prepare_sqlite(connection: sqlite3.Connection, cache_mb: int) -> None:
             time.sleep(0.02)
     connection.execute("PRAGMA synchronous = FULL")
     connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute("PRAGMA secure_delete = ON")  # Otherwise, erased text would stay on the file's free pages.
     connection.execute(f"PRAGMA cache_size = -{cache_mb * 1000}")
     # A batch writes the same index pages over and over, which a longer log copies to the file less often.
     connection.execute("PRAGMA wal_autocheckpoint = 4000")

@@ -93,14 +93,20 @@ def _remove_last_rows(database: Database, batch: int, cutoff: float) -> bool:
     return True
 
 
+def remove_children(connection: sa.Connection, roots: Sequence[int]) -> None:
+    """Remove the subtasks and side tasks of some tasks. Their calls are their roots', and stay."""
+    children = sa.select(tasks.c.id).where(tasks.c.root_id.in_(roots))
+    for table in _TABLES_BY_TASK:
+        connection.execute(table.delete().where(table.c.task_id.in_(children)))
+    connection.execute(tasks.delete().where(tasks.c.root_id.in_(roots)))
+
+
 def _remove_tasks(connection: sa.Connection, ids: Sequence[int]) -> None:
     budgets.record_pruned_spend(connection, ids)
     traffic.forget(connection, ids)
-    children = sa.select(tasks.c.id).where(tasks.c.root_id.in_(ids))
+    remove_children(connection, ids)
     for table in _TABLES_BY_TASK:
-        connection.execute(table.delete().where(table.c.task_id.in_(children)))
         connection.execute(table.delete().where(table.c.task_id.in_(ids)))
-    connection.execute(tasks.delete().where(tasks.c.root_id.in_(ids)))
     budgets.drop_trees(connection, ids)
     connection.execute(idempotency.delete().where(idempotency.c.kind == "task", idempotency.c.target.in_(ids)))
     connection.execute(tasks.delete().where(tasks.c.id.in_(ids)))

@@ -383,6 +383,15 @@ responses = Table(
     Column("continued", sa.Boolean, nullable=False),
 )
 
+# The interactive tasks whose text is to be erased, and when. That time is null once it has been.
+erasures = Table(
+    "erasures",
+    metadata,
+    Column("task_id", Id, ForeignKey("tasks.id"), primary_key=True, autoincrement=False),
+    Column("due_at", sa.Double),
+    Index("erasures_due", "due_at", **_where(sa.column("due_at").is_not(None))),
+)
+
 attachments = Table(
     "attachments",
     metadata,
@@ -552,6 +561,8 @@ workloads = Table(
     Column("key", sa.Text, primary_key=True),
     Column("version", sa.BigInteger, nullable=False),
     Column("entries", sa.Integer, nullable=False),
+    # Whose work it is, and whether that is in batches. A workload is forgotten only to make room for one that is alike.
+    Column("kind", sa.Text, nullable=False, server_default=""),
     Column("data", sa.LargeBinary, nullable=False),
 )
 

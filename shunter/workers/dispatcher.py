@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from shunter.config.loading import Config
 from shunter.logs import log
+from shunter.storage import erasing
 from shunter.storage.billing import budgets
 from shunter.storage.queue import dispatch, pools, provider_batches, stopping, waves
 from shunter.storage.queue.pools import Pool
@@ -106,7 +107,8 @@ class Dispatcher:
         """Do the work that is due once a second.
 
         Take back expired leases, move tasks off models that are down, end what is cancelled or late, resize the pools,
-        replace lost messages, send producers their results, wake the learner, and count interactive tasks.
+        replace lost messages, send producers their results, erase what is not to be kept, wake the learner, and count
+        interactive tasks.
         """
         began = time.monotonic()
         with self._database.write() as connection:
@@ -134,6 +136,7 @@ class Dispatcher:
             self._publisher.queue_length(CLASSIFY)  # This finds out when the broker is back.
         self._recount_tokens(pool_by_model)
         send_results(self._context)
+        erasing.erase_due(self._database)
         if unlearned:
             self._publisher.learn()
         if uncounted:

@@ -73,6 +73,7 @@ class Learner:
         version = self._latest.newest_version + 1
         snapshot = replace(before.learn(list(outcomes.values())), version=version)
         learned = collections.Counter(each.batch for each in observations.values() if each.before is None)
+        of_batches = {each.workload for each in observations.values() if each.batch}
         workloads = self._learn_workloads(known, list(observations.values()))
         packed = {key: (pack(workload), len(workload.rows)) for key, workload in workloads.items()}
         with self._database.write() as connection:
@@ -82,7 +83,7 @@ class Learner:
                 self._cooldown_until = time.monotonic() + (0 if has_lease else self._lease_s / 5)
                 return 0
             learning.publish(connection, version, snapshot.to_bytes(), list(outcomes))
-            learning.publish_workloads(connection, version, packed, list(observations), learned)
+            learning.publish_workloads(connection, version, packed, list(observations), learned, of_batches)
         self._latest.snapshot, self._latest.newest_version = snapshot, version
         for key, workload in workloads.items():
             self._workloads.put(key, version, workload)

@@ -3,7 +3,10 @@
 import pytest
 
 from shunter import Client
+from shunter.storage.records import learning
 from tests.fake_provider.latch import Latch
+from tests.fake_provider.server import Say
+from tests.support.project import rows
 from tests.support.servers import until
 
 pytestmark = pytest.mark.slow
@@ -39,3 +42,22 @@ def test_a_keys_interactive_task_passes_no_other_keys(project, site, fake_provid
     latch.open()
     ann.result(third), bob.result(second)
     assert [seen.prompt for seen in fake_provider.seen] == ["first", "second", "third"]
+
+
+@pytest.mark.parametrize("operator", [False, True], ids=["a tenant", "an operator"])
+def test_a_flood_of_chats_takes_no_jobs_student(project, site, fake_provider, monkeypatch, operator):
+    monkeypatch.setattr("shunter.storage.records.learning._WORKLOADS_KEPT", 4)
+    project.configure(routing={})
+    fake_provider.respond = lambda seen: Say("yes")
+    web = site()
+    ann, bob = (Client(url=web.url, api_key=web.key(name, operator=operator)) for name in ("ann", "bob"))
+    ann.run(rows(60), labels="yes,no", job="nightly")
+
+    def workloads():
+        with web.deployment.database.read() as connection:
+            return not learning.anything_new(connection) and set(learning.workload_keys(connection))
+
+    of_the_job = until(workloads)
+    for n in range(8):
+        bob.result(bob.submit("Hello", system=f"You are assistant {n}."))
+    assert (len(kept := until(workloads)), kept > of_the_job) == (5, True)

@@ -3,6 +3,8 @@
 A call in flight is left to finish, since its reply is paid for. A provider batch is collected first.
 """
 
+from collections.abc import Sequence
+
 import sqlalchemy as sa
 
 from shunter.storage.queue import dispatch, repairs, waves
@@ -40,11 +42,15 @@ def cancel_batch(connection: sa.Connection, batch: int) -> None:
 
 def cancel_task(connection: sa.Connection, task: int) -> None:
     """Cancel a task and its descendants. It goes a generation at a time, so that no new child is missed."""
-    changes = {"ends_at": Now() - 1, "ends_as": State.CANCELLED}
-    cancel = tasks.update().where(is_unfinished).values(changes).returning(tasks.c.id)
-    generation = connection.scalars(cancel.where(tasks.c.id == task)).all()
+    generation = cancel_where(connection, tasks.c.id == task)
     while generation:
-        generation = connection.scalars(cancel.where(tasks.c.parent_id.in_(generation))).all()
+        generation = cancel_where(connection, tasks.c.parent_id.in_(generation))
+
+
+def cancel_where(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Sequence[int]:
+    """Mark unfinished tasks for `sweep` to cancel, and return them."""
+    cancel = tasks.update().where(is_unfinished, which).values(ends_at=Now() - 1, ends_as=State.CANCELLED)
+    return connection.scalars(cancel.returning(tasks.c.id)).all()
 
 
 def sweep(connection: sa.Connection) -> bool:

@@ -113,26 +113,41 @@ def publish_workloads(
     packed: Mapping[str, tuple[bytes, int]],
     consumed: Sequence[int],
     learned: Mapping[int, int],
+    of_batches: Collection[str] = (),
 ) -> None:
     """Store workloads, and delete the observations that they consumed.
 
     `packed` has each workload's data and the size of its index. `learned` counts each batch's newly learned tasks.
+    `of_batches` names the workloads that are not of interactive tasks.
     """
-    connection.execute(workloads.delete().where(workloads.c.key.in_(packed)))
     for key, (data, entries) in packed.items():
-        connection.execute(workloads.insert().values(key=key, version=version, data=data, entries=entries))
-    newest = sa.select(workloads.c.key).order_by(workloads.c.version.desc()).limit(_WORKLOADS_KEPT)
-    connection.execute(workloads.delete().where(workloads.c.key.not_in(connection.scalars(newest).all())))
+        update = workloads.update().where(workloads.c.key == key).values(version=version, data=data, entries=entries)
+        if not connection.execute(update).rowcount:
+            _add_workload(connection, key, version, data, entries, in_batch=key in of_batches)
     connection.execute(observations.delete().where(among(observations.c.id, "ids")), {"ids": consumed})
     for batch, count in sorted(learned.items()):
         connection.execute(batches.update().where(batches.c.id == batch).values(learned=batches.c.learned + count))
+
+
+def _add_workload(
+    connection: sa.Connection, key: str, version: int, data: bytes, entries: int, *, in_batch: bool
+) -> None:
+    """Store a new workload, and forget the least recently used ones of its kind.
+
+    Each API key's batches are a kind, and so are its interactive tasks. No flood of one kind then displaces another.
+    """
+    kind = f"{'batches' if in_batch else 'interactive'}/{key.partition('/')[2]}"
+    alike = sa.select(workloads.c.key).where(workloads.c.kind == kind).order_by(workloads.c.version.desc())
+    oldest = connection.scalars(alike.offset(_WORKLOADS_KEPT - 1)).all()
+    connection.execute(workloads.delete().where(workloads.c.key.in_(oldest)))
+    connection.execute(workloads.insert().values(key=key, version=version, data=data, entries=entries, kind=kind))
 
 
 def replace_workload(connection: sa.Connection, key: str, data: bytes, entries: int) -> None:
     """Store a workload that the batch router has added to. The online router's learner writes under other keys."""
     interrupt(connection)
     newest = connection.scalar(sa.select(workloads.c.version).where(workloads.c.key == key)) or 0
-    publish_workloads(connection, max([newest + 1, *versions(connection)]), {key: (data, entries)}, (), {})
+    publish_workloads(connection, max([newest + 1, *versions(connection)]), {key: (data, entries)}, (), {}, [key])
 
 
 def set_learned(connection: sa.Connection, batch: int, count: int) -> None:

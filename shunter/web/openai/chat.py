@@ -60,7 +60,9 @@ async def create_chat_completion(
         return following.submit_each(tenant, samples, trace, idempotency_key, stream=streamed)
 
     tasks = await run_in_threadpool(submit)
-    events = following.events_of(state, tasks, streamed=streamed, keep=bool(idempotency_key))
+    events = following.events_of(
+        state, tasks, streamed=streamed, keep=bool(idempotency_key), store=fields.get("store") is not False
+    )
     if streamed:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
         return await following.stream(request, tasks[0], events, _Stream(tasks, body.model, with_usage).encode)

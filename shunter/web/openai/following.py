@@ -49,7 +49,8 @@ def submit_each(
     try:
         for index, fields in enumerate(tasks):
             own = {"deadline": DEADLINE_S, "idempotency_key": digest(key, index) if key and index else key}
-            submitted.append(tenant.submit(None, {**fields, **own}, trace, stream=stream, fail_fast=True))
+            store = fields.get("store") is not False
+            submitted.append(tenant.submit(None, {**fields, **own}, trace, stream=stream, fail_fast=True, store=store))
     except ShunterError:
         for task in () if key else submitted:
             tenant.cancel("task", task)
@@ -63,8 +64,14 @@ def about_all(answers: Sequence[Answer]) -> dict[str, Json]:
     return {"shunter": about(answers[0].result) | {"cost_usd": cost}}
 
 
-async def events_of(state: AppState, tasks: Sequence[str], *, streamed: bool, keep: bool) -> AsyncGenerator[Event]:
-    """Yield each task's events in turn, or raise `ApiError`. Ending early cancels the rest, unless `keep`."""
+async def events_of(
+    state: AppState, tasks: Sequence[str], *, streamed: bool, keep: bool, store: bool = True
+) -> AsyncGenerator[Event]:
+    """Yield each task's events in turn, or raise `ApiError`.
+
+    Ending early cancels the rest, and tasks that are not to `store` are erased at the end. `keep` prevents both, for a
+    caller who may come back.
+    """
     waiting = list(tasks)
     try:
         for task in tasks:
@@ -80,6 +87,8 @@ async def events_of(state: AppState, tasks: Sequence[str], *, streamed: bool, ke
         with anyio.CancelScope(shield=True):
             for task in () if keep else waiting:
                 await run_in_threadpool(state.deployment.control.cancel, task)
+            for task in () if keep or store else tasks:
+                await run_in_threadpool(state.deployment.tasks.delivered, task)
 
 
 async def answers_to(request: Request, events: AsyncGenerator[Event]) -> list[Answer]:

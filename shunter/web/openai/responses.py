@@ -62,7 +62,11 @@ async def create_response(
     if body.background and not body.stream:
         return JsonReply(started | {"status": "queued"}, headers=headers)
     events = following.events_of(
-        state, [task], streamed=bool(body.stream), keep=bool(idempotency_key or body.background)
+        state,
+        [task],
+        streamed=bool(body.stream),
+        keep=bool(idempotency_key or body.background),
+        store=body.store is not False,
     )
     if body.stream:
         return await following.stream(request, task, events, _Stream(started).encode, at_once=bool(body.background))
@@ -95,7 +99,7 @@ def cancel_response(response_id: str, tenant: TenantDep) -> Response:
 
 @router.delete("/responses/{response_id}")
 def delete_response(response_id: str, tenant: TenantDep) -> Response:
-    """Remove a response from this API. Its task stays in the database until that is pruned."""
+    """Erase a response's input and output. Its cost stays in the ledger."""
     Responses(tenant).delete(response_id)
     return JsonReply({"id": response_id, "object": "response", "deleted": True})
 

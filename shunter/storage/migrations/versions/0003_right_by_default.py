@@ -20,11 +20,25 @@ CUT_OFF = {"code": "cut_off", "message": "The reply reached its token limit befo
 
 def upgrade() -> None:
     op.add_column("tasks", sa.Column("spans", sa.Text()))
+    op.add_column("works", sa.Column("kind", sa.Text(), nullable=False, server_default=""))
+    _add_erasures()
     _fail_half_answers()
     for column in REPLY_COLUMNS:
         _replace("tasks", column, '"warning":null,"thinking_was_unmarked"', '"thinking_was_unmarked"')
     _replace("requests", "request", ',"thinking_is_extra":true', "")
     op.execute("UPDATE receipts SET revision = revision + 1, receipt = NULL")
+
+
+def _add_erasures() -> None:
+    task_id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+    op.create_table(
+        "erasures",
+        sa.Column("task_id", task_id, sa.ForeignKey("tasks.id", name="erasures_task_id_fk"), autoincrement=False),
+        sa.Column("due_at", sa.Double()),
+        sa.PrimaryKeyConstraint("task_id", name="erasures_pk"),
+    )
+    is_due = sa.text("due_at IS NOT NULL")
+    op.create_index("erasures_due", "erasures", ["due_at"], sqlite_where=is_due, postgresql_where=is_due)
 
 
 def _replace(table: str, name: str, old: str, new: str) -> None:
