@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 
 import hypothesis
@@ -35,6 +36,7 @@ def _no_processes_if_quick(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.config.getoption("quick"):
             patch.setattr(subprocess.Popen, "_execute_child", lambda *_: pytest.skip("it starts a process"))
+            patch.setattr(shutil, "which", lambda *_, **__: pytest.skip("it needs a program"))
         yield
 
 

@@ -1,6 +1,7 @@
 """What is shipped: the package, the example and the Compose stack."""
 
 import csv
+import io
 import json
 import os
 import shutil
@@ -10,11 +11,15 @@ import sysconfig
 from pathlib import Path
 
 import click
+import pypdf
 import pytest
 
 from shunter.cli import shunter
 from shunter.config.loading import load_config
+from tests.fake_provider.server import Say
+from tests.support.documents import PNG, pdf
 from tests.support.project import rows
+from tests.support.site import served
 
 ROOT = Path(__file__).parent.parent
 
@@ -25,22 +30,47 @@ def shell(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_package_runs_a_batch_beside_a_users_tasks_module(project, tmp_path_factory, source):
+@pytest.fixture
+def work(tmp_path_factory):
+    """A folder with a clone of what is shipped, and an empty virtual environment."""
     work = tmp_path_factory.mktemp("install")
+    shell(sys.executable, "-m", "venv", work / "venv")
     shutil.copytree(ROOT / "shunter", work / "clone/shunter", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, work / "clone")
-    if source == "wheel":
-        shell(sys.executable, "-m", "build", "--outdir", work, work / "clone")
-        (target,) = work.glob("*.whl")
-    else:
-        identity = ("-c", "user.name=Tests", "-c", "user.email=tests@example.invalid", "-c", "commit.gpgsign=false")
-        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
-            shell("git", *step, cwd=work / "clone")
-        target = f"git+{(work / 'clone').as_uri()}"
-    shell(sys.executable, "-m", "venv", work / "venv")
-    shell(work / "venv/bin/pip", "install", "--no-deps", target)
+    return work
+
+
+def test_the_wheel_with_no_extras_does_the_main_job(project, work, fake_provider):
+    shell(sys.executable, "-m", "build", "--outdir", work, work / "clone")
+    shell(work / "venv/bin/pip", "install", "--no-compile", *work.glob("*.whl"))
+    project.executable = [str(work / "venv/bin/shunter")]
+    project.configure(routing={})
+    fake_provider.respond = lambda seen: Say("happy" if "crème brûlée" in seen.prompt else "angry")
+    reviews = (
+        f"{n};Le café {n} était {('trop froid, hélas', 'bon, la crème brûlée aussi')[n % 2]}" for n in range(200)
+    )
+    project.write("reviews.csv", "\r\n".join(["id;review", *reviews]).encode("cp1252"))
+    job = "--template", "How does this customer feel? {review}", "--labels", "happy,angry", "--quality", "0.8"
+    assert project.shunter("run", "reviews.csv", "-o", "out.csv", "--json", *job).json["quality"]["certified"]
+    with (project.folder / "out.csv").open(encoding="utf-8-sig") as file:
+        assert [row["response"] for row in csv.DictReader(file)] == ["angry", "happy"] * 100
+    project.shunter("report", "batch_1", "-o", "report.html")
+
+    (project.folder / "scans").mkdir()
+    writer = pypdf.PdfWriter(clone_from=io.BytesIO(pdf("Invoice")))
+    writer.encrypt("", "owner", algorithm="AES-256")
+    writer.write(project.folder / "scans/invoice.pdf")
+    project.write("scans/photo.png", PNG)
+    assert project.shunter("run", "scans", "-o", "scans.csv", "--json", "--template", "Sum up.").json["succeeded"] == 2
+    assert b"Shunter" in served(project)[0].send("GET", "/").data
+
+
+def test_an_install_from_git_runs_a_batch_beside_a_users_tasks_module(project, work):
+    identity = ("-c", "user.name=Tests", "-c", "user.email=tests@example.invalid", "-c", "commit.gpgsign=false")
+    for step in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+        shell("git", *step, cwd=work / "clone")
+    shell(work / "venv/bin/pip", "install", "--no-deps", f"git+{(work / 'clone').as_uri()}")
     # The dependencies are borrowed. A folder named this way does not bring its editable installs along.
     (packages,) = work.glob("venv/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -51,6 +81,21 @@ def test_the_installed_package_runs_a_batch_beside_a_users_tasks_module(project,
     project.executable = [str(work / "venv/bin/shunter")]
     assert project.run(rows(3)).json["succeeded"] == 3
     assert all((packages / "shunter/web" / name).exists() for name in ("templates/base.html", "static/style.css"))
+
+
+def test_the_quick_tests_need_no_server_and_no_browser(tmp_path):
+    command = (
+        sys.executable,
+        "-m",
+        "pytest",
+        "--quick",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path / 'inner'}",
+    )
+    tests = "tests/engine/test_operators.py", "tests/tasks/receipts/test_html.py"
+    assert " skipped" in shell(*command, *tests, cwd=ROOT, env=os.environ | {"PATH": ""})
 
 
 def test_the_example_is_answered_by_real_local_models(project):
