@@ -166,8 +166,7 @@ class Forecaster:
     @property
     def _has_exit(self) -> Flags:
         given = self.rows.answer[:, list(self.cascade)]
-        answered: Flags = ~np.isin(given, [NO_ANSWER, *self.rare_answers]).any(axis=1)
-        return answered
+        return np.asarray(~np.isin(given, [NO_ANSWER, *self.rare_answers]).any(axis=1))
 
     def _exits_of(self, rows: Rows) -> list[str]:
         if self.gate == "confidence":

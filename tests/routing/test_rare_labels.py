@@ -61,6 +61,12 @@ def test_a_cheap_model_that_is_right_about_a_rare_label_costs_few_checks():
     assert (found, false_alarms, cost < 0.2) == (50, 0, True)
 
 
+def test_a_label_that_a_single_row_has_sets_off_no_search():
+    table = rare_label_table(["usual"], {"cheap": BLIND}, rare_rows=1)
+    runs = [replay(table, "agreement", 0.9, seed) for seed in range(12)]
+    assert (any(run.answers[0] == RARE for run in runs), max(run.cost for run in runs) < 0.35) == (True, True)
+
+
 def interactive(table):
     """Serve the rows in random order. Return the rare rows found among the later ones, all those, and false alarms."""
     rng, workload, forecasters, later = random.Random(0), Workload("best", "agreement"), Forecasters(), []

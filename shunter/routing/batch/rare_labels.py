@@ -25,11 +25,14 @@ _AIM = 0.7
 """Repairs aim at this share of a tolerance. Aiming at all of it would cost less, but take many small waves."""
 # Before any row shows otherwise, a vote may be right and a best answer wrong. Each doubt counts as this part of a row.
 _DOUBT = 0.5
+# The least likely row that has a label counts this much, since in full it would often set off a search of the batch.
+# If it is the only such row in a large sample, it counts for nothing.
 _STRAY = 0.5
-"""The one row that has a label against all expectation counts this much. In full, each would set off a search."""
 # The audit has at least this many rows for each unit of rarity, so that it can find a label which no cheap model gives.
 _AUDIT_ROWS, _MOST_AUDIT_ROWS, _MOST_AUDIT_RATE = 15, 300, 0.1
-_SMALLEST_CAP, _MOST_FOUND = 100, 0.75
+_SMALLEST_CAP = 100
+"""A wave of checks may always have this many rows."""
+_MOST_FOUND = 0.75
 _WORTH_A_TRY = 0.15
 """Another cheap model is asked to look for a label if that costs less than this share of the repairs."""
 # Rows are put on one scale by how much speaks for a label. Each of these starts a band, which the risk then divides.
@@ -47,8 +50,7 @@ class _Evidence(NamedTuple):
 
     @property
     def voted(self) -> Flags:
-        voted: Flags = self.votes[:, 1:].any(axis=1)
-        return voted
+        return np.asarray(self.votes[:, 1:].any(axis=1))
 
 
 class LabelCounts(NamedTuple):
@@ -216,7 +218,8 @@ class LabelWatch:
         x, y = np.append(scale[typical], (_VOTED, _BEST + 1)), np.append(given[typical, REFERENCE], (1.0, 0.0))
         weights = np.append(np.ones(typical.sum()), (_DOUBT, _DOUBT))
         if len(strays := np.flatnonzero((y == 1) & (x < _VOTED))):
-            y[strays[x[strays].argmin()]] = _STRAY
+            is_alone = given[:, REFERENCE].sum() == 1 and len(x) > _MOST_AUDIT_ROWS
+            y[strays[x[strays].argmin()]] = 0 if is_alone else _STRAY
         points, place = np.unique(x, return_inverse=True)
         totals = np.bincount(place, weights)
         means, chances = np.bincount(place, weights * y) / totals, np.zeros(len(scale))
@@ -236,8 +239,7 @@ class LabelWatch:
         asked, has_label = self._rows.asked, given[:, REFERENCE]
         is_asked = (asked | ~self._rows.usable)[~self._rows.has_reference].all(axis=0)
         has_found = given[has_label, :-1].sum(axis=0) > _MOST_FOUND * has_label.sum()
-        lacks: Flags = (~asked[:, is_asked & has_found]).any(axis=1)
-        return lacks
+        return np.asarray((~asked[:, is_asked & has_found]).any(axis=1))
 
 
 def counts_by_labels(batch: Batch, model: int) -> tuple[Ints, Floats] | None:

@@ -280,7 +280,7 @@ def _raise_target(connection: sa.Connection, before: Row, file: CheckedFile, rou
         again |= ask_labels not in (None, before.ask_labels)
         # The reference could not repair enough rows. Under labels, only the test itself shows that.
         is_unproved = not found.passed or (found.most_loss or 0) > (1 - found.target) * file.total + 1
-        again |= state.closed and is_unproved
+        again |= state.closed and (is_unproved or bool(found.failing_labels))
     if again:
         waves.restart(connection, before.id)
 

@@ -36,6 +36,7 @@ class LabelReader:
 
     def __init__(self, request: Request, comparison: Comparison) -> None:
         self._request = request
+        self._values: dict[tuple[str, ...], list[str]]
         if request.labels:
             counted = [label for label in request.labels if label in comparison.fields and request.multi_label]
             self._values = {(): counted or list(request.labels)}
