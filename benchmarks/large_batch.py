@@ -47,7 +47,7 @@ def row(number):
 @functools.cache
 def attempt(model, label):
     verdict = Verdict(Ending.ANSWERED, Reply(label, "stop", Usage(TOKENS, 2), model))
-    made = attempts.make_attempt(model, verdict, 1, Request(()), WHOLE_ANSWER, is_reference=model == "large")
+    made = attempts.make_attempt(model, verdict, 1, Request(()), WHOLE_ANSWER)
     return attempts.to_json({model: made})[0]
 
 

@@ -14,7 +14,6 @@ from shunter.routing.learning.workload import Workload
 from shunter.routing.online import Forecasters, Goal, Option, Planner, PlanRequest
 from shunter.routing.shortlist import Shortlist
 from shunter.routing.situation import Policy
-from shunter.tasks.checks.judging import JUDGE_TEXT_CHARS
 from shunter.tasks.limits import SMALLEST_BATCH
 from shunter.tasks.money import Usage, to_usd
 from shunter.tasks.plans.decision import Candidate, Decision, workload_key
@@ -204,7 +203,7 @@ def _plan_request(policy: Policy, task: Shortlist, basis: Basis) -> PlanRequest:
         left = budget - task.situation.spent - task.fitting[task.reference].model.prices.cost(usage)
         max_calls = 1 + max(0, left) // (max(other.model.prices.cost(usage) for other in others) or 1)
         # At worst every other model is asked, and the judge reads the task and two replies for each of them.
-        judge_usage = Usage(usage.input + 2 * JUDGE_TEXT_CHARS, ASSUMED_OUTPUT_TOKENS)
+        judge_usage = Usage(usage.input + 4 * usage.output, ASSUMED_OUTPUT_TOKENS)
         may_judge &= left >= 2 * len(others) * max(estimate.model.prices.cost(judge_usage) for estimate in estimates)
     if seconds := request.constraints.max_latency_s:
         # A model that has not been timed is assumed to be as slow as the slowest that has.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shunter.config.loading import Config
 from shunter.routing.shortlist import Shortlist
-from shunter.tasks.checks.judging import JUDGE_TEXT_CHARS, judge_request
+from shunter.tasks.checks.judging import question_on
 from shunter.tasks.checks.schemas import SchemaNode
 from shunter.tasks.model import Model
 from shunter.tasks.money import Nanos
@@ -52,9 +52,12 @@ def of_row(config: Config, task: Shortlist, measured: float | None) -> WorstCase
         worst = worst.plus(of_call(request, option.model, option.output_tokens, measured))
     extras = []
     if judge and _longest_answer(request) is None:
-        longest = "word " * min(JUDGE_TEXT_CHARS // 5, worst.reply_tokens)
+        longest = {"": "word" * worst.reply_tokens}
         judges = [task.fitting[name].model for name in {judge, task.reference} if name in task.fitting]
-        verdicts = [of_call(judge_request(request, longest, longest), model) for model in judges]
+        verdicts = [
+            of_call(question_on(request, longest, longest, None, model.context_window).request, model)
+            for model in judges
+        ]
         extras += verdicts * (len(task.fitting) - 1)
     if config.classifier and wants_classifying(task, config.classifier):
         extras.append(of_call(question(request.messages), config.classifier))

@@ -216,6 +216,8 @@ class Quality:
     """Whether a row scores 1 only if all of its fields are right (`rows`), or the share that are (`fields`)."""
     judges: tuple[str, ...] = ()
     """The models whose opinion of free text the estimate rests on."""
+    judged_in_part: int = 0
+    """How many verdicts a judge gave without seeing all of the task and the replies, as its window was too small."""
     fields: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """For each cheap model, how often each field of its replies agreed with the reference's."""
     certified: bool = False

@@ -37,6 +37,8 @@ class Hydrated:
     """Whether the conversation's next turn will start with the same messages."""
     waiting: dict[StepPosition, ToolCall] = field(default_factory=dict)
     """The tool calls that have no result yet."""
+    note: str | None = None
+    """How the request differs from what was asked, for the ledger."""
 
 
 def hydrate(connection: sa.Connection, config: Config, task: Task) -> Hydrated | Failure:

@@ -118,7 +118,7 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
             reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
     verdict = _verdict(request, reply, move, trees.children(writes.connection, task.ref.task))
     comparison = task.comparison.or_field(config.answer_field)
-    attempt = make_attempt(result.model, verdict, task.spent, request, comparison, is_reference=True)
+    attempt = make_attempt(result.model, verdict, task.spent, request, comparison)
     attempts = {result.model: attempt.scored(task.expected, request, comparison)}
     if verdict.failure:
         fail(writes, task, task.plan, attempts, result.model)

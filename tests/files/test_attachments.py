@@ -19,7 +19,7 @@ from shunter import Client, InputError
 from shunter.files.source import Paths
 from shunter.storage import pruning
 from shunter.storage.tables import attachments
-from shunter.tasks.checks.judging import judge_request
+from shunter.tasks.checks.judging import question_on
 from shunter.tasks.request import Request
 from tests.fake_provider.server import Say
 from tests.support.documents import PNG, files_in, pdf, title_of
@@ -170,7 +170,9 @@ def test_results_do_not_land_among_the_files_that_are_read(client, invoices):
 def test_the_judge_sees_the_tasks_files(read):
     (read.folder / "a.png").write_bytes(PNG)
     request = Request.from_json(read("scan\na.png\n", "in.csv", attach="scan", template="Describe it.")[0].request)
-    assert [each.size for each in judge_request(request, "A dot.", "A cat.").attachments] == [len(PNG)]
+    assert [each.size for each in question_on(request, {"": "A dot."}, {"": "A cat."}).request.attachments] == [
+        len(PNG)
+    ]
 
 
 def test_a_request_over_http_can_name_no_file(project, site, fake_provider):

@@ -30,7 +30,6 @@ ANSWER = {
         0,
         request(),
         Comparison(),
-        is_reference=True,
     )
 }
 

@@ -16,7 +16,7 @@ from shunter.routing.learning.text import Prompts
 from shunter.routing.replay.run import Recorded, Table
 from shunter.tasks.checks.answers import is_json, normalised
 from shunter.tasks.checks.comparison import UNNAMED, WHOLE_ANSWER, Answer, Comparison, Field, read_answer, score
-from shunter.tasks.checks.judging import request_for
+from shunter.tasks.checks.judging import question_for
 from shunter.tasks.errors import InputError
 from shunter.tasks.messages import say
 from shunter.tasks.model import Model, find_model
@@ -155,7 +155,9 @@ def _with_verdicts(row: _Row, reference: Model, comparison: Comparison) -> dict[
         results[reference.name] = own._replace(summary=summarised(own.summary, wanted))
     for name, result in row.results.items():
         if result.summary.match(row.results[reference.name].summary).reworded:
-            asked = request_for(row.request, row.answers[name], wanted, comparison.rubric, candidate_first=True)
+            asked = question_for(
+                row.request, row.answers[name], wanted, comparison.rubric, candidate_first=True
+            ).request
             as_good = row.recorded_scores[name] >= row.recorded_scores[reference.name]
             cost = reference.prices.cost(Usage(asked.tokens, _VERDICT_TOKENS))
             results[name] = result._replace(as_good=as_good, judge_cost=cost)

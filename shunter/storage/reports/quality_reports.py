@@ -9,8 +9,10 @@ import sqlalchemy as sa
 from shunter.storage.queue import waves
 from shunter.storage.reports.batch_totals import BatchTotals
 from shunter.storage.sql import Row, Select
-from shunter.storage.tables import batch_rows, quality_estimates, tasks
+from shunter.storage.tables import batch_rows, calls, quality_estimates, tasks
 from shunter.tasks.checks.comparison import Comparison
+from shunter.tasks.checks.judging import SAW_PART
+from shunter.tasks.outcome import Ending
 from shunter.tasks.plans import attempts
 from shunter.tasks.plans.attempts import summaries_of
 from shunter.tasks.plans.certificate import Certificate
@@ -89,6 +91,7 @@ def quality(connection: sa.Connection, batch: Row, totals: BatchTotals) -> tuple
     compared = _select_estimates(batch.id, tasks.c.plan, tasks.c.attempt_log).join(
         tasks, tasks.c.id == batch_rows.c.task_id
     )
+    judges = tuple(sorted({group.model for group in totals.calls if group.purpose == "judge"}))
     top = 1 if basis == "agreement" else max(1, high)
     return Quality(
         estimate=min(top, estimate),
@@ -100,7 +103,8 @@ def quality(connection: sa.Connection, batch: Row, totals: BatchTotals) -> tuple
         compared=round(sum(part.compared for part in parts)),
         against=tuple(sorted({name for part in parts for name in part.references})),
         measure=Comparison.from_json(batch.comparison).measure,
-        judges=tuple(sorted({group.model for group in totals.calls if group.purpose == "judge"})),
+        judges=judges,
+        judged_in_part=connection.execute(_judged_in_part(batch.id)).scalar_one() if judges else 0,
         fields=own.fields
         or field_agreement(_read(connection, compared.where(quality_estimates.c.compared > 0)) if is_online else []),
         certified=is_proved and not failing,
@@ -147,6 +151,12 @@ def _estimated(connection: sa.Connection, batch: int) -> list[_Part]:
             names = tuple(connection.scalars(references.distinct()))
             parts.append(_Part(basis, names, target or 0, totals.tasks, totals.compared, *totals.quality()))
     return parts
+
+
+def _judged_in_part(batch: int) -> Select:
+    noted = sa.cast(calls.c.adjustments, sa.Text).contains(SAW_PART)
+    verdicts = _select_rows(batch, sa.func.count()).join(calls, calls.c.task_id == tasks.c.id)
+    return verdicts.where(~batch_rows.c.repeat, calls.c.purpose == "judge", calls.c.ending == Ending.ANSWERED, noted)
 
 
 def _read(connection: sa.Connection, query: Select) -> list[tuple[Plan, Any]]:

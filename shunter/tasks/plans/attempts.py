@@ -39,19 +39,11 @@ class Attempt:
 Attempts: TypeAlias = Mapping[str, Attempt]
 
 
-def make_attempt(
-    model: str,
-    verdict: Verdict,
-    cost: int,
-    request: Request,
-    comparison: Comparison,
-    *,
-    is_reference: bool,
-) -> Attempt:
-    """Record a checked reply. A cut-off text is an answer only from the reference, as no better model is left."""
+def make_attempt(model: str, verdict: Verdict, cost: int, request: Request, comparison: Comparison) -> Attempt:
+    """Record a checked reply."""
     reply = verdict.reply
     summary = AttemptSummary(model, None, reply.usage.output, cost, _confidence(reply))
-    if verdict.ending is Ending.ANSWERED or (is_reference and not verdict.failure):
+    if verdict.ending is Ending.ANSWERED:
         summary = summarised(summary, read_answer(reply.as_text or "", request, comparison))
     failure = verdict.failure and Failure(verdict.failure.code, f"{model}: {verdict.failure.message}")
     if not request.sampling.get("logprobs"):

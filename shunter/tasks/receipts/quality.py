@@ -33,6 +33,8 @@ def headline(report: Receipt) -> Headline:
         target += f" This covers {quality.rows:,} of the {report.answered:,} answers; the others were not measured."
     if quality.judges:
         target += " Free text was judged, so this rests on a model's opinion."
+    if quality.judged_in_part:
+        target += f" For {counted(quality.judged_in_part, 'verdict')}, the judge's window held only part of the text."
     target += _label_notes(quality)
     if quality.certified:
         proved = _claim(quality, f"at least {percent_at_least(quality.low or 0)}")

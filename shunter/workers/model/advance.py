@@ -222,7 +222,7 @@ def _attempt(
     if isinstance(outcome, Fault):
         return no_reply(model, Failure(outcome.code, f"{model}: {outcome.message}"))
     request, comparison = task.request, task.comparison.or_field(config.answer_field)
-    attempt = make_attempt(model, outcome, settlement.cost, request, comparison, is_reference=model == plan.reference)
+    attempt = make_attempt(model, outcome, settlement.cost, request, comparison)
     if outcome.reply.tool_calls and task.request.granted:
         return attempt  # A step of a tool loop is not yet an answer, so it gets no score.
     return attempt.scored(task.expected, request, comparison)

@@ -150,6 +150,7 @@ class Preparer:
             thinking_room=room,
             hidden_output=lengths.hidden_output,
         )
+        prompt = prompt.noting(hydrated.note) if hydrated.note else prompt
         if request.max_tokens:
             is_a_guess = request.limits_the_answer and prompt.max_tokens == request.max_tokens + room
         else:
@@ -167,13 +168,16 @@ def for_step(config: Config, model: Model, hydrated: Hydrated, task: Task, plan:
     """Adapt a request to the plan's step: a judge gets the judging prompt, and a cheap model is asked for logprobs."""
     request = hydrated.request
     if step.action == "judge":
-        asked = replace(request, messages=(*hydrated.history[-2:], *request.messages))
+        asked = replace(request, messages=(*hydrated.history, *request.messages))
         comparison = task.comparison.or_field(config.answer_field)
         candidate, reference = (
             read_answer(task.attempts[name].text or "", request, comparison) for name in (step.model, plan.reference)
         )
         first = judging.candidate_is_first(task.ref.task, step.model)
-        return Hydrated(judging.request_for(asked, candidate, reference, comparison.rubric, candidate_first=first))
+        question = judging.question_for(
+            asked, candidate, reference, comparison.rubric, model.context_window, candidate_first=first
+        )
+        return Hydrated(question.request, note=None if question.is_whole else judging.SAW_PART)
     if model.logprobs and step.model != plan.reference:
         return replace(hydrated, request=replace(request, sampling={**request.sampling, "logprobs": True}))
     return hydrated

@@ -117,7 +117,7 @@ class Issuer:
         attempts, request = attempt_codec.from_json(row.attempt_log), Request.from_json(row.request)
         if by_student is not None:
             verdict = Verdict(Ending.ANSWERED, Reply(by_student, "stop", Usage(), STUDENT_NAME))
-            attempt = make_attempt(model, verdict, 0, request, self._comparison, is_reference=False)
+            attempt = make_attempt(model, verdict, 0, request, self._comparison)
             attempts[model] = attempt.scored(row.expected, request, self._comparison)
         replies = (each.verdict.reply for each in attempts.values() if each.verdict)
         tokens = max(reply.usage.input for reply in replies) or request.tokens
