@@ -91,7 +91,7 @@ def test_the_public_surface_is_listed(name, surface):
 
 
 def test_links_lead_somewhere():
-    for source in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+    for source in [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").rglob("*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text()):
             target = (source.parent / (path or source.name)).read_text(errors="replace")
             headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)

@@ -62,7 +62,8 @@ def next_move(brief: Brief) -> Move:
     stale = [child for child in brief.of("merger", "writer") if child.finished_at < found_at]
     brief = replace(brief, children=[child for child in brief.children if child not in stale])
     if writer := next(iter(brief.of("writer")), None):
-        return failure_of(writer) if writer.failure else Finish(writer, writer.subtask.caveat)
+        caveat = writer.subtask.caveat
+        return failure_of(writer) if writer.failure else Finish(writer, caveat, has_gaps=bool(caveat))
     material = passages.cut(
         {path: text for path, text in brief.survey().texts.items() if path != PROMPT or _reads_prompt(brief)}
     )

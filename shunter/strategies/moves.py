@@ -35,6 +35,8 @@ class Finish(NamedTuple):
 
     child: Child
     caveat: str | None = None
+    has_gaps: bool = False
+    """Whether the caveat is that the answer rests on only a part of the material."""
 
 
 Move: TypeAlias = Sequence[Assignment] | Finish | Failure

@@ -72,7 +72,7 @@ class Reply:
     tier: str | None = None
     """The service tier that the provider bills the call at."""
     partial: bool = False
-    """Whether its text stops at the token limit, and is kept although the task fails."""
+    """Whether its text is kept although the task fails, as when it stops at the token limit."""
     thinking_was_unmarked: bool = False
     """Whether its text had thinking with no opening tag."""
     limit_skips_thinking: bool = False

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from shunter.tasks.money import Usage
-from shunter.tasks.outcome import Ending, Failure, Reply
+from shunter.tasks.outcome import INCOMPLETE, Ending, Failure, Reply
 from shunter.tasks.plans.decision import Decision
 from shunter.tasks.states import UNFINISHED, State
 from shunter.tasks.text import Json
@@ -33,9 +33,14 @@ class Result:
 
     @property
     def text(self) -> str | None:
-        """The answer, or the text so far if that stopped at the token limit. It is None after any other failure."""
-        is_cut_off = self.reply and self.reply.partial and self.error and self.error.code == Ending.CUT_OFF
-        return self.reply.text if self.reply and (self.state is State.SUCCEEDED or is_cut_off) else None
+        """The answer, or the text of a partial one. It is None after any other failure."""
+        return self.reply.text if self.reply and (self.state is State.SUCCEEDED or self.is_partial) else None
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the task failed with a text that is still kept: one that was cut off, or rests on too little."""
+        is_kept = self.error is not None and self.error.code in (Ending.CUT_OFF, INCOMPLETE)
+        return is_kept and self.reply is not None and self.reply.partial
 
     @property
     def thinking(self) -> str | None:

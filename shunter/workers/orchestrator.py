@@ -21,7 +21,7 @@ from shunter.strategies.orchestrating import SUBTASKS_PER_BUILD
 from shunter.tasks.errors import UnavailableError
 from shunter.tasks.ids import number_of, task_id
 from shunter.tasks.model import TOOLS, Model
-from shunter.tasks.outcome import Ending, Failure, Reply, Verdict
+from shunter.tasks.outcome import INCOMPLETE, Ending, Failure, Reply, Verdict
 from shunter.tasks.plans.approach import Child
 from shunter.tasks.plans.attempts import make_attempt
 from shunter.tasks.prompts.material import PROMPT, prompt_of
@@ -116,6 +116,8 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
         lifecycle.append_reason(writes, task.ref, move.caveat)
         if request.wants_free_text:
             reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
+    # A subtask's gaps are in its text, for the builder to work around.
+    move = move._replace(has_gaps=False) if task.root else move
     verdict = _verdict(request, reply, move, trees.children(writes.connection, task.ref.task))
     comparison = task.comparison.or_field(config.answer_field)
     attempt = make_attempt(result.model, verdict, task.spent, request, comparison)
@@ -127,7 +129,7 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
 
 
 def _verdict(request: Request, reply: Reply, move: Finish, children: Sequence[Child]) -> Verdict:
-    """Fail an answer that was cut off, or that has a gap because a subtask was cut off or truncated."""
+    """Fail an answer that was cut off, or that rests on only a part of its material. Free text is still kept."""
     gaps = children if move.caveat else ()
     if move.child.cut_off or any(child.cut_off for child in gaps):
         whose = "The reply" if move.child.cut_off else "A subtask's reply"
@@ -135,6 +137,10 @@ def _verdict(request: Request, reply: Reply, move: Finish, children: Sequence[Ch
         return Verdict(Ending.CUT_OFF, replace(reply, partial=request.wants_free_text), failure)
     if too_long := [child.failure for child in gaps if child.failure and child.failure.code == Ending.TOO_LONG]:
         return Verdict(Ending.TOO_LONG, reply, too_long[0])
+    if move.has_gaps:
+        return Verdict(
+            Ending.INVALID, replace(reply, partial=request.wants_free_text), Failure(INCOMPLETE, move.caveat or "")
+        )
     return Verdict(Ending.ANSWERED, reply)
 
 

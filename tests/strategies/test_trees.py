@@ -193,7 +193,8 @@ def test_the_answer_says_what_went_unread(workspace, client, fake_provider):
         assert (len(fake_provider.seen) <= 10, "was read, as max_children was reached" in capped.text) == (True, True)
         fake_provider.respond = refuse_one_reader
         checked = ask(client, AUDIT, schema={"type": "object"})
-    assert (checked.text, "1 reader failed (refused)" in checked.reason) == ('{"a": 1}', True)
+    assert (capped.error.code, checked.error.code, checked.text) == ("incomplete", "incomplete", None)
+    assert "1 reader failed (refused)" in checked.error.message
 
 
 def test_children_share_the_limit_on_cost_and_leave_enough_for_the_answer(workspace, project, client, fake_provider):

@@ -27,9 +27,8 @@ def is_cut_off(result: Result) -> bool:
 
 
 def kept_reply(result: Result) -> Reply | None:
-    """Return the reply that the results show: the answer, or plain text that was cut off."""
-    is_partial = is_cut_off(result) and result.reply and result.reply.partial
-    return result.reply if is_partial or not failure_of(result) else None
+    """Return the reply that the results show: the answer, or the text of a partial one."""
+    return result.reply if result.is_partial or not failure_of(result) else None
 
 
 def about(result: Result) -> dict[str, Json]:

@@ -129,7 +129,7 @@ def data_line(event: Json) -> str:
 def usable_reply(result: Result) -> Reply | None:
     """Return the reply that a finished task gives its caller. As at OpenAI, it may be empty, cut off or a refusal."""
     is_usable = result.error is None or result.error.code in (Ending.EMPTY, Ending.CUT_OFF, Ending.REFUSED)
-    return result.reply if is_usable else None
+    return result.reply if is_usable or result.is_partial else None
 
 
 async def _events(updates: Updates, *, streamed: bool) -> AsyncIterator[Event]:
