@@ -127,14 +127,15 @@ class _Lines:
         """Return the number of the current row's lines, if there are several and each has the cells of a whole row."""
         if len(self._row) == 1 or width == 1:
             return 0
-        rows = [line.rstrip("\n").split(separator) for line in self._row if line.strip()]
-        joined = next((at for at, cell in enumerate(cells) if "\n" in cell), 0)
-        # Prose has commas too, but with a space after them. And only a program writes a quote inside a cell twice.
-        is_prose = (separator != "\t" and f"{separator} " in cells[joined]) or '"' in cells[joined]
-        if is_prose or len(rows) < 2 or any(len(row) != width for row in rows):
+        # Prose has commas too, but before a space or within a number.
+        between_cells = "\t" if separator == "\t" else rf"(?!(?<=\d),\d{{3}}\b){re.escape(separator)}(?! )"
+        rows = [re.split(between_cells, line.rstrip('"\n')) for line in self._row if line.strip()]
+        joined = next((at for at, cell in enumerate(cells[:width]) if "\n" in cell), 0)
+        # Only a program writes a quote inside a cell twice.
+        if '"' in cells[joined] or len(rows) < 2 or any(len(row) != width or not row[joined] for row in rows):
             return 0
         others = [row[0 if joined else 1] for row in rows]
-        is_alike = len({(bool(cell.strip()), cell.strip()[:1].isdigit()) for cell in others}) == 1
+        is_alike = len({(bool(cell.strip()), any(map(str.isdigit, cell))) for cell in others}) == 1
         return len(rows) if is_alike else 0
 
     def __iter__(self) -> Iterator[str]:

@@ -12,10 +12,22 @@ from shunter.tasks.text import Json, as_text, fold
 
 _BRACES = re.compile(r"\{([^{}]+)\}")
 _STEP = re.compile(r"""\.([^.\[\]]+)|\[(-?[0-9]{1,9})\]|\[["']?([^\[\]"']+)["']?\]""")
-_LOOKS_LIKE_A_NAME = re.compile(r"""[^\W\d][\w -]*(\.\w[\w -]*|\[[\w "'-]+\])*([:!][^\s"']+)?""")
+_NAME = re.compile(r"""[^\W\d][\w -]+(\.\w[\w -]*|\[[\w "'-]+\])*""")
+# What JSON, CSS, a set or a block of code has in its braces. A colon may also start one of Python's formats.
+_NEVER_A_NAME = re.compile(r"""^ *["']|:(?![<>^.\d])|[,\n]|.{200}""")
 # This ends where the braces open, as in \frac{a}{b} and x_{max}.
-_LATEX = re.compile(r"(\\[A-Za-z]{2,}\*?(\[.*\]|\{.*\})?|[\\^]|(?<![A-Za-z]{2})_)\{*$")
-_CODE_LINE = re.compile(r"""\bf["']|\w\(.*\)|(=\s*["']?|\$|/\w+/)\{|=>|\{%|\{\s*return\b|\bimport \{|\\[a-z]{3}""")
+_LATEX = re.compile(r"(\\[A-Za-z]{2,}\*?(\[.*\]|\{.*\})?|[\\^]|(?<![A-Za-z]{2})(?<!\})_)\{*$")
+_CODE_LINE = re.compile(
+    r"""\bf["']|\w\([^)]*\{|(\$|/\w+/|[?&]\w+=|<\w[^>]*=["']?|\bimport |= )\{|\} =|=>|\{%|\{\s*return\b|\\[a-z]{3}"""
+)
+# A sample of the reply runs to the end of its sentence or, if it starts on a new line, of its paragraph.
+_EXAMPLE = re.compile(
+    r"\b(reply|respond|answer|output|return)( \w+)? (as|like|with)\W{1,4}(?<=\{)[^.\n]*"
+    r"|(\b(this|the|following|exact|output|reply|answer|response) form(at)?|^format|\bas follows|\bplaceholders?)\b"
+    r"([^.\n{]{0,40}:\s*\n(.+\n?)+|[^.\n{]{0,20}\{[^.\n]*)"
+    r"|\{(your|the|an?|one|insert|\w+ or) [\w ]+\}",
+    re.IGNORECASE | re.MULTILINE,
+)
 _BACKTICKS = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
 
 
@@ -26,31 +38,34 @@ class Placeholder(NamedTuple):
 
 
 class Braced(NamedTuple):
-    """A name that a text has in braces."""
+    """What a text has in one pair of braces."""
 
     name: str
-    in_code: bool
-    """Whether it stands in what looks like JSON or code, where braces are common."""
+    is_code: bool
+    """Whether it looks like JSON or code, and not like a placeholder."""
+    is_example: bool
+    """Whether it stands in a sample of the reply, as in `Reply as {label}: {reason}`."""
     doubled: bool
 
 
 def names_in_braces(text: str) -> Iterator[Braced]:
-    """Yield what looks like a placeholder, leaving out the braces of LaTeX."""
+    """Yield what each pair of braces holds, leaving out what is plainly JSON or LaTeX."""
     # Backticks around nothing but a placeholder set a cell off, and are not code.
     prose = _BACKTICKS.sub(
         lambda code: code[0] if _BRACES.fullmatch(code[0].strip("` \n")) else "`" * len(code[0]), text
     )
+    asked = _EXAMPLE.sub(lambda example: " " * len(example[0]), text)
     depth = end = 0
     for found in _BRACES.finditer(text):
         depth += text.count("{", end, found.start()) - text.count("}", end, found.start())
         start, end = found.span()
         before = text[max(0, start - 200) : start].rpartition("\n")[2]
         after = text[end : end + 200].partition("\n")[0]
-        if _LOOKS_LIKE_A_NAME.fullmatch(name := fold(found[1])) and not _LATEX.search(before):
+        if not _NEVER_A_NAME.search(found[1]) and not _LATEX.search(before):
             doubled = before.endswith("{") and after.startswith("}")
-            is_nested = depth > (1 if doubled else 0)
-            in_code = is_nested or prose[start] == "`" or bool(_CODE_LINE.search(f"{before}{found[0][:200]}{after}"))
-            yield Braced(name, in_code, doubled)
+            is_name = _NAME.fullmatch(found[1].strip()) and depth <= (1 if doubled else 0)
+            is_code = not is_name or prose[start] == "`" or bool(_CODE_LINE.search(f"{before}{found[0]}{after}"))
+            yield Braced(fold(found[1]), is_code, asked[start] == " ", doubled)
 
 
 def mentioned(template: str) -> set[str]:

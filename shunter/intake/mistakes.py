@@ -15,10 +15,14 @@ from shunter.tasks.options import parameters
 from shunter.tasks.text import as_text, fold
 
 _FILE_NAME = re.compile(
-    r"(\S+|[\w.~:-]*( [\w.-]+)?[/\\][\w ./\\-]+)\.(txt|md|rst|prompt|j2|jinja2?|tmpl|json|ya?ml|csv|xlsx|docx|pdf)",
+    r"(~|\.\.?)/\S+|(\S+|(\S+ )?\S*[/\\]\S+ \S+|(\w:|~|\.*)[/\\].+)"
+    r"\.(te?xt|md|markdown|rst|prompt|j2|jinja2?|tmpl|json|ya?ml|toml|xml|html|csv|xlsx|docx|pdf)",
     re.IGNORECASE,
 )
-_DOCUMENT = re.compile(r"(\S+ ){0,4}\S+\.(pdf|png|jpe?g|gif|webp|tiff?|bmp|heic|docx|txt)(\?\S*)?", re.IGNORECASE)
+_DOCUMENT = re.compile(
+    r'(\S+ ){0,4}\S+\.((?P<text>pdf|docx|txt)|png|jpe?g|gif|webp|tiff?|bmp|heic|avif)([?#]\S*|"\])?', re.IGNORECASE
+)
+_CONTENTS = {"text", "content", "contents", "body"}
 _TABLES = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet")
 _TOTAL = re.compile(
     r"((grand|sub) ?)?(totals?|sum)|summe|gesamt(summe|ergebnis)?|total (général|general|geral)|totale|totaal|toplam"
@@ -57,8 +61,10 @@ class MistakeFinder:
         for name, text in row.cells.items():
             if text and not text.isspace():
                 self._filled[name] += 1
-                if self._filled[name] <= _ROWS_SAMPLED and len(text) < 2000 and _DOCUMENT.fullmatch(text.strip()):
-                    self._paths[name] += 1
+                is_sampled = self._filled[name] <= _ROWS_SAMPLED and len(text) < 2000
+                # A document's name may stand beside its text, as in "{file}: {text}".
+                if found := is_sampled and _DOCUMENT.fullmatch(text.strip()):
+                    self._paths[name] += not (found["text"] and _CONTENTS & (row.cells.keys() - {name}))
 
     def mistakes(self, columns: Collection[str]) -> Iterator[str]:
         """Yield what is wrong with every row's prompt, each with its fix."""
@@ -69,8 +75,8 @@ class MistakeFinder:
         if names_a_file(self._rubric):
             yield f"The rubric is just the text {quoted(self._rubric)}. Give --rubric what that file holds."
         filled_in = Template.for_columns(self._system, columns).placeholders
-        for name in dict.fromkeys(each.name for each in names_in_braces(self._system) if not each.in_code):
-            if name in filled_in:
+        for name, is_code, is_example, _ in dict.fromkeys(names_in_braces(self._system)):
+            if name in filled_in and not (is_code or is_example):
                 yield f"{{{name}}} in the system prompt stays as text. To have it filled in, move it to --template."
         if self._tables and len(self._tables) == self._total:
             yield self._sent_whole()
@@ -79,6 +85,8 @@ class MistakeFinder:
         """Yield what may be meant, or concerns only a few rows."""
         if 0 < len(self._tables) < self._total:
             yield self._sent_whole()
+        if self._rows.template:
+            yield from (message for message, is_sure in _misnamed(self._rows.template, columns) if not is_sure)
         yield from self._in_columns(columns)
         for place in self._extra_headers():
             yield f"{self._rows.name}, {place}: the row looks like units or more headings. If it is, delete it."
@@ -91,7 +99,7 @@ class MistakeFinder:
         return f"{self._tables[0]} is sent whole, as one document. To answer each of its rows, run it alone."
 
     def _in_template(self, template: Template, columns: Collection[str]) -> Iterator[str]:
-        yield from _misnamed(template, columns)
+        yield from (message for message, is_sure in _misnamed(template, columns) if is_sure)
         if names_a_file(template.text):
             yield f"The template is just the text {quoted(template.text)}. To send that file, give --template-file."
         names = list(columns)
@@ -131,20 +139,23 @@ class MistakeFinder:
                 yield f"{name}: {quoted(column)} only comes back with the result; did you mean {near[0]!r}?"
 
 
-def _misnamed(template: Template, columns: Collection[str]) -> Iterator[str]:
-    """Describe the placeholders that are not filled in as their writer means.
+def _misnamed(template: Template, columns: Collection[str]) -> Iterator[tuple[str, bool]]:
+    """Describe the placeholders that are not filled in, and say of each whether it is surely a mistake.
 
-    In JSON or code, a name in braces counts only if it is nearly that of a column which the template leaves unused.
+    In code or in a sample of the reply, it is one only if it is nearly the name of a column that is left unused.
     """
     unused = [name for name in map(fold, columns) if name not in template.used]
-    for name, in_code, doubled in dict.fromkeys(names_in_braces(template.text)):
-        stem = re.split(r"[:!.\[]", name)[0]
+    for name, is_code, is_example, doubled in dict.fromkeys(names_in_braces(template.text)):
+        stem = re.split(r":[<>^.\d]|![rs]|[.\[]", name)[0]  # Without a path, or a format as Python has them.
         if name in template.placeholders:
             if doubled:
-                yield f"{{{{{name}}}}} in the template keeps its outer braces; write {{{name}}}."
-        elif not in_code or difflib.get_close_matches(stem, unused, cutoff=0.8):
+                yield f"{{{{{name}}}}} in the template keeps its outer braces; write {{{name}}}.", True
+        elif (is_near := bool(difflib.get_close_matches(stem, unused, cutoff=0.8))) or not is_code:
             hint = suggestion(name, itertools.islice(columns, 40))
-            yield f"{{{name}}} in the template names no column, so it stays as text {hint}."
+            yield f"{{{name}}} in the template names no column, so it stays as text {hint}.", is_near or not is_example
+    if (text := fold(template.text)).count("{") != text.count("}"):
+        for name in (name for name in unused if f"{{{name}" in text or f"{name}}}" in text):
+            yield f"{{{name}}} in the template lacks one of its braces.", True
 
 
 def _all_numbers(cells: Sequence[str]) -> bool:

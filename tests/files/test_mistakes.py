@@ -15,6 +15,17 @@ MISTAKES = [
     (REVIEWS, {"template": "{name}\n```\n{comment}\n```"}, "{comment} in the template"),
     (REVIEWS, {"template": "{name}:\\n{comment}"}, "{comment} in the template"),
     (REVIEWS, {"template": "{name:>9} {review}"}, "{name:>9} in the template names no column"),
+    (REVIEWS, {"template": "Rate the review(s) of {name}: {comment}"}, "{comment} in the template"),
+    (REVIEWS, {"template": "who={name} said={comment}"}, "{comment} in the template"),
+    (REVIEWS, {"template": "Answer with yes or no: {comment}, {name}"}, "{comment} in the template"),
+    (REVIEWS, {"template": "Reply as {name}: {reviw}"}, "did you mean 'review'"),
+    (REVIEWS, {"template": "{name}_{reviw}"}, "did you mean 'review'"),
+    ("name,Why not?\nAnn,Late\n", {"template": "{name}: {Wy not?}"}, "did you mean 'Why not"),
+    (REVIEWS, {"template": "{name}: {review)"}, "{review} in the template lacks one of its braces"),
+    (REVIEWS, {"template": "{name}: review}"}, "{review} in the template lacks one of its braces"),
+    (REVIEWS, {"template": "{review}", "system": "./prompt"}, "give --system-file"),
+    ('photo\n"[""a.jpg"", ""b.jpg""]"\n', {"template": "{photo}"}, "give --attach photo"),
+    ("photo,text\na.jpg,Why?\n", {"template": "{photo} {text}"}, "give --attach photo"),
     (REVIEWS, {"template": "{{ review }}"}, "keeps its outer braces; write {review}"),
     (REVIEWS, {"template": "{review}", "system": "Mind {Name}."}, "{name} in the system prompt stays as text"),
     (REVIEWS, {"template": "{review}", "system": "rules.txt"}, "give --system-file"),
@@ -29,6 +40,8 @@ STRAY_QUOTES = [
     'id\ttext\n1\t"Never again\n2\tLovely\n3\tIt is 12"\n4\tFine\n',
     'text,stars\n"Never again,1\nLovely,5\nIt is 12",3\nFine,4\n',
     'id;text;size\na;"Never again;1\nb;Lovely;12"\nc;Fine;4\n',
+    'id,text\n1,"Never again, ever\n2,Lovely\n3,It is 12"\n4,Fine\n',
+    'id,text\na1,"Never again\n2b,It is 12"\nc3,Fine\n',
 ]
 
 
@@ -58,11 +71,40 @@ def test_a_stray_quote_that_joins_rows_is_refused(read, content):
         'Would print(f"{total}") or `echo {word}` work with ${HOME}?',
         "Use this:\n```js\nimport {useState} from 'react'\nlet {data} = props\nif (ok) { return data }\n```",
         "Is GET /users/{user_id} meant, or the set S = {x}?",
+        "Is p {color:red} or {margin:0} valid, and [a-z]{n}?",
+        "if (ok) {\n  done\n}\nconst {data} = props",
+        'Reply as {"review":1}.',
     ],
 )
 def test_json_code_and_latex_are_no_mistake(read, text):
     (row, _) = read(REVIEWS, "in.csv", template=f"{text}\n{{name}}", system=text)
     assert (row.request["messages"][0]["content"], read.file.warnings) == (f"{text}\nAnn", ())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Reply as {mood}: {reason}",
+        "Answer in this format:\nMood: {mood}\nWhy: {reason}\n",
+        "Rating: {your rating}, {yes or no}",
+        "Keep placeholders such as {{user}} as they are.",
+    ],
+)
+def test_a_sample_of_the_reply_runs_with_a_warning(read, text):
+    (row, _) = read(REVIEWS, "in.csv", template=f"{text}\n{{review}}")
+    assert row.request["messages"][0]["content"] == f"{text}\nLovely"
+    assert "stays as text" in read.file.warnings[0]
+
+
+@pytest.mark.parametrize("system", ["Reply as {name}: {reason}", "Answer yes/no as in notes.txt"])
+def test_an_ordinary_system_prompt_is_no_mistake(read, system):
+    read(REVIEWS, "in.csv", template="{review}", system=system)
+    assert read.file.warnings == ()
+
+
+def test_a_documents_name_may_stand_beside_its_text(read):
+    read("file,text\na.pdf,Hello\n", "in.csv", template="{file}: {text}")
+    assert read.file.warnings == ()
 
 
 @pytest.mark.parametrize(
@@ -72,6 +114,8 @@ def test_json_code_and_latex_are_no_mistake(read, text):
         'id,text\n1,"12 Main St\nOslo,Norway"\n',
         'id\ttext\n1\t"def f():\n\treturn 1"\n',
         'id,text\n1,"He said ""no""\n2,000 times"\n',
+        'name,text\nAnn,"Great\nCheers,"\n',
+        'text,n\n"Paid 1,200\nfor it",5\n',
         "id,text\n1,Please have a look at the attached invoice.pdf\n",
         "text,stars\na,n/a\nb,2\nc,3\nd,4\n",
         "text,size\na,XL\nb,2\nc,M\nd,4\n",
