@@ -96,6 +96,7 @@ def test_a_workbook_as_people_save_it_reads_like_a_clean_one(prompts, content):
         ((datetime.datetime(2026, 3, 1, 13, 5), 22), "2026-03-01 13:05:00"),
         ((datetime.time(9, 30), "h:mm"), "09:30:00"),
         ((datetime.timedelta(hours=26, minutes=30), "[h]:mm"), "26:30:00"),
+        ((datetime.date(2026, 3, 1), "[$-804]aaaa;@"), "2026-03-01"),
         ((0.155, "0.0%"), "15.5%"),
         ((1.25, "h:mm"), "06:00:00"),
         (0.1 + 0.2, "0.3"),
@@ -194,6 +195,26 @@ def test_a_merged_note_beside_the_table_hides_no_row(prompts, note):
     assert [prompt for _, prompt in prompts(content)] == list("abcde")
 
 
+def test_text_that_was_saved_as_a_number_is_read(prompts):
+    assert prompts(with_xml(workbook(A=[["text"], [15]]), b"<v>15<", b"<v>1,5<")) == [("row-1", "1,5")]
+
+
+def test_a_merged_title_names_no_column(read):
+    content = workbook(lambda sheet: sheet.merge_range("A1:D1", "March"), A=[[], *([None, *row] for row in TICKETS)])
+    assert list(read(content, "in.xlsx", template="{text}")[0].fields) == ["id", "text"]
+
+
+def test_a_row_that_is_merged_across_the_table_is_named(read):
+    read(workbook(lambda sheet: sheet.merge_range("A4:B4", "Source: us"), A=TICKETS), "in.xlsx", template="{text}")
+    assert "in.xlsx, row 4: one cell is merged across the table" in read.file.warnings[0]
+
+
+def test_a_lower_heading_is_never_answered_as_a_row(prompts):
+    content = workbook(lambda sheet: sheet.merge_range("A1:A2", "id"), A=[[None, "Mail"], [None, "text"], *TICKETS[1:]])
+    with pytest.raises(InputError, match=r"{mail} in the template names no column.*known: id, text"):
+        prompts(content, "{id} {mail}")
+
+
 def two_header_rows(sheet):
     sheet.merge_range("A1:A2", "Region")
     sheet.merge_range("B1:C1", "Feedback")
@@ -245,10 +266,13 @@ def test_a_date_in_an_asian_format_is_a_date(prompts, number, value, text):
     assert prompts(in_numbered_format(number, value)) == [("row-1", text)]
 
 
-def test_results_keep_an_asian_date_format(project, client):
-    client.run(project.write("in.xlsx", in_numbered_format(31, 45761)), "out.xlsx", template="{text}", model="small")
+@pytest.mark.parametrize("number", [31, 57])
+def test_results_keep_an_asian_date_format(project, client, prompts, number):
+    name = project.write("in.xlsx", in_numbered_format(number, 45761))
+    client.run(name, "out.xlsx", template="{text}", model="small")
     cell = openpyxl.load_workbook(project.folder / "out.xlsx").active["A2"]
-    assert (cell.value, cell.number_format) == (datetime.datetime(2025, 4, 14), 'yyyy"年"m"月"d"日"')
+    assert (cell.value, cell._style.numFmtId) == (45761, number)
+    assert prompts((project.folder / "out.xlsx").read_bytes()) == [("row-1", "2025-04-14")]
 
 
 @pytest.mark.parametrize("inline", [False, True])

@@ -11,6 +11,8 @@ MAX_ROWS = 1_048_575
 MAX_CELL_CHARS = 32_767
 RECEIPT_SHEET, LONG_TEXTS_SHEET = "Receipt", "Long texts"
 CONTINUED = f"… [the whole text is on the sheet {LONG_TEXTS_SHEET}]"
+NUMBERED = "built-in format "
+"""This stands before the number of a format that has no code, since Excel spells it as its language does."""
 # XML cannot hold most control characters, so a workbook spells them out. Text that looks like that is escaped too.
 _ESCAPED = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 

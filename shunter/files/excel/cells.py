@@ -11,33 +11,38 @@ from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_datetime
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel, from_ISO8601, to_excel
 
 from shunter.files.column_types import Date, DateTime
-from shunter.files.excel import number_formats
+from shunter.files.excel import NUMBERED, number_formats
 from shunter.tasks.text import Json
 
 # One of these starts each run of a text with several fonts. XML cannot hold them, so no cell's own text has them.
 UNSTYLED_RUN, PLAIN_RUN, STRUCK_RUN = "\x01", "\x02", "\x03"
 _RUN = re.compile("([\x01-\x03])([^\x01-\x03]*)")
 _ESCAPE = re.compile("_x(00[01][0-9A-F]|005F)_", re.IGNORECASE)
+_LONGEST_FORMAT = 255  # Excel's own limit.
 
 # A workbook gives only the number of these formats, which Excel spells as its language does. openpyxl lacks them.
-_ASIAN_DATE, _TIME = 'yyyy"年"m"月"d"日"', "h:mm:ss"
 _LOCAL_FORMATS = {
-    **dict.fromkeys((*range(27, 37), *range(50, 59)), _ASIAN_DATE),
-    **dict.fromkeys((32, 33, 75, 76, 78, 80), _TIME),
-    **dict.fromkeys((71, 72, 73, 74, 81), "d/m/yyyy"),
+    **dict.fromkeys((*range(27, 37), *range(50, 59), 71, 72, 73, 74, 81), "d/m/yyyy"),
+    **dict.fromkeys((32, 33, 75, 76, 78, 80), "h:mm:ss"),
     77: "d/m/yyyy h:mm",
     79: "[h]:mm:ss",
 }
+_WEEKDAY = re.compile(r"(\[[^\]]*\])*a{3,4}(;@)?")
 
 
 class Style(NamedTuple):
     number_format: str = "General"
-    is_date: bool = False
+    """The format's code or, for one of `_LOCAL_FORMATS`, its number after the prefix `NUMBERED`."""
+    date_format: str = ""
+    """The format's code, if it shows a date or a time."""
     struck: bool = False
 
     @classmethod
-    def of(cls, number_format: str, *, struck: bool) -> "Style":
-        return cls(number_format, is_date_format(number_format), struck)
+    def of(cls, number: int, code: str | None, *, struck: bool) -> "Style":
+        if not code and number in _LOCAL_FORMATS:
+            return cls(f"{NUMBERED}{number}", _LOCAL_FORMATS[number], struck)
+        code = code if code and len(code) <= _LONGEST_FORMAT else BUILTIN_FORMATS.get(number, "General")
+        return cls(code, "yyyy" if _WEEKDAY.fullmatch(code) else code if is_date_format(code) else "", struck)
 
 
 class Cell(NamedTuple):
@@ -48,10 +53,6 @@ class Cell(NamedTuple):
     """Why no prompt may use the cell. It is worded to follow the cell's name."""
     struck: bool = False
     """Whether all of it is struck through."""
-
-
-def builtin_format(number: int) -> str:
-    return BUILTIN_FORMATS.get(number) or _LOCAL_FORMATS.get(number, "General")
 
 
 def struck_through(text: str) -> str:
@@ -77,16 +78,19 @@ def of_error(code: str) -> Cell:
 
 
 @functools.lru_cache(4096)
-def of_number(digits: str, style: Style, from_1904: bool) -> Cell:
+def of_number(digits: str, style: Style, from_1904: bool) -> Cell | None:
     """Return a cell that holds a number, which its style may show as a date."""
-    value: float = int(digits) if digits.lstrip("-").isdecimal() else float(digits)
+    try:
+        value: float = int(digits) if digits.lstrip("-").isdecimal() else float(digits)
+    except ValueError:  # Some programs save any text as a number.
+        return of_text(digits, style)
     number_format = style.number_format
     try:
         if not math.isfinite(value):
             return of_error("#NUM!")
-        if style.is_date:
+        if style.date_format:
             epoch = MAC_EPOCH if from_1904 else WINDOWS_EPOCH
-            return _of_moment(from_excel(value, epoch, is_timedelta_format(number_format)), style)
+            return _of_moment(from_excel(value, epoch, is_timedelta_format(style.date_format)), style)
     except (OverflowError, ValueError):
         return of_error("#VALUE!")
     if isinstance(value, float):
@@ -104,10 +108,8 @@ def of_iso_date(text: str, style: Style) -> Cell:
 
 
 def _of_moment(value: datetime.date | datetime.time | datetime.timedelta, style: Style) -> Cell:
-    # One numbered format is a date in Japan and a time in China.
-    is_time = isinstance(value, datetime.time) and style.number_format == _ASIAN_DATE
-    number_format = _TIME if is_time else style.number_format
-    return Cell(_iso(value, number_format), (number_format, to_excel(value)), None, style.struck)  # type: ignore[no-untyped-call]
+    shown = _iso(value, style.date_format or style.number_format)
+    return Cell(shown, (style.number_format, to_excel(value)), None, style.struck)  # type: ignore[no-untyped-call]
 
 
 def _iso(value: datetime.date | datetime.time | datetime.timedelta, number_format: str) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple, NoReturn
 from xml.parsers import expat
 
-from shunter.files.excel.cells import PLAIN_RUN, STRUCK_RUN, UNSTYLED_RUN, Style, builtin_format
+from shunter.files.excel.cells import PLAIN_RUN, STRUCK_RUN, UNSTYLED_RUN, Style
 from shunter.files.source import Source, reporting_full_disk
 from shunter.tasks.errors import InputError
 from shunter.tasks.limits import MAX_NESTING, MAX_UNPACKED_BYTES, check_expansion
@@ -23,7 +23,6 @@ _CHUNK_BYTES = 1 << 18
 _MAX_ITEM_BYTES = 10_000_000
 _MAX_SETTINGS = 500_000
 _BYTES_FOR_A_TEXT = 4  # The least that a distinct text and its cell take in the archive.
-_LONGEST_FORMAT = 255  # Excel's own limit.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, RuntimeError, expat.ExpatError)
 TRUE = ("1", "true")
 
@@ -231,9 +230,8 @@ def _styles(settings: _Settings) -> dict[str, Style]:
     styles = {}
     for number, style in enumerate(settings.all("cellXfs", "xf")):
         format_id = style.get("numFmtId", "0")
-        code = codes.get(format_id) or builtin_format(int(format_id))
-        code = code if len(code) <= _LONGEST_FORMAT else "General"
-        styles[str(number)] = Style.of(code, struck=style.get("fontId", "0") in struck_fonts)
+        is_struck = style.get("fontId", "0") in struck_fonts
+        styles[str(number)] = Style.of(int(format_id), codes.get(format_id), struck=is_struck)
     return styles
 
 

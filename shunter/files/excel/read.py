@@ -58,7 +58,7 @@ class SheetRows:
             warn(f"{self._name}: row {header.line} is taken as the header, and the rows above it as a title.")
 
     def records(self) -> Iterator[Record]:
-        heading, count, hidden = [fold(name) for name in self.columns], 0, 0
+        heading, count, hidden, banner = [fold(name) for name in self.columns], 0, 0, 0
         below = (row for row in self._sheet.rows(self._file) if row.number > self._header_row)
         for row in _unmerged(below, self._sheet.merges, self._headed):
             filled = (fold(as_text(row.cells[at].value)) for at in sorted(row.cells))
@@ -68,6 +68,9 @@ class SheetRows:
             hidden += row.hidden
             if not row.hidden or self._hidden_rows == "run":
                 yield self._record(row, count)
+                banner = banner or (row.number if self._is_banner(row) else 0)
+        if banner:
+            self._warn(f"{self._name}, row {banner}: one cell is merged across the table. Delete any such note.")
         if hidden and self._hidden_rows is None:
             raise InputError(
                 f"{self._name}: {hidden:,} of {counted(count, 'row')} are hidden or filtered out. "
@@ -75,6 +78,11 @@ class SheetRows:
             )
         if hidden and self._hidden_rows == "skip":
             self._warn(f"{self._name}: left out {counted(hidden, 'hidden or filtered row')}.")
+
+    def _is_banner(self, row: SheetRow) -> bool:
+        """Whether one cell covers all the columns, as a section's heading or a footnote does."""
+        merges = self._sheet.merges.get(row.number, ()) if len(self._headed) > 1 else ()
+        return any(all(at in merge.columns for at in self._headed) for merge in merges)
 
     def _record(self, row: SheetRow, count: int) -> Record:
         fields, formats, problem = dict.fromkeys(self.columns), {}, None
@@ -157,13 +165,14 @@ def _continues(
 ) -> bool:
     """Whether a row is the lower part of the heading above it.
 
-    It is if the prompt's own headings reach down into it, or if it divides a wide heading and lies under no narrow one.
+    It is if one of the prompt's headings reaches down into it, or if it divides a wide heading and lies under no
+    narrow one. A wide cell that stands alone is a title.
     """
-    if (used := [at for at, name in above.items() if fold(name) in wanted]) and all(at in merged_down for at in used):
+    if any(fold(above[at]) in wanted for at in merged_down):
         return True
     wide = {at: spans[at].columns for at in above if at in spans and len(spans[at].columns) > 1}
     is_divided = any(sum(at in below for at in columns) > 1 for columns in wide.values())
-    return is_divided and not any(at in above and at not in wide for at in below)
+    return is_divided and len(above) > 1 and not any(at in above and at not in wide for at in below)
 
 
 def _unmerged(

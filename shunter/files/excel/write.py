@@ -7,11 +7,20 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.styles import Alignment, Font
+from openpyxl.styles.cell_style import StyleArray
 from openpyxl.utils.cell import get_column_letter
 
 from shunter.files import column_types
 from shunter.files.column_types import ColumnType
-from shunter.files.excel import CONTINUED, LONG_TEXTS_SHEET, MAX_CELL_CHARS, RECEIPT_SHEET, escaped, fits_a_cell
+from shunter.files.excel import (
+    CONTINUED,
+    LONG_TEXTS_SHEET,
+    MAX_CELL_CHARS,
+    NUMBERED,
+    RECEIPT_SHEET,
+    escaped,
+    fits_a_cell,
+)
 from shunter.tasks.text import Json, as_text
 
 Row = tuple[Sequence[Json], Mapping[int, Sequence[Json]]]
@@ -59,7 +68,11 @@ def write(
 def _cell(sheet: Any, value: Json, column_type: ColumnType, formatted: Sequence[Json] | None) -> Any:
     if formatted:
         cell = WriteOnlyCell(sheet, formatted[1])
-        cell.number_format = formatted[0]
+        if formatted[0].startswith(NUMBERED):  # openpyxl has no public way to name a format by its number.
+            cell._style = StyleArray()
+            cell._style.numFmtId = int(formatted[0].removeprefix(NUMBERED))
+        else:
+            cell.number_format = formatted[0]
         return cell
     if value is None or isinstance(value, bool | float):
         return value
