@@ -7,7 +7,7 @@ from typing import IO
 from shunter.tasks.limits import MAX_ROW_CHARS
 
 UTF_8 = "utf-8-sig"
-# Below this, chardet has a word or two to go by, and takes "déjà vu" for Russian. A higher floor takes short Czech or
+# Below this, chardet has a word or two to go by, and takes "Très bien" for Baltic. A higher floor takes short Czech or
 # Greek for Windows-1252, which is by far the most common.
 _MIN_CONFIDENCE = 0.05
 _BYTES_JUDGED = 200_000
@@ -29,9 +29,14 @@ def detect(stream: IO[bytes]) -> str:
 
     import chardet
 
+    # Russian has whole words beyond ASCII. Without one, chardet would take the Italian "è" for the Russian "и".
     content = start.encode(errors="surrogateescape")
     found = chardet.detect(
-        content, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, compat_names=False
+        content,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=None if re.search(rb"[\x80-\xff]{3}", content) else ["cp1251"],
+        prefer_superset=True,
+        compat_names=False,
     )
     return (found["encoding"] or UTF_8) if found["confidence"] >= _MIN_CONFIDENCE else "cp1252"
 

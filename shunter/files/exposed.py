@@ -23,8 +23,8 @@ from shunter.tasks.text import digest
 MAX_FILE_BYTES = 8_000_000
 
 _SECRET_NAME = re.compile(
-    r"\.(env(\..*)?|netrc|npmrc|pypirc|pgpass|git-credentials|ssh|aws|gnupg|kube)"
-    r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(pem|key|ppk|p12|pfx|jks)",
+    r"\.(env(rc|\..*)?|netrc|npmrc|pypirc|pgpass|git-credentials|ssh|aws|gnupg|kube)"
+    r"|id_(rsa|dsa|ecdsa|ed25519)([._-](?!pub$).*)?|.*\.(env|pem|key|ppk|p12|pfx|jks)",
     re.IGNORECASE | re.DOTALL,
 )
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY( BLOCK)?-----[\s\S]{0,200}?[A-Za-z0-9+/]{60}")

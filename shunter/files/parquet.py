@@ -13,6 +13,8 @@ from shunter.tasks.text import Json, well_formed
 
 _ROWS_AT_ONCE = 1000
 _BYTES_AT_ONCE, _REPEATED_BYTES = 100_000_000, 1_000_000_000
+# Zstandard packs prompts that share a long start to a thousandth. If a group is one value, it is in memory thrice.
+_GROUP_BYTES = 200_000_000
 _ARROW_NAMES = {
     "integer": "int64",
     "number": "float64",
@@ -49,10 +51,11 @@ def _checked_batches(source: Source, file: Any) -> Iterator[Any]:
         columns = [group.column(at) for at in range(group.num_columns)]
         # A run of equal numbers takes no room in the file, and eight bytes each in memory.
         size = sum(max(column.total_uncompressed_size, 8 * column.num_values) for column in columns)
-        check_expansion(source.name, packed, size, _BYTES_AT_ONCE)
+        check_expansion(source.name, packed, size, _GROUP_BYTES)
         largest = max(largest, *map(_longest_value, columns))
-    count, unpacked = min(max(_BYTES_AT_ONCE // largest, 1), _ROWS_AT_ONCE), 0
+    count, unpacked = min(max(_BYTES_AT_ONCE // 2 // largest, 1), _ROWS_AT_ONCE), 0
     for batch in file.iter_batches(count, use_threads=False):
+        check_expansion(source.name, packed, batch.nbytes, _BYTES_AT_ONCE)
         if batch.nbytes > batch.num_rows * MAX_ROW_CHARS:
             raise InputError(f"{source.name}: {TOO_LONG}.")
         check_expansion(source.name, packed, unpacked := unpacked + batch.get_total_buffer_size(), _REPEATED_BYTES)

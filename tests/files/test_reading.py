@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shunter import InputError
+from shunter.files.records import open_records
 from shunter.tasks.limits import MAX_NESTING, MAX_ROW_CHARS
 
 
@@ -137,6 +138,13 @@ def test_a_parquet_bomb_is_refused(read, size, rows):
         read(sink.getvalue(), "in.parquet")
 
 
+def test_parquet_rows_that_share_a_long_text_are_read(tmp_path):
+    table = pyarrow.table({"prompt": [f"{'Mind the rules. ' * 1000}{n}" for n in range(7000)]})
+    pyarrow.parquet.write_table(table, tmp_path / "in.parquet", compression="zstd", use_dictionary=False)
+    with open_records(tmp_path / "in.parquet", ()) as records:
+        assert sum(1 for _ in records.read()) == 7000
+
+
 GOOD = '{"id": "a", "prompt": "fine"}\n'
 
 
@@ -220,6 +228,7 @@ def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(read, con
         ("こんにちは", "cp932"),
         ("Przesyłka dotarła późno i była uszkodzona", "cp1250"),
         *((text, "cp1252") for text in ("Très bien", "naïve", "perché è così", "déjà vu", "½ price", "It’s £20")),
+        *((text, "cp1252") for text in ("La qualità è buona", "È arrivato già rotto", "à la carte")),
     ],
 )
 def test_a_legacy_encoding_is_guessed_and_the_guess_is_announced(read, text, encoding):

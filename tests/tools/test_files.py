@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from shunter import InputError
-from shunter.files.exposed import Folder
+from shunter.files.exposed import Folder, is_secret
 from shunter.tasks.options.permissions import Permissions
 from shunter.tasks.request import Request
 from shunter.tools.functions import RefusalError
@@ -190,3 +190,11 @@ def test_a_row_is_asked_again_only_if_its_workspace_has_changed(
     (project.folder / "src" / name).unlink() if content is None else project.write(f"src/{name}", content)
     client.run("in.jsonl", "src/out.csv", **options)
     assert (len(fake_provider.seen) > first) == asks
+
+
+@pytest.mark.parametrize(
+    ("name", "secret"),
+    [("id_rsa.bak", True), ("id_ed25519_work", True), ("prod.env", True), (".envrc", True), ("id_rsa.pub", False)],
+)
+def test_a_key_is_known_by_the_names_that_people_give_it(name, secret):
+    assert is_secret(name) == secret
