@@ -67,7 +67,7 @@ def write(
 
 def _cell(sheet: Any, value: Json, column_type: ColumnType, formatted: Sequence[Json] | None) -> Any:
     if formatted:
-        cell = WriteOnlyCell(sheet, formatted[1])
+        cell: Any = WriteOnlyCell(sheet, formatted[1])
         if formatted[0].startswith(NUMBERED):  # openpyxl has no public way to name a format by its number.
             cell._style = StyleArray()
             cell._style.numFmtId = int(formatted[0].removeprefix(NUMBERED))
