@@ -1,6 +1,7 @@
 """Reading rows from CSV, with any of the usual separators and with titles or empty rows around the header."""
 
 import csv
+import functools
 import io
 import itertools
 import re
@@ -60,42 +61,57 @@ def find_header(source: Source, wanted: Collection[str]) -> Header:
 def records(source: Source, header: Header, *, force: bool) -> Iterator[Record]:
     width = len(header.columns)
     folded = [fold(column) for column in header.columns]
+    rows, has_long_cells = 0, functools.cache(lambda: _has_cells_of_several_lines(source, header))
+    for place, cells, lines in _rows(source, header):
+        if not any(cell.strip(" \t\xa0\x1a\n") for cell in cells):
+            continue
+        if fold(cells[0]) == folded[0] and width > 1 and [fold(cell) for cell in cells[:width]] == folded:
+            continue  # Skip a repeated header, as where files were concatenated.
+        rows += 1
+        problem = lines.quote_problem(header.separator)
+        if any(map(undecodable, cells)):
+            problem = source.bad_bytes()
+        elif len(cells) < header.needed and not problem:
+            problem = f"it ends before the column {quoted(header.columns[header.needed - 1])}; is it cut off?"
+        elif any(cell.strip() for cell in cells[width:]):
+            problem = (
+                f"it has {len(cells)} cells but the header has {width} "
+                f"(a cell that holds {header.separator!r} needs quotes around it)"
+            )
+        joined = 0 if force else lines.rows_joined(header.separator, cells, width)
+        if joined > 2 or (joined and not has_long_cells()):
+            problem = (
+                f"a quote opens here, and joins {joined} lines that each look like a row (remove the quote, "
+                "or give --force if they are one cell)"
+            )
+        fields = dict(itertools.zip_longest(header.columns, cells[:width], fillvalue=""))
+        yield Record(place, f"row-{rows}", fields, problem)
+
+
+def _rows(source: Source, header: Header) -> Iterator[tuple[str, list[str], "_Lines"]]:
+    """Yield the place, the cells and the lines of each row below the header."""
     with source.text() as stream:
         for _ in range(header.last_line):
             stream.readline()
         lines = _Lines(stream, header.last_line)
-        reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded)
-        rows = 0
-        while True:
-            place = f"line {lines.start_row()}"
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except (csv.Error, OverflowError):
-                raise InputError(f"{source.name}, {place}: {TOO_LONG}; is a quote left open?") from None
-            if not any(cell.strip(" \t\xa0\x1a\n") for cell in cells):
-                continue
-            if fold(cells[0]) == folded[0] and width > 1 and [fold(cell) for cell in cells[:width]] == folded:
-                continue  # Skip a repeated header, as where files were concatenated.
-            rows += 1
-            problem = lines.quote_problem(header.separator)
-            if any(map(undecodable, cells)):
-                problem = source.bad_bytes()
-            elif len(cells) < header.needed and not problem:
-                problem = f"it ends before the column {quoted(header.columns[header.needed - 1])}; is it cut off?"
-            elif any(cell.strip() for cell in cells[width:]):
-                problem = (
-                    f"it has {len(cells)} cells but the header has {width} "
-                    f"(a cell that holds {header.separator!r} needs quotes around it)"
-                )
-            if not force and (joined := lines.rows_joined(header.separator, cells, width)):
-                problem = (
-                    f"a quote opens here, and joins {joined} lines that each look like a row (remove the quote, "
-                    "or give --force if they are one cell)"
-                )
-            fields = dict(itertools.zip_longest(header.columns, cells[:width], fillvalue=""))
-            yield Record(place, f"row-{rows}", fields, problem)
+        place = f"line {lines.start_row()}"
+        try:
+            for cells in csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded):
+                yield place, cells, lines
+                place = f"line {lines.start_row()}"
+        except (csv.Error, OverflowError):
+            raise InputError(f"{source.name}, {place}: {TOO_LONG}; is a quote left open?") from None
+
+
+def _has_cells_of_several_lines(source: Source, header: Header) -> bool:
+    """Whether some cell surely has line breaks. Among many such cells, a few look like two rows by chance."""
+    return any(
+        any("\n" in cell for cell in cells)
+        and not (
+            lines.quote_problem(header.separator) or lines.rows_joined(header.separator, cells, len(header.columns))
+        )
+        for _, cells, lines in _rows(source, header)
+    )
 
 
 class _Lines:

@@ -42,6 +42,7 @@ STRAY_QUOTES = [
     'id;text;size\na;"Never again;1\nb;Lovely;12"\nc;Fine;4\n',
     'id,text\n1,"Never again, ever\n2,Lovely\n3,It is 12"\n4,Fine\n',
     'id,text\na1,"Never again\n2b,It is 12"\nc3,Fine\n',
+    'id,text\n1,"Never again\n2,Lovely\n3,It is 12"\n4,"Hello\nBye"\n',
 ]
 
 
@@ -116,6 +117,7 @@ def test_a_documents_name_may_stand_beside_its_text(read):
         'id,text\n1,"He said ""no""\n2,000 times"\n',
         'name,text\nAnn,"Great\nCheers,"\n',
         'text,n\n"Paid 1,200\nfor it",5\n',
+        'name,text\nAnn,"Hello\nThanks,Ann"\nBob,"Hello\nBye"\n',
         "id,text\n1,Please have a look at the attached invoice.pdf\n",
         "text,stars\na,n/a\nb,2\nc,3\nd,4\n",
         "text,size\na,XL\nb,2\nc,M\nd,4\n",
