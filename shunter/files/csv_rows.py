@@ -150,8 +150,10 @@ class _Lines:
         # Only a program writes a quote inside a cell twice.
         if '"' in cells[joined] or len(rows) < 2 or any(len(row) != width or not row[joined] for row in rows):
             return 0
-        others = [row[0 if joined else 1] for row in rows]
-        is_alike = len({(bool(cell.strip()), any(map(str.isdigit, cell))) for cell in others}) == 1
+        others = [row[0 if joined else 1].strip() for row in rows]
+        if others[0].isdigit() and any(" " in cell for cell in others):
+            return 0
+        is_alike = len({(bool(cell), any(map(str.isdigit, cell))) for cell in others}) == 1
         return len(rows) if is_alike else 0
 
     def __iter__(self) -> Iterator[str]:

@@ -118,6 +118,7 @@ def test_a_documents_name_may_stand_beside_its_text(read):
         'name,text\nAnn,"Great\nCheers,"\n',
         'text,n\n"Paid 1,200\nfor it",5\n',
         'name,text\nAnn,"Hello\nThanks,Ann"\nBob,"Hello\nBye"\n',
+        'id,text\n1,"Pick one\nA. 1,2\nB. 3,4"\n',
         "id,text\n1,Please have a look at the attached invoice.pdf\n",
         "text,stars\na,n/a\nb,2\nc,3\nd,4\n",
         "text,size\na,XL\nb,2\nc,M\nd,4\n",
