@@ -97,10 +97,16 @@ def _closing(batch: Batch, progress: Progress, rng: np.random.Generator) -> Wave
     watch = LabelWatch(batch, _Answering(batch, progress, rng).assessment, auditor.answers)
     if ask := watch.next_ask(batch.open):
         progress.stage = "audit"
-        return Wave([ask])
+        return Wave([_waiting_if_large(batch, ask)])
     unproved = {label.name: most for label in watch.hard_to_see() if (most := auditor.most_missed(label))}
     progress.certificate = replace(_with_labels(progress.certificate, watch), unproved_labels=unproved)
     return wave
+
+
+def _waiting_if_large(batch: Batch, ask: Ask) -> Ask:
+    """Let a wave that is worth it wait for the batch APIs, if that leaves time for the last waves."""
+    share = batch.costs[list(ask.models)].sum() / batch.costs[REFERENCE] * len(ask.rows) / len(batch.rows)
+    return ask._replace(waits=bool(share > _WORTH_WAITING_FOR and batch.spare_waves > _WAVES_TO_FINISH + 1))
 
 
 def _with_labels(certificate: Certificate, watch: LabelWatch) -> Certificate:
@@ -146,7 +152,7 @@ class _Answering:
         if not batch.routed.all():
             return Wave([], sample.answers)
         if ask := self._label_checks():
-            return Wave([ask], self._everything.answers)
+            return Wave([_waiting_if_large(batch, ask)], self._everything.answers)
         return self._audit()
 
     def _first_answers(self) -> list[Ask]:
@@ -245,11 +251,7 @@ class _Answering:
         return Wave([], view.answers)
 
     def _cheap_ask(self, rows: Ints, model: int) -> Ask:
-        batch = self._batch
-        share = batch.costs[model] / batch.costs[REFERENCE] * len(rows) / len(batch.rows)
-        return Ask(
-            rows, (model,), "answer", waits=share > _WORTH_WAITING_FOR and batch.spare_waves > _WAVES_TO_FINISH + 1
-        )
+        return _waiting_if_large(self._batch, Ask(rows, (model,), "answer"))
 
     def _note_loss(self, loss: float) -> None:
         self._progress.certificate = replace(self._progress.certificate, loss=loss, error=loss / 4, most_loss=None)
@@ -266,7 +268,9 @@ class _Answering:
 
     @functools.cached_property
     def assessment(self) -> Assessment:
-        """The risk model's view of every row."""
+        """The risk model's view of every row. None is fitted if the reference has answered them all."""
+        if self._batch.rows.has_reference.all():
+            return Assessment.of_no_answers(np.zeros(len(self._batch.rows), int))
         batch, rest = self._batch, np.arange(SAMPLE_ROWS, len(self._batch.rows))
         parts = [self._fitted.assessment.take(np.arange(min(SAMPLE_ROWS, len(batch.rows))))]
         for chunk in (rest[start : start + _ROWS_AT_ONCE] for start in range(0, len(rest), _ROWS_AT_ONCE)):

@@ -40,6 +40,10 @@ class Assessment(NamedTuple):
     length: Floats
     """The reference's expected output tokens."""
 
+    @classmethod
+    def of_no_answers(cls, depth: Ints) -> "Assessment":
+        return cls(depth, np.full(len(depth), NOBODY), np.zeros(len(depth), np.int64), *np.ones((4, len(depth))))
+
     @property
     def risk(self) -> Floats:
         """The expected loss: the reference's score minus the answer's."""
@@ -117,8 +121,7 @@ class RiskModel:
 
     def assess_reading(self, reading: _Reading, depth: Ints | None = None) -> Assessment:
         depth = self.depth_of(reading.rows) if depth is None else depth
-        count = len(depth)
-        found = Assessment(depth, np.full(count, NOBODY), np.zeros(count, np.int64), *np.ones((4, count)))
+        found = Assessment.of_no_answers(depth)
         for level in np.unique(depth).tolist():
             here, fitted = depth == level, self.depths[level]
             part = reading.take(here)
