@@ -43,7 +43,7 @@ _BATCH_FLAGS = (
     ),
     click.option("--check", metavar="NAME", help="A function from the config's 'checks' that every reply must pass."),
     click.option("--examples", metavar="FILE", help="Rows with 'expected' answers, shown to the model first."),
-    click.option("--max-tokens", type=int, metavar="N", help="The longest reply."),
+    click.option("--max-tokens", type=int, metavar="N", help="The longest answer. Thinking gets room of its own."),
     click.option("--model", metavar="NAME", help="Send every row to this model, group or provider/NAME."),
     click.option("--quality", type=float, metavar="Q", help="The quality to hold, relative to the reference."),
     click.option("--compare", metavar="A,B.C", help="The JSON fields that count for quality. By default, all do."),
