@@ -64,22 +64,27 @@ def complete(name: str, section: ModelSection, warnings: list[str]) -> Model:
     return replace(model, endpoints=tuple(endpoints), concurrency_is_set=is_set)
 
 
+def runs_here(provider: str, upstream: str, base_url: str) -> bool:
+    """Whether a model runs on this machine, and is not one that a server on it forwards to a host."""
+    is_forwarded = ollama.runs_in_cloud(upstream, base_url) or (provider != "ollama" and _HOSTED_ONLY.search(upstream))
+    return provider == "local" or (is_loopback(base_url) and not is_forwarded)
+
+
 def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: list[str]) -> Model:
     """Build a model that has one address. `listed_as` names it in the catalogue, which knows no deployment's name."""
     local, embeds = section.provider == "local", section.api == "embeddings"
     base_url, key_env = ("", None) if local else _address(section)
     in_cloud = not local and ollama.runs_in_cloud(section.model, base_url)
-    runs_here, unlisted = local or (is_loopback(base_url) and not in_cloud), section.provider in ("local", "ollama")
+    unlisted = section.provider in ("local", "ollama")
     free = unlisted and not in_cloud
     listing = Listing() if unlisted else look_up(section.provider, listed_as, base_url, embeds=embeds)
     if in_cloud and "local" in (section.groups or ()):
         raise ConfigError(f"The model {name!r} runs in Ollama's cloud, so it cannot be in the group 'local'.")
-    is_gateway = not unlisted and _HOSTED_ONLY.search(section.model)
     tier = _tier(section)
     listed = listing.prices(time.time(), tier)
     given = (section.input_per_mtok, section.input_per_mtok if embeds else section.output_per_mtok)
     if not listed and None in given and not free:
-        if given != (None, None) or not runs_here:
+        if given != (None, None) or in_cloud or not is_loopback(base_url):
             raise UnpricedError(
                 f"the price of {listed_as!r} is not known; set "
                 f"{'input_per_mtok' if embeds else 'both input_per_mtok and output_per_mtok'} (0 if it is free)"
@@ -100,7 +105,9 @@ def _complete_one(name: str, section: ModelSection, listed_as: str, warnings: li
         context_window=section.context_window or listing.context_window,
         max_output_tokens=section.max_output_tokens,
         capabilities=frozenset(default_capabilities if section.capabilities is None else section.capabilities),
-        groups=frozenset(section.groups or ["local" if runs_here and not is_gateway else "cloud"]),
+        groups=frozenset(
+            section.groups or ["local" if runs_here(section.provider, section.model, base_url) else "cloud"]
+        ),
         logprobs=section.logprobs,
         headers=section.headers,
         extra_body=section.extra_body,

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from shunter.config.document import Count, Document, Section, Word
+from shunter.config.models import runs_here
 from shunter.routing.rules import COMPLEXITY_PHRASES, Band, Keywords, Rules, models_on
 from shunter.tasks.errors import InputError
-from shunter.tasks.model import Model, find_route, is_loopback
+from shunter.tasks.model import Model, find_route
 from shunter.tasks.text import fold
 
 Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
@@ -85,5 +86,5 @@ def load_rules(path: Path, models: Mapping[str, Model]) -> Rules:
 
 def _runs_locally(model: Model) -> bool:
     """Whether a model is in the group `local`, or is on this machine and in a group of the operator's own."""
-    is_here = all(each.provider == "local" or is_loopback(each.base_url) for each in model.each_endpoint)
+    is_here = all(runs_here(each.provider, each.upstream, each.base_url) for each in model.each_endpoint)
     return "local" in model.groups or (is_here and "cloud" not in model.groups)

@@ -5,11 +5,13 @@ import functools
 import io
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from shunter.tasks.attachments import PDF, Attachment
-from shunter.tasks.messages import Message, Pdf
+from shunter.tasks.messages import Message, Pdf, say
+from shunter.tasks.request import Request
+from shunter.tasks.text import as_text
 
 ReadFile = Callable[[str], bytes]
 """Returns an attachment's content, by its digest."""
@@ -20,13 +22,28 @@ _LOGO_PIXELS = 250_000
 _ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})|\\[nrt]")
 
 
-def texts_of(messages: Iterable[Message], read_file: ReadFile | None = None) -> Iterator[str | None]:
-    """Yield the messages' texts, and None for each image or file that cannot be read as text."""
+def texts_of(messages: Iterable[Message]) -> Iterator[str]:
+    """Yield the messages' texts, with their tool calls."""
     for message in messages:
         for text in (message.text, message.name or "", *(call.arguments for call in message.tool_calls)):
             yield text
             if "\\" in text:  # JSON may spell any character as an escape.
                 yield _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else " ", text)
+
+
+def sent_texts(request: Request, history: Sequence[Message]) -> Iterator[str]:
+    """Yield the text that a call would send outside its files: its messages, the caller's tools, and its settings."""
+    tools = [tool.to_json() for tool in request.tools if tool.name not in request.granted]
+    settings = (*tools, request.format and request.format.schema, *request.sampling.values(), request.passthrough)
+    extra = [say("system", as_text(each)) for each in settings if each]
+    return texts_of((*request.preamble, *history, *request.turn, *request.steps, *extra))
+
+
+def file_texts(request: Request, history: Sequence[Message], read_file: ReadFile | None) -> Iterator[str | None]:
+    """Yield the text of each file that a call would send, and None for whatever cannot be read as text."""
+    if request.embeds == "tokens":
+        yield None
+    for message in (*request.preamble, *history, *request.messages):
         for part in message.parts:
             if isinstance(part, Pdf):
                 yield from (part.filename, _pdf_text(base64.b64decode(part.inline()[1])))

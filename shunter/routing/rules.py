@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shunter.routing.contents import texts_of
+from shunter.routing.contents import sent_texts, texts_of
 from shunter.routing.signals import split
 from shunter.tasks.errors import quoted
 from shunter.tasks.messages import Message
 from shunter.tasks.model import Model
 from shunter.tasks.plans.decision import Features
+from shunter.tasks.request import Request
 
 COMPLEXITY_PHRASES = ("step by step", "in detail", "pros and cons", "trade-off", "prove that", "explain why")
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
@@ -65,14 +66,17 @@ class Rules:
 
     def match_local(self, texts: Iterable[str | None]) -> Match | None:
         """Return the first rule that keeps a task with these texts local. None stands for one that cannot be read."""
-        if not self.keep_local:
-            return None
         read = list(texts)
         if found := _first_with_keyword(self.keep_local, read):
             return found
-        if None in read and not self.send_unreadable_files:
-            return Match(self.keep_local[0].route, "it has an image or a file that cannot be searched for keywords")
+        if self.keep_local and None in read and not self.send_unreadable_files:
+            return Match(self.keep_local[0].route, "it has an image, a file or tokens that cannot be searched")
         return None
+
+    def keeps_from(self, model: Model, request: Request, history: Sequence[Message]) -> bool:
+        """Whether a call's text must not go to the model. The rules may have changed since its task was routed."""
+        rule = self.keep_local and "local" not in model.groups and self.match_local(sent_texts(request, history))
+        return bool(rule and not rule.allows(model))
 
     def match(self, preamble: Sequence[Message], messages: Sequence[Message], features: Features) -> Match | None:
         """Return the first of the other rules that matches."""

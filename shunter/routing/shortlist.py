@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from shunter.routing import features as extraction
 from shunter.routing.constraints import NoModelFitsError, may_leave, objection
-from shunter.routing.contents import texts_of
+from shunter.routing.contents import file_texts, sent_texts
 from shunter.routing.estimates import ModelEstimate, estimate
 from shunter.routing.profiles import Snapshot
 from shunter.routing.rules import Match, models_on
@@ -121,9 +121,10 @@ def shortlist(policy: Policy, situation: Situation, snapshot: Snapshot, *, read:
 
 def local_rule(policy: Policy, situation: Situation) -> Match | None:
     """Return the rule that keeps a task local, if there is one."""
-    request = situation.request
-    sent = (*request.preamble, *situation.history, *request.turn, *request.steps)
-    return policy.rules.match_local(texts_of(sent, situation.read_file))
+    if not policy.rules.keep_local:
+        return None
+    sent = situation.request, situation.history
+    return policy.rules.match_local([*sent_texts(*sent), *file_texts(*sent, situation.read_file)])
 
 
 def _route(

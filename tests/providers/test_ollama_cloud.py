@@ -2,6 +2,7 @@ import pytest
 
 from shunter import ConfigError
 from shunter.config.models import UnpricedError, complete
+from shunter.config.rules import load_rules
 from shunter.config.schema import ModelSection
 
 PRICES = {"input_per_mtok": 1, "output_per_mtok": 2}
@@ -33,6 +34,13 @@ def test_a_model_in_ollamas_cloud_is_not_local(settings):
 def test_a_model_in_ollamas_cloud_is_not_taken_to_be_free(settings):
     with pytest.raises(UnpricedError):
         model(**settings)
+
+
+def test_a_rule_guards_against_a_cloud_model_that_has_a_group_of_its_own(tmp_path):
+    (tmp_path / "rules.yml").write_text("rules: [{route: local, keywords: [salary]}]")
+    hosted = model(provider="ollama", model="glm-4.6:cloud", groups=["clever"], **PRICES)
+    rules = load_rules(tmp_path / "rules.yml", {"here": model(provider="ollama", model="glm-4.6"), "hosted": hosted})
+    assert rules.match_local(["Her salary"])
 
 
 def test_a_local_model_may_have_cloud_in_its_name():

@@ -3,6 +3,7 @@
 import base64
 import io
 
+import openai
 import PIL.Image
 import pypdf
 import pytest
@@ -12,7 +13,7 @@ from shunter.config.settings import Settings
 from shunter.services.dashboard.repair import Repair
 from shunter.services.deployment import Deployment
 from shunter.tasks.options.run_options import RunOptions
-from tests.fake_provider.server import Say
+from tests.fake_provider.server import Say, calling
 from tests.support.documents import PNG
 
 RULES = """
@@ -44,8 +45,8 @@ def pdf_saying(*lines, scan=False):
 
 @pytest.fixture
 def guarded(project, client):
-    def configure(more=""):
-        project.write("rules.yml", RULES + more)
+    def configure(more="", rules=RULES):
+        project.write("rules.yml", rules + more)
         models = {"small": project.model("small"), "large": project.model("large", groups=["cloud", "all"])}
         models["small"]["groups"] = ["local", "all"]
         project.configure(models, routing={"rules": "rules.yml", "audit": False}, workspaces={"hr": "hr"})
@@ -66,8 +67,9 @@ def models_asked(fake_provider):
         {"prompt": "The contract names her salary."},
         {"prompt": "What is her salary?", "model": "all"},
         {"prompt": "Sum it up.", "documents": ["Her salary is high."]},
+        {"prompt": "Check the contract.", "tools": [{"type": "function", "function": {"name": "raise_salary"}}]},
     ],
-    ids=["a long prompt", "an earlier rule", "a wider group", "a document"],
+    ids=["a long prompt", "an earlier rule", "a wider group", "a document", "a tool"],
 )
 def test_a_rule_that_keeps_a_task_local_wins(guarded, client, fake_provider, row):
     assert (client.run([row]).succeeded, models_asked(fake_provider)) == (1, {"small-1"})
@@ -117,6 +119,35 @@ def test_what_a_subtask_finds_in_a_workspace_stays_local(guarded, project, clien
     fake_provider.respond = lambda _: Say("Ann earns 90,000 (ann.txt:1).")
     receipt = client.run([{"prompt": "Audit the entire folder.", "workspace": "hr", "strategy": "rlm"}])
     assert (receipt.succeeded, models_asked(fake_provider)) == (1, {"small-1"})
+
+
+def test_a_tools_result_that_has_the_keyword_stays_local(guarded, project, client, fake_provider):
+    guarded(rules="{long_input_chars: 9, long_input_route: large, rules: [{route: local, keywords: [salary]}]}")
+    project.write("hr/ann.txt", "Her salary is 90,000.")
+    fake_provider.respond = lambda seen: Say("A lot.") if seen.results else calling(("read_file", {"path": "ann.txt"}))
+    assert client.run([{"prompt": "What does Ann earn?", "workspace": "hr", "strategy": "direct"}]).succeeded == 1
+    assert [(seen.model, "salary" in repr(seen.body)) for seen in fake_provider.seen] == [
+        ("large-1", False),
+        ("small-1", True),
+    ]
+
+
+def test_a_new_keyword_guards_the_rows_that_were_routed_before_it(guarded, project, fake_provider):
+    rows = [{"prompt": f"The contract names bonus {n}."} for n in range(12)]
+    project.run(rows, "--budget", "0.005", status=3)
+    before = len(fake_provider.seen)
+    guarded("  - {route: local, keywords: [bonus]}")
+    assert project.run(rows, "--budget", "1").json["succeeded"] == 12
+    assert {seen.model for seen in fake_provider.seen[before:]} == {"small-1"}
+
+
+def test_tokens_cannot_be_searched_so_no_cloud_model_embeds_them(guarded, project, site, fake_provider):
+    vectors = project.model("vectors", api="embeddings", model="text-embedding-3-small")
+    del vectors["output_per_mtok"]
+    project.configure({"small": project.model("small"), "large": vectors}, routing={"rules": "rules.yml"})
+    with pytest.raises(openai.BadRequestError, match="cannot be searched"):
+        site().openai().embeddings.create(model="large", input=[[9906, 16498]])
+    assert not fake_provider.seen
 
 
 def test_the_dashboard_sends_no_such_row_to_the_best_model(guarded, client):

@@ -19,9 +19,11 @@ from shunter.tasks.plans.attempts import summaries_of
 from shunter.tasks.plans.plan import Plan, Step
 from shunter.tasks.prompts.prompt import Prompt, fit
 from shunter.tasks.request import Request
+from shunter.tasks.states import CLASSIFY
 from shunter.tools.functions import DEFAULT_TIMEOUT_S
 from shunter.workers.hydration import Hydrated, hydrate, with_attachments
 from shunter.workers.key_models import may_use
+from shunter.workers.model.advance import skip_step
 from shunter.workers.model.budget import Affordable, BudgetCheck, SetAside, at_risk_from_thinking
 from shunter.workers.model.caching import CacheMarker
 from shunter.workers.model.calls import Call, Report, ToolRun
@@ -74,6 +76,12 @@ class Preparer:
             return ToolRun(task, hydrated.waiting, max([DEFAULT_TIMEOUT_S, *timeouts]))
         if not may_use(config, task, limits.model.name):
             leave_forbidden_model(writes, config, task, step)
+            return SetAside()
+        if config.policy.rules.keeps_from(limits.model, hydrated.request, hydrated.history):
+            if task.side:
+                skip_step(writes, config, task, step)
+            else:
+                lifecycle.enqueue(writes, task.ref, CLASSIFY)
             return SetAside()
         if task.request.embeds:
             hydrated = Hydrated(next_request(writes.connection, task, limits.model))

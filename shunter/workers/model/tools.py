@@ -55,7 +55,8 @@ def run_tools(context: Context, model: str, run: ToolRun) -> None:
     with ThreadPoolExecutor(_MOST_CALLS) as threads:
         list(threads.map(run_one, run.waiting, run.waiting.values()))
     # Keyword rules may guard secrets, so the router sees the tools' results before any model does.
-    queue = CLASSIFY if config.policy.rules.keywords else model_queue(model)
+    rules = config.policy.rules
+    queue = CLASSIFY if rules.keep_local or rules.keywords else model_queue(model)
 
     def resume(connection: sa.Connection) -> None:
         with lifecycle.lock(connection, [task.ref]) as writes:

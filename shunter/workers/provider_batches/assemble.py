@@ -146,7 +146,7 @@ class Assembler:
         longest = limit_after([usage.output for usage in recent])
         our_limit, has_thought = longest if paying else None, any(usage.reasoning for usage in recent)
         for task in tasks:
-            if not may_use(config, task, model.name):
+            if not may_use(config, task, model.name) or config.policy.rules.keeps_from(model, task.request, ()):
                 live.append(task.ref.task)  # Claiming a live call moves it to another model.
                 continue
             thinks = has_thought or model.expected_to_think(task.request.sampling.get("reasoning_effort"))
