@@ -86,6 +86,7 @@ def decode(body: Json) -> Reply:
     # Commentary is what a model says while it works. It is kept only beside tool calls.
     final = [item for item in messages if item.get("phase") != "commentary"]
     # A model may break a message off and start again, so only the last whole one is the answer.
+    final = list(filter(_says_something, final))
     whole = [item for item in final if finish == "stop" and item.get("status") != "incomplete"]
     shown = (whole or final)[-1:] or (messages if calls else [])
     if finish == "stop" and any(item.get("status") == "incomplete" for item in (*shown, *calls)):
@@ -164,6 +165,10 @@ def _part(part: str | Image | Pdf) -> Json:
     if isinstance(part, Image):
         return {"type": "input_image", "image_url": part.url, "detail": part.detail or "auto"}
     return {"type": "input_file", "filename": part.filename, "file_data": part.url}
+
+
+def _says_something(message: Json) -> bool:
+    return any((part.get("text") or part.get("refusal") or "").strip() for part in message["content"])
 
 
 class _StreamAssembler:

@@ -324,6 +324,11 @@ def test_a_refusal_that_is_not_about_the_schema_is_tried_only_once_and_spares_ot
     assert call("Good", schema=schema).adjustments == ()
 
 
+def test_an_empty_message_after_the_answer_does_not_replace_it(connect, fake_provider):
+    fake_provider.respond = lambda seen: Say(" ", false_start="Oslo")
+    assert connect("responses")().outcome.text == "Oslo"
+
+
 def error_event(**fields):
     return {"type": "error", **fields}
 

@@ -120,7 +120,20 @@ BOMBS = {
     "huge": {"allOf": [True] * 100_000},
     "patterns": {"allOf": [{"pattern": f"{n}a{{90000}}"} for n in range(500)]},
     "comment": {"pattern": "(?#[)((a{1000}){1000}){1000}]"},
+    "an escaped space": {"pattern": r"\ (\ (a{1000}){1000}){1000}"},
 }
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"^[0-9a-f]{64}[:/][0-9a-f]{64}$",
+        r"^\d{4}-\d{2}-\d{2}[T ]\d{2}[:.]\d{2}[:.]\d{2}\.\d{3,6}[+-]\d{2}[:]?\d{2}$",
+        r"(?x) \d{4} - \d{4} - \d{4} - \d{4} \s \d{2}/\d{2} \s \d{3} \s \d{5}",
+    ],
+)
+def test_an_ordinary_pattern_with_many_repeats_is_taken(pattern):
+    schemas.check_schema({"pattern": pattern})
 
 
 @pytest.mark.parametrize("name", BOMBS)

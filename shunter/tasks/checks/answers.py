@@ -23,7 +23,7 @@ NO_LABEL = "none"
 
 _LEAD_IN = re.compile(r"(?:(?:\w+[!,] )?[^.!?:\n]{0,80}:)?\s*(?:```\w*\s*```\s*)?")
 _SHORT_LABEL = 3
-_NOT = ("not ", "n't ", "nicht ", "pas ", "non ", "não ", "не ", "不", "不是")
+_NOT = ("not ", "no ", "n't ", "nicht ", "pas ", "non ", "não ", "не ", "不", "不是")
 _ANSWER_WORDS = (
     r"\b(answer|label|output|result|verdict|category|class(ification)?|antwort|réponse|respuesta|resposta|risposta"
     r"|antwoord|ответ)\b|答案|回答|标签|標籤|类别|分类|结果|答え|ラベル|정답"
@@ -31,24 +31,30 @@ _ANSWER_WORDS = (
 _LIST_LEAD_IN = re.compile(rf"^\W*(labels|tags?|categories|{_ANSWER_WORDS})\W*[:：]\**", re.IGNORECASE)
 _SEPARATOR = re.compile("([,;|，；、])")
 _COLON = re.compile("[:：]")
-# These scripts put no spaces between words, so a label in them has no edges to look for.
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+# Thai, Lao, Japanese and Chinese put no spaces between words, so a label in them has no edges to look for.
+_LETTER = "[^\\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"
+_MORE_WORDS = re.compile(f" *{_LETTER}")
 _DECODER = json.JSONDecoder(parse_constant=int)  # int refuses NaN, which JSON lacks.
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*?)```", re.DOTALL)
 _JSON_START = re.compile(r'(?P<fence>```(?:[\w+-]*[ \t]*\n)?\s*)|(?=(?:\[\s*)?\{\s*")')
 _FENCE_END = re.compile(r"\s*```")
 _NUMBER = re.compile(r"[-+]?(([0-9]+|[0-9]{1,3}(,[0-9]{3})+)(\.[0-9]+)?|\.[0-9]+)")
-_WRAPPING = " \"'`*“”‘’"
+_WRAPPING = " \"'`*“”‘’„«»「」『』【】"
 _MARKDOWN = re.compile(r"^\s*(?:#{1,6}|[->])\s+|(?<!\w)_{1,2}(?=\w)|(?<=[^\W_])_{1,2}(?!\w)")
 _FINAL = re.compile(r"\bfinal\b|最终|最終", re.IGNORECASE)
 _NAMES_THE_ANSWER = re.compile(_ANSWER_WORDS, re.IGNORECASE)
-_NEGATES = re.compile(
-    r"\b(not|no|never|neither|nor|except|unlike(ly)?|wrong|incorrect[oae]?|rejected|ruled|excluded|draft|example"
-    r"|nicht|kein\w{0,2}|nein|nie(mals|t)?|falsch|außer|geen|pas|non(?!-)|jamais|sauf|faux|aucune?|não|nunca|ni|ne"
-    r"|inte|ikke|ej|ei|nem|nu|není|nije|değil|bukan|tidak|không|не|нет|ні|неверно|кроме|δεν|όχι|לא|لا|ليس"
-    r"|غير|نیست)\b|n['’]t\b|नहीं|ไม่|[不没沒]|(?<!是)否|非(?!常)|错误|錯誤|排除|ない|なく|ません|아[니님닌닙]|않",
-    re.IGNORECASE,
+_ENGLISH_NOT = (
+    r"\b(not|never|neither|nor|except|unlike(ly)?|wrong|incorrect[oae]?|rejected|ruled|excluded|draft|example)\b"
+    r"|n['’]t\b|\bno( es\b|\W*$)"
 )
+_FOREIGN_NOT = (
+    r"\b(nicht|kein\w*|nein|nie(mals|t)?|falsch|außer|geen|pas|non(?!-)|jamais|sauf|faux|aucune?|não|nunca|ni|ne"
+    r"|inte|ikke|ej|ei|nem|nu|není|nije|değil|bukan|tidak|không|не|нет|ні|неверно|кроме|δεν|όχι|לא|لا|ليس"
+    r"|غير|نیست)\b|नहीं|ไม่|[不没沒](?![同错錯])是?|(?<!是)否(?!定)|非(?!常)|错误|錯誤|排除|ない|なく|ません|아[니님닌닙]|않"
+)
+# Many of these are other words in another language. A sentence before JSON often has one, so there only its end counts.
+_DENIES_LABEL = re.compile(f"{_ENGLISH_NOT}|{_FOREIGN_NOT}", re.IGNORECASE)
+_DENIES_JSON = re.compile(rf"{_ENGLISH_NOT}|(?:{_FOREIGN_NOT})\W*$", re.IGNORECASE)
 _CORRECTS = re.compile(
     r"(^|[.!?\n])\W{0,8}((but )?wait\b|hmm|actually\b|correction\b|on (second thought|reflection)|no[,.])"
     r"|\bfinal answer\W*(:|is\b)",
@@ -85,20 +91,18 @@ class _Labels:
         """Whether the text names a label other than the chosen one, without "not" before it."""
         words = text.casefold()
         return bool(words) and any(
-            self._by_mention[found[0]] != chosen and not words.endswith(_NOT, 0, found.start())
+            self._by_mention[found[0]] != chosen
+            and not words.endswith(_NOT, 0, found.start())
+            # A label as short as "a" or "no" is also an ordinary word, so it counts only at the end of a phrase.
+            and not (len(found[0]) <= _SHORT_LABEL and _MORE_WORDS.match(words, found.end()))
             for found in self._mentions.finditer(words)
         )
 
     @functools.cached_property
     def _mentions(self) -> re.Pattern[str]:
         """Matches any label. The longest comes first, so that "very positive" is no mention of "positive"."""
-        letter = rf"[^\W{_UNSPACED}]"
-        # A label as short as "a" or "no" is also an ordinary word, so it counts only at the end of a phrase.
-        ends = (
-            re.escape(label) + (rf"(?!{letter})" if len(label) > _SHORT_LABEL else rf"(?! *{letter})")
-            for label in sorted(self._by_mention, key=len, reverse=True)
-        )
-        return re.compile(rf"(?<!{letter})(?:{'|'.join(ends)})")
+        labels = map(re.escape, sorted(self._by_mention, key=len, reverse=True))
+        return re.compile(rf"(?<!{_LETTER})(?:{'|'.join(labels)})(?!{_LETTER})")
 
 
 _labels = functools.lru_cache(maxsize=64)(_Labels)
@@ -133,7 +137,7 @@ def json_text(reply: str, *, cut_off: bool = False) -> str | None:
         fenced = _FENCE.fullmatch(reply.strip())
         return fenced[1].strip() if fenced and is_json(fenced[1]) else None
     try:
-        chosen = _choose(list(_json_candidates(reply)), reply)
+        chosen = _choose(list(_json_candidates(reply)), reply, _DENIES_JSON)
     except (ValueError, RecursionError):
         return None
     return chosen.text if chosen and is_json(chosen.text) else None
@@ -159,7 +163,8 @@ def label_of(reply: str, labels: Sequence[str], *, cut_off: bool = False) -> str
             label = known.find(as_text(value[LABEL_FIELD]))
             return None if known.names_another(reply.rpartition(found)[2], label) else label
     candidates = list(_label_candidates(reply, known))
-    if not (chosen := _choose(candidates, reply)) or known.names_another(reply[chosen.end :], chosen.text):
+    chosen = _choose(candidates, reply, _DENIES_LABEL)
+    if not chosen or known.names_another(reply[chosen.end :], chosen.text):
         return None
     on_first_line = "\n" not in reply[: candidates[0].end].strip()
     if cut_off:
@@ -240,12 +245,12 @@ def _loosest(labels: Sequence[str], forms: Sequence[Callable[[str], str]]) -> Ca
     return next((form for form in forms if len(set(map(form, labels))) == len(labels)), forms[-1])
 
 
-def _choose(candidates: Sequence[_Candidate], reply: str) -> _Candidate | None:
+def _choose(candidates: Sequence[_Candidate], reply: str, denies: re.Pattern[str]) -> _Candidate | None:
     """Return the last candidate if it is called final or all of them agree, unless the reply then takes it back."""
     if not candidates or _CORRECTS.search(reply[candidates[-1].end :]):
         return None
     last = candidates[-1]
-    if _NEGATES.search(_CLAUSE_END.split(last.lead_in)[-1]):
+    if denies.search(_CLAUSE_END.split(last.lead_in)[-1]):
         return None
     return last if _FINAL.search(last.lead_in) or all(each.value == last.value for each in candidates) else None
 

@@ -9,9 +9,11 @@ from shunter.tasks.errors import InputError, quoted
 
 _TIME_LIMIT_S = 1
 _LONGEST = 100_000
-# In a comment or a named class, a bracket means nothing, so that the pattern's groups cannot be told from its text.
-_HIDES_GROUPS = regex.compile(r"\(\?#|\(\?[\w-]*[xV]|\[:")
-_TOKEN = regex.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(\d{1,12})(?:,\d*)?\}|.", regex.DOTALL)
+_ONE_CHARACTER = regex.compile(r"\\.|\[:[\w\s^=&./-]*+:\]", regex.DOTALL)
+"""An escape, or a named class."""
+# In a comment or a nested set, a bracket means nothing, so that the pattern's groups cannot be told from its text.
+_HIDES_GROUPS = regex.compile(r"\(\?#|\(\?[\w-]*(V|x.*#)")
+_TOKEN = regex.compile(r"\[\^?\]?[^\]]*+\]|\{(\d{1,12})(?:,\d*)?\}|.")
 
 
 class SlowPatternError(Exception):
@@ -41,11 +43,12 @@ def check_size(patterns: Iterable[str]) -> None:
 
 def _expanded_length(pattern: str) -> int:
     """Return about how long the pattern is with its repeats written out. Compiling it does that, with no time limit."""
-    if _HIDES_GROUPS.search(pattern):
-        repeats = regex.findall(r"\{0*(\d{1,12})|\)\+", "".join(pattern.split()))
+    plain = "".join(_ONE_CHARACTER.sub(".", pattern).split())
+    if len(pattern) > _LONGEST or _HIDES_GROUPS.search(plain):
+        repeats = regex.findall(r"\{0*(\d{1,12})|\)\+", plain)
         return len(pattern) * math.prod(max(2, int(count or 2)) for count in repeats[:100])
     groups, last = [0], 0
-    for token in _TOKEN.finditer("".join(pattern.split())):
+    for token in _TOKEN.finditer(plain):
         if token[0] == "(":
             groups.append(last := 0)
         elif token[0] == ")" and len(groups) > 1:
