@@ -138,7 +138,7 @@ class Plan:
     gate: Gate = "check"
     """What chooses the exit: the last reply's checks, its confidence, or the stages' agreement."""
     exits: Mapping[str, Exit] = field(default_factory=dict)
-    rare_answers: tuple[int, ...] = ()
+    rare_answers: tuple[int, ...] = field(default=(), kw_only=True)
     """The task takes no exit, and so escalates, if a stage gives one of these."""
     draw: float = 0
     """A random number from 0 to 1. The task escalates if it is below the `escalation` of its exit."""
