@@ -20,7 +20,7 @@ from shunter.config.rules import RulesFile
 from shunter.intake.options import BatchOptions, TaskOptions
 from shunter.storage import migrations
 from shunter.storage.database import Database
-from shunter.storage.queue import pools
+from shunter.storage.queue import pools, waves
 from shunter.storage.records import learning
 from shunter.tasks.options import parameters
 from shunter.web.app import make_app
@@ -132,6 +132,20 @@ def test_half_an_answer_that_0_2_0_stored_is_no_success(
         assert (report.succeeded, report.failures[0].code, kept.partial) == (30, code, code == "cut_off")
         client.retry("batch_1")
         assert (client.run(STORED_ROWS).succeeded, set(fake_provider.prompts())) == (31, {"Name thing 2."})
+
+
+@pytest.mark.parametrize(("fraud", "certified"), [([20, 20], True), ([1, 1], False)])
+def test_a_certificate_of_0_2_0_does_not_stand_for_a_rare_label(project, monkeypatch, fraud, certified):
+    monkeypatch.chdir(project.folder)
+    dump = gzip.decompress((RELEASED / "0002.sql.gz").read_bytes()).decode()
+    old = {"passed": True, "most_loss": 0, "kept": 30, "labels": {"fine": [30, 30], "fraud": fraud}}
+    with contextlib.closing(sqlite3.connect(project.folder / "old.db")) as stored, stored:
+        stored.executescript(dump)
+        stored.execute("UPDATE batch_waves SET certificate = json_patch(certificate, ?)", [json.dumps(old)])
+    with shunter.Client(database_url=f"sqlite:///{project.folder}/old.db") as client:
+        with client._deployment.database.read() as connection:
+            (found,) = waves.certificates(connection, [1]).values()
+        assert (found.passed, found.most_loss, found.labels) == (certified, 0 if certified else 30, {})
 
 
 def restore(dump, url):

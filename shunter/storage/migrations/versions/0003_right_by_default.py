@@ -15,6 +15,7 @@ TASKS = sa.table(
     *map(sa.column, ("id", "root_id", "state", "ending", "error_code", "error", "score", "correction", "counted")),
     *map(sa.column, REPLY_COLUMNS),
 )
+VERY_RARE = 4
 CUT_OFF = {"code": "cut_off", "message": "The reply reached its token limit before its end."}
 
 
@@ -23,6 +24,7 @@ def upgrade() -> None:
     op.add_column("works", sa.Column("kind", sa.Text(), nullable=False, server_default=""))
     _add_erasures()
     _fail_half_answers()
+    _withdraw_certificates()
     for column in REPLY_COLUMNS:
         _replace("tasks", column, '"warning":null,"thinking_was_unmarked"', '"thinking_was_unmarked"')
     _replace("requests", "request", ',"thinking_is_extra":true', "")
@@ -39,6 +41,21 @@ def _add_erasures() -> None:
     )
     is_due = sa.text("due_at IS NOT NULL")
     op.create_index("erasures_due", "erasures", ["due_at"], sqlite_where=is_due, postgresql_where=is_due)
+
+
+def _withdraw_certificates() -> None:
+    """Drop the audits' counts by label. A batch with a rare one loses its proof, so a rerun repairs it."""
+    waves = sa.table("batch_waves", sa.column("batch_id"), sa.column("certificate"))
+    for batch, stored in op.get_bind().execute(waves.select().where(waves.c.certificate.is_not(None))).all():
+        certificate = json.loads(stored)
+        if rows := [count for _, count in certificate.get("labels", {}).values()]:
+            if min(rows) * VERY_RARE * len(rows) <= sum(rows):
+                certificate |= {"passed": False, "most_loss": certificate["kept"]}
+            op.execute(
+                waves.update()
+                .where(waves.c.batch_id == batch)
+                .values(certificate=json.dumps(certificate | {"labels": {}}))
+            )
 
 
 def _replace(table: str, name: str, old: str, new: str) -> None:
