@@ -17,8 +17,8 @@ from shunter.tasks.errors import ConfigError, UnavailableError
 
 _QUICK_RETRIES_S, _BUSY_TIMEOUT_S = 2, 30
 _TRANSIENT_ERRORS = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
-# Give up on a server that has stopped responding after about 20 s, and not after the system's default of two hours.
 _CHECKPOINT_WAIT_MS = 50
+# Give up on a server that has stopped responding after about 20 s, and not after the system's default of two hours.
 _NETWORK = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "20000"}
 # Without the timeout, a worker that freezes inside a transaction would hold its locks for ever.
 _BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '10s'"

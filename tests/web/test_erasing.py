@@ -1,9 +1,12 @@
 """What a caller deletes, or asks not to store, leaves the database."""
 
+import json
+
 import openai
 import pytest
 import sqlalchemy as sa
 
+from shunter.storage import erasing
 from shunter.storage.tables import metadata
 from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw, Say, calling
@@ -94,6 +97,49 @@ def test_a_response_that_is_deleted_in_flight_is_erased_when_its_call_ends(serve
     latch.open()
     until(lambda: not holders(web, project))
     assert spent(web) == 0.00012
+
+
+def run_file(client, name="in.jsonl"):
+    """Run a file of one row as a batch, and return that once it has ended."""
+    body = {"model": "small", "messages": [{"role": "user", "content": f"My {SECRET} is ill."}]}
+    endpoint = "/v1/chat/completions"
+    line = {"custom_id": "a", "method": "POST", "url": endpoint, "body": body}
+    upload = client.files.create(file=(name, json.dumps(line).encode()), purpose="batch")
+    batch = client.batches.create(input_file_id=upload.id, endpoint=endpoint, completion_window="24h")
+    until(lambda: client.batches.retrieve(batch.id).output_file_id)
+    return client.batches.retrieve(batch.id)
+
+
+def test_a_deleted_file_is_erased_with_its_name(served, project):
+    web, client = served
+    client.files.delete(client.files.create(file=(f"{SECRET}.txt", SECRET.encode()), purpose="user_data").id)
+    until(lambda: not holders(web, project))
+
+
+def test_a_batchs_prompts_go_with_its_input_file_and_its_results_stay(served, project, fake_provider):
+    web, client = served
+    fake_provider.respond = lambda _: Say("Give it some rest.")
+    batch = run_file(client, f"{SECRET}.jsonl")
+    client.files.delete(batch.input_file_id)
+    until(lambda: not holders(web, project))
+    assert "Give it some rest." in client.files.content(batch.output_file_id).text
+    assert (
+        b"cannot run again" in web.send("POST", f"/api/batches/{batch.id}/retry", key=client.api_key, status=400).data
+    )
+
+
+def test_a_row_that_two_batches_share_is_erased_with_the_files_of_the_second(served, project, fake_provider):
+    web, client = served
+    first, second = run_file(client), run_file(client)
+    for file in (first.input_file_id, first.output_file_id):
+        client.files.delete(file)
+    erasing.erase_due(web.deployment.database)
+    assert (SECRET in client.files.content(second.output_file_id).text, len(fake_provider.seen)) == (True, 1)
+    for file in (second.output_file_id, second.input_file_id):
+        client.files.delete(file)
+    until(lambda: not holders(web, project))
+    assert (spent(web), client.batches.retrieve(second.id).status) == (0.00012, "completed")
+    assert SECRET in client.files.content(run_file(client).output_file_id).text
 
 
 def test_the_audit_of_an_unstored_task_ends_before_its_text_goes(project, site, fake_provider):

@@ -10,6 +10,7 @@ from shunter.storage.sql import Now, one_of
 from shunter.storage.tables import (
     batch_rows,
     batches,
+    erasures,
     is_turn,
     is_unfinished,
     messages,
@@ -17,6 +18,8 @@ from shunter.storage.tables import (
     requests,
     tasks,
 )
+from shunter.tasks.errors import InputError
+from shunter.tasks.ids import batch_id
 from shunter.tasks.options.run_options import RunOptions
 from shunter.tasks.outcome import BAD_REPLIES, Ending
 from shunter.tasks.states import CLASSIFY, Phase, State
@@ -92,6 +95,8 @@ def _apply_run_options(connection: sa.Connection, batch: int, run_options: RunOp
 def _reopen_batch(
     connection: sa.Connection, batch: int, run_options: RunOptions, which: sa.ColumnElement[bool]
 ) -> None:
+    if connection.scalar(sa.select(sa.exists().where(erasures.c.task_id.in_(_tasks_of(batch))))):
+        raise InputError(f"A file of {batch_id(batch)} was deleted, so its rows cannot run again.")
     update = batches.update().where(batches.c.id == batch)
     _apply_run_options(connection, batch, run_options)
     # Another file may have had the same request answered since, or have it under way. The row then shares that task.

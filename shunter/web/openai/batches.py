@@ -67,7 +67,7 @@ def download_file(file_id: str, uploads: UploadsDep) -> Response:
 
 @router.delete("/files/{file_id}")
 def delete_file(file_id: str, uploads: UploadsDep) -> Response:
-    """Delete a file. A batch that was made from it keeps running."""
+    """Erase a file. A batch that was made from it keeps running, and its prompts are erased when it ends."""
     uploads.delete(file_id)
     return JsonReply({"id": file_id, "object": "file", "deleted": True})
 
