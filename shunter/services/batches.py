@@ -246,4 +246,14 @@ def _routing(
         and file.total >= SMALLEST_BATCH
     )
     upstreams = {model.name: model.upstream for model in config.models.values() if not model.extra_body}
-    return batches.Routing(name, quality, config.answer_field, in_waves, student, ask_labels, upstreams, config.models)
+    return batches.Routing(
+        name,
+        quality,
+        config.answer_field,
+        in_waves,
+        student,
+        ask_labels,
+        upstreams,
+        config.models,
+        policy.rules.match_local,
+    )

@@ -81,10 +81,10 @@ def test_a_budget_counts_each_call_of_a_group(store):
 @pytest.mark.parametrize("count", [1, 4, 57, 111])
 def test_any_number_of_rows_goes_in_whole(store, count):
     rows = [{"key": f"{n} é'%s?", "version": 2**40 + n, "data": bytes([n, 0, 92, 255])} for n in range(count)]
-    store.do(bulk.insert, workloads, rows, entries=3)
+    store.do(bulk.insert, workloads, rows, entries=3, kind="batches/")
     with store.database.read() as connection:
         stored = connection.execute(sa.select(workloads).order_by(workloads.c.version)).all()
-    assert [row._asdict() for row in stored] == [row | {"entries": 3} for row in rows]
+    assert [row._asdict() for row in stored] == [row | {"entries": 3, "kind": "batches/"} for row in rows]
 
 
 @pytest.mark.parametrize("value", [AWKWARD, {"text": AWKWARD}, {"text": "é😀\x00", "n": [2**70, 0.1, None]}, 0, None])

@@ -150,6 +150,14 @@ def test_tokens_cannot_be_searched_so_no_cloud_model_embeds_them(guarded, projec
     assert not fake_provider.seen
 
 
+def test_a_text_that_must_stay_local_fails_no_other_row_of_its_call(guarded, project, client, fake_provider):
+    vectors = project.model("vectors", api="embeddings", model="text-embedding-3-small")
+    del vectors["output_per_mtok"]
+    project.configure({"small": project.model("small"), "large": vectors}, routing={"rules": "rules.yml"})
+    receipt = client.run([{"prompt": text} for text in ("A wren", "Her salary", "A perch")], model="large")
+    assert (receipt.succeeded, [text for _, text in fake_provider.seen[0].turns]) == (2, ["A wren", "A perch"])
+
+
 def test_the_dashboard_sends_no_such_row_to_the_best_model(guarded, client):
     rows = [
         {"prompt": "Her salary?"},

@@ -12,7 +12,7 @@ from tests.fake_provider.latch import Latch
 from tests.fake_provider.server import Raw, Say
 from tests.support.project import rows
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seeded_audits")]
 
 
 def number(seen):

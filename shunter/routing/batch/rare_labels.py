@@ -23,7 +23,8 @@ from shunter.tasks.plans.labels import FAILING_MARGIN, RARE, VERY_RARE, Label
 _OVERRULED, _WRONGLY_GIVEN, _MISSED = 1.5, 4, 4
 _AIM = 0.7
 """Repairs aim at this share of a tolerance. Aiming at all of it would cost less, but take many small waves."""
-# Before any row shows otherwise, a vote may be right and a best answer wrong. Each doubt counts as this part of a row.
+# Until rows show otherwise, an overruled vote is taken to be right. A best answer is taken to be wrong if its label is
+# rare, and else as likely as the risk model says. Each of these guesses counts as this part of a row.
 _DOUBT = 0.5
 # The least likely row that has a label counts this much, since in full it would often set off a search of the batch.
 # If it is the only such row in a large sample, it counts for nothing.
@@ -178,7 +179,7 @@ class LabelWatch:
 
     @functools.cached_property
     def _sizes(self) -> dict[Label, float]:
-        return {label: float(self._chances(self._given(label)) @ self._copies) for label in self._holders}
+        return {label: float(self._chances(label, self._given(label)) @ self._copies) for label in self._holders}
 
     @property
     def _holders_by_rarity(self) -> list[Label]:
@@ -205,9 +206,9 @@ class LabelWatch:
     def _evidence(self, label: Label) -> _Evidence:
         given = self._given(label)
         served = np.where(self._rows.has_reference, given[:, REFERENCE], self._has(label)[self._served])
-        return _Evidence(self._chances(given), served, given[:, :-1])
+        return _Evidence(self._chances(label, given), served, given[:, :-1])
 
-    def _chances(self, given: Flags) -> Floats:
+    def _chances(self, label: Label, given: Flags) -> Floats:
         """Estimate each row's chance of having a label, from how often the reference gave it to rows like that.
 
         The risk model only orders the rows, since its own chances are poor for what is rare.
@@ -215,7 +216,9 @@ class LabelWatch:
         known, right = self._rows.has_reference, self._now.chance
         scale = np.where(given[:, -1], _BEST + right, _VOTED * given[:, 1:-1].any(axis=1) + 1 - right)
         typical = known & ~((scale < _VOTED) & self._lacks_a_vote(given))
-        x, y = np.append(scale[typical], (_VOTED, _BEST + 1)), np.append(given[typical, REFERENCE], (1.0, 0.0))
+        is_common = given[:, -1].mean() * RARE * sum(each.field == label.field for each in self._holders) >= 1
+        doubts = 1.0, right[given[:, -1]].mean() if is_common else 0.0
+        x, y = np.append(scale[typical], (_VOTED, _BEST + 1)), np.append(given[typical, REFERENCE], doubts)
         weights = np.append(np.ones(typical.sum()), (_DOUBT, _DOUBT))
         if len(strays := np.flatnonzero((y == 1) & (x < _VOTED))):
             is_alone = given[:, REFERENCE].sum() == 1 and len(x) > _MOST_AUDIT_ROWS

@@ -3,7 +3,7 @@
 A row whose request is already stored shares that task, so it is not paid for twice.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Literal, NamedTuple
 
@@ -58,6 +58,8 @@ class Routing(NamedTuple):
     upstreams: Mapping[str, str] = {}
     """The models whose earlier replies a row that names them may reuse, each with its provider's name for it."""
     models: Mapping[str, Model] = {}
+    local_rule: Callable[[Sequence[str]], object] = lambda _: None
+    """Returns the rule that keeps some texts local, if there is one."""
 
 
 def store(
@@ -122,7 +124,9 @@ def store(
                 return int(batch)
             rows = file.rows(loaded, _CHUNK)
             if file.layout.embeds:
-                created += embedding_rows.store(connection, batch, rows, routing.models, run_options)
+                created += embedding_rows.store(
+                    connection, batch, rows, routing.models, routing.local_rule, run_options
+                )
             else:
                 created += _store_rows(connection, batch, file, rows, run_options, routing)
             connection.execute(batches.update().where(is_this_file).values(loaded=loaded + len(rows)))

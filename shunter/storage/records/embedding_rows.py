@@ -1,7 +1,7 @@
 """Storing the rows of a batch of embeddings. Rows that are not known yet are packed, many to a task."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -34,12 +34,13 @@ def store(
     batch: int,
     rows: Sequence[CheckedRow],
     models: Mapping[str, Model],
+    local_rule: Callable[[Sequence[str]], object],
     run_options: RunOptions,
 ) -> int:
     """Store some of a file's rows, and return how many of them had to get a new task."""
     places = embeddings.find(connection, [row.key for row in rows])
     unknown = list({row.key: row for row in rows if row.key not in places}.values())
-    calls = _calls(unknown, models)
+    calls = _calls(unknown, models, local_rule)
     created = lifecycle.create(connection, list(map(_task, calls)), batch, run_options)
     new = {key: place for task, call in zip(created, calls, strict=True) for key, place in _places(task, call).items()}
     embeddings.add(connection, new)
@@ -96,11 +97,13 @@ def fail_row(connection: sa.Connection, task: Task, position: int, model: str, f
     return Span(start, stop)
 
 
-def _calls(rows: Sequence[CheckedRow], models: Mapping[str, Model]) -> list[list[CheckedRow]]:
-    """Group the rows whose settings are the same, and pack each group."""
+def _calls(
+    rows: Sequence[CheckedRow], models: Mapping[str, Model], local_rule: Callable[[Sequence[str]], object]
+) -> list[list[CheckedRow]]:
+    """Group the rows whose settings are the same, and pack each group. Those that must stay local are kept apart."""
     alike = collections.defaultdict[str, list[CheckedRow]](list)
     for row in rows:
-        alike[digest(row.request | {"messages": None})].append(row)
+        alike[digest(row.request | {"messages": None}, bool(local_rule(_texts(row))))].append(row)
     return [
         [group[index] for index in call]
         for group in alike.values()

@@ -22,7 +22,7 @@ _STATUSES = {"loading": "validating", "finished": "completed", "cancelled": "can
 
 
 class BatchRequest(BaseModel):
-    """`quality`, `budget`, `priority`, `webhook` and `scope` are Shunter's own. Send them as `extra_body`."""
+    """`quality`, `budget`, `priority`, `force`, `webhook` and `scope` are Shunter's own. Send them as `extra_body`."""
 
     input_file_id: str = Field(examples=["file-1"])
     endpoint: Literal[
@@ -33,6 +33,7 @@ class BatchRequest(BaseModel):
     quality: float | None = Field(None, ge=0, le=1)
     budget: float | None = Field(None, description="In dollars.")
     priority: int | None = None
+    force: bool | None = None
     webhook: str | None = None
     scope: str | None = Field(None, description="Reuse only replies from this scope. A new name reuses none.")
 

@@ -6,6 +6,7 @@ import threading
 from dataclasses import replace
 
 import numpy as np
+from numpy.random import default_rng
 
 from shunter.config.loading import Config
 from shunter.logs import describe, log
@@ -114,7 +115,7 @@ class WavePlanner:
                 wave = Wave(pilot.sample_asks(batch, row.sample - dispatch.count_begun(connection, row.id)))
             pilot_is_over = not wave.asks
         else:
-            wave = next_wave(batch, progress, np.random.default_rng())
+            wave = next_wave(batch, progress, default_rng())
         progress.certificate = _certificate(loaded, progress)
 
         context = _context(config, row, loaded)
