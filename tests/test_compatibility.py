@@ -134,7 +134,7 @@ def test_half_an_answer_that_0_2_0_stored_is_no_success(
         assert (client.run(STORED_ROWS).succeeded, set(fake_provider.prompts())) == (31, {"Name thing 2."})
 
 
-@pytest.mark.parametrize(("fraud", "certified"), [([20, 20], True), ([1, 1], False)])
+@pytest.mark.parametrize(("fraud", "certified"), [([20, 20], True), ([1, 1], False), ([0, 0], True)])
 def test_a_certificate_of_0_2_0_does_not_stand_for_a_rare_label(project, monkeypatch, fraud, certified):
     monkeypatch.chdir(project.folder)
     dump = gzip.decompress((RELEASED / "0002.sql.gz").read_bytes()).decode()

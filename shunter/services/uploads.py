@@ -14,6 +14,7 @@ from shunter.intake.attachments import as_part
 from shunter.intake.options import BatchOptions
 from shunter.services.base import Service
 from shunter.services.deployment import Deployment
+from shunter.storage import erasing
 from shunter.storage.records import batches, uploads
 from shunter.storage.reports import batch_reports
 from shunter.storage.sql import Row
@@ -93,6 +94,7 @@ class Uploads(Service):
         file = self._row(name).id
         with self._database.write() as connection:
             uploads.delete(connection, file)
+        erasing.erase_due(self._database)
 
     @contextlib.contextmanager
     def copy_of(self, name: str) -> Iterator[Upload]:

@@ -13,7 +13,7 @@ REPLY_COLUMNS = ("reply", "earlier_reply", "visits")
 TASKS = sa.table(
     "tasks",
     *map(sa.column, ("id", "root_id", "state", "ending", "error_code", "error", "score", "correction", "counted")),
-    *map(sa.column, REPLY_COLUMNS),
+    *map(sa.column, ("batch_id", *REPLY_COLUMNS)),
 )
 VERY_RARE = 4
 CUT_OFF = {"code": "cut_off", "message": "The reply reached its token limit before its end."}
@@ -24,6 +24,8 @@ def upgrade() -> None:
     op.add_column("works", sa.Column("kind", sa.Text(), nullable=False, server_default=""))
     _add_erasures()
     _fail_half_answers()
+    # Deleting a file did not erase its batch's rows before, and those that were paid for must still be recognised.
+    op.execute("UPDATE files SET purpose = '(erased)', filename = '\"(erased)\"' WHERE deleted")
     _withdraw_certificates()
     for column in REPLY_COLUMNS:
         _replace("tasks", column, '"warning":null,"thinking_was_unmarked"', '"thinking_was_unmarked"')
@@ -48,14 +50,20 @@ def _withdraw_certificates() -> None:
     waves = sa.table("batch_waves", sa.column("batch_id"), sa.column("certificate"))
     for batch, stored in op.get_bind().execute(waves.select().where(waves.c.certificate.is_not(None))).all():
         certificate = json.loads(stored)
-        if rows := [count for _, count in certificate.get("labels", {}).values()]:
-            if min(rows) * VERY_RARE * len(rows) <= sum(rows):
+        if counts := {label: count for label, (_, count) in certificate.get("labels", {}).items()}:
+            rare = (label for label, count in counts.items() if count * VERY_RARE * len(counts) <= sum(counts.values()))
+            if any(counts[label] or _was_given(label, batch) for label in rare):
                 certificate |= {"passed": False, "most_loss": certificate["kept"]}
             op.execute(
                 waves.update()
                 .where(waves.c.batch_id == batch)
                 .values(certificate=json.dumps(certificate | {"labels": {}}))
             )
+
+
+def _was_given(label: str, batch: int) -> bool:
+    has_label = sa.cast(TASKS.c.visits, sa.Text).contains(f'"text":{json.dumps(label)}', autoescape=True)
+    return bool(op.get_bind().scalar(sa.select(sa.exists().where(TASKS.c.batch_id == batch, has_label))))
 
 
 def _replace(table: str, name: str, old: str, new: str) -> None:
