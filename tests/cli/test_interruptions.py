@@ -1,9 +1,11 @@
 import collections
+import contextlib
 import math
 import os
 import pty
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
 
@@ -83,7 +85,10 @@ def test_a_second_ctrl_c_does_not_wait(project, half_way):
     until(lambda: "Stopping" in run.err)
     run.signal_all(signal.SIGINT)
     run.finish(3)
-    assert project.shunter("status", "batch_1", "--json").json["running"] == IN_FLIGHT
+    # The router may have had rows claimed too, so only those on a model's queue are counted.
+    with contextlib.closing(sqlite3.connect(project.folder / ".shunter/shunter.db")) as stored:
+        calling = stored.execute("SELECT count(*) FROM tasks WHERE state = 'running' AND queue LIKE 'model.%'")
+        assert calling.fetchone() == (IN_FLIGHT,)
 
 
 def test_workers_do_not_outlive_a_parent_that_alone_was_killed(distributed, fake_provider, half_way):
