@@ -383,7 +383,7 @@ responses = Table(
     Column("continued", sa.Boolean, nullable=False),
 )
 
-# The interactive tasks whose text is to be erased, and when. That time is null once it has been.
+# The tasks whose text is to be erased, and when. That time is null once it has been.
 erasures = Table(
     "erasures",
     metadata,

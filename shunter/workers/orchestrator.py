@@ -118,7 +118,8 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
             reply = replace(reply, text=f"{reply.text}\n\n[{move.caveat}]")
     # A subtask's gaps are in its text, for the builder to work around.
     move = move._replace(has_gaps=False) if task.root else move
-    verdict = _verdict(request, reply, move, trees.children(writes.connection, task.ref.task))
+    gaps = trees.children(writes.connection, task.ref.task) if move.caveat else ()
+    verdict = _verdict(request, reply, move, gaps)
     comparison = task.comparison.or_field(config.answer_field)
     attempt = make_attempt(result.model, verdict, task.spent, request, comparison)
     attempts = {result.model: attempt.scored(task.expected, request, comparison)}
@@ -128,9 +129,8 @@ def _finish(writes: Writes, config: Config, task: Task, move: Finish) -> None:
         accept(writes, config, task, task.plan, attempts, result.model)
 
 
-def _verdict(request: Request, reply: Reply, move: Finish, children: Sequence[Child]) -> Verdict:
+def _verdict(request: Request, reply: Reply, move: Finish, gaps: Sequence[Child]) -> Verdict:
     """Fail an answer that was cut off, or that rests on only a part of its material. Free text is still kept."""
-    gaps = children if move.caveat else ()
     if move.child.cut_off or any(child.cut_off for child in gaps):
         whose = "The reply" if move.child.cut_off else "A subtask's reply"
         failure = Failure(Ending.CUT_OFF, f"{whose} reached its token limit before its end.")

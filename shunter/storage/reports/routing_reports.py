@@ -86,10 +86,10 @@ def _trials(connection: sa.Connection, batch: Row, totals: BatchTotals, *, by_la
     query = _select_rows(batch.id, *tasks.c["id", "plan", "attempt_log"])
     query = query.where(was_explored, tasks.c.attempt_log.is_not(None), ~batch_rows.c.repeat)
     rows = connection.execute(query.limit(_ROWS_READ)).all()
-    paid = connection.execute(_full_prices, {"tasks": [row.id for row in rows]})
-    costs = {(task, model): cost for task, model, cost in paid}
     if not rows:
         return ()
+    paid = connection.execute(_full_prices, {"tasks": [row.id for row in rows]})
+    costs = {(task, model): cost for task, model, cost in paid}
     comparison = Comparison.from_json(batch.comparison)
     reader = LabelReader(trees.request_of(connection, rows[0].id), comparison)
     pairs = collections.defaultdict[tuple[str, str], list[_Pair]](list)

@@ -86,9 +86,7 @@ def _closed_fields(schema: SchemaNode) -> Iterator[tuple[tuple[str, ...], list[s
             values += [True, False] if kinds == "boolean" or (isinstance(kinds, list) and "boolean" in kinds) else []
         if len(texts := [as_text(value) for value in values if value is not None]) > 1:
             yield keys, texts
-        waiting += (
-            ((*keys, name), node.child(name)) for name in dict.fromkeys(node.properties) if len(keys) < _DEEPEST
-        )
+        waiting += (((*keys, name), node.child(name)) for name in node.properties if len(keys) < _DEEPEST)
 
 
 def _values_at(value: Json, keys: Sequence[str]) -> Iterator[Json]:
